@@ -1,0 +1,45 @@
+"""Typed messages over a stream socket, a line each."""
+
+import socket
+import threading
+import time
+from select import POLLIN, poll
+from typing import Generic
+
+from steadylm.core.wire import Codec, Message
+
+
+class Channel(Generic[Message]):
+    """Any thread may send; one thread receives."""
+
+    def __init__(self, connection: socket.socket, codec: Codec[Message]) -> None:
+        self._connection, self._codec = connection, codec
+        self._send_lock = threading.Lock()
+        self._readable = poll()  # unlike select, poll works past descriptor 1023
+        self._readable.register(connection, POLLIN)
+        self._unfinished: list[bytes] = []
+
+    def send(self, message: Message) -> None:
+        line = self._codec.encode(message) + b"\n"
+        with self._send_lock:
+            self._connection.sendall(line)
+
+    def receive(self, timeout_s: float | None = None) -> list[Message]:
+        """The messages that have arrived, or none after the timeout. Raises EOFError once the peer is gone."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        while self._readable.poll(None if deadline is None else max(deadline - time.monotonic(), 0) * 1000):
+            try:
+                data = self._connection.recv(1 << 18)
+            except OSError as error:
+                raise EOFError from error
+            if not data:
+                raise EOFError
+            self._unfinished.append(data)
+            if b"\n" in data:
+                *lines, rest = b"".join(self._unfinished).split(b"\n")
+                self._unfinished = [rest]
+                return [self._codec.decode(line) for line in lines]
+        return []
+
+    def close(self) -> None:
+        self._connection.close()

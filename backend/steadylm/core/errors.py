@@ -1,0 +1,41 @@
+"""The three ways to fail. They share no base class, so that no handler mistakes one for another."""
+
+import difflib
+from collections.abc import Iterable
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    """Triton's names for its error codes."""
+
+    INVALID_ARG = "INVALID_ARG"
+    UNAVAILABLE = "UNAVAILABLE"
+    INTERNAL = "INTERNAL"
+
+
+class RequestError(Exception):
+    """One request cannot be served. It concerns that request and nothing else."""
+
+    def __init__(self, message: str, status: Status = Status.INVALID_ARG) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class EngineFault(Exception):
+    """The engine process is gone or unusable. Its requests are not at fault and go on in the next one."""
+
+
+class SetupError(Exception):
+    """The server cannot start as configured. The message is one sentence for the operator."""
+
+
+def quoted(text: object, limit: int = 60) -> str:
+    """Somebody else's value, escaped and cut short for use in a message."""
+    shown = repr(text)
+    return shown if len(shown) <= limit else shown[:limit] + "..."
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A clause that names what a misspelt name probably meant, or nothing."""
+    matches = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0.55)
+    return f" (did you mean {matches[0]}?)" if matches else ""

@@ -1,0 +1,195 @@
+"""The table of request fields. Tensor decoding, the config.pbtxt files and the reference derive from it.
+
+After a change here, run `scripts/generate`.
+"""
+
+from dataclasses import dataclass
+
+from steadylm.core.errors import RequestError
+from steadylm.core.fields import Shape, tensor
+
+MAX_ROWS = 64
+"""Batch rows in one request."""
+MAX_BIASES = 16384
+MAX_BIAS = 1e9
+MAX_WORD_TOKENS = 8192
+
+Words = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """What `tokenizer` turns into `Tokenized`. Exactly one of the first three is required."""
+
+    text_input: str | None = tensor("STRING", None, "The prompt as text.")
+    messages: str | None = tensor(
+        "STRING", None, "The prompt as a JSON list of `{role, content}`, for the model's chat template."
+    )
+    input_ids: tuple[int, ...] | None = tensor(
+        "INT32", None, "The prompt as token ids.", shape=Shape.LIST, low=-1, tokens=True
+    )
+    input_lengths: int | None = tensor("INT32", None, "How much of a right-padded `input_ids` row counts.", low=1)
+    add_special_tokens: bool | None = tensor(
+        "BOOL", None, "Let the tokenizer add BOS and the like. Default: for `text_input`, not for `messages`."
+    )
+    add_generation_prompt: bool = tensor("BOOL", True, "End `messages` with the opening of the assistant's turn.")
+    bad_words: tuple[str, ...] = tensor(
+        "STRING",
+        (),
+        "Words whose tokens are never generated, with or without a leading space.",
+        shape=Shape.LIST,
+        max_items=1024,
+        max_bytes=256,
+    )
+    embedding_bias_words: tuple[str, ...] = tensor(
+        "STRING", (), "Words whose every token gets a logit bias.", shape=Shape.LIST, max_items=1024, max_bytes=256
+    )
+    embedding_bias_weights: tuple[float, ...] = tensor(
+        "FP32", (), "The bias of each of those words.", shape=Shape.LIST, max_items=1024, low=-MAX_BIAS, high=MAX_BIAS
+    )
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """What `llm` takes from `tokenizer`, or from a client that calls it directly."""
+
+    input_ids: tuple[int, ...] | None = tensor(
+        "INT32", None, "The prompt. Required.", shape=Shape.LIST, low=-1, tokens=True
+    )
+    input_lengths: int | None = tensor("INT32", None, "How much of a right-padded `input_ids` row counts.", low=1)
+    bad_words_list: Words = tensor(
+        "INT32", (), "Token sequences never to generate.", shape=Shape.WORDS, max_items=MAX_WORD_TOKENS, tokens=True
+    )
+    embedding_bias: tuple[float, ...] = tensor(
+        "FP32", (), "A logit bias for every token of the vocabulary.", shape=Shape.LIST, low=-MAX_BIAS, high=MAX_BIAS
+    )
+    prompt_source: str = tensor(
+        "STRING", "", "Internal: the input that `tokenizer` read. It makes `llm` answer with `reply`.", max_bytes=32
+    )
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen and when a sequence ends. The engine gets this with the defaults resolved."""
+
+    max_tokens: int | None = tensor(
+        "INT32",
+        None,
+        "Most tokens to generate. Default: until the context is full.",
+        aliases=("request_output_len",),
+        low=1,
+    )
+    min_tokens: int = tensor("INT32", 0, "Tokens to generate before any stop applies.", aliases=("min_length",), low=0)
+    temperature: float = tensor(
+        "FP32", 0.0, "0 is greedy. The default becomes 1 if `top_k`, `top_p` or `min_p` is on.", low=0, high=100
+    )
+    top_k: int = tensor(
+        "INT32", 0, "Draw from the k likeliest tokens. 0 and -1 are off.", aliases=("runtime_top_k",), low=-1
+    )
+    top_p: float = tensor(
+        "FP32", 0.0, "Draw from the likeliest tokens of this mass. 0 is off.", aliases=("runtime_top_p",), low=0, high=1
+    )
+    min_p: float = tensor("FP32", 0.0, "Drop tokens less likely than this share of the likeliest.", low=0, high=1)
+    repetition_penalty: float = tensor(
+        "FP32", 1.0, "Scales down the logits of tokens in the prompt or the output.", above=0, high=100
+    )
+    presence_penalty: float = tensor("FP32", 0.0, "Taken off the logits of tokens in the output.", low=-100, high=100)
+    frequency_penalty: float = tensor("FP32", 0.0, "The same, once for each occurrence.", low=-100, high=100)
+    seed: int | None = tensor("UINT64", None, "Fixes the draws. Default: a random seed.", aliases=("random_seed",))
+    logit_bias_ids: tuple[int, ...] = tensor(
+        "INT32", (), "Tokens that get a logit bias.", shape=Shape.LIST, max_items=MAX_BIASES, tokens=True
+    )
+    logit_bias_values: tuple[float, ...] = tensor(
+        "FP32",
+        (),
+        "The bias of each of those tokens.",
+        shape=Shape.LIST,
+        max_items=MAX_BIASES,
+        low=-MAX_BIAS,
+        high=MAX_BIAS,
+    )
+    stop_token_ids: tuple[int, ...] = tensor(
+        "INT32",
+        (),
+        "More end tokens. An end token is not part of the output.",
+        shape=Shape.LIST,
+        max_items=1024,
+        tokens=True,
+    )
+    stop_words_list: Words = tensor(
+        "INT32",
+        (),
+        "Token sequences that end the output and stay in it.",
+        shape=Shape.WORDS,
+        max_items=MAX_WORD_TOKENS,
+        tokens=True,
+    )
+    return_log_probs: bool = tensor("BOOL", False, "Return `output_log_probs` and `cum_log_probs`.")
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What `llm` itself does for one batch row."""
+
+    stop_words: tuple[str, ...] = tensor(
+        "STRING",
+        (),
+        "Strings that end the output and are cut from it.",
+        shape=Shape.LIST,
+        max_items=1024,
+        max_bytes=1024,
+    )
+    ignore_eos: bool = tensor("BOOL", False, "Treat the model's own end tokens as ordinary ones.")
+    end_id: int | None = tensor("INT32", None, "One more end token; -1 means `ignore_eos`.", low=-1, tokens=True)
+    pad_id: int | None = tensor(
+        "INT32", None, "The padding in `input_ids`, beyond `input_lengths`.", low=-1, tokens=True
+    )
+    exclude_input_in_output: bool = tensor("BOOL", True, "False starts an unstreamed output with the prompt.")
+    skip_special_tokens: bool = tensor("BOOL", True, "Leave special tokens out of the text.")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How the whole request is answered. Its batch rows must agree on these."""
+
+    stream: bool = tensor("BOOL", False, "Send the output as it is generated.", aliases=("streaming",))
+    num_return_sequences: int = tensor("INT32", 1, "Samples to draw. They share the prompt's blocks.", low=1, high=128)
+    return_output_ids: bool = tensor("BOOL", False, "Return `output_ids` and `sequence_length`, as `llm` always does.")
+    return_num_input_tokens: bool = tensor("BOOL", False, "Return `num_input_tokens` and `num_cached_tokens`.")
+    return_num_output_tokens: bool = tensor("BOOL", False, "Return `num_output_tokens`.")
+    ticket: str = tensor("STRING", "", "A unique name by which a `stop` request can end this one.", max_bytes=128)
+    acknowledge: bool = tensor("BOOL", False, "Send an empty response as soon as the request is accepted.")
+
+
+@dataclass(frozen=True)
+class Control:
+    """What makes a request to `llm` something other than a generation."""
+
+    stop: bool = tensor("BOOL", False, "End the request with this `ticket`, or else those with this request id.")
+
+
+@dataclass(frozen=True)
+class SequenceRequest:
+    """One sample, as the engine takes it. Everything that the engine holds for it derives from this."""
+
+    id: int
+    """Ours, never the client's; it grows with arrival."""
+    group: int
+    """The same for samples of one prompt, which share its blocks even when prefix reuse is off."""
+    sample: int
+    prompt_ids: tuple[int, ...]
+    sampling: Sampling
+    bad_words: Words = ()
+    output_ids: tuple[int, ...] = ()
+    """What an earlier engine has already generated."""
+
+
+def unpadded(input_ids: tuple[int, ...], input_lengths: int | None) -> tuple[int, ...]:
+    if input_lengths is not None and input_lengths > len(input_ids):
+        raise RequestError(
+            f"input_lengths must be at most {len(input_ids)}, the length of input_ids, not {input_lengths}"
+        )
+    prompt_ids = input_ids[:input_lengths]
+    if -1 in prompt_ids:
+        raise RequestError("input_ids must be at least 0, not -1, which is only for padding beyond input_lengths")
+    return prompt_ids

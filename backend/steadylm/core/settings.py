@@ -1,0 +1,149 @@
+"""The table of settings. Flags, YAML keys, variables, config.pbtxt parameters and the reference derive from it.
+
+After a change here, run `scripts/generate`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from steadylm.core.errors import SetupError, quoted, suggestion
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A setting's type and range. Every source gives text, and `read` raises ValueError on the wrong text."""
+
+    description: str
+    read: Callable[[str], Any]
+
+
+def _whole(low: int, high: int = 2**31 - 1) -> Kind:
+    def read(text: str) -> int:
+        value = float(text)  # so that 6e5 and 512.0 count
+        if not (value.is_integer() and low <= value <= high):
+            raise ValueError
+        return int(value)
+
+    return Kind(f"a whole number from {low:,} " + ("up" if high == 2**31 - 1 else f"to {high:,}"), read)
+
+
+def _one_of(*choices: str) -> Kind:
+    return Kind(" or ".join(choices), lambda text: choices[[c.lower() for c in choices].index(text.lower())])
+
+
+def _read_fraction(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise ValueError
+    return float(text)
+
+
+def _read_switch(text: str) -> bool:
+    return ["false", "true", "no", "yes", "off", "on", "0", "1"].index(text.lower()) % 2 == 1
+
+
+_TEXT = Kind("text", str)
+_FRACTION = Kind("a number above 0 and at most 1", _read_fraction)
+SWITCH = Kind("true or false", _read_switch)
+_INTERVAL = Kind("auto or a whole number from 1 up", lambda text: text if text == "auto" else _whole(1).read(text))
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    kind: Kind
+    default: Any
+    doc: str
+    key: str
+    """Its place in a YAML file."""
+
+    @property
+    def variable(self) -> str:
+        return f"STEADYLM_{self.name.upper()}"
+
+
+def _setting(kind: Kind, default: Any, doc: str, key: str = "") -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "doc": doc, "key": key})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = _setting(_TEXT, DEFAULT_MODEL, "A Hugging Face hub name, or a folder.")
+    max_batch_size: int = _setting(_whole(1, 65536), 256, "Most sequences that run at once.")
+    max_num_tokens: int = _setting(_whole(1), 512, "Most tokens in one step. Longer prompts are prefilled in chunks.")
+    max_seq_len: int | None = _setting(
+        _whole(2),
+        None,
+        "Most tokens of prompt and output. Default: the model's context, or the pool if that is smaller.",
+    )
+    kv_cache_max_tokens: int | None = _setting(
+        _whole(2), None, "A cap on the KV pool, in tokens.", "kv_cache_config.max_tokens"
+    )
+    kv_cache_free_gpu_memory_fraction: float | None = _setting(
+        _FRACTION,
+        None,
+        "The KV pool's share of the memory left after loading. Default: 0.5 on a CPU, 0.9 on a GPU.",
+        "kv_cache_config.free_gpu_memory_fraction",
+    )
+    kv_cache_tokens_per_block: int = _setting(
+        _whole(1, 1024), 32, "The size of a KV block.", "kv_cache_config.tokens_per_block"
+    )
+    kv_cache_enable_block_reuse: bool = _setting(
+        SWITCH, True, "Reuse cached prefixes across requests.", "kv_cache_config.enable_block_reuse"
+    )
+    max_queued_requests: int = _setting(
+        _whole(1), 4096, "Most sequences accepted beyond `max_batch_size`. Past it, requests get UNAVAILABLE."
+    )
+    max_queued_tokens: int = _setting(
+        _whole(1), 4_000_000, "Most prompt tokens accepted beyond the pool's size. Past it, requests get UNAVAILABLE."
+    )
+    max_prompt_bytes: int = _setting(
+        _whole(1), 2 * 2**20, "Most text in one request; more is refused before tokenizing."
+    )
+    stream_interval: int | str = _setting(
+        _INTERVAL, "auto", "Tokens per streamed response, after the first. `auto` merges more as streams multiply."
+    )
+    drain_timeout_s: int = _setting(_whole(0), 30, "How long SIGTERM lets running requests finish.")
+    device: str = _setting(_one_of("cpu", "cuda"), "cpu", "`cuda` runs the reference kernels on a GPU.")
+    kernels: str = _setting(
+        _one_of("auto", "reference"), "auto", "`reference` is plain torch: slow, and not batch-invariant."
+    )
+    threads: int | None = _setting(_whole(1, 1024), None, "Threads for the CPU kernels. Default: the cores allowed.")
+
+
+SETTINGS = {
+    f.name: Setting(f.name, f.metadata["kind"], f.default, f.metadata["doc"], f.metadata["key"] or f.name)
+    for f in dataclasses.fields(Settings)
+}
+_BY_SPELLING = {spelling: setting for setting in SETTINGS.values() for spelling in (setting.name, setting.key)}
+
+
+def read_settings(texts: Mapping[str, str], source: str) -> dict[str, Any]:
+    """Check one source's settings, given by name or YAML key. Empty text means unset."""
+    values = {}
+    for spelling, text in texts.items():
+        setting = _BY_SPELLING.get(spelling)
+        if setting is None:
+            raise SetupError(f"{quoted(spelling)} in {source} is not a setting{suggestion(spelling, _BY_SPELLING)}.")
+        if not text.strip():
+            continue
+        if setting.name in values:
+            raise SetupError(f"{setting.key} and {setting.name} in {source} are one setting; give only one.")
+        try:
+            values[setting.name] = setting.kind.read(text.strip())
+        except ValueError:
+            raise SetupError(
+                f"{spelling} in {source} must be {setting.kind.description}, not {quoted(text)}."
+            ) from None
+    return values
+
+
+def read_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    """Other STEADYLM_* variables are left alone: Kubernetes makes them for any service of that name."""
+    values: dict[str, Any] = {}
+    for setting in SETTINGS.values():
+        values |= read_settings({setting.name: environment.get(setting.variable, "")}, setting.variable)
+    return values
