@@ -1,0 +1,67 @@
+"""The pool of KV blocks, which is also the prefix cache."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """Reference-counted blocks. A full block can be published under a key that stands for its whole prefix.
+
+    A published block that nobody holds is free, and keeps its contents until the pool needs it again.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._references = [0] * num_blocks
+        self._blank = list(reversed(range(num_blocks)))  # a stack, so that the same memory stays in use
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def references(self, block: int) -> int:
+        return self._references[block]
+
+    def allocate(self) -> int:
+        """The caller has checked `num_free`."""
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._references[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        """Take a reference to a block found by `match`."""
+        self._evictable.pop(block, None)
+        self._references[block] += 1
+
+    def release(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # a prefix must outlast its continuations, which are useless without it
+            assert self._references[block] > 0, f"block {block} released twice"
+            self._references[block] -= 1
+            if self._references[block] > 0:
+                continue
+            if block in self._key_of:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        """When two sequences have computed the same prefix, the first one's block is the one to share."""
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest published run of `keys`."""
+        blocks = []
+        for key in keys:
+            if key not in self._block_of:
+                break
+            blocks.append(self._block_of[key])
+        return blocks

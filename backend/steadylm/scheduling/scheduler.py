@@ -1,0 +1,198 @@
+"""In-flight batching: every step, running sequences advance and waiting ones join if there is room."""
+
+import bisect
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+
+from steadylm.core.request import SequenceRequest
+from steadylm.core.results import Started, StepReport, StepStats
+from steadylm.scheduling.blocks import BlockPool
+from steadylm.scheduling.plan import Admission, PlanBuilder, StepPlan, StepResult
+from steadylm.scheduling.sequence import Sequence, State
+
+HEADROOM_TOKENS = 64
+"""Output that each sequence is expected to add soon. Admitting without room for it would only lead to preemption."""
+
+_RANK = attrgetter("rank")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_batch_size: int
+    max_num_tokens: int
+    max_seq_len: int
+    num_blocks: int
+    block_size: int
+
+    def __post_init__(self) -> None:
+        assert self.max_seq_len <= self.num_blocks * self.block_size, "a sequence alone must always fit"
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+
+class Scheduler:
+    """Call `schedule` for a plan and `complete` with its result, in the same order. Plans may overlap."""
+
+    def __init__(self, capacity: Capacity, reuse_prefixes: bool = True) -> None:
+        self.capacity = capacity
+        self.pool = BlockPool(capacity.num_blocks)
+        self.sequences: dict[int, Sequence] = {}
+        self.waiting: list[Sequence] = []  # both by rank
+        self.running: list[Sequence] = []
+        self.free_rows = list(reversed(range(capacity.max_batch_size)))
+        self._reuse_prefixes = reuse_prefixes
+        self._iterations = self._paused = self._reused_blocks = self._preemptions = 0
+
+    def add(self, request: SequenceRequest) -> None:
+        salt = b"" if self._reuse_prefixes else str(request.group).encode()
+        sequence = Sequence(request, self.capacity.max_seq_len, self.capacity.block_size, salt)
+        assert request.id not in self.sequences
+        assert 0 < len(sequence.tokens) < sequence.max_length
+        self.sequences[request.id] = sequence
+        bisect.insort(self.waiting, sequence, key=_RANK)
+
+    def cancel(self, sequence_id: int) -> None:
+        sequence = self.sequences.get(sequence_id)
+        if sequence is not None and sequence.state is not State.ENDED:
+            self._move(sequence, State.ENDED)
+
+    def schedule(self) -> StepPlan:
+        plan = PlanBuilder()
+        # Each running sequence is sure of one token, so that no prompt, however long, stalls a stream.
+        spare_tokens = self.capacity.max_num_tokens - len(self.running)
+        for sequence in self.running:  # preemption shortens this list from its far end only
+            count = min(sequence.tokens_due, 1 + spare_tokens)
+            if count and self._make_room(sequence, count):
+                self._advance(sequence, count, plan)
+                spare_tokens -= count - 1
+
+        promised_blocks = sum(map(self._shortfall, self.running)) if self.waiting else 0
+        while self.waiting and self.free_rows and spare_tokens:
+            sequence = self.waiting[0]
+            if not self._admit(sequence, promised_blocks, plan):
+                break
+            count = min(sequence.tokens_due, spare_tokens)
+            self._advance(sequence, count, plan)
+            spare_tokens -= count
+            promised_blocks += self._shortfall(sequence)
+        return plan.build()
+
+    def complete(self, plan: StepPlan, result: StepResult) -> StepReport:
+        draws = zip(result.tokens, result.log_probs, strict=True)
+        outputs = []
+        prefilling = prefill_tokens = 0
+        entries = zip(*(a.tolist() for a in (plan.sequence_ids, plan.starts, plan.counts, plan.sampled)), strict=True)
+        for sequence_id, start, count, sampled in entries:
+            sequence = self.sequences[sequence_id]
+            if count > 1 or not sampled or start < len(sequence.request.prompt_ids):
+                prefilling += 1
+                prefill_tokens += count
+            if sampled:
+                token, log_prob = next(draws)
+                sequence.samples_in_flight -= 1
+                if sequence.state is not State.ENDED:
+                    outputs.append(sequence.extend(token, log_prob))
+                    if outputs[-1].finish_reason:
+                        self._move(sequence, State.ENDED)
+            sequence.steps_in_flight -= 1
+            self._release_if_idle(sequence)
+
+        self._iterations += bool(len(plan))
+        started = tuple(Started(admission.request.id, admission.cached_tokens) for admission in plan.admissions)
+        return StepReport(started, tuple(outputs), self._stats(len(plan), prefilling, prefill_tokens))
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        """Preempt younger sequences until this one can grow by `count`. False if it has to sit the step out."""
+        needed = self.capacity.blocks_for(sequence.num_computed + count) - len(sequence.blocks)
+        while self.pool.num_free < needed:
+            leaving = self.capacity.max_batch_size - len(self.free_rows) - len(self.running)
+            if leaving or self.running[-1] is sequence:  # those leaving give their blocks back after their step
+                return False
+            self._move(self.running[-1], State.WAITING)
+        return True
+
+    def _shortfall(self, sequence: Sequence) -> int:
+        """Blocks that the sequence is expected to need soon, beyond those it holds."""
+        expected_length = min(sequence.length + HEADROOM_TOKENS, sequence.max_length)
+        return self.capacity.blocks_for(expected_length) - len(sequence.blocks)
+
+    def _admit(self, sequence: Sequence, promised_blocks: int, plan: PlanBuilder) -> bool:
+        """Give the sequence a row and its cached prefix, if all of its tokens and some output will fit."""
+        if sequence.steps_in_flight:
+            return False
+        size = self.capacity.block_size
+        reusable = (sequence.length - 1) // size  # the last token is always computed, for its logits
+        cached = self.pool.match(map(sequence.block_key, range(reusable)))
+        held_by_others = sum(self.pool.references(block) > 0 for block in cached)
+        if self._shortfall(sequence) - held_by_others > self.pool.num_free - promised_blocks:
+            return False
+
+        self._move(sequence, State.RUNNING)
+        sequence.row = row = self.free_rows.pop()
+        for index, block in enumerate(cached):
+            self.pool.share(block)
+            plan.new_blocks.append((row, index, block))
+        sequence.blocks = cached
+        sequence.num_published = len(cached)
+        sequence.num_computed = len(cached) * size
+        self._reused_blocks += len(cached)
+        plan.admissions.append(Admission(row, sequence.request, np.array(sequence.tokens), sequence.num_computed))
+        return True
+
+    def _advance(self, sequence: Sequence, count: int, plan: PlanBuilder) -> None:
+        row, start = sequence.row, sequence.num_computed
+        assert row is not None
+        while len(sequence.blocks) < self.capacity.blocks_for(sequence.length):
+            sequence.blocks.append(self.pool.allocate())
+            plan.new_blocks.append((row, len(sequence.blocks) - 1, sequence.blocks[-1]))
+        sampled = start + count == sequence.length
+        plan.entries.append((sequence.request.id, row, start, count, sampled))
+        sequence.num_computed += count
+        sequence.steps_in_flight += 1
+        sequence.samples_in_flight += sampled
+
+        # A block can be shared as soon as it is planned: each layer stores the whole step's KV before it attends.
+        full_blocks = min(sequence.num_computed, len(sequence.tokens)) // self.capacity.block_size
+        for index in range(sequence.num_published, full_blocks):
+            self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+        sequence.num_published = full_blocks
+
+    def _move(self, sequence: Sequence, state: State) -> None:
+        """The only place where a sequence changes state."""
+        source = self.running if sequence.state is State.RUNNING else self.waiting
+        del source[bisect.bisect_left(source, sequence.rank, key=_RANK)]
+        if state is not State.ENDED:
+            bisect.insort(self.running if state is State.RUNNING else self.waiting, sequence, key=_RANK)
+        preempted = state is State.WAITING
+        self._preemptions += preempted
+        self._paused += preempted - sequence.preempted
+        sequence.state, sequence.preempted = state, preempted
+        self._release_if_idle(sequence)
+
+    def _release_if_idle(self, sequence: Sequence) -> None:
+        """The only place where a sequence gives anything back. What a step in flight refers to is not free."""
+        if sequence.state is State.RUNNING or sequence.steps_in_flight:
+            return
+        if sequence.row is not None:
+            self.free_rows.append(sequence.row)
+            self.pool.release(sequence.blocks)
+            sequence.row, sequence.blocks, sequence.num_computed = None, [], 0
+        if sequence.state is State.ENDED:
+            del self.sequences[sequence.request.id]
+
+    def _stats(self, scheduled: int, prefilling: int, prefill_tokens: int) -> StepStats:
+        return StepStats(
+            iteration=self._iterations,
+            scheduled=scheduled,
+            prefilling=prefilling,
+            prefill_tokens=prefill_tokens,
+            running=len(self.running),
+            queued=len(self.waiting),
+            paused=self._paused,
+            used_blocks=self.pool.num_blocks - self.pool.num_free,
+            total_reused_blocks=self._reused_blocks,
+            total_preemptions=self._preemptions,
+        )

@@ -1,0 +1,78 @@
+"""The one record of a sequence in the engine."""
+
+import hashlib
+from array import array
+from enum import Enum, auto
+
+from steadylm.core.request import SequenceRequest
+from steadylm.core.results import NO_TOKEN, FinishReason, TokenOutput
+
+
+class State(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    ENDED = auto()
+
+
+class Sequence:
+    """A prompt and its output so far, and whatever it holds. A resumed sequence is one that already has output."""
+
+    def __init__(self, request: SequenceRequest, max_seq_len: int, block_size: int, cache_salt: bytes) -> None:
+        self.request = request
+        self.tokens = array("i", request.prompt_ids + request.output_ids)
+        self.max_length = min(max_seq_len, len(request.prompt_ids) + (request.sampling.max_tokens or max_seq_len))
+        self.state = State.WAITING
+        self.preempted = False
+
+        self.row: int | None = None
+        self.blocks: list[int] = []
+        self.num_computed = 0
+        """Tokens whose KV is in `blocks`, or will be once the steps in flight have run."""
+        self.num_published = 0
+        """Leading blocks that the prefix cache knows of."""
+        self.steps_in_flight = 0
+        self.samples_in_flight = 0
+
+        self._block_size = block_size
+        self._keys = [cache_salt]  # then one for each full block, which also stands for all before it
+        self._end_tokens = frozenset(request.sampling.stop_token_ids)
+
+    @property
+    def rank(self) -> int:
+        """The lowest is admitted first and preempted last."""
+        return self.request.id
+
+    @property
+    def length(self) -> int:
+        """With the tokens that steps in flight will sample. The runner has those before we do."""
+        return len(self.tokens) + self.samples_in_flight
+
+    @property
+    def tokens_due(self) -> int:
+        """Tokens to compute before the next can be sampled: one when decoding, more when prefilling."""
+        return self.length - self.num_computed if self.length < self.max_length else 0
+
+    def block_key(self, index: int) -> bytes:
+        while len(self._keys) <= index + 1:
+            start = (len(self._keys) - 1) * self._block_size
+            contents = self.tokens[start : start + self._block_size].tobytes()
+            self._keys.append(hashlib.sha256(self._keys[-1] + contents).digest())
+        return self._keys[index + 1]
+
+    def extend(self, token: int, log_prob: float) -> TokenOutput:
+        """Take a sampled token, and say what the client gets of it."""
+        if token == NO_TOKEN:
+            return TokenOutput(self.request.id, NO_TOKEN, 0.0, FinishReason.ERROR)
+        if token in self._end_tokens:
+            return TokenOutput(self.request.id, NO_TOKEN, 0.0, FinishReason.STOP)
+        self.tokens.append(token)
+        return TokenOutput(self.request.id, token, log_prob, self._finish_reason())
+
+    def _finish_reason(self) -> FinishReason | None:
+        sampling = self.request.sampling
+        num_output = len(self.tokens) - len(self.request.prompt_ids)
+        if num_output >= sampling.min_tokens:
+            for word in sampling.stop_words_list:
+                if word[-1] == self.tokens[-1] and len(word) <= num_output and tuple(self.tokens[-len(word) :]) == word:
+                    return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.tokens) >= self.max_length else None
