@@ -1,0 +1,133 @@
+"""Causal attention over the paged cache, for prefill and decode alike.
+
+Layout: keys are [blocks, kv_heads, head_size, block_size] and values [blocks, kv_heads, block_size, head_size],
+so that each is a panel for `tile` as it lies. A work item is a span of one sequence's tokens and one KV head;
+its rows are the span's tokens times the query heads that share that KV head, which read each block once.
+
+Reduction order: a score sums over the head's features, rising. The softmax covers a query's whole context in
+one piece. An output sums over positions, rising. None of these depends on the span, the chunk or the block size.
+"""
+
+import numpy as np
+from numba import prange
+
+from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, claim, serial, threaded
+from steadylm.kernels.cpu.tile import PANEL, multiply_panel
+from steadylm.kernels.cpu.vectors import LANES, exp, largest, load, splat, store, sum_lanes
+
+_SPAN = 8
+
+
+@serial
+def _score(queries: Floats, rows: int, keys: Floats, table: Pointer, head: int, length: int, scores: Floats) -> None:
+    """A panel that overhangs its block yields junk, which the next one overwrites or nobody reads."""
+    _, _, size, block_size = keys.shape
+    for start in range(0, length, block_size):
+        for offset in range(0, min(block_size, length - start), PANEL):
+            panel, out = at(keys, (table[start // block_size], head, 0, offset)), at(scores, (0, start + offset))
+            multiply_panel(rows, at(queries, (0, 0)), size, panel, block_size, size, out, scores.shape[1], False)
+
+
+@serial
+def _exponentiate(scores: Pointer, length: int) -> np.float32:
+    """Turn scores into softmax weights in place, short of the division by their sum, which is returned."""
+    peak, total = splat(largest(scores, length)), splat(0.0)
+    for i in range(0, length, LANES):
+        weights = exp(load(scores, i, length, -np.inf) - peak)
+        store(scores, i, length, weights)
+        total = total + weights
+    result: np.float32 = sum_lanes(total)
+    return result
+
+
+@serial
+def _add_values(
+    weights: Floats, row: int, rows: int, values: Floats, table: Pointer, head: int, start: int, end: int, sums: Floats
+) -> None:
+    """Add the weighted values of positions `start` to `end` to some rows of `sums`."""
+    _, _, block_size, size = values.shape
+    while start < end:
+        index, offset = divmod(start, block_size)
+        count = min(block_size - offset, end - start)
+        for column in range(0, size, PANEL):
+            panel, out = at(values, (table[index], head, offset, column)), at(sums, (row, column))
+            multiply_panel(
+                rows, at(weights, (row, start)), weights.shape[1], panel, size, count, out, sums.shape[1], start > 0
+            )
+        start += count
+
+
+@serial
+def _spans(query_starts: Ints) -> Ints:
+    """[spans, 3]: the sequence, the first token and the number of tokens."""
+    spans, count = np.empty((query_starts[-1], 3), np.int64), 0
+    for sequence in range(len(query_starts) - 1):
+        end = query_starts[sequence + 1]
+        for token in range(query_starts[sequence], end, _SPAN):
+            spans[count, 0], spans[count, 1], spans[count, 2] = sequence, token, min(_SPAN, end - token)
+            count += 1
+    return spans[:count]
+
+
+@serial
+def _attend_items(
+    counter: Ints,
+    spans: Ints,
+    qkv: Floats,
+    positions: Ints,
+    tables: Ints,
+    keys: Floats,
+    values: Floats,
+    scale: float,
+    out: Floats,
+) -> None:
+    _, kv_heads, size, block_size = keys.shape
+    group = out.shape[1] // size // kv_heads
+    queries = np.empty((_SPAN * group, size), np.float32)
+    scores = np.empty((_SPAN * group, tables.shape[1] * block_size + PANEL), np.float32)
+    sums = np.empty((_SPAN * group, size + PANEL), np.float32)
+    totals = np.empty(_SPAN * group, np.float32)
+
+    while True:
+        item = claim(counter)
+        if item >= len(spans) * kv_heads:
+            return
+        head, span = divmod(item, len(spans))
+        table, first, tokens = at(tables, (spans[span, 0], 0)), spans[span, 1], spans[span, 2]
+        rows, seen = tokens * group, positions[first] + 1  # the span's first token sees this many positions
+
+        for row in range(rows):
+            query = at(qkv, (first + row // group, (head * group + row % group) * size))
+            for i in range(0, size, LANES):
+                store(at(queries, (row, 0)), i, size, load(query, i, size, 0.0) * splat(scale))
+        _score(queries, rows, keys, table, head, seen + tokens - 1, scores)
+        for row in range(rows):
+            totals[row] = _exponentiate(at(scores, (row, 0)), seen + row // group)
+
+        # Later positions are skipped, not weighted by zero: a NaN there must not reach earlier tokens.
+        _add_values(scores, 0, rows, values, table, head, 0, seen, sums)
+        for token in range(1, tokens):
+            _add_values(scores, token * group, group, values, table, head, seen, seen + token, sums)
+        for row in range(rows):
+            target = at(out, (first + row // group, (head * group + row % group) * size))
+            for i in range(0, size, LANES):
+                store(target, i, size, load(at(sums, (row, 0)), i, size, 0.0) / splat(totals[row]))
+
+
+@threaded
+def attend(
+    qkv: Floats,
+    positions: Ints,
+    query_starts: Ints,
+    tables: Ints,
+    keys: Floats,
+    values: Floats,
+    scale: float,
+    out: Floats,
+    threads: int,
+) -> None:
+    spans = _spans(query_starts)
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(threads):
+        _attend_items(counter, spans, qkv, positions, tables, keys, values, scale, out)

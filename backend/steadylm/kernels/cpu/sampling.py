@@ -1,0 +1,106 @@
+"""Choosing a token from each row of logits, without sorting.
+
+Layout: [rows, vocabulary]. A token's gap is its distance below the row's largest logit; top-k and top-p each
+find the widest gap to keep by bisection. Reduction order: masses sum lane by lane in id order, then across the
+lanes; the draw walks the kept tokens in id order, in float64.
+"""
+
+import numpy as np
+from numba import prange
+
+from steadylm.core.results import NO_TOKEN
+from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, serial, threaded
+from steadylm.kernels.cpu.vectors import LANES, exp, if_greater, largest, load, splat, store, sum_lanes
+
+_INFINITY_BITS = 0x7F800000
+
+
+@serial
+def _has_nan(logits: Pointer, size: int) -> bool:
+    found = splat(0.0)
+    for i in range(0, size, LANES):
+        x = load(logits, i, size, 0.0)
+        found = if_greater(x, splat(-1.0), found, if_greater(splat(1.0), x, found, splat(1.0)))
+    return bool(sum_lanes(found) > 0)
+
+
+@serial
+def _mass_within(gaps: Floats, weights: Floats, cutoff: np.float32) -> np.float32:
+    size, total = len(gaps), splat(0.0)
+    for i in range(0, size, LANES):
+        gap, weight = load(at(gaps, (0,)), i, size, 0.0), load(at(weights, (0,)), i, size, 0.0)
+        total = total + if_greater(gap, splat(cutoff), splat(0.0), weight)
+    result: np.float32 = sum_lanes(total)
+    return result
+
+
+@serial
+def _cutoff_for(gaps: Floats, weights: Floats, mass: float) -> np.float32:
+    """The smallest gap within which `mass` lies. Non-negative floats are ordered as their bits are."""
+    low, high = 0, _INFINITY_BITS
+    while low < high:
+        middle = (low + high) // 2
+        if _mass_within(gaps, weights, np.int32(middle).view(np.float32)) >= mass:
+            high = middle
+        else:
+            low = middle + 1
+    return np.int32(low).view(np.float32)
+
+
+@serial
+def _sample_row(
+    logits: Pointer, size: int, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float
+) -> int:
+    peak = largest(logits, size)
+    if _has_nan(logits, size) or not np.isfinite(peak):
+        return NO_TOKEN
+    if temperature == 0:
+        token = 0
+        while logits[token] != peak:
+            token += 1
+        return token
+
+    gaps, weights = np.empty(size, np.float32), np.empty(size, np.float32)
+    for i in range(0, size, LANES):
+        gap = splat(peak) - load(logits, i, size, 0.0)
+        store(at(gaps, (0,)), i, size, gap)
+        store(at(weights, (0,)), i, size, exp(splat(0.0) - gap / splat(temperature)))
+    cutoff = np.float32(np.inf)
+    if 0 < top_k < size:
+        cutoff = _cutoff_for(gaps, np.ones(size, np.float32), float(top_k))
+    if 0 < top_p < 1:
+        cutoff = _cutoff_for(gaps, weights, float(top_p * _mass_within(gaps, weights, cutoff)))
+
+    total = 0.0
+    for token in range(size):
+        weights[token] *= (gaps[token] <= cutoff) & (weights[token] >= min_p)
+        total += weights[token]
+    token, reached = 0, np.float64(weights[0])
+    while reached <= uniform * total:  # ends within the row: `reached` rises to exactly `total`
+        token += 1
+        reached += weights[token]
+    return token
+
+
+@threaded
+def sample(
+    logits: Floats, temperature: Floats, top_k: Ints, top_p: Floats, min_p: Floats, uniform: Floats, out: Ints
+) -> None:
+    rows, size = logits.shape
+    for r in prange(rows):
+        out[r] = _sample_row(at(logits, (r, 0)), size, temperature[r], top_k[r], top_p[r], min_p[r], uniform[r])
+
+
+@serial
+def _log_prob(logits: Pointer, size: int, token: int) -> float:
+    peak, total = largest(logits, size), splat(0.0)
+    for i in range(0, size, LANES):
+        total = total + exp(load(logits, i, size, -np.inf) - splat(peak))
+    return float(logits[token] - peak - np.log(np.float64(sum_lanes(total))))
+
+
+@threaded
+def log_probs(logits: Floats, token_ids: Ints, out: Floats) -> None:
+    rows, size = logits.shape
+    for r in prange(rows):
+        out[r] = _log_prob(at(logits, (r, 0)), size, token_ids[r])

@@ -1,0 +1,88 @@
+"""The kernels in plain torch, on any device: the definition that faster ones are tested against.
+
+torch chooses its reduction order by shape, so these are not batch-invariant.
+"""
+
+import itertools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from steadylm.core.results import NO_TOKEN
+from steadylm.kernels.interface import Batch, Draws, Heads, KVCache, Matrix
+
+
+class ReferenceKernels:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pack(self, weight: Tensor) -> Matrix:
+        return Matrix(weight.to(self.device, copy=True), len(weight))
+
+    def new_kv_cache(self, num_blocks: int, block_size: int, heads: Heads) -> KVCache:
+        keys, values = torch.empty(2, num_blocks, block_size, heads.kv, heads.size, device=self.device)
+        return KVCache(keys, values)
+
+    def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
+        return matrix.data[token_ids].float()
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x, matrix.data.float())
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        residual += x
+        return functional.rms_norm(residual, weight.shape, weight, eps)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads) -> None:
+        rotated, values = qkv.view(len(qkv), -1, heads.size).split([heads.query + heads.kv, heads.kv], dim=1)
+        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
+        first, second = rotated.chunk(2, dim=-1)
+        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        cache.keys.flatten(0, 1)[batch.slots] = rotated[:, heads.query :]
+        cache.values.flatten(0, 1)[batch.slots] = values
+
+    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float) -> Tensor:
+        queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query]
+        outputs = []
+        for table, (start, end) in zip(
+            batch.block_tables, itertools.pairwise(batch.query_starts.tolist()), strict=True
+        ):
+            positions = batch.positions[start:end]
+            length = int(positions[-1]) + 1
+            keys, values = (stored[table].flatten(0, 1)[:length].transpose(0, 1) for stored in cache)
+            visible = torch.arange(length, device=self.device) <= positions[:, None]
+            output = functional.scaled_dot_product_attention(
+                queries[start:end].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
+            )
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        settings = zip(*(column.tolist() for column in draws), strict=True)
+        tokens = [_sample_row(row, *setting) for row, setting in zip(logits, settings, strict=True)]
+        return torch.tensor(tokens, dtype=torch.int64, device=self.device)
+
+    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+        return logits.log_softmax(dim=1).gather(1, token_ids[:, None])[:, 0]
+
+
+def _sample_row(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float) -> int:
+    if not logits.max().isfinite():
+        return NO_TOKEN
+    if temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits.double() - logits.max()) / temperature).exp()
+    ordered, order = logits.sort(descending=True)
+    if 0 < top_k < len(logits):
+        weights[logits < ordered[top_k - 1]] = 0
+    if 0 < top_p < 1:
+        mass = weights[order].cumsum(0)
+        weights[logits < ordered[torch.searchsorted(mass, top_p * mass[-1])]] = 0
+    weights[weights < min_p] = 0
+    cumulative = weights.cumsum(0)
+    return int(torch.searchsorted(cumulative, uniform * cumulative[-1], right=True))
