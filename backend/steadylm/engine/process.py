@@ -1,0 +1,89 @@
+"""The engine process: `python -m steadylm.engine.process FD`, where FD is a socket to the parent.
+
+Nothing here catches an exception from a step. The process dies, and the supervisor starts another.
+"""
+
+import dataclasses
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
+
+from steadylm.core.channel import Channel
+from steadylm.core.checkpoint import Checkpoint
+from steadylm.core.errors import SetupError
+from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
+
+if TYPE_CHECKING:
+    from steadylm.engine.engine import Engine
+
+
+def run_steps(engine: "Engine", inbox: SimpleQueue[Message], channel: Channel[Message]) -> NoReturn:
+    scheduler = engine.scheduler
+    while True:
+        messages = [] if scheduler.sequences else [inbox.get()]
+        messages += [inbox.get() for _ in range(inbox.qsize())]
+        for message in messages:
+            match message:
+                case Add(requests):
+                    for request in requests:
+                        scheduler.add(request)
+                case Cancel(sequence_ids):
+                    for sequence_id in sequence_ids:
+                        scheduler.cancel(sequence_id)
+        began_at_s = time.monotonic()
+        report = engine.step()
+        channel.send(dataclasses.replace(report, began_at_s=began_at_s, ended_at_s=time.monotonic()))
+
+
+def _listen(channel: Channel[Message], inbox: SimpleQueue[Message]) -> NoReturn:
+    """On a thread of its own, so that the parent's writes never wait for a step, and we never outlive the parent."""
+    try:
+        while True:
+            for message in channel.receive():
+                inbox.put(message)
+    except EOFError:
+        os._exit(0)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _load(load: Load, channel: Channel[Message]) -> "Engine":
+    import torch  # after the listener has started: this takes seconds
+
+    from steadylm.engine.engine import load_engine
+    from steadylm.runner.sizing import block_bytes
+
+    torch.set_grad_enabled(False)
+    checkpoint = Checkpoint.open(Path(load.folder))
+    engine = load_engine(checkpoint, load.settings, lambda text: channel.send(Progress(text)), load.capacity)
+    capacity = engine.scheduler.capacity
+    pool_bytes = capacity.num_blocks * block_bytes(engine.model, capacity.block_size)
+    channel.send(Ready(capacity, pool_bytes, torch.cuda.memory_reserved() if load.settings.device == "cuda" else 0))
+    return engine
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])), CODEC)
+    inbox: SimpleQueue[Message] = SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+    load = inbox.get()
+    assert isinstance(load, Load)
+    try:
+        engine = _load(load, channel)
+    except SetupError as error:
+        channel.send(LoadFailed(str(error)))
+        sys.exit(1)
+    run_steps(engine, inbox, channel)
+
+
+if __name__ == "__main__":
+    main()

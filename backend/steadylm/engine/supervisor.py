@@ -1,0 +1,94 @@
+"""The parent's handle on the engine process."""
+
+import mmap
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from steadylm.core.channel import Channel
+from steadylm.core.errors import EngineFault, SetupError
+from steadylm.core.settings import Settings
+from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
+
+_SEND_TIMEOUT_S = 10
+
+
+class Supervisor:
+    """Starts an engine, and replaces it on request with one of the same capacity."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._load = Load(str(folder), settings, None)
+        self.ready = False
+        self._start()
+
+    def wait_until_ready(self, progress: Callable[[str], None]) -> Ready:
+        """For the first start, where a failure is the operator's to mend."""
+        try:
+            while True:
+                for message in self.receive(None):
+                    if isinstance(message, Progress):
+                        progress(message.text)
+                    elif isinstance(message, Ready):
+                        return message
+        except EngineFault as fault:
+            raise SetupError(str(fault)) from None
+
+    def send(self, message: Add | Cancel) -> None:
+        """Dropped while no engine is ready: the caller adds all its live sequences on `Ready`."""
+        if self.ready:
+            try:
+                self._channel.send(message)
+            except OSError:
+                self._process.kill()  # it is dead or stuck, which `receive` will now report
+
+    def receive(self, timeout_s: float | None) -> list[Message]:
+        try:
+            messages = self._channel.receive(timeout_s)
+        except EOFError:
+            raise EngineFault(self._cause_of_death()) from None
+        for message in messages:
+            if isinstance(message, LoadFailed):
+                raise EngineFault(message.text)
+        return messages
+
+    def mark_ready(self, ready: Ready) -> None:
+        self._load = Load(self._load.folder, self._load.settings, ready.capacity)
+        self.ready = True
+
+    def restart(self) -> None:
+        self.close()
+        self._start()
+
+    def close(self) -> None:
+        self.ready = False
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+
+    def resident_bytes(self) -> int:
+        try:
+            return int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+        except OSError:
+            return 0
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "steadylm.engine.process", str(theirs.fileno())]
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            ours.settimeout(_SEND_TIMEOUT_S)
+            self._channel = Channel(ours, CODEC)
+            self._channel.send(self._load)
+
+    def _cause_of_death(self) -> str:
+        try:
+            status = self._process.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            return "The engine closed its connection."
+        if status == -signal.SIGKILL:
+            return "The engine was killed, which is how Linux ends a process when memory runs out."
+        cause = f"on {signal.strsignal(-status)}" if status < 0 else f"with status {status}"
+        return f"The engine ended {cause}; its last words are in the log."

@@ -1,0 +1,1 @@
+"""Architectures and weight loading, written once against the kernel interface."""
