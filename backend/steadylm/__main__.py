@@ -1,0 +1,3 @@
+from steadylm.cli.main import main
+
+main()

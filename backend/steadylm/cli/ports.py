@@ -1,0 +1,61 @@
+"""Which ports Triton gets."""
+
+import errno
+import itertools
+import socket
+from dataclasses import dataclass
+
+import click
+
+from steadylm.core.errors import SetupError
+
+OPENAI_PORT = 9000
+_DEFAULTS = {"--http-port": 8000, "--grpc-port": 8001, "--metrics-port": 8002}
+
+
+@dataclass(frozen=True)
+class Ports:
+    host: str
+    http: int
+    grpc: int
+    metrics: int
+
+    def address(self, port: int) -> str:
+        """As a client on this machine would write it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def choose_ports(host: str, http: int | None, grpc: int | None, metrics: int | None, openai: int) -> Ports:
+    """A default gives way to a port that was asked for. A busy port is an error, never a reason to move."""
+    asked = dict(zip(_DEFAULTS, (http, grpc, metrics), strict=True))
+    taken = {port: flag for flag, port in asked.items() if port}
+    if len(taken) < sum(map(bool, asked.values())) or (openai in taken and openai != OPENAI_PORT):
+        raise SetupError("--http-port, --grpc-port, --metrics-port and --port must all differ.")
+    taken.setdefault(openai, "--port")
+
+    chosen = []
+    for flag, default in _DEFAULTS.items():
+        port = asked[flag] or default
+        if not asked[flag] and port in taken:
+            port = next(p for p in itertools.count(8003) if p not in taken and not _obstacle(host, p))
+            click.echo(f"{taken[default]} has {default}, so Triton's {flag} moves to {port}.", err=True)
+        if obstacle := _obstacle(host, port):
+            raise SetupError(f"Port {port} cannot be opened on {host} ({obstacle}); choose another with {flag}.")
+        taken[port] = flag
+        chosen.append(port)
+    return Ports(host, *chosen)
+
+
+def _obstacle(host: str, port: int) -> str:
+    """Triton's own error would come only after the model has loaded, and its gRPC port would be shared silently."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except OSError as error:
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            raise SetupError(f"--triton-host {host} is not an address of this machine ({error.strerror}).") from None
+        return str(error.strerror).lower()
+    return ""

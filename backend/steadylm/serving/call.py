@@ -1,0 +1,93 @@
+"""The one record of a request in `llm`."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from steadylm.core.request import Delivery, SequenceRequest
+from steadylm.core.results import NO_TOKEN, FinishReason, TokenOutput
+from steadylm.serving.reply import Reply, Update
+from steadylm.text.stream import TextStream
+
+
+class Caller(Protocol):
+    """Whoever waits for a request's replies."""
+
+    probed_by_replies: bool
+    """Whether any reply does the work of `probe`."""
+
+    def send(self, reply: Reply) -> None: ...
+
+    def probe(self, heartbeat: Reply) -> bool:
+        """Look for a cancel. False if the caller is known to be gone."""
+
+
+@dataclass(eq=False)
+class Sample:
+    """One output of one prompt: a sequence in the engine."""
+
+    request: SequenceRequest
+    batch_index: int
+    text: TextStream
+    echoed_ids: tuple[int, ...]
+    output_ids: list[int] = field(default_factory=list)
+    unsent_log_probs: list[float] = field(default_factory=list)
+    cum_log_prob: float = 0.0
+    num_sent: int = 0
+    cached_tokens: int | None = None
+    """None until the engine has started on it."""
+    finish_reason: FinishReason | None = None
+    sent_at_s: float = 0.0
+    token_at_s: float | None = None
+
+    @property
+    def num_unsent(self) -> int:
+        return len(self.output_ids) - self.num_sent
+
+    def resumed(self) -> SequenceRequest:
+        return dataclasses.replace(self.request, output_ids=tuple(self.output_ids))
+
+    def extend(self, output: TokenOutput) -> None:
+        self.finish_reason = output.finish_reason
+        if output.token == NO_TOKEN:
+            return
+        self.output_ids.append(output.token)
+        if self.request.sampling.return_log_probs:
+            self.unsent_log_probs.append(output.log_prob)
+            self.cum_log_prob += output.log_prob
+        if self.text.add(output.token, may_stop=len(self.output_ids) >= self.request.sampling.min_tokens):
+            self.finish_reason = FinishReason.STOP
+
+    def take_update(self) -> Update:
+        new_ids, log_probs = self.output_ids[self.num_sent :], self.unsent_log_probs
+        self.num_sent, self.unsent_log_probs = len(self.output_ids), []
+        return Update(
+            batch_index=self.batch_index,
+            sequence_index=self.request.sample,
+            token_ids=(*self.echoed_ids, *new_ids),
+            log_probs=tuple(log_probs),
+            cum_log_prob=self.cum_log_prob,
+            text=self.text.take(final=self.finish_reason is not None),
+            finish_reason=self.finish_reason,
+            num_input_tokens=len(self.request.prompt_ids),
+            num_cached_tokens=self.cached_tokens or 0,
+            num_output_tokens=len(new_ids),
+        )
+
+
+@dataclass(eq=False)
+class Call:
+    delivery: Delivery
+    samples: list[Sample]
+    """By batch row, then by sample."""
+    caller: Caller
+    client_id: str
+    arrived_at_s: float
+    probed_at_s: float = 0.0
+    arrival_iteration: int = 0
+
+    def reply(self, updates: Iterable[Update] = (), *, last: bool = False, error: str = "") -> Reply:
+        num_rows = len(self.samples) // self.delivery.num_return_sequences
+        with_log_probs = any(sample.request.sampling.return_log_probs for sample in self.samples)
+        return Reply(self.delivery, num_rows, with_log_probs, tuple(updates), last, error)

@@ -1,0 +1,155 @@
+"""Metrics on Triton's metrics port: TensorRT-LLM's families under their own names, and ours.
+
+Each update is a round trip to the server, so a gauge is set only when its value changes.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from steadylm.core.results import FinishReason, StepStats
+from steadylm.engine.protocol import Ready
+from steadylm.serving.call import Call
+
+_PERIOD_S = 0.1
+"""How stale the iteration counter, the timestamp and the memory may be while nothing else changes."""
+
+_GAUGE_FAMILIES = {  # name: (label, description)
+    "nv_trt_llm_request_metrics": ("request_type", "Sequences in the batch"),
+    "nv_trt_llm_runtime_memory_metrics": ("memory_type", "The engine's memory, in bytes"),
+    "nv_trt_llm_kv_cache_block_metrics": ("kv_cache_block_type", "KV cache blocks"),
+    "nv_trt_llm_inflight_batcher_metrics": ("inflight_batcher_specific_metric", "The last iteration's work"),
+    "nv_trt_llm_general_metrics": ("general_type", "The last iteration's number, and its time in microseconds"),
+    "steadylm_sequences": ("state", "Sequences in the engine"),
+}
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60)
+_TOKENS = (10, 50, 100, 500, 1000)
+_STEPS = (1, 2, 4, 8, 32, 128, 1024)
+
+
+class Metrics:
+    def __init__(self, model: str, version: str, ready: Ready, resident_bytes: Callable[[], int]) -> None:
+        self._labels = {"model": model, "version": version}
+        self._ready, self._resident_bytes = ready, resident_bytes
+        self._families: dict[str, Any] = {}
+        self._gauges: dict[tuple[str, str], Any] = {}
+        self._gauge_values: dict[tuple[str, str], float] = {}
+        self._stats, self._published_at_s = StepStats(), 0.0
+
+        self._live = self._metric("GAUGE", "steadylm_requests_live", "Requests accepted and not yet ended")
+        self._accepted = self._metric("COUNTER", "steadylm_requests_accepted_total", "Requests accepted")
+        self._ended = {
+            reason: self._metric("COUNTER", "steadylm_requests_ended_total", "Requests ended", outcome=reason.value)
+            for reason in FinishReason
+        }
+        self._preemptions = self._metric("COUNTER", "steadylm_preemptions_total", "Sequences preempted")
+        self._restarts = self._metric("COUNTER", "steadylm_engine_restarts_total", "Engine processes replaced")
+        self._queue_time = self._histogram(
+            "steadylm_queue_seconds", "From arrival to a sequence's first step", _SECONDS
+        )
+        self._queue_steps = self._histogram(
+            "steadylm_queue_steps", "Steps from arrival through a sequence's first, with the one then running", _STEPS
+        )
+        self._first_token = self._histogram(
+            "steadylm_time_to_first_token_seconds", "From arrival to a first token", _SECONDS
+        )
+        self._token_gap = self._histogram(
+            "steadylm_time_between_tokens_seconds", "For each step, the longest that one of its tokens took", _SECONDS
+        )
+        self._input_length = self._histogram(
+            "nv_llm_input_token_len", "Prompt tokens of a request", _TOKENS, response_metric_type="total_input_tokens"
+        )
+        self._output_length = self._histogram(
+            "nv_llm_output_token_len", "Output tokens of a request", _TOKENS, response_metric_type="total_output_tokens"
+        )
+
+    def accepted(self, live: int) -> None:
+        self._accepted.increment(1)
+        self._live.set(live)
+
+    def started(self, queue_time_s: float, queue_steps: int) -> None:
+        self._queue_time.observe(max(queue_time_s, 0))
+        self._queue_steps.observe(max(queue_steps, 1))
+
+    def first_token(self, latency_s: float) -> None:
+        self._first_token.observe(latency_s)
+
+    def token_gap(self, gap_s: float) -> None:
+        self._token_gap.observe(gap_s)
+
+    def ended(self, call: Call, outcome: FinishReason | None, live: int) -> None:
+        assert outcome is not None
+        self._input_length.observe(sum(len(s.request.prompt_ids) for s in call.samples if s.request.sample == 0))
+        self._output_length.observe(sum(len(sample.output_ids) for sample in call.samples))
+        self._ended[outcome].increment(1)
+        self._live.set(live)
+
+    def restarted(self) -> None:
+        self._restarts.increment(1)
+
+    def step(self, stats: StepStats, now_s: float) -> None:
+        if not stats.running and not stats.queued:  # no further step will come to clear this one's work
+            stats = dataclasses.replace(stats, scheduled=0, prefilling=0, prefill_tokens=0)
+        unchanged = dataclasses.replace(stats, iteration=self._stats.iteration) == self._stats
+        if unchanged and stats.running and now_s - self._published_at_s < _PERIOD_S:
+            return
+        if stats.total_preemptions > self._stats.total_preemptions:
+            self._preemptions.increment(stats.total_preemptions - self._stats.total_preemptions)
+        self._stats, self._published_at_s = stats, now_s
+        for family, values in self._gauge_readings(stats).items():
+            for label, value in values.items():
+                self._set(family, label, value)
+
+    def _gauge_readings(self, stats: StepStats) -> dict[str, dict[str, float]]:
+        capacity = self._ready.capacity
+        active = max(stats.running, stats.scheduled)  # with those that ended in this step
+        return {
+            "nv_trt_llm_request_metrics": {
+                "active": active,
+                "max": capacity.max_batch_size,
+                "scheduled": stats.scheduled,
+                "context": stats.prefilling,
+                "waiting": active - stats.scheduled,
+            },
+            "nv_trt_llm_runtime_memory_metrics": {
+                "cpu": self._resident_bytes(),
+                "gpu": self._ready.gpu_bytes,
+                "pinned": 0,
+            },
+            "nv_trt_llm_kv_cache_block_metrics": {
+                "max": capacity.num_blocks,
+                "free": capacity.num_blocks - stats.used_blocks,
+                "used": stats.used_blocks,
+                "reused": stats.total_reused_blocks,
+                "tokens_per": capacity.block_size,
+                "fraction": stats.used_blocks / capacity.num_blocks,
+            },
+            "nv_trt_llm_inflight_batcher_metrics": {
+                "total_context_tokens": stats.prefill_tokens,
+                "generation_requests": stats.scheduled - stats.prefilling,
+                "micro_batch_id": 0,
+                "paused_requests": stats.paused,
+            },
+            "steadylm_sequences": {"running": stats.running, "queued": stats.queued},
+            "nv_trt_llm_general_metrics": {"iteration_counter": stats.iteration, "timestamp": time.time_ns() // 1000},
+        }
+
+    def _set(self, family: str, label: str, value: float) -> None:
+        key = (family, label)
+        if key not in self._gauges:
+            label_name, description = _GAUGE_FAMILIES[family]
+            self._gauges[key] = self._metric("GAUGE", family, description, None, **{label_name: label})
+        if self._gauge_values.get(key) != value:
+            self._gauge_values[key] = value
+            self._gauges[key].set(value)
+
+    def _histogram(self, name: str, description: str, buckets: Sequence[float], **labels: str) -> Any:
+        return self._metric("HISTOGRAM", name, description, [float(bound) for bound in buckets], **labels)
+
+    def _metric(self, kind: str, name: str, description: str, buckets: list[float] | None = None, **labels: str) -> Any:
+        if name not in self._families:
+            self._families[name] = pb_utils.MetricFamily(name, description, getattr(pb_utils.MetricFamily, kind))
+        return self._families[name].Metric(labels=self._labels | labels, buckets=buckets)

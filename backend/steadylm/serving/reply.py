@@ -1,0 +1,165 @@
+"""What `llm` has to say in one response, and the table of output tensors that it turns into."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadylm.core.request import Delivery
+from steadylm.core.results import FinishReason
+from steadylm.core.wire import Codec
+from steadylm.text.vocabulary import TextSpan
+
+
+class Update(NamedTuple):
+    """What is new in one sample."""
+
+    batch_index: int = 0
+    sequence_index: int = 0
+    token_ids: tuple[int, ...] = ()
+    log_probs: tuple[float, ...] = ()
+    cum_log_prob: float = 0.0
+    text: TextSpan = TextSpan()
+    finish_reason: FinishReason | None = None
+    num_input_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_output_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """With neither updates nor an error, it is a heartbeat."""
+
+    delivery: Delivery
+    num_rows: int
+    with_log_probs: bool
+    updates: tuple[Update, ...] = ()
+    last: bool = False
+    error: str = ""
+
+
+CODEC = Codec(Reply)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: str
+    dims: tuple[int, ...]
+    """Declared, without the batch axis. Strings are sent flat, as TensorRT-LLM's clients expect."""
+    doc: str
+    value: Callable[[Update], Any]
+    wanted: Callable[[Reply], bool]
+
+    def array(self, reply: Reply) -> NDArray[Any]:
+        values = [self.value(update) for update in reply.updates]
+        if self.dtype == "STRING":
+            return strings(values)
+        dtype = np.float32 if self.dtype == "FP32" else np.int32
+        grid = (reply.num_rows if len(values) > 1 else 1, -1)
+        if len(self.dims) == 1:
+            return np.array(values, dtype).reshape(grid)
+        array = padded(values, dtype, -1 if dtype is np.int32 else 0)
+        return array.reshape(grid[0], len(values) // grid[0], array.shape[1])
+
+
+def strings(values: Sequence[str]) -> NDArray[np.object_]:
+    return np.array([value.encode() for value in values], dtype=object)
+
+
+def padded(rows: Sequence[Sequence[float]], dtype: type, fill: int) -> NDArray[Any]:
+    array: NDArray[Any] = np.full((len(rows), max(map(len, rows))), fill, dtype)
+    for target, row in zip(array, rows, strict=True):
+        target[: len(row)] = row
+    return array
+
+
+OUTPUTS = (
+    Output(
+        "finish_reason",
+        "STRING",
+        (-1,),
+        "`stop`, `length` or `cancelled`; empty until a sample's last response.",
+        lambda update: update.finish_reason or "",
+        lambda reply: True,
+    ),
+    Output(
+        "output_ids",
+        "INT32",
+        (-1, -1),
+        "The new tokens, padded with -1. With `return_output_ids`.",
+        lambda update: update.token_ids,
+        lambda reply: reply.delivery.return_output_ids,
+    ),
+    Output(
+        "sequence_length",
+        "INT32",
+        (-1,),
+        "How many of `output_ids` count. With `return_output_ids`.",
+        lambda update: len(update.token_ids),
+        lambda reply: reply.delivery.return_output_ids,
+    ),
+    Output(
+        "output_log_probs",
+        "FP32",
+        (-1, -1),
+        "The new tokens' log-probabilities, before bias, penalties and temperature. With `return_log_probs`.",
+        lambda update: update.log_probs,
+        lambda reply: reply.with_log_probs,
+    ),
+    Output(
+        "cum_log_probs",
+        "FP32",
+        (-1,),
+        "Their sum over the output so far. With `return_log_probs`.",
+        lambda update: update.cum_log_prob,
+        lambda reply: reply.with_log_probs,
+    ),
+    Output(
+        "batch_index",
+        "INT32",
+        (-1,),
+        "The sample's batch row, if the request has several.",
+        lambda update: update.batch_index,
+        lambda reply: reply.num_rows > 1,
+    ),
+    Output(
+        "sequence_index",
+        "INT32",
+        (-1,),
+        "The sample's number, if `num_return_sequences` is above 1.",
+        lambda update: update.sequence_index,
+        lambda reply: reply.delivery.num_return_sequences > 1,
+    ),
+    Output(
+        "num_input_tokens",
+        "INT32",
+        (-1,),
+        "The prompt's length. With `return_num_input_tokens`.",
+        lambda update: update.num_input_tokens,
+        lambda reply: reply.delivery.return_num_input_tokens,
+    ),
+    Output(
+        "num_cached_tokens",
+        "INT32",
+        (-1,),
+        "How much of the prompt came from the prefix cache. With `return_num_input_tokens`.",
+        lambda update: update.num_cached_tokens,
+        lambda reply: reply.delivery.return_num_input_tokens,
+    ),
+    Output(
+        "num_output_tokens",
+        "INT32",
+        (-1,),
+        "Tokens generated for this response alone. With `return_num_output_tokens`.",
+        lambda update: update.num_output_tokens,
+        lambda reply: reply.delivery.return_num_output_tokens,
+    ),
+)
+
+
+def output_arrays(reply: Reply, requested: Collection[str]) -> dict[str, NDArray[Any]]:
+    """Only what was requested: Triton 2.51 frees any other output without holding the GIL."""
+    return {output.name: output.array(reply) for output in OUTPUTS if output.name in requested and output.wanted(reply)}

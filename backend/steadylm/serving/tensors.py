@@ -1,0 +1,63 @@
+"""Triton's requests and responses, to and from plain values."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from numpy.typing import NDArray
+
+from steadylm.core.errors import RequestError, quoted, suggestion
+from steadylm.core.fields import Row
+from steadylm.serving.contract import MODELS
+
+Request = Any
+Sender = Any
+"""The server supplies these classes at run time, without types."""
+
+FINAL: int = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+MAX_TENSOR_ITEMS = 2**22
+_TRITON_PARAMETERS = ("binary_data_output", "priority", "timeout", "traceparent", "tracestate")
+
+
+def read_rows(request: Request) -> list[Row]:
+    """Copy the inputs out of shared memory, which is not ours once `execute` returns."""
+    columns = {}
+    for tensor in request.inputs():
+        if (items := math.prod(tensor.shape())) > MAX_TENSOR_ITEMS:
+            raise RequestError(f"{tensor.name()} has {items} items; the limit is {MAX_TENSOR_ITEMS}")
+        columns[tensor.name()] = tensor.as_numpy().tolist() if items else np.empty(tensor.shape()).tolist()
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] or [{}]
+
+
+def refuse_parameters(request: Request, model: str) -> None:
+    """Triton's /generate turns any key that is not an input into a parameter, so typing errors end up here."""
+    inputs = [spec.name for spec in MODELS[model].inputs]
+    for name in json.loads(request.parameters() or "{}"):
+        if name in inputs:
+            raise RequestError(f"{name} is an input tensor, and cannot be sent as a request parameter")
+        if not name.startswith("triton_") and name not in _TRITON_PARAMETERS:
+            raise RequestError(f"{quoted(name)} is not an input of this model{suggestion(name, inputs)}")
+
+
+def to_tensors(arrays: Mapping[str, NDArray[Any]]) -> list[Any]:
+    return [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+
+
+def send_arrays(sender: Sender, arrays: Mapping[str, NDArray[Any]], final: bool = True) -> None:
+    sender.send(pb_utils.InferenceResponse(to_tensors(arrays)), flags=FINAL if final else 0)
+
+
+def send_error(sender: Sender, error: RequestError) -> None:
+    triton_error = pb_utils.TritonError(str(error), getattr(pb_utils.TritonError, error.status))
+    sender.send(pb_utils.InferenceResponse(error=triton_error), flags=FINAL)
+
+
+def stop_generation(ticket: str) -> None:
+    """Ask `llm` to end a request. This blocks, so keep it off a model's execute thread."""
+    inputs = {"stop": np.array([[True]]), "ticket": np.array([[ticket.encode()]], dtype=object)}
+    request = pb_utils.InferenceRequest(model_name="llm", inputs=to_tensors(inputs), requested_output_names=[])
+    for _ in request.exec(decoupled=True):
+        pass

@@ -1,0 +1,82 @@
+"""The `tokenizer` model: text or chat messages to token ids."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadylm.core.errors import RequestError, Status
+from steadylm.core.fields import Row, parse
+from steadylm.core.hub import open_checkpoint
+from steadylm.core.request import Prompting, Tokenized, Words
+from steadylm.core.settings import Settings
+from steadylm.serving.model import Model, answering_errors
+from steadylm.serving.reply import padded, strings
+from steadylm.serving.tensors import Request, Sender, read_rows, refuse_parameters, send_arrays
+from steadylm.serving.worker import Worker
+from steadylm.text.prompt import PromptEncoder
+from steadylm.text.vocabulary import Vocabulary, load_tokenizer
+
+# Prompts go by size into three lanes, so that none waits behind a much longer one.
+_INLINE_BYTES = 4 * 1024
+_MEDIUM_BYTES = 64 * 1024
+_MAX_QUEUED_MEDIUM, _MAX_QUEUED_LONG = 2048, 128
+
+
+class TritonPythonModel(Model):
+    def load(self, settings: Settings) -> None:
+        checkpoint = open_checkpoint(settings.model, weights=False)
+        tokenizer = load_tokenizer(checkpoint.folder)
+        self._vocab_size = checkpoint.size("vocab_size")
+        self._encoder = PromptEncoder(tokenizer, Vocabulary(tokenizer, self._vocab_size))
+        self._max_bytes = settings.max_prompt_bytes
+        self._medium_lane, self._long_lane = Worker(_MAX_QUEUED_MEDIUM), Worker(_MAX_QUEUED_LONG)
+
+    def handle(self, request: Request, sender: Sender) -> None:
+        refuse_parameters(request, "ensemble")
+        rows, requested = read_rows(request), set(request.requested_output_names())
+        sizes = {name: sum(_size(row[name]) for row in rows) for name in rows[0]}
+        size = sum(sizes.values())
+        if size > self._max_bytes:
+            name = max(sizes, key=sizes.__getitem__)
+            raise RequestError(
+                f"{name} brings this request to {size} bytes; the limit is {self._max_bytes} (max_prompt_bytes)"
+            )
+
+        def tokenize() -> None:
+            with answering_errors(sender):
+                arrays = _arrays([self._encode(row) for row in rows])
+                send_arrays(sender, {name: array for name, array in arrays.items() if name in requested})
+
+        if size <= _INLINE_BYTES:
+            tokenize()
+        elif not (self._medium_lane if size <= _MEDIUM_BYTES else self._long_lane).offer(tokenize):
+            raise RequestError("too many long prompts are waiting to be tokenized; try again soon", Status.UNAVAILABLE)
+
+    def _encode(self, row: Row) -> Tokenized:
+        return self._encoder.encode(parse(Prompting, row, self._vocab_size))
+
+
+def _size(values: list[Any]) -> int:
+    return sum(map(len, values)) if values and isinstance(values[0], bytes) else len(values)
+
+
+def _arrays(rows: list[Tokenized]) -> dict[str, NDArray[Any]]:
+    arrays = {
+        "input_ids": padded([row.input_ids or () for row in rows], np.int32, 0),
+        "input_lengths": np.array([[row.input_lengths] for row in rows], np.int32),
+        "prompt_source": strings([row.prompt_source for row in rows])[:, None],
+    }
+    if any(row.bad_words_list for row in rows):
+        arrays["bad_words_list"] = _pack_words([row.bad_words_list for row in rows])
+    if any(row.embedding_bias for row in rows):
+        arrays["embedding_bias"] = padded([row.embedding_bias for row in rows], np.float32, 0)
+    return arrays
+
+
+def _pack_words(rows: list[Words]) -> NDArray[np.int32]:
+    halves = [
+        half for words in rows for half in (list(itertools.chain(*words)), list(itertools.accumulate(map(len, words))))
+    ]
+    return padded(halves, np.int32, -1).reshape(len(rows), 2, -1)

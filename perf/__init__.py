@@ -1,0 +1,1 @@
+"""Benchmarks and load generators. They run against a real server on loopback, and are not installed."""

@@ -1,0 +1,80 @@
+"""A real `steadylm serve` on free loopback ports, for benchmarks and tests."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_START_TIMEOUT_S = 280
+
+
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen[bytes]
+    log_file: Path
+    http: str
+    """Like `grpc` and `metrics_address`, a host and a port."""
+    grpc: str
+    metrics_address: str
+
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+    def metrics(self) -> dict[str, float]:
+        """The `llm` model's series, by `name` or `name{label value}`."""
+        with urllib.request.urlopen(f"http://{self.metrics_address}/metrics", timeout=10) as response:
+            text = response.read().decode()
+        series = {}
+        for name, labels, value in re.findall(r'^(\w+)\{(.*model="llm".*)\} (\S+)$', text, re.MULTILINE):
+            own = [label for key, label in re.findall(r'(\w+)="([^"]*)"', labels) if key not in ("model", "version")]
+            series[name + (f"{{{','.join(own)}}}" if own else "")] = float(value)
+        return series
+
+    def processes(self) -> list[psutil.Process]:
+        launcher = psutil.Process(self.process.pid)
+        return [launcher, *launcher.children(recursive=True)]
+
+    def find_process(self, text: str) -> psutil.Process:
+        """The one process of this server with `text` in its command line."""
+        (process,) = (process for process in self.processes()[1:] if text in " ".join(process.cmdline()))
+        return process
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextlib.contextmanager
+def running_server(*arguments: str | Path, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """`arguments` are those of `steadylm serve`."""
+    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+    command = [sys.executable, "-m", "steadylm", "serve", *map(str, arguments)]
+    command += [f"--{service}-port={port}" for service, port in ports.items()]
+    with tempfile.NamedTemporaryFile(prefix="steadylm-", suffix=".log") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(environment or {})})
+        server = Server(process, Path(log.name), *(f"127.0.0.1:{port}" for port in ports.values()))
+        try:
+            deadline_s = time.monotonic() + _START_TIMEOUT_S
+            while "steadylm is ready" not in server.log():
+                if process.poll() is not None or time.monotonic() > deadline_s:
+                    raise RuntimeError(f"the server did not start:\n{server.log()}")
+                time.sleep(0.1)
+            yield server
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(30)
+            finally:
+                process.kill()

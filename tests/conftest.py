@@ -1,0 +1,55 @@
+"""Servers are slow to start, so the tests share two. Each test leaves them idle."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from perf.server import running_server
+from steadylm.core.hub import open_checkpoint
+from steadylm.core.settings import DEFAULT_MODEL
+from tests.support.models import write_tiny_model
+from tests.support.waiting import is_idle, wait_until
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+REPOSITORY = Path(__file__).parent.parent / "model_repository"
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """SmolLM2-135M-Instruct's folder."""
+    return open_checkpoint(DEFAULT_MODEL, weights=True).folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with running_server("--model-repository", REPOSITORY, "--kv_cache_max_tokens=16384") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_tiny_server(tiny_model):
+    flags = ["--kv_cache_max_tokens=1024", "--kv_cache_tokens_per_block=8", "--max_batch_size=8", "--max_num_tokens=40"]
+    with running_server(tiny_model, *flags, "--max_queued_requests=128", "--stream_interval=1") as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """The committed repository with real weights. A token takes long enough to cancel in mid-generation."""
+    yield shared_server
+    wait_until(lambda: is_idle(shared_server))
+
+
+@pytest.fixture
+def tiny_server(shared_tiny_server):
+    """Random weights and a SentencePiece tokenizer, with so little room that requests queue and are preempted."""
+    yield shared_tiny_server
+    wait_until(lambda: is_idle(shared_tiny_server))

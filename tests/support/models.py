@@ -1,0 +1,64 @@
+"""Tiny checkpoints with random weights, written by transformers."""
+
+import json
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+CORPUS = [
+    "The quick brown fox jumps over the lazy dog, and then the dog sleeps in the sun.",
+    "def add(first, second):\n    return first + second\n",
+    "A server that stays up gives the same answer under any load. user assistant 0123456789",
+    "naïve café <turn> </s> 你好",
+]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<turn>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+
+def sentencepiece_tokenizer():
+    """Laid out as Llama 2's is: a space marker, byte fallback and a BOS. `<turn>` is not flagged special."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator(CORPUS[:3], trainers.BpeTrainer(vocab_size=150, show_progress=False))
+    learnt = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, list(map(tuple, learnt["merges"])), unk_token="<unk>", byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=CHAT_TEMPLATE
+    )
+    wrapped.add_tokens(["<turn>"])
+    return wrapped
+
+
+def write_tiny_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
+    """No size is a multiple of a vector or a tile."""
+    tokenizer = sentencepiece_tokenizer()
+    sizes = {
+        "vocab_size": len(tokenizer) + 3,
+        "hidden_size": 66,
+        "intermediate_size": 101,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 22,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.2,
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**sizes | overrides))
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:  # these start as all ones or all zeros, which would hide a mistake
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
