@@ -1,0 +1,25 @@
+"""A typed client for steadylm over gRPC or HTTP, blocking or asyncio. It needs neither torch nor the server's code.
+
+The names exported here are the whole public surface; docs/client.md describes them.
+"""
+
+from steadylm_client._async import AsyncClient, AsyncStream
+from steadylm_client._errors import ClientError, Status
+from steadylm_client._options import Message, Options, Prompt
+from steadylm_client._results import Output, Result, Usage
+from steadylm_client._sync import Client, Stream
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Client",
+    "ClientError",
+    "Message",
+    "Options",
+    "Output",
+    "Prompt",
+    "Result",
+    "Status",
+    "Stream",
+    "Usage",
+]

@@ -12,6 +12,7 @@ import click
 from steadylm.cli.launcher import serve_repository
 from steadylm.cli.options import given_settings, setting_options
 from steadylm.cli.ports import OPENAI_PORT, choose_ports
+from steadylm.cli.talk import chat, generate
 from steadylm.cli.tritonserver import find_tritonserver, warn_if_exposed
 from steadylm.core.errors import SetupError
 from steadylm.core.hub import open_checkpoint
@@ -21,7 +22,9 @@ from steadylm.serving.repository import read_parameters, write_repository
 _PORT = click.IntRange(1, 65535)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(
+    commands=[chat, generate], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120}
+)
 @click.version_option(package_name="steadylm")
 def commands() -> None:
     """An LLM server on Triton Inference Server."""

@@ -1,0 +1,53 @@
+"""What a caller can ask for. A tensor's name and type derive from `Options`, which a test holds to the server's."""
+
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias, TypedDict
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
+"""Text, messages for the model's chat template, or token ids."""
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `generate` and `stream`: the server's input tensors. None leaves the server's default."""
+
+    # The prompt
+    add_special_tokens: bool | None
+    add_generation_prompt: bool | None
+    input_lengths: int | None
+    pad_id: int | None
+
+    # Choosing tokens
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: Annotated[int, "UINT64"] | None
+    num_return_sequences: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias_ids: Sequence[int] | None
+    logit_bias_values: Sequence[float] | None
+    embedding_bias_words: Sequence[str] | None
+    embedding_bias_weights: Sequence[float] | None
+    bad_words: Sequence[str] | None
+
+    # Ending
+    max_tokens: int | None
+    min_tokens: int | None
+    stop_words: Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    stop_words_list: Sequence[Sequence[int]] | None
+    end_id: int | None
+    ignore_eos: bool | None
+
+    # The answer
+    return_log_probs: bool | None
+    exclude_input_in_output: bool | None
+    skip_special_tokens: bool | None

@@ -1,0 +1,95 @@
+"""What a caller gets back, and how it is read from the output tensors."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+Response: TypeAlias = Mapping[str, list[Any]]
+"""Each output tensor, flat: /generate_stream keeps no shapes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    input_tokens: int
+    cached_tokens: int
+    """How many of the input tokens came from the prefix cache."""
+    output_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """One sample: all of it from `generate`, or its next piece from `stream`."""
+
+    index: int
+    text: str
+    finish_reason: FinishReason | None
+    """None until the sample's last piece."""
+    token_ids: tuple[int, ...]
+    log_probs: tuple[float, ...] | None
+    """One for each generated token, with `return_log_probs`."""
+    usage: Usage
+    """Of this sample so far, earlier pieces included."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The answer of `generate`. `text` and `finish_reason` are those of the first sample."""
+
+    outputs: tuple[Output, ...]
+
+    @property
+    def text(self) -> str:
+        return self.outputs[0].text
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.outputs[0].finish_reason
+
+    @property
+    def usage(self) -> Usage:
+        """The samples share their prompt, so it counts once."""
+        first = self.outputs[0].usage
+        total = sum(output.usage.output_tokens for output in self.outputs)
+        return Usage(input_tokens=first.input_tokens, cached_tokens=first.cached_tokens, output_tokens=total)
+
+
+class OutputReader:
+    """Reads one request's responses in order."""
+
+    def __init__(self) -> None:
+        self._generated: Counter[int] = Counter()
+        self._finished: set[int] = set()
+
+    @property
+    def complete(self) -> bool:
+        """Whether the responses so far make an answer in which every sample has ended."""
+        return bool(self._finished) and self._finished == self._generated.keys()
+
+    def read(self, response: Response) -> Iterator[Output]:
+        for row, text in enumerate(response.get("text_output", ())):
+            index = response["sequence_index"][row] if "sequence_index" in response else 0
+            num_new, finish_reason = response["num_output_tokens"][row], response["finish_reason"][row] or None
+            self._generated[index] += num_new
+            if finish_reason:
+                self._finished.add(index)
+            yield Output(
+                index=index,
+                text=text,
+                finish_reason=finish_reason,
+                token_ids=_unpadded(response, "output_ids", row, response["sequence_length"][row]),
+                log_probs=_unpadded(response, "output_log_probs", row, num_new)
+                if "output_log_probs" in response
+                else None,
+                usage=Usage(
+                    input_tokens=response["num_input_tokens"][row],
+                    cached_tokens=response["num_cached_tokens"][row],
+                    output_tokens=self._generated[index],
+                ),
+            )
+
+
+def _unpadded(response: Response, name: str, row: int, length: int) -> tuple[Any, ...]:
+    start = row * len(response[name]) // len(response["text_output"])
+    return tuple(response[name][start : start + length])

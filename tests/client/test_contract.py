@@ -1,0 +1,28 @@
+"""The client imports nothing from the server, so these tests hold the two together."""
+
+import subprocess
+import sys
+
+from steadylm.core import errors, request
+from steadylm.core.fields import Shape, fields_of
+from steadylm_client import Status
+from steadylm_client._tensors import FIELDS
+
+DEPTHS = {Shape.SCALAR: 0, Shape.LIST: 1, Shape.WORDS: 2}
+
+
+def test_field_table_equals_the_servers():
+    sections = (request.Prompting, request.Sampling, request.Completion, request.Delivery, request.Control)
+    served = {name: (f.dtype, DEPTHS[f.shape]) for section in sections for name, f in fields_of(section).items()}
+    del served["acknowledge"]  # for models that call the ensemble
+    assert served == FIELDS
+
+
+def test_every_status_of_the_server_has_a_name():
+    assert set(errors.Status) <= set(Status)
+
+
+def test_importing_loads_no_server_code_and_no_transport():
+    code = "import sys, steadylm_client; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"steadylm", "torch", "grpc", "aiohttp", "gevent"} & set(loaded)
