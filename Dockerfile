@@ -1,0 +1,37 @@
+# UNBUILT: no Docker engine has built or run this file. It follows the sources of Triton's server (build.py) and
+# Python backend, and the tests run on the embedded Triton 2.51, not on this image's 2.71.
+#
+#   docker build -t steadylm .
+#   docker run --rm --shm-size=1g --stop-timeout 45 -p 127.0.0.1:8000-8002:8000-8002 \
+#     -v steadylm-cache:/var/cache/steadylm steadylm [MODEL] [FLAGS]
+#
+# Triton passes tensors to Python through /dev/shm, and SIGTERM lets running requests finish for 30 s:
+# Docker's defaults allow only 64 MB and 10 s.
+ARG TRITON_RELEASE=26.07
+FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
+
+# The backend's stub is built for the image's Python 3.12, and takes its packages from the first python3 on PATH.
+# An environment keeps pip away from Ubuntu's own packages (PEP 668). The image has virtualenv, but not python3-venv.
+RUN python3 -m virtualenv /opt/steadylm
+ENV PATH=/opt/steadylm/bin:${PATH}
+
+# A layer of its own, as it is large and seldom changes. TORCH_INDEX_URL can choose the much smaller CPU build.
+ARG PIP_INDEX_URL
+ARG TORCH_INDEX_URL
+RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch==2.13.0
+
+# NumPy stays below 2, as in the image. The embedded Triton goes, so that only the image's newer one can serve.
+RUN --mount=target=/src \
+    pip install --no-cache-dir torch==2.13.0 "numpy<2" /src \
+    && pip uninstall --yes nvidia-pytriton
+
+# The image's triton-server user has no home, so downloaded models and compiled kernels go here.
+ENV XDG_CACHE_HOME=/var/cache/steadylm
+RUN install -d -o 1000 -g 1000 "$XDG_CACHE_HOME"
+# By number, which Kubernetes needs for runAsNonRoot.
+USER 1000:1000
+
+EXPOSE 8000 8001 8002
+# NVIDIA's entrypoint checks the GPU driver and then execs its arguments, so signals reach steadylm.
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "steadylm", "serve", "--triton-host", "0.0.0.0"]
+CMD []
