@@ -56,7 +56,7 @@ def _choose_kernels(settings: Settings) -> Kernels:
     from steadylm.kernels.cpu.backend import CpuKernels  # a GPU machine may lack numba
 
     kernels = CpuKernels(threads)
-    torch.set_num_threads(1)  # what is left to torch is small, and a second pool would fight numba's for the cores
+    torch.set_num_threads(1)  # what is left to torch is small, and a second pool would fight ours for the cores
     return kernels
 
 

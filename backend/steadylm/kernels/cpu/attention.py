@@ -9,26 +9,28 @@ one piece. An output sums over positions, rising. None of these depends on the s
 """
 
 import numpy as np
-from numba import prange
 
-from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, claim, serial, threaded
+from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, compiled
+from steadylm.kernels.cpu.team import Team, work_item
 from steadylm.kernels.cpu.tile import PANEL, multiply_panel
 from steadylm.kernels.cpu.vectors import LANES, exp, largest, load, splat, store, sum_lanes
 
 _SPAN = 8
 
 
-@serial
-def _score(queries: Floats, rows: int, keys: Floats, table: Pointer, head: int, length: int, scores: Floats) -> None:
+@compiled
+def _score(queries: Floats, keys: Floats, table: Pointer, head: int, length: int, scores: Floats) -> None:
     """A panel that overhangs its block yields junk, which the next one overwrites or nobody reads."""
     _, _, size, block_size = keys.shape
     for start in range(0, length, block_size):
         for offset in range(0, min(block_size, length - start), PANEL):
             panel, out = at(keys, (table[start // block_size], head, 0, offset)), at(scores, (0, start + offset))
-            multiply_panel(rows, at(queries, (0, 0)), size, panel, block_size, size, out, scores.shape[1], False)
+            multiply_panel(
+                len(queries), at(queries, (0, 0)), size, panel, block_size, size, out, scores.shape[1], False
+            )
 
 
-@serial
+@compiled
 def _exponentiate(scores: Pointer, length: int) -> np.float32:
     """Turn scores into softmax weights in place, short of the division by their sum, which is returned."""
     peak, total = splat(largest(scores, length)), splat(0.0)
@@ -40,7 +42,7 @@ def _exponentiate(scores: Pointer, length: int) -> np.float32:
     return result
 
 
-@serial
+@compiled
 def _add_values(
     weights: Floats, row: int, rows: int, values: Floats, table: Pointer, head: int, start: int, end: int, sums: Floats
 ) -> None:
@@ -57,7 +59,7 @@ def _add_values(
         start += count
 
 
-@serial
+@compiled
 def _spans(query_starts: Ints) -> Ints:
     """[spans, 3]: the sequence, the first token and the number of tokens."""
     spans, count = np.empty((query_starts[-1], 3), np.int64), 0
@@ -69,9 +71,9 @@ def _spans(query_starts: Ints) -> Ints:
     return spans[:count]
 
 
-@serial
-def _attend_items(
-    counter: Ints,
+@work_item
+def _attend_span(
+    item: int,
     spans: Ints,
     qkv: Floats,
     positions: Ints,
@@ -81,41 +83,35 @@ def _attend_items(
     scale: float,
     out: Floats,
 ) -> None:
-    _, kv_heads, size, block_size = keys.shape
+    _, kv_heads, size, _ = keys.shape
     group = out.shape[1] // size // kv_heads
-    queries = np.empty((_SPAN * group, size), np.float32)
-    scores = np.empty((_SPAN * group, tables.shape[1] * block_size + PANEL), np.float32)
-    sums = np.empty((_SPAN * group, size + PANEL), np.float32)
-    totals = np.empty(_SPAN * group, np.float32)
+    head, span = divmod(item, len(spans))
+    table, first, tokens = at(tables, (spans[span, 0], 0)), spans[span, 1], spans[span, 2]
+    rows, seen = tokens * group, positions[first] + 1  # the span's first token sees this many positions
+    queries, totals = np.empty((rows, size), np.float32), np.empty(rows, np.float32)
+    scores, sums = np.empty((rows, seen + tokens + PANEL), np.float32), np.empty((rows, size + PANEL), np.float32)
 
-    while True:
-        item = claim(counter)
-        if item >= len(spans) * kv_heads:
-            return
-        head, span = divmod(item, len(spans))
-        table, first, tokens = at(tables, (spans[span, 0], 0)), spans[span, 1], spans[span, 2]
-        rows, seen = tokens * group, positions[first] + 1  # the span's first token sees this many positions
+    for row in range(rows):
+        query = at(qkv, (first + row // group, (head * group + row % group) * size))
+        for i in range(0, size, LANES):
+            store(at(queries, (row, 0)), i, size, load(query, i, size, 0.0) * splat(scale))
+    _score(queries, keys, table, head, seen + tokens - 1, scores)
+    for row in range(rows):
+        totals[row] = _exponentiate(at(scores, (row, 0)), seen + row // group)
 
-        for row in range(rows):
-            query = at(qkv, (first + row // group, (head * group + row % group) * size))
-            for i in range(0, size, LANES):
-                store(at(queries, (row, 0)), i, size, load(query, i, size, 0.0) * splat(scale))
-        _score(queries, rows, keys, table, head, seen + tokens - 1, scores)
-        for row in range(rows):
-            totals[row] = _exponentiate(at(scores, (row, 0)), seen + row // group)
-
-        # Later positions are skipped, not weighted by zero: a NaN there must not reach earlier tokens.
-        _add_values(scores, 0, rows, values, table, head, 0, seen, sums)
-        for token in range(1, tokens):
-            _add_values(scores, token * group, group, values, table, head, seen, seen + token, sums)
-        for row in range(rows):
-            target = at(out, (first + row // group, (head * group + row % group) * size))
-            for i in range(0, size, LANES):
-                store(target, i, size, load(at(sums, (row, 0)), i, size, 0.0) / splat(totals[row]))
+    # Later positions are skipped, not weighted by zero: a NaN there must not reach earlier tokens.
+    _add_values(scores, 0, rows, values, table, head, 0, seen, sums)
+    for token in range(1, tokens):
+        _add_values(scores, token * group, group, values, table, head, seen, seen + token, sums)
+    for row in range(rows):
+        target = at(out, (first + row // group, (head * group + row % group) * size))
+        for i in range(0, size, LANES):
+            store(target, i, size, load(at(sums, (row, 0)), i, size, 0.0) / splat(totals[row]))
 
 
-@threaded
+@compiled
 def attend(
+    team: Team,
     qkv: Floats,
     positions: Ints,
     query_starts: Ints,
@@ -124,10 +120,6 @@ def attend(
     values: Floats,
     scale: float,
     out: Floats,
-    threads: int,
 ) -> None:
     spans = _spans(query_starts)
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
-    for _ in prange(threads):
-        _attend_items(counter, spans, qkv, positions, tables, keys, values, scale, out)
+    _attend_span(team, len(spans) * keys.shape[1], (spans, qkv, positions, tables, keys, values, scale, out))

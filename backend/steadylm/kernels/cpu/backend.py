@@ -1,12 +1,12 @@
 """The kernel interface over the numba kernels: allocates their outputs and hands them arrays."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from steadylm.kernels.cpu import attention, linear, rows, sampling
 from steadylm.kernels.cpu.arena import Arena
+from steadylm.kernels.cpu.team import start_team
 from steadylm.kernels.cpu.tile import PANEL
 from steadylm.kernels.interface import Batch, Draws, Heads, KVCache, Matrix
 
@@ -15,8 +15,7 @@ class CpuKernels:
     def __init__(self, threads: int) -> None:
         self.device = torch.device("cpu")
         self._arena = Arena()
-        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._threads)
+        self._team = start_team(threads)
 
     def pack(self, weight: Tensor) -> Matrix:
         return Matrix(linear.pack(weight, self._arena), len(weight))
@@ -33,35 +32,35 @@ class CpuKernels:
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         source, panels = x.numpy(), matrix.data.numpy()
         out = np.empty((len(source), len(panels) * PANEL), np.float32)
-        linear.multiply(source, panels, out, self._threads)
+        linear.multiply(self._team, source, panels, out)
         return torch.from_numpy(np.ascontiguousarray(out[:, : matrix.out_features]))
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
-        rows.add_rms_norm(x.numpy(), residual.numpy(), weight.numpy(), eps, out)
+        rows.add_rms_norm(self._team, x.numpy(), residual.numpy(), weight.numpy(), eps, out)
         return torch.from_numpy(out)
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         tokens, features = gate_up.shape
         out = np.empty((tokens, features // 2), np.float32)
-        rows.gated_silu(gate_up.numpy(), out)
+        rows.gated_silu(self._team, gate_up.numpy(), out)
         return torch.from_numpy(out)
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads) -> None:
-        rows.rope_and_store(*map(Tensor.numpy, (qkv, rope, batch.positions, batch.slots, *cache)))
+        rows.rope_and_store(self._team, *map(Tensor.numpy, (qkv, rope, batch.positions, batch.slots, *cache)))
 
     def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float) -> Tensor:
         out = np.empty((qkv.shape[0], heads.query * heads.size), np.float32)
         inputs = map(Tensor.numpy, (qkv, batch.positions, batch.query_starts, batch.block_tables, *cache))
-        attention.attend(*inputs, scale, out, self._threads)
+        attention.attend(self._team, *inputs, scale, out)
         return torch.from_numpy(out)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         out = np.empty(logits.shape[0], np.int64)
-        sampling.sample(*map(Tensor.numpy, (logits, *draws)), out)
+        sampling.sample(self._team, logits.numpy(), tuple(map(Tensor.numpy, draws)), out)
         return torch.from_numpy(out)
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         out = np.empty(logits.shape[0], np.float32)
-        sampling.log_probs(logits.numpy(), token_ids.numpy(), out)
+        sampling.log_probs(self._team, logits.numpy(), token_ids.numpy(), out)
         return torch.from_numpy(out)

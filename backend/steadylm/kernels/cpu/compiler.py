@@ -1,6 +1,5 @@
-"""How kernels are compiled, where the code is cached, and how threads share their work."""
+"""How kernels are compiled, and where the code is cached."""
 
-import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -29,9 +28,7 @@ _SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.gl
 numba.config.CACHE_DIR = str(cache_folder("kernels", hashlib.sha256(_SOURCE).hexdigest()[:16]))
 
 # No fastmath: it would let LLVM reorder sums differently in a loop's body and its remainder.
-_compile: Any = functools.partial(numba.njit, cache=True, nogil=True, error_model="numpy")
-serial: Callable[[Callable[..., Any]], Any] = _compile()
-threaded: Callable[[Callable[..., Any]], Any] = _compile(parallel=True)
+compiled: Callable[[Callable[..., Any]], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
 @intrinsic
@@ -45,17 +42,3 @@ def at(_typing: Any, array: Any, index: Any) -> Any:
         return cgutils.get_item_pointer(context, builder, array, view, indices)
 
     return types.CPointer(array.dtype)(array, index), emit
-
-
-@intrinsic
-def claim(_typing: Any, counter: Any) -> Any:
-    """Take the next work item from a shared counter.
-
-    Triton's threads share our cores. With a fixed split, one descheduled thread would hold up its whole share.
-    """
-
-    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        address = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), emit

@@ -6,15 +6,14 @@ The last panel is padded with zeros. Reduction order: the tile's, over all of `i
 
 from typing import Any
 
-import numpy as np
 import torch
-from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from steadylm.kernels.cpu.arena import Arena
-from steadylm.kernels.cpu.compiler import Floats, Ints, at, claim, serial, threaded
+from steadylm.kernels.cpu.compiler import Floats, at, compiled
+from steadylm.kernels.cpu.team import Team, work_item
 from steadylm.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_panel
 from steadylm.kernels.cpu.vectors import LANES
 
@@ -44,24 +43,17 @@ def unpack_rows(packed: Tensor, rows: Tensor) -> Tensor:
     return packed[panel, :, column].float().contiguous()
 
 
-@serial
-def _multiply_items(counter: Ints, x: Floats, panels: NDArray[Any], out: Floats) -> None:
-    """A work item is one band of rows times one panel."""
+@work_item
+def _multiply_band_by_panel(item: int, band: int, x: Floats, panels: NDArray[Any], out: Floats) -> None:
     rows, depth = x.shape
     num_panels, _, step = panels.shape
+    row, panel = item // num_panels * band, item % num_panels
+    source, weights, target = at(x, (row, 0)), at(panels, (panel, 0, 0)), at(out, (row, panel * PANEL))
+    multiply_panel(min(band, rows - row), source, depth, weights, step, depth, target, out.shape[1], False)
+
+
+@compiled
+def multiply(team: Team, x: Floats, panels: NDArray[Any], out: Floats) -> None:
+    rows, depth = x.shape
     band = max(_BAND_BYTES // (4 * depth * TILE_ROWS), 4) * TILE_ROWS
-    while True:
-        item = claim(counter)
-        if item >= -(-rows // band) * num_panels:
-            return
-        row, panel = item // num_panels * band, item % num_panels
-        source, weights, target = at(x, (row, 0)), at(panels, (panel, 0, 0)), at(out, (row, panel * PANEL))
-        multiply_panel(min(band, rows - row), source, depth, weights, step, depth, target, out.shape[1], False)
-
-
-@threaded
-def multiply(x: Floats, panels: NDArray[Any], out: Floats, threads: int) -> None:
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
-    for _ in prange(threads):
-        _multiply_items(counter, x, panels, out)
+    _multiply_band_by_panel(team, -(-rows // band) * len(panels), (band, x, panels, out))

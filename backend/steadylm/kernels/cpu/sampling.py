@@ -6,16 +6,19 @@ lanes; the draw walks the kept tokens in id order, in float64.
 """
 
 import numpy as np
-from numba import prange
 
 from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, serial, threaded
+from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, compiled
+from steadylm.kernels.cpu.team import Team, work_item
 from steadylm.kernels.cpu.vectors import LANES, exp, if_greater, largest, load, splat, store, sum_lanes
+
+Columns = tuple[Floats, Ints, Floats, Floats, Floats]
+"""The arrays of a `Draws`."""
 
 _INFINITY_BITS = 0x7F800000
 
 
-@serial
+@compiled
 def _has_nan(logits: Pointer, size: int) -> bool:
     found = splat(0.0)
     for i in range(0, size, LANES):
@@ -24,7 +27,7 @@ def _has_nan(logits: Pointer, size: int) -> bool:
     return bool(sum_lanes(found) > 0)
 
 
-@serial
+@compiled
 def _mass_within(gaps: Floats, weights: Floats, cutoff: np.float32) -> np.float32:
     size, total = len(gaps), splat(0.0)
     for i in range(0, size, LANES):
@@ -34,7 +37,7 @@ def _mass_within(gaps: Floats, weights: Floats, cutoff: np.float32) -> np.float3
     return result
 
 
-@serial
+@compiled
 def _cutoff_for(gaps: Floats, weights: Floats, mass: float) -> np.float32:
     """The smallest gap within which `mass` lies. Non-negative floats are ordered as their bits are."""
     low, high = 0, _INFINITY_BITS
@@ -47,7 +50,7 @@ def _cutoff_for(gaps: Floats, weights: Floats, mass: float) -> np.float32:
     return np.int32(low).view(np.float32)
 
 
-@serial
+@compiled
 def _sample_row(
     logits: Pointer, size: int, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float
 ) -> int:
@@ -82,25 +85,29 @@ def _sample_row(
     return token
 
 
-@threaded
-def sample(
-    logits: Floats, temperature: Floats, top_k: Ints, top_p: Floats, min_p: Floats, uniform: Floats, out: Ints
-) -> None:
-    rows, size = logits.shape
-    for r in prange(rows):
-        out[r] = _sample_row(at(logits, (r, 0)), size, temperature[r], top_k[r], top_p[r], min_p[r], uniform[r])
+@work_item
+def _sample(row: int, logits: Floats, draws: Columns, out: Ints) -> None:
+    temperature, top_k, top_p, min_p, uniform = draws
+    size = logits.shape[1]
+    out[row] = _sample_row(
+        at(logits, (row, 0)), size, temperature[row], top_k[row], top_p[row], min_p[row], uniform[row]
+    )
 
 
-@serial
-def _log_prob(logits: Pointer, size: int, token: int) -> float:
-    peak, total = largest(logits, size), splat(0.0)
+@compiled
+def sample(team: Team, logits: Floats, draws: Columns, out: Ints) -> None:
+    _sample(team, len(logits), (logits, draws, out))
+
+
+@work_item
+def _log_prob(row: int, logits: Floats, token_ids: Ints, out: Floats) -> None:
+    values, size = at(logits, (row, 0)), logits.shape[1]
+    peak, total = largest(values, size), splat(0.0)
     for i in range(0, size, LANES):
-        total = total + exp(load(logits, i, size, -np.inf) - splat(peak))
-    return float(logits[token] - peak - np.log(np.float64(sum_lanes(total))))
+        total = total + exp(load(values, i, size, -np.inf) - splat(peak))
+    out[row] = values[token_ids[row]] - peak - np.log(np.float64(sum_lanes(total)))
 
 
-@threaded
-def log_probs(logits: Floats, token_ids: Ints, out: Floats) -> None:
-    rows, size = logits.shape
-    for r in prange(rows):
-        out[r] = _log_prob(at(logits, (r, 0)), size, token_ids[r])
+@compiled
+def log_probs(team: Team, logits: Floats, token_ids: Ints, out: Floats) -> None:
+    _log_prob(team, len(logits), (logits, token_ids, out))

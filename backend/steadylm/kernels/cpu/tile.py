@@ -13,7 +13,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, config, types
 from numba.extending import intrinsic
 
-from steadylm.kernels.cpu.compiler import Pointer, serial
+from steadylm.kernels.cpu.compiler import Pointer, compiled
 from steadylm.kernels.cpu.vectors import FLOATS, I32, I64, INTS, LANES, fma, splat
 
 PANEL = 2 * LANES
@@ -81,7 +81,7 @@ def _tile(_typing: Any, height: Any, arguments: Any) -> Any:
     return types.void(height, arguments), emit
 
 
-@serial
+@compiled
 def multiply_panel(
     rows: int,
     x: Pointer,

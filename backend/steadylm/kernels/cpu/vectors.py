@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import lower_builtin, models, register_model
 
-from steadylm.kernels.cpu.compiler import Pointer, serial
+from steadylm.kernels.cpu.compiler import Pointer, compiled
 
 LANES = 16
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -144,7 +144,7 @@ def _power_of_two(b: ir.IRBuilder, rounded: ir.Value) -> ir.Value:
     return b.bitcast(b.shl(exponent, INTS([23] * LANES)), FLOATS)
 
 
-@serial
+@compiled
 def exp(x: Vector) -> Vector:
     """Within two units in the last place. 0 below -80, where products would turn denormal and slow."""
     ceiling = splat(88.0)
@@ -158,7 +158,7 @@ def exp(x: Vector) -> Vector:
     return if_greater(splat(-80.0), x, splat(0.0), series * _power_of_two(rounded))
 
 
-@serial
+@compiled
 def largest(values: Pointer, count: int) -> np.float32:
     """NaN is passed over."""
     best = splat(-np.inf)

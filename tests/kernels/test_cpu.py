@@ -1,0 +1,138 @@
+"""The numba kernels against the reference, at sizes that are no multiple of a vector or a tile."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from steadylm.core.results import NO_TOKEN
+from steadylm.kernels.cpu.backend import CpuKernels
+from steadylm.kernels.interface import Batch, Draws, Heads
+from steadylm.kernels.reference import ReferenceKernels
+
+CPU, REFERENCE = CpuKernels(threads=2), ReferenceKernels(torch.device("cpu"))
+both = pytest.mark.parametrize("kernels", [CPU, REFERENCE], ids=["cpu", "reference"])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 1, 1), (3, 17, 33), (23, 64, 64), (70, 2100, 95)])
+def test_linear_keeps_the_weights_precision_and_each_rows_bits(dtype, rows, depth, width):
+    weight, x = torch.randn(width, depth).to(dtype), torch.randn(rows, depth)
+    matrix = CPU.pack(weight)
+    out = CPU.linear(x, matrix)
+    assert_close(out.double(), x.double() @ weight.double().T, rtol=0, atol=2e-7 * depth + 1e-6)
+    assert torch.equal(CPU.embed(matrix, torch.arange(width)), weight.float())
+    for count in {1, 2, 7, 9, rows} & set(range(rows + 1)):
+        assert torch.equal(CPU.linear(x[-count:], matrix), out[-count:])
+
+
+@pytest.mark.parametrize(("rows", "size"), [(1, 1), (5, 16), (40, 75)])
+def test_norm_and_activation_match_the_reference(rows, size):
+    x, weight, residual = torch.randn(rows, size), torch.randn(size), torch.randn(rows, size)
+    ours, theirs = residual.clone(), residual.clone()
+    assert_close(CPU.add_rms_norm(x, ours, weight, 1e-5), REFERENCE.add_rms_norm(x, theirs, weight, 1e-5))
+    assert torch.equal(ours, theirs)
+    for scale in (1, 200):
+        gate_up = torch.randn(rows, 2 * size) * scale
+        assert_close(CPU.gated_silu(gate_up), REFERENCE.gated_silu(gate_up))
+
+
+def attention_in_steps(kernels, sequences, heads, block_size, chunk, rope):
+    """Each sequence's outputs, with `chunk` of its tokens a step, in shuffled blocks that start out as NaN."""
+    per_sequence = -(-max(map(len, sequences)) // block_size)
+    tables = torch.randperm(len(sequences) * per_sequence).view(len(sequences), -1)
+    cache = kernels.new_kv_cache(tables.numel(), block_size, heads)
+    for stored in cache:
+        stored.fill_(torch.nan)
+    outputs = [[] for _ in sequences]
+    for start in range(0, max(map(len, sequences)), chunk):
+        live = [index for index, sequence in enumerate(sequences) if len(sequence) > start]
+        parts = [sequences[index][start : start + chunk] for index in live]
+        positions = [torch.arange(start, start + len(part)) for part in parts]
+        slots = [tables[i, p // block_size] * block_size + p % block_size for i, p in zip(live, positions, strict=True)]
+        batch = Batch(
+            torch.cat(positions), torch.cat(slots), torch.tensor([0, *map(len, parts)]).cumsum(0), tables[live]
+        )
+        qkv = torch.cat(parts)
+        kernels.rope_and_store(qkv, rope, batch, cache, heads)
+        out = kernels.attend(qkv, batch, cache, heads, heads.size**-0.5)
+        for index, part in zip(live, out.split(list(map(len, parts))), strict=True):
+            outputs[index].append(part)
+    return torch.cat([part for parts in outputs for part in parts])
+
+
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(5, 1, 38)])
+def test_attention_matches_the_reference_and_ignores_chunks_and_block_sizes(heads):
+    sequences = [torch.randn(length, (heads.query + 2 * heads.kv) * heads.size) for length in (1, 32, 33, 101)]
+    angles = torch.randn(101, heads.size // 2)
+    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+    whole = attention_in_steps(CPU, sequences, heads, 32, 101, rope)
+    assert_close(whole, attention_in_steps(REFERENCE, sequences, heads, 32, 50, rope))
+    for block_size, chunk in [(32, 1), (1, 13), (7, 8), (16, 40), (70, 9)]:
+        assert torch.equal(attention_in_steps(CPU, sequences, heads, block_size, chunk, rope), whole)
+
+
+def test_a_nan_does_not_reach_earlier_tokens_whose_blocks_others_may_share():
+    sequence = torch.randn(8, 18)
+    sequence[5] = torch.nan
+    out = attention_in_steps(CPU, [sequence], Heads(1, 1, 6), 4, 8, torch.ones(8, 6))
+    assert out[:5].isfinite().all()
+    assert out[5:].isnan().all()
+
+
+def draws(uniform, temperature=1.0, top_k=0, top_p=0.0, min_p=0.0):
+    return Draws(*(torch.full(uniform.shape, value) for value in (temperature, top_k, top_p, min_p)), uniform)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.0},
+        {},
+        {"temperature": 0.6, "top_k": 7},
+        {"top_p": 0.8},
+        {"temperature": 1.7, "min_p": 0.1},
+        {"top_k": 40, "top_p": 0.5, "min_p": 0.02},
+        {"temperature": 1e-40},
+        {"temperature": 100.0, "top_k": 3},
+        {"top_p": 1e-30},
+        {"top_k": 10**9, "top_p": 1.0, "min_p": 1.0},
+    ],
+    ids=str,
+)
+def test_sampling_matches_the_reference(settings):
+    logits, asked = torch.randn(100, 203) * 3, draws(torch.rand(100), **settings)
+    logits[:, ::5] = -torch.inf
+    tokens = CPU.sample(logits, asked)
+    assert torch.equal(tokens, REFERENCE.sample(logits, asked))
+    assert_close(CPU.log_probs(logits, tokens), REFERENCE.log_probs(logits, tokens))
+
+
+@both
+def test_the_ends_of_the_unit_interval_draw_allowed_tokens(kernels):
+    logits = torch.tensor([[-torch.inf, 1.0, 1.0, -torch.inf]] * 2)
+    assert kernels.sample(logits, draws(torch.tensor([0.0, 1 - 2**-24]))).tolist() == [1, 2]
+
+
+@both
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_unusable_logits_fail_their_own_row_only(kernels, temperature):
+    logits = torch.zeros(4, 37)
+    logits[0, 36], logits[1], logits[2, 3], logits[3, 9] = torch.nan, -torch.inf, torch.inf, 50
+    assert kernels.sample(logits, draws(torch.rand(4), temperature)).tolist() == [NO_TOKEN] * 3 + [9]
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="AVX2 is an x86 extension")
+def test_all_of_this_holds_without_avx512():
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, "-k", "not avx512"]
+    result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
