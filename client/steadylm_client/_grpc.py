@@ -17,8 +17,6 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),  # by default, a server that is back is ignored for up to two minutes
     ("grpc.enable_http_proxy", 0),  # as over HTTP
 )
-# Only with this header does a stream's error carry a status. It also ends the stream, so each request has its own.
-_STREAM_HEADERS = (("triton_grpc_error", "true"),)
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: Status.INVALID_ARG,
     grpc.StatusCode.NOT_FOUND: Status.NOT_FOUND,
@@ -39,7 +37,8 @@ class GrpcTransport:
             self._channel = grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
             self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         if request.decoupled:
-            call = self._stub.ModelStreamInfer(iter([_encode(request)]), metadata=_STREAM_HEADERS)
+            # Without the triton_grpc_error header, under which an error can crash Triton 2.51.
+            call = self._stub.ModelStreamInfer(iter([_encode(request)]))
         else:
             call = self._stub.ModelInfer(_encode(request))
         try:
@@ -47,7 +46,8 @@ class GrpcTransport:
                 yield _decode(await call)
                 return
             while (message := await call.read()) is not grpc.aio.EOF:
-                if message.error_message:  # a server that does not know the header
+                if message.error_message:
+                    await call.read()  # the end, so that no cancel races with it
                     raise from_server(Status.INTERNAL, message.error_message)
                 yield _decode(message.infer_response)
         except grpc.aio.AioRpcError as error:

@@ -20,7 +20,7 @@ from rich.console import Console
 
 from steadylm.cli import triton_log
 from steadylm.cli.ports import Ports
-from steadylm.cli.tritonserver import TritonServer
+from steadylm.cli.tritonserver import TritonServer, is_plain
 from steadylm.core.channel import Channel
 from steadylm.core.errors import SetupError
 from steadylm.core.settings import SETTINGS, Settings
@@ -41,9 +41,12 @@ def serve_repository(
 ) -> None:
     """Returns after a signal. Raises SetupError if the server cannot start, or fails."""
     with tempfile.TemporaryDirectory(prefix="steadylm-") as scratch, socket.socket(socket.AF_UNIX) as listener:
+        stand_in = Path(scratch, "model_repository")
         if repository is None:
-            repository = Path(scratch, "model_repository")
-            write_repository(repository, {})
+            write_repository(stand_in, {})
+        elif not is_plain(repository.absolute()):
+            stand_in.symlink_to(repository.absolute())
+        repository = stand_in if repository is None or stand_in.exists() else repository
         listener.bind(str(Path(scratch, "link")))
         listener.listen()
         values = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}

@@ -1,6 +1,7 @@
 """The commands."""
 
 import dataclasses
+import itertools
 import os
 import shlex
 import sys
@@ -13,7 +14,7 @@ from steadylm.cli.launcher import serve_repository
 from steadylm.cli.options import given_settings, setting_options
 from steadylm.cli.ports import OPENAI_PORT, choose_ports
 from steadylm.cli.talk import chat, generate
-from steadylm.cli.tritonserver import find_tritonserver, warn_if_exposed
+from steadylm.cli.tritonserver import find_tritonserver, is_plain, warn_if_exposed
 from steadylm.core.errors import SetupError
 from steadylm.core.hub import open_checkpoint
 from steadylm.core.settings import DEFAULT_MODEL, Settings
@@ -100,7 +101,12 @@ def init(directory: Path, model_argument: str | None, **options: Any) -> None:
 def tritonserver(args: tuple[str, ...]) -> None:
     """Run tritonserver itself with ARGS, in an environment that can load steadylm's models."""
     server = find_tritonserver()
-    warn_if_exposed(server, [arg.partition("=")[2] for arg in args if arg.startswith("--") and "-address=" in arg])
+    words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+    values = dict(itertools.pairwise(words))
+    if server.embedded and not is_plain(repository := values.get("--model-repository", "")):
+        raise SetupError(f"Triton 2.51 cannot load {repository}; link to it from a path without spaces or quotes.")
+    if "--model-repository" in values:
+        warn_if_exposed(server, [values.get(f"--{service}-address", "0.0.0.0") for service in ("http", "grpc")])
     os.execve(server.binary, server.command(args), server.environment)
 
 

@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,11 @@ class TritonServer:
         }
 
 
+def is_plain(path: Path | str) -> bool:
+    """Triton 2.51 puts its stubs' paths into a shell command unquoted, and then waits for them for ever."""
+    return not re.search(r"""[\s"'`$&|;<>()\\*?]""", str(path))
+
+
 def find_tritonserver() -> TritonServer:
     """One installed on the machine if it can run our Python, as it will be newer than the embedded one."""
     if found := shutil.which("tritonserver") or shutil.which("/opt/tritonserver/bin/tritonserver"):
@@ -57,8 +63,7 @@ def find_tritonserver() -> TritonServer:
 
 
 def warn_if_exposed(server: TritonServer, hosts: list[str]) -> None:
-    """No host means Triton's default, which is every address."""
-    if server.embedded and not (hosts and all(map(_is_loopback, hosts))):
+    if server.embedded and not all(map(_is_loopback, hosts)):
         click.echo(
             "Warning: the embedded Triton 2.51 lacks later security fixes, and is open to other machines here;"
             " keep it on loopback, or install a current tritonserver.",
@@ -97,6 +102,7 @@ def _embedded() -> TritonServer:
     # The wheel keeps a stub for each Python apart from the backend, and Triton wants them in one folder.
     root = Path(package.origin).parent / "tritonserver"
     backends = cache_folder("backends", hashlib.sha256(bytes(root)).hexdigest()[:16])
+    backends = backends if is_plain(backends) else Path(tempfile.mkdtemp(prefix="steadylm-"))
     (backends / "python").mkdir(exist_ok=True)
     files = [root / "backends/python" / name for name in ("libtriton_python.so", "triton_python_backend_utils.py")]
     for file in (*files, root / "python_backend_stubs" / _PYTHON / _STUB):

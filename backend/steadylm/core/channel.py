@@ -10,13 +10,11 @@ from steadylm.core.wire import Codec, Message
 
 
 class Channel(Generic[Message]):
-    """Any thread may send; one thread receives."""
+    """Any thread may send; one at a time receives."""
 
     def __init__(self, connection: socket.socket, codec: Codec[Message]) -> None:
         self._connection, self._codec = connection, codec
         self._send_lock = threading.Lock()
-        self._readable = poll()  # unlike select, poll works past descriptor 1023
-        self._readable.register(connection, POLLIN)
         self._unfinished: list[bytes] = []
 
     def send(self, message: Message) -> None:
@@ -24,10 +22,16 @@ class Channel(Generic[Message]):
         with self._send_lock:
             self._connection.sendall(line)
 
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Whether there is something to read. Any thread may ask."""
+        readable = poll()  # unlike select, poll works past descriptor 1023
+        readable.register(self._connection, POLLIN)
+        return bool(readable.poll(None if timeout_s is None else timeout_s * 1000))
+
     def receive(self, timeout_s: float | None = None) -> list[Message]:
         """The messages that have arrived, or none after the timeout. Raises EOFError once the peer is gone."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        while self._readable.poll(None if deadline is None else max(deadline - time.monotonic(), 0) * 1000):
+        while self.wait(None if deadline is None else max(deadline - time.monotonic(), 0)):
             try:
                 data = self._connection.recv(1 << 18)
             except OSError as error:

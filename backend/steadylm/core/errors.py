@@ -1,6 +1,7 @@
 """The three ways to fail. They share no base class, so that no handler mistakes one for another."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from enum import StrEnum
 
@@ -19,6 +20,16 @@ class RequestError(Exception):
     def __init__(self, message: str, status: Status = Status.INVALID_ARG) -> None:
         super().__init__(message)
         self.status = status
+
+    def labelled(self) -> str:
+        """The message after its status. Triton drops the code between models, and in the middle of a stream."""
+        return f"{self.status}: {self}"
+
+    @classmethod
+    def from_labelled(cls, text: str) -> "RequestError":
+        """Triton may have put words of its own in front. An error without a label is Triton's own."""
+        match = re.search(f"({'|'.join(Status)}): (.*)", text, re.DOTALL)
+        return cls(match[2], Status(match[1])) if match else cls(text, Status.INTERNAL)
 
 
 class EngineFault(Exception):

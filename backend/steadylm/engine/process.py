@@ -4,32 +4,30 @@ Nothing here catches an exception from a step. The process dies, and the supervi
 """
 
 import dataclasses
-import os
 import signal
 import socket
 import sys
-import threading
 import time
-import traceback
 from pathlib import Path
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
 from steadylm.core.channel import Channel
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError
+from steadylm.engine.inbox import Inbox
 from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
 
 if TYPE_CHECKING:
     from steadylm.engine.engine import Engine
 
 
-def run_steps(engine: "Engine", inbox: SimpleQueue[Message], channel: Channel[Message]) -> NoReturn:
+def run_steps(engine: "Engine", inbox: Inbox, channel: Channel[Message]) -> NoReturn:
     scheduler = engine.scheduler
     while True:
-        messages = [] if scheduler.sequences else [inbox.get()]
-        messages += [inbox.get() for _ in range(inbox.qsize())]
-        for message in messages:
+        if not scheduler.sequences:
+            inbox.wait()
+        began_at_s = time.monotonic()
+        for message in inbox.take():
             match message:
                 case Add(requests):
                     for request in requests:
@@ -37,26 +35,12 @@ def run_steps(engine: "Engine", inbox: SimpleQueue[Message], channel: Channel[Me
                 case Cancel(sequence_ids):
                     for sequence_id in sequence_ids:
                         scheduler.cancel(sequence_id)
-        began_at_s = time.monotonic()
         report = engine.step()
         channel.send(dataclasses.replace(report, began_at_s=began_at_s, ended_at_s=time.monotonic()))
 
 
-def _listen(channel: Channel[Message], inbox: SimpleQueue[Message]) -> NoReturn:
-    """On a thread of its own, so that the parent's writes never wait for a step, and we never outlive the parent."""
-    try:
-        while True:
-            for message in channel.receive():
-                inbox.put(message)
-    except EOFError:
-        os._exit(0)
-    except Exception:
-        traceback.print_exc()
-        os._exit(1)
-
-
 def _load(load: Load, channel: Channel[Message]) -> "Engine":
-    import torch  # after the listener has started: this takes seconds
+    import torch  # after the inbox has started: this takes seconds
 
     from steadylm.engine.engine import load_engine
     from steadylm.runner.sizing import block_bytes
@@ -73,9 +57,9 @@ def _load(load: Load, channel: Channel[Message]) -> "Engine":
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
     channel = Channel(socket.socket(fileno=int(sys.argv[1])), CODEC)
-    inbox: SimpleQueue[Message] = SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
-    load = inbox.get()
+    inbox = Inbox(channel)
+    inbox.wait()
+    (load,) = inbox.take()
     assert isinstance(load, Load)
     try:
         engine = _load(load, channel)

@@ -85,9 +85,15 @@ class Call:
     client_id: str
     arrived_at_s: float
     probed_at_s: float = 0.0
-    arrival_iteration: int = 0
 
-    def reply(self, updates: Iterable[Update] = (), *, last: bool = False, error: str = "") -> Reply:
+    def reply(self, updates: Iterable[Update] = (), *, last: bool = False) -> Reply:
         num_rows = len(self.samples) // self.delivery.num_return_sequences
         with_log_probs = any(sample.request.sampling.return_log_probs for sample in self.samples)
-        return Reply(self.delivery, num_rows, with_log_probs, tuple(updates), last, error)
+        return Reply(self.delivery, num_rows, with_log_probs, tuple(updates), last)
+
+    def failure(self, message: str) -> Reply:
+        """On Triton 2.51, a model that calls another never hears of an error that follows a response. So a caller
+        that asked for an acknowledgement, as `unary` does, gets it as data."""
+        if self.delivery.acknowledge:
+            return self.reply([Update(finish_reason=FinishReason.ERROR, error_message=message)], last=True)
+        return dataclasses.replace(self.reply(last=True), error=message)

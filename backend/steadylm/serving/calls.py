@@ -10,11 +10,10 @@ from steadylm.engine.protocol import Add, Cancel
 from steadylm.scheduling.scheduler import Capacity
 from steadylm.serving.call import Call, Sample
 from steadylm.serving.metrics import Metrics
+from steadylm.serving.pacing import Pacer
 from steadylm.serving.reply import Reply, Update
 
-# A response costs Triton about a millisecond, so both kinds have a budget that all requests share.
-_RESPONSES_PER_S = 64
-_MAX_STREAM_GAP_S = 0.4
+# A probe through the ensemble is a response, and costs as much.
 _PROBES_PER_S = 200
 _PROBE_AFTER_S = 0.4
 
@@ -32,8 +31,8 @@ class Calls:
         self._max_tokens = capacity.num_blocks * capacity.block_size + settings.max_queued_tokens
         self._by_ticket: OrderedDict[str, Call] = OrderedDict()  # the least recently probed first
         self._by_sequence: dict[int, tuple[Call, Sample]] = {}  # unfinished samples only
+        self._pacer = Pacer(settings.stream_interval)
         self._prompt_tokens = 0
-        self._iteration = 0
         self._probed_at_s = 0.0
 
     def __len__(self) -> int:
@@ -50,7 +49,7 @@ class Calls:
         if self._prompt_tokens + tokens > self._max_tokens:
             raise _queue_full("max_queued_tokens", self._settings.max_queued_tokens)
 
-        call.probed_at_s, call.arrival_iteration = call.arrived_at_s, self._iteration
+        call.probed_at_s = call.arrived_at_s
         self._by_ticket[call.delivery.ticket] = call
         self._by_sequence |= {sample.request.id: (call, sample) for sample in call.samples}
         self._prompt_tokens += tokens
@@ -74,20 +73,18 @@ class Calls:
 
     def resubmit(self) -> None:
         """Hand every unfinished sample, with its output so far, to a new engine."""
-        self._iteration = 0
         for _, sample in self._by_sequence.values():
             self._to_engine(Add((sample.resumed(),)))
 
     def take_report(self, report: StepReport, now_s: float) -> None:
         """The engine runs ahead of us, so it may report on samples that have ended here. Those are passed over."""
-        self._iteration = report.stats.iteration
         for sequence_id, cached_tokens in report.started:
             call, sample = self._by_sequence.get(sequence_id, (None, None))
             if call and sample and sample.cached_tokens is None:
                 sample.cached_tokens = cached_tokens
-                self._metrics.started(report.began_at_s - call.arrived_at_s, self._iteration - call.arrival_iteration)
+                self._metrics.started(call.arrived_at_s, report.began_at_s)
+        self._metrics.step_began(report.began_at_s)
 
-        stream_gap_s = min(report.stats.running / _RESPONSES_PER_S, _MAX_STREAM_GAP_S)
         longest_gap_s = 0.0
         for output in report.outputs:
             if output.sequence_id not in self._by_sequence:
@@ -103,7 +100,10 @@ class Calls:
                 self._end(call, FinishReason.ERROR, now_s, _NO_CHOICE)
             elif sample.finish_reason:
                 self._finish(call, sample, now_s, engine_knows=output.finish_reason is not None)
-            elif call.delivery.stream and self._is_due(sample, now_s, stream_gap_s):
+            elif call.delivery.stream and (
+                not sample.num_sent
+                or self._pacer.is_due(now_s, sample.sent_at_s, sample.num_unsent, report.stats.running)
+            ):
                 self._stream(call, sample, now_s)
         if longest_gap_s:
             self._metrics.token_gap(longest_gap_s)
@@ -119,12 +119,6 @@ class Calls:
             self._mark_probed(call, now_s)
             if not call.caller.probe(call.reply()):
                 self._end(call, FinishReason.CANCELLED, now_s)
-
-    def _is_due(self, sample: Sample, now_s: float, stream_gap_s: float) -> bool:
-        interval = self._settings.stream_interval
-        if sample.num_sent == 0:
-            return True
-        return sample.num_unsent >= interval if isinstance(interval, int) else now_s - sample.sent_at_s >= stream_gap_s
 
     def _stream(self, call: Call, sample: Sample, now_s: float, last: bool = False) -> None:
         sample.sent_at_s = now_s
@@ -144,7 +138,7 @@ class Calls:
         last = not any(other.request.id in self._by_sequence for other in call.samples)
         if error:
             if last:
-                self._send(call, call.reply(last=True, error=error), now_s)
+                self._send(call, call.failure(error), now_s)
         elif call.delivery.stream:
             self._stream(call, sample, now_s, last)
         elif last:
@@ -156,6 +150,7 @@ class Calls:
     def _send(self, call: Call, reply: Reply, now_s: float) -> None:
         if call.caller.probed_by_replies:
             self._mark_probed(call, now_s)
+        self._pacer.spend(now_s)
         call.caller.send(reply)
 
     def _mark_probed(self, call: Call, now_s: float) -> None:

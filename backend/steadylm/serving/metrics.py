@@ -3,8 +3,10 @@
 Each update is a round trip to the server, so a gauge is set only when its value changes.
 """
 
+import bisect
 import dataclasses
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +29,7 @@ _GAUGE_FAMILIES = {  # name: (label, description)
 }
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60)
 _TOKENS = (10, 50, 100, 500, 1000)
-_STEPS = (1, 2, 4, 8, 32, 128, 1024)
+_STEPS = (0, 1, 2, 4, 8, 32, 128, 1024)
 
 
 class Metrics:
@@ -38,6 +40,7 @@ class Metrics:
         self._gauges: dict[tuple[str, str], Any] = {}
         self._gauge_values: dict[tuple[str, str], float] = {}
         self._stats, self._published_at_s = StepStats(), 0.0
+        self._steps_began_at_s: deque[float] = deque(maxlen=_STEPS[-1] + 1)
 
         self._live = self._metric("GAUGE", "steadylm_requests_live", "Requests accepted and not yet ended")
         self._accepted = self._metric("COUNTER", "steadylm_requests_accepted_total", "Requests accepted")
@@ -51,7 +54,7 @@ class Metrics:
             "steadylm_queue_seconds", "From arrival to a sequence's first step", _SECONDS
         )
         self._queue_steps = self._histogram(
-            "steadylm_queue_steps", "Steps from arrival through a sequence's first, with the one then running", _STEPS
+            "steadylm_queue_steps", "Steps that began without a sequence after it had arrived", _STEPS
         )
         self._first_token = self._histogram(
             "steadylm_time_to_first_token_seconds", "From arrival to a first token", _SECONDS
@@ -70,9 +73,12 @@ class Metrics:
         self._accepted.increment(1)
         self._live.set(live)
 
-    def started(self, queue_time_s: float, queue_steps: int) -> None:
-        self._queue_time.observe(max(queue_time_s, 0))
-        self._queue_steps.observe(max(queue_steps, 1))
+    def step_began(self, began_at_s: float) -> None:
+        self._steps_began_at_s.append(began_at_s)
+
+    def started(self, arrived_at_s: float, began_at_s: float) -> None:
+        self._queue_time.observe(max(began_at_s - arrived_at_s, 0))
+        self._queue_steps.observe(len(self._steps_began_at_s) - bisect.bisect(self._steps_began_at_s, arrived_at_s))
 
     def first_token(self, latency_s: float) -> None:
         self._first_token.observe(latency_s)

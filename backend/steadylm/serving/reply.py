@@ -26,6 +26,7 @@ class Update(NamedTuple):
     num_input_tokens: int = 0
     num_cached_tokens: int = 0
     num_output_tokens: int = 0
+    error_message: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,14 @@ OUTPUTS = (
         "`stop`, `length` or `cancelled`; empty until a sample's last response.",
         lambda update: update.finish_reason or "",
         lambda reply: True,
+    ),
+    Output(
+        "error_message",
+        "STRING",
+        (-1,),
+        "With `acknowledge`, a later failure comes here, with the `finish_reason` `error`, and not as an error.",
+        lambda update: update.error_message,
+        lambda reply: bool(reply.updates[0].error_message),
     ),
     Output(
         "output_ids",

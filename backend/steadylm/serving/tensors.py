@@ -51,7 +51,7 @@ def send_arrays(sender: Sender, arrays: Mapping[str, NDArray[Any]], final: bool 
 
 
 def send_error(sender: Sender, error: RequestError) -> None:
-    triton_error = pb_utils.TritonError(str(error), getattr(pb_utils.TritonError, error.status))
+    triton_error = pb_utils.TritonError(error.labelled(), getattr(pb_utils.TritonError, error.status))
     sender.send(pb_utils.InferenceResponse(error=triton_error), flags=FINAL)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from steadylm.core.errors import RequestError, Status
 from steadylm.core.settings import Settings
 from steadylm.serving.model import Model, answering_errors
-from steadylm.serving.tensors import FINAL, Request, Sender, refuse_parameters, send_arrays, stop_generation, to_tensors
+from steadylm.serving.tensors import Request, Sender, refuse_parameters, send_arrays, stop_generation, to_tensors
 
 _POLL_PERIOD_S = 0.25
 _POLLS_PER_S = 250
@@ -50,7 +50,7 @@ class TritonPythonModel(Model):
             model_name="ensemble",
             request_id=request.request_id(),
             inputs=to_tensors(inputs),
-            requested_output_names=list(request.requested_output_names()),
+            requested_output_names=list({*request.requested_output_names(), "error_message"}),
         )
         relayed = _Relayed(sender, inputs["ticket"][0, 0].decode(errors="replace"))
         self._live.add(relayed)
@@ -58,19 +58,21 @@ class TritonPythonModel(Model):
 
     def _answer(self, relayed: _Relayed, call: Request) -> None:
         with answering_errors(relayed.sender):
+            outputs: list[Any] = []
+            error = ""
             try:
-                outputs: list[Any] = []
-                error = None
-                for response in call.exec(decoupled=True):
+                for response in call.exec(decoupled=True):  # to the end, or Triton keeps the iterator
                     relayed.accepted = True
-                    error = response.error() if response.has_error() else error
+                    error = response.error().message() if response.has_error() else error
                     outputs = response.output_tensors() or outputs
             finally:
                 self._live.remove(relayed)
-            if error is None:
-                send_arrays(relayed.sender, {tensor.name(): _copy(tensor) for tensor in outputs})
-            else:
-                relayed.sender.send(pb_utils.InferenceResponse(error=error), flags=FINAL)
+            if error:
+                raise RequestError.from_labelled(error)
+            arrays = {tensor.name(): _copy(tensor) for tensor in outputs}
+            if "error_message" in arrays:
+                raise RequestError(arrays["error_message"].item().decode(), Status.INTERNAL)
+            send_arrays(relayed.sender, arrays)
 
     def _relay_cancels(self) -> None:
         """Triton 2.51 cannot cancel a call to another model, so we send the stop ourselves."""

@@ -11,14 +11,20 @@ class StopStrings:
     def __init__(self, strings: Iterable[str]) -> None:
         self._stops = tuple(sorted({string.encode() for string in strings if string}))
 
-    def first_match(self, data: bytes) -> int | None:
-        return next((start for start in self._starts(data) if data.startswith(self._stops, start)), None)
+    def first_match(self, data: bytes, old_length: int) -> int | None:
+        """Where the earliest stop string begins, of those that do not lie within the first `old_length` bytes."""
+        for start in self._starts(data):
+            if data.startswith(self._stops, start) and any(
+                start + len(stop) > old_length and data.startswith(stop, start) for stop in self._stops
+            ):
+                return start
+        return None
 
     def partial_length(self, data: bytes) -> int:
-        """The length of the longest ending of `data` with which a stop string begins."""
+        """The length of the longest ending of `data` that more bytes could make a stop string."""
         for start in self._starts(data):
             ending = data[start:]
-            nearest = bisect.bisect_left(self._stops, ending)
+            nearest = bisect.bisect_right(self._stops, ending)
             if nearest < len(self._stops) and self._stops[nearest].startswith(ending):
                 return len(ending)
         return 0
@@ -51,7 +57,7 @@ class TextStream:
         self._token_ids.append(token_id)
         self._data += self._piece(token_id)
         window = bytes(self._data[window_start:])
-        match = self._stops.first_match(window) if may_stop else None
+        match = self._stops.first_match(window, self._held) if may_stop else None
         if match is not None:
             del self._data[window_start + match :]
         self._held = self._stops.partial_length(window) if match is None else 0

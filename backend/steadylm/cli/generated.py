@@ -1,0 +1,17 @@
+"""The committed files that derive from the tables. `scripts/generate` writes them, and a test keeps them fresh."""
+
+from pathlib import Path
+
+from steadylm.cli.reference import reference_page
+from steadylm.core.settings import DEFAULT_MODEL
+from steadylm.serving.repository import repository_files
+
+
+def generated_files() -> dict[str, str]:
+    repository = {f"model_repository/{path}": text for path, text in repository_files({"model": DEFAULT_MODEL}).items()}
+    return repository | {"docs/reference.md": reference_page()}
+
+
+if __name__ == "__main__":
+    for name, content in generated_files().items():
+        Path(name).write_text(content, encoding="utf-8")

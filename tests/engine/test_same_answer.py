@@ -1,0 +1,59 @@
+"""The answer is a function of the request: the same tokens and log-probability bits, whatever else happens."""
+
+import dataclasses
+import random
+
+import pytest
+
+from tests.support.engines import Engines, request, run
+
+SAMPLINGS = [
+    {},
+    {"temperature": 0.9, "seed": 7},
+    {"temperature": 1.2, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3, "seed": 2**64 - 1},
+    {"temperature": 0.7, "presence_penalty": 0.5, "frequency_penalty": 0.3, "seed": 3},
+]
+
+
+@pytest.fixture(scope="module", params=["tiny_model", "real_model"])
+def engines(request):
+    return Engines(request.getfixturevalue(request.param))
+
+
+@pytest.fixture(scope="module")
+def requests():
+    rng = random.Random(0)
+    prompts = [rng.choices(range(3, 400), k=length) for length in (1, 33, 48, 20)]
+    return [request(prompt, max_tokens=100, **sampling) for prompt, sampling in zip(prompts, SAMPLINGS, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def alone(engines, requests):
+    return [run(engines.new(), each)[0][0] for each in requests]
+
+
+@pytest.mark.parametrize(("budget", "block_size"), [(256, 16), (4, 32), (7, 5), (33, 64)])
+def test_in_a_batch_at_any_chunk_and_block_size(engines, requests, alone, budget, block_size):
+    assert run(engines.new(budget=budget, block_size=block_size, blocks=128), *requests)[0] == alone
+
+
+def test_from_the_prefix_cache(engines, requests, alone):
+    engine = engines.new()
+    run(engine, *(request(each.prompt_ids, max_tokens=1) for each in requests))
+    outputs, stats = run(engine, *requests)
+    assert stats.total_reused_blocks == 0 + 2 + 2 + 1
+    assert outputs == alone
+
+
+def test_after_preemption(engines, requests, alone):
+    outputs, stats = run(engines.new(blocks=19), *requests)
+    assert stats.total_preemptions > 0
+    assert outputs == alone
+
+
+def test_resumed_in_another_engine(engines, requests, alone):
+    resumed = [
+        dataclasses.replace(each, output_ids=tuple(token for token, _ in output[:80]))
+        for each, output in zip(requests, alone, strict=True)
+    ]
+    assert run(engines.new(), *resumed)[0] == [output[80:] for output in alone]

@@ -1,0 +1,63 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import generation
+
+from steadylm.kernels.cpu.backend import CpuKernels
+from steadylm.runner.sampler import RowSampler, sample
+from tests.support.engines import request
+
+KERNELS = CpuKernels(threads=2)
+
+
+def adjusted(logits, prompt, output, **fields):
+    logits = logits.clone()
+    RowSampler(request(prompt, **fields), KERNELS.device).adjust(logits, 0, np.array(prompt + output, np.int32))
+    return logits
+
+
+def test_the_repetition_penalty_and_bad_words_equal_transformers():
+    logits, prompt, output = torch.linspace(-3, 3, 10)[None], [1, 8, 8], [2, 7]
+    history, words = torch.tensor([prompt + output]), ((4,), (7, 5), (2, 7, 6), (1, 9))
+    penalised = generation.RepetitionPenaltyLogitsProcessor(1.5)(history, logits)
+    expected = generation.NoBadWordsLogitsProcessor(list(map(list, words)))(history, penalised)
+    assert torch.equal(adjusted(logits, prompt, output, repetition_penalty=1.5, bad_words=words), expected)
+
+
+def test_presence_and_frequency_count_the_output_only():
+    logits = adjusted(torch.zeros(1, 4), [0, 1], [1, 2, 2, 2], presence_penalty=1.0, frequency_penalty=0.25)
+    assert logits.tolist() == [[0, -1.25, -1.75, 0]]
+
+
+def test_end_tokens_are_banned_until_min_tokens():
+    fields = {"min_tokens": 2, "stop_token_ids": (1,), "logit_bias_ids": (2,), "logit_bias_values": (5.0,)}
+    assert adjusted(torch.zeros(1, 3), [0], [0], **fields).tolist() == [[0, -np.inf, 5]]
+    assert adjusted(torch.zeros(1, 3), [0], [0, 0], **fields).tolist() == [[0, 0, 5]]
+
+
+def test_an_extreme_repetition_penalty_leaves_a_choice():
+    assert adjusted(torch.tensor([[3.0, -3.0]]), [0, 1], [], repetition_penalty=1e-45).isfinite().all()
+
+
+@pytest.mark.parametrize("varied", ["seed", "sample", "position"])
+def test_draws_follow_the_distribution_that_transformers_gives(varied):
+    count, logits = 4000, torch.linspace(0, 4, 12)[None]
+    expected = logits
+    for warper in (
+        generation.TemperatureLogitsWarper(1.5),
+        generation.TopKLogitsWarper(9),
+        generation.TopPLogitsWarper(0.9),
+        generation.MinPLogitsWarper(0.27),
+    ):
+        expected = warper(None, expected)
+    fields = {"temperature": 1.5, "top_k": 9, "top_p": 0.9, "min_p": 0.27}
+    requests = [request([0], **fields, **({} if varied == "position" else {varied: i})) for i in range(count)]
+    histories = [np.zeros(1 + i * (varied == "position"), np.int32) for i in range(count)]
+
+    result = sample(KERNELS, logits.repeat(count, 1), [RowSampler(r, KERNELS.device) for r in requests], histories)
+    counts = Counter(result.tokens)
+    assert set(counts) == set(expected[0].isfinite().nonzero().ravel().tolist())
+    assert [counts[token] / count for token in range(12)] == pytest.approx(expected.softmax(1)[0].tolist(), abs=0.025)
+    assert result.log_probs == pytest.approx(logits.log_softmax(1)[0, result.tokens].tolist(), abs=1e-6)

@@ -1,0 +1,87 @@
+import dataclasses
+
+from steadylm.core.request import Sampling, SequenceRequest
+from steadylm.core.results import FinishReason
+from steadylm.scheduling.plan import StepResult
+from steadylm.scheduling.scheduler import Capacity, Scheduler
+
+
+def scheduler_with(rows=4, budget=64, blocks=64, **options):
+    return Scheduler(Capacity(rows, budget, blocks * 4, blocks, block_size=4), **options)
+
+
+def request(sequence_id, prompt_length, first_token=None, **sampling):
+    first = 1000 * sequence_id if first_token is None else first_token
+    return SequenceRequest(
+        sequence_id, sequence_id, 0, tuple(range(first, first + prompt_length)), Sampling(**sampling)
+    )
+
+
+def finish(scheduler, plan, token=7):
+    count = int(plan.sampled.sum())
+    return scheduler.complete(plan, StepResult([token] * count, [0.0] * count))
+
+
+def step(scheduler, *arrivals):
+    """The tokens that each sequence computes in the next step."""
+    for arrival in arrivals:
+        scheduler.add(arrival)
+    plan = scheduler.schedule()
+    finish(scheduler, plan)
+    return dict(zip(plan.sequence_ids.tolist(), plan.counts.tolist(), strict=True))
+
+
+def test_an_arrival_joins_the_next_step_and_its_chunks_leave_room_for_decoding():
+    scheduler = scheduler_with(budget=10)
+    assert step(scheduler, request(1, 3)) == {1: 3}
+    assert step(scheduler, request(2, 20), request(3, 2)) == {1: 1, 2: 9}
+    assert step(scheduler) == {1: 1, 2: 9}
+    assert step(scheduler) == {1: 1, 2: 2, 3: 2}
+
+
+def test_a_full_batch_means_waiting():
+    scheduler = scheduler_with(rows=1)
+    assert step(scheduler, request(1, 3, max_tokens=2), request(2, 3)) == {1: 3}
+    assert step(scheduler) == {1: 1}
+    assert step(scheduler) == {2: 3}
+
+
+def test_a_prefix_is_reused_up_to_the_last_token():
+    scheduler = scheduler_with()
+    step(scheduler, request(1, 12, first_token=0, max_tokens=1))
+    assert step(scheduler, request(2, 12, first_token=0), request(3, 15, first_token=0)) == {2: 4, 3: 3}
+
+
+def test_samples_share_their_prompts_blocks_even_with_reuse_off():
+    scheduler = scheduler_with(blocks=128, reuse_prefixes=False)
+    samples = [dataclasses.replace(request(index, 17, first_token=0), group=1) for index in (1, 2, 3)]
+    assert step(scheduler, *samples, request(4, 17, first_token=0)) == {1: 17, 2: 1, 3: 1, 4: 17}
+    assert scheduler.pool.num_free == 128 - (4 + 3 + 5)
+
+
+def test_pressure_preempts_the_youngest_and_the_oldest_never_misses_a_step():
+    scheduler = scheduler_with(blocks=40, budget=128)
+    steps = [step(scheduler, request(1, 4), request(2, 4))]
+    while scheduler.sequences:
+        steps.append(step(scheduler))
+    assert steps[0] == {1: 4, 2: 4}
+    assert all(1 in counts for counts in steps[:156])
+    assert steps[156] == {2: 81}  # it had generated 77 tokens, and computes them again
+
+
+def test_an_output_that_fills_the_pool_ends_with_length():
+    scheduler = scheduler_with(blocks=2)
+    scheduler.add(request(1, 7))
+    assert finish(scheduler, scheduler.schedule()).outputs[0].finish_reason is FinishReason.LENGTH
+
+
+def test_what_a_step_in_flight_refers_to_is_not_free():
+    scheduler = scheduler_with(rows=1)
+    scheduler.add(request(1, 8))
+    in_flight = scheduler.schedule()
+    scheduler.cancel(1)
+    scheduler.add(request(2, 8))
+    assert len(scheduler.schedule()) == 0
+    assert scheduler.pool.num_free == 62
+    assert finish(scheduler, in_flight).outputs == ()
+    assert step(scheduler) == {2: 8}

@@ -1,0 +1,88 @@
+"""Left alone, each of these requests would run for minutes."""
+
+import http.client
+import json
+import time
+
+import pytest
+import tritonclient.grpc as grpc
+from tritonclient.utils import InferenceServerException
+
+from tests.support.triton import Stream, post, tensors
+from tests.support.waiting import is_idle, wait_until
+
+ENDLESS = {"input_ids": [100, 200], "ignore_eos": True}
+CANCELLED = "steadylm_requests_ended_total{cancelled}"
+
+
+def wait_for(server, series, value):
+    wait_until(lambda: server.metrics()[series] == value)
+
+
+@pytest.mark.parametrize("model", ["ensemble", "llm"])
+@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "unstreamed"])
+def test_a_cancelled_call_frees_its_row_and_blocks_within_a_second(server, model, stream):
+    before = server.metrics()[CANCELLED]
+    call = Stream(server, model, stream=stream, **ENDLESS)
+    wait_for(server, "nv_trt_llm_inflight_batcher_metrics{generation_requests}", 1)
+    call.cancel()
+    wait_until(lambda: is_idle(server), timeout_s=1)
+    assert server.metrics()[CANCELLED] == before + 1
+
+
+def test_a_cancel_ends_a_prefill_and_a_request_queued_behind_it(server):
+    first_tokens = server.metrics()["steadylm_time_to_first_token_seconds_count"]
+    prefilling = Stream(server, input_ids=list(range(100, 8100)), stream=True)
+    wait_for(server, "steadylm_requests_live", 1)
+    queued = Stream(server, stream=True, **ENDLESS)
+    wait_for(server, "steadylm_sequences{queued}", 1)
+    queued.cancel()
+    wait_for(server, "steadylm_requests_live", 1)
+    prefilling.cancel()
+    wait_until(lambda: is_idle(server))
+    assert server.metrics()["steadylm_time_to_first_token_seconds_count"] == first_tokens
+
+
+def test_hanging_up_on_generate_stream_stops_the_work(server):
+    connection = http.client.HTTPConnection(server.http)
+    connection.request("POST", "/v2/models/ensemble/generate_stream", json.dumps(ENDLESS | {"stream": True}))
+    response = connection.getresponse()
+    assert response.readline().startswith(b"data: ")
+    response.close()
+    connection.close()
+    wait_until(lambda: is_idle(server), timeout_s=5)
+
+
+def test_cancelling_a_unary_call_stops_the_work(server):
+    with grpc.InferenceServerClient(server.grpc) as client:
+        call = client.async_infer("unary", tensors(ENDLESS), lambda result, error: None)
+        wait_for(server, "nv_trt_llm_request_metrics{active}", 1)
+        call.cancel()
+        wait_until(lambda: is_idle(server), timeout_s=5)
+
+
+def test_tensorrt_llms_stop_request_ends_the_requests_with_its_id(server):
+    calls = [Stream(server, "llm", {"request_id": name}, **ENDLESS) for name in ("same", "same", "other")]
+    wait_for(server, "steadylm_requests_live", 3)
+    dummies = {"input_ids": [0], "input_lengths": 0, "request_output_len": 0}
+
+    def stop(request_id):
+        options = {"request_id": request_id, "enable_empty_final_response": True}
+        return list(Stream(server, "llm", options, stop=True, **dummies))
+
+    assert stop("unknown") == stop("same") == stop("same") == [{}]
+    assert [next(call)["finish_reason"].tolist() for call in calls[:2]] == [[b"cancelled"]] * 2
+    with pytest.raises(InferenceServerException, match="stop needs the ticket or the request id"):
+        stop("")
+    time.sleep(0.1)
+    assert server.metrics()["steadylm_requests_live"] == 1
+    calls[2].cancel()
+
+
+def test_a_ticket_names_one_live_request(server):
+    call = Stream(server, ticket="mine", acknowledge=True, **ENDLESS)
+    assert next(call)["text_output"].tolist() == [b""]
+    status, text = post(server, "ensemble/generate", ENDLESS | {"ticket": "mine"})
+    assert (status, "ticket 'mine' belongs to a request in progress" in text) == (400, True)
+    post(server, "llm/generate_stream", {"stop": True, "ticket": "mine"})
+    assert next(call)["finish_reason"].tolist() == [b"cancelled"]

@@ -1,0 +1,42 @@
+"""The engine in this process."""
+
+import itertools
+
+from steadylm.core.checkpoint import Checkpoint
+from steadylm.core.request import Sampling, SequenceRequest
+from steadylm.core.settings import Settings
+from steadylm.engine.engine import Engine
+from steadylm.kernels.cpu.backend import CpuKernels
+from steadylm.models.llama import Llama
+from steadylm.scheduling.scheduler import Capacity
+
+_ids = itertools.count()
+
+
+def request(prompt_ids, sample=0, bad_words=(), **sampling):
+    sampling = Sampling(**{"seed": 0, "max_tokens": 12, "return_log_probs": True} | sampling)
+    return SequenceRequest(next(_ids), 0, sample, tuple(prompt_ids), sampling, bad_words)
+
+
+class Engines:
+    """Makes engines that share one loaded model."""
+
+    def __init__(self, folder, kernels=None):
+        self.kernels = kernels or CpuKernels(threads=2)
+        self.model = Llama(Checkpoint.open(folder), self.kernels)
+
+    def new(self, rows=8, budget=256, blocks=64, block_size=16):
+        capacity = Capacity(rows, budget, min(blocks * block_size, 512), blocks, block_size)
+        return Engine(self.model, self.kernels, capacity, Settings())
+
+
+def run(engine, *requests):
+    """Each request's tokens with their log-probabilities, and the last step's statistics."""
+    outputs = {request.id: [] for request in requests}
+    for each in requests:
+        engine.scheduler.add(each)
+    while engine.scheduler.sequences:
+        report = engine.step()
+        for output in report.outputs:
+            outputs[output.sequence_id].append((output.token, output.log_prob))
+    return list(outputs.values()), report.stats
