@@ -7,7 +7,7 @@ import pytest
 import tritonclient.grpc as grpc
 from transformers import AutoTokenizer
 
-from tests.support.triton import TRACED, Stream, answer, infer, joined, text_of, trace
+from tests.support.triton import TRACED, Stream, answer, infer, joined, tensors, text_of, trace
 
 PROMPT = {"input_ids": [1, 300, 310, 320], "ignore_eos": True}
 TENSORRT_LLM_INPUTS = {
@@ -149,3 +149,15 @@ def test_unary_requests_outnumbering_tritons_threads_run_together(server):
             most = max(most, server.metrics()["steadylm_requests_live"])
     assert [each.result().as_numpy("finish_reason").item() for each in calls] == [b"length"] * 48
     assert most == 48
+
+
+def test_a_rush_of_unary_requests_does_not_corrupt_its_stub(tiny_server):
+    """Freeing a finished call's tensors without the GIL crashes the stub within a few hundred of these."""
+
+    def calls(_):
+        with grpc.InferenceServerClient(tiny_server.grpc) as client:
+            inputs = tensors({"max_tokens": 2, **PROMPT, **TRACED})
+            return {client.infer("unary", inputs).as_numpy("output_ids").tobytes() for _ in range(100)}
+
+    with ThreadPoolExecutor(16) as pool:
+        assert len(set().union(*pool.map(calls, range(16)))) == 1

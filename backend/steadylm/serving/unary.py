@@ -3,6 +3,7 @@
 import threading
 import time
 import uuid
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from steadylm.serving.tensors import Request, Sender, refuse_parameters, send_ar
 
 _POLL_PERIOD_S = 0.25
 _POLLS_PER_S = 250
+_KEEP_SPENT_S = 10
 
 
 @dataclass(eq=False)
@@ -30,7 +32,10 @@ class TritonPythonModel(Model):
     def load(self, settings: Settings) -> None:
         self._max_live = settings.max_batch_size + settings.max_queued_requests
         self._live: set[_Relayed] = set()
-        threading.Thread(target=self._relay_cancels, daemon=True).start()
+        # Triton 2.51 drops its own reference to a finished iterator on a thread without the GIL. Were that the last
+        # one, the responses' arrays would be freed there and corrupt the heap, so ours outlasts it.
+        self._spent: deque[tuple[float, object]] = deque()
+        threading.Thread(target=self._tend, daemon=True).start()
 
     def handle(self, request: Request, sender: Sender) -> None:
         refuse_parameters(request, "unary")
@@ -49,6 +54,7 @@ class TritonPythonModel(Model):
         call = pb_utils.InferenceRequest(
             model_name="ensemble",
             request_id=request.request_id(),
+            timeout=request.timeout(),
             inputs=to_tensors(inputs),
             requested_output_names=list({*request.requested_output_names(), "error_message"}),
         )
@@ -61,10 +67,12 @@ class TritonPythonModel(Model):
             outputs: list[Any] = []
             error = ""
             try:
-                for response in call.exec(decoupled=True):  # to the end, or Triton keeps the iterator
+                responses = call.exec(decoupled=True)
+                for response in responses:  # to the end, or Triton keeps the iterator
                     relayed.accepted = True
                     error = response.error().message() if response.has_error() else error
                     outputs = response.output_tensors() or outputs
+                self._spent.append((time.monotonic(), responses))
             finally:
                 self._live.remove(relayed)
             if error:
@@ -74,13 +82,15 @@ class TritonPythonModel(Model):
                 raise RequestError(arrays["error_message"].item().decode(), Status.INTERNAL)
             send_arrays(relayed.sender, arrays)
 
-    def _relay_cancels(self) -> None:
-        """Triton 2.51 cannot cancel a call to another model, so we send the stop ourselves."""
+    def _tend(self) -> None:
         while True:
             time.sleep(_POLL_PERIOD_S)
-            self._poll()
+            self._relay_cancels()
+            while self._spent and time.monotonic() - self._spent[0][0] > _KEEP_SPENT_S:
+                self._spent.popleft()
 
-    def _poll(self) -> None:
+    def _relay_cancels(self) -> None:
+        """Triton 2.51 cannot cancel a call to another model, so we send the stop ourselves."""
         for relayed in list(self._live):
             if relayed.accepted and relayed in self._live and relayed.sender.is_cancelled():
                 stop_generation(relayed.ticket)
