@@ -45,6 +45,7 @@ def shared_tiny_server(tiny_model):
 def server(shared_server):
     """The committed repository with real weights. A token takes long enough to cancel in mid-generation."""
     yield shared_server
+    print(shared_server.log())  # shown if the test has failed
     wait_until(lambda: is_idle(shared_server))
 
 
@@ -52,4 +53,5 @@ def server(shared_server):
 def tiny_server(shared_tiny_server):
     """Random weights and a SentencePiece tokenizer, with so little room that requests queue and are preempted."""
     yield shared_tiny_server
+    print(shared_tiny_server.log())
     wait_until(lambda: is_idle(shared_tiny_server))

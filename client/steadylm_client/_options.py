@@ -46,8 +46,11 @@ class Options(TypedDict, total=False):
     stop_words_list: Sequence[Sequence[int]] | None
     end_id: int | None
     ignore_eos: bool | None
+    detect_loops: bool | None
+    time_limit_s: float | None
 
     # The answer
+    priority: int | None
     return_log_probs: bool | None
     exclude_input_in_output: bool | None
     skip_special_tokens: bool | None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+FinishReason: TypeAlias = Literal["stop", "length", "repetition", "timeout", "cancelled"]
 Response: TypeAlias = Mapping[str, list[Any]]
 """Each output tensor, flat: /generate_stream keeps no shapes."""
 

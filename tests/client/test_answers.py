@@ -100,8 +100,8 @@ def test_stop_sequences_and_a_lone_stop_string_end_the_answer(tiny_client, token
 
 def test_the_server_takes_every_keyword(tiny_client):
     options = Options(
-        add_special_tokens=True,
-        add_generation_prompt=True,
+        add_special_tokens=False,
+        add_generation_prompt=None,
         input_lengths=2,
         pad_id=0,
         temperature=1,
@@ -125,6 +125,9 @@ def test_the_server_takes_every_keyword(tiny_client):
         stop_words_list=[[6, 7]],
         end_id=8,
         ignore_eos=False,
+        detect_loops=False,
+        time_limit_s=60,
+        priority=7,
         return_log_probs=True,
         exclude_input_in_output=True,
         skip_special_tokens=False,
@@ -132,6 +135,11 @@ def test_the_server_takes_every_keyword(tiny_client):
     assert options.keys() == Options.__annotations__.keys()
     usage = tiny_client.generate([9, 10, 0], **options).usage
     assert (usage.input_tokens, usage.output_tokens) == (2, 3)
+    chat = [{"role": "user", "content": "the dog"}]
+    lengths = [
+        tiny_client.generate(chat, max_tokens=1, add_generation_prompt=on).usage.input_tokens for on in (False, True)
+    ]
+    assert lengths[0] < lengths[1]
     assert tiny_client.generate(PROMPT, **dict.fromkeys(options) | {"max_tokens": 1}).finish_reason
 
 

@@ -35,7 +35,7 @@ def test_a_full_queue_is_unavailable_and_not_taken_for_a_lost_server(tiny_client
         next(hog)
         for error in errors_of(tiny_client, "Hi", num_return_sequences=128):
             assert error.status is Status.UNAVAILABLE
-            assert error.message.startswith("the queue has no room")
+            assert error.message.startswith("the queue is full")
 
 
 def test_a_stream_that_fails_after_acceptance_is_internal(tiny_client, tiny_model):

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from steadylm.core.results import StepReport
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Add
 from steadylm.engine.supervisor import Supervisor
@@ -28,10 +29,12 @@ def test_every_sampling_feature_gives_the_tokens_of_an_engine_in_process(tiny_mo
     ]
     outputs, unfinished = {each.id: [] for each in requests}, len(requests)
     with contextlib.closing(Supervisor(tiny_model, Settings(max_num_tokens=64, **settings))) as engine:
-        engine.mark_ready(engine.wait_until_ready(print))
-        engine.send(Add(tuple(requests)))
+        engine.wait_until_ready(print)
+        for each in requests:
+            engine.send(Add.of([each]))
         while unfinished:
-            for output in (output for report in engine.receive(None) for output in report.outputs):
+            reports = [message for message in engine.receive(None) if isinstance(message, StepReport)]
+            for output in (output for report in reports for output in report.outputs):
                 outputs[output.sequence_id].append((output.token, pytest.approx(output.log_prob, abs=1e-4)))
                 unfinished -= output.finish_reason is not None
     assert run(Engines(tiny_model).new(), *requests)[0] == list(outputs.values())

@@ -34,9 +34,20 @@ def step(scheduler, *arrivals):
 def test_an_arrival_joins_the_next_step_and_its_chunks_leave_room_for_decoding():
     scheduler = scheduler_with(budget=10)
     assert step(scheduler, request(1, 3)) == {1: 3}
-    assert step(scheduler, request(2, 20), request(3, 2)) == {1: 1, 2: 9}
+    assert step(scheduler, request(2, 20), request(3, 3)) == {1: 1, 2: 9}
     assert step(scheduler) == {1: 1, 2: 9}
-    assert step(scheduler) == {1: 1, 2: 2, 3: 2}
+    assert step(scheduler) == {1: 1, 2: 2, 3: 3}
+
+
+def test_a_short_prompt_passes_a_long_prefill():
+    scheduler = scheduler_with(budget=20, blocks=128)
+    assert step(scheduler, request(1, 200)) == {1: 20}
+    assert step(scheduler, request(2, 4), request(3, 30)) == {1: 16, 2: 4}
+
+
+def test_a_higher_priority_is_admitted_first():
+    scheduler = scheduler_with(rows=1)
+    assert step(scheduler, request(1, 3), dataclasses.replace(request(2, 3), priority=1)) == {2: 3}
 
 
 def test_a_full_batch_means_waiting():

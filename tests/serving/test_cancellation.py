@@ -34,7 +34,7 @@ def test_a_cancel_ends_a_prefill_and_a_request_queued_behind_it(server):
     first_tokens = server.metrics()["steadylm_time_to_first_token_seconds_count"]
     prefilling = Stream(server, input_ids=list(range(100, 8100)), stream=True)
     wait_for(server, "steadylm_requests_live", 1)
-    queued = Stream(server, stream=True, **ENDLESS)
+    queued = Stream(server, stream=True, input_ids=[9] * 200, ignore_eos=True)
     wait_for(server, "steadylm_sequences{queued}", 1)
     queued.cancel()
     wait_for(server, "steadylm_requests_live", 1)

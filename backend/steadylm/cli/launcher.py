@@ -1,66 +1,67 @@
-"""Running tritonserver in the foreground: start it, watch it, drain it, and leave nothing behind."""
+"""Serving in the foreground: start Triton, replace it if it is lost, and drain it on a signal."""
 
 import contextlib
-import ctypes
 import dataclasses
 import http.client
-import os
 import signal
-import socket
-import subprocess
 import tempfile
-import threading
 import time
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import NamedTuple
 
 import click
 from rich.console import Console
 
-from steadylm.cli import triton_log
 from steadylm.cli.ports import Ports
+from steadylm.cli.triton_process import EXIT_TIMEOUT_S, TritonLost, TritonProcess
 from steadylm.cli.tritonserver import TritonServer, is_plain
-from steadylm.core.channel import Channel
 from steadylm.core.errors import SetupError
 from steadylm.core.settings import SETTINGS, Settings
 from steadylm.serving import link
 from steadylm.serving.repository import write_repository
 
-_TICK_S = 0.1
-_EXIT_TIMEOUT_S = 8
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-
-
-class _Signalled(NamedTuple):
-    number: int
+_MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
+_SILENCE_MARGIN_S = 15  # so that `llm` deals with a stalled engine before we deal with `llm`
 
 
 def serve_repository(
     server: TritonServer, repository: Path | None, settings: Settings, ports: Ports, verbose: bool
 ) -> None:
-    """Returns after a signal. Raises SetupError if the server cannot start, or fails."""
-    with tempfile.TemporaryDirectory(prefix="steadylm-") as scratch, socket.socket(socket.AF_UNIX) as listener:
+    """Returns after a signal. Raises SetupError if the server cannot start, or cannot go on."""
+    values = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
+    environment = server.environment | {SETTINGS[name].variable: str(value) for name, value in values.items()}
+    launcher = _Launcher(ports, settings.drain_timeout_s)
+    restarts_at_s: deque[float] = deque(maxlen=_MAX_RESTARTS)
+    with _loadable(repository) as folder:
+        command = server.command(_arguments(folder, ports))
+        while True:
+            triton = TritonProcess(command, environment, settings.stall_timeout_s + _SILENCE_MARGIN_S, verbose)
+            with contextlib.closing(triton):
+                try:
+                    return launcher.run(triton)
+                except TritonLost as lost:
+                    too_often = (
+                        len(restarts_at_s) == _MAX_RESTARTS and time.monotonic() - restarts_at_s[0] < _RESTART_WINDOW_S
+                    )
+                    if too_often or not launcher.serving:
+                        raise SetupError(str(lost)) from None
+                    click.echo(f"{lost} Its requests are lost. Starting Triton again.", err=True)
+                    restarts_at_s.append(time.monotonic())
+
+
+@contextlib.contextmanager
+def _loadable(repository: Path | None) -> Iterator[Path]:
+    if repository is not None and is_plain(repository.absolute()):
+        yield repository
+        return
+    with tempfile.TemporaryDirectory(prefix="steadylm-") as scratch:
         stand_in = Path(scratch, "model_repository")
         if repository is None:
             write_repository(stand_in, {})
-        elif not is_plain(repository.absolute()):
+        else:
             stand_in.symlink_to(repository.absolute())
-        repository = stand_in if repository is None or stand_in.exists() else repository
-        listener.bind(str(Path(scratch, "link")))
-        listener.listen()
-        values = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
-        environment = server.environment | {SETTINGS[name].variable: str(value) for name, value in values.items()}
-        environment[link.ADDRESS_VARIABLE] = listener.getsockname()
-        region_prefix = Path(scratch).name
-        arguments = [*_arguments(repository, ports), f"--backend-config=python,shm-region-prefix-name={region_prefix}"]
-        launcher = _Launcher(server.command(arguments), environment, listener, verbose)
-        try:
-            launcher.run(ports, settings.drain_timeout_s)
-        finally:
-            launcher.stop()
-            for region in Path("/dev/shm").glob(f"{region_prefix}*"):  # left only if Triton was killed
-                region.unlink(missing_ok=True)
+        yield stand_in
 
 
 def _arguments(repository: Path, ports: Ports) -> list[str]:
@@ -77,100 +78,50 @@ def _arguments(repository: Path, ports: Ports) -> list[str]:
 
 
 class _Launcher:
-    def __init__(self, command: list[str], environment: dict[str, str], listener: socket.socket, verbose: bool) -> None:
-        self._events: SimpleQueue[link.Message | _Signalled] = SimpleQueue()
-        self._channels: dict[str, Channel[link.Message]] = {}
+    def __init__(self, ports: Ports, drain_timeout_s: float) -> None:
+        self._ports, self._drain_timeout_s = ports, drain_timeout_s
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        self._serving = False
+        self.serving = False
+        self._signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda received, _: self._events.put(_Signalled(received)))
+            signal.signal(number, lambda received, _: self._signals.append(received))
 
-        prctl = ctypes.CDLL(None).prctl
-        prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphaned stubs become our children, so that we can wait for them
-        self._triton = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-        )
-        self._log = threading.Thread(target=triton_log.relay, args=(self._triton.stdout, verbose), daemon=True)
-        self._log.start()
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
-
-    def run(self, ports: Ports, drain_timeout_s: float) -> None:
+    def run(self, triton: TritonProcess) -> None:
+        self.serving = False
         with self._console.status("Starting Triton"):
-            while not _answers(ports):
-                if self._next_event():
+            while not _answers(self._ports):
+                self._listen(triton)
+                if self._signals:
                     return
-        self._serving = True
-        click.echo(_welcome(ports))
-        while not isinstance(event := self._next_event(), _Signalled):
-            pass
-        self._drain(drain_timeout_s if event.number == signal.SIGTERM else 0)
+        self.serving = True
+        click.echo(_welcome(self._ports))
+        try:
+            while not self._signals:
+                self._listen(triton)
+        except SetupError:
+            triton.terminate()
+            raise
+        self.serving = False
+        self._drain(triton, self._drain_timeout_s if self._signals.pop() == signal.SIGTERM else 0)
+        triton.terminate()
 
-    def stop(self) -> None:
-        if self._serving and self._triton.poll() is None:
-            self._triton.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._triton.wait(_EXIT_TIMEOUT_S)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._triton.pid, signal.SIGKILL)
-        self._triton.wait()
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                os.waitpid(-self._triton.pid, 0)
-        self._log.join(1)
-
-    def _drain(self, timeout_s: float) -> None:
+    def _drain(self, triton: TritonProcess, timeout_s: float) -> None:
         """Triton 2.51 stalls its gRPC streams when signalled, so they are finished or ended first."""
         self._console.print(f"Stopping; running requests have {timeout_s} s to finish" if timeout_s else "Stopping")
-        self._channels["llm"].send(link.Drain(timeout_s))
-        deadline_s = time.monotonic() + timeout_s + _EXIT_TIMEOUT_S
-        while time.monotonic() < deadline_s and not isinstance(event := self._next_event(), link.Drained):
-            if event:  # a second signal
-                self._channels["llm"].send(link.Drain(0))
-        time.sleep(0.3)  # for the last replies to pass through the detokenizer
+        triton.drain(timeout_s)
+        deadline_s = time.monotonic() + timeout_s + EXIT_TIMEOUT_S
+        while time.monotonic() < deadline_s and not isinstance(self._listen(triton), link.Drained):
+            if self._signals:  # a second one
+                self._signals.clear()
+                triton.drain(0)
 
-    def _next_event(self) -> _Signalled | link.Drained | None:
-        try:
-            event = self._events.get(timeout=_TICK_S)
-        except Empty:
-            if self._triton.poll() is not None:
-                raise SetupError(
-                    f"tritonserver ended with status {self._triton.returncode}; --verbose shows its log."
-                ) from None
-            return None
-        match event:
+    def _listen(self, triton: TritonProcess) -> link.Message | None:
+        match message := triton.next_message():
             case link.Notice(text):
                 self._console.print(text)
             case link.Failed(text):
                 raise SetupError(text)
-            case _Signalled() | link.Drained():
-                return event
-        return None
-
-    def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                channel = Channel(listener.accept()[0], link.CODEC)
-                threading.Thread(target=self._listen, args=(channel,), daemon=True).start()
-
-    def _listen(self, channel: Channel[link.Message]) -> None:
-        model = ""
-        with contextlib.suppress(EOFError):
-            while True:
-                for message in channel.receive():
-                    if isinstance(message, link.Hello):
-                        model = message.model
-                        self._channels[model] = channel
-                    self._events.put(message)
-        time.sleep(2 * _TICK_S)  # for Triton's own account of it, if there is one
-        self._events.put(link.Failed(f"The process of the {model} model has died, so the server stops."))
+        return message
 
 
 def _answers(ports: Ports) -> bool:

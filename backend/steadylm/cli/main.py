@@ -14,7 +14,7 @@ from steadylm.cli.launcher import serve_repository
 from steadylm.cli.options import given_settings, setting_options
 from steadylm.cli.ports import OPENAI_PORT, choose_ports
 from steadylm.cli.talk import chat, generate
-from steadylm.cli.tritonserver import find_tritonserver, is_plain, warn_if_exposed
+from steadylm.cli.tritonserver import enlarge_stacks, find_tritonserver, is_plain, warn_if_exposed
 from steadylm.core.errors import SetupError
 from steadylm.core.hub import open_checkpoint
 from steadylm.core.settings import DEFAULT_MODEL, Settings
@@ -107,6 +107,7 @@ def tritonserver(args: tuple[str, ...]) -> None:
         raise SetupError(f"Triton 2.51 cannot load {repository}; link to it from a path without spaces or quotes.")
     if "--model-repository" in values:
         warn_if_exposed(server, [values.get(f"--{service}-address", "0.0.0.0") for service in ("http", "grpc")])
+    enlarge_stacks()
     os.execve(server.binary, server.command(args), server.environment)
 
 

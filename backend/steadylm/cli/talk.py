@@ -102,6 +102,8 @@ def _answer(client: Client, prompt: Prompt, options: Options, pieces: list[str])
             for output in stream:
                 pieces.append(output.text)
                 print(_harmless(output.text, sys.stdout), end="", flush=True)
+                if output.finish_reason in ("cancelled", "timeout"):  # ours would have left the loop by now
+                    raise ClientError(Status.CANCELLED, f"the server cut the answer short ({output.finish_reason})")
         finally:
             if pieces:
                 print(flush=True)

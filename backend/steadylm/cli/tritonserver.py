@@ -8,6 +8,7 @@ import importlib.util
 import ipaddress
 import os
 import re
+import resource
 import shutil
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ from steadylm.core.errors import SetupError
 from steadylm.core.host import cache_folder
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_STACK_BYTES = 512 * 2**20  # of address space; only what is used becomes resident
 _STUB = "triton_python_backend_stub"
 
 
@@ -43,6 +45,14 @@ class TritonServer:
         return os.environ | {
             name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in firsts.items()
         }
+
+
+def enlarge_stacks() -> None:
+    """For this process's next program. Triton's HTTP library copies a form-encoded body, which is what `curl -d`
+    sends, onto its thread's stack twice; so with the usual 8 MB, a body of 4 MB crashes the server."""
+    _, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    soft = _STACK_BYTES if hard == resource.RLIM_INFINITY else min(_STACK_BYTES, hard)
+    resource.setrlimit(resource.RLIMIT_STACK, (soft, hard))
 
 
 def is_plain(path: Path | str) -> bool:

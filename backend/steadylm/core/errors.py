@@ -48,5 +48,7 @@ def quoted(text: object, limit: int = 60) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A clause that names what a misspelt name probably meant, or nothing."""
-    matches = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0.55)
-    return f" (did you mean {matches[0]}?)" if matches else ""
+    names = list(known)
+    longer = [each for each in names if each.startswith(f"{name}_")][:3]
+    matches = longer or difflib.get_close_matches(name[:100], names, n=1, cutoff=0.55)
+    return f" (did you mean {' or '.join(matches)}?)" if matches else ""

@@ -10,6 +10,7 @@ from steadylm.core.fields import Shape, tensor
 
 MAX_ROWS = 64
 """Batch rows in one request."""
+DEFAULT_PRIORITY = 50
 MAX_BIASES = 16384
 MAX_BIAS = 1e9
 MAX_WORD_TOKENS = 8192
@@ -32,7 +33,9 @@ class Prompting:
     add_special_tokens: bool | None = tensor(
         "BOOL", None, "Let the tokenizer add BOS and the like. Default: for `text_input`, not for `messages`."
     )
-    add_generation_prompt: bool = tensor("BOOL", True, "End `messages` with the opening of the assistant's turn.")
+    add_generation_prompt: bool | None = tensor(
+        "BOOL", None, "End `messages` with the opening of the assistant's turn. Default: true."
+    )
     bad_words: tuple[str, ...] = tensor(
         "STRING",
         (),
@@ -124,6 +127,9 @@ class Sampling:
         max_items=MAX_WORD_TOKENS,
         tokens=True,
     )
+    detect_loops: bool = tensor(
+        "BOOL", True, "End an output that repeats itself exactly for long. Off with `ignore_eos`."
+    )
     return_log_probs: bool = tensor("BOOL", False, "Return `output_log_probs` and `cum_log_probs`.")
 
 
@@ -147,6 +153,10 @@ class Completion:
     exclude_input_in_output: bool = tensor("BOOL", True, "False starts an unstreamed output with the prompt.")
     skip_special_tokens: bool = tensor("BOOL", True, "Leave special tokens out of the text.")
 
+    @property
+    def ignores_eos(self) -> bool:
+        return self.ignore_eos or self.end_id == -1
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -157,6 +167,10 @@ class Delivery:
     return_output_ids: bool = tensor("BOOL", False, "Return `output_ids` and `sequence_length`, as `llm` always does.")
     return_num_input_tokens: bool = tensor("BOOL", False, "Return `num_input_tokens` and `num_cached_tokens`.")
     return_num_output_tokens: bool = tensor("BOOL", False, "Return `num_output_tokens`.")
+    priority: int = tensor(
+        "INT32", DEFAULT_PRIORITY, "1 is served first and preempted last. 0 is the default.", low=0, high=100
+    )
+    time_limit_s: float | None = tensor("FP32", None, "Seconds after which to end with `timeout`.", above=0, high=1e6)
     ticket: str = tensor("STRING", "", "A unique name by which a `stop` request can end this one.", max_bytes=128)
     acknowledge: bool = tensor("BOOL", False, "Send an empty response as soon as the request is accepted.")
 
@@ -180,6 +194,7 @@ class SequenceRequest:
     prompt_ids: tuple[int, ...]
     sampling: Sampling
     bad_words: Words = ()
+    priority: int = DEFAULT_PRIORITY
     output_ids: tuple[int, ...] = ()
     """What an earlier engine has already generated."""
 

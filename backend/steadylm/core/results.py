@@ -1,4 +1,4 @@
-"""What the engine reports after a step."""
+"""What the engine reports of its steps."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,6 +11,8 @@ NO_TOKEN = -1
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    REPETITION = "repetition"
+    TIMEOUT = "timeout"
     CANCELLED = "cancelled"
     ERROR = "error"
 
@@ -30,6 +32,14 @@ class Started(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Admitted:
+    """Told before a step runs, so that if the engine dies in it, it is known who was there."""
+
+    started: tuple[Started, ...]
+    began_at_s: float = 0.0
+
+
+@dataclass(frozen=True)
 class StepStats:
     """The work of one step, and the scheduler's state after it. Counts are of sequences unless named otherwise."""
 
@@ -41,6 +51,8 @@ class StepStats:
     queued: int = 0
     paused: int = 0
     """Preempted and not yet resumed; these are among the queued."""
+    held_by_reservations: bool = False
+    """Whether the first in the queue would have run, but for GUARANTEED_NO_EVICT."""
     used_blocks: int = 0
     total_reused_blocks: int = 0
     total_preemptions: int = 0
@@ -48,7 +60,6 @@ class StepStats:
 
 @dataclass(frozen=True)
 class StepReport:
-    started: tuple[Started, ...]
     outputs: tuple[TokenOutput, ...]
     stats: StepStats
     began_at_s: float = 0.0

@@ -48,7 +48,9 @@ def _read_switch(text: str) -> bool:
 _TEXT = Kind("text", str)
 _FRACTION = Kind("a number above 0 and at most 1", _read_fraction)
 SWITCH = Kind("true or false", _read_switch)
-_INTERVAL = Kind("auto or a whole number from 1 up", lambda text: text if text == "auto" else _whole(1).read(text))
+_INTERVAL = Kind(
+    "auto or a whole number from 1 up", lambda text: "auto" if text.lower() == "auto" else _whole(1).read(text)
+)
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,19 @@ class Settings:
     kv_cache_enable_block_reuse: bool = _setting(
         SWITCH, True, "Reuse cached prefixes across requests.", "kv_cache_config.enable_block_reuse"
     )
+    capacity_scheduler_policy: str = _setting(
+        _one_of("MAX_UTILIZATION", "GUARANTEED_NO_EVICT"),
+        "MAX_UTILIZATION",
+        "The second never preempts, and so reserves room for each request's longest possible output.",
+        "scheduler_config.capacity_scheduler_policy",
+    )
     max_queued_requests: int = _setting(
         _whole(1), 4096, "Most sequences accepted beyond `max_batch_size`. Past it, requests get UNAVAILABLE."
     )
     max_queued_tokens: int = _setting(
-        _whole(1), 4_000_000, "Most prompt tokens accepted beyond the pool's size. Past it, requests get UNAVAILABLE."
+        _whole(1),
+        4_000_000,
+        "The same for tokens beyond the pool's size: of prompts, biases and word lists.",
     )
     max_prompt_bytes: int = _setting(
         _whole(1), 2 * 2**20, "Most text in one request; more is refused before tokenizing."
@@ -106,6 +116,13 @@ class Settings:
     stream_interval: int | str = _setting(
         _INTERVAL, "auto", "Tokens per streamed response, after the first. `auto` merges more as streams multiply."
     )
+    request_timeout_s: int = _setting(
+        _whole(0), 3600, "Seconds after which any request ends with `timeout`. 0 is never."
+    )
+    stall_timeout_s: int = _setting(
+        _whole(1), 120, "Seconds without a step, with work to do, before the engine is replaced."
+    )
+    max_engine_restarts: int = _setting(_whole(0), 5, "Most restarts in a row of engines that last under a minute.")
     drain_timeout_s: int = _setting(_whole(0), 30, "How long SIGTERM lets running requests finish.")
     device: str = _setting(_one_of("cpu", "cuda"), "cpu", "`cuda` runs the reference kernels on a GPU.")
     kernels: str = _setting(

@@ -28,6 +28,8 @@ UNSUPPORTED = (
     _lacking("beam search", "early_stopping", "BOOL", False, True),
     _lacking("beam search", "beam_search_diversity_rate", "FP32", 0),
     _lacking("top-p decay", "runtime_top_p_decay", "FP32", 1),
+    _lacking("top-p decay", "runtime_top_p_min", "FP32"),
+    _lacking("top-p decay", "runtime_top_p_reset_ids", "INT32"),
     _lacking("returning logits", "return_context_logits", "BOOL", False),
     _lacking("returning logits", "return_generation_logits", "BOOL", False),
     _lacking("per-request statistics", "return_perf_metrics", "BOOL", False),

@@ -15,18 +15,21 @@ from steadylm.kernels.reference import ReferenceKernels
 from steadylm.models.llama import Llama
 from steadylm.runner.runner import Runner
 from steadylm.runner.sizing import check_weights_fit, free_bytes, plan_capacity
-from steadylm.scheduling.plan import StepResult
+from steadylm.scheduling.plan import StepPlan, StepResult
 from steadylm.scheduling.scheduler import Capacity, Scheduler
 
 
 class Engine:
     def __init__(self, model: Llama, kernels: Kernels, capacity: Capacity, settings: Settings) -> None:
         self.model = model
-        self.scheduler = Scheduler(capacity, settings.kv_cache_enable_block_reuse)
+        never_evict = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        self.scheduler = Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_evict)
         self._runner = Runner(model, kernels, capacity)
 
     def step(self) -> StepReport:
-        plan = self.scheduler.schedule()
+        return self.run(self.scheduler.schedule())
+
+    def run(self, plan: StepPlan) -> StepReport:
         result = self._runner.sample(plan, self._runner.forward(plan)) if len(plan) else StepResult([], [])
         return self.scheduler.complete(plan, result)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 from steadylm.core.channel import Channel
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError
+from steadylm.core.results import Admitted
 from steadylm.engine.inbox import Inbox
 from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
 
@@ -28,14 +29,12 @@ def run_steps(engine: "Engine", inbox: Inbox, channel: Channel[Message]) -> NoRe
             inbox.wait()
         began_at_s = time.monotonic()
         for message in inbox.take():
-            match message:
-                case Add(requests):
-                    for request in requests:
-                        scheduler.add(request)
-                case Cancel(sequence_ids):
-                    for sequence_id in sequence_ids:
-                        scheduler.cancel(sequence_id)
-        report = engine.step()
+            assert isinstance(message, Add | Cancel)
+            message.apply(scheduler)
+        plan = scheduler.schedule()
+        if plan.admissions:
+            channel.send(Admitted(plan.started(), began_at_s))
+        report = engine.run(plan)
         channel.send(dataclasses.replace(report, began_at_s=began_at_s, ended_at_s=time.monotonic()))
 
 

@@ -1,12 +1,13 @@
 """The messages between the engine process and its parent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from steadylm.core.request import SequenceRequest
-from steadylm.core.results import StepReport
+from steadylm.core.results import Admitted, StepReport
 from steadylm.core.settings import Settings
 from steadylm.core.wire import Codec
-from steadylm.scheduling.scheduler import Capacity
+from steadylm.scheduling.scheduler import Capacity, Scheduler
 
 
 @dataclass(frozen=True)
@@ -18,16 +19,36 @@ class Load:
     capacity: Capacity | None
 
 
+class Sibling(NamedTuple):
+    id: int
+    sample: int
+    output_ids: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Add:
-    requests: tuple[SequenceRequest, ...]
+    """Samples of one prompt. What they share, which can be large, travels once."""
+
+    shared: SequenceRequest
+    siblings: tuple[Sibling, ...]
+
+    @classmethod
+    def of(cls, requests: list[SequenceRequest]) -> "Add":
+        return cls(requests[0], tuple(Sibling(each.id, each.sample, each.output_ids) for each in requests))
+
+    def apply(self, scheduler: Scheduler) -> None:
+        for sibling in self.siblings:
+            scheduler.add(replace(self.shared, **sibling._asdict()))
 
 
 @dataclass(frozen=True)
 class Cancel:
     """There is no answer, and an id that has ended is passed over."""
 
-    sequence_ids: tuple[int, ...]
+    sequence_id: int
+
+    def apply(self, scheduler: Scheduler) -> None:
+        scheduler.cancel(self.sequence_id)
 
 
 @dataclass(frozen=True)
@@ -47,5 +68,5 @@ class Ready:
     gpu_bytes: int
 
 
-Message = Load | Add | Cancel | Progress | LoadFailed | Ready | StepReport
-CODEC: Codec[Message] = Codec(Load, Add, Cancel, Progress, LoadFailed, Ready, StepReport)
+Message = Load | Add | Cancel | Progress | LoadFailed | Ready | Admitted | StepReport
+CODEC: Codec[Message] = Codec(Load, Add, Cancel, Progress, LoadFailed, Ready, Admitted, StepReport)

@@ -12,16 +12,16 @@ from steadylm.core.channel import Channel
 from steadylm.core.errors import EngineFault, SetupError
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
+from steadylm.scheduling.scheduler import Capacity
 
 _SEND_TIMEOUT_S = 10
 
 
 class Supervisor:
-    """Starts an engine, and replaces it on request with one of the same capacity."""
+    """Starts an engine, and replaces it on request."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._load = Load(str(folder), settings, None)
-        self.ready = False
         self._start()
 
     def wait_until_ready(self, progress: Callable[[str], None]) -> Ready:
@@ -37,12 +37,10 @@ class Supervisor:
             raise SetupError(str(fault)) from None
 
     def send(self, message: Add | Cancel) -> None:
-        """Dropped while no engine is ready: the caller adds all its live sequences on `Ready`."""
-        if self.ready:
-            try:
-                self._channel.send(message)
-            except OSError:
-                self._process.kill()  # it is dead or stuck, which `receive` will now report
+        try:
+            self._channel.send(message)
+        except OSError:
+            self._process.kill()  # it is dead or stuck, which `receive` will now report
 
     def receive(self, timeout_s: float | None) -> list[Message]:
         try:
@@ -54,16 +52,12 @@ class Supervisor:
                 raise EngineFault(message.text)
         return messages
 
-    def mark_ready(self, ready: Ready) -> None:
-        self._load = Load(self._load.folder, self._load.settings, ready.capacity)
-        self.ready = True
-
-    def restart(self) -> None:
+    def restart(self, capacity: Capacity) -> None:
         self.close()
+        self._load = Load(self._load.folder, self._load.settings, capacity)
         self._start()
 
     def close(self) -> None:
-        self.ready = False
         self._process.kill()
         self._process.wait()
         self._channel.close()

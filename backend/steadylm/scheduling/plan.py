@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.core.request import SequenceRequest
+from steadylm.core.results import Started
 
 
 class Admission(NamedTuple):
@@ -38,6 +39,9 @@ class StepPlan:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def started(self) -> tuple[Started, ...]:
+        return tuple(Started(admission.request.id, admission.cached_tokens) for admission in self.admissions)
 
 
 class StepResult(NamedTuple):

@@ -1,13 +1,14 @@
 """In-flight batching: every step, running sequences advance and waiting ones join if there is room."""
 
 import bisect
+import itertools
 from dataclasses import dataclass
 from operator import attrgetter
 
 import numpy as np
 
 from steadylm.core.request import SequenceRequest
-from steadylm.core.results import Started, StepReport, StepStats
+from steadylm.core.results import StepReport, StepStats
 from steadylm.scheduling.blocks import BlockPool
 from steadylm.scheduling.plan import Admission, PlanBuilder, StepPlan, StepResult
 from steadylm.scheduling.sequence import Sequence, State
@@ -36,7 +37,7 @@ class Capacity:
 class Scheduler:
     """Call `schedule` for a plan and `complete` with its result, in the same order. Plans may overlap."""
 
-    def __init__(self, capacity: Capacity, reuse_prefixes: bool = True) -> None:
+    def __init__(self, capacity: Capacity, reuse_prefixes: bool = True, never_evict: bool = False) -> None:
         self.capacity = capacity
         self.pool = BlockPool(capacity.num_blocks)
         self.sequences: dict[int, Sequence] = {}
@@ -44,6 +45,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.free_rows = list(reversed(range(capacity.max_batch_size)))
         self._reuse_prefixes = reuse_prefixes
+        self._headroom = capacity.max_seq_len if never_evict else HEADROOM_TOKENS
+        self._held_by_reservations = False
         self._iterations = self._paused = self._reused_blocks = self._preemptions = 0
 
     def add(self, request: SequenceRequest) -> None:
@@ -63,13 +66,16 @@ class Scheduler:
         plan = PlanBuilder()
         # Each running sequence is sure of one token, so that no prompt, however long, stalls a stream.
         spare_tokens = self.capacity.max_num_tokens - len(self.running)
+        set_aside = self._short_prompt_tokens(spare_tokens // 4)
         for sequence in self.running:  # preemption shortens this list from its far end only
-            count = min(sequence.tokens_due, 1 + spare_tokens)
+            count = min(sequence.tokens_due, 1 + spare_tokens - set_aside)
             if count and self._make_room(sequence, count):
                 self._advance(sequence, count, plan)
                 spare_tokens -= count - 1
 
-        promised_blocks = sum(map(self._shortfall, self.running)) if self.waiting else 0
+        self._held_by_reservations = False
+        may_admit = self.waiting and self.free_rows and spare_tokens
+        promised_blocks = sum(map(self._shortfall, self.running)) if may_admit else 0
         while self.waiting and self.free_rows and spare_tokens:
             sequence = self.waiting[0]
             if not self._admit(sequence, promised_blocks, plan):
@@ -101,8 +107,12 @@ class Scheduler:
             self._release_if_idle(sequence)
 
         self._iterations += bool(len(plan))
-        started = tuple(Started(admission.request.id, admission.cached_tokens) for admission in plan.admissions)
-        return StepReport(started, tuple(outputs), self._stats(len(plan), prefilling, prefill_tokens))
+        return StepReport(tuple(outputs), self._stats(len(plan), prefilling, prefill_tokens))
+
+    def _short_prompt_tokens(self, most: int) -> int:
+        """Of the prompts next in line that fit whole in `most`. They need not wait for a long prefill to end."""
+        lengths = (sequence.length for sequence in itertools.islice(self.waiting, len(self.free_rows)))
+        return max(itertools.takewhile(lambda total: total <= most, itertools.accumulate(lengths)), default=0)
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Preempt younger sequences until this one can grow by `count`. False if it has to sit the step out."""
@@ -114,9 +124,9 @@ class Scheduler:
             self._move(self.running[-1], State.WAITING)
         return True
 
-    def _shortfall(self, sequence: Sequence) -> int:
+    def _shortfall(self, sequence: Sequence, headroom: int = 0) -> int:
         """Blocks that the sequence is expected to need soon, beyond those it holds."""
-        expected_length = min(sequence.length + HEADROOM_TOKENS, sequence.max_length)
+        expected_length = min(sequence.length + (headroom or self._headroom), sequence.max_length)
         return self.capacity.blocks_for(expected_length) - len(sequence.blocks)
 
     def _admit(self, sequence: Sequence, promised_blocks: int, plan: PlanBuilder) -> bool:
@@ -128,6 +138,9 @@ class Scheduler:
         cached = self.pool.match(map(sequence.block_key, range(reusable)))
         held_by_others = sum(self.pool.references(block) > 0 for block in cached)
         if self._shortfall(sequence) - held_by_others > self.pool.num_free - promised_blocks:
+            if self._headroom > HEADROOM_TOKENS:
+                modest = sum(self._shortfall(each, HEADROOM_TOKENS) for each in (*self.running, sequence))
+                self._held_by_reservations = modest - held_by_others <= self.pool.num_free
             return False
 
         self._move(sequence, State.RUNNING)
@@ -192,6 +205,7 @@ class Scheduler:
             running=len(self.running),
             queued=len(self.waiting),
             paused=self._paused,
+            held_by_reservations=self._held_by_reservations,
             used_blocks=self.pool.num_blocks - self.pool.num_free,
             total_reused_blocks=self._reused_blocks,
             total_preemptions=self._preemptions,

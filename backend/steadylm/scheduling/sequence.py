@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from steadylm.core.request import SequenceRequest
 from steadylm.core.results import NO_TOKEN, FinishReason, TokenOutput
+from steadylm.scheduling.loops import is_looping
 
 
 class State(Enum):
@@ -38,9 +39,9 @@ class Sequence:
         self._end_tokens = frozenset(request.sampling.stop_token_ids)
 
     @property
-    def rank(self) -> int:
+    def rank(self) -> tuple[int, int]:
         """The lowest is admitted first and preempted last."""
-        return self.request.id
+        return self.request.priority, self.request.id
 
     @property
     def length(self) -> int:
@@ -75,4 +76,6 @@ class Sequence:
             for word in sampling.stop_words_list:
                 if word[-1] == self.tokens[-1] and len(word) <= num_output and tuple(self.tokens[-len(word) :]) == word:
                     return FinishReason.STOP
+            if sampling.detect_loops and is_looping(self.tokens, num_output):
+                return FinishReason.REPETITION
         return FinishReason.LENGTH if len(self.tokens) >= self.max_length else None

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Protocol
 
 from steadylm.core.request import Delivery, SequenceRequest
@@ -23,6 +24,15 @@ class Caller(Protocol):
         """Look for a cancel. False if the caller is known to be gone."""
 
 
+class Place(IntEnum):
+    """How far a sample has got with the present engine."""
+
+    HELD = 0
+    """The engine does not have it: not yet, or no longer."""
+    SUBMITTED = 1
+    STARTED = 2
+
+
 @dataclass(eq=False)
 class Sample:
     """One output of one prompt: a sequence in the engine."""
@@ -31,6 +41,8 @@ class Sample:
     batch_index: int
     text: TextStream
     echoed_ids: tuple[int, ...]
+    size: int
+    """What it counts for in the queue, in tokens."""
     output_ids: list[int] = field(default_factory=list)
     unsent_log_probs: list[float] = field(default_factory=list)
     cum_log_prob: float = 0.0
@@ -38,6 +50,8 @@ class Sample:
     cached_tokens: int | None = None
     """None until the engine has started on it."""
     finish_reason: FinishReason | None = None
+    place: Place = Place.HELD
+    strikes: int = 0
     sent_at_s: float = 0.0
     token_at_s: float | None = None
 
@@ -50,6 +64,8 @@ class Sample:
 
     def extend(self, output: TokenOutput) -> None:
         self.finish_reason = output.finish_reason
+        if output.finish_reason:
+            self.place = Place.HELD
         if output.token == NO_TOKEN:
             return
         self.output_ids.append(output.token)
@@ -84,6 +100,7 @@ class Call:
     caller: Caller
     client_id: str
     arrived_at_s: float
+    deadline_s: float
     probed_at_s: float = 0.0
 
     def reply(self, updates: Iterable[Update] = (), *, last: bool = False) -> Reply:

@@ -2,58 +2,57 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from steadylm.core.errors import RequestError, Status, quoted
-from steadylm.core.results import FinishReason, StepReport
+from steadylm.core.results import Admitted, FinishReason, StepReport
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Add, Cancel
 from steadylm.scheduling.scheduler import Capacity
-from steadylm.serving.call import Call, Sample
-from steadylm.serving.metrics import Metrics
+from steadylm.serving.call import Call, Place, Sample
+from steadylm.serving.feed import Feed
 from steadylm.serving.pacing import Pacer
 from steadylm.serving.reply import Reply, Update
+
+if TYPE_CHECKING:  # it needs a server, and the simulator runs this module without one
+    from steadylm.serving.metrics import Metrics
 
 # A probe through the ensemble is a response, and costs as much.
 _PROBES_PER_S = 200
 _PROBE_AFTER_S = 0.4
+_TICK_S = 0.04
 
 _NO_CHOICE = "no token could be chosen: the model's logits are not finite, or bad words and min_tokens ban every token"
+_GUILTY = "this request crashed or stalled the engine each time that it ran, alone too"
 
 
 class Calls:
     """Not thread-safe, and it reads no clock: `Dispatcher` holds the lock and passes the time in."""
 
     def __init__(
-        self, settings: Settings, capacity: Capacity, metrics: Metrics, to_engine: Callable[[Add | Cancel], None]
+        self, settings: Settings, capacity: Capacity, metrics: "Metrics", to_engine: Callable[[Add | Cancel], None]
     ) -> None:
-        self._settings, self._metrics, self._to_engine = settings, metrics, to_engine
+        self._settings, self._metrics = settings, metrics
         self._max_sequences = capacity.max_batch_size + settings.max_queued_requests
         self._max_tokens = capacity.num_blocks * capacity.block_size + settings.max_queued_tokens
         self._by_ticket: OrderedDict[str, Call] = OrderedDict()  # the least recently probed first
         self._by_sequence: dict[int, tuple[Call, Sample]] = {}  # unfinished samples only
+        self._feed = Feed(lambda: (sample for _, sample in self._by_sequence.values()), to_engine)
         self._pacer = Pacer(settings.stream_interval)
-        self._prompt_tokens = 0
-        self._probed_at_s = 0.0
+        self._queued_tokens = 0
+        self._ticked_at_s = 0.0
 
     def __len__(self) -> int:
         return len(self._by_ticket)
 
     def accept(self, call: Call) -> None:
-        tokens = sum(len(sample.request.prompt_ids) for sample in call.samples)
-        if call.delivery.ticket in self._by_ticket:
-            raise RequestError(
-                f"ticket {quoted(call.delivery.ticket)} belongs to a request in progress; it must be unique"
-            )
-        if len(self._by_sequence) + len(call.samples) > self._max_sequences:
-            raise _queue_full("max_queued_requests", self._settings.max_queued_requests)
-        if self._prompt_tokens + tokens > self._max_tokens:
-            raise _queue_full("max_queued_tokens", self._settings.max_queued_tokens)
-
+        tokens = sum(sample.size for sample in call.samples)
+        self._check_room(call, tokens)
         call.probed_at_s = call.arrived_at_s
         self._by_ticket[call.delivery.ticket] = call
         self._by_sequence |= {sample.request.id: (call, sample) for sample in call.samples}
-        self._prompt_tokens += tokens
-        self._to_engine(Add(tuple(sample.request for sample in call.samples)))
+        self._queued_tokens += tokens
+        self._feed.add(call.samples)
         self._metrics.accepted(len(self))
         if call.delivery.acknowledge:
             self._send(call, call.reply([Update()]), call.arrived_at_s)
@@ -71,20 +70,28 @@ class Calls:
         for call in list(self._by_ticket.values()):
             self._end(call, FinishReason.ERROR if error else FinishReason.CANCELLED, now_s, error)
 
-    def resubmit(self) -> None:
-        """Hand every unfinished sample, with its output so far, to a new engine."""
-        for _, sample in self._by_sequence.values():
-            self._to_engine(Add((sample.resumed(),)))
+    def engine_ready(self) -> None:
+        self._feed.engine_ready()
+
+    def engine_lost(self, now_s: float) -> bool:
+        """Every request waits for the next engine, except one found to be the cause. True if there was one."""
+        guilty = self._feed.engine_lost(now_s)
+        if guilty is not None:
+            self._end(self._by_sequence[guilty.request.id][0], FinishReason.ERROR, now_s, _GUILTY)
+        return guilty is not None
+
+    def take_admissions(self, admitted: Admitted) -> None:
+        """The engine runs ahead of us, so it may speak of samples that have ended here. Those are passed over."""
+        for sequence_id, cached_tokens in admitted.started:
+            if sequence_id in self._by_sequence:
+                call, sample = self._by_sequence[sequence_id]
+                sample.place = Place.STARTED
+                if sample.cached_tokens is None:
+                    sample.cached_tokens = cached_tokens
+                    self._metrics.started(call.arrived_at_s, admitted.began_at_s)
 
     def take_report(self, report: StepReport, now_s: float) -> None:
-        """The engine runs ahead of us, so it may report on samples that have ended here. Those are passed over."""
-        for sequence_id, cached_tokens in report.started:
-            call, sample = self._by_sequence.get(sequence_id, (None, None))
-            if call and sample and sample.cached_tokens is None:
-                sample.cached_tokens = cached_tokens
-                self._metrics.started(call.arrived_at_s, report.began_at_s)
-        self._metrics.step_began(report.began_at_s)
-
+        self._metrics.stepped(report)
         longest_gap_s = 0.0
         for output in report.outputs:
             if output.sequence_id not in self._by_sequence:
@@ -96,10 +103,11 @@ class Calls:
                 longest_gap_s = max(longest_gap_s, report.ended_at_s - sample.token_at_s)
             sample.token_at_s = report.ended_at_s
             sample.extend(output)
+            self._feed.progressed(sample)
             if sample.finish_reason is FinishReason.ERROR:
                 self._end(call, FinishReason.ERROR, now_s, _NO_CHOICE)
             elif sample.finish_reason:
-                self._finish(call, sample, now_s, engine_knows=output.finish_reason is not None)
+                self._finish(call, sample, now_s)
             elif call.delivery.stream and (
                 not sample.num_sent
                 or self._pacer.is_due(now_s, sample.sent_at_s, sample.num_unsent, report.stats.running)
@@ -108,10 +116,34 @@ class Calls:
         if longest_gap_s:
             self._metrics.token_gap(longest_gap_s)
 
-    def probe(self, now_s: float) -> None:
-        """Triton announces no cancel, so each request is checked for one every so often."""
-        budget = int(min(now_s - self._probed_at_s, 0.1) * _PROBES_PER_S)
-        self._probed_at_s = now_s if budget else self._probed_at_s
+    def tick(self, now_s: float) -> None:
+        """End what is overdue, and look for cancels, which Triton does not announce."""
+        elapsed_s = now_s - self._ticked_at_s
+        if elapsed_s < _TICK_S:
+            return
+        self._ticked_at_s = now_s
+        for call in [call for call in self._by_ticket.values() if call.deadline_s <= now_s]:
+            self._end(call, FinishReason.TIMEOUT, now_s)
+        self._probe(now_s, budget=int(min(elapsed_s, 0.25) * _PROBES_PER_S))
+
+    def _check_room(self, call: Call, tokens: int) -> None:
+        ticket, settings = call.delivery.ticket, self._settings
+        if ticket in self._by_ticket:
+            raise RequestError(f"ticket {quoted(ticket)} belongs to a request in progress; it must be unique")
+        first_samples = call.samples[:: call.delivery.num_return_sequences]
+        if any(self._feed.is_convicted(sample.request, call.arrived_at_s) for sample in first_samples):
+            raise RequestError(_GUILTY, Status.INTERNAL)
+        for needed, held, most, unit, setting in (
+            (len(call.samples), len(self._by_sequence), self._max_sequences, "samples", "max_queued_requests"),
+            (tokens, self._queued_tokens, self._max_tokens, "tokens", "max_queued_tokens"),
+        ):
+            if needed > most:
+                raise RequestError(f"num_return_sequences and the batch rows make {needed} {unit}; the limit is {most}")
+            if held + needed > most:
+                limit = f"{setting} is {getattr(settings, setting)}"
+                raise RequestError(f"the queue is full ({limit}); try again soon", Status.UNAVAILABLE)
+
+    def _probe(self, now_s: float, budget: int) -> None:
         for _ in range(budget):
             call = next(iter(self._by_ticket.values()), None)
             if call is None or now_s - call.probed_at_s < _PROBE_AFTER_S:
@@ -127,14 +159,13 @@ class Calls:
     def _end(self, call: Call, reason: FinishReason, now_s: float, error: str = "") -> None:
         for sample in [sample for sample in call.samples if sample.request.id in self._by_sequence]:
             sample.finish_reason = reason
-            self._finish(call, sample, now_s, engine_knows=False, error=error)
+            self._finish(call, sample, now_s, error=error)
 
-    def _finish(self, call: Call, sample: Sample, now_s: float, engine_knows: bool, error: str = "") -> None:
+    def _finish(self, call: Call, sample: Sample, now_s: float, error: str = "") -> None:
         """The only exit, for a sample and, with its last sample, for a request."""
         del self._by_sequence[sample.request.id]
-        self._prompt_tokens -= len(sample.request.prompt_ids)
-        if not engine_knows:
-            self._to_engine(Cancel((sample.request.id,)))
+        self._queued_tokens -= sample.size
+        self._feed.remove(sample)
         last = not any(other.request.id in self._by_sequence for other in call.samples)
         if error:
             if last:
@@ -156,9 +187,3 @@ class Calls:
     def _mark_probed(self, call: Call, now_s: float) -> None:
         call.probed_at_s = now_s
         self._by_ticket.move_to_end(call.delivery.ticket)
-
-
-def _queue_full(setting: str, limit: int) -> RequestError:
-    return RequestError(
-        f"the queue has no room for this request ({setting} is {limit}); try again soon", Status.UNAVAILABLE
-    )

@@ -1,40 +1,46 @@
 """The thread that joins the engine to the live requests, and the lock under which anything happens to them."""
 
+import math
 import threading
 import time
 import traceback
-from collections import deque
 
 import triton_python_backend_utils as pb_utils
 
 from steadylm.core.errors import EngineFault, RequestError, Status
-from steadylm.core.results import StepReport, StepStats
+from steadylm.core.results import Admitted, StepReport, StepStats
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Message, Ready
 from steadylm.engine.supervisor import Supervisor
 from steadylm.serving.call import Call
 from steadylm.serving.calls import Calls
+from steadylm.serving.health import Health
 from steadylm.serving.link import Drained, Failed, LauncherLink
 from steadylm.serving.metrics import Metrics
 
 _TICK_S = 0.05
-_MAX_RESTARTS, _RESTART_WINDOW_S = 5, 300
+_WARN_EVERY_S = 60
 
 
 class Dispatcher:
     def __init__(
         self, settings: Settings, engine: Supervisor, ready: Ready, metrics: Metrics, link: LauncherLink
     ) -> None:
-        self._engine, self._metrics, self._link = engine, metrics, link
+        self._engine, self._capacity, self._metrics, self._link = engine, ready.capacity, metrics, link
         self._calls = Calls(settings, ready.capacity, metrics, engine.send)
+        self._health = Health(settings, time.monotonic())
         self._lock = threading.Lock()
         self._refusal = ""
         self._drain_deadline_s: float | None = None
-        self._restarts_at_s: deque[float] = deque(maxlen=_MAX_RESTARTS)
+        self._warned_at_s = -math.inf
         self._closing = False
-        self._take([ready])
+        self._take([ready], time.monotonic())
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
+
+    def is_ready(self) -> bool:
+        """Without the lock, so that there is an answer when its holder is stuck."""
+        return not self._refusal and self._health.is_progressing(time.monotonic())
 
     def accept(self, call: Call) -> None:
         with self._lock:
@@ -59,52 +65,80 @@ class Dispatcher:
     def _run(self) -> None:
         try:
             while not self._closing:
-                self._turn()
+                try:
+                    self._turn()
+                except EngineFault as fault:
+                    self._replace_engine(fault)
+        except EngineFault as fault:
+            self._give_up(str(fault))
         except Exception as error:
             pb_utils.Logger.log_error(traceback.format_exc())
-            self._give_up(str(error) if isinstance(error, EngineFault) else f"The llm model failed with {error!r}.")
+            self._give_up(f"The llm model failed with {error!r}.")
 
     def _turn(self) -> None:
-        try:
-            messages = self._engine.receive(_TICK_S)
-        except EngineFault as fault:
-            with self._lock:
-                self._restart(fault)
-            return
+        messages = self._engine.receive(_TICK_S)
         with self._lock:
-            self._take(messages)
             now_s = time.monotonic()
-            self._calls.probe(now_s)
+            self._take(messages, now_s)
+            self._calls.tick(now_s)
+            if not self._calls:
+                self._health.progressed(now_s)
             if self._drain_deadline_s is not None and (not self._calls or now_s >= self._drain_deadline_s):
                 self._drain_deadline_s = None
                 self._calls.end_all(now_s)
                 self._link.send(Drained())
+            self._metrics.beat(self.is_ready(), now_s)
+            self._link.beat()
+            self._health.check(now_s)
 
-    def _take(self, messages: list[Message]) -> None:
+    def _take(self, messages: list[Message], now_s: float) -> None:
         stats = None
         for message in messages:
-            if isinstance(message, StepReport):
-                self._calls.take_report(message, time.monotonic())
-                stats = message.stats
-            elif isinstance(message, Ready):
-                self._engine.mark_ready(message)
-                self._calls.resubmit()
-                stats = StepStats()
+            match message:
+                case Admitted():
+                    self._calls.take_admissions(message)
+                case StepReport():
+                    stats = message.stats
+                    self._calls.take_report(message, time.monotonic())
+                    if stats.scheduled:
+                        self._health.progressed(now_s)
+                case Ready():
+                    self._health.engine_ready(now_s)
+                    self._calls.engine_ready()
+                    stats = StepStats()
         if stats is not None:
-            self._metrics.step(stats, time.monotonic())
+            self._metrics.step(stats, now_s)
+            self._warn_of_reservations(stats, now_s)
 
-    def _restart(self, fault: EngineFault) -> None:
-        now_s = time.monotonic()
-        if len(self._restarts_at_s) == _MAX_RESTARTS and now_s - self._restarts_at_s[0] < _RESTART_WINDOW_S:
-            raise EngineFault(f"The engine has failed {_MAX_RESTARTS + 1} times in {_RESTART_WINDOW_S} s. {fault}")
-        pb_utils.Logger.log_warn(f"{fault} Starting another, in which {len(self._calls)} requests will go on.")
-        self._restarts_at_s.append(now_s)
-        self._metrics.restarted()
-        self._engine.restart()
+    def _warn_of_reservations(self, stats: StepStats, now_s: float) -> None:
+        if stats.held_by_reservations and now_s - self._warned_at_s >= _WARN_EVERY_S:
+            self._warned_at_s = now_s
+            pb_utils.Logger.log_warn(
+                f"GUARANTEED_NO_EVICT is holding back {stats.queued} of {stats.queued + stats.running} sequences,"
+                f" with only {stats.used_blocks} of {self._capacity.num_blocks} KV blocks in use: each reserves room"
+                " for its max_tokens, or without that for the whole context. Send max_tokens, or set"
+                " scheduler_config.capacity_scheduler_policy to MAX_UTILIZATION."
+            )
+
+    def _replace_engine(self, fault: EngineFault) -> None:
+        with self._lock:
+            now_s = time.monotonic()
+            convicted = self._calls.engine_lost(now_s)
+            self._metrics.step(StepStats(), now_s)
+            if not self._health.may_restart(now_s, cause_removed=convicted):
+                raise EngineFault(f"The engine keeps failing, and max_engine_restarts is used up. {fault}")
+            verdict = " One request kept causing this, and has been failed." if convicted else ""
+            pb_utils.Logger.log_warn(f"{fault}{verdict} Starting another, for {len(self._calls)} live requests.")
+            self._metrics.restarted()
+            self._engine.restart(self._capacity)
 
     def _give_up(self, cause: str) -> None:
         with self._lock:
             self._refusal = f"the server is down: {cause}"
-            self._engine.close()
-            self._link.send(Failed(cause))
-            self._calls.end_all(time.monotonic(), self._refusal)
+            pb_utils.Logger.log_error(cause)
+            try:
+                self._engine.close()
+                self._metrics.beat(False, time.monotonic())
+                self._calls.end_all(time.monotonic(), self._refusal)
+            finally:
+                self._link.send(Failed(cause))

@@ -9,7 +9,16 @@ from collections.abc import Iterator
 
 from steadylm.core.errors import RequestError
 from steadylm.core.fields import Row, fields_of, parse
-from steadylm.core.request import MAX_BIASES, Completion, Delivery, Sampling, SequenceRequest, Tokenized, unpadded
+from steadylm.core.request import (
+    DEFAULT_PRIORITY,
+    MAX_BIASES,
+    Completion,
+    Delivery,
+    Sampling,
+    SequenceRequest,
+    Tokenized,
+    unpadded,
+)
 from steadylm.core.unsupported import refuse_unsupported
 from steadylm.serving.call import Sample
 from steadylm.text.stream import StopStrings, TextStream
@@ -50,12 +59,17 @@ class Intake:
         completion = parse(Completion, row, self._vocabulary.size)
         prompt_ids, sampling = self._prompt(tokenized), self._sampling(row, tokenized, completion)
         stops, group = StopStrings(completion.stop_words), next(self._ids)
+        priority = delivery.priority or DEFAULT_PRIORITY
         echoed_ids = () if completion.exclude_input_in_output or delivery.stream else prompt_ids
+        lists = (sampling.logit_bias_ids, *sampling.stop_words_list, *tokenized.bad_words_list, *completion.stop_words)
+        shared_size = sum(map(len, lists))
         for index in range(delivery.num_return_sequences):
             text = TextStream(self._vocabulary, stops, completion.skip_special_tokens)
             text.echo(echoed_ids)
-            request = SequenceRequest(next(self._ids), group, index, prompt_ids, sampling, tokenized.bad_words_list)
-            yield Sample(request, batch_index, text, echoed_ids)
+            request = SequenceRequest(
+                next(self._ids), group, index, prompt_ids, sampling, tokenized.bad_words_list, priority
+            )
+            yield Sample(request, batch_index, text, echoed_ids, size=len(prompt_ids) + shared_size * (index == 0))
 
     def _prompt(self, tokenized: Tokenized) -> tuple[int, ...]:
         name = tokenized.prompt_source or "input_ids"
@@ -84,6 +98,7 @@ class Intake:
             sampling,
             temperature=0.0 if sampling.top_k == 1 else temperature,
             seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
+            detect_loops=sampling.detect_loops and not completion.ignores_eos,
             logit_bias_ids=tuple(bias),
             logit_bias_values=tuple(bias.values()),
             stop_token_ids=tuple(sorted(self._stop_tokens(sampling, completion))),
@@ -108,6 +123,6 @@ class Intake:
     def _stop_tokens(self, sampling: Sampling, completion: Completion) -> set[int]:
         special = self._vocabulary.special  # left out of the text, so a stop string would never match them there
         tokens = {*sampling.stop_token_ids, *(special[word] for word in completion.stop_words if word in special)}
-        if completion.ignore_eos or completion.end_id == -1:
+        if completion.ignores_eos:
             return tokens
         return tokens | self._end_tokens | ({completion.end_id} if completion.end_id is not None else set())

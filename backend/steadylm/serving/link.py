@@ -1,13 +1,14 @@
 """The line between each model and `steadylm serve`, over a Unix socket that only its user can open.
 
 Triton 2.51 neither notices a dead stub nor drains gRPC streams. Over this line the launcher learns of the
-first, by the socket closing, and asks for the second. Under a plain tritonserver there is no line.
+first, by the socket closing or falling silent, and asks for the second. Under a plain tritonserver there is no line.
 """
 
 import contextlib
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,6 +21,11 @@ ADDRESS_VARIABLE = "STEADYLM_LAUNCHER_SOCKET"
 @dataclass(frozen=True)
 class Hello:
     model: str
+
+
+@dataclass(frozen=True)
+class Beat:
+    """Sent each second by a model that has loaded. Silence means that it hangs."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,8 @@ class Drained:
     pass
 
 
-Message = Hello | Notice | Failed | Drain | Drained
-CODEC: Codec[Message] = Codec(Hello, Notice, Failed, Drain, Drained)
+Message = Hello | Beat | Notice | Failed | Drain | Drained
+CODEC: Codec[Message] = Codec(Hello, Beat, Notice, Failed, Drain, Drained)
 
 
 class LauncherLink:
@@ -55,6 +61,7 @@ class LauncherLink:
 
     def __init__(self, model: str) -> None:
         self._channel: Channel[Message] | None = None
+        self._beat_at_s = 0.0
         if address := os.environ.get(ADDRESS_VARIABLE):
             connection = socket.socket(socket.AF_UNIX)
             connection.connect(address)
@@ -65,6 +72,20 @@ class LauncherLink:
         if self._channel is not None:
             with contextlib.suppress(OSError):  # the launcher is gone, and Triton is about to follow
                 self._channel.send(message)
+
+    def beat(self) -> None:
+        """Call this at least once a second."""
+        if time.monotonic() - self._beat_at_s >= 1:
+            self._beat_at_s = time.monotonic()
+            self.send(Beat())
+
+    def beat_in_background(self) -> None:
+        def keep_beating() -> None:
+            while True:
+                self.beat()
+                time.sleep(1)
+
+        threading.Thread(target=keep_beating, daemon=True).start()
 
     def on_drain(self, drain: Callable[[float], None]) -> None:
         def listen(channel: Channel[Message]) -> None:

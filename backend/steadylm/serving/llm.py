@@ -1,5 +1,6 @@
 """The `llm` model: checks requests, hands them to the engine and sends its tokens back."""
 
+import math
 import time
 
 from steadylm.core.errors import RequestError, Status
@@ -20,6 +21,8 @@ from steadylm.text.vocabulary import Vocabulary, load_tokenizer
 
 
 class TritonPythonModel(Model):
+    beats_by_itself = True
+
     def load(self, settings: Settings) -> None:
         checkpoint = open_checkpoint(settings.model, weights=True)
         engine = Supervisor(checkpoint.folder, settings)
@@ -32,6 +35,7 @@ class TritonPythonModel(Model):
             f"The KV pool holds {capacity.num_blocks * capacity.block_size:,} tokens in up to"
             f" {ready.pool_bytes / 1e6:,.0f} MB; a request may have {capacity.max_seq_len:,}"
         )
+        self._timeout_s = settings.request_timeout_s
         self._intake = Intake(vocabulary, end_tokens, capacity.max_seq_len)
         metrics = Metrics(self.name, self.version, ready, engine.resident_bytes)
         self._dispatcher = Dispatcher(settings, engine, ready, metrics, self.link)
@@ -48,7 +52,13 @@ class TritonPythonModel(Model):
         delivery, samples = self._intake.read(rows)
         requested = set(request.requested_output_names())
         caller = _Ensemble(sender) if "prompt_source" in rows[0] else _DirectCaller(sender, requested)
-        self._dispatcher.accept(Call(delivery, samples, caller, request.request_id(), arrived_at_s))
+        timeouts_s = (delivery.time_limit_s, request.timeout() / 1e6, self._timeout_s)  # Triton's is in microseconds
+        deadline_s = arrived_at_s + min(filter(None, timeouts_s), default=math.inf)
+        self._dispatcher.accept(Call(delivery, samples, caller, request.request_id(), arrived_at_s, deadline_s))
+
+    def is_ready(self) -> bool:
+        """Triton asks this from release 26.03 on."""
+        return self._dispatcher.is_ready()
 
     def finalize(self) -> None:
         self._dispatcher.close()

@@ -12,7 +12,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from steadylm.core.results import FinishReason, StepStats
+from steadylm.core.results import FinishReason, StepReport, StepStats
 from steadylm.engine.protocol import Ready
 from steadylm.serving.call import Call
 
@@ -42,6 +42,12 @@ class Metrics:
         self._stats, self._published_at_s = StepStats(), 0.0
         self._steps_began_at_s: deque[float] = deque(maxlen=_STEPS[-1] + 1)
 
+        self._uncounted_steps_s: list[float] = []
+        self._steps = self._metric("COUNTER", "steadylm_steps_total", "Engine steps")
+        self._step_time = self._metric("COUNTER", "steadylm_step_seconds_total", "The time that they took")
+        self._was_ready, self._checked_at_s = False, 0.0
+        self._readiness = self._metric("GAUGE", "steadylm_ready", "1 if requests are accepted and make progress")
+        self._heartbeat = self._metric("GAUGE", "steadylm_heartbeat_seconds", "When steadylm_ready was last checked")
         self._live = self._metric("GAUGE", "steadylm_requests_live", "Requests accepted and not yet ended")
         self._accepted = self._metric("COUNTER", "steadylm_requests_accepted_total", "Requests accepted")
         self._ended = {
@@ -73,8 +79,10 @@ class Metrics:
         self._accepted.increment(1)
         self._live.set(live)
 
-    def step_began(self, began_at_s: float) -> None:
-        self._steps_began_at_s.append(began_at_s)
+    def stepped(self, report: StepReport) -> None:
+        if report.stats.scheduled:
+            self._steps_began_at_s.append(report.began_at_s)
+            self._uncounted_steps_s.append(report.ended_at_s - report.began_at_s)
 
     def started(self, arrived_at_s: float, began_at_s: float) -> None:
         self._queue_time.observe(max(began_at_s - arrived_at_s, 0))
@@ -92,6 +100,16 @@ class Metrics:
         self._output_length.observe(sum(len(sample.output_ids) for sample in call.samples))
         self._ended[outcome].increment(1)
         self._live.set(live)
+
+    def beat(self, ready: bool, now_s: float) -> None:
+        """What is published once a second, and whenever readiness changes."""
+        if ready != self._was_ready or now_s - self._checked_at_s >= 1:
+            self._was_ready, self._checked_at_s = ready, now_s
+            self._readiness.set(ready)
+            self._heartbeat.set(time.time())
+            self._steps.increment(len(self._uncounted_steps_s))
+            self._step_time.increment(sum(self._uncounted_steps_s))
+            self._uncounted_steps_s.clear()
 
     def restarted(self) -> None:
         self._restarts.increment(1)

@@ -19,6 +19,9 @@ from steadylm.serving.tensors import Request, Sender, send_error
 
 
 class Model(ABC):
+    beats_by_itself = False
+    """Whether the model has a loop of its own whose turning says that it is alive."""
+
     def initialize(self, args: dict[str, str]) -> None:
         self.name, self.version = args["model_name"], args["model_version"]
         self.link = LauncherLink(self.name)
@@ -30,6 +33,8 @@ class Model(ABC):
         except SetupError as error:
             self.link.send(Failed(str(error)))
             raise pb_utils.TritonModelException(str(error)) from None
+        if not self.beats_by_itself:
+            self.link.beat_in_background()
 
     def execute(self, requests: list[Request]) -> None:
         for request in requests:

@@ -82,7 +82,7 @@ OUTPUTS = (
         "finish_reason",
         "STRING",
         (-1,),
-        "`stop`, `length` or `cancelled`; empty until a sample's last response.",
+        "`stop`, `length`, `repetition`, `timeout` or `cancelled`; empty until a sample's last response.",
         lambda update: update.finish_reason or "",
         lambda reply: True,
     ),

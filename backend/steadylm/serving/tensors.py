@@ -19,16 +19,17 @@ Sender = Any
 
 FINAL: int = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 MAX_TENSOR_ITEMS = 2**22
-_TRITON_PARAMETERS = ("binary_data_output", "priority", "timeout", "traceparent", "tracestate")
+_TRITON_PARAMETERS = ("binary_data_output", "timeout", "traceparent", "tracestate")
 
 
 def read_rows(request: Request) -> list[Row]:
     """Copy the inputs out of shared memory, which is not ours once `execute` returns."""
     columns = {}
     for tensor in request.inputs():
-        if (items := math.prod(tensor.shape())) > MAX_TENSOR_ITEMS:
-            raise RequestError(f"{tensor.name()} has {items} items; the limit is {MAX_TENSOR_ITEMS}")
-        columns[tensor.name()] = tensor.as_numpy().tolist() if items else np.empty(tensor.shape()).tolist()
+        name, shape = tensor.name(), tensor.shape()
+        if math.prod(max(size, 1) for size in shape) > MAX_TENSOR_ITEMS:  # empty rows are lists to build too
+            raise RequestError(f"{name} has the shape {shape}; the limit is {MAX_TENSOR_ITEMS} items")
+        columns[name] = (tensor.as_numpy() if all(shape) else np.empty(shape)).tolist()
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] or [{}]
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _SOURCES = ("text_input", "messages", "input_ids")
+_GOES_WITH = {"input_lengths": "input_ids", "add_generation_prompt": "messages"}
 
 
 class PromptEncoder:
@@ -31,6 +32,11 @@ class PromptEncoder:
             raise RequestError(
                 f"send exactly one of {', '.join(_SOURCES)}; this request has {' and '.join(given) or 'none'}"
             )
+        for name, source in _GOES_WITH.items():
+            if getattr(prompting, name) is not None and given[0] != source:
+                raise RequestError(f"{name} goes with {source} only")
+        if prompting.add_special_tokens and prompting.input_ids is not None:
+            raise RequestError("add_special_tokens cannot be true with input_ids, which are taken as they are")
         prompt_ids = self._prompt_ids(prompting) if getattr(prompting, given[0]) else ()
         if not prompt_ids:
             raise RequestError(f"{given[0]} is empty; a prompt needs at least 1 token")
@@ -39,10 +45,8 @@ class PromptEncoder:
     def _prompt_ids(self, prompting: Prompting) -> tuple[int, ...]:
         if prompting.input_ids is not None:
             return unpadded(prompting.input_ids, prompting.input_lengths)
-        if prompting.input_lengths is not None:
-            raise RequestError("input_lengths goes with input_ids only")
         if prompting.messages is not None:
-            chat = self._template.render(prompting.messages, prompting.add_generation_prompt)
+            chat = self._template.render(prompting.messages, prompting.add_generation_prompt is not False)
             return self._encode_chat(chat, bool(prompting.add_special_tokens))
         return tuple(self._encode(prompting.text_input or "", prompting.add_special_tokens is not False).ids)
 

@@ -1,0 +1,123 @@
+"""One run of tritonserver: start it, hear from its models, and leave nothing of it behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from steadylm.cli import triton_log
+from steadylm.cli.tritonserver import enlarge_stacks
+from steadylm.core.channel import Channel
+from steadylm.serving import link
+
+TICK_S = 0.1
+EXIT_TIMEOUT_S = 8
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def _prepare_child() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    enlarge_stacks()
+
+
+class TritonLost(Exception):
+    """tritonserver or one of its models has died or hangs. The message is a sentence."""
+
+
+class TritonProcess:
+    def __init__(
+        self, command: list[str], environment: dict[str, str], silence_timeout_s: float, verbose: bool
+    ) -> None:
+        self._events: SimpleQueue[link.Message | TritonLost] = SimpleQueue()
+        self._channels: dict[str, Channel[link.Message]] = {}
+        self._silent_ticks: Counter[str] = Counter()  # not seconds, which would also pass while we are suspended
+        self._silence_timeout_s = silence_timeout_s
+        self._scratch = tempfile.TemporaryDirectory(prefix="steadylm-")
+        self._region_prefix = Path(self._scratch.name).name
+        self._listener = socket.create_server(f"{self._scratch.name}/link", family=socket.AF_UNIX)
+
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphaned stubs become our children, so that we can wait for them
+        self._process = subprocess.Popen(
+            [*command, f"--backend-config=python,shm-region-prefix-name={self._region_prefix}"],
+            env=environment | {link.ADDRESS_VARIABLE: self._listener.getsockname()},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
+            preexec_fn=_prepare_child,
+        )
+        self._log = threading.Thread(target=triton_log.relay, args=(self._process.stdout, verbose), daemon=True)
+        self._log.start()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def next_message(self) -> link.Message | None:
+        """Waits a tick at most. Raises TritonLost."""
+        try:
+            event = self._events.get(timeout=TICK_S)
+        except Empty:
+            event = None
+            self._silent_ticks.update(list(self._silent_ticks))
+        if not isinstance(event, link.Failed) and self._process.poll() is not None:
+            raise TritonLost(f"tritonserver ended with status {self._process.returncode}; --verbose shows its log.")
+        if isinstance(event, TritonLost):
+            raise event
+        for model, ticks in list(self._silent_ticks.items()):
+            if ticks * TICK_S > self._silence_timeout_s:
+                raise TritonLost(f"The {model} model has been silent for {self._silence_timeout_s} s.")
+        return event
+
+    def drain(self, timeout_s: float) -> None:
+        with contextlib.suppress(OSError):  # `next_message` will tell of it
+            self._channels["llm"].send(link.Drain(timeout_s))
+
+    def terminate(self) -> None:
+        time.sleep(3 * TICK_S)  # for the last replies to pass through the detokenizer
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(EXIT_TIMEOUT_S)
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-self._process.pid, 0)
+        self._log.join(1)
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self._scratch.cleanup()
+        for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):  # left only if Triton was killed
+            region.unlink(missing_ok=True)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                channel = Channel(self._listener.accept()[0], link.CODEC)
+                threading.Thread(target=self._listen, args=(channel,), daemon=True).start()
+
+    def _listen(self, channel: Channel[link.Message]) -> None:
+        model = ""
+        with contextlib.closing(channel), contextlib.suppress(EOFError):
+            while True:
+                for message in channel.receive():
+                    match message:
+                        case link.Hello(model):
+                            self._channels[model] = channel
+                        case link.Beat():
+                            self._silent_ticks[model] = 0
+                        case _:
+                            self._events.put(message)
+        time.sleep(2 * TICK_S)  # for Triton's own account of it, if there is one
+        self._events.put(TritonLost(f"The process of the {model} model has died."))

@@ -1,0 +1,35 @@
+import os
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from perf.server import running_server
+from tests.support.faults import CANARY, NAN_TOKEN
+from tests.support.triton import answer, trace
+from tests.support.waiting import is_idle, wait_until
+
+
+@pytest.fixture(scope="session")
+def canary(shared_tiny_server):
+    """What every server of the tiny model must answer to CANARY, whatever else goes on."""
+    return trace([answer(shared_tiny_server, **CANARY)])
+
+
+@pytest.fixture(scope="package")
+def shared_faulty_server(tiny_model, tmp_path_factory):
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("faulty") / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][NAN_TOKEN] = float("nan")
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "sitecustomize.py").write_text("from tests.support.faults import plant\nplant()\n")
+    flags = ["--stall_timeout_s=4", "--max_engine_restarts=20", "--max_batch_size=8", "--kv_cache_tokens_per_block=4"]
+    with running_server(folder, *flags, environment={"PYTHONPATH": f"{folder}:{os.getcwd()}"}) as server:
+        yield server
+
+
+@pytest.fixture
+def faulty_server(shared_faulty_server):
+    """The tiny model, with a token that makes NaN, one that crashes the engine and one that slows it down."""
+    yield shared_faulty_server
+    wait_until(lambda: is_idle(shared_faulty_server))

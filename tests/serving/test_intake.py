@@ -1,0 +1,61 @@
+"""Whatever tensors arrive, the edge gives a request error or requests that the engine runs to their end."""
+
+import pytest
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+
+from steadylm.core.errors import RequestError
+from steadylm.core.fields import Shape, fields_of
+from steadylm.core.request import Completion, Delivery, Sampling, Tokenized
+from steadylm.engine.protocol import CODEC, Add
+from steadylm.serving.intake import Intake
+from steadylm.text.vocabulary import Vocabulary, load_tokenizer
+from tests.support.engines import Engines, run
+
+FIELDS = {
+    s: f
+    for section in (Tokenized, Sampling, Completion, Delivery)
+    for f in fields_of(section).values()
+    for s in f.spellings
+}
+VALUES = {
+    "BOOL": st.booleans(),
+    "INT32": st.integers(1, 5) | st.integers(-2, 500) | st.integers(-(2**31), 2**31 - 1),
+    "UINT64": st.integers(0, 2**64 - 1),
+    "FP32": st.floats(0, 1, width=32) | st.floats(width=32),
+    "STRING": st.text(max_size=5).map(str.encode) | st.binary(max_size=5),
+}
+
+
+@st.composite
+def rows(draw):
+    row = {"input_ids": draw(st.lists(st.integers(0, 400), min_size=1, max_size=20))}
+    for name in draw(st.lists(st.sampled_from(sorted(FIELDS)), max_size=5)):
+        size = 1 if FIELDS[name].shape is Shape.SCALAR else draw(st.integers(0, 3))
+        values = st.lists(VALUES[FIELDS[name].dtype], min_size=size, max_size=size)
+        row[name] = [draw(values), draw(values)] if FIELDS[name].shape is Shape.WORDS else draw(values)
+    return row
+
+
+@pytest.fixture(scope="module")
+def parts(tiny_model):
+    engines = Engines(tiny_model)
+    return Intake(Vocabulary(load_tokenizer(tiny_model), engines.model.vocab_size), {2}, max_seq_len=16), engines
+
+
+@settings(max_examples=600)
+@given(row=rows())
+def test_any_row_is_refused_by_name_or_served(parts, row):
+    intake, engines = parts
+    try:
+        _, samples = intake.read([row])
+    except RequestError as error:
+        event("refused")
+        message = str(error)
+    else:
+        add = CODEC.decode(CODEC.encode(Add.of([samples[0].request])))
+        assert add.shared == samples[0].request
+        (output,), _ = run(engines.new(blocks=1), add.shared)
+        assert 0 < len(output) <= 16 - len(add.shared.prompt_ids)
+        return
+    assert any(name in message for name in row)
