@@ -1,0 +1,79 @@
+"""What a soak's readings say, in words and in a plot."""
+
+import statistics
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+
+class Reading(NamedTuple):
+    time_s: float
+    memory_bytes: int
+    """The proportional set size of all the server's processes."""
+    metrics: dict[str, float]
+
+    @property
+    def accepted(self) -> float:
+        return self.metrics["steadylm_requests_accepted_total"]
+
+
+class Check(NamedTuple):
+    passed: bool
+    text: str
+
+
+def judge(readings: list[Reading], tally: Counter[str], requests: int, kills: int) -> list[Check]:
+    """The last reading is of the idle server."""
+    *loaded, idle = readings
+    early, late = (_tenth(loaded, index) for index in (1, 9))
+    memory = [statistics.median(reading.memory_bytes for reading in tenth) / 1e6 for tenth in (early, late)]
+    step = [_step_ms(tenth[0], tenth[-1]) for tenth in (early, late)]
+    answered = sum(tally[kind] for kind in ("completed", "hung_up", "stopped", "invalid"))
+    ended = sum(value for name, value in idle.metrics.items() if name.startswith("steadylm_requests_ended_total"))
+    used_blocks, rows = (
+        idle.metrics[n] for n in ("nv_trt_llm_kv_cache_block_metrics{used}", "steadylm_sequences{running}")
+    )
+    restarts = idle.metrics["steadylm_engine_restarts_total"]
+    return [
+        Check(
+            answered == requests and not tally["lost"],
+            f"{answered:,} of {requests:,} requests in {idle.time_s:.0f} s, {tally['lost']} lost",
+        ),
+        Check(
+            tally["canary_answers"] == 1, f"{tally['canary']:,} canaries, {tally['canary_answers']} distinct answers"
+        ),
+        Check(restarts == kills, f"{kills} engine kills, {restarts:.0f} restarts"),
+        Check(abs(memory[1] / memory[0] - 1) <= 0.05, f"memory from {memory[0]:,.0f} to {memory[1]:,.0f} MB"),
+        Check(abs(step[1] / step[0] - 1) <= 0.2, f"step time from {step[0]:.2f} to {step[1]:.2f} ms"),
+        Check(idle.accepted == ended, f"{idle.accepted:,.0f} accepted, {ended:,.0f} ended"),
+        Check(not used_blocks and not rows, f"{used_blocks:.0f} blocks and {rows:.0f} rows in use at the end"),
+    ]
+
+
+def plot(readings: list[Reading], path: Path) -> None:
+    figure = Figure(figsize=(9, 7), layout="constrained")
+    pairs = list(zip(readings, readings[5:], strict=False))
+    curves = {
+        "Memory, MB": [(reading.time_s, reading.memory_bytes / 1e6) for reading in readings],
+        "Step time, ms": [(last.time_s, _step_ms(first, last)) for first, last in pairs],
+        "Free KV blocks": [(r.time_s, r.metrics["nv_trt_llm_kv_cache_block_metrics{free}"]) for r in readings],
+    }
+    for axes, (label, points) in zip(figure.subplots(3, sharex=True), curves.items(), strict=True):
+        axes.plot(*zip(*points, strict=True))
+        axes.set(ylabel=label, ylim=(0, None))
+    figure.supxlabel("Seconds")
+    figure.savefig(path)
+
+
+def _tenth(readings: list[Reading], index: int) -> list[Reading]:
+    start = len(readings) * index // 10
+    return readings[start : max(len(readings) * (index + 1) // 10, start + 1)]
+
+
+def _step_ms(first: Reading, last: Reading) -> float:
+    seconds, steps = (
+        last.metrics[n] - first.metrics[n] for n in ("steadylm_step_seconds_total", "steadylm_steps_total")
+    )
+    return 1000 * seconds / steps if steps else float("nan")

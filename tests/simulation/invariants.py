@@ -1,0 +1,51 @@
+"""What must hold of the scheduler after every step, worked out afresh from its sequences."""
+
+from collections.abc import Sized
+
+from steadylm.scheduling.scheduler import HEADROOM_TOKENS
+from steadylm.scheduling.sequence import State
+
+
+def check_conservation(scheduler, plans_in_flight):
+    pool, sequences = scheduler.pool, scheduler.sequences
+    references, rows = [0] * pool.num_blocks, list(scheduler.free_rows)
+    in_flight = {sequence_id for plan in plans_in_flight for sequence_id in plan.sequence_ids.tolist()}
+    assert in_flight <= sequences.keys(), "a sequence was forgotten while a step referred to it"
+    for sequence_id, sequence in sequences.items():
+        holds = sequence.state is State.RUNNING or sequence_id in in_flight
+        assert (sequence.row is not None) == bool(sequence.blocks) == holds, "held too long, or given back too soon"
+        assert holds or sequence.state is State.WAITING, "an ended sequence lingers"
+        if holds:
+            rows.append(sequence.row)
+            for block in sequence.blocks:
+                references[block] += 1
+    assert sorted(rows) == list(range(scheduler.capacity.max_batch_size)), "a row is lost or given twice"
+    assert references == pool._references, "reference counts are wrong"
+    assert references.count(0) == pool.num_free, "a block is lost or given twice"
+
+
+def check_progress(scheduler, plan, never_evict):
+    """For a plan made with no other in flight."""
+    capacity, running = scheduler.capacity, scheduler.running
+    assert plan.counts.sum() <= capacity.max_num_tokens, "the step is over its budget"
+    if scheduler.sequences:
+        veterans = [
+            sequence for sequence in running if sequence.request.id not in {s.sequence_id for s in plan.started()}
+        ]
+        assert running, "nothing runs"
+        assert (veterans or running)[0].request.id in plan.sequence_ids.tolist(), "the oldest did not advance"
+    if scheduler.waiting and scheduler.free_rows and plan.counts.sum() + len(running) < capacity.max_num_tokens:
+        if never_evict:
+            return
+        # A generous bound on what the first in the queue and a little output for everyone could need.
+        headroom = capacity.blocks_for(HEADROOM_TOKENS) + 1
+        enough = capacity.blocks_for(scheduler.waiting[0].length) + headroom * (len(running) + 1)
+        assert scheduler.pool.num_free < enough, "a sequence waits though there is plenty of room"
+
+
+def check_nothing_is_left(*owners):
+    """Of objects that are idle. Any collection counts, so that a new side list cannot hide."""
+    for owner in owners:
+        for name, value in vars(owner).items():
+            if isinstance(value, Sized) and name not in ("free_rows", "_convictions"):
+                assert not len(value), f"{type(owner).__name__}.{name} still holds {len(value)} items"

@@ -1,0 +1,256 @@
+"""The real scheduler, block pool, prefix cache and `llm` request records, under a seed's worth of bad luck.
+
+Messages between `llm` and the engine are delayed at random, and results can come back a step late.
+"""
+
+import dataclasses
+import itertools
+import math
+import random
+from collections import Counter, deque
+
+from steadylm.core.errors import RequestError
+from steadylm.core.request import Delivery, Sampling, SequenceRequest
+from steadylm.core.results import Admitted
+from steadylm.core.settings import Settings
+from steadylm.scheduling.scheduler import Capacity, Scheduler
+from steadylm.serving.call import Call, Sample
+from steadylm.serving.calls import Calls
+from steadylm.text.stream import StopStrings, TextStream
+from tests.simulation import invariants, stand_in
+
+TICK_S = 0.02
+NO_STOPS = StopStrings(())
+
+
+class Letters:
+    """A vocabulary."""
+
+    drops_first_space = False
+
+    def piece(self, token_id, skip_special_tokens=False):
+        return b"%c" % (97 + token_id)
+
+
+class Ledger:
+    """In place of the metrics."""
+
+    def __init__(self):
+        self.counts = Counter()
+
+    def accepted(self, live):
+        self.counts["accepted"] += 1
+
+    def ended(self, call, outcome, live):
+        self.counts["ended"] += 1
+        self.counts[outcome.value] += 1
+        assert self.counts["accepted"] == live + self.counts["ended"], "accepted is not live plus ended"
+
+    def _ignore(self, *_):
+        pass
+
+    started = stepped = first_token = token_gap = _ignore
+
+
+class Client:
+    """Checks its answer against each of its samples run alone."""
+
+    probed_by_replies = False
+
+    def __init__(self, requests, max_seq_len):
+        self.requests, self._max_seq_len = requests, max_seq_len
+        self._outputs, self._reasons = [[] for _ in requests], [None] * len(requests)
+        self.ended = self.gone = self.stopped = self.has_deadline = False
+
+    def probe(self, heartbeat):
+        assert not self.ended, "probed after its end"
+        return not self.gone
+
+    def send(self, reply):
+        assert not self.ended, "a second ending"
+        for update in reply.updates:
+            assert self._reasons[update.sequence_index] is None, "output after a sample's end"
+            self._outputs[update.sequence_index] += update.token_ids
+            self._reasons[update.sequence_index] = update.finish_reason
+        if reply.last:
+            self.ended = True
+            self._check(reply.error)
+
+    def _check(self, error):
+        prompt = self.requests[0].prompt_ids
+        if error:
+            assert stand_in.DEADLY_TOKEN in prompt or stand_in.NAN_TOKEN in prompt, f"an innocent failed: {error}"
+            return
+        for request, output, reason in zip(self.requests, self._outputs, self._reasons, strict=True):
+            alone, alone_reason = stand_in.run_alone(request, self._max_seq_len)
+            if reason in ("cancelled", "timeout"):
+                assert self.has_deadline if reason == "timeout" else self.gone or self.stopped, f"{reason} unasked"
+                alone, alone_reason = alone[: len(output)], reason
+            assert (output, reason) == (alone, alone_reason), (
+                f"{output, reason} differs from {alone, alone_reason} alone"
+            )
+
+
+class Engine:
+    def __init__(self, capacity, reuse, never_evict, overlap):
+        self.scheduler, self._runner = Scheduler(capacity, reuse, never_evict), stand_in.Runner(capacity)
+        self._never_evict, self._overlap = never_evict, overlap
+        self.inbox, self.outbox, self.in_flight = deque(), deque(), deque()
+        self.stats = None
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        if not self.in_flight:
+            invariants.check_progress(self.scheduler, plan, self._never_evict)
+        if plan.admissions:
+            self.outbox.append(Admitted(plan.started()))
+        self.in_flight.append(plan)
+        while len(self.in_flight) > (self._overlap and len(plan) > 0):
+            oldest = self.in_flight.popleft()
+            report = self.scheduler.complete(oldest, self._runner.run(oldest))
+            self.outbox.append(report)
+            self.stats = report.stats
+        assert not (self._never_evict and self.stats and self.stats.total_preemptions), "evicted despite the policy"
+        invariants.check_conservation(self.scheduler, self.in_flight)
+
+
+class World:
+    def __init__(self, seed):
+        self._rng = rng = random.Random(seed)
+        block_size, pool_tokens = rng.choice([1, 2, 3, 5, 8, 16, 33]), rng.choice([8, 40, 150, 220, 220, 400])
+        num_blocks = -(-pool_tokens // block_size)
+        max_seq_len = min(num_blocks * block_size, rng.choice([24, 60, 200, 200]))
+        rows, budget = rng.choice([1, 2, 4, 8, 16]), rng.choice([3, 9, 32, 100, 500])
+        self._capacity = Capacity(rows, budget, max_seq_len, num_blocks, block_size)
+        self._modes = {"reuse": rng.random() < 0.8, "never_evict": rng.random() < 0.2, "overlap": rng.random() < 0.5}
+        self._cancel_rate, self._kill_rate = rng.choice([0, 0.03, 0.3]), rng.choice([0, 0.003, 0.02])
+        self._long_share = rng.choice([0, 0, 0.03])
+        if rng.random() < 0.04:  # only outputs that outgrow their headroom, in a pool for a few, lead to preemption
+            self._capacity = Capacity(8, max(budget, 9), 130, -(-rng.randint(200, 400) // block_size), block_size)
+            self._long_share, self._cancel_rate, max_seq_len = 0.7, self._cancel_rate / 10, 24
+        self._prefixes = [self._tokens(rng.randrange(max_seq_len // rng.choice([1, 4]))) for _ in range(3)]
+
+        self._ledger, self._ids, self._now_s = Ledger(), itertools.count(), 0.0
+        self.counts = self._ledger.counts
+        settings = Settings(max_queued_requests=rng.choice([4, 20]), stream_interval=rng.choice(["auto", 1, 4]))
+        self._calls = Calls(settings, self._capacity, self._ledger, lambda message: self._engine.inbox.append(message))
+        self._engine, self._clients, self._deadly = None, {}, None
+
+    def run(self, requests):
+        """Returns how often each kind of thing happened."""
+        quiet_ticks = 0
+        while self.counts["accepted"] < requests or self._calls or not self._engine_is_idle():
+            ended_before = self.counts["ended"]
+            self._now_s += TICK_S
+            while self.counts["accepted"] < requests and self._rng.random() < (0.02 if len(self._calls) > 8 else 0.6):
+                self._arrive()
+            if self._rng.random() < self._cancel_rate:
+                self._cancel()
+            self._turn_engine()
+            self._calls.tick(self._now_s)
+            quiet_ticks = 0 if self.counts["ended"] > ended_before else quiet_ticks + 1
+            assert quiet_ticks < 20_000, "no request ends any more"
+
+        assert all(client.ended for client in self._clients.values()), "a request never ended"
+        assert self._engine.scheduler.pool.num_free == self._capacity.num_blocks
+        assert self._calls._queued_tokens == 0
+        invariants.check_nothing_is_left(self._engine.scheduler, self._calls, self._calls._feed)
+        self._count_engines_work()
+        return self.counts
+
+    def _engine_is_idle(self):
+        engine = self._engine
+        return engine and not (engine.inbox or engine.outbox or engine.in_flight or engine.scheduler.sequences)
+
+    def _tokens(self, count):
+        return self._rng.choices(range(1, stand_in.VOCAB_SIZE), k=count)
+
+    def _arrive(self):
+        rng, max_seq_len = self._rng, self._capacity.max_seq_len
+        prompt = rng.choice([[], [], *self._prefixes]) + self._tokens(rng.randint(0, 6)) or [1]
+        prompt = prompt[: max_seq_len - 1]
+        # One deadly request at a time: while it is on trial, a second could get an innocent blamed.
+        if rng.random() < 0.004 and (self._deadly is None or self._deadly.ended):
+            prompt[-1] = rng.choice([stand_in.NAN_TOKEN, stand_in.DEADLY_TOKEN])
+        long = rng.random() < self._long_share
+        sampling = Sampling(
+            max_tokens=None if long or rng.random() < 0.05 else rng.randint(1, 6),
+            stop_token_ids=() if long else (stand_in.END_TOKEN,),
+            seed=rng.randrange(4),
+        )
+        first = SequenceRequest(
+            0, next(self._ids), 0, tuple(prompt), sampling, priority=rng.choice([50, 50, 50, 1, 99])
+        )
+        count = rng.choice([1, 1, 1, 1, 1, 1, 1, 3])
+        requests = [dataclasses.replace(first, id=next(self._ids), sample=index) for index in range(count)]
+        samples = [Sample(request, 0, TextStream(Letters(), NO_STOPS, True), (), len(prompt)) for request in requests]
+
+        client, ticket = Client(requests, max_seq_len), str(first.group)
+        client.has_deadline = rng.random() < 0.1
+        deadline_s = self._now_s + rng.random() * 30 * TICK_S if client.has_deadline else math.inf
+        delivery = Delivery(stream=rng.random() < 0.5, num_return_sequences=count, ticket=ticket)
+        try:
+            self._calls.accept(Call(delivery, samples, client, str(first.group % 50), self._now_s, deadline_s))
+        except RequestError:
+            self.counts["refused"] += 1
+            return
+        self._clients[ticket] = client
+        self._deadly = client if stand_in.DEADLY_TOKEN in prompt else self._deadly
+
+    def _cancel(self):
+        """Of one of the latest requests, which may well have ended or been cancelled before."""
+        for ticket in itertools.islice(reversed(self._clients), self._rng.randrange(12), None):
+            match self._rng.randrange(3):
+                case 0:
+                    self._clients[ticket].gone = True
+                case 1:
+                    self._clients[ticket].stopped = True
+                    self._calls.stop(self._now_s, ticket, "")
+                case 2:  # clients' ids repeat
+                    for other, client in self._clients.items():
+                        client.stopped |= int(other) % 50 == int(ticket) % 50
+                    self._calls.stop(self._now_s, "", str(int(ticket) % 50))
+            return
+
+    def _turn_engine(self):
+        rng, engine = self._rng, self._engine
+        if engine is None:
+            if rng.random() < 0.3:
+                self._engine = Engine(self._capacity, **self._modes)
+                self._calls.engine_ready()
+            return
+        while engine.inbox and rng.random() < 0.9:
+            engine.inbox.popleft().apply(engine.scheduler)
+        # Nothing can tell a request on trial from a kill that strikes just then, so kills spare trials.
+        died = rng.random() < self._kill_rate and self._calls._feed._on_trial is None
+        try:
+            engine.step()
+        except stand_in.Crash:
+            died = True
+        while engine.outbox and (died or rng.random() < 0.9):
+            message = engine.outbox.popleft()
+            if isinstance(message, Admitted):
+                self._calls.take_admissions(message)
+            else:
+                self._calls.take_report(message, self._now_s)
+        if died:
+            self._count_engines_work()
+            self.counts["engine deaths"] += 1
+            self.counts["convicted"] += self._calls.engine_lost(self._now_s)
+            self._engine = None
+
+    def _count_engines_work(self):
+        if stats := self._engine.stats:
+            self.counts.update(steps=stats.iteration, preemptions=stats.total_preemptions)
+            self.counts["reused blocks"] += stats.total_reused_blocks
+
+
+REQUESTS_PER_SEED = 200
+
+
+def simulate(seed):
+    try:
+        return World(seed).run(REQUESTS_PER_SEED)
+    except Exception as error:
+        error.add_note(f"Replay with: scripts/simulate --first-seed {seed} --requests {REQUESTS_PER_SEED}")
+        raise
