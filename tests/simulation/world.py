@@ -134,7 +134,7 @@ class World:
         self.counts = self._ledger.counts
         settings = Settings(max_queued_requests=rng.choice([4, 20]), stream_interval=rng.choice(["auto", 1, 4]))
         self._calls = Calls(settings, self._capacity, self._ledger, lambda message: self._engine.inbox.append(message))
-        self._engine, self._clients, self._deadly = None, {}, None
+        self._engine, self._clients = None, {}
 
     def run(self, requests):
         """Returns how often each kind of thing happened."""
@@ -169,8 +169,7 @@ class World:
         rng, max_seq_len = self._rng, self._capacity.max_seq_len
         prompt = rng.choice([[], [], *self._prefixes]) + self._tokens(rng.randint(0, 6)) or [1]
         prompt = prompt[: max_seq_len - 1]
-        # One deadly request at a time: while it is on trial, a second could get an innocent blamed.
-        if rng.random() < 0.004 and (self._deadly is None or self._deadly.ended):
+        if rng.random() < 0.004:
             prompt[-1] = rng.choice([stand_in.NAN_TOKEN, stand_in.DEADLY_TOKEN])
         long = rng.random() < self._long_share
         sampling = Sampling(
@@ -195,7 +194,6 @@ class World:
             self.counts["refused"] += 1
             return
         self._clients[ticket] = client
-        self._deadly = client if stand_in.DEADLY_TOKEN in prompt else self._deadly
 
     def _cancel(self):
         """Of one of the latest requests, which may well have ended or been cancelled before."""

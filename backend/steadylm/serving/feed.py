@@ -1,8 +1,9 @@
 """Which samples the engine is given, and which of them is to blame if it keeps dying.
 
 A sample gets a strike for each engine that dies while running it, and loses them all with its next token.
-After two, it goes on trial: nothing else is given to the new engine until it has made a token. Since an
-answer is a function of its request, a request that crashed the engine will do so again, and is then guilty.
+After two, it goes on trial: nothing more is given to the engine until it has made a token. Since an answer is
+a function of its request, one that crashed an engine will do so again. It is guilty only if that engine was
+never given anything else; short of that, its third strike puts it first in the next one.
 """
 
 import hashlib
@@ -24,6 +25,7 @@ class Feed:
         self._live, self._to_engine = live, to_engine
         self._engine_ready = False
         self._on_trial: Sample | None = None
+        self._num_submitted = 0  # to the present engine
         self._convictions: deque[tuple[float, bytes]] = deque(maxlen=_MAX_REMEMBERED)
 
     def add(self, samples: Iterable[Sample]) -> None:
@@ -43,17 +45,17 @@ class Feed:
             self._refill()
 
     def engine_ready(self) -> None:
-        self._engine_ready = True
+        self._engine_ready, self._num_submitted = True, 0
         self._refill()
 
     def engine_lost(self, now_s: float) -> Sample | None:
-        """Returns the guilty sample, if one was on trial."""
+        """Returns the guilty sample, if there is one."""
         tried, self._on_trial, self._engine_ready = self._on_trial, None, False
         blamed = max((sample.place for sample in self._live()), default=Place.HELD)  # if none ran, those it had read
         for sample in self._live():
             sample.strikes += sample.place is blamed and blamed is not Place.HELD
             sample.place = Place.HELD
-        if tried is None or tried.strikes <= _STRIKES_FOR_TRIAL:
+        if tried is None or self._num_submitted > 1:
             return None
         self._convictions.append((now_s, _fingerprint(tried.request)))
         return tried
@@ -64,13 +66,15 @@ class Feed:
         return bool(recent) and _fingerprint(request) in recent
 
     def _refill(self) -> None:
-        self._on_trial = next((sample for sample in self._live() if sample.strikes >= _STRIKES_FOR_TRIAL), None)
+        suspects = (sample for sample in self._live() if sample.strikes >= _STRIKES_FOR_TRIAL)
+        self._on_trial = max(suspects, key=lambda sample: (sample.strikes, sample.request.id), default=None)
         self._submit([self._on_trial] if self._on_trial else self._live())
 
     def _submit(self, samples: Iterable[Sample]) -> None:
         held = [sample for sample in samples if sample.place is Place.HELD]
         for _, siblings in itertools.groupby(held, lambda sample: sample.request.group):
             self._to_engine(Add.of([sample.resumed() for sample in siblings]))
+        self._num_submitted += len(held)
         for sample in held:
             sample.place = Place.SUBMITTED
 
