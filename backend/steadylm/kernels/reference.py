@@ -3,7 +3,8 @@
 torch chooses its reduction order by shape, so these are not batch-invariant.
 """
 
-import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch.nn import functional
 
 from steadylm.core.results import NO_TOKEN
 from steadylm.kernels.interface import Batch, Draws, Heads, KVCache, Matrix
+
+_MAX_GATHERED_TOKENS = 2**16
 
 
 class ReferenceKernels:
@@ -47,20 +50,20 @@ class ReferenceKernels:
         cache.values.flatten(0, 1)[batch.slots] = values
 
     def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float) -> Tensor:
-        queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query]
-        outputs = []
-        for table, (start, end) in zip(
-            batch.block_tables, itertools.pairwise(batch.query_starts.tolist()), strict=True
-        ):
-            positions = batch.positions[start:end]
-            length = int(positions[-1]) + 1
-            keys, values = (stored[table].flatten(0, 1)[:length].transpose(0, 1) for stored in cache)
-            visible = torch.arange(length, device=self.device) <= positions[:, None]
-            output = functional.scaled_dot_product_attention(
-                queries[start:end].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
-            )
-            outputs.append(output.transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+        queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query].unflatten(1, (heads.kv, -1))
+        out = torch.empty(queries.shape, device=self.device)
+        for sequences, count, length in _groups(batch):
+            chosen = torch.tensor(sequences, device=self.device)
+            tokens = batch.query_starts[chosen, None] + torch.arange(count, device=self.device)
+            tables = batch.block_tables[chosen, : -(-length // cache.keys.shape[1])]
+            keys, values = (stored[tables].flatten(1, 2) for stored in cache)
+            hidden = torch.arange(keys.shape[1], device=self.device) > batch.positions[tokens, None]
+            values.masked_fill_(hidden[:, -1, :, None, None], 0)  # unwritten slots can hold anything, NaN too
+            # Sequence, token, KV head, query head within it, position, feature.
+            scores = torch.einsum("sthgf,sphf->sthgp", queries[tokens], keys).mul_(scale)
+            weights = scores.masked_fill_(hidden[:, :, None, None], -torch.inf).softmax(-1)
+            out[tokens] = torch.einsum("sthgp,sphf->sthgf", weights, values)
+        return out.flatten(1)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         settings = zip(*(column.tolist() for column in draws), strict=True)
@@ -69,6 +72,22 @@ class ReferenceKernels:
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         return logits.log_softmax(dim=1).gather(1, token_ids[:, None])[:, 0]
+
+
+def _groups(batch: Batch) -> Iterator[tuple[list[int], int, int]]:
+    """Sequences with as many queries and about as long a context: their indices, that count and the longest length.
+
+    One by one, a GPU would spend a decode step on launches.
+    """
+    counts, lengths = batch.query_starts.diff().tolist(), (batch.positions[batch.query_starts[1:] - 1] + 1).tolist()
+    alike = defaultdict(list)
+    for sequence, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+        alike[count, length.bit_length()].append(sequence)
+    for (count, bits), sequences in alike.items():
+        most = max(_MAX_GATHERED_TOKENS >> bits, 1)
+        for start in range(0, len(sequences), most):
+            group = sequences[start : start + most]
+            yield group, count, max(lengths[sequence] for sequence in group)
 
 
 def _sample_row(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float) -> int:
