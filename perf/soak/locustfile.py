@@ -16,8 +16,9 @@ import numpy as np
 from locust import User, events, task
 from locust.env import Environment
 from locust.exception import StopUser
-from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
-from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
+from tritonclient.grpc import InferResult, service_pb2_grpc
+
+from perf.stream import raw_request
 
 grpc.experimental.gevent.init_gevent()
 
@@ -34,16 +35,6 @@ class Lost(Exception):
     """A request did not end as it should have."""
 
 
-def _request(model: str, fields: dict[str, Any]) -> Any:
-    request = service_pb2.ModelInferRequest(model_name=model)
-    for name, value in fields.items():
-        kind = type(value[0] if isinstance(value, list) else value)
-        array = np.array(value, {bool: bool, int: np.int32, float: np.float32, str: object}[kind]).reshape(1, -1)
-        request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
-        request.raw_input_contents.append(serialize_byte_tensor(array).item() if kind is str else array.tobytes())
-    return request
-
-
 class _Caller(User):
     abstract = True
 
@@ -56,7 +47,7 @@ class _Caller(User):
         self._channel.close()
 
     def call(self, fields: dict[str, Any], model: str = "ensemble") -> Any:
-        return self._stub.ModelStreamInfer(iter([_request(model, fields)]), timeout=_TIMEOUT_S)
+        return self._stub.ModelStreamInfer(iter([raw_request(model, fields)]), timeout=_TIMEOUT_S)
 
     def attempt(self, kind: str) -> None:
         began_at_s, failure = time.perf_counter(), None

@@ -46,6 +46,14 @@ def test_every_request_goes_on_from_its_last_token_to_the_bit(faulty_server, fau
     assert (faulty_server.metrics()[RESTARTS], faulty_server.metrics()["steadylm_ready"]) == (before + 1, 1)
 
 
+def test_a_stall_is_noticed_even_if_every_client_gives_up_first(faulty_server):
+    before = faulty_server.metrics()[RESTARTS]
+    faulty_server.find_process(ENGINE).suspend()
+    assert generate(faulty_server, input_ids=[9], time_limit_s=0.2)["finish_reason"] == "timeout"
+    wait_until(lambda: faulty_server.metrics()[RESTARTS] == before + 1)
+    assert generate(faulty_server, input_ids=[9], max_tokens=1, ignore_eos=True)["finish_reason"] == "length"
+
+
 def test_a_request_that_keeps_crashing_the_engine_is_singled_out(faulty_server):
     expected, before = trace(Stream(faulty_server, **SLOW)), faulty_server.metrics()[RESTARTS]
     others = [Stream(faulty_server, **SLOW) for _ in range(10)]  # more than the batch holds

@@ -27,10 +27,16 @@ def test_f1_a_full_house_of_mixed_requests_means_waiting(tiny_server, canary):
         fields = {"input_ids": prompt, "max_tokens": max_tokens, "num_return_sequences": rng.choice([1, 3])}
         return (answer(tiny_server, ignore_eos=True, **fields, **TRACED)["sequence_length"] == max_tokens).all()
 
+    def num_waited():
+        metrics = tiny_server.metrics()
+        return metrics["steadylm_queue_steps_count"] - metrics["steadylm_queue_steps_bucket{8}"]
+
+    before = num_waited()
     with ThreadPoolExecutor(32) as pool:
         results = pool.map(request, range(150))
         assert trace([answer(tiny_server, **CANARY)]) == canary
         assert all(results)
+    assert num_waited() > before
     assert_all_accounted_for(tiny_server)
 
 

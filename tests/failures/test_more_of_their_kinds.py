@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
-from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
+from tritonclient.grpc import InferResult, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
+from perf.stream import raw_request
 from tests.support.faults import CANARY, SLOW_TOKEN
 from tests.support.triton import TRACED, Stream, answer, infer, joined, post, text_of, trace
 from tests.support.waiting import is_idle, wait_until
@@ -127,11 +128,7 @@ def test_priority_goes_first_and_a_full_queue_refuses_at_once(faulty_server):
 
 def test_a_reader_that_pauses_loses_nothing_and_delays_nobody(tiny_server, canary):
     fields = {"input_ids": [9], "max_tokens": 900, "ignore_eos": True, "stream": True, **TRACED}
-    request = service_pb2.ModelInferRequest(model_name="ensemble")
-    for name, value in fields.items():
-        array = np.array(value, bool if isinstance(value, bool) else np.int32).reshape(1, -1)
-        request.inputs.add(name=name, datatype="BOOL" if array.dtype == bool else "INT32", shape=array.shape)
-        request.raw_input_contents.append(array.tobytes())
+    request = raw_request("ensemble", fields)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     with grpc.insecure_channel(tiny_server.grpc, small_window) as channel:
         unread = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))

@@ -47,5 +47,5 @@ def check_nothing_is_left(*owners):
     """Of objects that are idle. Any collection counts, so that a new side list cannot hide."""
     for owner in owners:
         for name, value in vars(owner).items():
-            if isinstance(value, Sized) and name not in ("free_rows", "_convictions"):
+            if isinstance(value, Sized) and name not in ("free_rows", "_remembered"):
                 assert not len(value), f"{type(owner).__name__}.{name} still holds {len(value)} items"

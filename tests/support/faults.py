@@ -15,7 +15,7 @@ CANARY = {
 
 
 def plant():
-    """A prompt that starts with DEADLY_TOKEN kills the engine at its tenth token. SLOW_TOKEN delays its steps."""
+    """A prompt that starts with DEADLY_TOKEN kills the engine as it decodes. SLOW_TOKEN delays its steps."""
     if "steadylm.engine.process" not in sys.orig_argv:
         return
     from steadylm.runner.runner import Runner
@@ -25,7 +25,7 @@ def plant():
     def faulty_forward(self, plan):
         logits = forward(self, plan)
         first_tokens = self._tokens[plan.rows, 0]
-        if ((first_tokens == DEADLY_TOKEN) & (plan.starts + plan.counts >= 10)).any():
+        if ((first_tokens == DEADLY_TOKEN) & (plan.starts >= 10) & (plan.counts == 1)).any():
             os._exit(70)
         if (first_tokens == SLOW_TOKEN).any():
             time.sleep(0.01)

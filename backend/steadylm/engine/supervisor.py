@@ -10,6 +10,7 @@ from pathlib import Path
 
 from steadylm.core.channel import Channel
 from steadylm.core.errors import EngineFault, SetupError
+from steadylm.core.results import StepReport
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
 from steadylm.scheduling.scheduler import Capacity
@@ -19,6 +20,11 @@ _SEND_TIMEOUT_S = 10
 
 class Supervisor:
     """Starts an engine, and replaces it on request."""
+
+    _process: subprocess.Popen[bytes]
+    _channel: Channel[Message]
+    owes_report: bool
+    """Whether the engine has been sent something since its last step."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._load = Load(str(folder), settings, None)
@@ -37,10 +43,15 @@ class Supervisor:
             raise SetupError(str(fault)) from None
 
     def send(self, message: Add | Cancel) -> None:
+        """If the engine is dead or stuck, `receive` will say so."""
+        self.owes_report = True
         try:
             self._channel.send(message)
+        except TimeoutError:
+            self._stopped_reading = True
+            self._process.kill()
         except OSError:
-            self._process.kill()  # it is dead or stuck, which `receive` will now report
+            self._process.kill()
 
     def receive(self, timeout_s: float | None) -> list[Message]:
         try:
@@ -50,6 +61,7 @@ class Supervisor:
         for message in messages:
             if isinstance(message, LoadFailed):
                 raise EngineFault(message.text)
+            self.owes_report &= not isinstance(message, StepReport)
         return messages
 
     def restart(self, capacity: Capacity) -> None:
@@ -69,6 +81,7 @@ class Supervisor:
             return 0
 
     def _start(self) -> None:
+        self.owes_report = self._stopped_reading = False
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "steadylm.engine.process", str(theirs.fileno())]
@@ -78,6 +91,8 @@ class Supervisor:
             self._channel.send(self._load)
 
     def _cause_of_death(self) -> str:
+        if self._stopped_reading:
+            return f"The engine read nothing for {_SEND_TIMEOUT_S} s."
         try:
             status = self._process.wait(timeout=5)
         except subprocess.TimeoutExpired:

@@ -52,6 +52,8 @@ class Sample:
     finish_reason: FinishReason | None = None
     place: Place = Place.HELD
     strikes: int = 0
+    struck_at: int = 0
+    """The output's length at the last strike."""
     sent_at_s: float = 0.0
     token_at_s: float | None = None
 

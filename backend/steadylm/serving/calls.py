@@ -23,7 +23,7 @@ _PROBE_AFTER_S = 0.4
 _TICK_S = 0.04
 
 _NO_CHOICE = "no token could be chosen: the model's logits are not finite, or bad words and min_tokens ban every token"
-_GUILTY = "this request crashed or stalled the engine each time that it ran, alone too"
+_GUILTY = "this request crashed or stalled the engine each time that it ran"
 
 
 class Calls:
@@ -75,7 +75,7 @@ class Calls:
 
     def engine_lost(self, now_s: float) -> bool:
         """Every request waits for the next engine, except one found to be the cause. True if there was one."""
-        guilty = self._feed.engine_lost(now_s)
+        guilty = self._feed.engine_lost()
         if guilty is not None:
             self._end(self._by_sequence[guilty.request.id][0], FinishReason.ERROR, now_s, _GUILTY)
         return guilty is not None
@@ -130,8 +130,7 @@ class Calls:
         ticket, settings = call.delivery.ticket, self._settings
         if ticket in self._by_ticket:
             raise RequestError(f"ticket {quoted(ticket)} belongs to a request in progress; it must be unique")
-        first_samples = call.samples[:: call.delivery.num_return_sequences]
-        if any(self._feed.is_convicted(sample.request, call.arrived_at_s) for sample in first_samples):
+        if not self._feed.recall(call.samples, call.arrived_at_s):
             raise RequestError(_GUILTY, Status.INTERNAL)
         for needed, held, most, unit, setting in (
             (len(call.samples), len(self._by_sequence), self._max_sequences, "samples", "max_queued_requests"),
@@ -165,7 +164,7 @@ class Calls:
         """The only exit, for a sample and, with its last sample, for a request."""
         del self._by_sequence[sample.request.id]
         self._queued_tokens -= sample.size
-        self._feed.remove(sample)
+        self._feed.remove(sample, now_s)
         last = not any(other.request.id in self._by_sequence for other in call.samples)
         if error:
             if last:

@@ -81,8 +81,8 @@ class Dispatcher:
             now_s = time.monotonic()
             self._take(messages, now_s)
             self._calls.tick(now_s)
-            if not self._calls:
-                self._health.progressed(now_s)
+            if not self._calls and not self._engine.owes_report:
+                self._health.idled(now_s)
             if self._drain_deadline_s is not None and (not self._calls or now_s >= self._drain_deadline_s):
                 self._drain_deadline_s = None
                 self._calls.end_all(now_s)
@@ -101,7 +101,7 @@ class Dispatcher:
                     stats = message.stats
                     self._calls.take_report(message, time.monotonic())
                     if stats.scheduled:
-                        self._health.progressed(now_s)
+                        self._health.worked(now_s)
                 case Ready():
                     self._health.engine_ready(now_s)
                     self._calls.engine_ready()
@@ -125,7 +125,7 @@ class Dispatcher:
             now_s = time.monotonic()
             convicted = self._calls.engine_lost(now_s)
             self._metrics.step(StepStats(), now_s)
-            if not self._health.may_restart(now_s, cause_removed=convicted):
+            if not self._health.may_restart(now_s, convicted):
                 raise EngineFault(f"The engine keeps failing, and max_engine_restarts is used up. {fault}")
             verdict = " One request kept causing this, and has been failed." if convicted else ""
             pb_utils.Logger.log_warn(f"{fault}{verdict} Starting another, for {len(self._calls)} live requests.")

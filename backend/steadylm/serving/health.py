@@ -16,13 +16,18 @@ class Health:
         self._progressed_at_s = self._started_at_s = now_s
         self._ready_at_s: float | None = None
         self._restarts_in_a_row = 0
+        self._served_since_conviction = True
 
     def is_progressing(self, now_s: float) -> bool:
         return now_s - self._progressed_at_s <= self._stall_timeout_s
 
-    def progressed(self, now_s: float) -> None:
-        """A step has done work, or there is none to do."""
-        self._progressed_at_s = now_s
+    def worked(self, now_s: float) -> None:
+        self._progressed_at_s, self._served_since_conviction = now_s, True
+
+    def idled(self, now_s: float) -> None:
+        """No request is live, and the engine has answered all that it was sent."""
+        if self._ready_at_s is not None:
+            self._progressed_at_s = now_s
 
     def engine_ready(self, now_s: float) -> None:
         self._ready_at_s = now_s
@@ -37,9 +42,11 @@ class Health:
                 f"The engine had work and made no progress for {self._stall_timeout_s} s (stall_timeout_s)."
             )
 
-    def may_restart(self, now_s: float, cause_removed: bool) -> bool:
-        """Count a failure. `cause_removed` says that a request was found guilty of the run of them."""
+    def may_restart(self, now_s: float, convicted: bool) -> bool:
+        """Count a failure. A guilty request explains the run of them, unless every request seems to be guilty."""
         stable = self._ready_at_s is not None and self._progressed_at_s - self._ready_at_s >= _STABLE_S
-        self._restarts_in_a_row = 1 if stable or cause_removed else self._restarts_in_a_row + 1
+        explained = convicted and self._served_since_conviction
+        self._served_since_conviction &= not convicted
+        self._restarts_in_a_row = 1 if stable or explained else self._restarts_in_a_row + 1
         self._started_at_s, self._ready_at_s = now_s, None
         return self._restarts_in_a_row <= self._max_restarts

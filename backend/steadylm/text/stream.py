@@ -13,24 +13,19 @@ class StopStrings:
 
     def first_match(self, data: bytes, old_length: int) -> int | None:
         """Where the earliest stop string begins, of those that do not lie within the first `old_length` bytes."""
-        for start in self._starts(data):
-            if data.startswith(self._stops, start) and any(
-                start + len(stop) > old_length and data.startswith(stop, start) for stop in self._stops
-            ):
-                return start
-        return None
+        ends = [end for end in range(old_length + 1, len(data) + 1) if data.endswith(self._stops, 0, end)]
+        return min(
+            (end - len(stop) for end in ends for stop in self._stops if data.endswith(stop, 0, end)), default=None
+        )
 
     def partial_length(self, data: bytes) -> int:
         """The length of the longest ending of `data` that more bytes could make a stop string."""
-        for start in self._starts(data):
+        for start in range(len(data) if self._stops else 0):
             ending = data[start:]
             nearest = bisect.bisect_right(self._stops, ending)
             if nearest < len(self._stops) and self._stops[nearest].startswith(ending):
                 return len(ending)
         return 0
-
-    def _starts(self, data: bytes) -> range:
-        return range(len(data) if self._stops else 0)
 
 
 class TextStream:
