@@ -5,7 +5,8 @@ import pytest
 from steadylm.cli.options import given_settings
 from steadylm.core.errors import SetupError
 from steadylm.core.settings import Settings
-from steadylm.serving.repository import read_parameters, write_repository
+from steadylm.serving.parameters import read_parameters
+from steadylm.serving.repository import write_repository
 
 YAML = "max_batch_size: 4\nkv_cache_config:\n  max_tokens: 60000\n  enable_block_reuse: false\n"
 VALUES = {"max_batch_size": 4, "kv_cache_max_tokens": 60000, "kv_cache_enable_block_reuse": False}

@@ -1,10 +1,9 @@
 """The reference page, written from the tables of fields, outputs and settings."""
 
-from collections.abc import Iterable, Sequence
-
+from steadylm.cli.markdown import literal, table
+from steadylm.cli.reference_settings import settings_section
 from steadylm.core.fields import Field, fields_of
 from steadylm.core.request import MAX_ROWS, Completion, Control, Delivery, Prompting, Sampling, Tokenized
-from steadylm.core.settings import SETTINGS
 from steadylm.core.unsupported import UNSUPPORTED
 from steadylm.serving.intake import MAX_SAMPLES
 from steadylm.serving.reply import OUTPUTS
@@ -18,12 +17,8 @@ def reference_page() -> str:
         )
         outputs.append((f"`{output.name}`", output.dtype, shape, output.doc))
     refused = [
-        (f"`{entry.field.name}`", entry.field.doc, ", ".join(map(_literal, entry.neutral)) or "none")
+        (f"`{entry.field.name}`", entry.field.doc, ", ".join(map(literal, entry.neutral)) or "none")
         for entry in UNSUPPORTED
-    ]
-    settings = [
-        (f"`{s.name}`" + (f"<br>`{s.key}`" if s.key != s.name else ""), s.kind.description, _literal(s.default), s.doc)
-        for s in SETTINGS.values()
     ]
     return f"""# Reference: tensors and settings
 
@@ -60,29 +55,16 @@ The batch rows of a request must agree on these.
 
 These TensorRT-LLM inputs are accepted only with a neutral value. Any input that is not on this page is refused too.
 
-{_table(("Input", "Missing feature", "Accepted values"), refused)}
+{table(("Input", "Missing feature", "Accepted values"), refused)}
 
 ## Outputs
 
 An unstreamed request gets one response for all its rows and samples; `n` is `num_return_sequences`. A streamed
 response is about one sample, so `rows`, `n` and `samples` are 1. An output that does not apply is absent.
 
-{_table(("Name", "Type", "Shape sent", "Meaning"), outputs)}
+{table(("Name", "Type", "Shape sent", "Meaning"), outputs)}
 
-## Settings
-
-A setting comes from the first of these that has it:
-
-1. a flag of `steadylm serve`, spelt with `_` or `-`: `--max_batch_size 16`;
-2. a variable: `STEADYLM_MAX_BATCH_SIZE=16`;
-3. the YAML file named by `--extra_llm_api_options` or `--config`, where a dotted name is a nested key;
-4. a parameter in the repository's `llm/config.pbtxt`, which `steadylm init` writes from the three above;
-5. the default.
-
-A plain `tritonserver` sees 2, 4 and 5. An unknown flag, key or parameter is refused.
-
-{_table(("Name", "Values", "Default", "Meaning"), settings)}
-"""
+{settings_section()}"""
 
 
 def _inputs(*sections: type) -> str:
@@ -91,23 +73,15 @@ def _inputs(*sections: type) -> str:
             "<br>".join(f"`{spelling}`" for spelling in field.spellings),
             f"{field.dtype} {list(field.shape.value)}",
             _limits(field),
-            _literal(field.default),
+            literal(field.default),
             field.doc,
         )
         for section in sections
         for field in fields_of(section).values()
     ]
-    return _table(("Name", "Type", "Limits", "Default", "Meaning"), rows)
+    return table(("Name", "Type", "Limits", "Default", "Meaning"), rows)
 
 
 def _limits(field: Field) -> str:
     sizes = ((field.max_items, "items"), (field.max_bytes, "bytes a string"))
     return "; ".join(filter(None, [field.describe_range(), *(f"{n} {unit}" for n, unit in sizes if n)]))
-
-
-def _literal(value: object) -> str:
-    return "" if value in (None, (), "") else f"`{str(value).lower() if isinstance(value, bool) else value}`"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

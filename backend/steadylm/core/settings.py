@@ -74,6 +74,25 @@ def _setting(kind: Kind, default: Any, doc: str, key: str = "") -> Any:
 @dataclass(frozen=True)
 class Settings:
     model: str = _setting(_TEXT, DEFAULT_MODEL, "A Hugging Face hub name, or a folder.")
+    served_model_name: str | None = _setting(
+        _TEXT, None, "The model's name in the OpenAI API. Default: its hub name, or its folder's name."
+    )
+    tokenizer: str | None = _setting(_TEXT, None, "A hub name or a folder to take the tokenizer from instead.")
+    chat_template: str | None = _setting(_TEXT, None, "A Jinja file, or its text, to replace the model's template.")
+    tool_parser: str = _setting(
+        _one_of("auto", "hermes", "llama3", "mistral", "deepseek"),
+        "auto",
+        "The format of the model's tool calls. `auto` goes by the chat template.",
+    )
+    reasoning_parser: str = _setting(
+        _one_of("auto", "think", "none"),
+        "auto",
+        "`think` gives what is within `<think>` tags as `reasoning_content`. `auto` goes by the chat template.",
+    )
+    add_special_tokens: bool = _setting(SWITCH, True, "The default of that input, for `text_input`.")
+    skip_special_tokens: bool = _setting(SWITCH, True, "The default of that input.")
+    exclude_input_in_output: bool = _setting(SWITCH, True, "The default of that input.")
+    log_level: str = _setting(_one_of("info", "debug"), "info", "`debug` shows all of Triton's log.")
     max_batch_size: int = _setting(_whole(1, 65536), 256, "Most sequences that run at once.")
     max_num_tokens: int = _setting(_whole(1), 512, "Most tokens in one step. Longer prompts are prefilled in chunks.")
     max_seq_len: int | None = _setting(

@@ -14,7 +14,7 @@ import triton_python_backend_utils as pb_utils
 from steadylm.core.errors import RequestError, SetupError, Status
 from steadylm.core.settings import Settings, read_environment
 from steadylm.serving.link import Failed, LauncherLink, Notice
-from steadylm.serving.repository import read_parameters
+from steadylm.serving.parameters import read_parameters
 from steadylm.serving.tensors import Request, Sender, send_error
 
 
