@@ -37,10 +37,10 @@ def forced_schema(tools: Sequence[Tool], name: str | None, parallel: bool) -> di
 def _call(tool: Tool, index: int) -> dict[str, Any]:
     """An `$id` makes the arguments a document of their own, within which their references resolve as they did.
 
-    It is relative to the call's, so that tools which bring the same one stay apart.
+    It is relative to the call's, so that tools which bring the same relative one stay apart.
     """
     return {
-        "$id": f"tool://{index}/",
+        "$id": f"https://tools.invalid/{index}/",
         "type": "object",
         "properties": {"name": {"const": tool.name}, "arguments": {"$id": "arguments"} | _arguments(tool.parameters)},
         "required": ["name", "arguments"],
