@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from steadylm.cli.reference import reference_page
+from steadylm.cli.reference_settings import settings_page
 from steadylm.core.settings import DEFAULT_MODEL
 from steadylm.serving.repository import repository_files
 
 
 def generated_files() -> dict[str, str]:
     repository = {f"model_repository/{path}": text for path, text in repository_files({"model": DEFAULT_MODEL}).items()}
-    return repository | {"docs/reference.md": reference_page()}
+    return repository | {"docs/reference.md": reference_page(), "docs/settings.md": settings_page()}
 
 
 if __name__ == "__main__":

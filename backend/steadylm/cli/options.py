@@ -1,17 +1,27 @@
-"""Settings from the command line, the environment and a YAML file."""
+"""Settings from the command line, and from everything that it names."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
-import yaml
 
-from steadylm.core.errors import SetupError
-from steadylm.core.settings import SETTINGS, SWITCH, read_environment, read_settings
-
-_SECTIONS = {setting.key.partition(".")[0] for setting in SETTINGS.values() if "." in setting.key}
+from steadylm.cli.yaml_file import yaml_source
+from steadylm.core.configuration import (
+    Configuration,
+    Given,
+    Source,
+    configure,
+    environment_source,
+    kind_of,
+    known_names,
+)
+from steadylm.core.errors import quoted, suggestion
+from steadylm.core.fates import SECTIONS, listed_name, plain_name
+from steadylm.core.settings import SETTINGS, SWITCH
+from steadylm.serving.parameters import parameter_source
 
 
 def setting_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -27,43 +37,83 @@ def setting_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.option(*flags, "yaml_file", type=click.Path(path_type=Path), help="A YAML file of settings.")(command)
 
 
-def given_settings(options: dict[str, Any]) -> dict[str, Any]:
-    """What the operator has set: flags over variables over the YAML file."""
-    path = options["yaml_file"]
-    from_file = read_settings(_read_yaml(path), str(path)) if path else {}
-    flags = {name: text for name, text in options.items() if name in SETTINGS and text is not None}
-    return from_file | read_environment(os.environ) | read_settings(flags, "the command line")
+class SettingsCommand(click.Command):
+    """A command with `setting_options` that also takes TensorRT-LLM's flags, as the option `other_flags`.
+
+    They are taken out before click sees them, as click would stop at the first one that it does not know.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = {flag: p for p in self.get_params(ctx) if isinstance(p, click.Option) for flag in p.opts}
+        words, kept, others = deque(args), [], Source("flag")
+        while words and words[0] != "--":
+            word = words.popleft()
+            flag, equals, text = word.partition("=")
+            if not flag.startswith("--"):
+                kept.append(word)
+            elif flag not in own:
+                _add_flag(others, flag, text if equals else _take_value(flag, words), own)
+            elif not equals and _is_switch(flag):
+                kept.append(f"{flag}={_take_value(flag, words)}")
+            else:
+                takes_next = words and not equals and not own[flag].is_flag
+                kept += [word, words.popleft()] if takes_next else [word]
+        rest = super().parse_args(ctx, [*kept, *words])
+        ctx.params["other_flags"] = others
+        return rest
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_paragraph()
+        formatter.write_text("trtllm-serve's other flags are known too. `steadylm check` says what becomes of each.")
 
 
-def _read_yaml(path: Path) -> dict[str, str]:
-    """Each value's text by its dotted key. YAML's own typing is skipped: the setting's kind decides."""
+def read_configuration(options: Mapping[str, Any], repository: Path | None = None) -> Configuration:
+    """Flags over variables over the YAML file over the repository."""
+    stored = [parameter_source(repository)] if repository else []
+    written = [yaml_source(options["yaml_file"])] if options["yaml_file"] else []
+    others = options.get("other_flags", Source("flag"))
+    own = [Given(name, options.get(name) or "", "MODEL" if name == "model" else f"--{name}") for name in SETTINGS]
+    flags = Source("flag", own + others.given, others.refusals)
+    return configure(*stored, *written, environment_source(os.environ), flags)
+
+
+def given_settings(options: Mapping[str, Any], repository: Path | None = None) -> dict[str, Any]:
+    """What the operator has set, by name. The notices are printed."""
+    configuration = read_configuration(options, repository)
+    for notice in configuration.notices:
+        click.echo(notice, err=True)
+    return dict(configuration.values)
+
+
+def _is_switch(flag: str) -> bool:
+    name = listed_name(flag[2:])
+    return name is not None and kind_of(name) is SWITCH
+
+
+def _take_value(flag: str, words: deque[str]) -> str | None:
+    """A switch may stand alone, even before MODEL."""
+    if not _is_switch(flag):
+        return words.popleft() if words and not words[0].startswith("--") else None
     try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)  # from bytes, it copes with a BOM and with UTF-16
-    except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    texts: dict[str, str] = {}
-    for key, node in _leaves(root, "", path):
-        if key in texts:
-            raise SetupError(f"{key} is set twice in {path}, the second time on line {node.start_mark.line + 1}.")
-        if not isinstance(node, yaml.ScalarNode):
-            raise SetupError(
-                f"{key} on line {node.start_mark.line + 1} of {path} is not a setting with a single value."
-            )
-        texts[key] = "" if _is_null(node) else node.value
-    return texts
+        SWITCH.read(words[0] if words else "")
+    except ValueError:
+        return "true"
+    return words.popleft()
 
 
-def _leaves(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[tuple[str, yaml.Node]]:
-    if node is None or _is_null(node):
-        return
-    if not isinstance(node, yaml.MappingNode):
-        raise SetupError(f"Line {node.start_mark.line + 1} of {path} must be of the form `key: value`.")
-    for key, value in node.value:
-        name = f"{prefix}{key.value}"
-        yield from _leaves(value, f"{name}.", path) if name in _SECTIONS else [(name, value)]
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag.endswith(":null")
+def _add_flag(source: Source, flag: str, text: str | None, own_flags: Iterable[str]) -> None:
+    name = plain_name(flag[2:])
+    if name == "set":
+        name, equals, text = (text or "").partition("=")
+        if equals:
+            source.given.append(Given(name, "" if text in ("null", "~") else text, f"--set {name}"))
+        else:
+            source.refusals.append(f"--set takes KEY=VALUE, not {quoted(name)}.")
+    elif not listed_name(name):
+        names = {plain_name(each[2:]) for each in own_flags if each.startswith("--")} | set(known_names())
+        flags = sorted(f"--{each}" for each in names - SECTIONS if ("." in each) == ("." in name))
+        source.refusals.append(f"{quoted(flag)} is not a flag{suggestion(f'--{name}', flags)}.")
+    elif text is None:
+        source.refusals.append(f"{flag} needs a value.")
+    else:
+        source.given = [each for each in source.given if each.name != name] + [Given(name, text, flag)]

@@ -1,14 +1,15 @@
 """The table of settings. Flags, YAML keys, variables, config.pbtxt parameters and the reference derive from it.
 
-After a change here, run `scripts/generate`.
+TensorRT-LLM's other names are in `fates`. After a change here, run `scripts/generate`.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from steadylm.core.errors import SetupError, quoted, suggestion
+from steadylm.core.errors import SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,6 +36,18 @@ def _one_of(*choices: str) -> Kind:
     return Kind(" or ".join(choices), lambda text: choices[[c.lower() for c in choices].index(text.lower())])
 
 
+def _read_text(text: str) -> str:
+    if b"\0" in text.encode(errors="surrogateescape"):  # it has to travel in a variable
+        raise ValueError
+    return text
+
+
+def _read_number(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError
+    return float(text)
+
+
 def _read_fraction(text: str) -> float:
     if not 0 < float(text) <= 1:
         raise ValueError
@@ -45,7 +58,8 @@ def _read_switch(text: str) -> bool:
     return ["false", "true", "no", "yes", "off", "on", "0", "1"].index(text.lower()) % 2 == 1
 
 
-_TEXT = Kind("text", str)
+TEXT = Kind("text", _read_text)
+NUMBER = Kind("a number", _read_number)
 _FRACTION = Kind("a number above 0 and at most 1", _read_fraction)
 SWITCH = Kind("true or false", _read_switch)
 _INTERVAL = Kind(
@@ -73,12 +87,12 @@ def _setting(kind: Kind, default: Any, doc: str, key: str = "") -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    model: str = _setting(_TEXT, DEFAULT_MODEL, "A Hugging Face hub name, or a folder.")
+    model: str = _setting(TEXT, DEFAULT_MODEL, "A Hugging Face hub name, or a folder.")
     served_model_name: str | None = _setting(
-        _TEXT, None, "The model's name in the OpenAI API. Default: its hub name, or its folder's name."
+        TEXT, None, "The model's name in the OpenAI API. Default: its hub name, or its folder's name."
     )
-    tokenizer: str | None = _setting(_TEXT, None, "A hub name or a folder to take the tokenizer from instead.")
-    chat_template: str | None = _setting(_TEXT, None, "A Jinja file, or its text, to replace the model's template.")
+    tokenizer: str | None = _setting(TEXT, None, "A hub name or a folder to take the tokenizer from instead.")
+    chat_template: str | None = _setting(TEXT, None, "A Jinja file, or its text, to replace the model's template.")
     tool_parser: str = _setting(
         _one_of("auto", "hermes", "llama3", "mistral", "deepseek"),
         "auto",
@@ -149,37 +163,13 @@ class Settings:
     )
     threads: int | None = _setting(_whole(1, 1024), None, "Threads for the CPU kernels. Default: the cores allowed.")
 
+    def __post_init__(self) -> None:
+        if self.kv_cache_max_tokens is not None and self.kv_cache_max_tokens < self.kv_cache_tokens_per_block:
+            block_size = self.kv_cache_tokens_per_block
+            raise SetupError(f"kv_cache_config.max_tokens must be at least one block, which is {block_size} tokens.")
+
 
 SETTINGS = {
     f.name: Setting(f.name, f.metadata["kind"], f.default, f.metadata["doc"], f.metadata["key"] or f.name)
     for f in dataclasses.fields(Settings)
 }
-_BY_SPELLING = {spelling: setting for setting in SETTINGS.values() for spelling in (setting.name, setting.key)}
-
-
-def read_settings(texts: Mapping[str, str], source: str) -> dict[str, Any]:
-    """Check one source's settings, given by name or YAML key. Empty text means unset."""
-    values = {}
-    for spelling, text in texts.items():
-        setting = _BY_SPELLING.get(spelling)
-        if setting is None:
-            raise SetupError(f"{quoted(spelling)} in {source} is not a setting{suggestion(spelling, _BY_SPELLING)}.")
-        if not text.strip():
-            continue
-        if setting.name in values:
-            raise SetupError(f"{setting.key} and {setting.name} in {source} are one setting; give only one.")
-        try:
-            values[setting.name] = setting.kind.read(text.strip())
-        except ValueError:
-            raise SetupError(
-                f"{spelling} in {source} must be {setting.kind.description}, not {quoted(text)}."
-            ) from None
-    return values
-
-
-def read_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    """Other STEADYLM_* variables are left alone: Kubernetes makes them for any service of that name."""
-    values: dict[str, Any] = {}
-    for setting in SETTINGS.values():
-        values |= read_settings({setting.name: environment.get(setting.variable, "")}, setting.variable)
-    return values

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from steadylm.core.configuration import configure, environment_source
 from steadylm.core.errors import RequestError, SetupError, Status
-from steadylm.core.settings import Settings, read_environment
-from steadylm.serving.link import Failed, LauncherLink, Notice
-from steadylm.serving.parameters import read_parameters
+from steadylm.core.settings import Settings
+from steadylm.serving.link import ADDRESS_VARIABLE, Failed, LauncherLink, Notice
+from steadylm.serving.parameters import parameter_source
 from steadylm.serving.tensors import Request, Sender, send_error
 
 
@@ -28,8 +29,7 @@ class Model(ABC):
         _keep_torch_out()
         try:
             _check_tensors_survive()
-            parameters = read_parameters(Path(args["model_repository"]).parent)
-            self.load(Settings(**parameters | read_environment(os.environ)))
+            self.load(self._read_settings(Path(args["model_repository"]).parent))
         except SetupError as error:
             self.link.send(Failed(str(error)))
             raise pb_utils.TritonModelException(str(error)) from None
@@ -45,6 +45,13 @@ class Model(ABC):
     def announce(self, text: str) -> None:
         pb_utils.Logger.log_info(text)
         self.link.send(Notice(text))
+
+    def _read_settings(self, repository: Path) -> Settings:
+        configuration = configure(parameter_source(repository), environment_source(os.environ))
+        if self.name == "llm" and ADDRESS_VARIABLE not in os.environ:  # `steadylm serve` has printed them itself
+            for notice in configuration.notices:
+                pb_utils.Logger.log_warn(notice)
+        return configuration.settings
 
     @abstractmethod
     def load(self, settings: Settings) -> None: ...

@@ -1,0 +1,311 @@
+"""What becomes of each of TensorRT-LLM's flags, YAML keys and config.pbtxt parameters that is not one of our settings.
+
+A name is honoured, ignored with a notice if it is only about speed, memory, placement or statistics, or refused if it
+would change answers or promise an API. To honour a name, move it to `SPELLINGS`, or make it a setting's own name or
+key. `section.*` stands for whatever a section holds that is not listed by itself. After a change here, run
+`scripts/generate`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from steadylm.core.settings import SETTINGS, Setting
+
+OLD_SECTION = "pytorch_backend_config"
+"""Old releases had this around keys that are now at the top."""
+
+SPELLINGS = {
+    "gpt_model_path": "model",
+    "engine_dir": "model",
+    "tokenizer_dir": "tokenizer",
+    "build_config.max_batch_size": "max_batch_size",
+    "build_config.max_num_tokens": "max_num_tokens",
+    "build_config.max_seq_len": "max_seq_len",
+    "max_tokens_in_paged_kv_cache": "kv_cache_max_tokens",
+    "free_gpu_memory_fraction": "kv_cache_free_gpu_memory_fraction",
+    "kv_cache_free_gpu_mem_fraction": "kv_cache_free_gpu_memory_fraction",
+    "tokens_per_block": "kv_cache_tokens_per_block",
+    "enable_kv_cache_reuse": "kv_cache_enable_block_reuse",
+    "batch_scheduler_policy": "capacity_scheduler_policy",
+    "max_queue_size": "max_queued_requests",
+}
+"""The honoured names, each with its setting."""
+
+Neutral = bool | int | float | str | tuple[str, ...] | None
+"""The value, or values, that ask for what steadylm does anyway. A switch or a number also gives the name its type."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fate:
+    """Names that are ignored, or refused, for one reason."""
+
+    refused: bool
+    reason: str
+    names: Mapping[str, Neutral]
+
+
+def _ignored(instead: str, *groups: Mapping[str, Neutral]) -> Fate:
+    return Fate(False, instead, {name: neutral for group in groups for name, neutral in group.items()})
+
+
+def _refused(reason: str, *groups: Mapping[str, Neutral]) -> Fate:
+    return Fate(True, reason, {name: neutral for group in groups for name, neutral in group.items()})
+
+
+def _any(names: str) -> dict[str, Neutral]:
+    """Names with no neutral value."""
+    return dict.fromkeys(names.split())
+
+
+def _all(neutral: Neutral, names: str) -> dict[str, Neutral]:
+    return dict.fromkeys(names.split(), neutral)
+
+
+FATES = (
+    _ignored(
+        "the model runs whole on one device",
+        _all(1, "tp_size tensor_parallel_size pp_size pipeline_parallel_size cp_size context_parallel_size"),
+        _all(1, "ep_size moe_expert_parallel_size moe_tensor_parallel_size cluster_size moe_cluster_parallel_size"),
+        _all(1, "gpus_per_node num_nodes gpu_weights_percent"),
+        _all(False, "enable_attention_dp enable_lm_head_tp_in_adp enable_locality_domains auto_parallel"),
+        _any("attention_dp_config.* cp_config.* pp_partition allreduce_strategy auto_parallel_world_size"),
+        _any("embedding_parallel_mode gpu_device_ids participant_ids executor_worker_path orchestrator_type"),
+        _any("ray_placement_config.* ray_worker_extension_cls ray_worker_nsight_options.*"),
+    ),
+    _ignored(
+        "steadylm's own engine runs the Hugging Face checkpoint",
+        {"backend": "pytorch", "triton_backend": "python", "checkpoint_format": "HF"},
+        _all(False, "fast_build enable_build_cache"),
+        _any("build_config.* enable_build_cache.* workspace extended_runtime_perf_knob_config.*"),
+    ),
+    _ignored(
+        "steadylm's own kernels are used, as `device` and `kernels` choose",
+        _all(False, "enable_autotuner autotuner_enabled enable_min_latency multi_block_mode"),
+        _all(False, "use_cute_dsl_blockscaling_mm use_cute_dsl_blockscaling_bmm"),
+        _all(False, "torch_compile_enabled torch_compile_fullgraph torch_compile_inductor_enabled"),
+        _all(False, "torch_compile_piecewise_cuda_graph torch_compile_enable_userbuffers"),
+        _any("attn_backend torch_compile_config.* nvfp4_gemm_config.*"),
+    ),
+    _ignored(
+        "steadylm's own kernels run every layer, and none is for mixtures of experts",
+        _any("moe_config.backend moe_config.max_num_tokens moe_config.load_balancer.*"),
+        _all(False, "moe_config.disable_finalize_fusion moe_config.use_low_precision_moe_combine"),
+        _any("moe_backend moe_max_num_tokens moe_load_balancer.*"),
+    ),
+    _ignored(
+        "each step's kernels are called directly, without CUDA graphs",
+        _any("cuda_graph_config.batch_sizes cuda_graph_batch_sizes"),
+        _all(0, "cuda_graph_config.max_batch_size cuda_graph_max_batch_size cuda_graph_cache_size"),
+        _all(False, "cuda_graph_config.enable_padding cuda_graph_config.padding_enabled cuda_graph_padding_enabled"),
+        _all(False, "use_cuda_graph cuda_graph_mode"),
+    ),
+    _ignored(
+        "weights keep the checkpoint's precision, and activations are float32",
+        {"dtype": "auto", "logits_datatype": "TYPE_FP32", "enable_context_fmha_fp32_acc": True},
+        {"force_dynamic_quantization": False},
+        _any("quant_config.* calib_config.*"),
+    ),
+    _ignored(
+        "the KV cache is float32",
+        _all(("auto", "float32"), "kv_cache_dtype kv_cache_config.dtype kv_cache_config.mamba_ssm_cache_dtype"),
+        {"kv_cache_config.mamba_ssm_stochastic_rounding": False},
+        _any("kv_cache_config.mixed_precision_first_n kv_cache_config.mixed_precision_last_n"),
+        _any("kv_cache_config.mamba_ssm_philox_rounds kv_cache_config.mamba_state_cache_interval"),
+        _any("kv_cache_config.mamba_state_config.*"),
+    ),
+    _ignored(
+        "KV blocks live in the pool alone, and an evicted prefix is computed again",
+        _all(0, "kv_cache_config.host_cache_size kv_cache_host_memory_bytes kv_cache_config.disk_cache_size"),
+        _all(True, "kv_cache_config.onboard_blocks kv_cache_onboard_blocks"),
+        {"kv_cache_config.use_uvm": False},
+        _any("kv_cache_config.disk_cache_path kv_cache_config.secondary_offload_min_priority"),
+        _any("kv_cache_config.cold_tier_offload_min_priority kv_connector_config.*"),
+    ),
+    _ignored(
+        "there is one KV pool, sized by `kv_cache_config.free_gpu_memory_fraction` and `kv_cache_config.max_tokens`",
+        _all(0, "kv_cache_config.max_gpu_total_bytes kv_cache_config.cross_kv_cache_fraction cross_kv_cache_fraction"),
+        _any("kv_cache_config.use_kv_cache_manager_v2 kv_cache_config.max_util_for_resume"),
+    ),
+    _ignored(
+        "prefixes are reused in whole blocks",
+        _all(False, "kv_cache_config.enable_partial_reuse kv_cache_config.copy_on_partial_reuse"),
+    ),
+    _ignored(
+        "attention covers the whole sequence, up to `max_seq_len`",
+        _any("kv_cache_config.max_attention_window max_attention_window_size sparse_attention_config.*"),
+        _all(0, "kv_cache_config.sink_token_length sink_token_length"),
+        {"fail_fast_on_attention_window_too_large": False},
+    ),
+    _ignored("a prompt may be as long as `max_seq_len` allows", _any("max_input_len")),
+    _ignored(
+        "long prompts are always prefilled in chunks, oldest first",
+        _all(True, "enable_chunked_prefill enable_chunked_context"),
+        {"scheduler_config.context_chunking_policy": "FIRST_COME_FIRST_SERVED"},
+    ),
+    _ignored(
+        "a request joins the batch at the next step, within `max_batch_size` and `max_num_tokens`",
+        _all(("inflight_fused_batching", "inflight_batching"), "gpt_model_type batching_strategy"),
+        {"batching_type": "INFLIGHT"},
+        _all(0, "batch_wait_timeout_ms batch_wait_timeout_iters batch_wait_max_tokens_ratio"),
+        {"max_queue_delay_microseconds": 0},
+        _any("scheduler_config.dynamic_batch_config.* triton_max_batch_size"),
+    ),
+    _ignored(
+        "each step is scheduled when the one before has ended",
+        {"disable_overlap_scheduler": True},
+        _all(False, "enable_overlap_scheduler enable_trt_overlap"),
+    ),
+    _ignored(
+        "each step decodes one token of a sequence, without speculation",
+        _any("speculative_config.* speculative_model decoding_config.* medusa_choices eagle_choices"),
+        _any("lookahead_window_size lookahead_ngram_size lookahead_verification_set_size"),
+        _any("tensorrt_llm_draft_model_name"),
+        {"speculative_decoding_fast_logits": False},
+    ),
+    _ignored(
+        "one sampler follows each request's own parameters",
+        {"sampler_type": "auto", "decoding_mode": ("auto", "top_k_top_p")},
+        _all(True, "enable_mixed_sampler mixed_sampler disable_flashinfer_sampling"),
+        _all(False, "enable_trtllm_sampler sampler_force_async_worker"),
+    ),
+    _ignored("log-probabilities are the model's own, before penalties and temperature", {"normalize_log_probs": False}),
+    _ignored(
+        "guided decoding uses llguidance",
+        {"guided_decoding_backend": "llguidance"},
+        _any("xgrammar_tokenizer_info_path"),
+    ),
+    _ignored(
+        "statistics are the Prometheus metrics on `--metrics-port`",
+        _all(False, "enable_iter_perf_stats enable_iter_req_stats print_iter_log return_perf_metrics"),
+        _all(False, "enable_energy_metrics enable_layerwise_nvtx_marker enable_tqdm"),
+        _all(0, "iter_stats_max_iterations request_stats_max_iterations perf_metrics_max_requests max_stats_len"),
+        _any("stats_check_period_ms kv_cache_config.iteration_stats_interval otlp_traces_endpoint"),
+        _any("kv_cache_config.attention_dp_events_gather_period_ms layer_wise_benchmarks_config.*"),
+    ),
+    _ignored("steadylm sends no telemetry", {"telemetry": False, "no_telemetry": True}, _any("telemetry_config.*")),
+    _ignored("code that comes with a checkpoint is never run", {"trust_remote_code": False}),
+    _ignored(
+        "one process tokenizes and one detokenizes, both with the fast tokenizer",
+        {"tokenizer_mode": "auto", "skip_tokenizer_init": False, "num_postprocess_workers": 0},
+        _all(1, "preprocessing_instance_count postprocessing_instance_count bls_instance_count num_serve_frontends"),
+        _any("postprocess_tokenizer_dir num_input_processor_workers num_media_load_workers"),
+    ),
+    _ignored(
+        "the models' wiring is fixed: `ensemble` and `llm` are decoupled, and `unary` is not",
+        {"decoupled_mode": True, "tensorrt_llm_model_name": ("tensorrt_llm", "llm")},
+    ),
+    _ignored(
+        "steadylm keeps its own times for housekeeping",
+        _any("cancellation_check_period_ms garbage_collection_gen0_threshold"),
+    ),
+    _ignored("the server has the environment that it was started in", _any("env_overrides.*")),
+    _refused("steadylm has no beam search", _all(1, "max_beam_width build_config.max_beam_width")),
+    _refused(
+        "steadylm has no LoRA or prompt adapters; merge the adapter into the checkpoint",
+        _all(False, "enable_lora enable_prompt_adapter"),
+        _any("lora_config.* peft_cache_config.* lora_prefetch_dir max_lora_rank max_loras max_cpu_loras"),
+        {"lora_cache_optimal_adapter_size": 8, "lora_cache_max_adapter_size": 64, "max_prompt_adapter_token": 0},
+        {"lora_cache_gpu_memory_fraction": 0.05, "lora_cache_host_memory_bytes": 2**30},
+    ),
+    _refused(
+        "steadylm has no disaggregated serving; each server both prefills and decodes",
+        _any("cache_transceiver_config.* server_role metadata_server_config_file disagg_cluster_uri disagg_cluster.*"),
+    ),
+    _refused(
+        "steadylm serves decoder-only models of text",
+        _all(False, "mm_encoder_only enable_visual_gen"),
+        _any("encoder_model_path encoder_engine_dir multimodal_encoders_name multimodal_model_path max_num_images"),
+        _any("media_io_kwargs video_pruning_rate visual_gen_args"),
+    ),
+    _refused(
+        "steadylm loads a checkpoint as it is; save the one that you want in a folder, and serve that",
+        _all("main", "revision hf_revision tokenizer_revision"),
+        {"load_format": ("auto", "0")},
+        _any("model_kwargs.*"),
+    ),
+    _refused(
+        "steadylm loads no plug-ins",
+        _any("middleware custom_module_dirs custom_tokenizer post_processor_hook batched_logits_processor"),
+        _any("checkpoint_loader"),
+    ),
+    _refused(
+        "sampling defaults do not come from the checkpoint; send the values with each request",
+        {"generation_config": "trtllm"},
+    ),
+    _refused("steadylm returns log-probabilities, not logits", {"gather_generation_logits": False}),
+    _refused("a streamed response holds only the new text; join it in the client", {"accumulate_tokens": False}),
+    _refused(
+        "steadylm publishes no KV cache events",
+        {"kv_cache_config.event_buffer_max_size": 0},
+        _any("kv_cache_config.kv_events_config.*"),
+    ),
+    _refused("steadylm speaks only Triton's gRPC protocol, on `--grpc-port`", {"grpc": False}, _any("grpc_protocol")),
+    _refused("steadylm listens where `--host` and `--port` say, and reports it in no file", _any("report_addr")),
+    _refused("steadylm has no API to put the engine to sleep", {"enable_sleep": False}, _any("sleep_config.*")),
+    _refused("steadylm sets no share of the batch aside for agents", {"agent_percentage": 0}, _any("agent_types")),
+    _refused("a request cannot bring a chat template; use `chat_template`", {"allow_request_chat_template": False}),
+)
+
+
+@dataclass(frozen=True)
+class ValueFate:
+    """Values of a name that are not ours. They become `used`, with a notice if there is a reason, or are refused."""
+
+    name: str
+    values: str
+    """With spaces between them."""
+    used: str | None
+    reason: str = ""
+
+
+VALUE_FATES = (
+    ValueFate("log_level", "verbose trace", "debug"),
+    ValueFate("log_level", "warning error internal_error", "info", "`info`, the quietest level, is used"),
+    ValueFate("tool_parser", "qwen3", "hermes"),
+    ValueFate("tool_parser", "deepseek_v3 deepseek_v31", "deepseek"),
+    ValueFate(
+        "tool_parser",
+        "qwen3_coder deepseek_v32 deepseek_v4 gemma4 glm4 glm47 kimi_k2 kimi_k3 minimax_m2 minimax_m3 poolside_v1",
+        None,
+        "steadylm does not read that format; `required` and named tool calls work without it",
+    ),
+    ValueFate("reasoning_parser", "deepseek-r1 qwen3 qwen3_5 minimax_m2 minimax_m2_append_think", "think"),
+    ValueFate(
+        "reasoning_parser",
+        "nano-v3 nemotron-v3 deepseek_v4 kimi_k2 kimi_k25 k-exaone laguna poolside_v1",
+        "think",
+        "`think` is used, which goes by `<think>` tags alone",
+    ),
+    ValueFate("reasoning_parser", "gemma4 kimi_k3 minimax_m3", None, "steadylm reads only `<think>` tags"),
+    ValueFate("capacity_scheduler_policy", "STATIC_BATCH", "MAX_UTILIZATION", "`MAX_UTILIZATION` is used"),
+    ValueFate(
+        "max_queue_size",
+        "0",
+        str(SETTINGS["max_queued_requests"].default),
+        "every queue has a bound, so the default of `max_queued_requests` is used",
+    ),
+    ValueFate("decoding_mode", "beam_search", None, "steadylm has no beam search"),
+)
+
+NAMES: dict[str, Setting | Fate] = (
+    {name: fate for fate in FATES for name in fate.names}
+    | {spelling: SETTINGS[name] for spelling, name in SPELLINGS.items()}
+    | {name: setting for setting in SETTINGS.values() for name in (setting.name, setting.key)}
+)
+SECTIONS = {name[:at] for name in NAMES for at, character in enumerate(name) if character == "."} | {OLD_SECTION}
+
+
+def plain_name(spelling: str) -> str:
+    return spelling.replace("-", "_").removeprefix(f"{OLD_SECTION}.")
+
+
+def listed_name(spelling: str) -> str | None:
+    """The entry of `NAMES` that covers a spelling."""
+    parts = plain_name(spelling).split(".")
+    wildcards = (".".join([*parts[:length], "*"]) for length in range(len(parts), 0, -1))
+    return next((name for name in (".".join(parts), *wildcards) if name in NAMES), None)
+
+
+def value_fate(names: tuple[str, ...], text: str) -> ValueFate | None:
+    found = (fate for fate in VALUE_FATES if fate.name in names and text.lower() in fate.values.lower().split())
+    return next(found, None)

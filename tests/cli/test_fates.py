@@ -1,0 +1,116 @@
+from collections import Counter
+
+import pytest
+
+from steadylm.cli.init import init
+from steadylm.cli.serve import serve
+from steadylm.core.fates import FATES, NAMES, SPELLINGS, VALUE_FATES
+from steadylm.core.settings import SETTINGS
+from tests.support.configuring import configured, refusals, repository_flags, yaml_flags
+from tests.support.setups import SETUPS
+
+FRACTION = "kv_cache_free_gpu_memory_fraction"
+CANCELS = {"max_seq_len": 9216, "max_batch_size": 4096, "max_num_tokens": 16384, FRACTION: 0.88}
+CANCELS |= {"kv_cache_enable_block_reuse": True}
+SERIAL = {"max_batch_size": 32, "log_level": "debug"}
+OUTCOMES = {
+    "slots": (
+        {"max_batch_size": 16, "max_seq_len": 32768, "max_num_tokens": 32768, FRACTION: 0.8, "stream_interval": 8},
+        "tp_size ep_size gpus_per_node batch_sizes enable_padding enable_iter_perf_stats enable_iter_req_stats"
+        " print_iter_log return_perf_metrics xgrammar fp8 moe_config.backend speculative_config",
+    ),
+    "cancels": (CANCELS, "tp_size trust_remote_code fp8 host_cache_size"),
+    "cancels, with its workaround": (CANCELS, "tp_size trust_remote_code fp8 host_cache_size enable_attention_dp"),
+    "serial": (SERIAL, "tp_size attn_backend"),
+    "serial, with its workaround": (SERIAL | {"capacity_scheduler_policy": "MAX_UTILIZATION"}, "tp_size attn_backend"),
+    "runaway": ({"kv_cache_tokens_per_block": 64}, "gpu_device_ids print_iter_log"),
+    "deadly request": ({"max_batch_size": 128, FRACTION: 0.3}, ""),
+}
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_reported_set_up_is_taken_whole_and_each_unused_part_is_named_once(tmp_path, name):
+    setup, (values, unused) = SETUPS[name], OUTCOMES[name]
+    stored = repository_flags(tmp_path, **setup.parameters) if setup.parameters else []
+    configuration = configured("a/b", *setup.address.split(), *setup.arguments(tmp_path), *stored, command=serve)
+    assert configuration.values == values | {"model": "a/b"}
+    notices = "\n".join(configuration.notices)
+    assert [notices.count(word) for word in unused.split()] == [1] * len(unused.split())
+    assert bool(notices) == bool(unused)
+
+
+def test_no_name_has_two_fates():
+    own = {name for setting in SETTINGS.values() for name in (setting.name, setting.key)}
+    counts = Counter([*own, *SPELLINGS, *(name for fate in FATES for name in fate.names)])
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("fate", FATES, ids=lambda fate: next(iter(fate.names)))
+def test_a_neutral_value_passes_in_silence_and_any_other_meets_the_fate(fate):
+    for name, neutral in fate.names.items():
+        flag = "--" + name.replace("*", "anything")
+        for value in neutral if isinstance(neutral, tuple) else [] if neutral is None else [neutral]:
+            assert configured(f"{flag}={value}").notices == []
+        other = f"{flag}={not neutral if isinstance(neutral, bool) else 77}"
+        (message,) = refusals(other) if fate.refused else configured(other).notices
+        assert name.removesuffix(".*") in message
+        assert message.endswith(f": {fate.reason}.")
+
+
+@pytest.mark.parametrize("fate", VALUE_FATES, ids=lambda fate: fate.values.split()[0])
+def test_each_of_tensorrt_llms_values_meets_its_fate(fate):
+    for value in fate.values.split():
+        if fate.used is None:
+            assert refusals(f"--{fate.name}", value) == [f"--{fate.name} {value} is refused: {fate.reason}."]
+        else:
+            configuration = configured(f"--{fate.name}", value)
+            assert str(configuration.values[NAMES[fate.name].name]) == fate.used
+            assert len(configuration.notices) == bool(fate.reason)
+
+
+def test_tensorrt_llms_parameters_become_settings(tmp_path):
+    stored = repository_flags(
+        tmp_path,
+        gpt_model_path="/models/a",
+        tokenizer_dir="/models/b",
+        batch_scheduler_policy="guaranteed_no_evict",
+        max_tokens_in_paged_kv_cache="2560",
+        kv_cache_free_gpu_mem_fraction="0.5",
+        enable_kv_cache_reuse="False",
+        exclude_input_in_output="False",
+        max_queue_size="7",
+    )
+    assert configured(*stored).values == {
+        "model": "/models/a",
+        "tokenizer": "/models/b",
+        "capacity_scheduler_policy": "GUARANTEED_NO_EVICT",
+        "kv_cache_max_tokens": 2560,
+        FRACTION: 0.5,
+        "kv_cache_enable_block_reuse": False,
+        "exclude_input_in_output": False,
+        "max_queued_requests": 7,
+    }
+
+
+def test_keys_of_old_releases_are_known(tmp_path):
+    old = "pytorch_backend_config:\n  use_cuda_graph: true\n  cuda_graph_batch_sizes:\n  - 1\n  stream_interval: 4\n"
+    configuration = configured(*yaml_flags(tmp_path, old + "build_config: {max_batch_size: 8, plugin_config: {a: 1}}"))
+    assert configuration.values == {"stream_interval": 4, "max_batch_size": 8}
+    graphs, engine = configuration.notices
+    assert "use_cuda_graph true, pytorch_backend_config.cuda_graph_batch_sizes [...]: " in graphs
+    assert engine.startswith("Ignoring build_config: ")
+
+
+def test_a_refused_section_is_refused_once(tmp_path):
+    (refusal,) = refusals(*yaml_flags(tmp_path, "lora_config:\n  lora_dir: [a]\n  max_loras: 2\n"))
+    assert refusal.startswith("lora_config (")
+
+
+def test_an_override_takes_a_notice_away_but_not_a_refusal(tmp_path):
+    assert configured(*yaml_flags(tmp_path, "tp_size: 8"), "--tp_size=1").notices == []
+    assert refusals(*yaml_flags(tmp_path, "max_beam_width: 8"), "--max_beam_width=1")
+
+
+def test_init_takes_the_same_flags(tmp_path):
+    configuration = configured(tmp_path, "--tp_size", "2", "--free_gpu_memory_fraction", "0.5", command=init)
+    assert (configuration.values, len(configuration.notices)) == ({FRACTION: 0.5}, 1)
