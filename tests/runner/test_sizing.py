@@ -35,3 +35,41 @@ def test_too_little_memory_is_said_in_a_sentence(tiny_model, model):
         check_weights_fit(Checkpoint.open(tiny_model), 100 * MIB)
     with pytest.raises(SetupError, match="0 MB is left for the KV cache"):
         plan_capacity(Settings(), model, 200 * MIB)
+
+
+def planned(model, free, **settings):
+    notices = []
+    return plan_capacity(Settings(**settings), model, free, notices.append), notices
+
+
+def test_the_defaults_get_no_notice_however_tight_the_machine(model):
+    capacity, notices = planned(model, 257 * MIB, threads=1, stall_timeout_s=1)
+    assert (capacity.max_num_tokens, notices) == (512, [])
+
+
+def test_a_context_beyond_the_models_is_lowered_with_a_notice(model):
+    capacity, notices = planned(model, 2**40, max_seq_len=32768)
+    assert capacity.max_seq_len == 2048
+    assert notices == ["max_seq_len is lowered from 32,768 to the model's context, 2,048 tokens."]
+
+
+@pytest.mark.parametrize(
+    ("free", "settings", "danger"),
+    [(300 * MIB, {}, "need more memory"), (2**40, {"stall_timeout_s": 1}, "outlast stall_timeout_s")],
+)
+def test_a_step_is_kept_within_the_memory_and_the_stall_timeout(model, free, settings, danger):
+    capacity, (notice,) = planned(model, free, max_num_tokens=32768, max_batch_size=4096, threads=1, **settings)
+    assert 512 < capacity.max_num_tokens < 32768
+    assert notice.startswith(f"max_num_tokens is lowered from 32,768 to {capacity.max_num_tokens:,}: ")
+    assert danger in notice
+
+
+def test_a_large_step_stands_where_it_is_safe(model):
+    capacity, notices = planned(model, 2**40, max_num_tokens=32768, threads=1)
+    assert (capacity.max_num_tokens, notices) == (32768, [])
+
+
+def test_a_gpus_share_of_a_cpus_memory_is_pointed_out_if_the_pool_would_use_it(model):
+    _, (notice,) = planned(model, 356 * MIB, kv_cache_free_gpu_memory_fraction=0.88)
+    assert "grow to 92 MB of the 373 MB" in notice
+    assert planned(model, 2**40, kv_cache_free_gpu_memory_fraction=0.88)[1] == []
