@@ -199,6 +199,7 @@ FATES = (
         _any("cancellation_check_period_ms garbage_collection_gen0_threshold"),
     ),
     _ignored("the server has the environment that it was started in", _any("env_overrides.*")),
+    _ignored("a request may bring a chat template, which runs in a sandbox", {"allow_request_chat_template": True}),
     _refused("steadylm has no beam search", _all(1, "max_beam_width build_config.max_beam_width")),
     _refused(
         "steadylm has no LoRA or prompt adapters; merge the adapter into the checkpoint",
@@ -243,7 +244,6 @@ FATES = (
     _refused("steadylm listens where `--host` and `--port` say, and reports it in no file", _any("report_addr")),
     _refused("steadylm has no API to put the engine to sleep", {"enable_sleep": False}, _any("sleep_config.*")),
     _refused("steadylm sets no share of the batch aside for agents", {"agent_percentage": 0}, _any("agent_types")),
-    _refused("a request cannot bring a chat template; use `chat_template`", {"allow_request_chat_template": False}),
 )
 
 
