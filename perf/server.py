@@ -24,9 +24,14 @@ class Server:
     process: subprocess.Popen[bytes]
     log_file: Path
     http: str
-    """Like `grpc` and `metrics_address`, a host and a port."""
+    """Like the three below, a host and a port."""
     grpc: str
     metrics_address: str
+    gateway: str = ""
+
+    @property
+    def openai_url(self) -> str:
+        return f"http://{self.gateway}/v1"
 
     def log(self) -> str:
         return self.log_file.read_text(errors="replace")
@@ -59,9 +64,9 @@ def free_ports(count: int) -> list[int]:
 @contextlib.contextmanager
 def running_server(*arguments: str | Path, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
     """`arguments` are those of `steadylm serve`."""
-    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+    ports = dict(zip(("--http-port", "--grpc-port", "--metrics-port", "--port"), free_ports(4), strict=True))
     command = [sys.executable, "-m", "steadylm", "serve", *map(str, arguments)]
-    command += [f"--{service}-port={port}" for service, port in ports.items()]
+    command += [f"{flag}={port}" for flag, port in ports.items()]
     with tempfile.NamedTemporaryFile(prefix="steadylm-", suffix=".log") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(environment or {})})
         server = Server(process, Path(log.name), *(f"127.0.0.1:{port}" for port in ports.values()))

@@ -19,6 +19,11 @@ class Options(TypedDict, total=False):
     # The prompt
     add_special_tokens: bool | None
     add_generation_prompt: bool | None
+    tools: str | None
+    chat_template: str | None
+    chat_template_kwargs: str | None
+    truncate_prompt_tokens: int | None
+    cache_salt: str | None
     input_lengths: int | None
     pad_id: int | None
 
@@ -37,6 +42,8 @@ class Options(TypedDict, total=False):
     embedding_bias_words: Sequence[str] | None
     embedding_bias_weights: Sequence[float] | None
     bad_words: Sequence[str] | None
+    guided_decoding_guide_type: str | None
+    guided_decoding_guide: str | None
 
     # Ending
     max_tokens: int | None
@@ -52,5 +59,6 @@ class Options(TypedDict, total=False):
     # The answer
     priority: int | None
     return_log_probs: bool | None
+    include_stop_str_in_output: bool | None
     exclude_input_in_output: bool | None
     skip_special_tokens: bool | None

@@ -53,7 +53,7 @@ def test_it_shows_progress_and_a_request_that_works_and_no_cuda_noise(server):
 
 def test_all_ports_are_on_loopback(server):
     listening = [c for process in server.processes() for c in process.net_connections() if c.status == "LISTEN"]
-    assert [c.laddr.ip.removeprefix("::ffff:") for c in listening] == ["127.0.0.1"] * 3
+    assert [c.laddr.ip.removeprefix("::ffff:") for c in listening] == ["127.0.0.1"] * 4
 
 
 def test_ctrl_c_ends_the_streams_and_leaves_nothing_behind(tiny_model, tmp_path):
@@ -68,7 +68,7 @@ def test_ctrl_c_ends_the_streams_and_leaves_nothing_behind(tiny_model, tmp_path)
         server.process.send_signal(signal.SIGINT)
         assert next(stream)["finish_reason"][-1] == b"cancelled"
         assert server.process.wait(30) == 0
-    assert len(processes) == 7
+    assert len(processes) == 8
     assert not any(map(is_running, processes))
     assert not any(map(Path.exists, ours))
 

@@ -9,12 +9,22 @@ from steadylm_client import Status
 from steadylm_client._tensors import FIELDS
 
 DEPTHS = {Shape.SCALAR: 0, Shape.LIST: 1, Shape.WORDS: 2}
+GATEWAYS = (  # these ask for outputs that the client does not read
+    "describe",
+    "num_top_tokens",
+    "prompt_text_tokens",
+    "return_prompt_scores",
+    "return_stop_reason",
+    "return_token_scores",
+)
 
 
 def test_field_table_equals_the_servers():
     sections = (request.Prompting, request.Sampling, request.Completion, request.Delivery, request.Control)
     served = {name: (f.dtype, DEPTHS[f.shape]) for section in sections for name, f in fields_of(section).items()}
     del served["acknowledge"]  # for models that call the ensemble
+    for name in GATEWAYS:
+        del served[name]
     assert served == FIELDS
 
 

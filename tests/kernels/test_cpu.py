@@ -113,7 +113,8 @@ def test_sampling_matches_the_reference(settings):
     logits[:, ::5] = -torch.inf
     tokens = CPU.sample(logits, asked)
     assert torch.equal(tokens, REFERENCE.sample(logits, asked))
-    assert_close(CPU.log_probs(logits, tokens), REFERENCE.log_probs(logits, tokens))
+    columns = torch.stack([tokens, tokens.flip(0)], dim=1)
+    assert_close(CPU.log_probs(logits, columns), REFERENCE.log_probs(logits, columns))
 
 
 @both

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from steadylm.core.errors import RequestError
 from steadylm.core.fields import Shape, fields_of
 from steadylm.core.request import Completion, Delivery, Sampling, Tokenized
+from steadylm.core.settings import Settings
 from steadylm.engine.protocol import CODEC, Add
 from steadylm.serving.intake import Intake
-from steadylm.text.vocabulary import Vocabulary, load_tokenizer
+from steadylm.text.language import Language
 from tests.support.engines import Engines, run
 
 FIELDS = {
@@ -40,7 +41,8 @@ def rows(draw):
 @pytest.fixture(scope="module")
 def parts(tiny_model):
     engines = Engines(tiny_model)
-    return Intake(Vocabulary(load_tokenizer(tiny_model), engines.model.vocab_size), {2}, max_seq_len=16), engines
+    settings = Settings(model=str(tiny_model))
+    return Intake(Language.load(settings), None, settings, max_seq_len=16), engines
 
 
 @settings(max_examples=600)

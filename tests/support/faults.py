@@ -23,12 +23,12 @@ def plant():
     forward = Runner.forward
 
     def faulty_forward(self, plan):
-        logits = forward(self, plan)
+        result = forward(self, plan)
         first_tokens = self._tokens[plan.rows, 0]
         if ((first_tokens == DEADLY_TOKEN) & (plan.starts >= 10) & (plan.counts == 1)).any():
             os._exit(70)
         if (first_tokens == SLOW_TOKEN).any():
             time.sleep(0.01)
-        return logits
+        return result
 
     Runner.forward = faulty_forward

@@ -6,12 +6,13 @@ from hypothesis import strategies as st
 
 from steadylm.core.errors import RequestError
 from steadylm.core.request import Prompting
+from steadylm.text.language import Language
 from steadylm.text.prompt import PromptEncoder
 
 
 @pytest.fixture(scope="module")
 def encoder(tokenizer, vocabulary):
-    return PromptEncoder(tokenizer, vocabulary)
+    return PromptEncoder(Language(tokenizer, vocabulary, frozenset(), "hermes", reasons=False))
 
 
 def chat_ids(encoder, content):

@@ -1,39 +1,46 @@
-"""Serving in the foreground: start Triton, replace it if it is lost, and drain it on a signal."""
+"""Serving in the foreground: start Triton and the gateway, replace either if it is lost, and drain on a signal."""
 
 import contextlib
 import dataclasses
 import http.client
 import signal
-import tempfile
+import socket
 import time
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 from rich.console import Console
 
+from steadylm.cli.gateway_process import GatewayProcess
 from steadylm.cli.ports import Ports
+from steadylm.cli.stand_in import loadable
 from steadylm.cli.triton_process import EXIT_TIMEOUT_S, TritonLost, TritonProcess
-from steadylm.cli.tritonserver import TritonServer, is_plain
+from steadylm.cli.tritonserver import TritonServer
 from steadylm.core.errors import SetupError
 from steadylm.core.settings import SETTINGS, Settings
 from steadylm.serving import link
-from steadylm.serving.repository import write_repository
 
 _MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
 _SILENCE_MARGIN_S = 15  # so that `llm` deals with a stalled engine before we deal with `llm`
 
 
 def serve_repository(
-    server: TritonServer, repository: Path | None, settings: Settings, ports: Ports, verbose: bool
+    server: TritonServer,
+    repository: Path | None,
+    settings: Settings,
+    ports: Ports,
+    listener: socket.socket,
+    api_key: str | None,
+    verbose: bool,
 ) -> None:
     """Returns after a signal. Raises SetupError if the server cannot start, or cannot go on."""
     values = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
     environment = server.environment | {SETTINGS[name].variable: str(value) for name, value in values.items()}
-    launcher = _Launcher(ports, settings.drain_timeout_s)
+    gateway = GatewayProcess(listener, ports.address(ports.grpc), api_key)
+    launcher = _Launcher(ports, gateway, settings.drain_timeout_s)
     restarts_at_s: deque[float] = deque(maxlen=_MAX_RESTARTS)
-    with _loadable(repository) as folder:
+    with contextlib.closing(gateway), loadable(repository) as folder:
         command = server.command(_arguments(folder, ports))
         while True:
             triton = TritonProcess(command, environment, settings.stall_timeout_s + _SILENCE_MARGIN_S, verbose)
@@ -50,20 +57,6 @@ def serve_repository(
                     restarts_at_s.append(time.monotonic())
 
 
-@contextlib.contextmanager
-def _loadable(repository: Path | None) -> Iterator[Path]:
-    if repository is not None and is_plain(repository.absolute()):
-        yield repository
-        return
-    with tempfile.TemporaryDirectory(prefix="steadylm-") as scratch:
-        stand_in = Path(scratch, "model_repository")
-        if repository is None:
-            write_repository(stand_in, {})
-        else:
-            stand_in.symlink_to(repository.absolute())
-        yield stand_in
-
-
 def _arguments(repository: Path, ports: Ports) -> list[str]:
     arguments = [
         f"--model-repository={repository.absolute()}",
@@ -78,8 +71,8 @@ def _arguments(repository: Path, ports: Ports) -> list[str]:
 
 
 class _Launcher:
-    def __init__(self, ports: Ports, drain_timeout_s: float) -> None:
-        self._ports, self._drain_timeout_s = ports, drain_timeout_s
+    def __init__(self, ports: Ports, gateway: GatewayProcess, drain_timeout_s: float) -> None:
+        self._ports, self._gateway, self._drain_timeout_s = ports, gateway, drain_timeout_s
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self.serving = False
         self._signals: list[int] = []
@@ -89,12 +82,12 @@ class _Launcher:
     def run(self, triton: TritonProcess) -> None:
         self.serving = False
         with self._console.status("Starting Triton"):
-            while not _answers(self._ports):
+            while not _answers(self._ports, self._gateway.address):
                 self._listen(triton)
                 if self._signals:
                     return
         self.serving = True
-        click.echo(_welcome(self._ports))
+        click.echo(_welcome(self._ports, self._gateway))
         try:
             while not self._signals:
                 self._listen(triton)
@@ -103,6 +96,7 @@ class _Launcher:
             raise
         self.serving = False
         self._drain(triton, self._drain_timeout_s if self._signals.pop() == signal.SIGTERM else 0)
+        self._gateway.close()  # first, so that it can pass on the last replies
         triton.terminate()
 
     def _drain(self, triton: TritonProcess, timeout_s: float) -> None:
@@ -116,6 +110,7 @@ class _Launcher:
                 triton.drain(0)
 
     def _listen(self, triton: TritonProcess) -> link.Message | None:
+        self._gateway.tend()
         match message := triton.next_message():
             case link.Notice(text):
                 self._console.print(text)
@@ -124,11 +119,16 @@ class _Launcher:
         return message
 
 
-def _answers(ports: Ports) -> bool:
+def _answers(ports: Ports, gateway_address: str) -> bool:
     """Triton opens its ports once every model has loaded, and the metrics port last."""
+    probes = {
+        ports.address(ports.metrics): "/metrics",
+        ports.address(ports.http): "/v2/health/ready",
+        gateway_address: "/health",
+    }
     try:
-        for port, path in ((ports.metrics, "/metrics"), (ports.http, "/v2/health/ready")):
-            with contextlib.closing(http.client.HTTPConnection(ports.address(port), timeout=1)) as connection:
+        for address, path in probes.items():
+            with contextlib.closing(http.client.HTTPConnection(address, timeout=1)) as connection:
                 connection.request("GET", path)
                 if connection.getresponse().status != 200:
                     return False
@@ -137,9 +137,11 @@ def _answers(ports: Ports) -> bool:
     return True
 
 
-def _welcome(ports: Ports) -> str:
+def _welcome(ports: Ports, gateway: GatewayProcess) -> str:
+    key = ' -H "Authorization: Bearer $KEY"' if gateway.has_key else ""
     return f"""
 steadylm is ready.
+  OpenAI   http://{gateway.address}/v1
   HTTP     http://{ports.address(ports.http)}
   gRPC     {ports.address(ports.grpc)}
   Metrics  http://{ports.address(ports.metrics)}/metrics
@@ -147,4 +149,6 @@ steadylm is ready.
 Try:
   curl -N http://{ports.address(ports.http)}/v2/models/ensemble/generate_stream \\
     -d '{{"text_input": "The capital of France is", "max_tokens": 32, "stream": true}}'
+  curl http://{gateway.address}/v1/completions{key} \\
+    -d '{{"prompt": "The capital of France is", "max_tokens": 32}}'
 """

@@ -1,20 +1,34 @@
 """The commands."""
 
+import difflib
 import itertools
 import os
 import sys
 
 import click
 
-from steadylm.cli.init import init
-from steadylm.cli.serve import serve
+from steadylm.cli.check import check
+from steadylm.cli.init import init, upgrade
+from steadylm.cli.serve import gateway, serve
 from steadylm.cli.talk import chat, generate
 from steadylm.cli.tritonserver import enlarge_stacks, find_tritonserver, is_plain, warn_if_exposed
-from steadylm.core.errors import SetupError
+from steadylm.core.errors import SetupError, quoted
+
+
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As with trtllm-serve, what is not a command is for `serve`. A misspelt command is not taken for a model."""
+        first = args[0] if args else "--help"
+        if first not in (*self.commands, "-h", "--help", "--version"):
+            if not os.path.isdir(first) and (meant := difflib.get_close_matches(first, self.commands, 1, 0.75)):
+                raise click.UsageError(f"There is no command {quoted(first)} (did you mean {meant[0]}?)", ctx)
+            args = ["serve", *args]
+        return super().parse_args(ctx, args)
 
 
 @click.group(
-    commands=[serve, init, chat, generate],
+    cls=_Commands,
+    commands=[serve, gateway, check, init, upgrade, chat, generate],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="steadylm")

@@ -1,8 +1,10 @@
-"""Which ports Triton gets."""
+"""Which ports Triton and the gateway get."""
 
 import errno
+import ipaddress
 import itertools
 import socket
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import click
@@ -21,9 +23,13 @@ class Ports:
     metrics: int
 
     def address(self, port: int) -> str:
-        """As a client on this machine would write it."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return local_address(self.host, port)
+
+
+def local_address(host: str, port: int) -> str:
+    """As a client on this machine would write it."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def choose_ports(host: str, http: int | None, grpc: int | None, metrics: int | None, openai: int) -> Ports:
@@ -47,15 +53,33 @@ def choose_ports(host: str, http: int | None, grpc: int | None, metrics: int | N
     return Ports(host, *chosen)
 
 
-def _obstacle(host: str, port: int) -> str:
+def listen_for_gateway(host: str, port: int | None, api_key: str | None, taken: Collection[int]) -> socket.socket:
+    """Without a port it takes the first free one from the default on, as servers that only Triton's clients call
+    may share a machine."""
+    if port is None:
+        port = next(p for p in itertools.count(OPENAI_PORT) if p not in taken and not _obstacle(host, p, "--host"))
+        if port != OPENAI_PORT:
+            click.echo(f"Port {OPENAI_PORT} is taken, so the OpenAI API moves to {port}.", err=True)
+    if obstacle := "Triton has it" if port in taken else _obstacle(host, port, "--host"):
+        raise SetupError(f"Port {port} cannot be opened on {host} ({obstacle}); choose another with --port.")
+    listener = socket.create_server((host, port), family=_family(host), dualstack_ipv6=host == "::")
+    if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        click.echo(f"The OpenAI API is open on {host} to anyone who can reach it; --api-key would guard it.", err=True)
+    return listener
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _obstacle(host: str, port: int, host_flag: str = "--triton-host") -> str:
     """Triton's own error would come only after the model has loaded, and its gRPC port would be shared silently."""
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.socket(family) as probe:
+        with socket.socket(_family(host)) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((host, port))
     except OSError as error:
         if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-            raise SetupError(f"--triton-host {host} is not an address of this machine ({error.strerror}).") from None
+            raise SetupError(f"{host_flag} {host} is not an address of this machine ({error.strerror}).") from None
         return str(error.strerror).lower()
     return ""

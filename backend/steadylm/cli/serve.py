@@ -1,4 +1,4 @@
-"""`steadylm serve`."""
+"""`steadylm serve` and `steadylm gateway`."""
 
 import dataclasses
 from pathlib import Path
@@ -7,56 +7,61 @@ from typing import Any
 import click
 
 from steadylm.cli.launcher import serve_repository
-from steadylm.cli.options import given_settings, setting_options
-from steadylm.cli.ports import OPENAI_PORT, choose_ports
+from steadylm.cli.options import SettingsCommand, given_settings, setting_options
+from steadylm.cli.ports import OPENAI_PORT, choose_ports, listen_for_gateway, local_address
+from steadylm.cli.server_options import gateway_options, server_options
 from steadylm.cli.tritonserver import find_tritonserver, warn_if_exposed
-from steadylm.core.hub import open_checkpoint
+from steadylm.core.hub import find_folder, open_checkpoint, short_name
 from steadylm.core.settings import Settings
-from steadylm.serving.parameters import read_parameters
-
-_PORT = click.IntRange(1, 65535)
 
 
-@click.command()
+@click.command(cls=SettingsCommand)
 @click.argument("model", required=False)
-@click.option("--http-port", "--http_port", type=_PORT, help="Triton's HTTP port.  [default: 8000]")
-@click.option("--grpc-port", "--grpc_port", type=_PORT, help="Triton's gRPC port.  [default: 8001]")
-@click.option("--metrics-port", "--metrics_port", type=_PORT, help="Triton's metrics port.  [default: 8002]")
-@click.option(
-    "--triton-host", "--triton_host", default="127.0.0.1", show_default=True, help="Where those three listen."
-)
-@click.option("--port", type=_PORT, help=f"A port to keep Triton off, for an OpenAI gateway.  [default: {OPENAI_PORT}]")
-@click.option("--host", help="That gateway's address. It does not open Triton's ports.")
-@click.option(
-    "--model-repository",
-    "--model_repository",
-    type=click.Path(path_type=Path),
-    envvar="STEADYLM_MODEL_REPOSITORY",
-    help="A repository from `steadylm init`.  [default: a temporary one]",
-)
-@click.option("--verbose", is_flag=True, help="Show all of Triton's log.")
+@server_options
 @setting_options
 def serve(
+    host: str,
+    port: int | None,
+    api_key: str | None,
     http_port: int | None,
     grpc_port: int | None,
     metrics_port: int | None,
     triton_host: str,
-    port: int | None,
-    host: str | None,
     model_repository: Path | None,
     verbose: bool,
     **options: Any,
 ) -> None:
-    """Serve MODEL, a Hugging Face hub name or a folder."""
-    stored = read_parameters(model_repository) if model_repository else {}
-    settings = Settings(**stored | given_settings(options))
+    """Serve MODEL, a Hugging Face hub name or a folder. `steadylm MODEL` means the same."""
+    settings = Settings(**given_settings(options, model_repository))
     ports = choose_ports(triton_host, http_port, grpc_port, metrics_port, port or OPENAI_PORT)
-    if port or host:
-        click.echo("steadylm has no OpenAI gateway, so nothing will listen on --host and --port.", err=True)
-    server = find_tritonserver()
-    warn_if_exposed(server, [triton_host])
-    click.echo(f"Opening {settings.model}", err=True)
-    checkpoint = open_checkpoint(settings.model, weights=True)
-    serve_repository(
-        server, model_repository, dataclasses.replace(settings, model=str(checkpoint.folder)), ports, verbose
-    )
+    with listen_for_gateway(host, port, api_key, taken=(ports.http, ports.grpc, ports.metrics)) as listener:
+        server = find_tritonserver()
+        warn_if_exposed(server, [triton_host])
+        click.echo(f"Opening {settings.model}", err=True)
+        settings = dataclasses.replace(
+            settings,
+            model=str(open_checkpoint(settings.model, weights=True).folder),
+            served_model_name=settings.served_model_name or short_name(settings.model),
+            tokenizer=settings.tokenizer and str(find_folder(settings.tokenizer)),
+        )
+        verbose |= settings.log_level == "debug"
+        serve_repository(server, model_repository, settings, ports, listener, api_key, verbose)
+
+
+@click.command()
+@click.option(
+    "--triton-url", "--triton_url", "--url", default="127.0.0.1:8001", show_default=True, help="Triton's gRPC port."
+)
+@gateway_options
+def gateway(triton_url: str, host: str, port: int | None, api_key: str | None) -> None:
+    """Serve the OpenAI API alone, for a Triton that is already running steadylm's models."""
+    from steadylm.gateway.process import run_gateway  # FastAPI takes half a second to import
+
+    address = triton_url.removeprefix("grpc://").rstrip("/")
+    if "/" in address or not address.rpartition(":")[2].isdigit():
+        raise click.BadParameter("give the host and port of Triton's gRPC service, as in localhost:8001")
+    with listen_for_gateway(host, port or OPENAI_PORT, api_key, taken=()) as listener:
+        click.echo(
+            f"The OpenAI API is at http://{local_address(*listener.getsockname()[:2])}/v1, for Triton at {address}"
+        )
+        run_gateway(listener, address, api_key, Settings.drain_timeout_s)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from enum import StrEnum
 
+_TRY_AGAIN = "; try again soon"
+
 
 class Status(StrEnum):
     """Triton's names for its error codes."""
@@ -21,15 +23,24 @@ class RequestError(Exception):
         super().__init__(message)
         self.status = status
 
+    @classmethod
+    def busy(cls, cause: str) -> "RequestError":
+        """A refusal for want of room. Triton has no status that tells it from a server that is down."""
+        return cls(cause + _TRY_AGAIN, Status.UNAVAILABLE)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.status is Status.UNAVAILABLE and str(self).endswith(_TRY_AGAIN)
+
     def labelled(self) -> str:
         """The message after its status. Triton drops the code between models, and in the middle of a stream."""
         return f"{self.status}: {self}"
 
     @classmethod
-    def from_labelled(cls, text: str) -> "RequestError":
+    def from_labelled(cls, text: str, otherwise: Status = Status.INTERNAL) -> "RequestError":
         """Triton may have put words of its own in front. An error without a label is Triton's own."""
         match = re.search(f"({'|'.join(Status)}): (.*)", text, re.DOTALL)
-        return cls(match[2], Status(match[1])) if match else cls(text, Status.INTERNAL)
+        return cls(match[2], Status(match[1])) if match else cls(text, otherwise)
 
 
 class EngineFault(Exception):

@@ -35,6 +35,7 @@ class Field:
     above: float | None = None
     max_items: int | None = None
     max_bytes: int | None = None
+    choices: tuple[str, ...] = ()
     tokens: bool = False
     """Whether the values are token ids, whose upper limit is the model's."""
     name: str = ""
@@ -54,6 +55,8 @@ class Field:
         if self.tokens:
             last = "the last token id" if vocab_size is None else vocab_size - 1
             return f"from {self.low or 0} to {last}"
+        if self.choices:
+            return f"one of {', '.join(self.choices)}"
         if self.above is not None:
             return f"above {self.above:g} and at most {self.high:g}"
         if self.low is not None:
@@ -87,6 +90,10 @@ class Field:
     def _text(self, spelling: str, value: bytes) -> str:
         if self.max_bytes is not None and len(value) > self.max_bytes:
             raise RequestError(f"{spelling} has a string of {len(value)} bytes; the limit is {self.max_bytes}")
+        if self.choices and value and value.decode(errors="replace") not in self.choices:
+            raise RequestError(
+                f"{spelling} must be {self.describe_range()}, not {quoted(value.decode(errors='replace'))}"
+            )
         try:
             return value.decode()
         except UnicodeDecodeError as error:

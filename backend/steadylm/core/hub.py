@@ -1,5 +1,7 @@
 """From a model's name to its files."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from steadylm.core.checkpoint import Checkpoint
@@ -11,13 +13,23 @@ _WEIGHTS = ["model*.safetensors"]
 
 def open_checkpoint(model: str, *, weights: bool) -> Checkpoint:
     """Open a folder, or download a hub model. One that we cannot serve is refused before its weights are fetched."""
+    checkpoint = Checkpoint.open(find_folder(model))
+    return Checkpoint.open(find_folder(model, _WEIGHTS)) if weights else checkpoint
+
+
+def find_folder(model: str, large_files: Sequence[str] = ()) -> Path:
     folder = Path(model).expanduser()
     if folder.is_dir():
-        return Checkpoint.open(folder.absolute())
+        return folder.absolute()
     if model.startswith(("/", ".", "~")) or folder.is_file():
         raise SetupError(f"The model {model} is not a folder; give the folder that holds config.json, or a hub name.")
-    checkpoint = Checkpoint.open(_download(model, _SMALL_FILES))
-    return Checkpoint.open(_download(model, _SMALL_FILES + _WEIGHTS)) if weights else checkpoint
+    return _download(model, [*_SMALL_FILES, *large_files])
+
+
+def short_name(model: str) -> str:
+    """A hub name whole, or a folder's name without the path to it."""
+    folder = Path(model).expanduser()
+    return Path(os.path.abspath(folder)).name if folder.is_dir() else model
 
 
 def _download(model: str, patterns: list[str]) -> Path:

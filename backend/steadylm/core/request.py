@@ -14,6 +14,8 @@ DEFAULT_PRIORITY = 50
 MAX_BIASES = 16384
 MAX_BIAS = 1e9
 MAX_WORD_TOKENS = 8192
+MAX_TOP_TOKENS = 20
+MAX_GUIDE_BYTES = 256 * 2**10
 
 Words = tuple[tuple[int, ...], ...]
 
@@ -36,6 +38,12 @@ class Prompting:
     add_generation_prompt: bool | None = tensor(
         "BOOL", None, "End `messages` with the opening of the assistant's turn. Default: true."
     )
+    tools: str | None = tensor("STRING", None, "For `messages`: a JSON list of functions, in OpenAI's form.")
+    chat_template_kwargs: str | None = tensor("STRING", None, "For `messages`: a JSON object of template variables.")
+    chat_template: str | None = tensor(
+        "STRING", None, "For `messages`: a Jinja template to use instead of the model's.", max_bytes=64 * 2**10
+    )
+    truncate_prompt_tokens: int | None = tensor("INT32", None, "Keep only the prompt's last so many tokens.", low=1)
     bad_words: tuple[str, ...] = tensor(
         "STRING",
         (),
@@ -131,6 +139,11 @@ class Sampling:
         "BOOL", True, "End an output that repeats itself exactly for long. Off with `ignore_eos`."
     )
     return_log_probs: bool = tensor("BOOL", False, "Return `output_log_probs` and `cum_log_probs`.")
+    return_token_scores: bool = tensor("BOOL", False, "Return `token_scores`.")
+    return_prompt_scores: bool = tensor("BOOL", False, "Return `prompt_scores`. No cached prefix is used.")
+    num_top_tokens: int = tensor(
+        "INT32", 0, "How many of the likeliest tokens each of those scores lists.", low=0, high=MAX_TOP_TOKENS
+    )
 
 
 @dataclass(frozen=True)
@@ -145,6 +158,7 @@ class Completion:
         max_items=1024,
         max_bytes=1024,
     )
+    include_stop_str_in_output: bool = tensor("BOOL", False, "Leave the stop word at the end of the text.")
     ignore_eos: bool = tensor("BOOL", False, "Treat the model's own end tokens as ordinary ones.")
     end_id: int | None = tensor("INT32", None, "One more end token; -1 means `ignore_eos`.", low=-1, tokens=True)
     pad_id: int | None = tensor(
@@ -152,6 +166,20 @@ class Completion:
     )
     exclude_input_in_output: bool = tensor("BOOL", True, "False starts an unstreamed output with the prompt.")
     skip_special_tokens: bool = tensor("BOOL", True, "Leave special tokens out of the text.")
+    prompt_text_tokens: int = tensor("INT32", 0, "Return the prompt's last so many tokens as `prompt_text`.", low=0)
+    cache_salt: str = tensor("STRING", "", "Only requests with equal salts share cached prefixes.", max_bytes=1024)
+    guided_decoding_guide_type: str = tensor(
+        "STRING",
+        "",
+        "Make the output match a guide. `json` is any object, and needs no guide.",
+        choices=("json", "json_schema", "regex", "ebnf_grammar", "choice"),
+    )
+    guided_decoding_guide: str = tensor(
+        "STRING",
+        "",
+        "The schema, the regex, a GBNF or Lark grammar, or a JSON list of strings.",
+        max_bytes=MAX_GUIDE_BYTES,
+    )
 
     @property
     def ignores_eos(self) -> bool:
@@ -167,6 +195,7 @@ class Delivery:
     return_output_ids: bool = tensor("BOOL", False, "Return `output_ids` and `sequence_length`, as `llm` always does.")
     return_num_input_tokens: bool = tensor("BOOL", False, "Return `num_input_tokens` and `num_cached_tokens`.")
     return_num_output_tokens: bool = tensor("BOOL", False, "Return `num_output_tokens`.")
+    return_stop_reason: bool = tensor("BOOL", False, "Return `stop_reason`.")
     priority: int = tensor(
         "INT32", DEFAULT_PRIORITY, "1 is served first and preempted last. 0 is the default.", low=0, high=100
     )
@@ -180,6 +209,7 @@ class Control:
     """What makes a request to `llm` something other than a generation."""
 
     stop: bool = tensor("BOOL", False, "End the request with this `ticket`, or else those with this request id.")
+    describe: bool = tensor("BOOL", False, "Answer with `description`.")
 
 
 @dataclass(frozen=True)
@@ -197,6 +227,14 @@ class SequenceRequest:
     priority: int = DEFAULT_PRIORITY
     output_ids: tuple[int, ...] = ()
     """What an earlier engine has already generated."""
+    grammar: str = ""
+    """In llguidance's form, and known to compile."""
+    cache_salt: str = ""
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """The lowest is admitted first and preempted last."""
+        return self.priority, self.id
 
 
 def unpadded(input_ids: tuple[int, ...], input_lengths: int | None) -> tuple[int, ...]:

@@ -17,11 +17,35 @@ class FinishReason(StrEnum):
     ERROR = "error"
 
 
+class Alternative(NamedTuple):
+    token: int
+    log_prob: float
+
+
+class Score(NamedTuple):
+    """A token's log-probability, and the likeliest tokens at its position."""
+
+    token: int
+    log_prob: float
+    top: tuple[Alternative, ...] = ()
+
+
+class PromptScores(NamedTuple):
+    """Of the prompt's tokens from `position` on. They come again if the prefill starts over."""
+
+    sequence_id: int
+    position: int
+    scores: tuple[Score, ...]
+
+
 class TokenOutput(NamedTuple):
     sequence_id: int
     token: int
     log_prob: float
     finish_reason: FinishReason | None
+    top: tuple[Alternative, ...] = ()
+    end_token: int = NO_TOKEN
+    """The one that was dropped. `log_prob` and `top` are then about it."""
 
 
 class Started(NamedTuple):
@@ -65,3 +89,4 @@ class StepReport:
     began_at_s: float = 0.0
     ended_at_s: float = 0.0
     """On the monotonic clock, which all processes of a machine share."""
+    prompt_scores: tuple[PromptScores, ...] = ()

@@ -4,6 +4,7 @@ They are declared so that clients which always send a neutral value keep working
 value is refused with the reason.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from steadylm.core.errors import RequestError
@@ -34,8 +35,6 @@ UNSUPPORTED = (
     _lacking("returning logits", "return_generation_logits", "BOOL", False),
     _lacking("per-request statistics", "return_perf_metrics", "BOOL", False),
     _lacking("per-request statistics", "return_kv_cache_reuse_stats", "BOOL", False),
-    _lacking("guided decoding", "guided_decoding_guide_type", "STRING"),
-    _lacking("guided decoding", "guided_decoding_guide", "STRING"),
     _lacking("LoRA", "lora_task_id", "UINT64"),
     _lacking("LoRA", "lora_weights", "FP16", shape=Shape.MATRIX),
     _lacking("LoRA", "lora_config", "INT32", shape=Shape.MATRIX),
@@ -50,8 +49,8 @@ UNSUPPORTED = (
 )
 
 
-def refuse_unsupported(row: Row) -> None:
-    for entry in UNSUPPORTED:
+def refuse_unsupported(row: Row, entries: Iterable[Unsupported] = UNSUPPORTED) -> None:
+    for entry in entries:
         name = entry.field.name
         if any(value not in entry.neutral for value in row.get(name, ())):
             allowed = " or ".join(str(value).lower() for value in entry.neutral)

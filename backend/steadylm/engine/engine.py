@@ -1,5 +1,6 @@
 """A scheduler and a runner, joined."""
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -30,8 +31,11 @@ class Engine:
         return self.run(self.scheduler.schedule())
 
     def run(self, plan: StepPlan) -> StepReport:
-        result = self._runner.sample(plan, self._runner.forward(plan)) if len(plan) else StepResult([], [])
-        return self.scheduler.complete(plan, result)
+        if not len(plan):
+            return self.scheduler.complete(plan, StepResult([], []))
+        logits, prompt_scores = self._runner.forward(plan)
+        report = self.scheduler.complete(plan, self._runner.sample(plan, logits))
+        return dataclasses.replace(report, prompt_scores=prompt_scores)
 
 
 def load_engine(
@@ -44,7 +48,9 @@ def load_engine(
     model = Llama(checkpoint, kernels)
     progress("Compiling the kernels (cached after the first start)")
     _warm_up(model, kernels, settings)
-    return Engine(model, kernels, capacity or plan_capacity(settings, model, free_bytes(kernels.device)), settings)
+    return Engine(
+        model, kernels, capacity or plan_capacity(settings, model, free_bytes(kernels.device), progress), settings
+    )
 
 
 def _choose_kernels(settings: Settings) -> Kernels:

@@ -1,13 +1,14 @@
 """The messages between the engine process and its parent."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from steadylm.core.request import SequenceRequest
 from steadylm.core.results import Admitted, StepReport
 from steadylm.core.settings import Settings
 from steadylm.core.wire import Codec
-from steadylm.scheduling.scheduler import Capacity, Scheduler
+from steadylm.scheduling.scheduler import Capacity
+from steadylm.text.guides.lexicon import Lexicon
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,15 @@ class Load:
     folder: str
     settings: Settings
     capacity: Capacity | None
+    lexicon: Lexicon | None
+
+
+class Entrance(Protocol):
+    """A scheduler, or what stands before it."""
+
+    def add(self, request: SequenceRequest) -> None: ...
+
+    def cancel(self, sequence_id: int) -> None: ...
 
 
 class Sibling(NamedTuple):
@@ -36,9 +46,9 @@ class Add:
     def of(cls, requests: list[SequenceRequest]) -> "Add":
         return cls(requests[0], tuple(Sibling(each.id, each.sample, each.output_ids) for each in requests))
 
-    def apply(self, scheduler: Scheduler) -> None:
+    def apply(self, entrance: Entrance) -> None:
         for sibling in self.siblings:
-            scheduler.add(replace(self.shared, **sibling._asdict()))
+            entrance.add(replace(self.shared, **sibling._asdict()))
 
 
 @dataclass(frozen=True)
@@ -47,8 +57,8 @@ class Cancel:
 
     sequence_id: int
 
-    def apply(self, scheduler: Scheduler) -> None:
-        scheduler.cancel(self.sequence_id)
+    def apply(self, entrance: Entrance) -> None:
+        entrance.cancel(self.sequence_id)
 
 
 @dataclass(frozen=True)

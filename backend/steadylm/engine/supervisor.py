@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from steadylm.core.channel import Channel
@@ -14,6 +15,7 @@ from steadylm.core.results import StepReport
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
 from steadylm.scheduling.scheduler import Capacity
+from steadylm.text.guides.lexicon import Lexicon
 
 _SEND_TIMEOUT_S = 10
 
@@ -27,11 +29,13 @@ class Supervisor:
     """Whether the engine has been sent something since its last step."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
-        self._load = Load(str(folder), settings, None)
+        self._load = Load(str(folder), settings, None, None)
         self._start()
 
-    def wait_until_ready(self, progress: Callable[[str], None]) -> Ready:
-        """For the first start, where a failure is the operator's to mend."""
+    def wait_until_ready(self, progress: Callable[[str], None], lexicon: Lexicon | None = None) -> Ready:
+        """For the first start, where a failure is the operator's to mend. Only with a lexicon are grammars served."""
+        self._load = replace(self._load, lexicon=lexicon)
+        self._write(self._load)
         try:
             while True:
                 for message in self.receive(None):
@@ -45,13 +49,7 @@ class Supervisor:
     def send(self, message: Add | Cancel) -> None:
         """If the engine is dead or stuck, `receive` will say so."""
         self.owes_report = True
-        try:
-            self._channel.send(message)
-        except TimeoutError:
-            self._stopped_reading = True
-            self._process.kill()
-        except OSError:
-            self._process.kill()
+        self._write(message)
 
     def receive(self, timeout_s: float | None) -> list[Message]:
         try:
@@ -66,8 +64,9 @@ class Supervisor:
 
     def restart(self, capacity: Capacity) -> None:
         self.close()
-        self._load = Load(self._load.folder, self._load.settings, capacity)
+        self._load = replace(self._load, capacity=capacity)
         self._start()
+        self._write(self._load)
 
     def close(self) -> None:
         self._process.kill()
@@ -88,7 +87,15 @@ class Supervisor:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
             ours.settimeout(_SEND_TIMEOUT_S)
             self._channel = Channel(ours, CODEC)
-            self._channel.send(self._load)
+
+    def _write(self, message: Message) -> None:
+        try:
+            self._channel.send(message)
+        except TimeoutError:
+            self._stopped_reading = True
+            self._process.kill()
+        except OSError:
+            self._process.kill()
 
     def _cause_of_death(self) -> str:
         if self._stopped_reading:

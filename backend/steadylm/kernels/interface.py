@@ -89,4 +89,4 @@ class Kernels(Protocol):
         """One token for each row, or NO_TOKEN where a logit is NaN or the largest is infinite."""
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
-        """The log-softmax of each row at its token."""
+        """The log-softmax of each row at its tokens, which are [rows, any number]."""

@@ -71,7 +71,7 @@ class ReferenceKernels:
         return torch.tensor(tokens, dtype=torch.int64, device=self.device)
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
-        return logits.log_softmax(dim=1).gather(1, token_ids[:, None])[:, 0]
+        return logits.log_softmax(dim=1).gather(1, token_ids)
 
 
 def _groups(batch: Batch) -> Iterator[tuple[list[int], int, int]]:

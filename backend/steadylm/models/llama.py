@@ -52,13 +52,13 @@ class Llama:
         self._layers = [layer(f"model.layers.{index}") for index in range(self.num_layers)]
         self._norm = AddRMSNorm(kernels, weights, "model.norm", size, eps)
         tied = config.get("tie_word_embeddings", False)
-        self._head = self._embedding if tied else Linear(kernels, weights, size, {"lm_head": self.vocab_size})
+        self.head = self._embedding if tied else Linear(kernels, weights, size, {"lm_head": self.vocab_size})
 
     def forward(self, token_ids: Tensor, batch: Batch, caches: list[KVCache], wanted: Tensor) -> Tensor:
-        """Store every token's keys and values, and return the logits of the tokens at the indices `wanted`."""
+        """Store every token's keys and values, and return the states that `head` takes at the indices `wanted`."""
         x = self._kernels.embed(self._embedding.matrix, token_ids)
         residual = torch.zeros_like(x)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = layer.attention(layer.attention_norm(x, residual), batch, cache)
             x = layer.mlp(layer.mlp_norm(x, residual))
-        return self._head(self._norm(x[wanted], residual[wanted]))
+        return self._norm(x[wanted], residual[wanted])

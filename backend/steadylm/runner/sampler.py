@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,16 +12,21 @@ from torch import Tensor
 
 from steadylm.core.request import SequenceRequest
 from steadylm.kernels.interface import Draws, Kernels
+from steadylm.runner.scoring import score
 from steadylm.scheduling.plan import StepResult
+
+if TYPE_CHECKING:  # a GPU machine may lack llguidance
+    from steadylm.text.guides.matching import Matcher
 
 History = NDArray[np.int32]
 """A sequence's prompt and output so far."""
 
 
 class RowSampler:
-    """One request's sampling parameters, prepared for use at every step. It keeps no state between steps."""
+    """One request's sampling parameters, prepared for use at every step. Its state derives from the history."""
 
-    def __init__(self, request: SequenceRequest, device: torch.device) -> None:
+    def __init__(self, request: SequenceRequest, device: torch.device, matcher: "Matcher | None" = None) -> None:
+        self._matcher = matcher
         self.sampling = sampling = request.sampling
         self._sample, self._prompt_length, self._device = request.sample, len(request.prompt_ids), device
         self._bias_ids = torch.tensor(sampling.logit_bias_ids, dtype=torch.int64, device=device)
@@ -50,11 +55,23 @@ class RowSampler:
             generated, counts = map(self._on_device, np.unique(output, return_counts=True))
             logits[row, generated] -= counts * sampling.frequency_penalty + sampling.presence_penalty
 
-        banned = list(sampling.stop_token_ids) if len(output) < sampling.min_tokens else []
+        too_short = len(output) < sampling.min_tokens
+        if self._matcher is not None:
+            too_short &= self._guide(self._matcher, logits[row], output)
+        banned = list(sampling.stop_token_ids) if too_short else []
         for length in self._ban_lengths:
             banned += self._banned_after.get(tuple(history[len(history) - length :].tolist()), ())
         if banned:
             logits[row, banned] = -torch.inf
+
+    def _guide(self, matcher: "Matcher", logits: Tensor, output: History) -> bool:
+        """Mask what the grammar forbids. False if it allows nothing but the end, which then overrules `min_tokens`."""
+        matcher.consume(output[matcher.num_consumed :].tolist())
+        allowed, may_end = matcher.next_tokens()
+        may_go_on = bool(allowed.any())
+        allowed[list(self.sampling.stop_token_ids)] = may_end
+        logits.masked_fill_(torch.from_numpy(~allowed[: len(logits)]).to(self._device), -torch.inf)
+        return may_go_on
 
     def _on_device(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).to(self._device, torch.int64)
@@ -62,8 +79,11 @@ class RowSampler:
 
 def sample(kernels: Kernels, logits: Tensor, samplers: list[RowSampler], histories: list[History]) -> StepResult:
     """Log-probabilities are the model's own, before bias, penalties and temperature; 0 where not asked for."""
-    asked = [row for row, sampler in enumerate(samplers) if sampler.sampling.return_log_probs]
-    unadjusted = logits[asked] if asked else None
+    asked = defaultdict(list)  # rows, by how many of the likeliest tokens they want
+    for row, s in enumerate(sampler.sampling for sampler in samplers):
+        if s.return_log_probs or s.return_token_scores:
+            asked[s.num_top_tokens].append(row)
+    unadjusted = {num_top: logits[rows] for num_top, rows in asked.items()}
     columns = []
     for row, (sampler, history) in enumerate(zip(samplers, histories, strict=True)):
         sampler.adjust(logits, row, history)
@@ -72,7 +92,10 @@ def sample(kernels: Kernels, logits: Tensor, samplers: list[RowSampler], histori
     temperature, top_k, top_p, min_p, uniform = torch.tensor(columns, device=kernels.device).T.contiguous()
     tokens = kernels.sample(logits, Draws(temperature, top_k.long(), top_p, min_p, uniform))
 
-    log_probs = np.zeros(len(samplers), np.float32)
-    if unadjusted is not None:
-        log_probs[asked] = kernels.log_probs(unadjusted, tokens[asked].clamp(min=0)).tolist()
-    return StepResult(tokens.tolist(), log_probs.tolist())
+    log_probs, tops = [0.0] * len(samplers), {}
+    for num_top, rows in asked.items():
+        for row, scored in zip(
+            rows, score(kernels, unadjusted[num_top], tokens[rows].clamp(min=0), num_top), strict=True
+        ):
+            log_probs[row], tops[row] = scored.log_prob, scored.top
+    return StepResult(tokens.tolist(), log_probs, tops)

@@ -1,13 +1,18 @@
 """What passes between the scheduler and the runner."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.core.request import SequenceRequest
-from steadylm.core.results import Started
+from steadylm.core.results import Alternative, Started
+
+if TYPE_CHECKING:
+    from steadylm.text.guides.matching import Matcher
 
 
 class Admission(NamedTuple):
@@ -17,6 +22,7 @@ class Admission(NamedTuple):
     request: SequenceRequest
     tokens: NDArray[np.int32]
     cached_tokens: int
+    matcher: "Matcher | None"
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class StepResult(NamedTuple):
 
     tokens: list[int]
     log_probs: list[float]
+    tops: Mapping[int, tuple[Alternative, ...]] = MappingProxyType({})
+    """By index into those two, where asked for."""
 
 
 @dataclass

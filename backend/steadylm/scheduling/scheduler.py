@@ -1,9 +1,11 @@
 """In-flight batching: every step, running sequences advance and waiting ones join if there is room."""
 
 import bisect
+import hashlib
 import itertools
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +14,9 @@ from steadylm.core.results import StepReport, StepStats
 from steadylm.scheduling.blocks import BlockPool
 from steadylm.scheduling.plan import Admission, PlanBuilder, StepPlan, StepResult
 from steadylm.scheduling.sequence import Sequence, State
+
+if TYPE_CHECKING:
+    from steadylm.text.guides.matching import Matcher
 
 HEADROOM_TOKENS = 64
 """Output that each sequence is expected to add soon. Admitting without room for it would only lead to preemption."""
@@ -49,9 +54,10 @@ class Scheduler:
         self._held_by_reservations = False
         self._iterations = self._paused = self._reused_blocks = self._preemptions = 0
 
-    def add(self, request: SequenceRequest) -> None:
-        salt = b"" if self._reuse_prefixes else str(request.group).encode()
-        sequence = Sequence(request, self.capacity.max_seq_len, self.capacity.block_size, salt)
+    def add(self, request: SequenceRequest, matcher: "Matcher | None" = None) -> None:
+        sharers = (request.cache_salt, None if self._reuse_prefixes else request.group)
+        root_key = hashlib.sha256(repr(sharers).encode()).digest()
+        sequence = Sequence(request, matcher, self.capacity.max_seq_len, self.capacity.block_size, root_key)
         assert request.id not in self.sequences
         assert 0 < len(sequence.tokens) < sequence.max_length
         self.sequences[request.id] = sequence
@@ -87,7 +93,7 @@ class Scheduler:
         return plan.build()
 
     def complete(self, plan: StepPlan, result: StepResult) -> StepReport:
-        draws = zip(result.tokens, result.log_probs, strict=True)
+        draws = enumerate(zip(result.tokens, result.log_probs, strict=True))
         outputs = []
         prefilling = prefill_tokens = 0
         entries = zip(*(a.tolist() for a in (plan.sequence_ids, plan.starts, plan.counts, plan.sampled)), strict=True)
@@ -97,10 +103,10 @@ class Scheduler:
                 prefilling += 1
                 prefill_tokens += count
             if sampled:
-                token, log_prob = next(draws)
+                index, (token, log_prob) = next(draws)
                 sequence.samples_in_flight -= 1
                 if sequence.state is not State.ENDED:
-                    outputs.append(sequence.extend(token, log_prob))
+                    outputs.append(sequence.extend(token, log_prob, result.tops.get(index, ())))
                     if outputs[-1].finish_reason:
                         self._move(sequence, State.ENDED)
             sequence.steps_in_flight -= 1
@@ -133,9 +139,7 @@ class Scheduler:
         """Give the sequence a row and its cached prefix, if all of its tokens and some output will fit."""
         if sequence.steps_in_flight:
             return False
-        size = self.capacity.block_size
-        reusable = (sequence.length - 1) // size  # the last token is always computed, for its logits
-        cached = self.pool.match(map(sequence.block_key, range(reusable)))
+        cached = self.pool.match(map(sequence.block_key, range(sequence.reusable_blocks)))
         held_by_others = sum(self.pool.references(block) > 0 for block in cached)
         if self._shortfall(sequence) - held_by_others > self.pool.num_free - promised_blocks:
             if self._headroom > HEADROOM_TOKENS:
@@ -150,9 +154,10 @@ class Scheduler:
             plan.new_blocks.append((row, index, block))
         sequence.blocks = cached
         sequence.num_published = len(cached)
-        sequence.num_computed = len(cached) * size
+        sequence.num_computed = len(cached) * self.capacity.block_size
         self._reused_blocks += len(cached)
-        plan.admissions.append(Admission(row, sequence.request, np.array(sequence.tokens), sequence.num_computed))
+        tokens = np.array(sequence.tokens)
+        plan.admissions.append(Admission(row, sequence.request, tokens, sequence.num_computed, sequence.matcher))
         return True
 
     def _advance(self, sequence: Sequence, count: int, plan: PlanBuilder) -> None:

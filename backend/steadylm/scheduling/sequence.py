@@ -3,10 +3,14 @@
 import hashlib
 from array import array
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from steadylm.core.request import SequenceRequest
-from steadylm.core.results import NO_TOKEN, FinishReason, TokenOutput
+from steadylm.core.results import NO_TOKEN, Alternative, FinishReason, TokenOutput
 from steadylm.scheduling.loops import is_looping
+
+if TYPE_CHECKING:
+    from steadylm.text.guides.matching import Matcher
 
 
 class State(Enum):
@@ -18,8 +22,12 @@ class State(Enum):
 class Sequence:
     """A prompt and its output so far, and whatever it holds. A resumed sequence is one that already has output."""
 
-    def __init__(self, request: SequenceRequest, max_seq_len: int, block_size: int, cache_salt: bytes) -> None:
-        self.request = request
+    def __init__(
+        self, request: SequenceRequest, matcher: "Matcher | None", max_seq_len: int, block_size: int, root_key: bytes
+    ) -> None:
+        self.request, self.rank = request, request.rank
+        self.matcher = matcher
+        """The runner's to use. It is kept here so that it outlasts a preemption, and goes with the sequence."""
         self.tokens = array("i", request.prompt_ids + request.output_ids)
         self.max_length = min(max_seq_len, len(request.prompt_ids) + (request.sampling.max_tokens or max_seq_len))
         self.state = State.WAITING
@@ -35,13 +43,8 @@ class Sequence:
         self.samples_in_flight = 0
 
         self._block_size = block_size
-        self._keys = [cache_salt]  # then one for each full block, which also stands for all before it
+        self._keys = [root_key]  # then one for each full block, which also stands for all before it
         self._end_tokens = frozenset(request.sampling.stop_token_ids)
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        """The lowest is admitted first and preempted last."""
-        return self.request.priority, self.request.id
 
     @property
     def length(self) -> int:
@@ -53,6 +56,12 @@ class Sequence:
         """Tokens to compute before the next can be sampled: one when decoding, more when prefilling."""
         return self.length - self.num_computed if self.length < self.max_length else 0
 
+    @property
+    def reusable_blocks(self) -> int:
+        """How many may come from the cache. A position whose logits are needed has to be computed."""
+        scoring = self.request.sampling.return_prompt_scores and self.length == len(self.request.prompt_ids)
+        return 0 if scoring else (self.length - 1) // self._block_size
+
     def block_key(self, index: int) -> bytes:
         while len(self._keys) <= index + 1:
             start = (len(self._keys) - 1) * self._block_size
@@ -60,14 +69,14 @@ class Sequence:
             self._keys.append(hashlib.sha256(self._keys[-1] + contents).digest())
         return self._keys[index + 1]
 
-    def extend(self, token: int, log_prob: float) -> TokenOutput:
+    def extend(self, token: int, log_prob: float, top: tuple[Alternative, ...]) -> TokenOutput:
         """Take a sampled token, and say what the client gets of it."""
         if token == NO_TOKEN:
             return TokenOutput(self.request.id, NO_TOKEN, 0.0, FinishReason.ERROR)
         if token in self._end_tokens:
-            return TokenOutput(self.request.id, NO_TOKEN, 0.0, FinishReason.STOP)
+            return TokenOutput(self.request.id, NO_TOKEN, log_prob, FinishReason.STOP, top, end_token=token)
         self.tokens.append(token)
-        return TokenOutput(self.request.id, token, log_prob, self._finish_reason())
+        return TokenOutput(self.request.id, token, log_prob, self._finish_reason(), top)
 
     def _finish_reason(self) -> FinishReason | None:
         sampling = self.request.sampling

@@ -1,13 +1,16 @@
 """The one record of a request in `llm`."""
 
 import dataclasses
+import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
+from steadylm.core.errors import RequestError
 from steadylm.core.request import Delivery, SequenceRequest
-from steadylm.core.results import NO_TOKEN, FinishReason, TokenOutput
+from steadylm.core.results import NO_TOKEN, FinishReason, Score, TokenOutput
 from steadylm.serving.reply import Reply, Update
 from steadylm.text.stream import TextStream
 
@@ -43,8 +46,15 @@ class Sample:
     echoed_ids: tuple[int, ...]
     size: int
     """What it counts for in the queue, in tokens."""
+    prompt_ending: tuple[int, ...] = ()
+    """To be returned as text."""
+    named_stop_tokens: tuple[int, ...] = ()
+    """The end tokens that are the client's and not the model's."""
     output_ids: list[int] = field(default_factory=list)
-    unsent_log_probs: list[float] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    """From the second token on."""
+    unsent_scores: list[Score] = field(default_factory=list)
+    stop_reason: str | int | None = None
     cum_log_prob: float = 0.0
     num_sent: int = 0
     cached_tokens: int | None = None
@@ -68,29 +78,37 @@ class Sample:
         self.finish_reason = output.finish_reason
         if output.finish_reason:
             self.place = Place.HELD
+        sampling, drawn = self.request.sampling, max(output.token, output.end_token)
+        if drawn != NO_TOKEN and (sampling.return_log_probs or sampling.return_token_scores):
+            self.unsent_scores.append(Score(drawn, output.log_prob, output.top))
         if output.token == NO_TOKEN:
+            self.stop_reason = drawn if drawn in self.named_stop_tokens else None
             return
         self.output_ids.append(output.token)
-        if self.request.sampling.return_log_probs:
-            self.unsent_log_probs.append(output.log_prob)
-            self.cum_log_prob += output.log_prob
-        if self.text.add(output.token, may_stop=len(self.output_ids) >= self.request.sampling.min_tokens):
-            self.finish_reason = FinishReason.STOP
+        self.cum_log_prob += output.log_prob
+        if self.text.add(output.token, may_stop=len(self.output_ids) >= sampling.min_tokens):
+            self.finish_reason, self.stop_reason = FinishReason.STOP, self.text.stopped_by
 
     def take_update(self) -> Update:
-        new_ids, log_probs = self.output_ids[self.num_sent :], self.unsent_log_probs
-        self.num_sent, self.unsent_log_probs = len(self.output_ids), []
+        sampling, first = self.request.sampling, not self.num_sent
+        new_ids, scores, prompt_scores = self.output_ids[self.num_sent :], self.unsent_scores, self.prompt_scores
+        self.num_sent, self.unsent_scores, self.prompt_scores = len(self.output_ids), [], []
+        unscored = Score(self.request.prompt_ids[0], math.nan)
         return Update(
             batch_index=self.batch_index,
             sequence_index=self.request.sample,
             token_ids=(*self.echoed_ids, *new_ids),
-            log_probs=tuple(log_probs),
+            log_probs=tuple(score.log_prob for score in scores[: len(new_ids)]) if sampling.return_log_probs else (),
             cum_log_prob=self.cum_log_prob,
             text=self.text.take(final=self.finish_reason is not None),
             finish_reason=self.finish_reason,
             num_input_tokens=len(self.request.prompt_ids),
             num_cached_tokens=self.cached_tokens or 0,
             num_output_tokens=len(new_ids),
+            stop_reason="" if self.stop_reason is None else json.dumps(self.stop_reason),
+            token_scores=tuple(scores) if sampling.return_token_scores else None,
+            prompt_scores=(unscored, *prompt_scores) if first and sampling.return_prompt_scores else None,
+            prompt_ending=self.prompt_ending if first else (),
         )
 
 
@@ -104,15 +122,16 @@ class Call:
     arrived_at_s: float
     deadline_s: float
     probed_at_s: float = 0.0
+    num_ended: int = 0
 
     def reply(self, updates: Iterable[Update] = (), *, last: bool = False) -> Reply:
         num_rows = len(self.samples) // self.delivery.num_return_sequences
         with_log_probs = any(sample.request.sampling.return_log_probs for sample in self.samples)
         return Reply(self.delivery, num_rows, with_log_probs, tuple(updates), last)
 
-    def failure(self, message: str) -> Reply:
+    def failure(self, error: RequestError) -> Reply:
         """On Triton 2.51, a model that calls another never hears of an error that follows a response. So a caller
         that asked for an acknowledgement, as `unary` does, gets it as data."""
         if self.delivery.acknowledge:
-            return self.reply([Update(finish_reason=FinishReason.ERROR, error_message=message)], last=True)
-        return dataclasses.replace(self.reply(last=True), error=message)
+            return self.reply([Update(finish_reason=FinishReason.ERROR, error_message=error.labelled())], last=True)
+        return dataclasses.replace(self.reply(last=True), error=error.labelled())

@@ -1,10 +1,12 @@
 """The requests that `llm` has accepted: how they get their tokens, and the one way in which they end."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from steadylm.core.errors import RequestError, Status, quoted
+from steadylm.core.request import SequenceRequest
 from steadylm.core.results import Admitted, FinishReason, StepReport
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Add, Cancel
@@ -22,7 +24,6 @@ _PROBES_PER_S = 200
 _PROBE_AFTER_S = 0.4
 _TICK_S = 0.04
 
-_NO_CHOICE = "no token could be chosen: the model's logits are not finite, or bad words and min_tokens ban every token"
 _GUILTY = "this request crashed or stalled the engine each time that it ran"
 
 
@@ -48,6 +49,8 @@ class Calls:
     def accept(self, call: Call) -> None:
         tokens = sum(sample.size for sample in call.samples)
         self._check_room(call, tokens)
+        if not self._feed.recall(call.samples, call.arrived_at_s):
+            raise RequestError(_GUILTY, Status.INTERNAL)
         call.probed_at_s = call.arrived_at_s
         self._by_ticket[call.delivery.ticket] = call
         self._by_sequence |= {sample.request.id: (call, sample) for sample in call.samples}
@@ -57,16 +60,17 @@ class Calls:
         if call.delivery.acknowledge:
             self._send(call, call.reply([Update()]), call.arrived_at_s)
 
-    def stop(self, now_s: float, ticket: str, client_id: str) -> None:
-        """A stop for a request that is not live is nothing."""
+    def stop(self, now_s: float, ticket: str, client_id: str, asked_at_s: float = math.inf) -> None:
+        """A stop for a request that is not live is nothing, and so is one that came before the request."""
         if ticket:
             calls = [self._by_ticket[ticket]] if ticket in self._by_ticket else []
         else:
             calls = [call for call in self._by_ticket.values() if call.client_id == client_id]
         for call in calls:
-            self._end(call, FinishReason.CANCELLED, now_s)
+            if call.arrived_at_s <= asked_at_s:
+                self._end(call, FinishReason.CANCELLED, now_s)
 
-    def end_all(self, now_s: float, error: str = "") -> None:
+    def end_all(self, now_s: float, error: RequestError | None = None) -> None:
         for call in list(self._by_ticket.values()):
             self._end(call, FinishReason.ERROR if error else FinishReason.CANCELLED, now_s, error)
 
@@ -77,7 +81,12 @@ class Calls:
         """Every request waits for the next engine, except one found to be the cause. True if there was one."""
         guilty = self._feed.engine_lost()
         if guilty is not None:
-            self._end(self._by_sequence[guilty.request.id][0], FinishReason.ERROR, now_s, _GUILTY)
+            self._end(
+                self._by_sequence[guilty.request.id][0],
+                FinishReason.ERROR,
+                now_s,
+                RequestError(_GUILTY, Status.INTERNAL),
+            )
         return guilty is not None
 
     def take_admissions(self, admitted: Admitted) -> None:
@@ -92,6 +101,9 @@ class Calls:
 
     def take_report(self, report: StepReport, now_s: float) -> None:
         self._metrics.stepped(report)
+        for sequence_id, position, scores in report.prompt_scores:
+            if sequence_id in self._by_sequence:
+                self._by_sequence[sequence_id][1].prompt_scores[position - 1 :] = scores
         longest_gap_s = 0.0
         for output in report.outputs:
             if output.sequence_id not in self._by_sequence:
@@ -105,7 +117,7 @@ class Calls:
             sample.extend(output)
             self._feed.progressed(sample)
             if sample.finish_reason is FinishReason.ERROR:
-                self._end(call, FinishReason.ERROR, now_s, _NO_CHOICE)
+                self._end(call, FinishReason.ERROR, now_s, _no_choice(sample.request))
             elif sample.finish_reason:
                 self._finish(call, sample, now_s)
             elif call.delivery.stream and (
@@ -130,8 +142,6 @@ class Calls:
         ticket, settings = call.delivery.ticket, self._settings
         if ticket in self._by_ticket:
             raise RequestError(f"ticket {quoted(ticket)} belongs to a request in progress; it must be unique")
-        if not self._feed.recall(call.samples, call.arrived_at_s):
-            raise RequestError(_GUILTY, Status.INTERNAL)
         for needed, held, most, unit, setting in (
             (len(call.samples), len(self._by_sequence), self._max_sequences, "samples", "max_queued_requests"),
             (tokens, self._queued_tokens, self._max_tokens, "tokens", "max_queued_tokens"),
@@ -140,7 +150,7 @@ class Calls:
                 raise RequestError(f"num_return_sequences and the batch rows make {needed} {unit}; the limit is {most}")
             if held + needed > most:
                 limit = f"{setting} is {getattr(settings, setting)}"
-                raise RequestError(f"the queue is full ({limit}); try again soon", Status.UNAVAILABLE)
+                raise RequestError.busy(f"the queue is full ({limit})")
 
     def _probe(self, now_s: float, budget: int) -> None:
         for _ in range(budget):
@@ -155,17 +165,18 @@ class Calls:
         sample.sent_at_s = now_s
         self._send(call, call.reply([sample.take_update()], last=last), now_s)
 
-    def _end(self, call: Call, reason: FinishReason, now_s: float, error: str = "") -> None:
+    def _end(self, call: Call, reason: FinishReason, now_s: float, error: RequestError | None = None) -> None:
         for sample in [sample for sample in call.samples if sample.request.id in self._by_sequence]:
             sample.finish_reason = reason
             self._finish(call, sample, now_s, error=error)
 
-    def _finish(self, call: Call, sample: Sample, now_s: float, error: str = "") -> None:
+    def _finish(self, call: Call, sample: Sample, now_s: float, error: RequestError | None = None) -> None:
         """The only exit, for a sample and, with its last sample, for a request."""
         del self._by_sequence[sample.request.id]
         self._queued_tokens -= sample.size
         self._feed.remove(sample, now_s)
-        last = not any(other.request.id in self._by_sequence for other in call.samples)
+        call.num_ended += 1
+        last = call.num_ended == len(call.samples)
         if error:
             if last:
                 self._send(call, call.failure(error), now_s)
@@ -186,3 +197,14 @@ class Calls:
     def _mark_probed(self, call: Call, now_s: float) -> None:
         call.probed_at_s = now_s
         self._by_ticket.move_to_end(call.delivery.ticket)
+
+
+def _no_choice(request: SequenceRequest) -> RequestError:
+    """Unless the request forbids tokens, the fault is the model's."""
+    if request.grammar:
+        return RequestError("guided_decoding_guide allows no further token, or has become too complex to follow")
+    if request.bad_words:
+        return RequestError(
+            "no token could be chosen: bad words and min_tokens ban every token, or the logits are not finite"
+        )
+    return RequestError("no token could be chosen: the model's logits are not finite", Status.INTERNAL)

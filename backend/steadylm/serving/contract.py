@@ -31,6 +31,9 @@ def _section_specs(*sections: type) -> list[TensorSpec]:
 TEXT_OUTPUT = TensorSpec("text_output", "STRING", (-1,))
 REPLY = TensorSpec("reply", "STRING", (1,))
 """A whole `Reply`, from `llm` to `detokenizer`. One tensor costs Triton less than a dozen."""
+DESCRIPTION = TensorSpec("description", "STRING", (1,))
+DECODED = TensorSpec("decoded", "STRING", (1,))
+"""The prompt's tokens as text again, for those who call `tokenizer` directly."""
 
 PROMPTING = _section_specs(Prompting)
 TOKENIZED = _section_specs(Tokenized)
@@ -41,8 +44,10 @@ _TEXT_OUTPUTS = [TEXT_OUTPUT, *_TOKEN_OUTPUTS]
 MODELS = {
     "ensemble": ModelSpec(PROMPTING + GENERATION, _TEXT_OUTPUTS, decoupled=True),
     # Not decoupled: after a decoupled step, Triton would not let `llm` take the ensemble's other inputs.
-    "tokenizer": ModelSpec(PROMPTING, TOKENIZED, decoupled=False),
-    "llm": ModelSpec(TOKENIZED + GENERATION + _section_specs(Control), [*_TOKEN_OUTPUTS, REPLY], decoupled=True),
+    "tokenizer": ModelSpec(PROMPTING, [*TOKENIZED, DECODED], decoupled=False),
+    "llm": ModelSpec(
+        TOKENIZED + GENERATION + _section_specs(Control), [*_TOKEN_OUTPUTS, REPLY, DESCRIPTION], decoupled=True
+    ),
     # Decoupled, so that it can swallow heartbeats.
     "detokenizer": ModelSpec([REPLY], _TEXT_OUTPUTS, decoupled=True),
     "unary": ModelSpec(PROMPTING + GENERATION, _TEXT_OUTPUTS, decoupled=False),

@@ -4,34 +4,35 @@ It also relays cancellation. Triton tells a running decoupled step nothing when 
 it does flag the steps that start afterwards, and each reply from `llm` starts one here.
 """
 
+from dataclasses import replace
 from functools import partial
 
-from steadylm.core.errors import RequestError, Status
-from steadylm.core.hub import open_checkpoint
+from steadylm.core.errors import RequestError
 from steadylm.core.settings import Settings
 from steadylm.serving.contract import REPLY, TEXT_OUTPUT
 from steadylm.serving.model import Model
 from steadylm.serving.reply import CODEC, output_arrays, strings
 from steadylm.serving.tensors import FINAL, Request, Sender, read_rows, send_arrays, stop_generation
+from steadylm.serving.trtllm.blueprints import APART
 from steadylm.serving.worker import Worker
-from steadylm.text.vocabulary import Vocabulary, load_tokenizer
+from steadylm.text.language import Language
 
 _MAX_QUEUED_STOPS = 4096
 
 
 class TritonPythonModel(Model):
     def load(self, settings: Settings) -> None:
-        checkpoint = open_checkpoint(settings.model, weights=False)
-        self._vocabulary = Vocabulary(load_tokenizer(checkpoint.folder), checkpoint.size("vocab_size"))
+        self._vocabulary = Language.load(settings).vocabulary
         self._relay = Worker(_MAX_QUEUED_STOPS)
 
     def handle(self, request: Request, sender: Sender) -> None:
+        row = read_rows(request)[0]
         try:
-            reply = CODEC.decode(read_rows(request)[0][REPLY.name][0])
+            reply = CODEC.decode(row[REPLY.name][0])
         except (ValueError, TypeError, KeyError):
             raise RequestError(f"{REPLY.name} must be an output of llm; call ensemble instead") from None
         if reply.error:
-            raise RequestError(reply.error, Status.INTERNAL)
+            raise RequestError.from_labelled(reply.error)
         cancelled = not reply.last and request.is_cancelled()
         if cancelled:
             self._relay.offer(partial(stop_generation, reply.delivery.ticket))  # if full, the next reply tries again
@@ -40,7 +41,9 @@ class TritonPythonModel(Model):
             return
 
         requested = request.requested_output_names()
-        arrays = output_arrays(reply, requested)
-        if TEXT_OUTPUT.name in requested:
-            arrays[TEXT_OUTPUT.name] = strings([self._vocabulary.text(update.text) for update in reply.updates])
-        send_arrays(sender, arrays)
+        parts = [replace(reply, updates=(update,)) for update in reply.updates] if APART.name in row else [reply]
+        for part in parts:
+            arrays = output_arrays(part, requested, self._vocabulary)
+            if TEXT_OUTPUT.name in requested:
+                arrays[TEXT_OUTPUT.name] = strings([self._vocabulary.text(update.text) for update in part.updates])
+            send_arrays(sender, arrays, final=part is parts[-1])

@@ -42,15 +42,18 @@ class Dispatcher:
         """Without the lock, so that there is an answer when its holder is stuck."""
         return not self._refusal and self._health.is_progressing(time.monotonic())
 
+    def trouble(self) -> str:
+        return "" if self.is_ready() else self._refusal or "the engine is making no progress"
+
     def accept(self, call: Call) -> None:
         with self._lock:
             if self._refusal:
                 raise RequestError(self._refusal, Status.UNAVAILABLE)
             self._calls.accept(call)
 
-    def stop(self, ticket: str, client_id: str) -> None:
+    def stop(self, ticket: str, client_id: str, asked_at_s: float) -> None:
         with self._lock:
-            self._calls.stop(time.monotonic(), ticket, client_id)
+            self._calls.stop(time.monotonic(), ticket, client_id, asked_at_s)
 
     def drain(self, timeout_s: float) -> None:
         with self._lock:
@@ -139,6 +142,6 @@ class Dispatcher:
             try:
                 self._engine.close()
                 self._metrics.beat(False, time.monotonic())
-                self._calls.end_all(time.monotonic(), self._refusal)
+                self._calls.end_all(time.monotonic(), RequestError(self._refusal, Status.INTERNAL))
             finally:
                 self._link.send(Failed(cause))

@@ -19,25 +19,50 @@ from steadylm.core.request import (
     Tokenized,
     unpadded,
 )
+from steadylm.core.settings import Settings
 from steadylm.core.unsupported import refuse_unsupported
 from steadylm.serving.call import Sample
+from steadylm.text.guides.grammars import Grammars, Guide
+from steadylm.text.language import Language
 from steadylm.text.stream import StopStrings, TextStream
-from steadylm.text.vocabulary import Vocabulary
 
 MAX_SAMPLES = 1024
 """Batch rows times `num_return_sequences`."""
+MAX_GUIDES = 8
+"""Different ones, in the rows of a request."""
+MAX_PROMPT_SCORES = 2**19
+"""For all samples of a request, the likeliest tokens included."""
 
 
 class Intake:
-    def __init__(self, vocabulary: Vocabulary, end_tokens: set[int], max_seq_len: int) -> None:
-        self._vocabulary, self._max_seq_len = vocabulary, max_seq_len
-        self._end_tokens = {token for token in end_tokens if 0 <= token < vocabulary.size}
+    """Safe to use from several threads."""
+
+    def __init__(self, language: Language, grammars: Grammars | None, settings: Settings, max_seq_len: int) -> None:
+        self._vocabulary, self._end_tokens = language.vocabulary, language.end_tokens
+        self._grammars, self._max_seq_len = grammars, max_seq_len
+        self._defaults = {
+            name: [getattr(settings, name)] for name in ("skip_special_tokens", "exclude_input_in_output")
+        }
         self._ids = itertools.count()
+
+    def is_slow(self, rows: list[Row]) -> bool:
+        """Whether `read` would have to wait for a grammar."""
+        guides = {self._guide(self._completion(row)) for row in rows if "guided_decoding_guide_type" in row}
+        if len(guides) > MAX_GUIDES:
+            raise RequestError(f"guided_decoding_guide has {len(guides)} different values; the limit is {MAX_GUIDES}")
+        return any(guide and self._grammars and not self._grammars.knows(guide) for guide in guides)
 
     def read(self, rows: list[Row]) -> tuple[Delivery, list[Sample]]:
         """Raises RequestError, naming the field and its limit."""
         delivery = self._delivery(rows)
         samples = [sample for index, row in enumerate(rows) for sample in self._samples(row, index, delivery)]
+        scored = (sample.request for sample in samples if sample.request.sampling.return_prompt_scores)
+        if (
+            count := sum(len(each.prompt_ids) * (1 + each.sampling.num_top_tokens) for each in scored)
+        ) > MAX_PROMPT_SCORES:
+            raise RequestError(
+                f"return_prompt_scores asks for {count} log-probabilities; the limit is {MAX_PROMPT_SCORES}"
+            )
         return delivery, samples
 
     def _delivery(self, rows: list[Row]) -> Delivery:
@@ -56,20 +81,47 @@ class Intake:
     def _samples(self, row: Row, batch_index: int, delivery: Delivery) -> Iterator[Sample]:
         refuse_unsupported(row)
         tokenized = parse(Tokenized, row, self._vocabulary.size)
-        completion = parse(Completion, row, self._vocabulary.size)
+        completion = self._completion(row)
         prompt_ids, sampling = self._prompt(tokenized), self._sampling(row, tokenized, completion)
-        stops, group = StopStrings(completion.stop_words), next(self._ids)
+        stops, group = StopStrings(completion.stop_words, completion.include_stop_str_in_output), next(self._ids)
         priority = delivery.priority or DEFAULT_PRIORITY
         echoed_ids = () if completion.exclude_input_in_output or delivery.stream else prompt_ids
         lists = (sampling.logit_bias_ids, *sampling.stop_words_list, *tokenized.bad_words_list, *completion.stop_words)
-        shared_size = sum(map(len, lists))
+        grammar = self._grammar(completion)
+        shared_size = sum(map(len, lists)) + len(grammar)
+        shared = SequenceRequest(
+            0, group, 0, prompt_ids, sampling, tokenized.bad_words_list, priority, (), grammar, completion.cache_salt
+        )
+        prompt_ending = prompt_ids[max(len(prompt_ids) - completion.prompt_text_tokens, 0) :]
+        named_stop_tokens = tuple(row.get("stop_token_ids", ()))
         for index in range(delivery.num_return_sequences):
             text = TextStream(self._vocabulary, stops, completion.skip_special_tokens)
             text.echo(echoed_ids)
-            request = SequenceRequest(
-                next(self._ids), group, index, prompt_ids, sampling, tokenized.bad_words_list, priority
+            request = dataclasses.replace(shared, id=next(self._ids), sample=index)
+            size = len(prompt_ids) + shared_size * (index == 0)
+            yield Sample(request, batch_index, text, echoed_ids, size, prompt_ending, named_stop_tokens)
+
+    def _completion(self, row: Row) -> Completion:
+        return parse(Completion, {**self._defaults, **row}, self._vocabulary.size)
+
+    def _guide(self, completion: Completion) -> Guide | None:
+        kind, text = completion.guided_decoding_guide_type, completion.guided_decoding_guide
+        if text and not kind:
+            raise RequestError("guided_decoding_guide needs a guided_decoding_guide_type")
+        if kind not in ("", "json") and not text:
+            raise RequestError(f"guided_decoding_guide is missing or empty, and a {kind} needs one")
+        return Guide(kind, text) if kind else None
+
+    def _grammar(self, completion: Completion) -> str:
+        if (guide := self._guide(completion)) is None:
+            return ""
+        if self._grammars is None:
+            raise RequestError("guided_decoding_guide_type cannot be used, as the model has no end token")
+        if completion.ignores_eos:
+            raise RequestError(
+                "ignore_eos, or an end_id of -1, cannot go with a guide, which says where the output ends"
             )
-            yield Sample(request, batch_index, text, echoed_ids, size=len(prompt_ids) + shared_size * (index == 0))
+        return self._grammars.of(guide)
 
     def _prompt(self, tokenized: Tokenized) -> tuple[int, ...]:
         name = tokenized.prompt_source or "input_ids"
@@ -91,6 +143,10 @@ class Intake:
             raise RequestError(
                 f"{least} must be at most {most}, which is {sampling.max_tokens}, not {sampling.min_tokens}"
             )
+        if sampling.min_tokens and len({*sampling.stop_token_ids, *self._end_tokens}) >= self._vocabulary.size:
+            raise RequestError("stop_token_ids and min_tokens together ban every token")
+        if sampling.num_top_tokens and not (sampling.return_token_scores or sampling.return_prompt_scores):
+            raise RequestError("num_top_tokens goes with return_token_scores or return_prompt_scores")
         narrowed = sampling.top_k > 0 or sampling.top_p > 0 or sampling.min_p > 0
         temperature = sampling.temperature if "temperature" in row else float(narrowed)
         bias = self._bias(sampling, tokenized)

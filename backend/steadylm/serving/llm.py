@@ -1,42 +1,60 @@
 """The `llm` model: checks requests, hands them to the engine and sends its tokens back."""
 
+import dataclasses
 import math
 import time
+from functools import partial
 
-from steadylm.core.errors import RequestError, Status
+from steadylm.core.errors import RequestError
 from steadylm.core.fields import Row, parse
-from steadylm.core.hub import open_checkpoint
+from steadylm.core.hub import open_checkpoint, short_name
 from steadylm.core.request import Control, Delivery
 from steadylm.core.settings import Settings
 from steadylm.engine.supervisor import Supervisor
 from steadylm.serving.call import Call
-from steadylm.serving.contract import REPLY
+from steadylm.serving.contract import DESCRIPTION, REPLY
+from steadylm.serving.description import Description
 from steadylm.serving.dispatcher import Dispatcher
 from steadylm.serving.intake import Intake
 from steadylm.serving.metrics import Metrics
-from steadylm.serving.model import Model
+from steadylm.serving.model import Model, answering_errors
 from steadylm.serving.reply import CODEC, Reply, output_arrays, strings
 from steadylm.serving.tensors import FINAL, Request, Sender, read_rows, refuse_parameters, send_arrays, send_error
-from steadylm.text.vocabulary import Vocabulary, load_tokenizer
+from steadylm.serving.trtllm.lacking import refuse_lacking
+from steadylm.serving.worker import Worker
+from steadylm.text.guides.grammars import Grammars
+from steadylm.text.language import Language
+from steadylm.text.vocabulary import Vocabulary
+
+_MAX_QUEUED_GUIDED, _MAX_GRAMMAR_WAIT_S = 1024, 30
+"""For requests with a guide that has not been seen lately."""
+_TOO_MANY_GUIDES = "too many new guides are waiting to be checked"
 
 
 class TritonPythonModel(Model):
     beats_by_itself = True
 
     def load(self, settings: Settings) -> None:
-        checkpoint = open_checkpoint(settings.model, weights=True)
-        engine = Supervisor(checkpoint.folder, settings)
-        tokenizer = load_tokenizer(checkpoint.folder)  # while the engine loads
-        vocabulary = Vocabulary(tokenizer, checkpoint.size("vocab_size"))
-        end_tokens = checkpoint.end_tokens() | ({tokenizer.eos_token_id} - {None})
-        ready = engine.wait_until_ready(self.announce)
+        engine = Supervisor(open_checkpoint(settings.model, weights=True).folder, settings)
+        language = Language.load(settings)  # while the engine starts
+        lexicon = language.lexicon()
+        ready = engine.wait_until_ready(self.announce, lexicon)
         capacity = ready.capacity
         self.announce(
             f"The KV pool holds {capacity.num_blocks * capacity.block_size:,} tokens in up to"
             f" {ready.pool_bytes / 1e6:,.0f} MB; a request may have {capacity.max_seq_len:,}"
         )
         self._timeout_s = settings.request_timeout_s
-        self._intake = Intake(vocabulary, end_tokens, capacity.max_seq_len)
+        self._vocabulary = language.vocabulary
+        self._intake = Intake(language, Grammars(lexicon) if lexicon else None, settings, capacity.max_seq_len)
+        self._grammar_lane = Worker(_MAX_QUEUED_GUIDED)
+        self._description = Description(
+            settings.served_model_name or short_name(settings.model),
+            capacity.max_seq_len,
+            settings.max_prompt_bytes,
+            language.tool_format,
+            language.reasons,
+        )
         metrics = Metrics(self.name, self.version, ready, engine.resident_bytes)
         self._dispatcher = Dispatcher(settings, engine, ready, metrics, self.link)
         self.link.on_drain(self._dispatcher.drain)
@@ -45,16 +63,38 @@ class TritonPythonModel(Model):
         arrived_at_s = time.monotonic()
         refuse_parameters(request, "llm")
         rows = read_rows(request)
-        if parse(Control, rows[0], 0).stop:
-            self._stop(rows[0], request.request_id())
+        control = parse(Control, rows[0], 0)
+        if control.stop:
+            self._stop(rows[0], request.request_id(), arrived_at_s)
             sender.send(flags=FINAL)
-            return
-        delivery, samples = self._intake.read(rows)
-        requested = set(request.requested_output_names())
-        caller = _Ensemble(sender) if "prompt_source" in rows[0] else _DirectCaller(sender, requested)
-        timeouts_s = (delivery.time_limit_s, request.timeout() / 1e6, self._timeout_s)  # Triton's is in microseconds
-        deadline_s = arrived_at_s + min(filter(None, timeouts_s), default=math.inf)
-        self._dispatcher.accept(Call(delivery, samples, caller, request.request_id(), arrived_at_s, deadline_s))
+        elif control.describe:
+            text = dataclasses.replace(self._description, trouble=self._dispatcher.trouble()).to_json()
+            wanted = DESCRIPTION.name in request.requested_output_names()
+            send_arrays(sender, {DESCRIPTION.name: strings([text])[None]} if wanted else {})
+        else:
+            self._generate(request, sender, rows, arrived_at_s)
+
+    def _generate(self, request: Request, sender: Sender, rows: list[Row], arrived_at_s: float) -> None:
+        requested, client_id = set(request.requested_output_names()), request.request_id()
+        caller = _Ensemble(sender) if requested == {REPLY.name} else _DirectCaller(sender, requested, self._vocabulary)
+        tritons_timeout_s = request.timeout() / 1e6
+
+        def accept() -> None:
+            refuse_lacking(rows)
+            delivery, samples = self._intake.read(rows)
+            timeout_s = min(filter(None, (delivery.time_limit_s, tritons_timeout_s, self._timeout_s)), default=math.inf)
+            self._dispatcher.accept(Call(delivery, samples, caller, client_id, arrived_at_s, arrived_at_s + timeout_s))
+
+        def accept_later() -> None:
+            with answering_errors(sender):
+                if time.monotonic() - arrived_at_s > _MAX_GRAMMAR_WAIT_S and self._intake.is_slow(rows):
+                    raise RequestError.busy(_TOO_MANY_GUIDES)
+                accept()
+
+        if not self._intake.is_slow(rows):
+            accept()
+        elif not self._grammar_lane.offer(accept_later):
+            raise RequestError.busy(_TOO_MANY_GUIDES)
 
     def is_ready(self) -> bool:
         """Triton asks this from release 26.03 on."""
@@ -63,11 +103,14 @@ class TritonPythonModel(Model):
     def finalize(self) -> None:
         self._dispatcher.close()
 
-    def _stop(self, row: Row, client_id: str) -> None:
+    def _stop(self, row: Row, client_id: str, asked_at_s: float) -> None:
         ticket = parse(Delivery, row, 0).ticket
         if not ticket and not client_id:
             raise RequestError("stop needs the ticket or the request id of the request to end")
-        self._dispatcher.stop(ticket, client_id)
+        stop = partial(self._dispatcher.stop, ticket, client_id, asked_at_s)
+        stop()
+        if self._grammar_lane.is_busy:  # the request may be in there
+            self._grammar_lane.offer(stop)
 
 
 class _Ensemble:
@@ -89,14 +132,14 @@ class _Ensemble:
 class _DirectCaller:
     probed_by_replies = False
 
-    def __init__(self, sender: Sender, requested: set[str]) -> None:
-        self._sender, self._requested = sender, requested
+    def __init__(self, sender: Sender, requested: set[str], vocabulary: Vocabulary) -> None:
+        self._sender, self._requested, self._vocabulary = sender, requested, vocabulary
 
     def send(self, reply: Reply) -> None:
         if reply.error:
-            send_error(self._sender, RequestError(reply.error, Status.INTERNAL))
+            send_error(self._sender, RequestError.from_labelled(reply.error))
         else:
-            send_arrays(self._sender, output_arrays(reply, self._requested), reply.last)
+            send_arrays(self._sender, output_arrays(reply, self._requested, self._vocabulary), reply.last)
 
     def probe(self, heartbeat: Reply) -> bool:
         return not self._sender.is_cancelled()

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.core.request import Delivery
-from steadylm.core.results import FinishReason
+from steadylm.core.results import FinishReason, Score
 from steadylm.core.wire import Codec
-from steadylm.text.vocabulary import TextSpan
+from steadylm.serving.scores import scores_json
+from steadylm.text.vocabulary import TextSpan, Vocabulary
 
 
 class Update(NamedTuple):
@@ -27,6 +28,10 @@ class Update(NamedTuple):
     num_cached_tokens: int = 0
     num_output_tokens: int = 0
     error_message: str = ""
+    stop_reason: str = ""
+    token_scores: tuple[Score, ...] | None = None
+    prompt_scores: tuple[Score, ...] | None = None
+    prompt_ending: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Reply:
     updates: tuple[Update, ...] = ()
     last: bool = False
     error: str = ""
+    """Labelled with its status."""
 
 
 CODEC = Codec(Reply)
@@ -53,11 +59,13 @@ class Output:
     doc: str
     value: Callable[[Update], Any]
     wanted: Callable[[Reply], bool]
+    spell: Callable[[Vocabulary, Any], str] = lambda vocabulary, text: text
+    """From a value to its string, for those that need the vocabulary."""
 
-    def array(self, reply: Reply) -> NDArray[Any]:
+    def array(self, reply: Reply, vocabulary: Vocabulary) -> NDArray[Any]:
         values = [self.value(update) for update in reply.updates]
         if self.dtype == "STRING":
-            return strings(values)
+            return strings([self.spell(vocabulary, value) for value in values])
         dtype = np.float32 if self.dtype == "FP32" else np.int32
         grid = (reply.num_rows if len(values) > 1 else 1, -1)
         if len(self.dims) == 1:
@@ -85,6 +93,14 @@ OUTPUTS = (
         "`stop`, `length`, `repetition`, `timeout` or `cancelled`; empty until a sample's last response.",
         lambda update: update.finish_reason or "",
         lambda reply: True,
+    ),
+    Output(
+        "stop_reason",
+        "STRING",
+        (-1,),
+        "As JSON, which of `stop_words` or `stop_token_ids` ended it, or null. With `return_stop_reason`.",
+        lambda update: update.stop_reason or "null",
+        lambda reply: reply.delivery.return_stop_reason and any(update.finish_reason for update in reply.updates),
     ),
     Output(
         "error_message",
@@ -125,6 +141,34 @@ OUTPUTS = (
         "Their sum over the output so far. With `return_log_probs`.",
         lambda update: update.cum_log_prob,
         lambda reply: reply.with_log_probs,
+    ),
+    Output(
+        "token_scores",
+        "STRING",
+        (-1,),
+        "As JSON, for each new token and any end token: `id`, `bytes` in hex, `log_prob`, `special` if so, and `top`,"
+        " a list of the same for the likeliest tokens. With `return_token_scores`.",
+        lambda update: update.token_scores or (),
+        lambda reply: any(update.token_scores is not None for update in reply.updates),
+        scores_json,
+    ),
+    Output(
+        "prompt_scores",
+        "STRING",
+        (-1,),
+        "The same for the prompt, sent once. The first `log_prob` is null. With `return_prompt_scores`.",
+        lambda update: update.prompt_scores or (),
+        lambda reply: any(update.prompt_scores is not None for update in reply.updates),
+        scores_json,
+    ),
+    Output(
+        "prompt_text",
+        "STRING",
+        (-1,),
+        "In a sample's first response. With `prompt_text_tokens`.",
+        lambda update: (update.prompt_ending, update.text.skip_special_tokens),
+        lambda reply: any(update.prompt_ending for update in reply.updates),
+        lambda vocabulary, ending: vocabulary.decode(*ending),
     ),
     Output(
         "batch_index",
@@ -169,6 +213,7 @@ OUTPUTS = (
 )
 
 
-def output_arrays(reply: Reply, requested: Collection[str]) -> dict[str, NDArray[Any]]:
+def output_arrays(reply: Reply, requested: Collection[str], vocabulary: Vocabulary) -> dict[str, NDArray[Any]]:
     """Only what was requested: Triton 2.51 frees any other output without holding the GIL."""
-    return {output.name: output.array(reply) for output in OUTPUTS if output.name in requested and output.wanted(reply)}
+    outputs = (output for output in OUTPUTS if output.name in requested and output.wanted(reply))
+    return {output.name: output.array(reply, vocabulary) for output in outputs}

@@ -19,7 +19,9 @@ Sender = Any
 
 FINAL: int = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 MAX_TENSOR_ITEMS = 2**22
-_TRITON_PARAMETERS = ("binary_data_output", "timeout", "traceparent", "tracestate")
+_TRITON_PARAMETERS = ("binary_data_output", "id", "timeout", "traceparent", "tracestate")
+_UNREAD_PARAMETER = "Streaming"
+"""TensorRT-LLM's example client sends this with a `stop`, and its server takes no notice either."""
 
 
 def read_rows(request: Request) -> list[Row]:
@@ -34,12 +36,18 @@ def read_rows(request: Request) -> list[Row]:
 
 
 def refuse_parameters(request: Request, model: str) -> None:
+    refuse_parameters_besides(request, [spec.name for spec in MODELS[model].inputs])
+
+
+def refuse_parameters_besides(request: Request, inputs: list[str]) -> None:
     """Triton's /generate turns any key that is not an input into a parameter, so typing errors end up here."""
-    inputs = [spec.name for spec in MODELS[model].inputs]
     for name in json.loads(request.parameters() or "{}"):
         if name in inputs:
-            raise RequestError(f"{name} is an input tensor, and cannot be sent as a request parameter")
-        if not name.startswith("triton_") and name not in _TRITON_PARAMETERS:
+            raise RequestError(
+                f"{name} is an input tensor, and cannot be sent as a request parameter;"
+                " if this model's config.pbtxt lacks it, `steadylm upgrade` adds it"
+            )
+        if not name.startswith("triton_") and name not in (*_TRITON_PARAMETERS, _UNREAD_PARAMETER):
             raise RequestError(f"{quoted(name)} is not an input of this model{suggestion(name, inputs)}")
 
 

@@ -6,32 +6,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steadylm.core.errors import RequestError, Status
+from steadylm.core.errors import RequestError
 from steadylm.core.fields import Row, parse
-from steadylm.core.hub import open_checkpoint
 from steadylm.core.request import Prompting, Tokenized, Words
 from steadylm.core.settings import Settings
+from steadylm.serving.contract import DECODED
 from steadylm.serving.model import Model, answering_errors
 from steadylm.serving.reply import padded, strings
 from steadylm.serving.tensors import Request, Sender, read_rows, refuse_parameters, send_arrays
 from steadylm.serving.worker import Worker
+from steadylm.text.language import Language
 from steadylm.text.prompt import PromptEncoder
-from steadylm.text.vocabulary import Vocabulary, load_tokenizer
 
 # Prompts go by size into three lanes, so that none waits behind a much longer one.
 _INLINE_BYTES = 4 * 1024
 _MEDIUM_BYTES = 64 * 1024
 _MAX_QUEUED_MEDIUM, _MAX_QUEUED_LONG = 2048, 128
+_MAX_QUEUED_TEMPLATES = 128  # a client's own template can be slow at any size, so those have a fourth
 
 
 class TritonPythonModel(Model):
     def load(self, settings: Settings) -> None:
-        checkpoint = open_checkpoint(settings.model, weights=False)
-        tokenizer = load_tokenizer(checkpoint.folder)
-        self._vocab_size = checkpoint.size("vocab_size")
-        self._encoder = PromptEncoder(tokenizer, Vocabulary(tokenizer, self._vocab_size))
+        language = Language.load(settings)
+        self._vocabulary, self._encoder = language.vocabulary, PromptEncoder(language, settings.add_special_tokens)
         self._max_bytes = settings.max_prompt_bytes
         self._medium_lane, self._long_lane = Worker(_MAX_QUEUED_MEDIUM), Worker(_MAX_QUEUED_LONG)
+        self._template_lane = Worker(_MAX_QUEUED_TEMPLATES)
 
     def handle(self, request: Request, sender: Sender) -> None:
         refuse_parameters(request, "ensemble")
@@ -46,16 +46,23 @@ class TritonPythonModel(Model):
 
         def tokenize() -> None:
             with answering_errors(sender):
-                arrays = _arrays([self._encode(row) for row in rows])
+                prompts = [self._encode(row) for row in rows]
+                arrays = _arrays(prompts)
+                if DECODED.name in requested:
+                    texts = [self._vocabulary.decode(prompt.input_ids or (), False) for prompt in prompts]
+                    arrays[DECODED.name] = strings(texts)[:, None]
                 send_arrays(sender, {name: array for name, array in arrays.items() if name in requested})
 
-        if size <= _INLINE_BYTES:
+        if sizes.get("chat_template"):
+            if not self._template_lane.offer(tokenize):
+                raise RequestError.busy("too many requests with a chat_template are waiting")
+        elif size <= _INLINE_BYTES:
             tokenize()
         elif not (self._medium_lane if size <= _MEDIUM_BYTES else self._long_lane).offer(tokenize):
-            raise RequestError("too many long prompts are waiting to be tokenized; try again soon", Status.UNAVAILABLE)
+            raise RequestError.busy("too many long prompts are waiting to be tokenized")
 
     def _encode(self, row: Row) -> Tokenized:
-        return self._encoder.encode(parse(Prompting, row, self._vocab_size))
+        return self._encoder.encode(parse(Prompting, row, self._vocabulary.size))
 
 
 def _size(values: list[Any]) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from steadylm.core.errors import RequestError, Status
+from steadylm.core.errors import RequestError
 from steadylm.core.settings import Settings
 from steadylm.serving.model import Model, answering_errors
 from steadylm.serving.tensors import Request, Sender, refuse_parameters, send_arrays, stop_generation, to_tensors
@@ -44,7 +44,7 @@ class TritonPythonModel(Model):
             if name in inputs and inputs.pop(name).any():
                 raise RequestError(f"{name} must be false, as unary answers once; call ensemble to stream")
         if len(self._live) >= self._max_live:
-            raise RequestError(f"{self._max_live} requests are in progress; try again soon", Status.UNAVAILABLE)
+            raise RequestError.busy(f"{self._max_live} requests are in progress")
 
         shape = (max(map(len, inputs.values()), default=1), 1)
         if "ticket" not in inputs or not inputs["ticket"].any():
@@ -79,7 +79,7 @@ class TritonPythonModel(Model):
                 raise RequestError.from_labelled(error)
             arrays = {tensor.name(): _copy(tensor) for tensor in outputs}
             if "error_message" in arrays:
-                raise RequestError(arrays["error_message"].item().decode(), Status.INTERNAL)
+                raise RequestError.from_labelled(arrays["error_message"].item().decode())
             send_arrays(relayed.sender, arrays)
 
     def _tend(self) -> None:

@@ -15,6 +15,10 @@ class Worker:
         self._jobs: queue.Queue[Callable[[], None]] = queue.Queue(max_queued)
         threading.Thread(target=self._run, daemon=True).start()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._jobs.unfinished_tasks > 0
+
     def offer(self, job: Callable[[], None]) -> bool:
         """False if the queue is full."""
         try:
@@ -29,3 +33,4 @@ class Worker:
                 self._jobs.get()()  # no name for the job, which would hold its sender until the next one came
             except Exception:
                 pb_utils.Logger.log_error(traceback.format_exc())
+            self._jobs.task_done()

@@ -1,17 +1,23 @@
 """Chat messages to a prompt, in which only the template can write a turn marker."""
 
+import contextlib
 import json
 import re
 import uuid
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from steadylm.core.errors import RequestError, quoted
+from steadylm.core.errors import RequestError
+from steadylm.core.request import Prompting
+from steadylm.core.sandbox import Sandbox
+from steadylm.text.messages import Message, parse_messages, parse_tools, parse_variables
+from steadylm.text.templates import clients_templates, run_template
+from steadylm.text.tools.detect import shows_calls, shows_tools
+from steadylm.text.tools.fallback import with_calls_as_text, with_tools_as_text
 from steadylm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
-
-Message = dict[str, Any]
 
 
 class Rendered(NamedTuple):
@@ -21,68 +27,76 @@ class Rendered(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary, tool_format: str) -> None:
+        self._tokenizer, self._vocabulary, self._tool_format = tokenizer, vocabulary, tool_format
+        self._markers = _Markers(vocabulary, str(tokenizer.chat_template))
+        self._sandbox = Sandbox(clients_templates, "")
+
+    def render(self, prompting: Prompting) -> Rendered:
+        messages, tools = parse_messages(prompting.messages or ""), parse_tools(prompting.tools or "[]")
+        source = prompting.chat_template or self._own_source(tools)
+        markers = _Markers(self._vocabulary, source) if prompting.chat_template else self._markers
+        given = parse_variables(prompting.chat_template_kwargs or "{}")
+        given |= {"tools": tools or None, "add_generation_prompt": prompting.add_generation_prompt is not False}
+        nonce = uuid.uuid4().hex
+
+        def run(form: list[Message]) -> Rendered:
+            variables = self._tokenizer.special_tokens_map | markers.mask(given | {"messages": form}, nonce)
+            if prompting.chat_template:
+                return markers.unmask(self._sandbox.run(json.dumps([source, variables]), "chat_template"), nonce)
+            return markers.unmask(run_template(source, variables), nonce)
+
+        *hopeful, last = self._forms(messages, tools, source)
+        for form in hopeful:
+            with contextlib.suppress(RequestError):
+                return run(form)
+        return run(last)
+
+    def _own_source(self, tools: list[Any]) -> str:
+        try:
+            return self._tokenizer.get_chat_template(tools=tools or None)
+        except ValueError:
+            raise RequestError(
+                "messages cannot be used, as the model has no chat template; send text, or set chat_template"
+            ) from None
+
+    def _forms(self, messages: list[Message], tools: list[Any], source: str) -> Iterator[list[Message]]:
+        """Ways to put the chat, the best first. What a template does not know of tools is told in plain text."""
+        if "developer" not in source:
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        if tools and not shows_tools(source):
+            messages = with_tools_as_text(messages, tools, self._tool_format)
+        if not any("tool_calls" in message for message in messages):
+            yield messages
+            return
+        if shows_calls(source):
+            yield messages  # it may still refuse them: Llama 3's takes one call a turn
+        yield with_calls_as_text(messages, self._tool_format)
+
+
+class _Markers:
+    def __init__(self, vocabulary: Vocabulary, source: str) -> None:
         # Some models do not flag their markers as special, so any added token that the template uses counts.
-        source = str(tokenizer.chat_template)
         markers = {*vocabulary.special, *(token for token in vocabulary.added if token.strip() and token in source)}
         self._markers = sorted(markers, key=len, reverse=True)
         self._marker = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
 
-    def render(self, messages_json: str, add_generation_prompt: bool) -> Rendered:
-        if not self._tokenizer.chat_template:
-            raise RequestError("messages cannot be used, as the model has no chat template; send text_input")
-        messages, nonce = _parse(messages_json), uuid.uuid4().hex
-        try:
-            text = self._tokenizer.apply_chat_template(  # in Jinja's sandbox
-                self._mask(messages, nonce), tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise RequestError(
-                f"messages were refused by the model's chat template: {quoted(str(error), 200)}"
-            ) from None
+    def mask(self, value: Any, nonce: str) -> Any:
+        """Swap each marker for a placeholder, which can be found again after the template has run."""
+        if isinstance(value, str):
+            return self._marker.sub(lambda match: f"{nonce}{self._markers.index(match[0]):06}x", value)
+        if isinstance(value, list):
+            return [self.mask(item, nonce) for item in value]
+        if isinstance(value, dict):
+            return {self.mask(key, nonce): self.mask(item, nonce) for key, item in value.items()}
+        return value
 
-        parts = re.split(f"{nonce}([0-9]+)x", str(text))
+    def unmask(self, text: str, nonce: str) -> Rendered:
+        parts = re.split(f"{nonce}([0-9]{{6}})x", text.encode(errors="replace").decode())
         literals, length = [], 0
         for index, part in enumerate(parts):
             if index % 2:
-                parts[index] = self._markers[int(part)]
+                parts[index] = self._markers[int(part) % len(self._markers)]  # a template can alter the number
                 literals.append(range(length, length + len(parts[index])))
             length += len(parts[index])
         return Rendered("".join(parts), literals)
-
-    def _mask(self, value: Any, nonce: str) -> Any:
-        """Swap each marker for a placeholder, which can be found again after the template has run."""
-        if isinstance(value, str):
-            return self._marker.sub(lambda match: f"{nonce}{self._markers.index(match[0])}x", value)
-        if isinstance(value, list):
-            return [self._mask(item, nonce) for item in value]
-        if isinstance(value, dict):
-            return {self._mask(key, nonce): self._mask(item, nonce) for key, item in value.items()}
-        return value
-
-
-def _parse(text: str) -> list[Message]:
-    try:
-        messages = json.loads(text.removeprefix("\ufeff"))
-        json.dumps(messages, ensure_ascii=False).encode()  # an escape can spell half a surrogate pair
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"messages must be JSON of valid Unicode text: {quoted(str(error), 120)}") from None
-    if not isinstance(messages, list) or not messages:
-        raise RequestError('messages must be a list with at least one {"role": ..., "content": ...}')
-    return [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _checked(message: Any, name: str) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise RequestError(f"{name} must be an object with a string role")
-    content = message.get("content")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError(f"{name}.content must be a string or a list of text parts")
-    return message | {"content": content}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)

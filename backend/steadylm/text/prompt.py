@@ -7,24 +7,25 @@ from typing import TYPE_CHECKING
 from steadylm.core.errors import RequestError
 from steadylm.core.request import MAX_WORD_TOKENS, Prompting, Tokenized, Words, unpadded
 from steadylm.text.chat import ChatTemplate, Rendered
-from steadylm.text.vocabulary import Vocabulary
+from steadylm.text.language import Language
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
-    from transformers import PreTrainedTokenizerFast
 
 _SOURCES = ("text_input", "messages", "input_ids")
-_GOES_WITH = {"input_lengths": "input_ids", "add_generation_prompt": "messages"}
+_GOES_WITH = {"input_lengths": "input_ids"} | dict.fromkeys(
+    ("add_generation_prompt", "tools", "chat_template_kwargs", "chat_template"), "messages"
+)
 
 
 class PromptEncoder:
     """Safe to use from several threads."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary) -> None:
-        self._backend = tokenizer.backend_tokenizer
-        self._vocabulary = vocabulary
-        self._template = ChatTemplate(tokenizer, vocabulary)
-        self._added_ids = frozenset(vocabulary.added.values())
+    def __init__(self, language: Language, add_special_tokens: bool = True) -> None:
+        self._backend, self._vocabulary = language.tokenizer.backend_tokenizer, language.vocabulary
+        self._template = ChatTemplate(language.tokenizer, language.vocabulary, language.tool_format)
+        self._added_ids = frozenset(language.vocabulary.added.values())
+        self._add_special_tokens = add_special_tokens
 
     def encode(self, prompting: Prompting) -> Tokenized:
         given = [name for name in _SOURCES if getattr(prompting, name) is not None]
@@ -40,15 +41,16 @@ class PromptEncoder:
         prompt_ids = self._prompt_ids(prompting) if getattr(prompting, given[0]) else ()
         if not prompt_ids:
             raise RequestError(f"{given[0]} is empty; a prompt needs at least 1 token")
+        prompt_ids = prompt_ids[-(prompting.truncate_prompt_tokens or 0) :]
         return Tokenized(prompt_ids, len(prompt_ids), self._bad_words(prompting), self._bias(prompting), given[0])
 
     def _prompt_ids(self, prompting: Prompting) -> tuple[int, ...]:
         if prompting.input_ids is not None:
             return unpadded(prompting.input_ids, prompting.input_lengths)
         if prompting.messages is not None:
-            chat = self._template.render(prompting.messages, prompting.add_generation_prompt is not False)
-            return self._encode_chat(chat, bool(prompting.add_special_tokens))
-        return tuple(self._encode(prompting.text_input or "", prompting.add_special_tokens is not False).ids)
+            return self._encode_chat(self._template.render(prompting), bool(prompting.add_special_tokens))
+        special = self._add_special_tokens if prompting.add_special_tokens is None else prompting.add_special_tokens
+        return tuple(self._encode(prompting.text_input or "", special).ids)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> "Encoding":
         encodings: list[Encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)

@@ -8,14 +8,17 @@ from steadylm.text.vocabulary import TextSpan, Vocabulary
 
 
 class StopStrings:
-    def __init__(self, strings: Iterable[str]) -> None:
+    def __init__(self, strings: Iterable[str], kept: bool = False) -> None:
+        """`kept` leaves the one that matched in the text."""
+        self.kept = kept
         self._stops = tuple(sorted({string.encode() for string in strings if string}))
 
-    def first_match(self, data: bytes, old_length: int) -> int | None:
-        """Where the earliest stop string begins, of those that do not lie within the first `old_length` bytes."""
+    def first_match(self, data: bytes, old_length: int) -> tuple[int, int] | None:
+        """Where the earliest stop string begins and ends, of those not within the first `old_length` bytes."""
         ends = [end for end in range(old_length + 1, len(data) + 1) if data.endswith(self._stops, 0, end)]
         return min(
-            (end - len(stop) for end in ends for stop in self._stops if data.endswith(stop, 0, end)), default=None
+            ((end - len(stop), end) for end in ends for stop in self._stops if data.endswith(stop, 0, end)),
+            default=None,
         )
 
     def partial_length(self, data: bytes) -> int:
@@ -39,6 +42,7 @@ class TextStream:
         self._token_ids: list[int] = []  # those not yet wholly shown
         self._data = bytearray()  # their bytes, up to any stop string
         self._shown = self._held = 0  # bytes at the start and at the end of `_data`
+        self.stopped_by = ""
 
     def echo(self, prompt_ids: Iterable[int]) -> None:
         """Start the text with the prompt, in which no stop string counts."""
@@ -54,7 +58,9 @@ class TextStream:
         window = bytes(self._data[window_start:])
         match = self._stops.first_match(window, self._held) if may_stop else None
         if match is not None:
-            del self._data[window_start + match :]
+            start, end = match
+            self.stopped_by = window[start:end].decode()
+            del self._data[window_start + (end if self._stops.kept else start) :]
         self._held = self._stops.partial_length(window) if match is None else 0
         return match is not None
 

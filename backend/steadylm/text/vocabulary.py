@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -64,10 +64,15 @@ class Vocabulary:
             if index < size:
                 raw = index in added and not _BYTE_TOKEN.fullmatch(token)
                 self._pieces[index] = token.encode() if raw else _token_bytes(token, steps)
-        self._special_ids = frozenset(self.special.values())
+        self.special_ids = frozenset(self.special.values())
 
     def piece(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
-        return b"" if skip_special_tokens and token_id in self._special_ids else self._pieces[token_id]
+        return b"" if skip_special_tokens and token_id in self.special_ids else self._pieces[token_id]
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool) -> str:
+        """The text of tokens that nothing comes before."""
+        text = b"".join(self.piece(token_id, skip_special_tokens) for token_id in token_ids).decode(errors="replace")
+        return text.removeprefix(" ") if self.drops_first_space else text
 
     def text(self, span: TextSpan) -> str:
         data = b"".join(self.piece(token_id, span.skip_special_tokens) for token_id in span.token_ids)

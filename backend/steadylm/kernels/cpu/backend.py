@@ -61,6 +61,6 @@ class CpuKernels:
         return torch.from_numpy(out)
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
-        out = np.empty(logits.shape[0], np.float32)
+        out = np.empty(token_ids.shape, np.float32)
         sampling.log_probs(self._team, logits.numpy(), token_ids.numpy(), out)
         return torch.from_numpy(out)

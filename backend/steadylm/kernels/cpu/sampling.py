@@ -105,7 +105,9 @@ def _log_prob(row: int, logits: Floats, token_ids: Ints, out: Floats) -> None:
     peak, total = largest(values, size), splat(0.0)
     for i in range(0, size, LANES):
         total = total + exp(load(values, i, size, -np.inf) - splat(peak))
-    out[row] = values[token_ids[row]] - peak - np.log(np.float64(sum_lanes(total)))
+    log_total = np.log(np.float64(sum_lanes(total)))
+    for column in range(token_ids.shape[1]):
+        out[row, column] = values[token_ids[row, column]] - peak - log_total
 
 
 @compiled

@@ -1,0 +1,90 @@
+"""/v1/completions."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt
+
+from steadylm.core.request import MAX_ROWS
+from steadylm.gateway.bodies import INT32_MAX, Object, lacking, like
+from steadylm.gateway.choices import ChoicesBody, choice, chunks, envelope, whole
+from steadylm.gateway.errors import ApiError
+from steadylm.gateway.generation import Generation, Order, Piece
+from steadylm.gateway.logprobs import TextLogprobs, output_scores
+from steadylm.serving.description import Description
+
+TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]], Field(fail_fast=True)]
+
+
+class CompletionRequest(ChoicesBody):
+    prompt: (
+        str | Annotated[list[str], Field(fail_fast=True)] | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
+    ) = Field(union_mode="left_to_right")
+    max_tokens: int | None = Field(None, ge=0, le=INT32_MAX, description="0 only with `echo`, to score a prompt.")
+    max_completion_tokens: int | None = like("max_tokens")
+    echo: bool = False
+    logprobs: int | None = like("num_top_tokens")
+    suffix: Annotated[str, lacking("filling in the middle")] = ""
+    add_special_tokens: bool = True
+    detokenize: bool = Field(True, description="False gives `token_ids` instead of text.")
+    return_context_logits: Annotated[bool, lacking("returning logits")] = False
+
+
+class Completion:
+    def __init__(self, body: CompletionRequest, description: Description) -> None:
+        self._body, self._head = body, envelope("cmpl", "text_completion", description.model_name)
+        prompt: Any = body.prompt
+        self._prompts: list[Any] = (
+            [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+        )
+        self._max_tokens = body.max_completion_tokens or body.max_tokens
+        self._logprobs: dict[int, TextLogprobs] = defaultdict(lambda: TextLogprobs(body.skip_special_tokens))
+        self._echoed: set[int] = set()
+
+    def order(self) -> Order:
+        body = self._body
+        if self._max_tokens == 0 and not body.echo:
+            raise ApiError.about("max_tokens", "must be at least 1, not 0, unless echo is true")
+        if len(self._prompts) > MAX_ROWS:
+            raise ApiError.about("prompt", f"has {len(self._prompts)} prompts; the limit is {MAX_ROWS}")
+        if not all(self._prompts):
+            raise ApiError.about("prompt", "is empty; a prompt needs at least 1 token")
+        shared = body.choices_inputs(body.logprobs) | {
+            "max_tokens": None if self._max_tokens is None else max(self._max_tokens, 1),
+            "return_prompt_scores": (body.echo and body.logprobs is not None) or None,
+            "prompt_text_tokens": INT32_MAX if body.echo else None,
+            "return_output_ids": not body.detokenize or None,
+        }
+        rows = [
+            shared | {"text_input": prompt, "add_special_tokens": body.add_special_tokens}
+            if isinstance(prompt, str)
+            else shared | {"input_ids": prompt, "input_lengths": len(prompt)}
+            for prompt in self._prompts
+        ]
+        names = {"text_input": "prompt", "input_ids": "prompt", "return_prompt_scores": "logprobs"}
+        return Order(rows, body.field_names() | names, scores_only=self._max_tokens == 0)
+
+    async def whole(self, generation: Generation) -> Object:
+        return await whole(generation, self._body, self._head, self._choice)
+
+    def events(self, generation: Generation) -> AsyncIterator[Object | str]:
+        return chunks(generation, self._body, self._head, lambda piece: [self._choice(piece)])
+
+    def _choice(self, piece: Piece) -> Object:
+        body, echo = self._body, self._echo(piece)
+        logprobs = None
+        if body.logprobs is not None:
+            # Scoring clients ask for one token and drop the last entry, so with an echo an end token has one too.
+            output = piece.scores if body.echo else output_scores(piece)
+            logprobs = self._logprobs[piece.index].of(piece.prompt_scores, echo, output)
+        if not body.detokenize:
+            return choice(piece, text="", logprobs=logprobs, token_ids=piece.token_ids)
+        return choice(piece, text=echo + piece.text, logprobs=logprobs)
+
+    def _echo(self, piece: Piece) -> str:
+        if not self._body.echo or piece.index in self._echoed:
+            return ""
+        self._echoed.add(piece.index)
+        prompt = self._prompts[piece.index // self._body.num_drawn]
+        return prompt if isinstance(prompt, str) and not self._body.truncate_prompt_tokens else piece.prompt_text

@@ -1,0 +1,149 @@
+"""One request to the ensemble, from sending to its end, however its client leaves."""
+
+import asyncio
+import contextlib
+import json
+import uuid
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from steadylm.core.errors import RequestError
+from steadylm.core.results import FinishReason
+from steadylm.gateway.errors import ApiError, from_triton
+from steadylm.gateway.triton import Inputs, Outputs, Triton
+
+Scores = list[dict[str, Any]]
+"""The entries of `token_scores` or `prompt_scores`."""
+
+_FIRST_STOP_RETRY_S, _LAST_STOP_RETRY_S = 0.05, 2
+_NOTHING_GENERATED = {
+    "text_output": "",
+    "finish_reason": "length",
+    "stop_reason": "null",
+    "num_output_tokens": 0,
+    "token_scores": "[]",
+}
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to ask of the ensemble."""
+
+    rows: Sequence[Inputs]
+    fields: Mapping[str, str]
+    """The request's own name for each input that has one, for errors."""
+    scores_only: bool = False
+    """Drop the one token that the engine has to generate."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is new in one choice: all of it, unless the request streams."""
+
+    index: int
+    text: str
+    finish_reason: str | None
+    """OpenAI has no word for a loop or a deadline, so those are `length`, with ours as the `stop_reason`."""
+    stop_reason: str | int | None
+    num_tokens: int
+    token_ids: list[int]
+    scores: Scores
+    prompt_scores: Scores
+    prompt_text: str
+
+
+class Generation:
+    """A task of its own reads the responses, so that the call is read to its end whatever becomes of the client."""
+
+    def __init__(self, triton: Triton, order: Order) -> None:
+        self._triton, self._order, self._ticket = triton, order, uuid.uuid4().hex
+        self._samples_per_row = order.rows[0].get("num_return_sequences") or 1
+        self._unfinished = len(order.rows) * self._samples_per_row
+        self._prompts: dict[int, tuple[int, int]] = {}  # by row: its tokens, and those of them that were cached
+        self.output_tokens = 0
+        self._responses: asyncio.Queue[Outputs | ApiError | None] = asyncio.Queue()
+        self._first_response: Outputs | None = None
+        self._abandoned = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    @property
+    def input_tokens(self) -> int:
+        return sum(tokens for tokens, _ in self._prompts.values())
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(cached for _, cached in self._prompts.values())
+
+    def abandon(self) -> None:
+        """Stop the work, if any is left."""
+        self._abandoned.set()
+
+    async def begin(self) -> None:
+        """Wait for the first response, so that a refusal can still become the HTTP status."""
+        self._first_response = await self._next_response()
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        while self._unfinished:
+            response, self._first_response = self._first_response or await self._next_response(), None
+            for piece in self._pieces(response):
+                self._unfinished -= piece.finish_reason is not None
+                yield piece
+
+    async def _next_response(self) -> Outputs:
+        response = await self._responses.get()
+        if not isinstance(response, dict):
+            raise response or ApiError(503, "Triton broke off its answer")
+        if FinishReason.CANCELLED in response["finish_reason"]:
+            raise ApiError(503, "the server is shutting down")
+        return response
+
+    def _pieces(self, response: Outputs) -> Iterator[Piece]:
+        count = len(response["text_output"])
+        for sample in range(count):
+            values = {name: column[sample] for name, column in response.items() if name != "output_ids"}
+            values |= _NOTHING_GENERATED if self._order.scores_only else {}
+            row, reason = values.get("batch_index", 0), values["finish_reason"] or None
+            tokens, cached = values["num_input_tokens"], values["num_cached_tokens"]
+            # A prompt's later samples find it in the cache, but it counts once, as its first sample found it.
+            self._prompts[row] = min(self._prompts.get(row, (tokens, cached)), (tokens, cached))
+            self.output_tokens += values["num_output_tokens"]
+            ids = response.get("output_ids", [])
+            start, plain = sample * len(ids) // count, reason in (None, FinishReason.STOP, FinishReason.LENGTH)
+            yield Piece(
+                index=row * self._samples_per_row + values.get("sequence_index", 0),
+                text=values["text_output"],
+                finish_reason=reason if plain else "length",
+                stop_reason=json.loads(values.get("stop_reason", "null")) if plain else reason,
+                num_tokens=values["num_output_tokens"],
+                token_ids=ids[start : start + values["num_output_tokens"]],
+                scores=json.loads(values.get("token_scores", "[]")),
+                prompt_scores=json.loads(values.get("prompt_scores", "[]")),
+                prompt_text=values.get("prompt_text", ""),
+            )
+
+    async def _run(self) -> None:
+        """A stop that overtakes its request on the way to `llm` does nothing, so it is repeated."""
+        reading, retry_s = asyncio.create_task(self._read()), _FIRST_STOP_RETRY_S
+        await self._abandoned.wait()
+        while not reading.done():
+            if self._unfinished:
+                with contextlib.suppress(RequestError):
+                    await self._triton.ask("llm", {"stop": True, "ticket": self._ticket})
+            await asyncio.wait([reading], timeout=retry_s)
+            retry_s = min(2 * retry_s, _LAST_STOP_RETRY_S)
+        reading.result()
+
+    async def _read(self) -> None:
+        ours = {"ticket": self._ticket} | dict.fromkeys(
+            ("return_num_input_tokens", "return_num_output_tokens", "return_stop_reason", "exclude_input_in_output"),
+            True,
+        )
+        try:
+            async for response in self._triton.stream("ensemble", [{**row, **ours} for row in self._order.rows]):
+                if response:
+                    self._responses.put_nowait(response)
+        except RequestError as error:
+            self._responses.put_nowait(from_triton(error, self._order.fields))
+        finally:
+            self._responses.put_nowait(None)

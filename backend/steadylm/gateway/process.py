@@ -1,0 +1,36 @@
+"""The gateway process: `python -m steadylm.gateway.process FD ADDRESS`, where FD is a socket that listens."""
+
+import os
+import resource
+import socket
+import sys
+
+import uvicorn
+
+from steadylm.gateway.app import create_app
+
+_KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they close it and not we
+_BACKLOG = 4096
+
+
+def run_gateway(listener: socket.socket, triton_address: str, api_key: str | None, drain_timeout_s: int) -> None:
+    """Returns after a signal, once the requests in progress have ended or the timeout has passed."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # often 1,024, and a connection is a file
+    config = uvicorn.Config(
+        create_app(triton_address, api_key),
+        http="h11",  # the faster parser has no limit on headers
+        ws="none",
+        log_level="warning",
+        server_header=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=drain_timeout_s,
+    )
+    uvicorn.Server(config).run([listener])
+
+
+if __name__ == "__main__":
+    # The launcher has drained the requests by the time that it signals us.
+    run_gateway(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], os.environ.get("STEADYLM_API_KEY"), 2)

@@ -1,0 +1,1 @@
+"""/v1/responses, without state: the client sends the whole conversation each time."""

@@ -1,0 +1,38 @@
+"""/tokenize and /detokenize."""
+
+from pydantic import Field
+
+from steadylm.gateway.backend import Backend
+from steadylm.gateway.bodies import Body, Object, TokenId
+from steadylm.gateway.chat import FunctionTool, Message
+from steadylm.gateway.conversation import MAX_TOOLS, Conversation, TemplateFields
+from steadylm.gateway.errors import ApiError
+from steadylm.gateway.generation import Order
+
+
+class TokenizeRequest(Body, TemplateFields):
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS)
+
+
+class DetokenizeRequest(Body):
+    tokens: list[TokenId] = Field(fail_fast=True)
+
+
+async def tokenize(backend: Backend, body: TokenizeRequest) -> Object:
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError.about("prompt", "or messages is required, and not both")
+    description = await backend.description()
+    inputs = body.template_inputs() | {"text_input": body.prompt}
+    if body.messages is not None:
+        messages, functions = [each.for_template() for each in body.messages], [tool.function for tool in body.tools]
+        inputs |= Conversation(messages, functions, "auto", None, True, False, description).prompt_inputs()
+    order = Order([inputs], {name: name for name in TokenizeRequest.model_fields} | {"text_input": "prompt"})
+    tokens = [] if body.prompt == "" else (await backend.tokenize(order, "input_ids"))["input_ids"]
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": description.max_seq_len}
+
+
+async def detokenize(backend: Backend, body: DetokenizeRequest) -> Object:
+    order = Order([{"input_ids": body.tokens}], {"input_ids": "tokens"})
+    return {"prompt": (await backend.tokenize(order, "decoded"))["decoded"][0] if body.tokens else ""}

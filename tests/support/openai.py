@@ -1,0 +1,44 @@
+"""The gateway, as OpenAI's client and plain HTTP reach it."""
+
+import contextlib
+import http.client
+import json
+import socket
+from typing import NamedTuple
+
+import openai
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def client_of(server, kind=openai.OpenAI, api_key="unused"):
+    return kind(base_url=server.openai_url, api_key=api_key, max_retries=0, timeout=120)
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    text: str
+
+    def json(self):
+        return json.loads(self.text)
+
+    def events(self):
+        return [line.removeprefix("data: ") for line in self.text.splitlines() if line.startswith("data: ")]
+
+
+def call(server, path, body=None, **headers):
+    """A GET without a body. Bytes go as they are, and without a Content-Type."""
+    data = json.dumps(body).encode() if isinstance(body, dict | list) else body
+    with contextlib.closing(http.client.HTTPConnection(server.gateway, timeout=120)) as connection:
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        response = connection.getresponse()
+        return Answer(response.status, response.headers, response.read().decode())
+
+
+def sent(server, path, body):
+    """A socket with the request written to it, and nothing read."""
+    host, _, port = server.gateway.partition(":")
+    connection, data = socket.create_connection((host, int(port))), json.dumps(body).encode()
+    connection.sendall(f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
+    return connection
