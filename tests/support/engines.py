@@ -13,9 +13,9 @@ from steadylm.scheduling.scheduler import Capacity
 _ids = itertools.count()
 
 
-def request(prompt_ids, sample=0, bad_words=(), **sampling):
+def request(prompt_ids, sample=0, bad_words=(), grammar="", **sampling):
     sampling = Sampling(**{"seed": 0, "max_tokens": 12, "return_log_probs": True} | sampling)
-    return SequenceRequest(next(_ids), 0, sample, tuple(prompt_ids), sampling, bad_words)
+    return SequenceRequest(next(_ids), 0, sample, tuple(prompt_ids), sampling, bad_words, grammar=grammar)
 
 
 class Engines:

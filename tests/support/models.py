@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 CORPUS = [
@@ -60,5 +60,29 @@ def write_tiny_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", **overr
         if "norm" in name or "bias" in name:  # these start as all ones or all zeros, which would hide a mistake
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+def write_reciting_model(folder, script):
+    """A model that answers any prompt with the pieces of `script`, a token each, and then ends.
+
+    Its layers add nothing, so each token alone decides the next. The pieces must all differ.
+    """
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.add_tokens([AddedToken(piece, normalized=False, special=piece.startswith("<tool")) for piece in script])
+    recital, size = [*tokenizer.convert_tokens_to_ids(script), tokenizer.eos_token_id], 32
+    model = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=len(tokenizer), hidden_size=size, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+        )
+    ).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    steps = torch.eye(size)[: len(recital)]
+    model.model.embed_tokens.weight[:] = steps[0]
+    model.model.embed_tokens.weight[recital[:-1]] = steps[1:]
+    model.lm_head.weight[recital] = 10 * steps
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)

@@ -110,4 +110,6 @@ def _serve(prepare: Callable[[str], Job]) -> None:
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve, args=(pkgutil.resolve_name(sys.argv[1]),)).start()
+    thread = threading.Thread(target=_serve, args=(pkgutil.resolve_name(sys.argv[1]),))
+    thread.start()
+    thread.join()

@@ -123,7 +123,7 @@ class Response:
 def _usage(generation: Generation) -> Object:
     return {
         "input_tokens": generation.input_tokens,
-        "input_tokens_details": {"cached_tokens": generation.cached_tokens},
+        "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": generation.output_tokens,
         "output_tokens_details": {"reasoning_tokens": 0},  # thoughts are told apart by text, and not counted
         "total_tokens": generation.input_tokens + generation.output_tokens,

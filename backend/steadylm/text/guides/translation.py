@@ -1,6 +1,7 @@
 """From a guide to a grammar that is known to compile. This runs in a sandbox."""
 
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher, grammar_from
@@ -23,7 +24,9 @@ def translate(compiler: Compiler, kind: str, text: str) -> str:
     matcher = compiler.matcher(grammar)
     allowed, may_end = (None, False) if matcher.error else matcher.next_tokens()
     if allowed is None or not (may_end or allowed.any()):
-        raise _refusal(kind, matcher.error.replace("NoExtensionBias", "") or "no text matches it")
+        raise _refusal(
+            kind, re.sub("NoExtensionBias|<non-verbose/>", "", matcher.error).strip() or "no text matches it"
+        )
     return grammar
 
 

@@ -1,0 +1,20 @@
+"""schemathesis against the gateway's own OpenAPI schema."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+# Left to chance, a request nearly always has some field that is refused, and never reaches the model.
+# So coverage, which varies one field of a minimal request at a time, does most of the work.
+ARGUMENTS = (
+    "--checks=not_a_server_error --phases=coverage,fuzzing --max-examples=15 --seed=1 --generation-database=none"
+)
+
+
+def test_no_input_yields_a_500(tiny_server, tmp_path):
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"http://{tiny_server.gateway}/openapi.json"]
+    before = tiny_server.metrics()["steadylm_requests_accepted_total"]
+    result = subprocess.run([*command, *ARGUMENTS.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-5000:]
+    assert tiny_server.metrics()["steadylm_requests_accepted_total"] > before + 50
+    assert "Traceback" not in tiny_server.log()

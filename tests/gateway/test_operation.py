@@ -1,0 +1,138 @@
+"""A server started as a trtllm-serve user would, with a key, whose model thinks and then calls a tool."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from perf.server import Server, free_ports, running_server
+from perf.setups.reported import SLOTS
+from tests.support.models import write_reciting_model
+from tests.support.openai import HELLO, call, client_of
+from tests.support.waiting import wait_until
+
+KEY = "sk-s3cret"
+AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
+SCRIPT = [
+    "<think>",
+    "Hm, ",
+    "seven.",
+    "</think>",
+    "On it.",
+    "<tool_call>",
+    '{"name": "al',
+    'arm", "arguments": {"ho',
+    'ur": 7}}',
+    "</tool_call>",
+]
+TEMPLATE = "{% for m in messages %}<turn>{{ m.content }}\r\n{% endfor %}{% if opened %}<think>{% endif %}"
+TOOLS = [{"type": "function", "function": {"name": "alarm", "parameters": {"type": "object"}}}]
+GATEWAY = "steadylm.gateway.process"
+
+
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reciter")
+    model = write_reciting_model(folder / "model", SCRIPT)
+    (folder / "chat.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
+    flags = [*SLOTS.arguments(folder), "--stream_interval=1", "--chat_template", folder / "chat.jinja"]
+    with running_server(model, *flags, "--served-model-name=mine", "--api-key", KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def client(reciter):
+    with client_of(reciter, api_key=KEY) as client:
+        yield client
+
+
+def test_each_unusable_part_of_the_set_up_is_named_once(reciter):
+    for name in ("tp_size", "moe_config.backend", "guided_decoding_backend", "kv_cache_config.dtype", "max_seq_len"):
+        assert sum(name in line for line in reciter.log().splitlines()) == 1, name
+
+
+@pytest.mark.parametrize("opened", [False, True], ids=["by-the-model", "by-the-template"])
+def test_thoughts_text_and_a_call_are_told_apart(client, opened):
+    fields = {
+        "model": "any",
+        "messages": HELLO,
+        "tools": TOOLS,
+        "extra_body": {"chat_template_kwargs": {"opened": opened}},
+    }
+    whole = client.chat.completions.create(**fields)
+    with client.chat.completions.stream(
+        **fields | {"tools": [{**TOOLS[0], "function": TOOLS[0]["function"] | {"strict": True}}]}
+    ) as stream:
+        streamed = stream.get_final_completion()
+    for answer in (whole, streamed):
+        (choice,) = answer.choices
+        assert (answer.model, choice.finish_reason) == ("mine", "tool_calls")
+        assert (choice.message.reasoning_content, choice.message.content) == ("Hm, seven.", "On it.")
+        assert [(each.function.name, each.function.arguments) for each in choice.message.tool_calls] == [
+            ("alarm", '{"hour": 7}')
+        ]
+
+
+def test_without_tools_a_call_is_only_text(client):
+    for fields in ({}, {"tools": TOOLS, "tool_choice": "none"}):
+        message = client.chat.completions.create(model="any", messages=HELLO, **fields).choices[0].message
+        assert (message.tool_calls, '"alarm"' in message.content) == (None, True)
+
+
+def test_a_response_has_an_item_for_each(client):
+    tools = [{"type": "function", "name": "alarm", "parameters": None, "strict": False}]
+    with client.responses.stream(model="any", input="Hi", tools=tools) as stream:
+        thoughts, text, made = stream.get_final_response().output
+    assert (thoughts.content[0].text, text.content[0].text, json.loads(made.arguments)) == (
+        "Hm, seven.",
+        "On it.",
+        {"hour": 7},
+    )
+
+
+def test_only_the_probes_need_no_key(reciter):
+    with pytest.raises(openai.AuthenticationError), client_of(reciter, api_key=KEY[:-1]) as stranger:
+        stranger.models.list()
+    paths = call(reciter, "/openapi.json", **AUTHORIZED).json()["paths"]
+    for header in ("", KEY, f"Basic {KEY}", f"Bearer {KEY}x", "Bearer \xff"):
+        open_paths = {path for path in paths if call(reciter, path, Authorization=header).status != 401}
+        assert open_paths == {"/health", "/health_generate", "/version"}
+    assert not any(KEY in " ".join(process.cmdline()) for process in reciter.processes()[1:])
+    assert KEY not in reciter.log()
+
+
+def test_a_gateway_that_dies_is_replaced_and_no_new_client_is_turned_away(reciter):
+    gateway = reciter.find_process(GATEWAY)
+    gateway.kill()
+    wait_until(lambda: not gateway.is_running())
+    assert call(reciter, "/health_generate").status == 200
+    assert "The gateway ended with status -9" in reciter.log()
+
+
+def test_a_gateway_alone_follows_its_triton(reciter):
+    """This stops the server, so it comes last."""
+    (port,) = free_ports(1)
+    command = [sys.executable, "-m", "steadylm", "gateway", "--triton-url", reciter.grpc, "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        alone = Server(process, None, "", "", "", f"127.0.0.1:{port}")
+        try:
+            assert alone.openai_url in process.stdout.readline().decode()
+            assert call(alone, "/v1/models").json()["data"][0]["id"] == "mine"
+            reciter.process.send_signal(signal.SIGTERM)
+            assert reciter.process.wait(30) == 0
+            for path, body in (
+                ("/health", None),
+                ("/health_generate", None),
+                ("/v1/completions", {"prompt": "x", "stream": True}),
+            ):
+                answer = call(alone, path, body)
+                assert (answer.status, answer.headers["Retry-After"], answer.json()["error"]["type"]) == (
+                    503,
+                    "5",
+                    "server_error",
+                )
+        finally:
+            process.terminate()
