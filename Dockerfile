@@ -2,9 +2,10 @@
 # Python backend, and the tests run on the embedded Triton 2.51, not on this image's 2.71.
 #
 #   docker build -t steadylm .
-#   docker run --rm --shm-size=1g --stop-timeout 45 -p 127.0.0.1:8000-8002:8000-8002 \
+#   docker run --rm --shm-size=1g --stop-timeout 45 -p 127.0.0.1:8000-8002:8000-8002 -p 127.0.0.1:9000:9000 \
 #     -v steadylm-cache:/var/cache/steadylm steadylm [MODEL] [FLAGS]
 #
+# Triton's ports 8000 to 8002 have no key, so on a shared network add `--triton-host 127.0.0.1`.
 # Triton passes tensors to Python through /dev/shm, and SIGTERM lets running requests finish for 30 s:
 # Docker's defaults allow only 64 MB and 10 s.
 ARG TRITON_RELEASE=26.07
@@ -31,7 +32,7 @@ RUN install -d -o 1000 -g 1000 "$XDG_CACHE_HOME"
 # By number, which Kubernetes needs for runAsNonRoot.
 USER 1000:1000
 
-EXPOSE 8000 8001 8002
+EXPOSE 8000 8001 8002 9000
 # NVIDIA's entrypoint checks the GPU driver and then execs its arguments, so signals reach steadylm.
-ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "steadylm", "serve", "--triton-host", "0.0.0.0"]
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "steadylm", "serve", "--triton-host", "0.0.0.0", "--host", "0.0.0.0"]
 CMD []

@@ -24,8 +24,10 @@ async def tokenize(backend: Backend, body: TokenizeRequest) -> Object:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError.about("prompt", "or messages is required, and not both")
     description = await backend.description()
-    inputs = body.template_inputs() | {"text_input": body.prompt}
-    if body.messages is not None:
+    inputs = body.template_inputs()
+    if body.messages is None:
+        inputs |= {"text_input": body.prompt, "add_special_tokens": body.add_special_tokens is not False}
+    else:
         messages, functions = [each.for_template() for each in body.messages], [tool.function for tool in body.tools]
         inputs |= Conversation(messages, functions, "auto", None, True, False, description).prompt_inputs()
     order = Order([inputs], {name: name for name in TokenizeRequest.model_fields} | {"text_input": "prompt"})
