@@ -2,12 +2,12 @@ from collections import Counter
 
 import pytest
 
+from perf.setups.reported import SETUPS
 from steadylm.cli.init import init
 from steadylm.cli.serve import serve
 from steadylm.core.fates import FATES, NAMES, SPELLINGS, VALUE_FATES
 from steadylm.core.settings import SETTINGS
 from tests.support.configuring import configured, refusals, repository_flags, yaml_flags
-from tests.support.setups import SETUPS
 
 FRACTION = "kv_cache_free_gpu_memory_fraction"
 CANCELS = {"max_seq_len": 9216, "max_batch_size": 4096, "max_num_tokens": 16384, FRACTION: 0.88}
