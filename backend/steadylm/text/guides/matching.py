@@ -10,8 +10,12 @@ from numpy.typing import NDArray
 from steadylm.text.guides.lexicon import Lexicon
 
 _MAX_COMPILED = 64
-# llguidance also bounds the work for each mask, by a count of operations. A grammar that needs more fails.
-_LIMITS = LLParserLimits(verbose_errors=False)
+FROM_SCHEMA = "// from a JSON schema"
+"""The last line of such a grammar."""
+# Masks are made on the step loop. These bound the work for each by counts, so that load does not decide what fails.
+# An ambiguous grammar's rows grow with the output, and their cost with the cube. A schema's hold its alternatives.
+_MAX_ITEMS_PER_MASK = 10_000
+_MAX_ITEMS_PER_ROW, _MAX_ITEMS_PER_SCHEMA_ROW = 200, 2000
 
 
 class Matcher:
@@ -45,9 +49,14 @@ class Compiler:
         self._end_tokens = lexicon.end_tokens
         tokenizer = LLTokenizer(lexicon.tokenizer_json, lexicon.num_tokens, list(lexicon.end_tokens))
         self._compiled = functools.lru_cache(max_compiled)(
-            lambda grammar: LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+            lambda grammar: LLMatcher(tokenizer, grammar, log_level=0, limits=_limits(grammar))
         )
 
     def matcher(self, grammar: str, output_ids: Sequence[int] = ()) -> Matcher:
         """It never raises: the matcher of a bad grammar has an error, and allows nothing."""
         return Matcher(self._compiled(grammar).deep_copy(), self._end_tokens, output_ids)
+
+
+def _limits(grammar: str) -> LLParserLimits:
+    per_row = _MAX_ITEMS_PER_SCHEMA_ROW if grammar.endswith(FROM_SCHEMA) else _MAX_ITEMS_PER_ROW
+    return LLParserLimits(max_items_in_row=per_row, step_max_items=_MAX_ITEMS_PER_MASK, verbose_errors=False)
