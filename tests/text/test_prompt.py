@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from steadylm.core.errors import RequestError
 from steadylm.core.request import Prompting
+from steadylm.text.chat import ChatTemplate
 from steadylm.text.language import Language
 from steadylm.text.prompt import PromptEncoder
+from steadylm.text.vocabulary import Vocabulary, load_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +58,23 @@ def test_any_messages_give_tokens_or_a_request_error(encoder, messages):
     except RequestError as error:
         outcome = str(error).encode().decode()
     assert outcome.startswith("messages")
+
+
+CUTS_THOUGHTS = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
+KEEPS_THOUGHTS = (
+    "{% for m in messages %}{% set parts = m.content.split('</think>') %}"
+    "{% if m.reasoning_content %}({{ m.reasoning_content }}){{ m.content }}"
+    "{% elif parts[1:] %}({{ parts[0].split('<think>')[-1].strip() }}){{ parts[-1].lstrip() }}"
+    "{% endif %}|{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [CUTS_THOUGHTS, KEEPS_THOUGHTS], ids=["cuts", "keeps"])
+def test_a_template_finds_earlier_thoughts_as_it_does_in_transformers(tiny_model, template):
+    tokenizer = load_tokenizer(tiny_model)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = template
+    messages = [{"role": "assistant", "content": text} for text in ("<think>\nHm\n</think>\n\nA", "So</think>B", "C")]
+    chat = ChatTemplate(tokenizer, Vocabulary(tokenizer, len(tokenizer)), "hermes")
+    expected = tokenizer.apply_chat_template(messages, tokenize=False)
+    assert chat.render(Prompting(messages=json.dumps(messages))).text == expected

@@ -5,6 +5,7 @@ Here that ends the child and refuses the one request.
 """
 
 import contextlib
+import hashlib
 import mmap
 import pkgutil
 import resource
@@ -17,6 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from steadylm.core.cache import Cache
 from steadylm.core.channel import Channel
 from steadylm.core.errors import RequestError, Status
 from steadylm.core.wire import Codec
@@ -24,8 +26,11 @@ from steadylm.core.wire import Codec
 CPU_LIMIT_S = 1
 """For one job. It is not time on the clock, so that load does not decide what is refused."""
 MEMORY_LIMIT_BYTES = 512 * 2**20
+MAX_QUEUE_WAIT_S = 30
+"""For a request that waits for its turn in a sandbox."""
 _STACK_BYTES = 4 * 2**20  # half the usual, so that what passes here cannot overflow a stack elsewhere
 _WAIT_S = 60
+_MAX_REMEMBERED = 1024
 
 Job = Callable[[str], str]
 
@@ -39,6 +44,10 @@ class _Text:
 _CODEC = Codec(_Text)
 
 
+class Overrun(RequestError):
+    """A job has passed a limit, or did so before with the same argument."""
+
+
 class Sandbox:
     """`prepare(setup)` runs in the child and gives the job, which may raise RequestError. It starts when needed."""
 
@@ -46,15 +55,19 @@ class Sandbox:
         self._entry, self._setup = f"{prepare.__module__}:{prepare.__name__}", setup
         self._child: tuple[subprocess.Popen[bytes], Channel[_Text]] | None = None
         self._lock = threading.Lock()
+        self._overran: Cache[bool] = Cache(_MAX_REMEMBERED)
 
     def run(self, argument: str, name: str) -> str:
         """`name` is the input to blame if the job overruns."""
-        with self._lock:
-            if self._child is None or self._child[0].poll() is not None:
-                self._start(name)
-            answer = self._exchange(argument)
+        digest, answer = hashlib.sha256(argument.encode()).digest(), None
+        if not self._overran.get(digest):
+            with self._lock:
+                if self._child is None or self._child[0].poll() is not None:
+                    self._start(name)
+                answer = self._exchange(argument)
         if answer is None:
-            raise RequestError(
+            self._overran.put(digest, True)
+            raise Overrun(
                 f"{name} is too complex; the limits are {CPU_LIMIT_S} s of processor time,"
                 f" {MEMORY_LIMIT_BYTES >> 20} MiB of memory and {_STACK_BYTES >> 20} MiB of stack"
             )

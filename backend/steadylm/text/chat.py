@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadylm.core.errors import RequestError
 from steadylm.core.request import Prompting
-from steadylm.core.sandbox import Sandbox
+from steadylm.core.sandbox import Overrun, Sandbox
 from steadylm.text.messages import Message, parse_messages, parse_tools, parse_variables
 from steadylm.text.templates import clients_templates, run_template
 from steadylm.text.tools.detect import shows_calls, shows_tools
 from steadylm.text.tools.fallback import with_calls_as_text, with_tools_as_text
+from steadylm.text.tools.parsers import END_THINK, THINK
 from steadylm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+_SHORTEST_CHAT = {"messages": [{"role": "user", "content": "Hi"}], "add_generation_prompt": True}
 
 
 class Rendered(NamedTuple):
@@ -35,6 +38,8 @@ class ChatTemplate:
     def render(self, prompting: Prompting) -> Rendered:
         messages, tools = parse_messages(prompting.messages or ""), parse_tools(prompting.tools or "[]")
         source = prompting.chat_template or self._own_source(tools)
+        if prompting.chat_template:
+            self._try_out(source)
         markers = _Markers(self._vocabulary, source) if prompting.chat_template else self._markers
         given = parse_variables(prompting.chat_template_kwargs or "{}")
         given |= {"tools": tools or None, "add_generation_prompt": prompting.add_generation_prompt is not False}
@@ -52,6 +57,16 @@ class ChatTemplate:
                 return run(form)
         return run(last)
 
+    def _try_out(self, source: str) -> None:
+        """The sandbox remembers what overran. So a template that does so on any chat costs its limit only once, and
+        yet nobody's long chat can get a sound one refused."""
+        try:
+            self._sandbox.run(json.dumps([source, _SHORTEST_CHAT]), "chat_template")
+        except Overrun:
+            raise
+        except RequestError:  # it may need the request's variables
+            pass
+
     def _own_source(self, tools: list[Any]) -> str:
         try:
             return self._tokenizer.get_chat_template(tools=tools or None)
@@ -64,6 +79,8 @@ class ChatTemplate:
         """Ways to put the chat, the best first. What a template does not know of tools is told in plain text."""
         if "developer" not in source:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        if END_THINK in source:
+            messages = [_with_thoughts_apart(message, source) for message in messages]
         if tools and not shows_tools(source):
             messages = with_tools_as_text(messages, tools, self._tool_format)
         if not any("tool_calls" in message for message in messages):
@@ -72,6 +89,16 @@ class ChatTemplate:
         if shows_calls(source):
             yield messages  # it may still refuse them: Llama 3's takes one call a turn
         yield with_calls_as_text(messages, self._tool_format)
+
+
+def _with_thoughts_apart(message: Message, source: str) -> Message:
+    """Templates cut earlier thoughts off at the tag, which they cannot find once it is masked. So it is done here,
+    and as they do it: those that keep the thoughts, such as Qwen3's, also trim the line breaks."""
+    if message["role"] != "assistant" or END_THINK not in message["content"]:
+        return message
+    thoughts, *_, content = message["content"].split(END_THINK)
+    content = content.lstrip("\n") if "reasoning_content" in source else content
+    return {"reasoning_content": thoughts.split(THINK)[-1].strip("\n")} | message | {"content": content}
 
 
 class _Markers:

@@ -11,11 +11,16 @@ from steadylm.core.sandbox import Job
 _MAX_RENDERED_CHARACTERS = 4 * 2**20
 
 
-def run_template(source: str, variables: dict[str, Any]) -> str:
+def run_template(source: str, variables: dict[str, Any], is_clients: bool = False) -> str:
+    """The messages are at fault if the template says so, or if it is the model's own."""
     try:
         return _render(source, **variables)
     except Exception as error:  # a template is a program, and can raise anything
-        raise RequestError(f"messages were refused by the chat template: {quoted(str(error), 200)}") from None
+        cause = quoted(str(error) or type(error).__name__, 200)
+        if is_clients and type(error) is not jinja2.TemplateError:  # which is what `raise_exception` raises
+            place = f" on line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise RequestError(f"chat_template fails{place}: {cause}") from None
+        raise RequestError(f"messages were refused by the chat template: {cause}") from None
 
 
 def check_template(source: str) -> None:
@@ -28,13 +33,14 @@ def check_template(source: str) -> None:
 
 
 def clients_templates(setup: str) -> Job:
-    """For a `Sandbox`: the job takes the arguments of `run_template` as a JSON list."""
+    """For a `Sandbox`: the job takes a source and its variables as a JSON list."""
     check_template("")  # the imports, before any job's time is counted
 
     def run(arguments: str) -> str:
-        text = run_template(*json.loads(arguments))
-        if len(text) > _MAX_RENDERED_CHARACTERS:
-            raise RequestError(f"chat_template makes {len(text)} characters; the limit is {_MAX_RENDERED_CHARACTERS}")
+        source, variables = json.loads(arguments)
+        text = run_template(source, variables, is_clients=True)
+        if not 0 < len(text) <= _MAX_RENDERED_CHARACTERS:
+            raise RequestError(f"chat_template must make 1 to {_MAX_RENDERED_CHARACTERS} characters, not {len(text)}")
         return text
 
     return run

@@ -3,9 +3,8 @@
 from itertools import groupby
 from typing import Any
 
+from steadylm.text.messages import Message
 from steadylm.text.tools.formats import FORMATS, Call, to_json
-
-Message = dict[str, Any]
 
 _EXAMPLE = Call("function_name", {"argument_name": "value"})
 
