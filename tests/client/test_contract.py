@@ -11,6 +11,7 @@ from steadylm_client._tensors import FIELDS
 DEPTHS = {Shape.SCALAR: 0, Shape.LIST: 1, Shape.WORDS: 2}
 GATEWAYS = (  # these ask for outputs that the client does not read
     "describe",
+    "kept_special_tokens",
     "num_top_tokens",
     "prompt_text_tokens",
     "return_prompt_scores",

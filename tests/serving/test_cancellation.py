@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import queue
 import time
 
 import pytest
@@ -86,3 +87,16 @@ def test_a_ticket_names_one_live_request(server):
     assert (status, "ticket 'mine' belongs to a request in progress" in text) == (400, True)
     post(server, "llm/generate_stream", {"stop": True, "ticket": "mine"})
     assert next(call)["finish_reason"].tolist() == [b"cancelled"]
+
+
+def test_a_stop_reaches_a_request_that_waits_for_its_guide_however_many_others_come(server):
+    with grpc.InferenceServerClient(server.grpc) as client:  # one stream, so that they arrive in this order
+        responses = queue.SimpleQueue()
+        client.start_stream(lambda result, error: responses.put(error or result.as_numpy("finish_reason")))
+        for ticket, guide in (("slow", "(" * 40_000 + ")" * 40_000), ("held", "([a-z]+[0-9]){3000}")):
+            fields = {"ticket": ticket, "guided_decoding_guide_type": "regex", "guided_decoding_guide": guide}
+            client.async_stream_infer("llm", tensors(fields | {"input_ids": [100]}))
+        for ticket in ["other"] * 1100 + ["held"]:
+            client.async_stream_infer("llm", tensors({"stop": True, "ticket": ticket}))
+        assert isinstance(responses.get(timeout=60), InferenceServerException)
+        assert responses.get(timeout=60).tolist() == [b"cancelled"]

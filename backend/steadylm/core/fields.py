@@ -54,7 +54,8 @@ class Field:
     def describe_range(self, vocab_size: int | None = None) -> str:
         if self.tokens:
             last = "the last token id" if vocab_size is None else vocab_size - 1
-            return f"from {self.low or 0} to {last}"
+            first = self.low if self.low and self.shape is Shape.SCALAR else 0  # in a list, -1 is only padding
+            return f"from {first} to {last}"
         if self.choices:
             return f"one of {', '.join(self.choices)}"
         if self.above is not None:
@@ -66,15 +67,17 @@ class Field:
     def read(self, spelling: str, values: list[Any], vocab_size: int) -> Any:
         """The checked, immutable value of this field."""
         if self.shape is Shape.WORDS:
-            self._check_count(spelling, len(values[0]))
+            self.check_size(spelling, values[0])
             return tuple(self._items(spelling, word, vocab_size) for word in _unpack_words(spelling, *values))
-        self._check_count(spelling, len(values))
+        self.check_size(spelling, values)
         items = self._items(spelling, values, vocab_size)
         return items[0] if self.shape is Shape.SCALAR else items
 
-    def _check_count(self, spelling: str, count: int) -> None:
-        if self.max_items is not None and count > self.max_items:
-            raise RequestError(f"{spelling} has {count} items; the limit is {self.max_items}")
+    def check_size(self, spelling: str, values: list[Any]) -> None:
+        if self.max_items is not None and len(values) > self.max_items:
+            raise RequestError(f"{spelling} has {len(values)} items; the limit is {self.max_items}")
+        if self.max_bytes is not None and (longest := max(map(len, values), default=0)) > self.max_bytes:
+            raise RequestError(f"{spelling} has a string of {longest} bytes; the limit is {self.max_bytes}")
 
     def _items(self, spelling: str, values: list[Any], vocab_size: int) -> tuple[Any, ...]:
         if self.dtype == "STRING":
@@ -88,8 +91,6 @@ class Field:
         return tuple(values)
 
     def _text(self, spelling: str, value: bytes) -> str:
-        if self.max_bytes is not None and len(value) > self.max_bytes:
-            raise RequestError(f"{spelling} has a string of {len(value)} bytes; the limit is {self.max_bytes}")
         if self.choices and value and value.decode(errors="replace") not in self.choices:
             raise RequestError(
                 f"{spelling} must be {self.describe_range()}, not {quoted(value.decode(errors='replace'))}"

@@ -10,6 +10,7 @@ from steadylm.core.fields import Shape, tensor
 
 MAX_ROWS = 64
 """Batch rows in one request."""
+MAX_TENSOR_ITEMS = 2**22
 DEFAULT_PRIORITY = 50
 MAX_BIASES = 16384
 MAX_BIAS = 1e9
@@ -29,7 +30,7 @@ class Prompting:
         "STRING", None, "The prompt as a JSON list of `{role, content}`, for the model's chat template."
     )
     input_ids: tuple[int, ...] | None = tensor(
-        "INT32", None, "The prompt as token ids.", shape=Shape.LIST, low=-1, tokens=True
+        "INT32", None, "The prompt as token ids. -1 may pad it.", shape=Shape.LIST, low=-1, tokens=True
     )
     input_lengths: int | None = tensor("INT32", None, "How much of a right-padded `input_ids` row counts.", low=1)
     add_special_tokens: bool | None = tensor(
@@ -166,6 +167,9 @@ class Completion:
     )
     exclude_input_in_output: bool = tensor("BOOL", True, "False starts an unstreamed output with the prompt.")
     skip_special_tokens: bool = tensor("BOOL", True, "Leave special tokens out of the text.")
+    kept_special_tokens: tuple[str, ...] = tensor(
+        "STRING", (), "Special tokens that stay in it all the same.", shape=Shape.LIST, max_items=64, max_bytes=256
+    )
     prompt_text_tokens: int = tensor("INT32", 0, "Return the prompt's last so many tokens as `prompt_text`.", low=0)
     cache_salt: str = tensor("STRING", "", "Only requests with equal salts share cached prefixes.", max_bytes=1024)
     guided_decoding_guide_type: str = tensor(

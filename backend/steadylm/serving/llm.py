@@ -3,12 +3,13 @@
 import dataclasses
 import math
 import time
-from functools import partial
+import weakref
 
 from steadylm.core.errors import RequestError
 from steadylm.core.fields import Row, parse
 from steadylm.core.hub import open_checkpoint, short_name
 from steadylm.core.request import Control, Delivery
+from steadylm.core.sandbox import MAX_QUEUE_WAIT_S
 from steadylm.core.settings import Settings
 from steadylm.engine.supervisor import Supervisor
 from steadylm.serving.call import Call
@@ -17,7 +18,7 @@ from steadylm.serving.description import Description
 from steadylm.serving.dispatcher import Dispatcher
 from steadylm.serving.intake import Intake
 from steadylm.serving.metrics import Metrics
-from steadylm.serving.model import Model, answering_errors
+from steadylm.serving.model import Model, answer_later
 from steadylm.serving.reply import CODEC, Reply, output_arrays, strings
 from steadylm.serving.tensors import FINAL, Request, Sender, read_rows, refuse_parameters, send_arrays, send_error
 from steadylm.serving.trtllm.lacking import refuse_lacking
@@ -26,9 +27,17 @@ from steadylm.text.guides.grammars import Grammars
 from steadylm.text.language import Language
 from steadylm.text.vocabulary import Vocabulary
 
-_MAX_QUEUED_GUIDED, _MAX_GRAMMAR_WAIT_S = 1024, 30
+_MAX_QUEUED_GUIDED = 1024
 """For requests with a guide that has not been seen lately."""
-_TOO_MANY_GUIDES = "too many new guides are waiting to be checked"
+
+
+@dataclasses.dataclass(eq=False)
+class _Held:
+    """A request in the grammar lane, where the dispatcher cannot find it."""
+
+    ticket: str
+    client_id: str
+    stopped: bool = False
 
 
 class TritonPythonModel(Model):
@@ -47,7 +56,8 @@ class TritonPythonModel(Model):
         self._timeout_s = settings.request_timeout_s
         self._vocabulary = language.vocabulary
         self._intake = Intake(language, Grammars(lexicon) if lexicon else None, settings, capacity.max_seq_len)
-        self._grammar_lane = Worker(_MAX_QUEUED_GUIDED)
+        self._grammar_lane = Worker(_MAX_QUEUED_GUIDED, MAX_QUEUE_WAIT_S)
+        self._held: weakref.WeakSet[_Held] = weakref.WeakSet()  # each lives as long as its job
         self._description = Description(
             settings.served_model_name or short_name(settings.model),
             capacity.max_seq_len,
@@ -79,22 +89,23 @@ class TritonPythonModel(Model):
         caller = _Ensemble(sender) if requested == {REPLY.name} else _DirectCaller(sender, requested, self._vocabulary)
         tritons_timeout_s = request.timeout() / 1e6
 
-        def accept() -> None:
+        def accept() -> str:
             refuse_lacking(rows)
             delivery, samples = self._intake.read(rows)
             timeout_s = min(filter(None, (delivery.time_limit_s, tritons_timeout_s, self._timeout_s)), default=math.inf)
             self._dispatcher.accept(Call(delivery, samples, caller, client_id, arrived_at_s, arrived_at_s + timeout_s))
+            return delivery.ticket
 
-        def accept_later() -> None:
-            with answering_errors(sender):
-                if time.monotonic() - arrived_at_s > _MAX_GRAMMAR_WAIT_S and self._intake.is_slow(rows):
-                    raise RequestError.busy(_TOO_MANY_GUIDES)
-                accept()
+        def accept_held() -> None:
+            ticket = accept()
+            if held.stopped:
+                self._dispatcher.stop(ticket, client_id, math.inf)
 
-        if not self._intake.is_slow(rows):
+        if self._intake.is_slow(rows):
+            self._held.add(held := _Held(parse(Delivery, rows[0], 0).ticket, client_id))
+            answer_later(self._grammar_lane, sender, accept_held, "new guides")
+        else:
             accept()
-        elif not self._grammar_lane.offer(accept_later):
-            raise RequestError.busy(_TOO_MANY_GUIDES)
 
     def is_ready(self) -> bool:
         """Triton asks this from release 26.03 on."""
@@ -107,10 +118,9 @@ class TritonPythonModel(Model):
         ticket = parse(Delivery, row, 0).ticket
         if not ticket and not client_id:
             raise RequestError("stop needs the ticket or the request id of the request to end")
-        stop = partial(self._dispatcher.stop, ticket, client_id, asked_at_s)
-        stop()
-        if self._grammar_lane.is_busy:  # the request may be in there
-            self._grammar_lane.offer(stop)
+        for held in self._held:  # first, or one could be accepted in between and miss both
+            held.stopped |= held.ticket == ticket if ticket else held.client_id == client_id
+        self._dispatcher.stop(ticket, client_id, asked_at_s)
 
 
 class _Ensemble:

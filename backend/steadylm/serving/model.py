@@ -17,6 +17,7 @@ from steadylm.core.settings import Settings
 from steadylm.serving.link import ADDRESS_VARIABLE, Failed, LauncherLink, Notice
 from steadylm.serving.parameters import parameter_source
 from steadylm.serving.tensors import Request, Sender, send_error
+from steadylm.serving.worker import Job, Worker
 
 
 class Model(ABC):
@@ -72,6 +73,16 @@ def answering_errors(sender: Sender) -> Iterator[None]:
         send_error(
             sender, RequestError(f"steadylm failed on this request with {type(error).__name__}", Status.INTERNAL)
         )
+
+
+def answer_later(lane: Worker, sender: Sender, job: Job, crowd: str) -> None:
+    """The request is refused if the lane is full, or takes too long to reach it. `crowd` says what is in the way."""
+
+    def refuse() -> None:
+        send_error(sender, RequestError.busy(f"too many {crowd} are waiting"))
+
+    if not lane.offer(answering_errors(sender)(job), if_late=refuse):
+        refuse()
 
 
 def _keep_torch_out() -> None:

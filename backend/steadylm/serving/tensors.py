@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from steadylm.core.errors import RequestError, quoted, suggestion
 from steadylm.core.fields import Row
+from steadylm.core.request import MAX_TENSOR_ITEMS
 from steadylm.serving.contract import MODELS
 
 Request = Any
@@ -18,7 +19,6 @@ Sender = Any
 """The server supplies these classes at run time, without types."""
 
 FINAL: int = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-MAX_TENSOR_ITEMS = 2**22
 _TRITON_PARAMETERS = ("binary_data_output", "id", "timeout", "traceparent", "tracestate")
 _UNREAD_PARAMETER = "Streaming"
 """TensorRT-LLM's example client sends this with a `stop`, and its server takes no notice either."""
@@ -33,6 +33,19 @@ def read_rows(request: Request) -> list[Row]:
             raise RequestError(f"{name} has the shape {shape}; the limit is {MAX_TENSOR_ITEMS} items")
         columns[name] = (tensor.as_numpy() if all(shape) else np.empty(shape)).tolist()
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] or [{}]
+
+
+def prompt_bytes(rows: list[Row], most: int) -> int:
+    """The size of all inputs together, where a number counts as a byte. Raises RequestError above `most`."""
+    sizes = {name: sum(_size(row[name]) for row in rows) for name in rows[0]}
+    if (size := sum(sizes.values())) > most:
+        name = max(sizes, key=sizes.__getitem__)
+        raise RequestError(f"{name} brings this request to {size} bytes; the limit is {most} (max_prompt_bytes)")
+    return size
+
+
+def _size(values: list[Any]) -> int:
+    return sum(map(len, values)) if values and isinstance(values[0], bytes | list) else len(values)
 
 
 def refuse_parameters(request: Request, model: str) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steadylm.core.errors import RequestError
 from steadylm.core.fields import Row, parse
 from steadylm.core.request import Prompting, Tokenized, Words
+from steadylm.core.sandbox import MAX_QUEUE_WAIT_S
 from steadylm.core.settings import Settings
 from steadylm.serving.contract import DECODED
-from steadylm.serving.model import Model, answering_errors
+from steadylm.serving.model import Model, answer_later
 from steadylm.serving.reply import padded, strings
-from steadylm.serving.tensors import Request, Sender, read_rows, refuse_parameters, send_arrays
+from steadylm.serving.tensors import Request, Sender, prompt_bytes, read_rows, refuse_parameters, send_arrays
 from steadylm.serving.worker import Worker
 from steadylm.text.language import Language
 from steadylm.text.prompt import PromptEncoder
@@ -31,42 +31,31 @@ class TritonPythonModel(Model):
         self._vocabulary, self._encoder = language.vocabulary, PromptEncoder(language, settings.add_special_tokens)
         self._max_bytes = settings.max_prompt_bytes
         self._medium_lane, self._long_lane = Worker(_MAX_QUEUED_MEDIUM), Worker(_MAX_QUEUED_LONG)
-        self._template_lane = Worker(_MAX_QUEUED_TEMPLATES)
+        self._template_lane = Worker(_MAX_QUEUED_TEMPLATES, MAX_QUEUE_WAIT_S)
 
     def handle(self, request: Request, sender: Sender) -> None:
         refuse_parameters(request, "ensemble")
         rows, requested = read_rows(request), set(request.requested_output_names())
-        sizes = {name: sum(_size(row[name]) for row in rows) for name in rows[0]}
-        size = sum(sizes.values())
-        if size > self._max_bytes:
-            name = max(sizes, key=sizes.__getitem__)
-            raise RequestError(
-                f"{name} brings this request to {size} bytes; the limit is {self._max_bytes} (max_prompt_bytes)"
-            )
+        size = prompt_bytes(rows, self._max_bytes)
 
         def tokenize() -> None:
-            with answering_errors(sender):
-                prompts = [self._encode(row) for row in rows]
-                arrays = _arrays(prompts)
-                if DECODED.name in requested:
-                    texts = [self._vocabulary.decode(prompt.input_ids or (), False) for prompt in prompts]
-                    arrays[DECODED.name] = strings(texts)[:, None]
-                send_arrays(sender, {name: array for name, array in arrays.items() if name in requested})
+            prompts = [self._encode(row) for row in rows]
+            arrays = _arrays(prompts)
+            if DECODED.name in requested:
+                texts = [self._vocabulary.decode(prompt.input_ids or (), False) for prompt in prompts]
+                arrays[DECODED.name] = strings(texts)[:, None]
+            send_arrays(sender, {name: array for name, array in arrays.items() if name in requested})
 
-        if sizes.get("chat_template"):
-            if not self._template_lane.offer(tokenize):
-                raise RequestError.busy("too many requests with a chat_template are waiting")
+        if any(any(row.get("chat_template", ())) for row in rows):
+            answer_later(self._template_lane, sender, tokenize, "requests with a chat_template")
         elif size <= _INLINE_BYTES:
             tokenize()
-        elif not (self._medium_lane if size <= _MEDIUM_BYTES else self._long_lane).offer(tokenize):
-            raise RequestError.busy("too many long prompts are waiting to be tokenized")
+        else:
+            lane = self._medium_lane if size <= _MEDIUM_BYTES else self._long_lane
+            answer_later(lane, sender, tokenize, "long prompts")
 
     def _encode(self, row: Row) -> Tokenized:
         return self._encoder.encode(parse(Prompting, row, self._vocabulary.size))
-
-
-def _size(values: list[Any]) -> int:
-    return sum(map(len, values)) if values and isinstance(values[0], bytes) else len(values)
 
 
 def _arrays(rows: list[Tokenized]) -> dict[str, NDArray[Any]]:

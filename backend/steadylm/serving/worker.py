@@ -1,28 +1,28 @@
 """Work that must not hold up a model's execute thread."""
 
+import math
 import queue
 import threading
+import time
 import traceback
 from collections.abc import Callable
 
-import triton_python_backend_utils as pb_utils
+Job = Callable[[], None]
 
 
 class Worker:
     """One thread with a bounded queue. It is a daemon: any other kind would keep a stub alive after its server."""
 
-    def __init__(self, max_queued: int) -> None:
-        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue(max_queued)
+    def __init__(self, max_queued: int, max_wait_s: float = math.inf) -> None:
+        self._jobs: queue.Queue[Job] = queue.Queue(max_queued)
+        self._max_wait_s = max_wait_s
         threading.Thread(target=self._run, daemon=True).start()
 
-    @property
-    def is_busy(self) -> bool:
-        return self._jobs.unfinished_tasks > 0
-
-    def offer(self, job: Callable[[], None]) -> bool:
-        """False if the queue is full."""
+    def offer(self, job: Job, if_late: Job = lambda: None) -> bool:
+        """False if the queue is full. `if_late` runs in place of a job that has waited too long."""
+        deadline_s = time.monotonic() + self._max_wait_s
         try:
-            self._jobs.put_nowait(job)
+            self._jobs.put_nowait(lambda: job() if time.monotonic() <= deadline_s else if_late())
         except queue.Full:
             return False
         return True
@@ -32,5 +32,4 @@ class Worker:
             try:
                 self._jobs.get()()  # no name for the job, which would hold its sender until the next one came
             except Exception:
-                pb_utils.Logger.log_error(traceback.format_exc())
-            self._jobs.task_done()
+                traceback.print_exc()
