@@ -9,7 +9,7 @@ from steadylm.core.fields import Shape, fields_of
 from steadylm.core.request import Completion, Delivery, Sampling, Tokenized
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import CODEC, Add
-from steadylm.serving.intake import Intake
+from steadylm.serving.intake import MAX_SCORES, Intake
 from steadylm.text.language import Language
 from tests.support.engines import Engines, run
 
@@ -61,3 +61,9 @@ def test_any_row_is_refused_by_name_or_served(parts, row):
         assert 0 < len(output) <= 16 - len(add.shared.prompt_ids)
         return
     assert any(name in message for name in row)
+
+
+def test_an_output_without_max_tokens_ends_at_the_limit_on_scores(parts):
+    row = {"input_ids": [5], "return_token_scores": [True], "num_top_tokens": [20], "num_return_sequences": [128]}
+    _, samples = parts[0].read([row, row])
+    assert {sample.request.sampling.max_tokens for sample in samples} == {MAX_SCORES // (256 * 21)}

@@ -1,7 +1,5 @@
 """A bad request is refused by name, and its neighbours are untouched."""
 
-import json
-
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
@@ -42,7 +40,7 @@ REFUSALS = [
     ({"input_ids": [1]}, "this request has text_input and input_ids"),
     ({"text_input": None, "input_ids": []}, "input_ids is empty"),
     ({"text_input": None, "input_ids": [5, -1]}, "input_ids must be at least 0, not -1"),
-    ({"text_input": None, "input_ids": [10**6]}, r"input_ids must be from -1 to \d+, not 1000000"),
+    ({"text_input": None, "input_ids": [10**6]}, r"input_ids must be from 0 to \d+, not 1000000"),
     ({"text_input": None, "input_ids": [5], "input_lengths": 2}, "input_lengths must be at most 1"),
     ({"text_input": None, "messages": '[{"role": "user"}]'}, r"messages\[0\].content must be a string"),
 ]
@@ -91,9 +89,9 @@ def test_unary_refuses_to_stream(tiny_server):
 
 
 @pytest.mark.parametrize("model", ["ensemble", "llm", "unary"])
-def test_a_request_left_with_no_token_to_choose_fails_alone(tiny_server, tiny_model, canary, model):
-    every_token = list(range(json.loads((tiny_model / "config.json").read_text())["vocab_size"]))
+def test_a_request_left_with_no_token_to_choose_fails_alone(tiny_server, canary, model):
+    guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "!"}
     neighbour = Stream(tiny_server, stream=True, **CANARY)
     with pytest.raises(InferenceServerException, match="no token could be chosen"):
-        answer(tiny_server, model, input_ids=[5], min_tokens=2, stop_token_ids=every_token, num_return_sequences=2)
+        answer(tiny_server, model, input_ids=[5], stop_token_ids=[3 + ord("!")], num_return_sequences=2, **guide)
     assert trace(neighbour) == canary

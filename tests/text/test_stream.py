@@ -69,3 +69,10 @@ def test_a_stop_string_completed_too_early_to_count_never_counts(tokenizer, voca
     early = tokenizer.encode("The fox")
     token_ids = tokenizer.encode("The fox jumps")
     assert not any(text.add(token_id, may_stop=index >= len(early)) for index, token_id in enumerate(token_ids))
+
+
+def test_only_the_special_tokens_that_are_kept_show(vocabulary):
+    text = TextStream(vocabulary, StopStrings([]), skip_special_tokens=True, kept_ids={2})
+    for token in (1, 2, 0):
+        text.add(token)
+    assert vocabulary.text(text.take(final=True)).encode() == vocabulary.piece(2)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from steadylm.core.errors import RequestError, Status, quoted
-from steadylm.core.request import SequenceRequest
 from steadylm.core.results import Admitted, FinishReason, StepReport
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Add, Cancel
@@ -117,7 +116,7 @@ class Calls:
             sample.extend(output)
             self._feed.progressed(sample)
             if sample.finish_reason is FinishReason.ERROR:
-                self._end(call, FinishReason.ERROR, now_s, _no_choice(sample.request))
+                self._end(call, FinishReason.ERROR, now_s, _no_choice(sample))
             elif sample.finish_reason:
                 self._finish(call, sample, now_s)
             elif call.delivery.stream and (
@@ -199,12 +198,14 @@ class Calls:
         self._by_ticket.move_to_end(call.delivery.ticket)
 
 
-def _no_choice(request: SequenceRequest) -> RequestError:
-    """Unless the request forbids tokens, the fault is the model's."""
-    if request.grammar:
-        return RequestError("guided_decoding_guide allows no further token, or has become too complex to follow")
-    if request.bad_words:
-        return RequestError(
-            "no token could be chosen: bad words and min_tokens ban every token, or the logits are not finite"
-        )
-    return RequestError("no token could be chosen: the model's logits are not finite", Status.INTERNAL)
+def _no_choice(sample: Sample) -> RequestError:
+    """The engine does not say why, so every possible cause is named. With no other, the fault is the model's."""
+    request = sample.request
+    possible = {
+        "the guide allows no further token, or has become too costly to follow": request.grammar,
+        "stop_token_ids has a token that the guide needs": request.grammar and sample.named_stop_tokens,
+        "bad words ban every token that is left": request.bad_words,
+    }
+    causes = [cause for cause, applies in possible.items() if applies]
+    message = "; or ".join([*causes, "the model's logits are not finite"])
+    return RequestError(f"no token could be chosen: {message}", Status.INVALID_ARG if causes else Status.INTERNAL)

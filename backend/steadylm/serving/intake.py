@@ -30,8 +30,8 @@ MAX_SAMPLES = 1024
 """Batch rows times `num_return_sequences`."""
 MAX_GUIDES = 8
 """Different ones, in the rows of a request."""
-MAX_PROMPT_SCORES = 2**19
-"""For all samples of a request, the likeliest tokens included."""
+MAX_SCORES = 2**19
+"""For the prompts of a request's samples, and again for their outputs. The likeliest tokens count."""
 
 
 class Intake:
@@ -55,14 +55,10 @@ class Intake:
     def read(self, rows: list[Row]) -> tuple[Delivery, list[Sample]]:
         """Raises RequestError, naming the field and its limit."""
         delivery = self._delivery(rows)
-        samples = [sample for index, row in enumerate(rows) for sample in self._samples(row, index, delivery)]
+        samples = [each for index, row in enumerate(rows) for each in self._samples(row, index, len(rows), delivery)]
         scored = (sample.request for sample in samples if sample.request.sampling.return_prompt_scores)
-        if (
-            count := sum(len(each.prompt_ids) * (1 + each.sampling.num_top_tokens) for each in scored)
-        ) > MAX_PROMPT_SCORES:
-            raise RequestError(
-                f"return_prompt_scores asks for {count} log-probabilities; the limit is {MAX_PROMPT_SCORES}"
-            )
+        if (count := sum(len(each.prompt_ids) * (1 + each.sampling.num_top_tokens) for each in scored)) > MAX_SCORES:
+            raise RequestError(f"return_prompt_scores asks for {count} log-probabilities; the limit is {MAX_SCORES}")
         return delivery, samples
 
     def _delivery(self, rows: list[Row]) -> Delivery:
@@ -78,11 +74,13 @@ class Intake:
             return_output_ids=first.return_output_ids or "prompt_source" not in rows[0],
         )
 
-    def _samples(self, row: Row, batch_index: int, delivery: Delivery) -> Iterator[Sample]:
+    def _samples(self, row: Row, batch_index: int, num_rows: int, delivery: Delivery) -> Iterator[Sample]:
         refuse_unsupported(row)
         tokenized = parse(Tokenized, row, self._vocabulary.size)
         completion = self._completion(row)
         prompt_ids, sampling = self._prompt(tokenized), self._sampling(row, tokenized, completion)
+        if sampling.return_token_scores:
+            sampling = self._within_scores(sampling, len(prompt_ids), num_rows * delivery.num_return_sequences)
         stops, group = StopStrings(completion.stop_words, completion.include_stop_str_in_output), next(self._ids)
         priority = delivery.priority or DEFAULT_PRIORITY
         echoed_ids = () if completion.exclude_input_in_output or delivery.stream else prompt_ids
@@ -94,8 +92,10 @@ class Intake:
         )
         prompt_ending = prompt_ids[max(len(prompt_ids) - completion.prompt_text_tokens, 0) :]
         named_stop_tokens = tuple(row.get("stop_token_ids", ()))
+        special = self._vocabulary.special
+        kept_ids = {special[token] for token in completion.kept_special_tokens if token in special}
         for index in range(delivery.num_return_sequences):
-            text = TextStream(self._vocabulary, stops, completion.skip_special_tokens)
+            text = TextStream(self._vocabulary, stops, completion.skip_special_tokens, kept_ids)
             text.echo(echoed_ids)
             request = dataclasses.replace(shared, id=next(self._ids), sample=index)
             size = len(prompt_ids) + shared_size * (index == 0)
@@ -159,6 +159,17 @@ class Intake:
             logit_bias_values=tuple(bias.values()),
             stop_token_ids=tuple(sorted(self._stop_tokens(sampling, completion))),
         )
+
+    def _within_scores(self, sampling: Sampling, prompt_length: int, num_samples: int) -> Sampling:
+        """An output with no `max_tokens` ends where the request's scores would pass their limit."""
+        per_token = num_samples * (1 + sampling.num_top_tokens)
+        asked = min(sampling.max_tokens or sampling.min_tokens, self._max_seq_len - prompt_length)
+        if asked * per_token > MAX_SCORES:
+            raise RequestError(
+                f"return_token_scores asks for {asked * per_token} log-probabilities; the limit is {MAX_SCORES},"
+                f" which allows outputs of {MAX_SCORES // per_token} tokens"
+            )
+        return dataclasses.replace(sampling, max_tokens=sampling.max_tokens or MAX_SCORES // per_token)
 
     def _bias(self, sampling: Sampling, tokenized: Tokenized) -> dict[int, float]:
         ids, values, dense = sampling.logit_bias_ids, sampling.logit_bias_values, tokenized.embedding_bias

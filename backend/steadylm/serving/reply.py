@@ -85,6 +85,11 @@ def padded(rows: Sequence[Sequence[float]], dtype: type, fill: int) -> NDArray[A
     return array
 
 
+def _whole_prompt_scores(update: Update) -> tuple[Score, ...]:
+    scores, has_drawn = update.prompt_scores or (), update.num_output_tokens or update.finish_reason == "stop"
+    return scores if has_drawn and len(scores) == update.num_input_tokens else ()
+
+
 OUTPUTS = (
     Output(
         "finish_reason",
@@ -156,8 +161,9 @@ OUTPUTS = (
         "prompt_scores",
         "STRING",
         (-1,),
-        "The same for the prompt, sent once. The first `log_prob` is null. With `return_prompt_scores`.",
-        lambda update: update.prompt_scores or (),
+        "The same for the prompt, sent once. The first `log_prob` is null. It is whole, or else `[]` for a sample that"
+        " was ended before its first token. With `return_prompt_scores`.",
+        _whole_prompt_scores,
         lambda reply: any(update.prompt_scores is not None for update in reply.updates),
         scores_json,
     ),

@@ -2,7 +2,7 @@
 
 import bisect
 import codecs
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from steadylm.text.vocabulary import TextSpan, Vocabulary
 
@@ -37,8 +37,12 @@ class TextStream:
     It holds back half a character, and anything that may yet turn out to be a stop string.
     """
 
-    def __init__(self, vocabulary: Vocabulary, stops: StopStrings, skip_special_tokens: bool) -> None:
-        self._vocabulary, self._stops, self._skip = vocabulary, stops, skip_special_tokens
+    def __init__(
+        self, vocabulary: Vocabulary, stops: StopStrings, skip_special_tokens: bool, kept_ids: Collection[int] = ()
+    ) -> None:
+        """`kept_ids` are not skipped. A span skips all special tokens or none, so the others stay out of it."""
+        self._vocabulary, self._stops, self._skip = vocabulary, stops, skip_special_tokens and not kept_ids
+        self._kept_ids = kept_ids if skip_special_tokens else ()
         self._token_ids: list[int] = []  # those not yet wholly shown
         self._data = bytearray()  # their bytes, up to any stop string
         self._shown = self._held = 0  # bytes at the start and at the end of `_data`
@@ -46,12 +50,14 @@ class TextStream:
 
     def echo(self, prompt_ids: Iterable[int]) -> None:
         """Start the text with the prompt, in which no stop string counts."""
-        self._token_ids = list(prompt_ids)
+        self._token_ids = list(filter(self._belongs, prompt_ids))
         self._data = bytearray().join(map(self._piece, self._token_ids))
         self._shown = int(self._vocabulary.drops_first_space and self._data.startswith(b" "))
 
     def add(self, token_id: int, may_stop: bool = True) -> bool:
         """True if the token completes a stop string, which is then cut off. Nothing may be added after that."""
+        if not self._belongs(token_id):
+            return False
         window_start = len(self._data) - self._held
         self._token_ids.append(token_id)
         self._data += self._piece(token_id)
@@ -80,6 +86,9 @@ class TextStream:
         del self._token_ids[:spent_tokens], self._data[:spent_bytes]
         self._shown = end - spent_bytes
         return span
+
+    def _belongs(self, token_id: int) -> bool:
+        return not self._kept_ids or token_id in self._kept_ids or token_id not in self._vocabulary.special_ids
 
     def _piece(self, token_id: int) -> bytes:
         return self._vocabulary.piece(token_id, self._skip)

@@ -139,3 +139,9 @@ def test_malformed_parameters_are_left_for_llguidance_to_refuse(parameters, name
 def test_the_chosen_tool_must_be_there(tools, name):
     with pytest.raises(RequestError, match="tool_choice"):
         forced_schema(tools, name, parallel=True)
+
+
+def test_one_strict_tool_makes_strict_all_that_may_be_called():
+    tools = [Tool("f", having({"type": "array", "uniqueItems": True}), False), Tool("g", {}, True)]
+    assert "uniqueItems" in refusal(forced_schema(tools, None, parallel=True))
+    assert not refusal(forced_schema(tools, "f", parallel=True))

@@ -25,6 +25,9 @@ def to_json(value: Any) -> str:
 
 
 class Format(CallScanner):
+    MARKUP: tuple[str, ...]
+    """What the parser must see, even if a model has it as special tokens."""
+
     @classmethod
     @abstractmethod
     def write(cls, calls: Sequence[Call]) -> str:
@@ -36,6 +39,7 @@ class Hermes(Format):
 
     BEGIN, END = "<tool_call>", "</tool_call>"
     _openers, _markers = (BEGIN,), (BEGIN, END)
+    MARKUP = _markers
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
@@ -53,6 +57,7 @@ class Llama3(Format):
 
     TAG = "<|python_tag|>"
     _openers, _markers = (TAG, "{", "["), (TAG,)
+    MARKUP = _markers
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
@@ -68,6 +73,7 @@ class Mistral(Format):
 
     BEGIN, ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
     _openers = _markers = (BEGIN,)
+    MARKUP = (BEGIN, ID, ARGUMENTS)
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
@@ -97,6 +103,7 @@ class DeepSeek(Format):
     BEGIN, END = _deepseek_marker("tool call begin"), _deepseek_marker("tool call end")
     SEPARATOR, FENCE = _deepseek_marker("tool sep"), "```"
     _openers, _markers = (BEGIN_ALL, BEGIN), (BEGIN_ALL, BEGIN, FENCE, END, END_ALL)
+    MARKUP = (*_markers, SEPARATOR)
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
