@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from typing import Literal
 
 import openai
@@ -147,8 +148,32 @@ def test_a_clients_template_is_used_and_is_confined(tiny_server):
         return answer.json()["error"]["message"]
 
     assert "unsafe" in refusal("{{ messages.__class__.__mro__ }}")
-    assert "too complex" in refusal("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
-    assert "refused by the chat template" in refusal("{{ 'a' * (messages | length * 10 ** 10) }}")
+    assert "chat_template fails" in refusal("{{ 'a' * (messages | length * 10 ** 10) }}")
     assert "multiple values" in refusal(chat_template="{{ 1 }}")
     body = {"chat_template": "{{ messages[0].content }} {{ documents[0].text }}", "documents": [{"text": "dog"}]}
     assert prompt_of(tiny_server, messages=HELLO, **body) == "Hello dog"
+
+
+def test_a_template_that_spins_costs_its_limit_once(tiny_server):
+    def refuse(content):
+        spin = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+        body = {"messages": [{"role": "user", "content": content}], "chat_template": spin}
+        assert "chat_template is too complex" in call(tiny_server, "/v1/chat/completions", body).text
+
+    refuse("first")
+    began_at_s = time.monotonic()
+    for content in "abcde":
+        refuse(content)
+    assert time.monotonic() - began_at_s < 4
+
+
+def test_no_stop_cuts_a_forced_call(tiny_client):
+    fields = {"tools": TOOLS[1:], "tool_choice": "required", "stop": ":", "extra_body": {"truncate_prompt_tokens": 9}}
+    choice = tiny_client.chat.completions.create(**ASK, messages=HELLO, **fields).choices[0]
+    assert choice.finish_reason == "tool_calls"
+    Alarm.model_validate_json(choice.message.tool_calls[0].function.arguments)
+
+
+def test_tools_let_no_other_special_token_into_the_content(tiny_client):
+    fields = {"tools": TOOLS, "logit_bias": {"1": 99}, "max_tokens": 2, "extra_body": {"truncate_prompt_tokens": 9}}
+    assert tiny_client.chat.completions.create(**ASK, messages=HELLO, **fields).choices[0].message.content == ""

@@ -1,5 +1,7 @@
 """/v1/completions and the small routes, through the openai package."""
 
+import urllib.request
+
 import pytest
 import torch
 from openai.types import Completion
@@ -88,6 +90,19 @@ def test_offsets_point_at_their_tokens(tiny_client):
         assert choice.text[offset:].startswith(token)
 
 
+def test_offsets_count_a_special_token_that_the_prompt_spells(client):
+    choice = complete(client, "<|im_start|>user hi there", echo=True, logprobs=0, max_tokens=0).choices[0]
+    assert choice.logprobs.text_offset == [0, 12, 16, 19]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+@pytest.mark.parametrize("stream", [False, True])
+def test_scoring_that_runs_out_of_time_is_an_error(server, stream, max_tokens):
+    body = {"prompt": [9] * 600, "echo": True, "logprobs": 0, "time_limit_s": 1e-3}
+    answer = call(server, "/v1/completions", body | {"max_tokens": max_tokens, "stream": stream})
+    assert (answer.status, answer.json()["error"]["code"]) == (408, "timeout")
+
+
 def test_with_an_echo_the_last_entry_is_never_the_prompts(tiny_client):
     """lm-evaluation-harness drops it unseen, even if the one token that it asked for was the end token."""
     answer = complete(
@@ -129,6 +144,8 @@ def test_truncating_keeps_the_end_and_ids_come_on_request(tiny_client):
     truncated = complete(tiny_client, [9, 8, 7, 6], extra=raw | {"truncate_prompt_tokens": 2})
     assert truncated.choices[0].token_ids == complete(tiny_client, [7, 6], extra=raw).choices[0].token_ids
     assert (truncated.usage.prompt_tokens, len(truncated.choices[0].token_ids)) == (2, 8)
+    echoed = complete(tiny_client, [9, 8, 7, 6], echo=True, extra=raw | {"truncate_prompt_tokens": 2})
+    assert echoed.choices[0].token_ids == [7, 6, *truncated.choices[0].token_ids]
 
 
 def test_tokens_are_those_of_transformers(server, real_model):
@@ -146,3 +163,5 @@ def test_tokens_are_those_of_transformers(server, real_model):
 
 def test_the_probes_answer(tiny_server):
     assert [call(tiny_server, path).status for path in ("/health", "/health_generate", "/version")] == [200] * 3
+    with urllib.request.urlopen(urllib.request.Request(f"http://{tiny_server.gateway}/health", method="HEAD")) as head:
+        assert head.status == 200

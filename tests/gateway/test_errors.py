@@ -13,6 +13,7 @@ from tests.support.waiting import wait_until
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 VALID = {CHAT: {"messages": HELLO}, TEXT: {"prompt": "Hi"}, RESPONSES: {"input": "Hi"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
+MISSPELT = {"type": "text", "txt": "x"}
 IMAGE = {"type": "image_url", "image_url": {"url": "x"}}
 
 
@@ -21,7 +22,7 @@ def schema(value):
 
 
 REFUSED = [
-    (CHAT, {"max_tokens": 0}, "max_tokens", "greater than or equal to 1, not 0"),
+    (CHAT, {"max_tokens": 0}, "max_tokens", "must be at least 1, not 0"),
     (CHAT, {"max_tokens": 2**40}, "max_tokens", "2147483647"),
     (CHAT, {"max_token": 5}, "max_token", "did you mean max_tokens"),
     (CHAT, {"temperature": float("nan")}, "temperature", "finite"),
@@ -32,6 +33,10 @@ REFUSED = [
     (CHAT, {"messages": [{"content": "x"}]}, "messages[0].role", "is required"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages", "messages[0].content must be"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type", "image_url"),
+    (CHAT, {"messages": [{"role": "user", "content": [MISSPELT]}]}, "messages[0].content[0]", "but no text"),
+    (CHAT, {"chat_template": "{% if %}"}, "chat_template", "fails on line 1"),
+    (CHAT, {"chat_template": "{{ '' }}"}, "chat_template", "characters, not 0"),
+    (CHAT, {"chat_template": "{{ raise_exception('no') }}"}, "messages", "refused by the chat template: 'no'"),
     (CHAT, {"stop": 5}, "stop", "valid string or be a valid list"),
     (CHAT, {"stop": "x" * 2000}, "stop", "the limit is 1024"),
     (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias", "from 0 to"),
@@ -59,13 +64,18 @@ REFUSED = [
     (CHAT, schema({"description": "x" * 300_000}), "response_format", "the limit is 262144"),
     (TEXT, {"prompt": ""}, "prompt", "empty"),
     (TEXT, {"prompt": [[5], []]}, "prompt", "empty"),
-    (TEXT, {"prompt": [5, "x"]}, "prompt[0]", "valid"),
-    (TEXT, {"prompt": [99999]}, "prompt", "to 412"),
+    (TEXT, {"prompt": [5, "x"]}, "prompt[1]", "valid integer"),
+    (TEXT, {"prompt": [1, -1]}, "prompt[1]", "at least 0, not -1"),
+    (TEXT, {"prompt": ["x", [1]]}, "prompt[1]", "valid string"),
+    (TEXT, {"prompt": 5}, "prompt", "must be text, token ids or"),
+    (TEXT, {"echo": True, "detokenize": False}, "echo", "as token ids"),
+    (TEXT, {"prompt": [99999]}, "prompt", "from 0 to 412"),
     (TEXT, {"prompt": [5] * 1024}, "prompt", "the limit is 1023"),
     (TEXT, {"prompt": ["x"] * 65}, "prompt", "the limit is 64"),
     (TEXT, {"max_tokens": 0}, "max_tokens", "at least 1"),
     (TEXT, {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 30}, "logprobs", "the limit is 524288"),
     (TEXT, {"min_tokens": 9, "stop_token_ids": list(range(413))}, "stop_token_ids", "every token"),
+    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", "'function', not 'web_search'"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "state"),
     (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0]", "a function_call"),
     (RESPONSES, {"input": "dog " * 2000}, "input", "max_seq_len"),
@@ -129,3 +139,9 @@ def test_a_large_body_is_refused_unread_while_health_answers(tiny_server):
         connection.recv(4096)
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 27000000\r\n\r\n")
         wait_until(lambda: b"limit of 8388608" in connection.recv(4096))
+
+
+def test_a_guided_request_with_no_token_left_is_told_each_possible_cause(tiny_server):
+    body = {"prompt": "Hi", "response_format": {"type": "choice", "choice": ["!"]}, "stop_token_ids": [3 + ord("!")]}
+    message = call(tiny_server, TEXT, body).json()["error"]["message"]
+    assert all(cause in message for cause in ("the guide allows no", "stop_token_ids", "not finite"))

@@ -1,5 +1,6 @@
 """schemathesis against the gateway's own OpenAPI schema."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,15 @@ from pathlib import Path
 ARGUMENTS = (
     "--checks=not_a_server_error --phases=coverage,fuzzing --max-examples=15 --seed=1 --generation-database=none"
 )
+HOOKS = {"SCHEMATHESIS_HOOKS": "tests.support.short_outputs", "PYTHONPATH": str(Path(__file__).parents[2])}
 
 
 def test_no_input_yields_a_500(tiny_server, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"http://{tiny_server.gateway}/openapi.json"]
     before = tiny_server.metrics()["steadylm_requests_accepted_total"]
-    result = subprocess.run([*command, *ARGUMENTS.split()], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run(
+        [*command, *ARGUMENTS.split()], cwd=tmp_path, env=os.environ | HOOKS, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout[-5000:]
     assert tiny_server.metrics()["steadylm_requests_accepted_total"] > before + 50
     assert "Traceback" not in tiny_server.log()

@@ -41,3 +41,17 @@ def test_a_request_that_would_run_for_minutes_ends(server, request, gateway, str
         wait_until(lambda: server.metrics()["nv_trt_llm_inflight_batcher_metrics{generation_requests}"])
     wait_until(lambda: is_idle(server))
     assert server.metrics()[CANCELLED] == before + 1
+
+
+@pytest.mark.parametrize("early", [b"\r\n", b"GET /version HTTP/1.1\r\nHost: test\r\n\r\n", b"x" * 2**20], ids=len)
+def test_bytes_after_the_body_do_not_hide_a_hang_up(server, early):
+    with sent(server, "/v1/chat/completions", {"messages": HELLO, "ignore_eos": True}) as connection:
+        wait_until(lambda: server.metrics()["steadylm_requests_live"])
+        connection.sendall(early)
+    wait_until(lambda: is_idle(server))
+
+
+def test_a_request_sent_ahead_is_still_answered(server):
+    with sent(server, "/v1/chat/completions", {"messages": HELLO, "max_tokens": 3}) as connection:
+        connection.sendall(b"GET /version HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n")
+        assert connection.makefile("rb").read().count(b"200 OK") == 2

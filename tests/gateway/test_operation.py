@@ -1,5 +1,6 @@
 """A server started as a trtllm-serve user would, with a key, whose model thinks and then calls a tool."""
 
+import contextlib
 import json
 import signal
 import subprocess
@@ -76,6 +77,15 @@ def test_thoughts_text_and_a_call_are_told_apart(client, opened):
         ]
 
 
+@pytest.mark.parametrize(("stop", "reason"), [("7", "stop"), ("}}", "stop"), ("}</tool", "tool_calls")])
+def test_a_call_that_a_stop_has_cut_is_not_reported_as_made(client, stop, reason):
+    answer = client.chat.completions.create(model="any", messages=HELLO, tools=TOOLS, stop=stop)
+    assert answer.choices[0].finish_reason == reason
+    tools = [{"type": "function", "name": "alarm"}]
+    made = client.responses.create(model="any", input="Hi", tools=tools, extra_body={"stop": stop}).output[-1]
+    assert made.status == ("incomplete" if reason == "stop" else "completed")
+
+
 def test_without_tools_a_call_is_only_text(client):
     for fields in ({}, {"tools": TOOLS, "tool_choice": "none"}):
         message = client.chat.completions.create(model="any", messages=HELLO, **fields).choices[0].message
@@ -112,27 +122,33 @@ def test_a_gateway_that_dies_is_replaced_and_no_new_client_is_turned_away(recite
     assert "The gateway ended with status -9" in reciter.log()
 
 
-def test_a_gateway_alone_follows_its_triton(reciter):
-    """This stops the server, so it comes last."""
+@contextlib.contextmanager
+def gateway_alone(triton_address):
+    """Ctrl-C ends it, which is no failure."""
     (port,) = free_ports(1)
-    command = [sys.executable, "-m", "steadylm", "gateway", "--triton-url", reciter.grpc, "--port", str(port)]
+    command = [sys.executable, "-m", "steadylm", "gateway", "--triton-url", triton_address, "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         alone = Server(process, None, "", "", "", f"127.0.0.1:{port}")
         try:
             assert alone.openai_url in process.stdout.readline().decode()
-            assert call(alone, "/v1/models").json()["data"][0]["id"] == "mine"
-            reciter.process.send_signal(signal.SIGTERM)
-            assert reciter.process.wait(30) == 0
-            for path, body in (
-                ("/health", None),
-                ("/health_generate", None),
-                ("/v1/completions", {"prompt": "x", "stream": True}),
-            ):
-                answer = call(alone, path, body)
-                assert (answer.status, answer.headers["Retry-After"], answer.json()["error"]["type"]) == (
-                    503,
-                    "5",
-                    "server_error",
-                )
+            yield alone
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
+
+
+def test_a_gateway_given_tritons_http_port_says_so(reciter):
+    with gateway_alone(reciter.http) as alone:
+        assert "give its gRPC port" in call(alone, "/health").text
+
+
+def test_a_gateway_alone_follows_its_triton(reciter):
+    """This stops the server, so it comes last."""
+    with gateway_alone(reciter.grpc) as alone:
+        assert call(alone, "/v1/models").json()["data"][0]["id"] == "mine"
+        reciter.process.send_signal(signal.SIGTERM)
+        assert reciter.process.wait(30) == 0
+        stream = {"prompt": "x", "stream": True}
+        for answer in (call(alone, "/health"), call(alone, "/health_generate"), call(alone, "/v1/completions", stream)):
+            assert (answer.status, answer.headers["Retry-After"]) == (503, "5")
+            assert answer.json()["error"]["type"] == "server_error"

@@ -12,12 +12,12 @@ from starlette.exceptions import HTTPException
 from steadylm.gateway import tokens
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.bodies import Object
-from steadylm.gateway.chat import Chat, ChatRequest
-from steadylm.gateway.completions import Completion, CompletionRequest
+from steadylm.gateway.chat import ChatExchange, ChatRequest
+from steadylm.gateway.completions import CompletionExchange, CompletionRequest
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import Generation, Order
 from steadylm.gateway.guard import Guard, on_exit
-from steadylm.gateway.responses import answer
+from steadylm.gateway.responses.answer import ResponseExchange
 from steadylm.gateway.responses.request import ResponseRequest
 from steadylm.gateway.wire import JsonRoute, event_stream, json_response
 
@@ -68,32 +68,34 @@ async def _generate(request: Request, exchange: _Exchange, stream: bool) -> Resp
     generation = _backend(request).start(exchange.order())
     on_exit(request, generation.abandon)
     await generation.begin()
-    return event_stream(exchange.events(generation)) if stream else json_response(await exchange.whole(generation))
+    if stream:
+        return event_stream(exchange.events(generation))
+    return await json_response(await exchange.whole(generation))
 
 
 @_routes.post("/v1/completions")
 async def completions(body: CompletionRequest, request: Request) -> Response:
-    return await _generate(request, Completion(body, await _backend(request).description()), body.stream)
+    return await _generate(request, CompletionExchange(body, await _backend(request).description()), body.stream)
 
 
 @_routes.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
-    return await _generate(request, Chat(body, await _backend(request).description()), body.stream)
+    return await _generate(request, ChatExchange(body, await _backend(request).description()), body.stream)
 
 
 @_routes.post("/v1/responses")
 async def responses(body: ResponseRequest, request: Request) -> Response:
-    return await _generate(request, answer.Response(body, await _backend(request).description()), body.stream)
+    return await _generate(request, ResponseExchange(body, await _backend(request).description()), body.stream)
 
 
 @_routes.post("/tokenize")
 async def tokenize(body: tokens.TokenizeRequest, request: Request) -> Response:
-    return json_response(await tokens.tokenize(_backend(request), body))
+    return await json_response(await tokens.tokenize(_backend(request), body))
 
 
 @_routes.post("/detokenize")
 async def detokenize(body: tokens.DetokenizeRequest, request: Request) -> Response:
-    return json_response(await tokens.detokenize(_backend(request), body))
+    return await json_response(await tokens.detokenize(_backend(request), body))
 
 
 @_routes.get("/v1/models")
@@ -109,6 +111,7 @@ async def model(name: str, request: Request) -> Object:
     return card | {"max_model_len": description.max_seq_len}
 
 
+@_routes.head("/health", include_in_schema=False)
 @_routes.get("/health")
 async def health(request: Request) -> Response:
     """200 if requests are accepted and the engine is making progress, or else 503."""
@@ -116,6 +119,7 @@ async def health(request: Request) -> Response:
     return Response()
 
 
+@_routes.head("/health_generate", include_in_schema=False)
 @_routes.get("/health_generate")
 async def health_generate(request: Request) -> Response:
     """200 if a token can be generated, or else 503."""

@@ -1,20 +1,24 @@
 """What the requests of all three APIs have in common, and the inputs that it becomes."""
 
-import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import pydantic_core
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from steadylm.core.fields import fields_of
-from steadylm.core.request import DEFAULT_PRIORITY, Completion, Delivery, Sampling
+from steadylm.core.request import DEFAULT_PRIORITY
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.triton import INPUTS
 
 INT32_MAX = 2**31 - 1
 TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
 Count = Annotated[int, Field(ge=1, le=INT32_MAX)]
 Object = dict[str, Any]
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+# A complaint costs far more than an item that is right, so every collection stops at its first.
+Items = Annotated[list[Value], Field(fail_fast=True)]
+Entries = Annotated[dict[Key, Value], Field(fail_fast=True)]
 
-_TENSORS = fields_of(Sampling) | fields_of(Completion) | fields_of(Delivery)
 _SMALLEST_TOP_P = 1e-30  # below this, float32 would make it 0, which turns it off
 FIELD_NAMES = {
     "stop_words": "stop",
@@ -26,9 +30,13 @@ FIELD_NAMES = {
 }
 
 
+def json_text(value: Any) -> str:
+    return pydantic_core.to_json(value).decode()
+
+
 def like(tensor: str, default: Any = None) -> Any:
     """A number with an input's range."""
-    field = _TENSORS[tensor]
+    field = INPUTS[tensor]
     return Field(default, ge=field.low, gt=field.above, le=field.high or INT32_MAX)
 
 
@@ -61,6 +69,15 @@ class Body(Part):
 
     model: str | None = Field(None, description="Any name reaches the one model.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_unknown_field_is_enough(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        unknown = next((key for key, value in given.items() if key not in known and value is not None), None)
+        return {key: given[key] for key in (*known, unknown) if key in given}
+
 
 class ResponseFormat(Part):
     type: Literal["text", "json_object", "json", "json_schema", "regex", "ebnf", "grammar", "choice"]
@@ -69,8 +86,8 @@ class ResponseFormat(Part):
     regex: str | None = None
     ebnf: str | None = None
     grammar: str | None = None
-    choice: list[str] | None = None
-    choices: list[str] | None = None
+    choice: Items[str] | None = None
+    choices: Items[str] | None = None
 
     def guide(self, param: str) -> tuple[str, str] | None:
         """The guide's type and text."""
@@ -85,11 +102,11 @@ class ResponseFormat(Part):
             case "json_object" | "json" if schema is None:
                 return "json", ""
             case "json_object" | "json" | "json_schema":
-                key, kind, text = "schema", "json_schema", None if schema is None else json.dumps(schema)
+                key, kind, text = "schema", "json_schema", None if schema is None else json_text(schema)
             case "regex":
                 key, kind, text = "regex", "regex", self.regex
             case "choice":
-                key, kind, text = "choice", "choice", json.dumps(choices) if choices else None
+                key, kind, text = "choice", "choice", json_text(choices) if choices else None
             case _:
                 key, kind, text = self.type, "ebnf_grammar", self.ebnf or self.grammar
         if not text:
@@ -110,8 +127,8 @@ class SamplingBody(Body):
     presence_penalty: float | None = like("presence_penalty")
     frequency_penalty: float | None = like("frequency_penalty")
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
-    stop: str | list[str] = []
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] = {}
+    stop: str | Items[str] = []
+    logit_bias: Entries[TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] = {}
     user: str | None = Field(None, description="No effect.")
 
     # trtllm-serve's
@@ -119,7 +136,7 @@ class SamplingBody(Body):
     min_p: float | None = like("min_p")
     repetition_penalty: float | None = like("repetition_penalty")
     min_tokens: int | None = like("min_tokens")
-    stop_token_ids: list[TokenId] = []
+    stop_token_ids: Items[TokenId] = []
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool = True
@@ -154,7 +171,7 @@ class SamplingBody(Body):
         return {name: name for name in type(self).model_fields} | FIELD_NAMES
 
 
-_PASSED_ON = (SamplingBody.model_fields.keys() & _TENSORS.keys()) | {"truncate_prompt_tokens"}
+_PASSED_ON = (SamplingBody.model_fields.keys() & INPUTS.keys()) - {"stop"}  # that input is a cancel
 
 
 def guide_inputs(guide: tuple[str, str] | None) -> dict[str, str]:

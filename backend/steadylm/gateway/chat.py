@@ -1,11 +1,11 @@
 """/v1/chat/completions."""
 
 from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
-from steadylm.gateway.bodies import Object, Part, TokenId, lacking, like
+from steadylm.gateway.bodies import Items, Object, Part, TokenId, lacking, like
 from steadylm.gateway.choices import ChoicesBody, choice, chunks, envelope, whole
 from steadylm.gateway.conversation import MAX_TOOLS, Conversation, Function, TemplateFields, ToolMode, ToolName, Turn
 from steadylm.gateway.errors import ApiError
@@ -20,18 +20,24 @@ class TextPart(Part):
     text: str = ""
     refusal: str = ""
 
+    @model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        if (key := "refusal" if self.type == "refusal" else "text") not in self.model_fields_set:
+            raise ValueError(f"has the type {self.type}, but no {key}")
+        return self
+
 
 def joined(content: str | list[TextPart]) -> str:
     return content if isinstance(content, str) else "".join(part.text or part.refusal for part in content)
 
 
-class Message(Part):
+class ChatMessage(Part):
     """Any other key, such as `tool_calls`, goes to the chat template as it is."""
 
     model_config = ConfigDict(extra="allow")
 
     role: Annotated[str, Field(pattern=r"^\w{1,64}$")]
-    content: str | list[TextPart] | None = None
+    content: str | Items[TextPart] | None = None
 
     def for_template(self) -> Object:
         content = None if self.content is None else joined(self.content)
@@ -53,19 +59,19 @@ class NamedChoice(Part):
 
 
 class ChatRequest(ChoicesBody, TemplateFields):
-    messages: list[Message] = Field(fail_fast=True)
+    messages: Items[ChatMessage]
     max_tokens: int | None = like("max_tokens")
     max_completion_tokens: int | None = like("max_tokens")
     logprobs: bool = False
     top_logprobs: int = like("num_top_tokens", 0)
-    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolMode | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = Field(None, description="A variable for the chat template.")
     echo: bool = Field(False, description="Begin with the last message, if it is the assistant's.")
-    prompt_token_ids: list[TokenId] = Field([], fail_fast=True, description="Used instead of `messages`.")
+    prompt_token_ids: Items[TokenId] = Field([], description="Used instead of `messages`.")
 
-    modalities: Annotated[list[str], lacking("any output but text", ["text"])] = []
+    modalities: Annotated[Items[str], lacking("any output but text", ["text"])] = []
     audio: Annotated[Any, lacking("audio")] = None
     web_search_options: Annotated[Any, lacking("web search")] = None
     functions: Annotated[Any, lacking("this older form of tools")] = None
@@ -81,7 +87,7 @@ class ChatRequest(ChoicesBody, TemplateFields):
     safety_identifier: str | None = None
 
 
-class Chat:
+class ChatExchange:
     def __init__(self, body: ChatRequest, description: Description) -> None:
         self._body, self._model_name = body, description.model_name
         wanted = body.tool_choice
@@ -101,6 +107,7 @@ class Chat:
         body, conversation = self._body, self._conversation
         if body.top_logprobs and not body.logprobs:
             raise ApiError.about("top_logprobs", "needs logprobs to be true")
+        body.check_echo(len(self._echo().get("content", "")), "characters")
         prompt = conversation.prompt_inputs() | body.template_inputs(reasoning_effort=body.reasoning_effort)
         inputs = body.choices_inputs(body.top_logprobs if body.logprobs else None) | conversation.answer_inputs()
         inputs |= {"input_ids": body.prompt_token_ids} if body.prompt_token_ids else prompt
@@ -132,7 +139,7 @@ class Chat:
 
     def _choice(self, piece: Piece, **contents: Object) -> Object:
         logprobs = {"content": chat_logprobs(output_scores(piece))} if self._body.logprobs else None
-        called = piece.finish_reason == "stop" and self._num_calls[piece.index]
+        called = piece.finish_reason == "stop" and self._num_calls[piece.index] and not self._turns[piece.index].cut
         return choice(piece, logprobs=logprobs, **contents) | ({"finish_reason": "tool_calls"} if called else {})
 
     def _delta(self, piece: Piece) -> Object:

@@ -2,12 +2,16 @@
 
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from steadylm.gateway.bodies import Object, ResponseFormat, SamplingBody, StreamOptions, guide_inputs, like
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import Generation, Piece
+from steadylm.gateway.wire import Deferred
+
+_MAX_ECHOED = {"characters": 2**23, "tokens": 2**19}
 
 
 class ChoicesBody(SamplingBody):
@@ -18,6 +22,14 @@ class ChoicesBody(SamplingBody):
     @property
     def num_drawn(self) -> int:
         return self.best_of or self.n
+
+    def field_names(self) -> dict[str, str]:
+        return super().field_names() | {"return_token_scores": "best_of" if self.num_drawn > self.n else "logprobs"}
+
+    def check_echo(self, size: int, unit: str) -> None:
+        """Every choice repeats what is echoed."""
+        if (total := size * self.num_drawn) > _MAX_ECHOED[unit]:
+            raise ApiError.about("echo", f"comes to {total} {unit} in all choices; the limit is {_MAX_ECHOED[unit]}")
 
     def choices_inputs(self, num_top: int | None) -> dict[str, Any]:
         """`num_top` is None if the client wants no log-probabilities."""
@@ -42,11 +54,14 @@ def choice(piece: Piece, **contents: Any) -> Object:
 
 
 async def whole(generation: Generation, body: ChoicesBody, head: Object, shape: Callable[[Piece], Object]) -> Object:
-    pieces = [piece async for piece in generation]
+    by_index = defaultdict(list)
+    async for piece in generation:
+        by_index[piece.index].append(piece)
+    pieces = [Piece.joined(by_index[index]) for index in sorted(by_index)]
     if body.num_drawn > body.n:
         prompts = (pieces[start : start + body.num_drawn] for start in range(0, len(pieces), body.num_drawn))
         pieces = [piece for drawn in prompts for piece in sorted(drawn, key=_surprise)[: body.n]]
-    choices = [shape(piece) | {"index": index} for index, piece in enumerate(pieces)]
+    choices = Deferred(lambda index: shape(pieces[index]) | {"index": index}, range(len(pieces)))
     return head | {"choices": choices, "usage": _usage(generation)}
 
 
@@ -67,7 +82,7 @@ async def chunks(
 
 
 def _surprise(piece: Piece) -> float:
-    return -float(sum(score["log_prob"] for score in piece.scores)) / max(len(piece.scores), 1)
+    return -sum(score.log_prob or 0 for score in piece.scores) / max(len(piece.scores), 1)
 
 
 def _usage(generation: Generation) -> Object:

@@ -4,23 +4,38 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from pydantic import Field, StrictInt
+from pydantic import Discriminator, Field, StrictInt, Tag
 
 from steadylm.core.request import MAX_ROWS
-from steadylm.gateway.bodies import INT32_MAX, Object, lacking, like
+from steadylm.gateway.bodies import INT32_MAX, Items, Object, lacking, like
 from steadylm.gateway.choices import ChoicesBody, choice, chunks, envelope, whole
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import Generation, Order, Piece
 from steadylm.gateway.logprobs import TextLogprobs, output_scores
 from steadylm.serving.description import Description
 
-TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]], Field(fail_fast=True)]
+TokenIds = Items[Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]]
+
+
+def _form(prompt: Any) -> str | None:
+    """A list's first item says what the others must be."""
+    if not isinstance(prompt, list):
+        return "text" if isinstance(prompt, str) else None
+    first = prompt[0] if prompt else None
+    return "texts" if isinstance(first, str) else "rows" if isinstance(first, list) else "ids"
+
+
+Prompt = Annotated[
+    Annotated[str, Tag("text")]
+    | Annotated[Items[str], Tag("texts")]
+    | Annotated[TokenIds, Tag("ids")]
+    | Annotated[Items[TokenIds], Tag("rows")],
+    Discriminator(_form, custom_error_type="prompt", custom_error_message="be text, token ids or a list of either"),
+]
 
 
 class CompletionRequest(ChoicesBody):
-    prompt: (
-        str | Annotated[list[str], Field(fail_fast=True)] | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
-    ) = Field(union_mode="left_to_right")
+    prompt: Prompt
     max_tokens: int | None = Field(None, ge=0, le=INT32_MAX, description="0 only with `echo`, to score a prompt.")
     max_completion_tokens: int | None = like("max_tokens")
     echo: bool = False
@@ -31,7 +46,7 @@ class CompletionRequest(ChoicesBody):
     return_context_logits: Annotated[bool, lacking("returning logits")] = False
 
 
-class Completion:
+class CompletionExchange:
     def __init__(self, body: CompletionRequest, description: Description) -> None:
         self._body, self._head = body, envelope("cmpl", "text_completion", description.model_name)
         prompt: Any = body.prompt
@@ -50,6 +65,11 @@ class Completion:
             raise ApiError.about("prompt", f"has {len(self._prompts)} prompts; the limit is {MAX_ROWS}")
         if not all(self._prompts):
             raise ApiError.about("prompt", "is empty; a prompt needs at least 1 token")
+        if body.echo:
+            is_text = isinstance(self._prompts[0], str)
+            if is_text and not body.detokenize:
+                raise ApiError.about("echo", "needs the prompt as token ids when detokenize is false")
+            body.check_echo(sum(map(len, self._prompts)), "characters" if is_text else "tokens")
         shared = body.choices_inputs(body.logprobs) | {
             "max_tokens": None if self._max_tokens is None else max(self._max_tokens, 1),
             "return_prompt_scores": (body.echo and body.logprobs is not None) or None,
@@ -72,19 +92,22 @@ class Completion:
         return chunks(generation, self._body, self._head, lambda piece: [self._choice(piece)])
 
     def _choice(self, piece: Piece) -> Object:
-        body, echo = self._body, self._echo(piece)
+        body, echo, echoed_ids = self._body, *self._echo(piece)
         logprobs = None
         if body.logprobs is not None:
             # Scoring clients ask for one token and drop the last entry, so with an echo an end token has one too.
             output = piece.scores if body.echo else output_scores(piece)
             logprobs = self._logprobs[piece.index].of(piece.prompt_scores, echo, output)
         if not body.detokenize:
-            return choice(piece, text="", logprobs=logprobs, token_ids=piece.token_ids)
+            return choice(piece, text="", logprobs=logprobs, token_ids=echoed_ids + piece.token_ids)
         return choice(piece, text=echo + piece.text, logprobs=logprobs)
 
-    def _echo(self, piece: Piece) -> str:
+    def _echo(self, piece: Piece) -> tuple[str, list[int]]:
+        """What comes before the piece, as text and, if the prompt came so, as token ids."""
         if not self._body.echo or piece.index in self._echoed:
-            return ""
+            return "", []
         self._echoed.add(piece.index)
-        prompt = self._prompts[piece.index // self._body.num_drawn]
-        return prompt if isinstance(prompt, str) and not self._body.truncate_prompt_tokens else piece.prompt_text
+        prompt, kept = self._prompts[piece.index // self._body.num_drawn], self._body.truncate_prompt_tokens
+        if isinstance(prompt, str):
+            return piece.prompt_text if kept else prompt, []
+        return piece.prompt_text, prompt[-(kept or 0) :]

@@ -8,12 +8,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from steadylm.gateway.bodies import Object, Part, guide_inputs
+from steadylm.gateway.bodies import Items, Object, Part, guide_inputs, json_text
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import Piece
 from steadylm.serving.description import Description
-from steadylm.text.tools.events import CallStart, Content, Event, Parser, Reasoning
-from steadylm.text.tools.parsers import forced_parser, plain_parser, prompt_is_thinking, reasoning_parser, tool_parser
+from steadylm.text.tools.events import Arguments, CallStart, Content, Event, Parser, Reasoning
+from steadylm.text.tools.formats import FORMATS
+from steadylm.text.tools.parsers import (
+    END_THINK,
+    THINK,
+    forced_parser,
+    plain_parser,
+    prompt_is_thinking,
+    reasoning_parser,
+    tool_parser,
+)
 from steadylm.text.tools.schema import Tool, forced_schema
 
 MAX_TOOLS = 512
@@ -44,7 +53,7 @@ class TemplateFields(Part):
     add_special_tokens: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: Object = {}
-    documents: list[Object] | None = None
+    documents: Items[Object] | None = None
 
     def template_inputs(self, **variables: Any) -> dict[str, Any]:
         given = {name: value for name, value in {"documents": self.documents, **variables}.items() if value is not None}
@@ -53,7 +62,7 @@ class TemplateFields(Part):
             "add_generation_prompt": self.add_generation_prompt,
             "add_special_tokens": self.add_special_tokens,
             "chat_template": self.chat_template or None,
-            "chat_template_kwargs": json.dumps(given, ensure_ascii=False) if given else None,
+            "chat_template_kwargs": json_text(given) if given else None,
         }
 
 
@@ -79,17 +88,21 @@ class Conversation:
     def prompt_inputs(self) -> dict[str, Any]:
         tools = [function.for_template() for function in self.functions] if self.mode != "none" else []
         return {
-            "messages": json.dumps(self.messages, ensure_ascii=False),
-            "tools": json.dumps(tools, ensure_ascii=False) if tools else None,
+            "messages": json_text(self.messages),
+            "tools": json_text(tools) if tools else None,
         }
 
     def answer_inputs(self) -> dict[str, Any]:
         """What the parsers need of the output. These overrule the request's own."""
         if self.mode == "required":
             tools = [Tool(each.name, each.parameters or {}, each.strict) for each in self.functions]
-            return guide_inputs(("json_schema", json.dumps(forced_schema(tools, self.name, self.parallel))))
-        inputs: dict[str, Any] = {"skip_special_tokens": False} if self._may_call else {}  # markers can be special
-        return inputs | {"prompt_text_tokens": _PROMPT_ENDING_TOKENS if self.description.reasons else None}
+            guide = guide_inputs(("json_schema", json_text(forced_schema(tools, self.name, self.parallel))))
+            return guide | {"stop_words": None, "stop_token_ids": None}  # they could only break a call
+        markers = FORMATS[self.description.tool_format].MARKUP if self._may_call else ()
+        return {
+            "kept_special_tokens": [*markers, *((THINK, END_THINK) if self.description.reasons else ())],
+            "prompt_text_tokens": _PROMPT_ENDING_TOKENS if self.description.reasons else None,
+        }
 
     def field_names(self) -> dict[str, str]:
         return (
@@ -123,11 +136,35 @@ class Turn:
     def __init__(self, conversation: Conversation, first: Piece) -> None:
         self._parser, self._parallel = conversation.parser(first.prompt_text), conversation.parallel
         self._num_calls = 0
+        self._arguments: list[str] = []  # of the latest call
+        self.cut = False
+        """Whether one of the client's stops has ended it in the middle of a call."""
 
     def read(self, piece: Piece) -> list[Event]:
-        events = self._parser.feed(piece.text) + (self._parser.finish() if piece.finish_reason else [])
-        return list(filter(self._is_wanted, events))
+        events = list(filter(self._take, self._parser.feed(piece.text)))
+        if piece.finish_reason:
+            # A parser makes the best of an open call, so one that is not whole by now was not written whole.
+            whole = not self._num_calls or _is_json("".join(self._arguments))
+            held = list(filter(self._take, self._parser.finish()))
+            self.cut = piece.stop_reason is not None and (not whole or CallStart in map(type, held))
+            events += held
+        return events
 
-    def _is_wanted(self, event: Event) -> bool:
+    def _take(self, event: Event) -> bool:
+        """False if it belongs to a call too many."""
         self._num_calls += isinstance(event, CallStart)
-        return self._parallel or self._num_calls <= 1 or isinstance(event, Content | Reasoning)
+        if not (self._parallel or self._num_calls <= 1):
+            return isinstance(event, Content | Reasoning)
+        if isinstance(event, CallStart):
+            self._arguments.clear()
+        elif isinstance(event, Arguments):
+            self._arguments.append(event.text)
+        return True
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

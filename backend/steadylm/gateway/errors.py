@@ -1,6 +1,7 @@
 """Every failure, in OpenAI's shape and with the status that its clients act on."""
 
 import re
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,13 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 _CODES = {"(max_seq_len)": (400, "context_length_exceeded"), "(max_prompt_bytes)": (413, "request_too_large")}
 """By the setting that a refusal ends with."""
+_WORDING = {
+    r"^\w+ should | or instance of \w+": "",
+    "greater than or equal to": "at least",
+    "less than or equal to": "at most",
+    "greater than": "above",
+}
+"""From pydantic's words to those of Triton's refusals."""
 
 
 class ApiError(Exception):
@@ -44,7 +52,7 @@ def from_validation(faults: Sequence[Mapping[str, Any]], body: Any, known: Itera
     """pydantic has a complaint for each type that a value might have had. Those that got furthest are the true ones."""
     located = [(_path(fault, body), fault) for fault in faults[:100]]
     first = located[0][0][:1]
-    path = max((path for path, _ in located if path[:1] == first), key=len)
+    path = max((path for path, _ in located if path[:1] == first), key=_depth)
     if not path:
         return ApiError(400, "the body must be a JSON object")
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in path)[1:]
@@ -57,8 +65,24 @@ def from_validation(faults: Sequence[Mapping[str, Any]], body: Any, known: Itera
             return ApiError.about(param, f"is not a known field{suggestion(param, known)}")
         case "value_error":
             return ApiError.about(param, str(relevant[0]["ctx"]["error"]))
-    complaints = dict.fromkeys(re.sub(r"^\w+ should | or instance of \w+", "", fault["msg"]) for fault in relevant)
-    return ApiError.about(param, f"must {' or '.join(complaints)}, not {quoted(relevant[0]['input'])}")
+    complaints = dict.fromkeys(_reworded(fault["msg"]) for fault in relevant)
+    return ApiError.about(param, f"must {' or '.join(complaints)}, not {_glimpse(relevant[0]['input'])}")
+
+
+def _glimpse(value: Any) -> str:
+    """A collection can be too long to write out even once."""
+    return reprlib.repr(value)[:200] if isinstance(value, list | dict) else quoted(value)
+
+
+def _depth(path: list[Any]) -> tuple[int, bool]:
+    """An object's wrong `type` accounts for whatever else is wrong with it."""
+    return len(path), path[-1:] == ["type"]
+
+
+def _reworded(complaint: str) -> str:
+    for theirs, ours in _WORDING.items():
+        complaint = re.sub(theirs, ours, complaint)
+    return complaint
 
 
 def _path(fault: Mapping[str, Any], value: Any) -> list[Any]:

@@ -5,17 +5,17 @@ import contextlib
 import json
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from steadylm.core.errors import RequestError
 from steadylm.core.results import FinishReason
 from steadylm.gateway.errors import ApiError, from_triton
 from steadylm.gateway.triton import Inputs, Outputs, Triton
+from steadylm.serving.scores import ScoredToken, read_scores
 
-Scores = list[dict[str, Any]]
-"""The entries of `token_scores` or `prompt_scores`."""
+Scores = list[ScoredToken]
 
+MAX_UNREAD_RESPONSES = 2**14
 _FIRST_STOP_RETRY_S, _LAST_STOP_RETRY_S = 0.05, 2
 _NOTHING_GENERATED = {
     "text_output": "",
@@ -39,7 +39,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Piece:
-    """What is new in one choice: all of it, unless the request streams."""
+    """What is new in one choice."""
 
     index: int
     text: str
@@ -51,6 +51,19 @@ class Piece:
     scores: Scores
     prompt_scores: Scores
     prompt_text: str
+
+    @staticmethod
+    def joined(pieces: Sequence["Piece"]) -> "Piece":
+        """A whole choice."""
+        return replace(
+            pieces[0],
+            text="".join(piece.text for piece in pieces),
+            finish_reason=pieces[-1].finish_reason,
+            stop_reason=pieces[-1].stop_reason,
+            num_tokens=sum(piece.num_tokens for piece in pieces),
+            token_ids=[token for piece in pieces for token in piece.token_ids],
+            scores=[score for piece in pieces for score in piece.scores],
+        )
 
 
 class Generation:
@@ -89,6 +102,7 @@ class Generation:
             for piece in self._pieces(response):
                 self._unfinished -= piece.finish_reason is not None
                 yield piece
+                await asyncio.sleep(0)  # nothing else here need wait, and other requests must have their turn
 
     async def _next_response(self) -> Outputs:
         response = await self._responses.get()
@@ -96,6 +110,8 @@ class Generation:
             raise response or ApiError(503, "Triton broke off its answer")
         if FinishReason.CANCELLED in response["finish_reason"]:
             raise ApiError(503, "the server is shutting down")
+        if "[]" in response.get("prompt_scores", ()):
+            raise ApiError(408, "the request ran out of time before its prompt was scored", code="timeout")
         return response
 
     def _pieces(self, response: Outputs) -> Iterator[Piece]:
@@ -117,8 +133,8 @@ class Generation:
                 stop_reason=json.loads(values.get("stop_reason", "null")) if plain else reason,
                 num_tokens=values["num_output_tokens"],
                 token_ids=ids[start : start + values["num_output_tokens"]],
-                scores=json.loads(values.get("token_scores", "[]")),
-                prompt_scores=json.loads(values.get("prompt_scores", "[]")),
+                scores=read_scores(values.get("token_scores", "")),
+                prompt_scores=read_scores(values.get("prompt_scores", "")),
                 prompt_text=values.get("prompt_text", ""),
             )
 
@@ -139,11 +155,21 @@ class Generation:
             ("return_num_input_tokens", "return_num_output_tokens", "return_stop_reason", "exclude_input_in_output"),
             True,
         )
+        # Scores are bulky, and while Triton's models pass on one response, all other requests wait.
+        ours |= {"stream": True} if self._order.rows[0].get("return_token_scores") else {}
         try:
             async for response in self._triton.stream("ensemble", [{**row, **ours} for row in self._order.rows]):
-                if response:
-                    self._responses.put_nowait(response)
+                if response and not self._abandoned.is_set():
+                    self._keep(response)
         except RequestError as error:
             self._responses.put_nowait(from_triton(error, self._order.fields))
         finally:
             self._responses.put_nowait(None)
+
+    def _keep(self, response: Outputs) -> None:
+        self._responses.put_nowait(response)
+        if self._responses.qsize() > MAX_UNREAD_RESPONSES:
+            self.abandon()
+            self._responses = asyncio.Queue()
+            cause = f"the stream was given up, as its reader was over {MAX_UNREAD_RESPONSES} chunks behind"
+            self._responses.put_nowait(ApiError(408, cause, code="slow_reader"))

@@ -4,6 +4,8 @@ import codecs
 
 from steadylm.gateway.bodies import Object
 from steadylm.gateway.generation import Piece, Scores
+from steadylm.gateway.wire import Deferred
+from steadylm.serving.scores import ScoredToken
 
 
 def output_scores(piece: Piece) -> Scores:
@@ -11,12 +13,11 @@ def output_scores(piece: Piece) -> Scores:
     return piece.scores[: piece.num_tokens]
 
 
-def chat_logprobs(scores: Scores) -> list[Object]:
-    def entry(score: Object) -> Object:
-        data = bytes.fromhex(score["bytes"])
-        return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": score["log_prob"]}
+def chat_logprobs(scores: Scores) -> Deferred:
+    def entry(score: ScoredToken) -> Object:
+        return {"token": score.data.decode(errors="replace"), "bytes": list(score.data), "logprob": score.log_prob}
 
-    return [entry(score) | {"top_logprobs": list(map(entry, score["top"]))} for score in scores]
+    return Deferred(lambda score: entry(score) | {"top_logprobs": list(map(entry, score.top()))}, scores)
 
 
 class TextLogprobs:
@@ -28,36 +29,41 @@ class TextLogprobs:
         self._offset = 0
 
     def of(self, prompt: Scores, prompt_text: str, output: Scores) -> Object:
-        offsets = list(map(self._advance, prompt))
-        if prompt:  # a tokenizer can add to the start of a text, so these are reckoned from its end
-            offsets = [max(offset + len(prompt_text) - self._offset, 0) for offset in offsets]
-            self._offset = len(prompt_text)
+        offsets = self._prompt_offsets(prompt, prompt_text) if prompt else []
+        offsets += [self._advance(score, hidden=score.special and self._skip_special_tokens) for score in output]
         scores = prompt + output
         return {
             "tokens": list(map(_label, scores)),
-            "token_logprobs": [score["log_prob"] for score in scores],
-            "top_logprobs": [None if score["log_prob"] is None else _likeliest(score) for score in scores],
-            "text_offset": offsets + list(map(self._advance, output)),
+            "token_logprobs": [score.log_prob for score in scores],
+            "top_logprobs": Deferred(_likeliest, scores),
+            "text_offset": offsets,
         }
 
-    def _advance(self, score: Object) -> int:
+    def _prompt_offsets(self, prompt: Scores, text: str) -> list[int]:
+        """A tokenizer can add to the start of a text, so these are reckoned from its end."""
+        unwritten = {data for data in {score.data for score in prompt if score.special} if data.decode() not in text}
+        offsets = [self._advance(score, hidden=score.special and score.data in unwritten) for score in prompt]
+        added, self._offset = self._offset - len(text), len(text)
+        return [max(offset - added, 0) for offset in offsets]
+
+    def _advance(self, score: ScoredToken, hidden: bool) -> int:
         start = self._offset
-        if not (self._skip_special_tokens and score.get("special")):
-            self._offset += len(self._decoder.decode(bytes.fromhex(score["bytes"])))
+        self._offset += 0 if hidden else len(self._decoder.decode(score.data))
         return start
 
 
-def _likeliest(score: Object) -> dict[str, float]:
+def _likeliest(score: ScoredToken) -> Object | None:
     """With the token itself, as OpenAI has it. Where two tokens have one text, the likelier stands."""
-    likeliest: dict[str, float] = {}
-    for each in (*score["top"], score):
-        likeliest.setdefault(_label(each), each["log_prob"])
+    if score.log_prob is None:
+        return None
+    likeliest: Object = {}
+    for each in (*score.top(), score):
+        likeliest.setdefault(_label(each), each.log_prob)
     return likeliest
 
 
-def _label(score: Object) -> str:
-    data = bytes.fromhex(score["bytes"])
+def _label(score: ScoredToken) -> str:
     try:
-        return data.decode()
+        return score.data.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in score.data)

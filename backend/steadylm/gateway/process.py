@@ -1,16 +1,36 @@
 """The gateway process: `python -m steadylm.gateway.process FD ADDRESS`, where FD is a socket that listens."""
 
+import contextlib
 import os
 import resource
 import socket
 import sys
 
+import h11
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from steadylm.gateway.app import create_app
 
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they close it and not we
 _BACKLOG = 4096
+_MAX_EARLY_BYTES = 2**16
+
+
+class _Attentive(H11Protocol):
+    """uvicorn stops reading when bytes come ahead of an answer, and so would not see a hang-up behind them."""
+
+    def data_received(self, data: bytes) -> None:
+        if self.conn.their_state in (h11.DONE, h11.MUST_CLOSE):
+            self.cycle.keep_alive &= len(self.conn.trailing_data[0]) + len(data) <= _MAX_EARLY_BYTES
+            if not self.cycle.keep_alive:
+                return  # the connection ends with this answer, which tells a client to send the rest again
+        super().data_received(data)
+
+    def handle_events(self) -> None:
+        super().handle_events()
+        if self.conn.their_state is h11.DONE:
+            self.flow.resume_reading()
 
 
 def run_gateway(listener: socket.socket, triton_address: str, api_key: str | None, drain_timeout_s: int) -> None:
@@ -19,7 +39,7 @@ def run_gateway(listener: socket.socket, triton_address: str, api_key: str | Non
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # often 1,024, and a connection is a file
     config = uvicorn.Config(
         create_app(triton_address, api_key),
-        http="h11",  # the faster parser has no limit on headers
+        http=_Attentive,  # the faster parser has no limit on headers
         ws="none",
         log_level="warning",
         server_header=False,
@@ -28,7 +48,8 @@ def run_gateway(listener: socket.socket, triton_address: str, api_key: str | Non
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=drain_timeout_s,
     )
-    uvicorn.Server(config).run([listener])
+    with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped
+        uvicorn.Server(config).run([listener])
 
 
 if __name__ == "__main__":

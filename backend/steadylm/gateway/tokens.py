@@ -3,8 +3,8 @@
 from pydantic import Field
 
 from steadylm.gateway.backend import Backend
-from steadylm.gateway.bodies import Body, Object, TokenId
-from steadylm.gateway.chat import FunctionTool, Message
+from steadylm.gateway.bodies import Body, Items, Object, TokenId
+from steadylm.gateway.chat import ChatMessage, FunctionTool
 from steadylm.gateway.conversation import MAX_TOOLS, Conversation, TemplateFields
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import Order
@@ -12,12 +12,12 @@ from steadylm.gateway.generation import Order
 
 class TokenizeRequest(Body, TemplateFields):
     prompt: str | None = None
-    messages: list[Message] | None = None
-    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    messages: Items[ChatMessage] | None = None
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
 
 
 class DetokenizeRequest(Body):
-    tokens: list[TokenId] = Field(fail_fast=True)
+    tokens: Items[TokenId]
 
 
 async def tokenize(backend: Backend, body: TokenizeRequest) -> Object:

@@ -1,23 +1,29 @@
 """Calls to Triton over gRPC."""
 
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
-from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
+from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
 from steadylm.core.errors import RequestError, Status
-from steadylm.serving.contract import MODELS
-from steadylm.serving.reply import padded, strings
+from steadylm.core.fields import fields_of
+from steadylm.core.request import MAX_TENSOR_ITEMS, Completion, Control, Delivery, Prompting, Sampling
+from steadylm.serving.reply import padded
 
 Inputs = Mapping[str, Any]
 """One batch row: a value or a list for each tensor. None and empty lists are left out."""
 Outputs = dict[str, list[Any]]
 """Each tensor, flat."""
 
-_DTYPES = {spec.name: spec.dtype for model in MODELS.values() for spec in model.inputs}
+INPUTS = {
+    name: field
+    for section in (Prompting, Sampling, Completion, Delivery, Control)
+    for name, field in fields_of(section).items()
+}
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -43,8 +49,8 @@ class Triton:
             while (message := await call.read()) is not grpc.aio.EOF:
                 if not (error := error or message.error_message):
                     yield _decode(message.infer_response)
-        except grpc.aio.AioRpcError:
-            raise RequestError("Triton cannot be reached; it may be starting", Status.UNAVAILABLE) from None
+        except grpc.aio.AioRpcError as failure:
+            raise RequestError(_why_unreachable(failure), Status.UNAVAILABLE) from None
         if error:
             raise RequestError.from_labelled(error, otherwise=Status.UNAVAILABLE)
 
@@ -57,19 +63,38 @@ class Triton:
         await self._channel.close()
 
 
+def _why_unreachable(failure: grpc.aio.AioRpcError) -> str:
+    if re.search("failed to connect.*(Socket closed|reset by peer|HTTP/2)", failure.details() or ""):
+        return "Triton cannot be reached, as its port is open but speaks no gRPC; give its gRPC port, 8001 by default"
+    return "Triton cannot be reached; it may be starting"
+
+
 def _encode(model: str, rows: Sequence[Inputs], outputs: Sequence[str]) -> Any:
+    """Rows repeat what they share and are padded to the longest, so sizes are checked before either."""
     request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": name} for name in outputs])
     for name, first in rows[0].items():
         if first is None or first == []:
             continue
-        column = [row[name] if isinstance(first, list) else [row[name]] for row in rows]
-        if (datatype := _DTYPES[name].replace("STRING", "BYTES")) == "BYTES":
-            content = serialize_byte_tensor(strings([text for row in column for text in row])).item()
+        column = [_values(name, row[name], len(rows)) for row in rows]
+        if (datatype := INPUTS[name].dtype.replace("STRING", "BYTES")) == "BYTES":
+            content = b"".join(len(text).to_bytes(4, "little") + text for row in column for text in row)
         else:
             content = padded(column, triton_to_np_dtype(datatype), 0).tobytes()
         request.inputs.add(name=name, datatype=datatype, shape=(len(rows), max(map(len, column))))
         request.raw_input_contents.append(content)
     return request
+
+
+def _values(name: str, given: Any, num_rows: int) -> list[Any]:
+    """Every row will be as long as this one, if it is the longest."""
+    field, values = INPUTS[name], given if isinstance(given, list) else [given]
+    if field.dtype == "STRING":
+        values = [text.encode() for text in values]
+    field.check_size(name, values)
+    size, unit = (sum(map(len, values)), "bytes") if field.max_items and field.max_bytes else (len(values), "items")
+    if num_rows * size > MAX_TENSOR_ITEMS:
+        raise RequestError(f"{name} comes to {num_rows} rows of {size} {unit}; the limit is {MAX_TENSOR_ITEMS} in all")
+    return values
 
 
 def _decode(response: Any) -> Outputs:

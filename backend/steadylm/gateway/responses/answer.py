@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Iterator
 from steadylm.gateway.bodies import Object, guide_inputs
 from steadylm.gateway.conversation import Conversation, Turn
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.generation import Generation, Order
-from steadylm.gateway.logprobs import chat_logprobs, output_scores
+from steadylm.gateway.generation import Generation, Order, Scores
+from steadylm.gateway.logprobs import output_scores
 from steadylm.gateway.responses.items import Call, Item, Text, Thoughts
 from steadylm.gateway.responses.request import ResponseRequest
 from steadylm.serving.description import Description
@@ -27,7 +27,7 @@ _ECHOED = {
 }
 
 
-class Response:
+class ResponseExchange:
     def __init__(self, body: ResponseRequest, description: Description) -> None:
         self._body, wanted = body, body.tool_choice
         self._guide = body.text.format.guide("text.format") if body.text.format else None
@@ -49,7 +49,7 @@ class Response:
         }
         self._done: list[Object] = []
         self._open: Item | None = None
-        self._unsent_logprobs: list[Object] = []
+        self._unsent_scores: Scores = []
 
     def order(self) -> Order:
         body, conversation = self._body, self._conversation
@@ -60,14 +60,15 @@ class Response:
             inputs |= {"return_token_scores": True, "num_top_tokens": body.top_logprobs}
         names = {
             "messages": "input",
+            "return_token_scores": "top_logprobs",
             "guided_decoding_guide": "text.format",
             "guided_decoding_guide_type": "text.format",
         }
         return Order([inputs], body.field_names() | names | conversation.field_names())
 
     async def whole(self, generation: Generation) -> Object:
-        *_, last = [event async for event in self._events(generation)]
-        response: Object = last["response"]
+        async for event in self._events(generation):
+            response: Object = event.get("response", {})
         return response
 
     async def events(self, generation: Generation) -> AsyncIterator[Object]:
@@ -85,12 +86,12 @@ class Response:
         turn = None
         async for piece in generation:
             turn = turn or Turn(self._conversation, piece)
-            self._unsent_logprobs += chat_logprobs(output_scores(piece))
+            self._unsent_scores += output_scores(piece)
             for parsed in turn.read(piece):
                 for event in self._take(parsed):
                     yield event
         status = "completed" if piece.finish_reason == "stop" else "incomplete"
-        for event in self._close(status):
+        for event in self._close("incomplete" if turn and turn.cut else status):
             yield event
         details = None if status == "completed" else {"reason": "max_output_tokens"}
         response = self._response(status, incomplete_details=details, usage=_usage(generation))
@@ -106,8 +107,8 @@ class Response:
                 self._open = (Text if kind is Text else Thoughts)(len(self._done))
             yield from self._open.open()
         if not isinstance(parsed, CallStart):
-            logprobs, self._unsent_logprobs = self._unsent_logprobs, []
-            yield self._open.grow(parsed.text, logprobs)
+            scores, self._unsent_scores = self._unsent_scores, []
+            yield self._open.grow(parsed.text, scores)
 
     def _close(self, status: str) -> Iterator[Object]:
         if self._open is not None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from steadylm.gateway.bodies import Object
+from steadylm.gateway.generation import Scores
+from steadylm.gateway.logprobs import chat_logprobs
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Item:
     def open(self) -> Iterator[Object]:
         yield {"type": "response.output_item.added", "output_index": self.index, "item": self.whole("in_progress")}
 
-    def grow(self, text: str, logprobs: list[Object]) -> Object:
+    def grow(self, text: str, scores: Scores) -> Object:
         self.pieces.append(text)
         return self._event(f"{self.topic}.delta", delta=text)
 
@@ -87,7 +89,7 @@ class Thoughts(_OnePart):
 
 @dataclass
 class Text(_OnePart):
-    logprobs: list[Object] = field(default_factory=list)
+    scores: Scores = field(default_factory=list)
 
     id_prefix, topic = "msg", "output_text"
 
@@ -95,8 +97,8 @@ class Text(_OnePart):
         return {"type": "message", "role": "assistant", "content": [] if text is None else [self.part(text)]}
 
     def part(self, text: str) -> Object:
-        return super().part(text) | {"annotations": [], "logprobs": list(self.logprobs)}
+        return super().part(text) | {"annotations": [], "logprobs": chat_logprobs(self.scores[:])}
 
-    def grow(self, text: str, logprobs: list[Object]) -> Object:
-        self.logprobs += logprobs
-        return super().grow(text, logprobs) | {"logprobs": logprobs}
+    def grow(self, text: str, scores: Scores) -> Object:
+        self.scores += scores
+        return super().grow(text, scores) | {"logprobs": chat_logprobs(scores)}

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from steadylm.gateway.bodies import Object, Part, ResponseFormat, SamplingBody, lacking, like
+from steadylm.gateway.bodies import Entries, Items, Object, Part, ResponseFormat, SamplingBody, lacking, like
 from steadylm.gateway.chat import TextPart, joined
 from steadylm.gateway.conversation import MAX_TOOLS, Function, TemplateFields, ToolMode, ToolName
 
@@ -12,7 +12,7 @@ from steadylm.gateway.conversation import MAX_TOOLS, Function, TemplateFields, T
 class MessageItem(Part):
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[TextPart]
+    content: str | Items[TextPart]
 
 
 class CallItem(Part):
@@ -25,7 +25,7 @@ class CallItem(Part):
 class ResultItem(Part):
     type: Literal["function_call_output"]
     call_id: str
-    output: str | list[TextPart]
+    output: str | Items[TextPart]
 
 
 class ReasoningItem(Part):
@@ -34,7 +34,7 @@ class ReasoningItem(Part):
     type: Literal["reasoning"]
 
 
-Item = Annotated[
+InputItem = Annotated[
     Annotated[MessageItem, Tag("message")]
     | Annotated[CallItem, Tag("function_call")]
     | Annotated[ResultItem, Tag("function_call_output")]
@@ -51,7 +51,7 @@ class FlatFunction(Function):
     type: Literal["function"]
 
 
-class NamedChoice(Part):
+class FlatChoice(Part):
     type: Literal["function"]
     name: ToolName
 
@@ -68,17 +68,17 @@ _STATELESS = lacking("keeping state between requests")
 
 
 class ResponseRequest(SamplingBody, TemplateFields):
-    input: str | Annotated[list[Item], Field(fail_fast=True)]
+    input: str | Items[InputItem]
     instructions: str | None = None
     max_output_tokens: int | None = like("max_tokens")
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    tools: list[FlatFunction] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolMode | NamedChoice = "auto"
+    tools: Items[FlatFunction] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolMode | FlatChoice = "auto"
     parallel_tool_calls: bool = True
     top_logprobs: int | None = like("num_top_tokens")
-    include: list[str] = []
-    metadata: dict[str, str] = {}
+    include: Items[str] = []
+    metadata: Entries[str, str] = {}
 
     previous_response_id: Annotated[Any, _STATELESS] = None
     conversation: Annotated[Any, _STATELESS] = None
