@@ -79,6 +79,11 @@ def test_a_wrong_model_gets_one_sentence(tmp_path):
     assert "config.json cannot be read" in refusal("serve", tmp_path, *port_flags())
 
 
+def test_a_model_alone_means_serve_but_a_misspelt_command_does_not(tmp_path):
+    assert "config.json cannot be read" in refusal(tmp_path, *port_flags())
+    assert b"did you mean serve?" in subprocess.run([*STEADYLM, "serv"], capture_output=True).stderr
+
+
 def test_a_busy_port_gets_one_sentence(tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]

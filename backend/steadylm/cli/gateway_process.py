@@ -5,12 +5,11 @@ import os
 import socket
 import subprocess
 import sys
-import time
-from collections import deque
 
 import click
 
 from steadylm.cli.ports import local_address
+from steadylm.cli.restarts import Restarts
 from steadylm.cli.server_options import API_KEY_VARIABLE
 from steadylm.cli.triton_process import EXIT_TIMEOUT_S, die_with_parent
 from steadylm.core.errors import SetupError
@@ -25,7 +24,7 @@ class GatewayProcess:
         self._listener, self._triton_address = listener, triton_address
         self.address, self.has_key = local_address(*listener.getsockname()[:2]), bool(api_key)
         self._environment = os.environ | {API_KEY_VARIABLE: api_key or ""}  # anyone can read a command line
-        self._restarts_at_s: deque[float] = deque(maxlen=_MAX_RESTARTS)
+        self._restarts = Restarts(_MAX_RESTARTS, _RESTART_WINDOW_S)
         self._start()
 
     def tend(self) -> None:
@@ -33,10 +32,9 @@ class GatewayProcess:
         if self._process.poll() is None:
             return
         cause = f"The gateway ended with status {self._process.returncode}."
-        if len(self._restarts_at_s) == _MAX_RESTARTS and time.monotonic() - self._restarts_at_s[0] < _RESTART_WINDOW_S:
+        if not self._restarts.take():
             raise SetupError(f"{cause} It has failed {_MAX_RESTARTS + 1} times in {_RESTART_WINDOW_S} s.")
         click.echo(f"{cause} Its requests are lost. Starting it again.", err=True)
-        self._restarts_at_s.append(time.monotonic())
         self._start()
 
     def close(self) -> None:

@@ -6,7 +6,6 @@ import http.client
 import signal
 import socket
 import time
-from collections import deque
 from pathlib import Path
 
 import click
@@ -14,6 +13,7 @@ from rich.console import Console
 
 from steadylm.cli.gateway_process import GatewayProcess
 from steadylm.cli.ports import Ports
+from steadylm.cli.restarts import Restarts
 from steadylm.cli.stand_in import loadable
 from steadylm.cli.triton_process import EXIT_TIMEOUT_S, TritonLost, TritonProcess
 from steadylm.cli.tritonserver import TritonServer
@@ -39,7 +39,7 @@ def serve_repository(
     environment = server.environment | {SETTINGS[name].variable: str(value) for name, value in values.items()}
     gateway = GatewayProcess(listener, ports.address(ports.grpc), api_key)
     launcher = _Launcher(ports, gateway, settings.drain_timeout_s)
-    restarts_at_s: deque[float] = deque(maxlen=_MAX_RESTARTS)
+    restarts = Restarts(_MAX_RESTARTS, _RESTART_WINDOW_S)
     with contextlib.closing(gateway), loadable(repository) as folder:
         command = server.command(_arguments(folder, ports))
         while True:
@@ -48,13 +48,9 @@ def serve_repository(
                 try:
                     return launcher.run(triton)
                 except TritonLost as lost:
-                    too_often = (
-                        len(restarts_at_s) == _MAX_RESTARTS and time.monotonic() - restarts_at_s[0] < _RESTART_WINDOW_S
-                    )
-                    if too_often or not launcher.serving:
+                    if not (launcher.serving and restarts.take()):
                         raise SetupError(str(lost)) from None
                     click.echo(f"{lost} Its requests are lost. Starting Triton again.", err=True)
-                    restarts_at_s.append(time.monotonic())
 
 
 def _arguments(repository: Path, ports: Ports) -> list[str]:
