@@ -88,9 +88,8 @@ def main(model: str, runs: int) -> None:
             )
         for label, count in (("when idle", 0), (f"during {_LARGE_BODIES} bodies of 27 MB", _LARGE_BODIES)):
             times_s = health_times_s(server, count)
-            click.echo(
-                f"/health {label}: median {statistics.median(times_s) * 1e3:.0f} ms, longest {max(times_s) * 1e3:.0f} ms"
-            )
+            median_ms, longest_ms = statistics.median(times_s) * 1e3, max(times_s) * 1e3
+            click.echo(f"/health {label}: median {median_ms:.0f} ms, longest {longest_ms:.0f} ms")
 
 
 if __name__ == "__main__":

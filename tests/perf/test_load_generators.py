@@ -19,19 +19,28 @@ def run(*command, **variables):
     )
 
 
-def locust(server, output_tokens):
-    load = ["-H", server.grpc, "-u", "16", "-r", "16", "-t", "1s", "--stop-timeout", "60"]
+def locust(file, host, output_tokens):
+    load = ["-H", host, "-u", "16", "-r", "16", "-t", "1s", "--stop-timeout", "60"]
     sizes = ["--prompt-words=8", f"--output-tokens={output_tokens}"]
-    return run(sys.executable, "-m", "locust", "-f", "perf/locustfile.py", "--headless", *load, *sizes)
+    return run(sys.executable, "-m", "locust", "-f", file, "--headless", *load, *sizes)
+
+
+def locust_over_grpc(server, output_tokens):
+    return locust("perf/locustfile.py", server.grpc, output_tokens)
+
+
+def locust_over_http(server, output_tokens):
+    return locust("perf/locustfile_openai.py", f"http://{server.gateway}", output_tokens)
 
 
 def perf_analyzer(server, output_tokens):
     return run(ROOT / "perf/perf-analyzer", server.grpc, PROMPT_WORDS=8, OUTPUT_TOKENS=output_tokens, TIMEOUT_S=120)
 
 
-def test_locust_streams_at_concurrency_16(tiny_server):
+@pytest.mark.parametrize("load_generator", [locust_over_grpc, locust_over_http])
+def test_locust_streams_at_concurrency_16(tiny_server, load_generator):
     before = tiny_server.metrics()[ACCEPTED]
-    result = locust(tiny_server, output_tokens=8)
+    result = load_generator(tiny_server, output_tokens=8)
     assert result.returncode == 0, result.stdout
     finished = int(re.search(r"Requests: (\d+) finished, 0 failed", result.stdout)[1])
     assert finished == tiny_server.metrics()[ACCEPTED] - before >= 16
@@ -47,7 +56,7 @@ def test_perf_analyzer_streams_at_concurrency_16(tiny_server):
     assert tiny_server.metrics()[ACCEPTED] - before == 64
 
 
-@pytest.mark.parametrize("load_generator", [locust, perf_analyzer])
+@pytest.mark.parametrize("load_generator", [locust_over_grpc, locust_over_http, perf_analyzer])
 def test_refused_requests_fail_the_run(tiny_server, load_generator):
     result = load_generator(tiny_server, output_tokens=0)
     assert result.returncode != 0
