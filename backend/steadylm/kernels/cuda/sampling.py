@@ -1,0 +1,201 @@
+"""Choosing a token from each row of logits, without sorting, and scoring tokens.
+
+Layout: [rows, vocabulary]. One program takes a row, a tile at a time. A greedy row is read once and a drawn one
+twice; top-k and top-p each add a search for the lowest logit to keep, which narrows eightfold or more with each pass.
+
+Reduction order: a tree within each tile, then over the tiles. The vocabulary alone fixes the tile and the warps.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from steadylm.core.results import NO_TOKEN
+from steadylm.kernels.cuda.sampling_adjust import adjust
+from steadylm.kernels.cuda.sampling_rows import row_of, whole_rows
+from steadylm.kernels.cuda.sampling_uniforms import uniforms
+from steadylm.kernels.interface import Draws
+
+__all__ = ["adjust", "log_probs", "sample", "uniforms"]
+
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
+_INFINITY = tl.constexpr(float("inf"))
+_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_WAYS = tl.constexpr(8)
+_HALVINGS = tl.constexpr(48.0)
+"""A search drops weights below 2**-48. A whole vocabulary of them comes to less than one step of a uniform."""
+
+
+@triton.jit
+def _load(logits: tl.tensor, tile: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    tokens = tile * TILE + tl.arange(0, TILE)
+    return tl.load(logits + tokens, mask=tokens < VOCABULARY, other=-_INFINITY)
+
+
+@triton.jit
+def _likeliest(
+    logits: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The largest logit, NaN counting as infinite, and the first token that has it."""
+    peak, token = tl.full([], -_INFINITY, tl.float32), tl.full([], 0, tl.int32)
+    for tile in range(TILES):
+        x = _load(logits, tile, VOCABULARY, TILE)
+        best, index = tl.max(tl.where(x == x, x, _INFINITY), 0, return_indices=True)
+        token = tl.where(best > peak, tile * TILE + index, token)
+        peak = tl.maximum(peak, best)
+    return peak, token
+
+
+@triton.jit
+def _cutoff(
+    logits: tl.tensor,
+    low: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    amount: tl.tensor,
+    WEIGHTED: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    """A bound that keeps the fewest of the logits from `low` up that make `amount`: a count, or a share of weight.
+
+    The last logit to keep is at least `low`, at most `high` and below `beyond`. A pass measures the mass from each
+    pivot up, and draws the bounds in to the logits that lie between them, so that one value left ends the search.
+    """
+    high, beyond = peak, tl.full([], _INFINITY, tl.float32)
+    total = tl.full([], 0, tl.float32)
+    while low < high:
+        pivots = low + (high - low) * (tl.arange(0, _WAYS).to(tl.float32) * (1 / _WAYS))
+        masses = tl.zeros([_WAYS], tl.float32)
+        least, most = peak, low
+        for tile in range(TILES):
+            x = _load(logits, tile, VOCABULARY, TILE)
+            least = tl.minimum(least, tl.min(tl.where(x >= low, x, peak), 0))
+            most = tl.maximum(most, tl.max(tl.where(x < beyond, x, low), 0))
+            reached = (x[None, :] >= pivots[:, None]).to(tl.float32)
+            if WEIGHTED:
+                reached *= tl.exp2((x - peak) * scale)[None, :]
+            masses += tl.sum(reached, 1)
+        total = tl.maximum(total, tl.max(masses, 0))  # that of the first pass's first pivot
+        needed = amount * total if WEIGHTED else amount
+        low = tl.max(tl.where(masses >= needed, tl.maximum(pivots, least), least), 0)
+        beyond = tl.min(tl.where(masses < needed, pivots, beyond), 0)
+        exact = tl.max((masses == needed).to(tl.int32), 0) > 0
+        high = tl.where(exact, low, tl.minimum(beyond, most))
+    return low
+
+
+@triton.jit
+def _kept_weights(x: tl.tensor, peak: tl.tensor, scale: tl.tensor, cutoff: tl.tensor, min_p: tl.tensor) -> tl.tensor:
+    weights = tl.exp2((x - peak) * scale)
+    return tl.where((x >= cutoff) & (weights >= min_p), weights, 0.0)
+
+
+@triton.jit
+def _pick(weights: tl.tensor, point: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The first index whose running sum passes `point`, or the last if rounding leaves none. Never a weight of 0.
+
+    A parallel scan rounds each of its sums differently, so it can rise even where the weight is 0.
+    """
+    indices = tl.arange(0, SIZE)
+    last = tl.max(tl.where(weights > 0, indices, 0), 0)
+    return tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > point), indices, last), 0)
+
+
+@triton.jit(do_not_specialize_on_alignment=["logits", "temperatures", "top_ks", "top_ps", "min_ps", "points", "out"])
+def _sample(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    points: tl.tensor,
+    out: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    logits = row_of(logits, row, VOCABULARY)
+    temperature = tl.load(temperatures + row)
+    peak, token = _likeliest(logits, VOCABULARY, TILE, TILES)
+    usable = tl.abs(peak) < _INFINITY
+    if usable & (temperature > 0):
+        top_k, top_p, min_p = tl.load(top_ks + row), tl.load(top_ps + row), tl.load(min_ps + row)
+        scale = _LOG2_E / tl.minimum(tl.maximum(temperature, 1e-36), 1e36)  # neither 0 nor infinite
+        floor = tl.maximum(peak - _HALVINGS / scale, _LOWEST)
+        cutoff = tl.full([], _LOWEST, tl.float32)
+        if (top_k > 0) & (top_k < VOCABULARY):
+            cutoff = _cutoff(logits, floor, peak, scale, top_k.to(tl.float32), False, VOCABULARY, TILE, TILES)
+        if (top_p > 0) & (top_p < 1):
+            cutoff = _cutoff(logits, tl.maximum(cutoff, floor), peak, scale, top_p, True, VOCABULARY, TILE, TILES)
+
+        tiles, masses = tl.arange(0, PADDED_TILES), tl.zeros([PADDED_TILES], tl.float32)
+        for tile in range(TILES):
+            mass = tl.sum(_kept_weights(_load(logits, tile, VOCABULARY, TILE), peak, scale, cutoff, min_p), 0)
+            masses = tl.where(tiles == tile, mass, masses)
+        point = tl.load(points + row) * tl.sum(masses, 0)
+        chosen = _pick(masses, point, PADDED_TILES)
+        weights = _kept_weights(_load(logits, chosen, VOCABULARY, TILE), peak, scale, cutoff, min_p)
+        token = chosen * TILE + _pick(weights, point - tl.sum(tl.where(tiles < chosen, masses, 0.0), 0), TILE)
+    tl.store(out + row, tl.where(usable, token, _NO_TOKEN).to(tl.int64))
+
+
+@triton.jit(do_not_specialize=["columns"], do_not_specialize_on_alignment=["logits", "token_ids", "out"])
+def _log_probs(
+    logits: tl.tensor,
+    token_ids: tl.tensor,
+    out: tl.tensor,
+    columns: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    logits = row_of(logits, row, VOCABULARY)
+    peak, total = tl.full([], _LOWEST, tl.float32), tl.full([], 0, tl.float32)
+    for tile in range(TILES):
+        x = _load(logits, tile, VOCABULARY, TILE)
+        higher = tl.maximum(peak, tl.max(x, 0))
+        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher), 0)
+        peak = higher
+
+    start = row.to(tl.int64) * columns
+    end = start + columns
+    while start < end:
+        places = start + tl.arange(0, 128)
+        tokens = tl.load(token_ids + places, mask=places < end, other=0)
+        scored = tl.load(logits + tokens, mask=(tokens >= 0) & (tokens < VOCABULARY), other=-_INFINITY)
+        tl.store(out + places, scored - peak - tl.log(total), mask=places < end)
+        start += 128
+
+
+def _tiling(vocabulary: int) -> dict[str, Any]:
+    """16 logits a thread, and as many threads as a program can have, since one row has only the one program."""
+    tile = min(max(triton.next_power_of_2(vocabulary), 512), 16384)
+    return {"VOCABULARY": vocabulary, "TILE": tile, "TILES": triton.cdiv(vocabulary, tile), "num_warps": tile // 512}
+
+
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    rows, vocabulary = logits.shape
+    out = torch.empty(rows, dtype=torch.int64, device=logits.device)
+    if rows:
+        tiling = _tiling(vocabulary)
+        padded = max(triton.next_power_of_2(tiling["TILES"]), 32)
+        _sample[(rows,)](whole_rows(logits), *map(Tensor.contiguous, draws), out, PADDED_TILES=padded, **tiling)
+    return out
+
+
+def log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """An id outside the vocabulary, such as NO_TOKEN, reads no memory and has no probability."""
+    rows, columns = token_ids.shape
+    out = torch.empty(rows, columns, dtype=torch.float32, device=logits.device)
+    if rows and columns:
+        _log_probs[(rows,)](whole_rows(logits), token_ids.contiguous(), out, columns, **_tiling(logits.shape[1]))
+    return out
