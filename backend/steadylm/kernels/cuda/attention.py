@@ -1,0 +1,267 @@
+"""Causal attention over the paged cache, for prefill and decode alike.
+
+Layout: keys and values are [blocks, block_size, kv_heads, head_size]. A program takes one KV head of the items that
+`attention_plan` lists. A tile's rows are an item's tokens times the query heads that share that KV head. The workspace
+is float32 [partials, query_heads, padded head_size + 4]: a split's weighted sums, then its peak and its total weight.
+
+Reduction order: a score sums over the head's features, rising. The softmax runs online, over steps of positions that
+start at multiples of their width. When `deterministic`, it starts afresh at each split, and splits are folded together
+one by one, rising: in registers, or by `_merge` if the sequence was cut. A step or split that a token does not see
+multiplies its sums by exactly 1 and adds 0. One compiled kernel then serves prefill and decode, as a tile of another
+height would sum a row's weights in another order, on other instructions; and no multiply is fused with an add, which
+the compiler might do in one fold and not in the other.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from steadylm.kernels.cuda.attention_plan import FIELDS, SHARES, first_seen, plan, split_of, split_start
+from steadylm.kernels.cuda.language import Card, ceil_div, dot, padded, widened
+from steadylm.kernels.interface import Batch, Heads, KVCache
+
+_MAX_GRID = 2**16 - 1
+_MERGED_HEADS = 4
+
+
+@triton.jit
+def _nothing_seen(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A softmax's sums, peak and total weight. The peak is finite, so that two such differ by 0 and not by NaN."""
+    return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS,), -1e38, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
+def _fold(
+    sums: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    more_sums: tl.tensor,
+    more_peak: tl.tensor,
+    more_total: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    top = tl.maximum(peak, more_peak)
+    old, new = tl.exp2(peak - top), tl.exp2(more_peak - top)
+    return sums * old[:, None] + more_sums * new[:, None], top, total * old + more_total * new
+
+
+@triton.jit
+def _is_spoilt(tile: tl.tensor) -> tl.tensor:
+    """Whether each row has a NaN or an infinity."""
+    return tl.max(tl.where(tl.abs(tile.to(tl.float32)) < float("inf"), 0, 1), 1) > 0
+
+
+@triton.jit
+def _finish(sums: tl.tensor, total: tl.tensor, spoilt: tl.tensor) -> tl.tensor:
+    out = sums / total[:, None]
+    return tl.where((spoilt | _is_spoilt(out))[:, None], float("nan"), out)
+
+
+@triton.jit
+def _locate(
+    table: tl.tensor,
+    position: tl.tensor,
+    live: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """[positions, WIDTH]: offsets into a head's keys or values, and which of them may be read."""
+    slot = tl.load(table + position // BLOCK_SIZE, live, 0) * BLOCK_SIZE + position % BLOCK_SIZE
+    feature = tl.arange(0, WIDTH)[None, :]
+    return slot[:, None] * (KV_HEADS * SIZE) + feature, live[:, None] & (feature < SIZE)
+
+
+@triton.jit
+def _scan(
+    queries: tl.tensor,
+    own: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The softmax over positions `start` to `end`, of queries whose own positions are `own`. No other slot is read."""
+    sums, peak, total = _nothing_seen(queries.shape[0], queries.shape[1])
+    for base in range(start // STEP * STEP, end, STEP):
+        position = base + tl.arange(0, STEP)
+        live = (position >= start) & (position < end)
+        at, readable = _locate(table, position, live, BLOCK_SIZE, KV_HEADS, SIZE, queries.shape[1])
+        key = widened(tl.load(keys + at, readable, 0), queries.dtype)
+        value = widened(tl.load(values + at, readable, 0), queries.dtype)
+
+        scores = dot(queries, tl.trans(key), tl.zeros((queries.shape[0], STEP), tl.float32)) * scale
+        sees = tl.arange(0, STEP)[None, :] <= (own - base)[:, None]
+        if WINDOW:
+            sees &= tl.arange(0, STEP)[None, :] > (own - base - WINDOW)[:, None]
+        scores = tl.where(sees, scores, -float("inf"))
+        top = tl.maximum(peak, tl.max(scores, 1))
+        decay, weights = tl.exp2(peak - top), tl.exp2(scores - top[:, None])
+        sums = dot(weights.to(queries.dtype), value, sums * decay[:, None])
+        peak, total = top, total * decay + tl.sum(weights, 1)
+    return sums, peak, total
+
+
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["tables"])
+def _attend(
+    work: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tables: tl.tensor,
+    out: tl.tensor,
+    workspace: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    SPAN: tl.constexpr,
+    FOLDS: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
+    keys += tl.program_id(0) * SIZE
+    values += tl.program_id(0) * SIZE
+    nth, head = tl.arange(0, ROWS) // GROUP, tl.program_id(0) * GROUP + tl.arange(0, ROWS) % GROUP
+    feature = tl.arange(0, WIDTH)[None, :]
+
+    items = tl.load(work)
+    for item in range(tl.program_id(1), items, tl.num_programs(1)):
+        record = work + (items - item) * FIELDS  # a sequence's last items are its longest, and go first
+        token, tokens, first = tl.load(record).to(tl.int64) + nth, tl.load(record + 1), tl.load(record + 2)
+        table = tables + tl.load(record + 3).to(tl.int64) * table_stride
+        start, end, partial = tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
+        own, live = first + nth, (nth < tokens)[:, None] & (feature < SIZE)
+        queries = tl.load(qkv + ((token * (QUERY_HEADS + 2 * KV_HEADS) + head) * SIZE)[:, None] + feature, live, 0.0)
+
+        # A weight of 0 would not keep a NaN from the tokens that do not see it. Such values lie at the two ends of
+        # the context, which is trimmed to leave them out. The tokens that lose positions by this are the ones spoilt.
+        if SPAN > 1:  # noqa: SIM102 (one test is the compiler's, the other the program's)
+            if tokens > 1:
+                offset = tl.arange(0, SPAN)
+                late = first + 1 + offset
+                at, readable = _locate(table, late, offset < tokens - 1, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
+                end = tl.min(tl.where(_is_spoilt(widened(tl.load(values + at, readable, 0), tl.float32)), late, end))
+                if WINDOW:
+                    early = start + offset
+                    is_early = early < first + tokens - WINDOW
+                    at, readable = _locate(table, early, is_early, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
+                    is_bad = _is_spoilt(widened(tl.load(values + at, readable, 0), tl.float32))
+                    start = tl.max(tl.where(is_bad, early + 1, start))
+
+        if FOLDS:
+            sums, peak, total = _nothing_seen(ROWS, WIDTH)
+            for split in range(split_of(start, WINDOW), split_of(end - 1, WINDOW) + 1):
+                low = tl.maximum(start, split_start(split, WINDOW))
+                high = tl.minimum(end, split_start(split + 1, WINDOW))
+                more_sums, more_peak, more_total = _scan(
+                    queries, own, keys, values, table, low, high, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
+                )
+                sums, peak, total = _fold(sums, peak, total, more_sums, more_peak, more_total)
+        else:
+            sums, peak, total = _scan(
+                queries, own, keys, values, table, start, end, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
+            )
+
+        if partial < 0:
+            result = _finish(sums, total, (own >= end) | (first_seen(own, WINDOW) < start))
+            tl.store(out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature, result, live)
+        else:
+            target = workspace + (partial.to(tl.int64) * QUERY_HEADS + head) * (WIDTH + 4)
+            tl.store(target[:, None] + feature, sums, (nth == 0)[:, None])
+            tl.store(target + WIDTH, peak, nth == 0)
+            tl.store(target + WIDTH + 1, total, nth == 0)
+
+
+@triton.jit
+def _merge(
+    cuts: tl.tensor,
+    workspace: tl.tensor,
+    out: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    if tl.program_id(1) < tl.load(cuts):
+        record = cuts + (1 + tl.program_id(1)) * FIELDS
+        token, first, splits = tl.load(record).to(tl.int64), tl.load(record + 1).to(tl.int64), tl.load(record + 2)
+        head, feature = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+        live = head < QUERY_HEADS
+        sums, peak, total = _nothing_seen(ROWS, WIDTH)
+        for split in tl.range(splits, num_stages=4):
+            source = workspace + ((first + split) * QUERY_HEADS + head) * (WIDTH + 4)
+            more_sums = tl.load(source[:, None] + feature, live[:, None], 0.0)
+            more_peak, more_total = tl.load(source + WIDTH, live, 0.0), tl.load(source + WIDTH + 1, live, 1.0)
+            sums, peak, total = _fold(sums, peak, total, more_sums, more_peak, more_total)
+        target = out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature
+        tl.store(target, _finish(sums, total, ~live), live[:, None] & (feature < SIZE))
+
+
+class _Tile(NamedTuple):
+    rows: int
+    step: int
+    span: int
+    """The most tokens in an item."""
+    warps: int
+    stages: int
+
+
+def _tile(rows: int, span: int, group: int, width: int, itemsize: int, card: Card) -> _Tile:
+    """With `rows` rows where heads are 128 features of 16 bits, and fewer where they take more room."""
+    excess = max(width * itemsize // 256, 1)
+    rows = max(rows // max(excess, itemsize // 2), padded(group), 16)
+    warps = 8 if rows * width > 64 * 128 else 4
+    stages = 3 if card.shared_bytes > 128 * 1024 else 2
+    return _Tile(rows, max(64 // excess, 16), min(rows // group, span), warps, stages)
+
+
+def attend(
+    qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int, deterministic: bool, card: Card
+) -> Tensor:
+    tokens, sequences = len(qkv), len(batch.rows)
+    out = qkv.new_empty(tokens, heads.query * heads.size)
+    if not tokens:
+        return out
+    width = max(padded(heads.size), 16)
+    shape = heads.query // heads.kv, width, qkv.itemsize, card
+    # 64 rows are the fewest that Hopper's matrix instruction takes. A span is no longer than the window, so that
+    # all of its tokens see the first.
+    span_tile = _tile(64 if deterministic else 128, window or 128, *shape)
+    single_tile = span_tile if deterministic else _tile(16, 1, *shape)
+    spans, singles, cuts, partials = plan(batch, span_tile.span, window)
+    workspace = qkv.new_empty(partials, heads.query, width + 4, dtype=torch.float32)
+
+    def launch(work: Tensor, programs: int, tile: _Tile) -> None:
+        _attend[heads.kv, min(programs, _MAX_GRID)](
+            *(work, qkv, *cache, batch.block_tables, out, workspace),
+            *(batch.block_tables.stride(0), scale * math.log2(math.e)),
+            *(*heads, cache.keys.shape[1], window, width, tile.rows, tile.step, padded(tile.span), deterministic),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=not deterministic,
+        )
+
+    if tokens > sequences:
+        launch(spans, len(spans) - 1, span_tile)
+    launch(singles, sequences + min(partials, SHARES), single_tile)
+    _merge[ceil_div(heads.query, _MERGED_HEADS), len(cuts) - 1](
+        cuts, workspace, out, heads.query, heads.size, width, _MERGED_HEADS, enable_fp_fusion=False
+    )
+    return out

@@ -1,0 +1,61 @@
+"""The kernel interface over the Triton kernels, and over cuBLAS where the answer may depend on the batch.
+
+Triton compiles a kernel at its first launch. A warm-up reaches every variant of the model's kernels if it runs a step
+with a prompt and, when `deterministic`, calls `linear` and `logits` on each power of two of rows from 16 to 1,024.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from steadylm.core.errors import SetupError
+from steadylm.kernels.cuda import attention, linear, rows, sampling
+from steadylm.kernels.cuda.language import INTERPRETED, Card
+from steadylm.kernels.interface import Batch, Heads, KVCache, Matrix
+
+
+class CudaKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
+        if device.type == "cpu" and not INTERPRETED:
+            raise SetupError("The GPU kernels run on a CPU only in Triton's interpreter. Set TRITON_INTERPRET=1.")
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)  # Triton launches on the current device, wherever the tensors are
+        if dtype == torch.float32:
+            torch.set_float32_matmul_precision("highest")
+        self.device, self.dtype, self.never_waits = device, dtype, True
+        self._deterministic, self._card = deterministic, Card.of(device)
+        self.add_rms_norm, self.gated_silu = rows.add_rms_norm, rows.gated_silu
+        self.rope_and_store = rows.rope_and_store
+        self.adjust, self.uniforms = sampling.adjust, sampling.uniforms
+        self.sample, self.log_probs = sampling.sample, sampling.log_probs
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
+
+    def pack(self, weight: Tensor) -> Matrix:
+        return Matrix(weight.to(self.device, self.dtype, copy=True).contiguous(), len(weight))
+
+    def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
+        return KVCache(*storage.unflatten(2, (block_size, heads.kv, heads.size)))
+
+    def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
+        return functional.embedding(token_ids, matrix.data)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if self._deterministic:
+            return linear.multiply(x, matrix.data, self.dtype, self._card)
+        return functional.linear(x, matrix.data)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if self._deterministic:
+            return linear.multiply(x, matrix.data, torch.float32, self._card)
+        if not len(x):
+            return x.new_empty(0, matrix.out_features, dtype=torch.float32)
+        if self.device.type != "cpu" and self.dtype != torch.float32:
+            return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
+        return functional.linear(x.float(), matrix.data.float())
+
+    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
+        return attention.attend(qkv, batch, cache, heads, scale, window, self._deterministic, self._card)

@@ -1,0 +1,79 @@
+"""What the model's kernels share: the card's limits, the tile product, and 8-bit floats.
+
+Reduction order: `dot` adds to its accumulator in steps of 16 products, rising, as tensor cores do (float32 goes one
+product at a time). So an element depends neither on its place in a tile nor on how the depth is cut into tiles.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Card(NamedTuple):
+    """What tiles are chosen by."""
+
+    processors: int
+    shared_bytes: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if INTERPRETED:  # an H100, so that the interpreter runs the tiles that a card would
+            return cls(132, 227 * 1024)
+        driver = triton.runtime.driver.active
+        properties = driver.utils.get_device_properties(device.index or driver.get_current_device())
+        return cls(properties["multiprocessor_count"], properties["max_shared_mem"])
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def padded(size: int) -> int:
+    """The least power of two that holds `size`, as a tile's sides must be."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # NumPy has no bfloat16, and its product chooses an order by shape
+        a = tl.permute(tl.reshape(a.to(tl.float32), (a.shape[0], a.shape[1] // 16, 16)), (1, 0, 2))
+        b = tl.reshape(b.to(tl.float32), (b.shape[0] // 16, 16, b.shape[1]))
+        steps = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+        sums = tl.sum(tl.where(tl.arange(0, a.shape[0])[:, None, None] == 0, sums[None] + steps, steps), 0)
+    else:
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def narrowed(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Activations as a cache of `dtype` holds them, where uint8 stands for E4M3."""
+    if dtype == tl.uint8:
+        bits = values.to(tl.float32).to(tl.int32, bitcast=True)
+        magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
+        normal = ((magnitude + 0x7FFFF + (magnitude >> 20 & 1)) >> 20) - ((127 - 7) << 3)
+        # The last place of 2**14 is E4M3's least step, so the addition does the rounding.
+        subnormal = (magnitude.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(magnitude < 0x3C800000, subnormal, normal)  # 2**-6
+        code = tl.where(bits & 0x7FFFFFFF > 0x7F800000, 0x7F, code)
+        values = (code | bits >> 24 & 0x80).to(tl.uint8)
+    return values
+
+
+@triton.jit
+def widened(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """What a cache holds, as activations of `dtype`. This is exact."""
+    if stored.dtype == tl.uint8:
+        if not INTERPRETED and cuda_capability_geq(8, 9):
+            half = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        else:
+            code = stored.to(tl.uint16)
+            bits = tl.where(code & 0x7F == 0x7F, 0x7E00, (code & 0x7F) << 7 | (code & 0x80) << 8)
+            half = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0  # the exponents' biases differ by 8
+        stored = half.to(tl.float32).to(dtype)
+    return stored

@@ -1,0 +1,126 @@
+"""Compiles what `CudaKernels` launches for Llama-3.1-8B, for a card that is not there, and prints a report as JSON.
+
+Run as `python -m tests.kernels.cuda.compiling CAPABILITY`, without TRITON_INTERPRET. Tensors are on the meta device,
+where reading a value fails, and Triton's own launcher chooses each variant, so both are as they would be in service.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from steadylm.kernels.cuda.backend import CudaKernels
+from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads
+
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+_PROCESSORS = {80: 108, 89: 58, 90: 132, 100: 148}
+_HEADS, _HIDDEN, _INNER, _VOCABULARY = Heads(32, 8, 128), 4096, 14336, 128256
+_META = torch.device("meta")
+
+
+def pretend(capability):
+    """Make launches compile and go no further. Returns the variants so far, each with its kernel's name."""
+    properties = {"multiprocessor_count": _PROCESSORS[capability], "max_shared_mem": SHARED_BYTES[capability]}
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    triton.runtime.driver.set_active(driver)
+    variants, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        assert all(size < 2**16 for size in grid[1:])
+        variants[run(function, *arguments, grid=grid, warmup=True, **options)] = function.__name__
+
+    triton.JITFunction.run = compile_only
+    return variants
+
+
+def _empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=_META)
+
+
+def _staged(count, offset, dtype=torch.int64):
+    """As a slice of a staging buffer would be."""
+    return _empty(offset + count, dtype=dtype)[offset:]
+
+
+def attention(kernels, tokens, sequences, offset, cache_dtype, window):
+    cache = kernels.kv_cache(_empty(2, 80_000, 32 * 8 * 128, dtype=cache_dtype), 32, _HEADS)
+    indices = (_staged(count, offset) for count in (tokens, tokens, sequences + 1, sequences))
+    batch = Batch(*indices, _empty(1024, 4096 - offset, dtype=torch.int64), 131_072 if offset else tokens)
+    qkv = _empty(tokens, 48 * 128, dtype=kernels.dtype)
+    kernels.rope_and_store(qkv, _empty(131_072, 128, dtype=torch.float32), batch, cache, _HEADS)
+    kernels.attend(qkv, batch, cache, _HEADS, 128**-0.5, window)
+
+
+def layers(kernels, tokens):
+    x = _empty(tokens, _HIDDEN, dtype=kernels.dtype)
+    qkv, out, gate_up, head = (kernels.pack(_empty(size, _HIDDEN)) for size in (6144, _HIDDEN, 2 * _INNER, _VOCABULARY))
+    kernels.add_rms_norm(x, x.float(), _empty(_HIDDEN, dtype=torch.float32), 1e-5)
+    kernels.linear(x, qkv)
+    kernels.linear(x, out)
+    kernels.linear(kernels.gated_silu(kernels.linear(x, gate_up)), kernels.pack(_empty(_HIDDEN, _INNER)))
+    kernels.logits(x, head)
+
+
+def sampling(kernels, rows, offset, scored):
+    logits, ids = _empty(rows, _VOCABULARY, dtype=torch.float32), _staged(rows, offset)
+    floats = _staged(rows, offset, torch.float32)
+    adjustments = Adjustments(
+        _empty(1024, _VOCABULARY, dtype=torch.float32),
+        _empty(1024, _VOCABULARY, dtype=torch.int32),
+        _empty(1024, 3, dtype=torch.float32),
+        _empty(1024, _VOCABULARY // 8, dtype=torch.uint8),
+    )
+    kernels.adjust(logits, ids, ids, adjustments)
+    kernels.sample(logits, Draws(floats, ids, floats, floats, kernels.uniforms(ids, ids, ids)))
+    kernels.log_probs(logits, _staged(rows * scored, offset).view(rows, scored))
+
+
+def describe(name, kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": name,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "products": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\b", ptx))),
+        "wide_loads": bool(re.search(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32|v4\.b64)", ptx)),
+    }
+
+
+def main(capability):
+    variants = pretend(capability)
+    backends = [CudaKernels(_META, torch.bfloat16, deterministic) for deterministic in (True, False)]
+
+    def step(tokens, sequences, offset):
+        for kernels in backends:
+            attention(kernels, tokens, sequences, offset, torch.bfloat16, 0)
+            attention(kernels, tokens, sequences, offset, FP8, 4096)
+            layers(kernels, tokens)
+            sampling(kernels, sequences, offset, 1 + offset * 5)
+
+    for tokens in (16, 32, 64, 128, 256, 512, 1024):
+        step(tokens, 1, 0)
+    warmed = len(variants)
+    for tokens, sequences, offset in [(1, 1, 1), (3, 2, 3), (48, 48, 2), (255, 255, 1), (700, 33, 4), (8192, 256, 3)]:
+        step(tokens, sequences, offset)
+    report = [describe(name, kernel) for kernel, name in variants.items()]
+    print(json.dumps({"warmed": report[:warmed], "late": report[warmed:]}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from steadylm.kernels.cuda import linear
+from steadylm.kernels.cuda.language import Card
+from tests.kernels.cuda.cases import DEVICE, DTYPES, assert_close, assert_same_bits, integers, kernels, normal, on_card
+
+LLAMA_MATRICES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+
+
+def _operands(backend, tokens, out_features, in_features):
+    weights = normal(out_features, in_features, seed=1) / in_features**0.5
+    return normal(tokens, in_features, dtype=backend.dtype), backend.pack(weights)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "shape", [(0, 8, 8), (1, 65, 257), (17, 3, 5), (33, 64, 256), on_card((300, 6144, 4096))], ids=str
+)
+def test_products_match_float64(shape, dtype, deterministic):
+    backend = kernels(dtype, deterministic)
+    x, matrix = _operands(backend, *shape)
+    out, logits = backend.linear(x, matrix), backend.logits(x, matrix)
+    expected = (x.double() @ matrix.data.double().T).float()
+    assert (out.dtype, logits.dtype) == (dtype, torch.float32)
+    assert_close(out, expected, dtype)
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_more_tokens_than_a_band_are_all_multiplied():
+    backend = kernels()
+    x, matrix = _operands(backend, 9 * 32 + 1, 70, 20)
+    assert_close(backend.linear(x, matrix), x @ matrix.data.T, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_tile_gives_a_row_the_same_bits(dtype):
+    x, matrix = _operands(kernels(dtype), 130, 130, 300)
+    shared_bytes = Card.of(DEVICE).shared_bytes
+    whole = linear.multiply(x, matrix.data, torch.float32, Card(1, shared_bytes))
+    tiles = {linear._tile(130, 130, Card(1, shared_bytes))}
+    for tokens, processors in [(1, 1), (20, 99), (40, 1), (70, 1)]:
+        card = Card(processors, shared_bytes)
+        tiles.add(linear._tile(tokens, 130, card))
+        assert_same_bits(linear.multiply(x[-tokens:].clone(), matrix.data, torch.float32, card), whole[-tokens:])
+    assert tiles == set(linear._TILES)
+
+
+@pytest.mark.parametrize("shape", [on_card(shape) for shape in LLAMA_MATRICES], ids=str)
+def test_a_row_has_the_same_bits_in_a_batch_of_any_size(shape):
+    backend = kernels(torch.bfloat16)
+    x, matrix = _operands(backend, 2100, *shape)
+    whole = backend.logits(x, matrix)
+    for tokens in (1, 16, 17, 64, 100, 256, 500, 1000):
+        assert_same_bits(backend.logits(x[-tokens:], matrix), whole[-tokens:])
+
+
+def test_packing_copies_and_embedding_reads_the_rows():
+    backend, weights = kernels(torch.float16), normal(9, 12, dtype=torch.float16).T
+    matrix, expected = backend.pack(weights), weights[[11, 0, 11]]
+    weights.zero_()
+    assert matrix.data.is_contiguous()
+    assert_same_bits(backend.embed(matrix, integers([11, 0, 11])), expected)
