@@ -3,10 +3,9 @@
 Layout: [rows, vocabulary]. One program takes a row, a tile at a time. A greedy row is read once and a drawn one
 twice; top-k and top-p each add a search for the lowest logit to keep, which narrows eightfold or more with each pass.
 
-Reduction order: a tree within each tile, then over the tiles. The vocabulary alone fixes the tile and the warps.
+Reduction order: a tree within each tile, then over the tiles; a search sums lane by lane along the row, then across
+the lanes. The vocabulary alone fixes the tile and the warps.
 """
-
-from typing import Any
 
 import torch
 import triton
@@ -31,8 +30,7 @@ _HALVINGS = tl.constexpr(48.0)
 
 
 @triton.jit
-def _load(logits: tl.tensor, tile: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    tokens = tile * TILE + tl.arange(0, TILE)
+def _load(logits: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     return tl.load(logits + tokens, mask=tokens < VOCABULARY, other=-_INFINITY)
 
 
@@ -43,11 +41,36 @@ def _likeliest(
     """The largest logit, NaN counting as infinite, and the first token that has it."""
     peak, token = tl.full([], -_INFINITY, tl.float32), tl.full([], 0, tl.int32)
     for tile in range(TILES):
-        x = _load(logits, tile, VOCABULARY, TILE)
+        x = _load(logits, tile * TILE + tl.arange(0, TILE), VOCABULARY)
         best, index = tl.max(tl.where(x == x, x, _INFINITY), 0, return_indices=True)
         token = tl.where(best > peak, tile * TILE + index, token)
         peak = tl.maximum(peak, best)
     return peak, token
+
+
+@triton.jit
+def _survey(
+    logits: tl.tensor,
+    pivots: tl.tensor,
+    low: tl.tensor,
+    beyond: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    WEIGHTED: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One pass: the mass from each pivot up, the least logit from `low` up, and the largest below `beyond`."""
+    masses = tl.zeros([_WAYS, STEP], tl.float32)
+    least, most = tl.full([1, STEP], _INFINITY, tl.float32), tl.full([1, STEP], -_INFINITY, tl.float32)
+    for start in range(0, VOCABULARY, STEP):
+        # Loaded with both axes, since adding one afterwards would move the logits through shared memory.
+        x = _load(logits, start + tl.arange(0, STEP)[None, :], VOCABULARY)
+        least = tl.where(x >= low, tl.minimum(least, x), least)
+        most = tl.where(x < beyond, tl.maximum(most, x), most)
+        weights = tl.exp2((x - peak) * scale) if WEIGHTED else 1.0
+        masses = tl.where(x >= pivots[:, None], masses + weights, masses)
+    return tl.sum(masses, 1), tl.min(tl.min(least, 1), 0), tl.max(tl.max(most, 1), 0)
 
 
 @triton.jit
@@ -60,7 +83,6 @@ def _cutoff(
     WEIGHTED: tl.constexpr,
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
-    TILES: tl.constexpr,
 ) -> tl.tensor:
     """A bound that keeps the fewest of the logits from `low` up that make `amount`: a count, or a share of weight.
 
@@ -71,16 +93,7 @@ def _cutoff(
     total = tl.full([], 0, tl.float32)
     while low < high:
         pivots = low + (high - low) * (tl.arange(0, _WAYS).to(tl.float32) * (1 / _WAYS))
-        masses = tl.zeros([_WAYS], tl.float32)
-        least, most = peak, low
-        for tile in range(TILES):
-            x = _load(logits, tile, VOCABULARY, TILE)
-            least = tl.minimum(least, tl.min(tl.where(x >= low, x, peak), 0))
-            most = tl.maximum(most, tl.max(tl.where(x < beyond, x, low), 0))
-            reached = (x[None, :] >= pivots[:, None]).to(tl.float32)
-            if WEIGHTED:
-                reached *= tl.exp2((x - peak) * scale)[None, :]
-            masses += tl.sum(reached, 1)
+        masses, least, most = _survey(logits, pivots, low, beyond, peak, scale, WEIGHTED, VOCABULARY, TILE // 4)
         total = tl.maximum(total, tl.max(masses, 0))  # that of the first pass's first pivot
         needed = amount * total if WEIGHTED else amount
         low = tl.max(tl.where(masses >= needed, tl.maximum(pivots, least), least), 0)
@@ -132,17 +145,18 @@ def _sample(
         floor = tl.maximum(peak - _HALVINGS / scale, _LOWEST)
         cutoff = tl.full([], _LOWEST, tl.float32)
         if (top_k > 0) & (top_k < VOCABULARY):
-            cutoff = _cutoff(logits, floor, peak, scale, top_k.to(tl.float32), False, VOCABULARY, TILE, TILES)
+            cutoff = _cutoff(logits, floor, peak, scale, top_k.to(tl.float32), False, VOCABULARY, TILE)
         if (top_p > 0) & (top_p < 1):
-            cutoff = _cutoff(logits, tl.maximum(cutoff, floor), peak, scale, top_p, True, VOCABULARY, TILE, TILES)
+            cutoff = _cutoff(logits, tl.maximum(cutoff, floor), peak, scale, top_p, True, VOCABULARY, TILE)
 
         tiles, masses = tl.arange(0, PADDED_TILES), tl.zeros([PADDED_TILES], tl.float32)
         for tile in range(TILES):
-            mass = tl.sum(_kept_weights(_load(logits, tile, VOCABULARY, TILE), peak, scale, cutoff, min_p), 0)
-            masses = tl.where(tiles == tile, mass, masses)
+            x = _load(logits, tile * TILE + tl.arange(0, TILE), VOCABULARY)
+            masses = tl.where(tiles == tile, tl.sum(_kept_weights(x, peak, scale, cutoff, min_p), 0), masses)
         point = tl.load(points + row) * tl.sum(masses, 0)
         chosen = _pick(masses, point, PADDED_TILES)
-        weights = _kept_weights(_load(logits, chosen, VOCABULARY, TILE), peak, scale, cutoff, min_p)
+        x = _load(logits, chosen * TILE + tl.arange(0, TILE), VOCABULARY)
+        weights = _kept_weights(x, peak, scale, cutoff, min_p)
         token = chosen * TILE + _pick(weights, point - tl.sum(tl.where(tiles < chosen, masses, 0.0), 0), TILE)
     tl.store(out + row, tl.where(usable, token, _NO_TOKEN).to(tl.int64))
 
@@ -161,7 +175,7 @@ def _log_probs(
     logits = row_of(logits, row, VOCABULARY)
     peak, total = tl.full([], _LOWEST, tl.float32), tl.full([], 0, tl.float32)
     for tile in range(TILES):
-        x = _load(logits, tile, VOCABULARY, TILE)
+        x = _load(logits, tile * TILE + tl.arange(0, TILE), VOCABULARY)
         higher = tl.maximum(peak, tl.max(x, 0))
         total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher), 0)
         peak = higher
@@ -176,10 +190,11 @@ def _log_probs(
         start += 128
 
 
-def _tiling(vocabulary: int) -> dict[str, Any]:
+def _tiling(vocabulary: int) -> dict[str, int]:
     """16 logits a thread, and as many threads as a program can have, since one row has only the one program."""
     tile = min(max(triton.next_power_of_2(vocabulary), 512), 16384)
-    return {"VOCABULARY": vocabulary, "TILE": tile, "TILES": triton.cdiv(vocabulary, tile), "num_warps": tile // 512}
+    sizes = {"VOCABULARY": vocabulary, "TILE": tile, "TILES": triton.cdiv(vocabulary, tile)}
+    return sizes | {"num_warps": tile // 512, "enable_fp_fusion": False}
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:

@@ -77,5 +77,5 @@ def uniforms(seeds: Tensor, samples: Tensor, positions: Tensor) -> Tensor:
     out = torch.empty(count, dtype=torch.float32, device=seeds.device)
     if count:
         columns = map(Tensor.contiguous, (seeds, samples, positions))
-        _uniforms[(triton.cdiv(count, _ROWS),)](*columns, out, count, ROWS=_ROWS)
+        _uniforms[(triton.cdiv(count, _ROWS),)](*columns, out, count, ROWS=_ROWS, enable_fp_fusion=False)
     return out
