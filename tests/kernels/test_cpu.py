@@ -10,11 +10,12 @@ from torch.testing import assert_close
 
 from steadylm.core.results import NO_TOKEN
 from steadylm.kernels.cpu.backend import CpuKernels
-from steadylm.kernels.interface import Batch, Draws, Heads
+from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads
 from steadylm.kernels.reference import ReferenceKernels
 
 CPU, REFERENCE = CpuKernels(threads=2), ReferenceKernels(torch.device("cpu"))
 both = pytest.mark.parametrize("kernels", [CPU, REFERENCE], ids=["cpu", "reference"])
+stored_as = pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=["float32", "fp8"])
 
 
 @pytest.fixture(autouse=True)
@@ -45,47 +46,108 @@ def test_norm_and_activation_match_the_reference(rows, size):
         assert_close(CPU.gated_silu(gate_up), REFERENCE.gated_silu(gate_up))
 
 
-def attention_in_steps(kernels, sequences, heads, block_size, chunk, rope):
+def cache_of_nans(kernels, blocks, block_size, heads, dtype):
+    storage = kernels.allocate((2, blocks, block_size * heads.kv * heads.size), dtype)
+    return kernels.kv_cache(storage.fill_(0xFF if dtype == FP8 else torch.nan), block_size, heads)
+
+
+def attention_in_steps(kernels, sequences, heads, block_size, chunk, rope, dtype=torch.float32, window=0):
     """Each sequence's outputs, with `chunk` of its tokens a step, in shuffled blocks that start out as NaN."""
     per_sequence = -(-max(map(len, sequences)) // block_size)
     tables = torch.randperm(len(sequences) * per_sequence).view(len(sequences), -1)
-    cache = kernels.new_kv_cache(tables.numel(), block_size, heads)
-    for stored in cache:
-        stored.fill_(torch.nan)
+    cache = cache_of_nans(kernels, tables.numel(), block_size, heads, dtype)
     outputs = [[] for _ in sequences]
     for start in range(0, max(map(len, sequences)), chunk):
         live = [index for index, sequence in enumerate(sequences) if len(sequence) > start]
         parts = [sequences[index][start : start + chunk] for index in live]
         positions = [torch.arange(start, start + len(part)) for part in parts]
         slots = [tables[i, p // block_size] * block_size + p % block_size for i, p in zip(live, positions, strict=True)]
-        batch = Batch(
-            torch.cat(positions), torch.cat(slots), torch.tensor([0, *map(len, parts)]).cumsum(0), tables[live]
-        )
+        starts = torch.tensor([0, *map(len, parts)]).cumsum(0)
+        batch = Batch(torch.cat(positions), torch.cat(slots), starts, torch.tensor(live), tables, start + chunk)
         qkv = torch.cat(parts)
         kernels.rope_and_store(qkv, rope, batch, cache, heads)
-        out = kernels.attend(qkv, batch, cache, heads, heads.size**-0.5)
+        out = kernels.attend(qkv, batch, cache, heads, heads.size**-0.5, window)
         for index, part in zip(live, out.split(list(map(len, parts))), strict=True):
             outputs[index].append(part)
     return torch.cat([part for parts in outputs for part in parts])
 
 
-@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(5, 1, 38)])
-def test_attention_matches_the_reference_and_ignores_chunks_and_block_sizes(heads):
+@stored_as
+@pytest.mark.parametrize("window", [0, 1, 5, 32, 45, 1000])
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(5, 1, 38)], ids=str)
+def test_attention_matches_the_reference_and_ignores_chunks_and_block_sizes(heads, window, dtype):
     sequences = [torch.randn(length, (heads.query + 2 * heads.kv) * heads.size) for length in (1, 32, 33, 101)]
     angles = torch.randn(101, heads.size // 2)
     rope = torch.cat([angles.cos(), angles.sin()], dim=1)
-    whole = attention_in_steps(CPU, sequences, heads, 32, 101, rope)
-    assert_close(whole, attention_in_steps(REFERENCE, sequences, heads, 32, 50, rope))
+    whole = attention_in_steps(CPU, sequences, heads, 32, 101, rope, dtype, window)
+    assert_close(whole, attention_in_steps(REFERENCE, sequences, heads, 32, 50, rope, dtype, window))
     for block_size, chunk in [(32, 1), (1, 13), (7, 8), (16, 40), (70, 9)]:
-        assert torch.equal(attention_in_steps(CPU, sequences, heads, block_size, chunk, rope), whole)
+        assert torch.equal(attention_in_steps(CPU, sequences, heads, block_size, chunk, rope, dtype, window), whole)
 
 
-def test_a_nan_does_not_reach_earlier_tokens_whose_blocks_others_may_share():
+@both
+@stored_as
+@pytest.mark.parametrize("chunk", [1, 16])
+@pytest.mark.parametrize("columns", [slice(6, 12), slice(12, 18)], ids=["key", "value"])
+@pytest.mark.parametrize(("window", "reached"), [(0, range(5, 16)), (3, range(5, 8)), (9, range(5, 14))])
+def test_a_nan_reaches_only_the_tokens_that_see_it(kernels, window, reached, columns, chunk, dtype):
+    sequence = torch.randn(16, 18)
+    sequence[5, columns] = torch.nan
+    out = attention_in_steps(kernels, [sequence], Heads(1, 1, 6), 4, chunk, torch.ones(16, 6), dtype, window)
+    assert out[reached].isnan().all()
+    assert out[[token for token in range(16) if token not in reached]].isfinite().all()
+
+
+@both
+def test_an_infinite_value_does_not_reach_earlier_tokens_whose_blocks_others_may_share(kernels):
     sequence = torch.randn(8, 18)
-    sequence[5] = torch.nan
-    out = attention_in_steps(CPU, [sequence], Heads(1, 1, 6), 4, 8, torch.ones(8, 6))
-    assert out[:5].isfinite().all()
-    assert out[5:].isnan().all()
+    sequence[5, 12:] = torch.inf
+    out = attention_in_steps(kernels, [sequence], Heads(1, 1, 6), 4, 8, torch.ones(8, 6))
+    assert out.isfinite().all(1).tolist() == [True] * 5 + [False] * 3
+
+
+def test_fp8_rounds_as_the_reference_does_and_is_read_back_exactly():
+    """Every code, every midpoint of two, the float32 on either side of each, and what lies out of range."""
+    codes = torch.arange(0x7F, dtype=FP8).view(torch.float8_e4m3fn).float()
+    points = torch.cat([codes, (codes[1:] + codes[:-1]) / 2, torch.tensor([464, 480, 1e9, torch.inf, torch.nan])])
+    points = torch.cat([points, points.nextafter(torch.tensor(0.0)), points.nextafter(torch.tensor(torch.inf))])
+    qkv, heads = torch.zeros(len(points), 6), Heads(1, 1, 2)
+    qkv[:, 4], qkv[:, 5] = points, -points
+    tokens = torch.arange(len(points))  # each is a sequence, so its output is its own value
+    batch = Batch(tokens * 0, tokens, torch.arange(len(points) + 1), tokens, tokens[:, None], 1)
+    ours, theirs = (cache_of_nans(kernels, len(points), 1, heads, FP8) for kernels in (CPU, REFERENCE))
+    CPU.rope_and_store(qkv, torch.ones(1, 2), batch, ours, heads)
+    REFERENCE.rope_and_store(qkv, torch.ones(1, 2), batch, theirs, heads)
+    numbers = ~points.isnan()
+    assert torch.equal(ours.values[numbers], theirs.values[numbers])
+    expected = theirs.values.view(torch.float8_e4m3fn).float().flatten(1)
+    assert expected[~numbers].isnan().all()
+    assert_close(CPU.attend(qkv, batch, ours, heads, 1.0), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 203, 2048])
+def test_adjustments_are_the_references_to_the_bit(vocabulary):
+    logits, bias = torch.randn(6, vocabulary) * 5, torch.randn(5, vocabulary)
+    for value in (torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e-40, 0.0):
+        logits[torch.rand(logits.shape) < 0.03] = value
+    bias[:, ::2], bias[:, 1::7] = 0, -torch.inf
+    penalties = torch.tensor([[1.3, 0.7, 0.1], [1, 0, 0], [1e-30, -2, 1.9], [1e30, 0.3, -0.7], [0.9, 1.1, 0.3]])
+    masks = torch.randint(256, (5, -(-vocabulary // 8)), dtype=torch.uint8) | 0x11
+    tables = Adjustments(bias, torch.randint(9, bias.shape, dtype=torch.int32), penalties, masks)
+    entries, rows, ours = torch.tensor([5, 0, 2, 3]), torch.tensor([2, 3, 0, 2]), logits.clone()
+    for count in (0, 4):
+        CPU.adjust(ours, entries[:count], rows[:count], tables)
+        REFERENCE.adjust(logits, entries[:count], rows[:count], tables)
+        assert_close(ours, logits, rtol=0, atol=0, equal_nan=True)
+
+
+@both
+def test_penalties_tell_the_prompt_from_the_output(kernels):
+    logits, first = torch.tensor([[4.0, 4.0, -4.0, 4.0, 4.0, 4.0]]), torch.tensor([0])
+    bias, counts = torch.tensor([[1.0, 2, 0, 0, 0, 0]]), torch.tensor([[0, 1, 1, 2, 7, 0]], dtype=torch.int32)
+    masks = torch.tensor([[0b011111]], dtype=torch.uint8)
+    kernels.adjust(logits, first, first, Adjustments(bias, counts, torch.tensor([[2, 0.5, 0.25]]), masks))
+    assert logits.tolist() == [[5, 3, -8, 1.25, 0.75, -torch.inf]]
 
 
 def draws(uniform, temperature=1.0, top_k=0, top_p=0.0, min_p=0.0):

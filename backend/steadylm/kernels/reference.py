@@ -3,35 +3,45 @@
 torch chooses its reduction order by shape, so these are not batch-invariant.
 """
 
+import hashlib
+import math
+import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.interface import Batch, Draws, Heads, KVCache, Matrix
+from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads, KVCache, Matrix
 
 _MAX_GATHERED_TOKENS = 2**16
 
 
 class ReferenceKernels:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.dtype, self.never_waits = device, torch.float32, False
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if self.device.type == "cpu":  # NumPy's zeros become resident only when they are written
+            return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(*shape)
+        return torch.zeros(*shape, dtype=dtype, device=self.device)
 
     def pack(self, weight: Tensor) -> Matrix:
         return Matrix(weight.to(self.device, copy=True), len(weight))
 
-    def new_kv_cache(self, num_blocks: int, block_size: int, heads: Heads) -> KVCache:
-        keys, values = torch.empty(2, num_blocks, block_size, heads.kv, heads.size, device=self.device)
-        return KVCache(keys, values)
+    def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
+        return KVCache(*storage.unflatten(2, (block_size, heads.kv, heads.size)))
 
     def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
         return matrix.data[token_ids].float()
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, matrix.data.float())
+
+    logits = linear
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         residual += x
@@ -46,24 +56,44 @@ class ReferenceKernels:
         cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
         first, second = rotated.chunk(2, dim=-1)
         rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-        cache.keys.flatten(0, 1)[batch.slots] = rotated[:, heads.query :]
-        cache.values.flatten(0, 1)[batch.slots] = values
+        cache.keys.flatten(0, 1)[batch.slots] = _narrowed(rotated[:, heads.query :], cache.keys.dtype)
+        cache.values.flatten(0, 1)[batch.slots] = _narrowed(values, cache.values.dtype)
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float) -> Tensor:
+    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query].unflatten(1, (heads.kv, -1))
         out = torch.empty(queries.shape, device=self.device)
         for sequences, count, length in _groups(batch):
             chosen = torch.tensor(sequences, device=self.device)
             tokens = batch.query_starts[chosen, None] + torch.arange(count, device=self.device)
-            tables = batch.block_tables[chosen, : -(-length // cache.keys.shape[1])]
-            keys, values = (stored[tables].flatten(1, 2) for stored in cache)
-            hidden = torch.arange(keys.shape[1], device=self.device) > batch.positions[tokens, None]
-            values.masked_fill_(hidden[:, -1, :, None, None], 0)  # unwritten slots can hold anything, NaN too
+            tables = batch.block_tables[batch.rows[chosen], : -(-length // cache.keys.shape[1])]
+            keys, values = (_widened(stored[tables]).flatten(1, 2) for stored in cache)
+            distances = batch.positions[tokens, None] - torch.arange(keys.shape[1], device=self.device)
+            hidden = (distances < 0) | (distances >= (window or length))
+            # A weight of 0 would not keep NaN or infinity from the tokens that do not see it, so it moves to the score.
+            spoilt = ~values.isfinite().all(3)
+            values.nan_to_num_(0, 0, 0)
             # Sequence, token, KV head, query head within it, position, feature.
             scores = torch.einsum("sthgf,sphf->sthgp", queries[tokens], keys).mul_(scale)
+            scores.masked_fill_(spoilt.transpose(1, 2)[:, None, :, None], torch.nan)
             weights = scores.masked_fill_(hidden[:, :, None, None], -torch.inf).softmax(-1)
             out[tokens] = torch.einsum("sthgp,sphf->sthgf", weights, values)
         return out.flatten(1)
+
+    def adjust(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments) -> None:
+        """Each operation is elementwise, so this one is batch-invariant."""
+        bias, counts, penalties, masks = (table[rows] for table in adjustments)
+        repetition, presence, frequency = penalties.split(1, dim=1)
+        values, largest = logits[entries] + bias, torch.finfo(torch.float32).max
+        penalised = torch.where(values > 0, values / repetition, values * repetition).clamp(-largest, largest)
+        values = torch.where((counts > 0) & values.isfinite(), penalised, values)
+        values = torch.where(counts > 1, values - ((counts >> 1) * frequency + presence), values)
+        allowed = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
+        logits[entries] = values.masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+    def uniforms(self, seeds: Tensor, samples: Tensor, positions: Tensor) -> Tensor:
+        keys = (struct.pack("<qII", *key) for key in zip(*map(Tensor.tolist, (seeds, samples, positions)), strict=True))
+        digests = (hashlib.blake2b(key, digest_size=3).digest() for key in keys)
+        return torch.tensor([int.from_bytes(digest, "little") / 2**24 for digest in digests], device=self.device)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         settings = zip(*(column.tolist() for column in draws), strict=True)
@@ -72,6 +102,15 @@ class ReferenceKernels:
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         return logits.log_softmax(dim=1).gather(1, token_ids)
+
+
+def _narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    return values.clamp(-largest, largest).to(torch.float8_e4m3fn).view(FP8) if dtype == FP8 else values
+
+
+def _widened(stored: Tensor) -> Tensor:
+    return stored.view(torch.float8_e4m3fn).float() if stored.dtype == FP8 else stored
 
 
 def _groups(batch: Batch) -> Iterator[tuple[list[int], int, int]]:

@@ -4,13 +4,14 @@ Layout: keys are [blocks, kv_heads, head_size, block_size] and values [blocks, k
 so that each is a panel for `tile` as it lies. A work item is a span of one sequence's tokens and one KV head;
 its rows are the span's tokens times the query heads that share that KV head, which read each block once.
 
-Reduction order: a score sums over the head's features, rising. The softmax covers a query's whole context in
+Reduction order: a score sums over the head's features, rising. The softmax covers all that a query sees in
 one piece. An output sums over positions, rising. None of these depends on the span, the chunk or the block size.
 """
 
 import numpy as np
 
 from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, compiled
+from steadylm.kernels.cpu.fp8 import Stored
 from steadylm.kernels.cpu.team import Team, work_item
 from steadylm.kernels.cpu.tile import PANEL, multiply_panel
 from steadylm.kernels.cpu.vectors import LANES, exp, largest, load, splat, store, sum_lanes
@@ -19,7 +20,7 @@ _SPAN = 8
 
 
 @compiled
-def _score(queries: Floats, keys: Floats, table: Pointer, head: int, length: int, scores: Floats) -> None:
+def _score(queries: Floats, keys: Stored, table: Pointer, head: int, length: int, scores: Floats) -> None:
     """A panel that overhangs its block yields junk, which the next one overwrites or nobody reads."""
     _, _, size, block_size = keys.shape
     for start in range(0, length, block_size):
@@ -44,29 +45,28 @@ def _exponentiate(scores: Pointer, length: int) -> np.float32:
 
 @compiled
 def _add_values(
-    weights: Floats, row: int, rows: int, values: Floats, table: Pointer, head: int, start: int, end: int, sums: Floats
+    weights: Floats, row: int, rows: int, values: Stored, table: Pointer, head: int, start: int, end: int, sums: Floats
 ) -> None:
-    """Add the weighted values of positions `start` to `end` to some rows of `sums`."""
+    """Add the weighted values of positions `start` to `end` to some rows of `sums`. Position 0 overwrites them."""
     _, _, block_size, size = values.shape
     while start < end:
         index, offset = divmod(start, block_size)
         count = min(block_size - offset, end - start)
         for column in range(0, size, PANEL):
             panel, out = at(values, (table[index], head, offset, column)), at(sums, (row, column))
-            multiply_panel(
-                rows, at(weights, (row, start)), weights.shape[1], panel, size, count, out, sums.shape[1], start > 0
-            )
+            source = at(weights, (row, start))
+            multiply_panel(rows, source, weights.shape[1], panel, size, count, out, sums.shape[1], start > 0)
         start += count
 
 
 @compiled
-def _spans(query_starts: Ints) -> Ints:
-    """[spans, 3]: the sequence, the first token and the number of tokens."""
+def _spans(query_starts: Ints, table_rows: Ints) -> Ints:
+    """[spans, 3]: the row of the block tables, the first token and the number of tokens."""
     spans, count = np.empty((query_starts[-1], 3), np.int64), 0
     for sequence in range(len(query_starts) - 1):
         end = query_starts[sequence + 1]
         for token in range(query_starts[sequence], end, _SPAN):
-            spans[count, 0], spans[count, 1], spans[count, 2] = sequence, token, min(_SPAN, end - token)
+            spans[count, 0], spans[count, 1], spans[count, 2] = table_rows[sequence], token, min(_SPAN, end - token)
             count += 1
     return spans[:count]
 
@@ -78,16 +78,20 @@ def _attend_span(
     qkv: Floats,
     positions: Ints,
     tables: Ints,
-    keys: Floats,
-    values: Floats,
+    keys: Stored,
+    values: Stored,
     scale: float,
+    window: int,
     out: Floats,
 ) -> None:
-    _, kv_heads, size, _ = keys.shape
+    _, kv_heads, size, block_size = keys.shape
     group = out.shape[1] // size // kv_heads
     head, span = divmod(item, len(spans))
-    table, first, tokens = at(tables, (spans[span, 0], 0)), spans[span, 1], spans[span, 2]
-    rows, seen = tokens * group, positions[first] + 1  # the span's first token sees this many positions
+    first, tokens = spans[span, 1], spans[span, 2]
+    rows, window = tokens * group, window if window > 0 else positions[first] + tokens
+    # Positions count from the first block in sight. Token `t` sees the `window` before `seen + t`.
+    skipped = max(positions[first] + 1 - window, 0) // block_size
+    table, seen = at(tables, (spans[span, 0], skipped)), positions[first] + 1 - skipped * block_size
     queries, totals = np.empty((rows, size), np.float32), np.empty(rows, np.float32)
     scores, sums = np.empty((rows, seen + tokens + PANEL), np.float32), np.empty((rows, size + PANEL), np.float32)
 
@@ -97,12 +101,20 @@ def _attend_span(
             store(at(queries, (row, 0)), i, size, load(query, i, size, 0.0) * splat(scale))
     _score(queries, keys, table, head, seen + tokens - 1, scores)
     for row in range(rows):
-        totals[row] = _exponentiate(at(scores, (row, 0)), seen + row // group)
+        end = seen + row // group
+        totals[row] = _exponentiate(at(scores, (row, max(end - window, 0))), min(end, window))
 
-    # Later positions are skipped, not weighted by zero: a NaN there must not reach earlier tokens.
-    _add_values(scores, 0, rows, values, table, head, 0, seen, sums)
+    # Unseen positions are skipped, not weighted by zero, since they may hold NaN. So each token takes by itself
+    # those before and after the run that the whole span sees.
+    shared = max(seen + tokens - 1 - window, 0)
+    if shared > 0:
+        sums.fill(0)
+        for token in range(tokens - 1):
+            start, end = max(seen + token - window, 0), min(seen + token, shared)
+            _add_values(scores, token * group, group, values, table, head, start, end, sums)
+    _add_values(scores, 0, rows, values, table, head, shared, seen, sums)
     for token in range(1, tokens):
-        _add_values(scores, token * group, group, values, table, head, seen, seen + token, sums)
+        _add_values(scores, token * group, group, values, table, head, max(seen, shared), seen + token, sums)
     for row in range(rows):
         target = at(out, (first + row // group, (head * group + row % group) * size))
         for i in range(0, size, LANES):
@@ -115,11 +127,13 @@ def attend(
     qkv: Floats,
     positions: Ints,
     query_starts: Ints,
+    table_rows: Ints,
     tables: Ints,
-    keys: Floats,
-    values: Floats,
+    keys: Stored,
+    values: Stored,
     scale: float,
+    window: int,
     out: Floats,
 ) -> None:
-    spans = _spans(query_starts)
-    _attend_span(team, len(spans) * keys.shape[1], (spans, qkv, positions, tables, keys, values, scale, out))
+    spans = _spans(query_starts, table_rows)
+    _attend_span(team, len(spans) * keys.shape[1], (spans, qkv, positions, tables, keys, values, scale, window, out))

@@ -6,6 +6,7 @@ Layout: [tokens, features]. Reduction order, for the norm: lane by lane along th
 import numpy as np
 
 from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, compiled
+from steadylm.kernels.cpu.fp8 import Stored, as_stored
 from steadylm.kernels.cpu.team import Team, work_item
 from steadylm.kernels.cpu.vectors import LANES, exp, fma, load, splat, store, sum_lanes
 
@@ -67,7 +68,7 @@ def _rotate(firsts: Pointer, seconds: Pointer, cosines: Pointer, sines: Pointer,
 
 @work_item
 def _rope_and_store(
-    item: int, qkv: Floats, rope: Floats, positions: Ints, slots: Ints, keys: Floats, values: Floats
+    item: int, qkv: Floats, rope: Floats, positions: Ints, slots: Ints, keys: Stored, values: Stored
 ) -> None:
     _, kv_heads, size, block_size = keys.shape
     rows, width = qkv.shape
@@ -79,13 +80,13 @@ def _rope_and_store(
         block, offset = divmod(slots[row], block_size)
         for head in range(kv_heads):
             for i in range(size):
-                keys[block, head, i, offset] = qkv[row, first_key + head * size + i]
-                values[block, head, offset, i] = qkv[row, first_value + head * size + i]
+                keys[block, head, i, offset] = as_stored(qkv[row, first_key + head * size + i], keys)
+                values[block, head, offset, i] = as_stored(qkv[row, first_value + head * size + i], values)
 
 
 @compiled
 def rope_and_store(
-    team: Team, qkv: Floats, rope: Floats, positions: Ints, slots: Ints, keys: Floats, values: Floats
+    team: Team, qkv: Floats, rope: Floats, positions: Ints, slots: Ints, keys: Stored, values: Stored
 ) -> None:
     """The cache's layout is described in `attention`."""
     _rope_and_store(team, _num_items(len(qkv)), (qkv, rope, positions, slots, keys, values))

@@ -1,7 +1,8 @@
 """The register tile behind every product: the linear layers, and both halves of attention.
 
 Layout: `out[r, c] += x[r, k] * panel[k, c]` for the 32 columns of a panel. A panel's step is 32 float32
-values, 32 float16 values (typed int16), or 16 int32 that each hold the bfloat16 of columns `c` and `c + 16`.
+values, 32 float16 values (typed int16), 32 8-bit floats (typed uint8), or 16 int32 that each hold the bfloat16 of
+columns `c` and `c + 16`.
 
 Reduction order: one fused multiply-add for each `k`, rising. A tile's height only decides which rows share
 a pass over the panel.
@@ -13,6 +14,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, config, types
 from numba.extending import intrinsic
 
+from steadylm.kernels.cpu import fp8
 from steadylm.kernels.cpu.compiler import Pointer, compiled
 from steadylm.kernels.cpu.vectors import FLOATS, I32, I64, INTS, LANES, fma, splat
 
@@ -28,6 +30,8 @@ _BYTES = ir.IntType(8).as_pointer()
 
 def _widen(b: ir.IRBuilder, step: ir.Value, dtype: Any) -> list[ir.Value]:
     """One step of a panel as two float32 vectors."""
+    if dtype == types.uint8:
+        return fp8.widen(b, step)
     if dtype == types.int32:
         pairs = b.load(b.bitcast(step, INTS.as_pointer()), align=4)
         halves = b.shl(pairs, INTS([16] * LANES)), b.and_(pairs, INTS([-0x10000] * LANES))
