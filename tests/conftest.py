@@ -1,15 +1,19 @@
 """Servers are slow to start, so the tests share two. Each test leaves them idle."""
 
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from perf.server import running_server
 from steadylm.core.hub import open_checkpoint
 from steadylm.core.settings import DEFAULT_MODEL
-from tests.support.models import write_tiny_model
 from tests.support.waiting import is_idle, wait_until
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,6 +29,8 @@ def real_model():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    from tests.support.models import write_tiny_model  # it imports triton, which must come after the variable above
+
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 

@@ -29,7 +29,7 @@ def test_it_shows_each_value_its_source_and_the_notices(tmp_path, monkeypatch):
     assert rows["threads"] == ["3", "variable STEADYLM_THREADS"]
     assert rows["max_num_tokens"] == ["64", f"file {written[1]}, line 3"]
     assert rows["max_queued_requests"] == ["7", f"repository {config}, line {line}"]
-    assert rows["device"] == ["cpu", "default"]
+    assert rows["device"] == ["auto", "default"]
     assert rows["port"] == [port, "flag --port"]
     assert notices.startswith("Ignoring attn_backend FLASHINFER: ")
     assert "secret" not in result.stdout

@@ -5,22 +5,25 @@ import pytest
 from perf.setups.reported import SETUPS
 from steadylm.cli.init import init
 from steadylm.cli.serve import serve
+from steadylm.core.configuration import configure, environment_source
 from steadylm.core.fates import FATES, NAMES, SPELLINGS, VALUE_FATES
 from steadylm.core.settings import SETTINGS
+from steadylm.runner.graphs import graph_sizes
 from tests.support.configuring import configured, refusals, repository_flags, yaml_flags
 
 FRACTION = "kv_cache_free_gpu_memory_fraction"
 CANCELS = {"max_seq_len": 9216, "max_batch_size": 4096, "max_num_tokens": 16384, FRACTION: 0.88}
-CANCELS |= {"kv_cache_enable_block_reuse": True}
+CANCELS |= {"kv_cache_enable_block_reuse": True, "kv_cache_dtype": "fp8", "kv_cache_host_cache_size": 60 * 10**9}
 SERIAL = {"max_batch_size": 32, "log_level": "debug"}
 OUTCOMES = {
     "slots": (
-        {"max_batch_size": 16, "max_seq_len": 32768, "max_num_tokens": 32768, FRACTION: 0.8, "stream_interval": 8},
-        "tp_size ep_size gpus_per_node batch_sizes enable_padding enable_iter_perf_stats enable_iter_req_stats"
-        " print_iter_log return_perf_metrics xgrammar fp8 moe_config.backend speculative_config",
+        {"max_batch_size": 16, "max_seq_len": 32768, "max_num_tokens": 32768, FRACTION: 0.8, "stream_interval": 8}
+        | {"kv_cache_dtype": "fp8", "cuda_graph_batch_sizes": tuple(range(1, 17)), "cuda_graph_enable_padding": True},
+        "tp_size ep_size gpus_per_node enable_iter_perf_stats enable_iter_req_stats"
+        " print_iter_log return_perf_metrics xgrammar moe_config.backend speculative_config",
     ),
-    "cancels": (CANCELS, "tp_size trust_remote_code fp8 host_cache_size"),
-    "cancels, with its workaround": (CANCELS, "tp_size trust_remote_code fp8 host_cache_size enable_attention_dp"),
+    "cancels": (CANCELS, "tp_size trust_remote_code"),
+    "cancels, with its workaround": (CANCELS, "tp_size trust_remote_code enable_attention_dp"),
     "serial": (SERIAL, "tp_size attn_backend"),
     "serial, with its workaround": (SERIAL | {"capacity_scheduler_policy": "MAX_UTILIZATION"}, "tp_size attn_backend"),
     "runaway": ({"kv_cache_tokens_per_block": 64}, "gpu_device_ids print_iter_log"),
@@ -95,9 +98,13 @@ def test_tensorrt_llms_parameters_become_settings(tmp_path):
 def test_keys_of_old_releases_are_known(tmp_path):
     old = "pytorch_backend_config:\n  use_cuda_graph: true\n  cuda_graph_batch_sizes:\n  - 1\n  stream_interval: 4\n"
     configuration = configured(*yaml_flags(tmp_path, old + "build_config: {max_batch_size: 8, plugin_config: {a: 1}}"))
-    assert configuration.values == {"stream_interval": 4, "max_batch_size": 8}
-    graphs, engine = configuration.notices
-    assert "use_cuda_graph true, pytorch_backend_config.cuda_graph_batch_sizes [...]: " in graphs
+    assert configuration.values == {
+        "stream_interval": 4,
+        "max_batch_size": 8,
+        "use_cuda_graph": True,
+        "cuda_graph_batch_sizes": (1,),
+    }
+    (engine,) = configuration.notices
     assert engine.startswith("Ignoring build_config: ")
 
 
@@ -114,3 +121,21 @@ def test_an_override_takes_a_notice_away_but_not_a_refusal(tmp_path):
 def test_init_takes_the_same_flags(tmp_path):
     configuration = configured(tmp_path, "--tp_size", "2", "--free_gpu_memory_fraction", "0.5", command=init)
     assert (configuration.values, len(configuration.notices)) == ({FRACTION: 0.5}, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("cuda_graph_config:\n", [1, 2, 4, 8, 16, 20]),
+        ("cuda_graph_config: {max_batch_size: 10}", [1, 2, 4, 8, 10]),
+        ("cuda_graph_config: {max_batch_size: 3, enable_padding: false}", [1, 2, 3]),
+        ("cuda_graph_config: {batch_sizes: [64, '3', 1]}", [1, 3, 20]),
+        ("cuda_graph_config: null", None),
+    ],
+)
+def test_cuda_graph_config_sets_the_sizes_and_survives_the_way_to_the_engine(tmp_path, text, sizes):
+    given = configured(*yaml_flags(tmp_path, text)).values
+    settings = configure(
+        environment_source({SETTINGS[name].variable: str(value) for name, value in given.items()})
+    ).settings
+    assert (graph_sizes(settings, max_batch_size=20) if settings.use_cuda_graph else None) == sizes

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from steadylm.kernels.interface import FP8
 from tests.support.engines import Engines, request, run
 
 SAMPLINGS = [
@@ -57,3 +58,28 @@ def test_resumed_in_another_engine(engines, requests, alone):
         for each, output in zip(requests, alone, strict=True)
     ]
     assert run(engines.new(), *resumed)[0] == [output[80:] for output in alone]
+
+
+@pytest.mark.parametrize("blocks", [64, 19], ids=["roomy", "preempted"])
+def test_with_cuda_style_overlap_and_padded_graphs(engines, requests, alone, blocks):
+    assert run(engines.new(blocks=blocks, overlap=True, graphs=(2, 8)), *requests)[0] == alone
+
+
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["float32", "fp8"])
+def test_from_the_host_cache(engines, requests, kv_dtype):
+    longest, engine = (
+        dataclasses.replace(requests[2], sampling=request([]).sampling),
+        engines.new(blocks=5, host_blocks=9, kv_dtype=kv_dtype),
+    )
+    cold, _ = run(engine, longest)
+    run(engine, request(range(100, 170), max_tokens=1))  # which takes every block
+    assert longest_prefix(engine, longest) == 0
+    warm, stats = run(engine, longest)
+    assert (warm, stats.total_reused_blocks) == (cold, 2)
+
+
+def longest_prefix(engine, each):
+    engine.scheduler.add(each)
+    blocks = engine.scheduler.pool.match([engine.scheduler.sequences[each.id].block_key(0)])
+    engine.scheduler.cancel(each.id)
+    return len(blocks)

@@ -24,7 +24,9 @@ def shared_faulty_server(tiny_model, tmp_path_factory):
     save_file(tensors, folder / "model.safetensors")
     (folder / "sitecustomize.py").write_text("from tests.support.faults import plant\nplant()\n")
     flags = ["--stall_timeout_s=4", "--max_engine_restarts=20", "--max_batch_size=8", "--kv_cache_tokens_per_block=4"]
-    with running_server(folder, *flags, environment={"PYTHONPATH": f"{folder}:{os.getcwd()}"}) as server:
+    flags += ["--disable_overlap_scheduler=false"]  # as on a GPU
+    environment = {"PYTHONPATH": f"{folder}:{os.getcwd()}", "OUT_OF_MEMORY_FLAG": str(folder / "exhausted")}
+    with running_server(folder, *flags, environment=environment) as server:
         yield server
 
 

@@ -8,7 +8,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from perf.server import running_server
-from tests.support.faults import CANARY, DEADLY_TOKEN, NAN_TOKEN, SLOW_TOKEN
+from tests.support.faults import CANARY, DEADLY_TOKEN, GREEDY_TOKEN, NAN_TOKEN, SLOW_TOKEN
 from tests.support.triton import TRACED, Stream, answer, generate, infer, text_of, trace
 from tests.support.waiting import wait_until
 
@@ -44,6 +44,13 @@ def test_every_request_goes_on_from_its_last_token_to_the_bit(faulty_server, fau
 
     assert [(trace(r), text_of(*r)) for r in disturbed] == [(trace(r), text_of(*r)) for r in undisturbed]
     assert (faulty_server.metrics()[RESTARTS], faulty_server.metrics()["steadylm_ready"]) == (before + 1, 1)
+
+
+def test_requests_survive_a_lack_of_cuda_memory(faulty_server, canary):
+    before, neighbour = faulty_server.metrics()[RESTARTS], Stream(faulty_server, **CANARY)
+    assert generate(faulty_server, input_ids=[GREEDY_TOKEN], max_tokens=3, ignore_eos=True)["finish_reason"] == "length"
+    assert (trace(neighbour), faulty_server.metrics()[RESTARTS]) == (canary, before + 1)
+    assert "OutOfMemoryError" in faulty_server.log()
 
 
 def test_a_stall_is_noticed_even_if_every_client_gives_up_first(faulty_server):

@@ -51,7 +51,7 @@ def client(reciter):
 
 
 def test_each_unusable_part_of_the_set_up_is_named_once(reciter):
-    for name in ("tp_size", "moe_config.backend", "guided_decoding_backend", "kv_cache_config.dtype", "max_seq_len"):
+    for name in ("tp_size", "moe_config.backend", "guided_decoding_backend", "max_seq_len"):
         assert sum(name in line for line in reciter.log().splitlines()) == 1, name
 
 

@@ -1,3 +1,6 @@
+import dataclasses
+import hashlib
+import struct
 from collections import Counter
 
 import numpy as np
@@ -6,16 +9,48 @@ import torch
 from transformers import generation
 
 from steadylm.kernels.cpu.backend import CpuKernels
-from steadylm.runner.sampler import RowSampler, sample
+from steadylm.runner.device import Device
+from steadylm.runner.rows import Rows
+from steadylm.runner.sampler import Sampler
+from steadylm.scheduling.plan import Admission, PlanBuilder
+from steadylm.scheduling.scheduler import Capacity
 from tests.support.engines import request
 
 KERNELS = CpuKernels(threads=2)
 
 
+def sample(logits, requests):
+    """Each request's output so far is in the request. The logits are adjusted in place."""
+    histories = [np.array(each.prompt_ids + each.output_ids, np.int32) for each in requests]
+    lengths, plan = np.array(list(map(len, histories))), PlanBuilder()
+    plan.admissions += [Admission(row, each, histories[row], lengths[row], None) for row, each in enumerate(requests)]
+    rows = Rows(KERNELS, Device(), Capacity(len(requests), 1, lengths.max() + 1, 1, 4096))
+    rows.update(plan.build())
+    sampler = Sampler(KERNELS, Device(), rows, logits.shape[1])
+    sampler.admit(plan.admissions)
+    return sampler.sample(logits, np.arange(len(requests)), lengths)()
+
+
 def adjusted(logits, prompt, output, **fields):
     logits = logits.clone()
-    RowSampler(request(prompt, **fields), KERNELS.device).adjust(logits, 0, np.array(prompt + output, np.int32))
+    sample(logits, [dataclasses.replace(request(prompt, **fields), output_ids=tuple(output))])
     return logits
+
+
+def test_a_seed_draws_what_it_always_has():
+    result = sample(
+        torch.zeros(3, 1000), [request([0] * length, temperature=1, seed=2**64 - 1) for length in (1, 2, 3)]
+    )
+    keys = [struct.pack("<QII", 2**64 - 1, 0, position) for position in (1, 2, 3)]
+    assert result.tokens == [
+        int.from_bytes(hashlib.blake2b(key, digest_size=3).digest(), "little") * 1000 >> 24 for key in keys
+    ]
+
+
+def test_ties_among_the_likeliest_go_to_the_lower_id_whatever_the_neighbours_ask_for():
+    logits = torch.tensor([[-1.0, 2, -0.5, 2, -1, 2]]).repeat(3, 1)
+    result = sample(logits, [request([0], return_token_scores=True, num_top_tokens=count) for count in (2, 0, 5)])
+    assert [[each.token for each in result.tops[row]] for row in range(3)] == [[1, 3], [], [1, 3, 5, 2, 0]]
 
 
 def test_the_repetition_penalty_and_bad_words_equal_transformers():
@@ -53,10 +88,11 @@ def test_draws_follow_the_distribution_that_transformers_gives(varied):
     ):
         expected = warper(None, expected)
     fields = {"temperature": 1.5, "top_k": 9, "top_p": 0.9, "min_p": 0.27}
-    requests = [request([0], **fields, **({} if varied == "position" else {varied: i})) for i in range(count)]
-    histories = [np.zeros(1 + i * (varied == "position"), np.int32) for i in range(count)]
-
-    result = sample(KERNELS, logits.repeat(count, 1), [RowSampler(r, KERNELS.device) for r in requests], histories)
+    requests = [
+        request([0] * (1 + i), **fields) if varied == "position" else request([0], **fields, **{varied: i})
+        for i in range(count)
+    ]
+    result = sample(logits.repeat(count, 1), requests)
     counts = Counter(result.tokens)
     assert set(counts) == set(expected[0].isfinite().nonzero().ravel().tolist())
     assert [counts[token] / count for token in range(12)] == pytest.approx(expected.softmax(1)[0].tolist(), abs=0.025)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError
@@ -26,7 +27,7 @@ def model(tiny_model):
     ],
 )
 def test_the_pool_is_what_memory_allows_and_the_settings_can_use(model, settings, free, pool_tokens, max_seq_len):
-    capacity = plan_capacity(Settings(**settings), model, free)
+    capacity = planned(model, free, **settings)[0]
     assert (capacity.num_blocks * capacity.block_size, capacity.max_seq_len) == (pool_tokens, max_seq_len)
 
 
@@ -34,12 +35,25 @@ def test_too_little_memory_is_said_in_a_sentence(tiny_model, model):
     with pytest.raises(SetupError, match="The model needs 269 MB of memory and 105 MB is available"):
         check_weights_fit(Checkpoint.open(tiny_model), 100 * MIB)
     with pytest.raises(SetupError, match="0 MB is left for the KV cache"):
-        plan_capacity(Settings(), model, 200 * MIB)
+        planned(model, 200 * MIB)
 
 
-def planned(model, free, **settings):
+def planned(model, free, on="cpu", **settings):
     notices = []
-    return plan_capacity(Settings(**settings), model, free, notices.append), notices
+    return plan_capacity(
+        Settings(**settings), model, torch.device(on), 32 * BYTES_PER_TOKEN, free, notices.append
+    ), notices
+
+
+def test_on_cuda_the_pool_takes_nine_tenths_of_what_the_profiling_run_leaves(model):
+    capacity, notices = planned(model, 356 * MIB, on="cuda")
+    assert (capacity.num_blocks, capacity.max_num_tokens, notices) == (90 * MIB // (32 * BYTES_PER_TOKEN), 8192, [])
+
+
+def test_the_host_cache_leaves_half_of_the_free_memory(model):
+    capacity, (notice,) = planned(model, 356 * MIB, kv_cache_host_cache_size=60 * 10**9)
+    assert capacity.num_host_blocks == pytest.approx(25 * MIB / (32 * BYTES_PER_TOKEN), abs=1)
+    assert notice.startswith("host_cache_size is lowered from 60,000 MB to 26 MB")
 
 
 def test_the_defaults_get_no_notice_however_tight_the_machine(model):

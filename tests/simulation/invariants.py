@@ -1,5 +1,6 @@
 """What must hold of the scheduler after every step, worked out afresh from its sequences."""
 
+from collections import Counter
 from collections.abc import Sized
 
 from steadylm.scheduling.scheduler import HEADROOM_TOKENS
@@ -19,9 +20,26 @@ def check_conservation(scheduler, plans_in_flight):
             rows.append(sequence.row)
             for block in sequence.blocks:
                 references[block] += 1
+    for each in scheduler.host_cache.in_flight.values():
+        for block in each.held_blocks:
+            references[block] += 1
     assert sorted(rows) == list(range(scheduler.capacity.max_batch_size)), "a row is lost or given twice"
     assert references == pool._references, "reference counts are wrong"
     assert references.count(0) == pool.num_free, "a block is lost or given twice"
+
+
+def check_copies(scheduler):
+    """What is being copied is neither free nor readable."""
+    pool, slots = scheduler.pool, scheduler.host_cache.slots
+    copies = [each.copy for each in scheduler.host_cache.in_flight.values()]
+    if not copies:
+        return
+    users = Counter(slot for copy in copies for slot in copy.slots)
+    assert [users[slot] for slot in range(slots.num_blocks)] == slots._references, "a slot is free while it is copied"
+    assert not {slot for copy in copies if copy.to_host for slot in copy.slots} & slots._key_of.keys(), "read too soon"
+    arriving = {block for copy in copies if not copy.to_host for block in copy.blocks}
+    assert all(pool.references(block) == 1 for block in arriving), "a block is free or shared while it is copied"
+    assert not arriving & pool._key_of.keys(), "a block can be found before it has arrived"
 
 
 def check_progress(scheduler, plan, never_evict):

@@ -1,21 +1,49 @@
-"""A model without arithmetic, whose every token depends on all that a sequence's block table points to."""
+"""A model without arithmetic, whose every token depends on all that a sequence's block table points to, and a
+device that does its work late."""
+
+from collections import deque
+from functools import partial
+
+import numpy as np
 
 from steadylm.core.results import NO_TOKEN
+from steadylm.runner.masks import Mask
 from steadylm.scheduling.plan import StepResult
 
 VOCAB_SIZE = 24
 END_TOKEN, NAN_TOKEN, DEADLY_TOKEN = 0, VOCAB_SIZE, VOCAB_SIZE + 1
 """The last two come only in prompts: one spoils its own logits, and one kills the engine."""
+STOP_TOKEN = 7
+"""Its letter is a stop string, which only `llm` knows of. The engine runs on past it."""
 
 
 class Crash(Exception):
     pass
 
 
-def next_token(request, kv):
+class Matcher:
+    """A grammar that allows a third of the tokens. Which third depends on every token that it has been given."""
+
+    def __init__(self, output_ids=()):
+        self._consumed = list(output_ids)
+
+    @property
+    def num_consumed(self):
+        return len(self._consumed)
+
+    def consume(self, token_ids):
+        self._consumed += token_ids
+
+    def next_tokens(self):
+        third = hash(tuple(self._consumed)) % 3
+        return np.arange(VOCAB_SIZE) % 3 == third, third == END_TOKEN
+
+
+def next_token(request, kv, allowed):
     if request.prompt_ids[-1] == NAN_TOKEN:
         return NO_TOKEN
-    return hash((tuple(kv), request.sampling.seed, request.sample)) % VOCAB_SIZE
+    choices = range(VOCAB_SIZE) if allowed is None else np.flatnonzero(allowed).tolist()
+    return choices[hash((tuple(kv), request.sampling.seed, request.sample)) % len(choices)]
 
 
 def stored(previous, token):
@@ -23,40 +51,97 @@ def stored(previous, token):
     return hash((previous, token))
 
 
-def run_alone(request, max_seq_len):
+def run_alone(request, max_seq_len, has_stop_string):
     """The output and the finish reason, with no scheduler, blocks or cache."""
-    kv, output = [], []
+    kv, output, sampling = [], [], request.sampling
     for token in request.prompt_ids:
         kv.append(stored(kv[-1] if kv else 0, token))
-    while len(output) != request.sampling.max_tokens and len(kv) < max_seq_len:
-        token = next_token(request, kv)
-        if token == NO_TOKEN or token in request.sampling.stop_token_ids:
+    while len(output) != sampling.max_tokens and len(kv) < max_seq_len:
+        token = next_token(request, kv, Matcher(output).next_tokens()[0] if request.grammar else None)
+        if token == NO_TOKEN or token in sampling.stop_token_ids:
             return output, "error" if token == NO_TOKEN else "stop"
         output.append(token)
+        if (token,) in sampling.stop_words_list or (has_stop_string and token == STOP_TOKEN):
+            return output, "stop"
         kv.append(stored(kv[-1], token))
     return output, "length"
 
 
 class Runner:
-    """Keeps the state that the real runner keeps, and learns of it the same way: from the plans alone."""
+    """Keeps the state that the real runner keeps, and learns of it the same way: from the plans alone.
 
-    def __init__(self, capacity):
-        self._size = capacity.block_size
-        self._blocks = [[-1] * self._size for _ in range(capacity.num_blocks)]
+    Steps are queued, and run in order when they are waited for, or by chance before. A copy moves a block at a time, in
+    any order and at any time after its place in that queue, and its targets hold garbage meanwhile.
+    """
+
+    def __init__(self, capacity, rng):
+        self._size, self._rng = capacity.block_size, rng
+        self._blocks = [self._garbage() for _ in range(capacity.num_blocks)]
+        self._slots = [self._garbage() for _ in range(capacity.num_host_blocks)]
         self._tables = [[0] * capacity.num_blocks for _ in range(capacity.max_batch_size)]
         self._occupants = [None] * capacity.max_batch_size
+        self._masks = [None] * capacity.max_batch_size  # these are the host's
+        self._queue, self._moves = deque(), {}
+        self._copy_speed = rng.choice([0.05, 0.5, 1])
 
-    def run(self, plan):
+    def forward(self, plan):
+        for admission in plan.admissions:
+            self._masks[admission.row] = admission.matcher and Mask(admission, VOCAB_SIZE)
+        self._queue.extend(partial(self._begin_copy, copy) for copy in plan.copies)
+        self._queue.append(partial(self._forward, plan))
+        self._progress()
+
+    def sample(self, plan, forward):
+        rows, lengths = plan.rows[plan.sampled].tolist(), (plan.starts + plan.counts)[plan.sampled].tolist()
+        masks, results = [self._masks[row] for row in rows], []
+        allowed = [
+            mask and np.unpackbits(mask.bits(length), bitorder="little")
+            for mask, length in zip(masks, lengths, strict=True)
+        ]
+        self._queue.append(lambda: results.append(list(map(self._sample, rows, lengths, allowed))))
+        self._progress()
+
+        def wait():
+            while not results:
+                self._queue.popleft()()
+            for mask, token in zip(masks, results[0], strict=True):
+                if mask:
+                    mask.history.append(max(token, 0))
+            return StepResult(results[0], [0.0] * len(rows))
+
+        return wait
+
+    def ended_copies(self, wait):
+        self._progress()
+        ended = [copy_id for copy_id, moves in self._moves.items() if not moves]
+        for copy_id in ended:
+            del self._moves[copy_id]
+        return ended
+
+    def _progress(self):
+        while self._queue and self._rng.random() < 0.4:
+            self._queue.popleft()()
+        for moves in self._moves.values():
+            while moves and self._rng.random() < self._copy_speed:
+                target, source = moves.pop(self._rng.randrange(len(moves)))
+                target[:] = source
+
+    def _garbage(self):
+        return [-1] * self._size
+
+    def _begin_copy(self, copy):
+        pairs = [(self._slots[slot], self._blocks[block]) for slot, block in zip(copy.slots, copy.blocks, strict=True)]
+        self._moves[copy.id] = [(slot, list(block)) if copy.to_host else (block, slot) for slot, block in pairs]
+        for target, _ in self._moves[copy.id]:
+            target[:] = self._garbage()
+
+    def _forward(self, plan):
         for admission in plan.admissions:
             self._occupants[admission.row] = admission.request, admission.tokens.tolist()
         for row, index, block in plan.new_blocks.tolist():
             self._tables[row][index] = block
-        columns = (plan.rows, plan.starts, plan.starts + plan.counts, plan.sampled)
-        entries = list(zip(*(column.tolist() for column in columns), strict=True))
-        for row, start, end, _ in entries:
-            self._store(row, start, end)
-        tokens = [self._sample(row, end) for row, _, end, sampled in entries if sampled]
-        return StepResult(tokens, [0.0] * len(tokens))
+        for row, start, count in zip(plan.rows.tolist(), plan.starts.tolist(), plan.counts.tolist(), strict=True):
+            self._store(row, start, start + count)
 
     def _store(self, row, start, end):
         table, size = self._tables[row], self._size
@@ -66,11 +151,11 @@ class Runner:
                 raise Crash
             content = self._blocks[table[position // size]][position % size] = stored(content, token)
 
-    def _sample(self, row, length):
+    def _sample(self, row, length, allowed):
         request, tokens = self._occupants[row]
         kv = []
         for block in self._tables[row][: -(-length // self._size)]:
             kv += self._blocks[block]
-        token = next_token(request, kv[:length])
+        token = next_token(request, kv[:length], allowed)
         tokens[length:] = [max(token, 0)]
         return token

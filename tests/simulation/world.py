@@ -1,6 +1,6 @@
-"""The real scheduler, block pool, prefix cache and `llm` request records, under a seed's worth of bad luck.
+"""The real step loop, scheduler, block pool, caches and `llm` request records, under a seed's worth of bad luck.
 
-Messages between `llm` and the engine are delayed at random, and results can come back a step late.
+Messages between `llm` and the engine are delayed at random, and so are the device's steps and copies.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from steadylm.core.errors import RequestError
 from steadylm.core.request import Delivery, Sampling, SequenceRequest
 from steadylm.core.results import Admitted
 from steadylm.core.settings import Settings
+from steadylm.engine.engine import Engine
 from steadylm.scheduling.scheduler import Capacity, Scheduler
 from steadylm.serving.call import Call, Sample
 from steadylm.serving.calls import Calls
@@ -20,7 +21,7 @@ from steadylm.text.stream import StopStrings, TextStream
 from tests.simulation import invariants, stand_in
 
 TICK_S = 0.02
-NO_STOPS = StopStrings(())
+NO_STOPS, STOP_STRING = StopStrings(()), StopStrings([chr(97 + stand_in.STOP_TOKEN)])
 
 
 class Letters:
@@ -57,8 +58,8 @@ class Client:
 
     probed_by_replies = False
 
-    def __init__(self, requests, max_seq_len):
-        self.requests, self._max_seq_len = requests, max_seq_len
+    def __init__(self, requests, max_seq_len, has_stop_string):
+        self.requests, self._max_seq_len, self._has_stop_string = requests, max_seq_len, has_stop_string
         self._outputs, self._reasons = [[] for _ in requests], [None] * len(requests)
         self.ended = self.gone = self.stopped = self.has_deadline = False
 
@@ -82,7 +83,7 @@ class Client:
             assert stand_in.DEADLY_TOKEN in prompt or stand_in.NAN_TOKEN in prompt, f"an innocent failed: {error}"
             return
         for request, output, reason in zip(self.requests, self._outputs, self._reasons, strict=True):
-            alone, alone_reason = stand_in.run_alone(request, self._max_seq_len)
+            alone, alone_reason = stand_in.run_alone(request, self._max_seq_len, self._has_stop_string)
             if reason in ("cancelled", "timeout"):
                 assert self.has_deadline if reason == "timeout" else self.gone or self.stopped, f"{reason} unasked"
                 alone, alone_reason = alone[: len(output)], reason
@@ -91,27 +92,32 @@ class Client:
             )
 
 
-class Engine:
-    def __init__(self, capacity, reuse, never_evict, overlap):
-        self.scheduler, self._runner = Scheduler(capacity, reuse, never_evict), stand_in.Runner(capacity)
-        self._never_evict, self._overlap = never_evict, overlap
-        self.inbox, self.outbox, self.in_flight = deque(), deque(), deque()
-        self.stats = None
+class EngineProcess:
+    """The real step loop, between an inbox and an outbox."""
+
+    def __init__(self, capacity, rng, counts, reuse, never_evict, overlap):
+        self.scheduler = Scheduler(capacity, reuse, never_evict)
+        self.engine = Engine(self.scheduler, stand_in.Runner(capacity, rng), overlap)
+        self._never_evict, self._counts = never_evict, counts
+        self.inbox, self.outbox = deque(), deque()
+        self.cancel, self.stats = self.scheduler.cancel, None
+
+    def add(self, request):
+        self.scheduler.add(request, stand_in.Matcher(request.output_ids) if request.grammar else None)
 
     def step(self):
-        plan = self.scheduler.schedule()
-        if not self.in_flight:
+        plan, (earlier, _) = self.engine.plan(), self.engine.in_flight
+        if not len(earlier) and not self.scheduler.host_cache.in_flight:
             invariants.check_progress(self.scheduler, plan, self._never_evict)
+        invariants.check_copies(self.scheduler)
         if plan.admissions:
             self.outbox.append(Admitted(plan.started()))
-        self.in_flight.append(plan)
-        while len(self.in_flight) > (self._overlap and len(plan) > 0):
-            oldest = self.in_flight.popleft()
-            report = self.scheduler.complete(oldest, self._runner.run(oldest))
-            self.outbox.append(report)
-            self.stats = report.stats
-        assert not (self._never_evict and self.stats and self.stats.total_preemptions), "evicted despite the policy"
-        invariants.check_conservation(self.scheduler, self.in_flight)
+        self._counts.update("saves" if copy.to_host else "restores" for copy in plan.copies)
+        self._counts["overlapped steps"] += bool(len(plan) and len(earlier))
+        self.outbox.append(report := self.engine.run(plan))
+        self.stats = report.stats
+        assert not (self._never_evict and self.stats.total_preemptions), "evicted despite the policy"
+        invariants.check_conservation(self.scheduler, [self.engine.in_flight[0]])
 
 
 class World:
@@ -128,6 +134,8 @@ class World:
         if rng.random() < 0.04:  # only outputs that outgrow their headroom, in a pool for a few, lead to preemption
             self._capacity = Capacity(8, max(budget, 9), 130, -(-rng.randint(200, 400) // block_size), block_size)
             self._long_share, self._cancel_rate, max_seq_len = 0.7, self._cancel_rate / 10, 24
+        host_blocks = rng.choice([0, 0, 2, self._capacity.num_blocks, 20 * self._capacity.num_blocks])
+        self._capacity = dataclasses.replace(self._capacity, num_host_blocks=host_blocks)
         self._prefixes = [self._tokens(rng.randrange(max_seq_len // rng.choice([1, 4]))) for _ in range(3)]
 
         self._ledger, self._ids, self._now_s = Ledger(), itertools.count(), 0.0
@@ -154,13 +162,15 @@ class World:
         assert all(client.ended for client in self._clients.values()), "a request never ended"
         assert self._engine.scheduler.pool.num_free == self._capacity.num_blocks
         assert self._calls._queued_tokens == 0
-        invariants.check_nothing_is_left(self._engine.scheduler, self._calls, self._calls._feed)
+        host_cache = self._engine.scheduler.host_cache
+        assert host_cache.slots.num_free == host_cache.slots.num_blocks
+        invariants.check_nothing_is_left(self._engine.scheduler, host_cache, self._calls, self._calls._feed)
         self._count_engines_work()
         return self.counts
 
     def _engine_is_idle(self):
         engine = self._engine
-        return engine and not (engine.inbox or engine.outbox or engine.in_flight or engine.scheduler.sequences)
+        return engine and not (engine.inbox or engine.outbox or engine.engine.has_work)
 
     def _tokens(self, count):
         return self._rng.choices(range(1, stand_in.VOCAB_SIZE), k=count)
@@ -175,16 +185,21 @@ class World:
         sampling = Sampling(
             max_tokens=None if long or rng.random() < 0.05 else rng.randint(1, 6),
             stop_token_ids=() if long else (stand_in.END_TOKEN,),
+            stop_words_list=((5,),) if rng.random() < 0.1 and not long else (),
             seed=rng.randrange(4),
         )
         first = SequenceRequest(
             0, next(self._ids), 0, tuple(prompt), sampling, priority=rng.choice([50, 50, 50, 1, 99])
         )
+        first = dataclasses.replace(
+            first, grammar=rng.choice(["", "", "", "", "thirds"]), cache_salt=rng.choice("aaab")
+        )
+        stops = STOP_STRING if rng.random() < 0.1 else NO_STOPS
         count = rng.choice([1, 1, 1, 1, 1, 1, 1, 3])
         requests = [dataclasses.replace(first, id=next(self._ids), sample=index) for index in range(count)]
-        samples = [Sample(request, 0, TextStream(Letters(), NO_STOPS, True), (), len(prompt)) for request in requests]
+        samples = [Sample(request, 0, TextStream(Letters(), stops, True), (), len(prompt)) for request in requests]
 
-        client, ticket = Client(requests, max_seq_len), str(first.group)
+        client, ticket = Client(requests, max_seq_len, stops is STOP_STRING), str(first.group)
         client.has_deadline = rng.random() < 0.1
         deadline_s = self._now_s + rng.random() * 30 * TICK_S if client.has_deadline else math.inf
         delivery = Delivery(stream=rng.random() < 0.5, num_return_sequences=count, ticket=ticket)
@@ -214,11 +229,11 @@ class World:
         rng, engine = self._rng, self._engine
         if engine is None:
             if rng.random() < 0.3:
-                self._engine = Engine(self._capacity, **self._modes)
+                self._engine = EngineProcess(self._capacity, rng, self.counts, **self._modes)
                 self._calls.engine_ready()
             return
         while engine.inbox and rng.random() < 0.9:
-            engine.inbox.popleft().apply(engine.scheduler)
+            engine.inbox.popleft().apply(engine)
         # Nothing can tell a request on trial from a kill that strikes just then, so kills spare trials.
         died = rng.random() < self._kill_rate and self._calls._feed._on_trial is None
         try:

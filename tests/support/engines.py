@@ -4,11 +4,12 @@ import itertools
 
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.request import Sampling, SequenceRequest
-from steadylm.core.settings import Settings
 from steadylm.engine.engine import Engine
 from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.models.llama import Llama
-from steadylm.scheduling.scheduler import Capacity
+from steadylm.runner.device import open_device
+from steadylm.runner.runner import Runner
+from steadylm.scheduling.scheduler import Capacity, Scheduler
 
 _ids = itertools.count()
 
@@ -25,17 +26,30 @@ class Engines:
         self.kernels = kernels or CpuKernels(threads=2)
         self.model = Llama(Checkpoint.open(folder), self.kernels)
 
-    def new(self, rows=8, budget=256, blocks=64, block_size=16):
-        capacity = Capacity(rows, budget, min(blocks * block_size, 512), blocks, block_size)
-        return Engine(self.model, self.kernels, capacity, Settings())
+    def new(
+        self,
+        rows=8,
+        budget=256,
+        blocks=64,
+        block_size=16,
+        host_blocks=0,
+        overlap=False,
+        graphs=(),
+        kv_dtype=None,
+        device=None,
+    ):
+        capacity = Capacity(rows, budget, min(blocks * block_size, 512), blocks, block_size, host_blocks)
+        device = device or open_device(self.kernels.device)
+        runner = Runner(self.model, self.kernels, device, capacity, kv_dtype or self.kernels.dtype, graphs)
+        return Engine(Scheduler(capacity), runner, overlap)
 
 
-def run(engine, *requests):
+def run(engine, *requests, compiler=None):
     """Each request's tokens with their log-probabilities, and the last step's statistics."""
     outputs = {request.id: [] for request in requests}
     for each in requests:
-        engine.scheduler.add(each)
-    while engine.scheduler.sequences:
+        engine.scheduler.add(each, compiler.matcher(each.grammar, each.output_ids) if each.grammar else None)
+    while engine.has_work:
         report = engine.step()
         for output in report.outputs:
             outputs[output.sequence_id].append((output.token, output.log_prob))

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-NAN_TOKEN, DEADLY_TOKEN, SLOW_TOKEN = 3, 4, 5
+NAN_TOKEN, DEADLY_TOKEN, SLOW_TOKEN, GREEDY_TOKEN = 3, 4, 5, 6
 CANARY = {
     "text_input": "The quick brown fox",
     "max_tokens": 30,
@@ -15,18 +15,24 @@ CANARY = {
 
 
 def plant():
-    """A prompt that starts with DEADLY_TOKEN kills the engine as it decodes. SLOW_TOKEN delays its steps."""
+    """A prompt that starts with DEADLY_TOKEN kills the engine as it decodes. SLOW_TOKEN delays its steps, and
+    GREEDY_TOKEN exhausts the memory once."""
     if "steadylm.engine.process" not in sys.orig_argv:
         return
+    import torch
+
     from steadylm.runner.runner import Runner
 
     forward = Runner.forward
 
     def faulty_forward(self, plan):
         result = forward(self, plan)
-        first_tokens = self._tokens[plan.rows, 0]
+        first_tokens = self.rows.tokens[:, 0].cpu().numpy()[plan.rows]
         if ((first_tokens == DEADLY_TOKEN) & (plan.starts >= 10) & (plan.counts == 1)).any():
             os._exit(70)
+        if (first_tokens == GREEDY_TOKEN).any() and not os.path.exists(once := os.environ["OUT_OF_MEMORY_FLAG"]):
+            open(once, "w").close()
+            raise torch.OutOfMemoryError("CUDA out of memory")
         if (first_tokens == SLOW_TOKEN).any():
             time.sleep(0.01)
         return result

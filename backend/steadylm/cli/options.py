@@ -19,7 +19,7 @@ from steadylm.core.configuration import (
     known_names,
 )
 from steadylm.core.errors import quoted, suggestion
-from steadylm.core.fates import SECTIONS, listed_name, plain_name
+from steadylm.core.fates import NULL_MEANS, SECTIONS, listed_name, plain_name
 from steadylm.core.settings import SETTINGS, SWITCH
 from steadylm.serving.parameters import parameter_source
 
@@ -106,7 +106,8 @@ def _add_flag(source: Source, flag: str, text: str | None, own_flags: Iterable[s
     if name == "set":
         name, equals, text = (text or "").partition("=")
         if equals:
-            source.given.append(Given(name, "" if text in ("null", "~") else text, f"--set {name}"))
+            meant = NULL_MEANS.get(plain_name(name), (name, "")) if text in ("null", "~") else (name, text)
+            source.given.append(Given(*meant, f"--set {name}"))
         else:
             source.refusals.append(f"--set takes KEY=VALUE, not {quoted(name)}.")
     elif not listed_name(name):

@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from steadylm.core.configuration import Given, Source
-from steadylm.core.fates import SECTIONS, listed_name, plain_name
+from steadylm.core.fates import NULL_MEANS, SECTIONS, listed_name, plain_name
 
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _CURLY_QUOTES = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
@@ -113,7 +113,9 @@ class _Document:
                 if not prefix and self._uses[value] > 1 and not listed_name(name):
                     continue  # the key is only there to hold an anchor
             text, place = "" if _is_null(value) else _sketch(value), _place(self._path, key)
-            if _UNDECODED in name + text:
+            if _is_null(value) and value.value and plain_name(name) in NULL_MEANS:  # written out, not left empty
+                yield Given(*NULL_MEANS[plain_name(name)], name, place)
+            elif _UNDECODED in name + text:
                 self._source.refusals.append(f"{place}, is neither UTF-8 nor UTF-16; save the file as UTF-8.")
             elif _CURLY_QUOTES.fullmatch(text) and not getattr(value, "style", None):
                 self._source.refusals.append(f"{place}, has curly quotes; use straight ones.")
@@ -124,6 +126,8 @@ class _Document:
 def _sketch(node: yaml.Node) -> str:
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return f"[{', '.join(item.value for item in node.value)}]"
     return "[...]" if isinstance(node, yaml.SequenceNode) else "{...}"
 
 

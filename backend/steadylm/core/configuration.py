@@ -7,7 +7,7 @@ from typing import Any
 
 from steadylm.core.errors import SetupError, quoted, suggestion
 from steadylm.core.fates import NAMES, SECTIONS, Fate, Neutral, listed_name, plain_name, value_fate
-from steadylm.core.settings import NUMBER, SETTINGS, SWITCH, TEXT, Kind, Setting, Settings
+from steadylm.core.settings import NUMBER, SETTINGS, SIZES, SWITCH, TEXT, Kind, Setting, Settings
 
 UNFILLED = re.compile(r"\$\{[^{}]*\}")
 """A field of a template that nobody filled in."""
@@ -24,7 +24,7 @@ class Given:
     place: str = ""
     """The file and line, if it has them."""
     single: bool = True
-    """False for a list or a mapping, of which `text` is only a sketch."""
+    """False for a list or a mapping, of which `text` is a sketch. Only a list of scalars is there in full."""
 
     def __str__(self) -> str:
         return f"{self.label} ({self.place})" if self.place else self.label
@@ -172,8 +172,8 @@ def _meant(name: str) -> str:
 
 def _setting_value(setting: Setting, given: Given) -> tuple[Any, str]:
     """The value, and the reason if it is not what was asked for."""
-    if not given.single:
-        raise _Refusal(f"{given} takes a single value, not {given.text}.")
+    if not given.single and setting.kind is not SIZES:
+        raise _Refusal(f"{given} takes a single value, not {given.text if len(given.text) < 40 else '[...]'}.")
     used, reason = _translated(given, setting.name, plain_name(given.name))
     return setting.kind.read(used) if used else _read(setting.kind, given), reason
 

@@ -28,8 +28,15 @@ SPELLINGS = {
     "enable_kv_cache_reuse": "kv_cache_enable_block_reuse",
     "batch_scheduler_policy": "capacity_scheduler_policy",
     "max_queue_size": "max_queued_requests",
+    "kv_cache_host_memory_bytes": "kv_cache_host_cache_size",
+    "cuda_graph_mode": "use_cuda_graph",
+    "cuda_graph_padding_enabled": "cuda_graph_enable_padding",
+    "cuda_graph_config.padding_enabled": "cuda_graph_enable_padding",
 }
 """The honoured names, each with its setting."""
+
+NULL_MEANS = {"cuda_graph_config": ("use_cuda_graph", "false")}
+"""For any other name, null means unset."""
 
 Neutral = bool | int | float | str | tuple[str, ...] | None
 """The value, or values, that ask for what steadylm does anyway. A switch or a number also gives the name its type."""
@@ -93,29 +100,26 @@ FATES = (
         _any("moe_backend moe_max_num_tokens moe_load_balancer.*"),
     ),
     _ignored(
-        "each step's kernels are called directly, without CUDA graphs",
-        _any("cuda_graph_config.batch_sizes cuda_graph_batch_sizes"),
-        _all(0, "cuda_graph_config.max_batch_size cuda_graph_max_batch_size cuda_graph_cache_size"),
-        _all(False, "cuda_graph_config.enable_padding cuda_graph_config.padding_enabled cuda_graph_padding_enabled"),
-        _all(False, "use_cuda_graph cuda_graph_mode"),
+        "every graph is captured at the start, and kept",
+        {"cuda_graph_cache_size": 0},
     ),
     _ignored(
-        "weights keep the checkpoint's precision, and activations are float32",
+        "weights keep the checkpoint's precision, and so do activations on a GPU; on a CPU they are float32",
         {"dtype": "auto", "logits_datatype": "TYPE_FP32", "enable_context_fmha_fp32_acc": True},
         {"force_dynamic_quantization": False},
         _any("quant_config.* calib_config.*"),
     ),
     _ignored(
-        "the KV cache is float32",
-        _all(("auto", "float32"), "kv_cache_dtype kv_cache_config.dtype kv_cache_config.mamba_ssm_cache_dtype"),
+        "the whole KV cache has the one type that `kv_cache_config.dtype` gives",
+        {"kv_cache_config.mamba_ssm_cache_dtype": "auto"},
         {"kv_cache_config.mamba_ssm_stochastic_rounding": False},
         _any("kv_cache_config.mixed_precision_first_n kv_cache_config.mixed_precision_last_n"),
         _any("kv_cache_config.mamba_ssm_philox_rounds kv_cache_config.mamba_state_cache_interval"),
         _any("kv_cache_config.mamba_state_config.*"),
     ),
     _ignored(
-        "KV blocks live in the pool alone, and an evicted prefix is computed again",
-        _all(0, "kv_cache_config.host_cache_size kv_cache_host_memory_bytes kv_cache_config.disk_cache_size"),
+        "evicted prefixes go to the host cache if there is one, oldest first, and come back on a hit",
+        {"kv_cache_config.disk_cache_size": 0},
         _all(True, "kv_cache_config.onboard_blocks kv_cache_onboard_blocks"),
         {"kv_cache_config.use_uvm": False},
         _any("kv_cache_config.disk_cache_path kv_cache_config.secondary_offload_min_priority"),
@@ -151,9 +155,8 @@ FATES = (
         _any("scheduler_config.dynamic_batch_config.* triton_max_batch_size"),
     ),
     _ignored(
-        "each step is scheduled when the one before has ended",
-        {"disable_overlap_scheduler": True},
-        _all(False, "enable_overlap_scheduler enable_trt_overlap"),
+        "steps overlap on a GPU, unless `disable_overlap_scheduler` is set",
+        _all(True, "enable_overlap_scheduler enable_trt_overlap"),
     ),
     _ignored(
         "each step decodes one token of a sequence, without speculation",
@@ -277,6 +280,8 @@ VALUE_FATES = (
         "`think` is used, which goes by `<think>` tags alone",
     ),
     ValueFate("reasoning_parser", "gemma4 kimi_k3 minimax_m3", None, "steadylm reads only `<think>` tags"),
+    ValueFate("kv_cache_dtype", "fp8_e4m3", "fp8"),
+    ValueFate("kv_cache_dtype", "float16 bfloat16 float32 nvfp4 int8", "auto", "the activations' type is used"),
     ValueFate("capacity_scheduler_policy", "STATIC_BATCH", "MAX_UTILIZATION", "`MAX_UTILIZATION` is used"),
     ValueFate(
         "max_queue_size",

@@ -29,7 +29,7 @@ def _whole(low: int, high: int = 2**31 - 1) -> Kind:
             raise ValueError
         return int(value)
 
-    return Kind(f"a whole number from {low:,} " + ("up" if high == 2**31 - 1 else f"to {high:,}"), read)
+    return Kind(f"a whole number from {low:,} " + ("up" if high >= 2**31 - 1 else f"to {high:,}"), read)
 
 
 def _one_of(*choices: str) -> Kind:
@@ -62,6 +62,11 @@ TEXT = Kind("text", _read_text)
 NUMBER = Kind("a number", _read_number)
 _FRACTION = Kind("a number above 0 and at most 1", _read_fraction)
 SWITCH = Kind("true or false", _read_switch)
+SIZES = Kind(
+    "a list of whole numbers from 1 up",
+    lambda text: tuple(_whole(1).read(item) for item in text.strip("[]()").replace(",", " ").split()),
+)
+_NO_LIMIT = 2**53
 _INTERVAL = Kind(
     "auto or a whole number from 1 up", lambda text: "auto" if text.lower() == "auto" else _whole(1).read(text)
 )
@@ -108,7 +113,9 @@ class Settings:
     exclude_input_in_output: bool = _setting(SWITCH, True, "The default of that input.")
     log_level: str = _setting(_one_of("info", "debug"), "info", "`debug` shows all of Triton's log.")
     max_batch_size: int = _setting(_whole(1, 65536), 256, "Most sequences that run at once.")
-    max_num_tokens: int = _setting(_whole(1), 512, "Most tokens in one step. Longer prompts are prefilled in chunks.")
+    max_num_tokens: int | None = _setting(
+        _whole(1), None, "Most tokens in one step; longer prompts go in chunks. Default: 512 on a CPU, 8,192 on a GPU."
+    )
     max_seq_len: int | None = _setting(
         _whole(2),
         None,
@@ -128,6 +135,18 @@ class Settings:
     )
     kv_cache_enable_block_reuse: bool = _setting(
         SWITCH, True, "Reuse cached prefixes across requests.", "kv_cache_config.enable_block_reuse"
+    )
+    kv_cache_dtype: str = _setting(
+        _one_of("auto", "fp8"),
+        "auto",
+        "`auto` is the activations' type. `fp8` is E4M3 with a scale of 1, and changes answers a little.",
+        "kv_cache_config.dtype",
+    )
+    kv_cache_host_cache_size: int = _setting(
+        _whole(0, _NO_LIMIT),
+        0,
+        "Bytes of host memory for prefixes that the pool evicts.",
+        "kv_cache_config.host_cache_size",
     )
     capacity_scheduler_policy: str = _setting(
         _one_of("MAX_UTILIZATION", "GUARANTEED_NO_EVICT"),
@@ -157,9 +176,30 @@ class Settings:
     )
     max_engine_restarts: int = _setting(_whole(0), 5, "Most restarts in a row of engines that last under a minute.")
     drain_timeout_s: int = _setting(_whole(0), 30, "How long SIGTERM lets running requests finish.")
-    device: str = _setting(_one_of("cpu", "cuda"), "cpu", "`cuda` runs the reference kernels on a GPU.")
+    device: str = _setting(_one_of("auto", "cpu", "cuda"), "auto", "`auto` takes a GPU if torch finds one.")
     kernels: str = _setting(
-        _one_of("auto", "reference"), "auto", "`reference` is plain torch: slow, and not batch-invariant."
+        _one_of("auto", "reference", "triton"),
+        "auto",
+        "For checking. `reference` is plain torch. `triton` is the GPU's, which on a CPU are interpreted.",
+    )
+    deterministic: bool = _setting(SWITCH, False, "On a GPU, give the same bits under any load, as a CPU always does.")
+    disable_overlap_scheduler: bool | None = _setting(
+        SWITCH, None, "Plan a step only when the one before has ended. Default: on a CPU, not on a GPU."
+    )
+    use_cuda_graph: bool = _setting(
+        SWITCH, True, "On a GPU, replay decode steps from CUDA graphs. `cuda_graph_config: null` also turns this off."
+    )
+    cuda_graph_batch_sizes: tuple[int, ...] | None = _setting(
+        SIZES,
+        None,
+        "The batch sizes to capture. Default: about 30, up to the largest.",
+        "cuda_graph_config.batch_sizes",
+    )
+    cuda_graph_max_batch_size: int = _setting(
+        _whole(0), 0, "The largest to capture. 0 is 512, within `max_batch_size`.", "cuda_graph_config.max_batch_size"
+    )
+    cuda_graph_enable_padding: bool = _setting(
+        SWITCH, True, "Pad a batch to the next size that has a graph.", "cuda_graph_config.enable_padding"
     )
     threads: int | None = _setting(_whole(1, 1024), None, "Threads for the CPU kernels. Default: the cores allowed.")
 

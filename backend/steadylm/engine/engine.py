@@ -1,76 +1,49 @@
-"""A scheduler and a runner, joined."""
+"""A scheduler and a runner, joined. It needs no torch, so that the simulator can run this very loop."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
-import torch
-
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.errors import SetupError
-from steadylm.core.host import allowed_cores
-from steadylm.core.request import Sampling, SequenceRequest
 from steadylm.core.results import StepReport
-from steadylm.core.settings import Settings
-from steadylm.kernels.interface import Kernels
-from steadylm.kernels.reference import ReferenceKernels
-from steadylm.models.llama import Llama
-from steadylm.runner.runner import Runner
-from steadylm.runner.sizing import check_weights_fit, free_bytes, plan_capacity
-from steadylm.scheduling.plan import StepPlan, StepResult
-from steadylm.scheduling.scheduler import Capacity, Scheduler
+from steadylm.scheduling.plan import PlanBuilder, StepPlan, StepResult
+from steadylm.scheduling.scheduler import Scheduler
+
+
+class StepRunner(Protocol):
+    def forward(self, plan: StepPlan) -> Any: ...
+
+    def sample(self, plan: StepPlan, forward: Any) -> Callable[[], StepResult]: ...
+
+    def ended_copies(self, wait: bool) -> Iterable[int]: ...
 
 
 class Engine:
-    def __init__(self, model: Llama, kernels: Kernels, capacity: Capacity, settings: Settings) -> None:
-        self.model = model
-        never_evict = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
-        self.scheduler = Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_evict)
-        self._runner = Runner(model, kernels, capacity)
+    """With `overlap`, a step is planned and launched while the one before still runs, and reports come a step late."""
+
+    def __init__(self, scheduler: Scheduler, runner: StepRunner, overlap: bool) -> None:
+        self.scheduler, self.runner, self._overlap = scheduler, runner, overlap
+        self.in_flight: tuple[StepPlan, Callable[[], StepResult]] = PlanBuilder().build(), lambda: StepResult([], [])
+        self._idled = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.sequences or self.scheduler.host_cache.in_flight)
 
     def step(self) -> StepReport:
-        return self.run(self.scheduler.schedule())
+        return self.run(self.plan())
+
+    def plan(self) -> StepPlan:
+        for copy_id in self.runner.ended_copies(wait=self._idled):
+            self.scheduler.host_cache.copy_ended(copy_id)
+        plan = self.scheduler.schedule()
+        self._idled = not len(plan) and not len(self.in_flight[0])
+        return plan
 
     def run(self, plan: StepPlan) -> StepReport:
-        if not len(plan):
-            return self.scheduler.complete(plan, StepResult([], []))
-        logits, prompt_scores = self._runner.forward(plan)
-        report = self.scheduler.complete(plan, self._runner.sample(plan, logits))
-        return dataclasses.replace(report, prompt_scores=prompt_scores)
-
-
-def load_engine(
-    checkpoint: Checkpoint, settings: Settings, progress: Callable[[str], None], capacity: Capacity | None = None
-) -> Engine:
-    """`capacity` is that of an earlier engine, whose requests this one must be able to take over."""
-    kernels = _choose_kernels(settings)
-    check_weights_fit(checkpoint, free_bytes(kernels.device))
-    progress("Loading the weights")
-    model = Llama(checkpoint, kernels)
-    progress("Compiling the kernels (cached after the first start)")
-    _warm_up(model, kernels, settings)
-    return Engine(
-        model, kernels, capacity or plan_capacity(settings, model, free_bytes(kernels.device), progress), settings
-    )
-
-
-def _choose_kernels(settings: Settings) -> Kernels:
-    threads = settings.threads or allowed_cores()
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise SetupError(
-            "device is cuda, but this torch build finds no GPU; use cpu, or install a CUDA build of torch."
-        )
-    if settings.device == "cuda" or settings.kernels == "reference":
-        torch.set_num_threads(threads)
-        return ReferenceKernels(torch.device(settings.device))
-    from steadylm.kernels.cpu.backend import CpuKernels  # a GPU machine may lack numba
-
-    kernels = CpuKernels(threads)
-    torch.set_num_threads(1)  # what is left to torch is small, and a second pool would fight ours for the cores
-    return kernels
-
-
-def _warm_up(model: Llama, kernels: Kernels, settings: Settings) -> None:
-    """Run every kernel once, so that no request waits for the compiler."""
-    engine = Engine(model, kernels, Capacity(1, 1, 2, 2, 1), settings)
-    engine.scheduler.add(SequenceRequest(0, 0, 0, (0,), Sampling(seed=0, return_log_probs=True)))
-    engine.step()
+        forward = self.runner.forward(plan)
+        if not self._overlap:
+            return self.scheduler.complete(plan, self.runner.sample(plan, forward)())
+        # The device has this step's forward pass to do while we take the last one's tokens, which masks need.
+        earlier, wait = self.in_flight
+        result = wait()
+        self.in_flight = plan, self.runner.sample(plan, forward)
+        return self.scheduler.complete(earlier, result)

@@ -1,14 +1,17 @@
 """The engine process: `python -m steadylm.engine.process FD`, where FD is a socket to the parent.
 
-Nothing here catches an exception from a step. The process dies, and the supervisor starts another.
+An exception from a step, such as a CUDA fault or a lack of memory, ends it, and the supervisor starts another.
 """
 
 import dataclasses
+import gc
 import importlib
+import os
 import signal
 import socket
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -17,26 +20,25 @@ from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError
 from steadylm.core.results import Admitted
 from steadylm.engine.anteroom import Anteroom
+from steadylm.engine.engine import Engine
 from steadylm.engine.inbox import Inbox
 from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
 from steadylm.text.guides.lexicon import Lexicon
 
 if TYPE_CHECKING:
-    from steadylm.engine.engine import Engine
     from steadylm.text.guides.matching import Compiler
 
 
-def run_steps(engine: "Engine", anteroom: Anteroom, inbox: Inbox, channel: Channel[Message]) -> NoReturn:
-    scheduler = engine.scheduler
+def run_steps(engine: Engine, anteroom: Anteroom, inbox: Inbox, channel: Channel[Message]) -> NoReturn:
     while True:
-        if not scheduler.sequences and not anteroom:
+        if not engine.has_work and not anteroom:
             inbox.wait()
         began_at_s = time.monotonic()
         for message in inbox.take():
             assert isinstance(message, Add | Cancel)
             message.apply(anteroom)
         anteroom.pass_on()
-        plan = scheduler.schedule()
+        plan = engine.plan()
         if plan.admissions:
             channel.send(Admitted(plan.started(), began_at_s))
         report = engine.run(plan)
@@ -44,19 +46,19 @@ def run_steps(engine: "Engine", anteroom: Anteroom, inbox: Inbox, channel: Chann
         channel.send(dataclasses.replace(report, stats=stats, began_at_s=began_at_s, ended_at_s=time.monotonic()))
 
 
-def _load(load: Load, channel: Channel[Message]) -> tuple["Engine", Anteroom]:
+def _load(load: Load, channel: Channel[Message]) -> tuple[Engine, Anteroom]:
     import torch
 
-    from steadylm.engine.engine import load_engine
-    from steadylm.runner.sizing import block_bytes
+    from steadylm.engine.loading import load_engine
 
     torch.set_grad_enabled(False)
     compiler = _grammar_compiler(load.lexicon) if load.lexicon else None  # now, as it would stall the streams later
     checkpoint = Checkpoint.open(Path(load.folder))
-    engine = load_engine(checkpoint, load.settings, lambda text: channel.send(Progress(text)), load.capacity)
+    loaded, engine = load_engine(checkpoint, load.settings, lambda text: channel.send(Progress(text)), load.capacity)
     capacity = engine.scheduler.capacity
-    pool_bytes = capacity.num_blocks * block_bytes(engine.model, capacity.block_size)
-    channel.send(Ready(capacity, pool_bytes, torch.cuda.memory_reserved() if load.settings.device == "cuda" else 0))
+    gpu_bytes = torch.cuda.memory_reserved() if loaded.kernels.device.type == "cuda" else 0
+    gc.freeze()  # or each full collection would walk all that the imports made, and hold up a step
+    channel.send(Ready(capacity, capacity.num_blocks * loaded.block_bytes, gpu_bytes))
     return engine, Anteroom(engine.scheduler, compiler)
 
 
@@ -74,7 +76,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
     channel = Channel(socket.socket(fileno=int(sys.argv[1])), CODEC)
     inbox = Inbox(channel)
-    importlib.import_module("steadylm.engine.engine")  # this takes seconds, while the parent loads the tokenizer
+    importlib.import_module("steadylm.engine.loading")  # this takes seconds, while the parent loads the tokenizer
     inbox.wait()
     (load,) = inbox.take()
     assert isinstance(load, Load)
@@ -83,7 +85,11 @@ def main() -> None:
     except SetupError as error:
         channel.send(LoadFailed(str(error)))
         sys.exit(1)
-    run_steps(engine, anteroom, inbox, channel)
+    try:
+        run_steps(engine, anteroom, inbox, channel)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # after a CUDA fault, tidying up can hang
 
 
 if __name__ == "__main__":

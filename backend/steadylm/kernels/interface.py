@@ -1,14 +1,19 @@
 """What models and the sampler may ask of a device.
 
-Activations are contiguous float32, [tokens, features]. A batch-invariant implementation gives each token
-the same bits whatever other tokens are in the call.
+Activations are contiguous, [tokens, features], in the kernels' `dtype`. The residual stream, the norms' weights, the
+RoPE table and logits are float32. A batch-invariant implementation gives each token the same bits whatever other
+tokens are in the call.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+FP8 = torch.uint8
+"""How a cache of 8-bit floats is typed. They are E4M3 with a scale of 1, rounded to nearest even, and saturating."""
 
 
 class Matrix(NamedTuple):
@@ -41,8 +46,25 @@ class Batch:
     """[tokens]: where its key and value go, as block * block_size + offset."""
     query_starts: Tensor
     """[sequences + 1]: each sequence's first token, then the number of tokens."""
+    rows: Tensor
+    """[sequences]: each sequence's row of `block_tables`."""
     block_tables: Tensor
-    """[sequences, blocks]"""
+    """[rows, blocks]. Entries past a sequence's end name some block of the pool, which may hold anything."""
+    max_length: int
+    """No sequence is longer. In a captured step this is the longest there can be, however short they are."""
+
+
+class Adjustments(NamedTuple):
+    """What changes the logits of each batch row before a draw, in this order."""
+
+    bias: Tensor
+    """[rows, vocabulary] float32, added. It may be minus infinity."""
+    counts: Tensor
+    """[rows, vocabulary] int32: twice the token's count in the output, plus 1 if it is in the prompt."""
+    penalties: Tensor
+    """[rows, 3] float32: repetition, presence and frequency."""
+    masks: Tensor
+    """[rows, ceil(vocabulary / 8)] uint8: bit `token % 8` of byte `token // 8` is set if the token is allowed."""
 
 
 class Draws(NamedTuple):
@@ -61,17 +83,27 @@ class Draws(NamedTuple):
 
 class Kernels(Protocol):
     device: torch.device
+    dtype: torch.dtype
+    """Of activations, and of the KV cache unless that is `FP8`."""
+    never_waits: bool
+    """Whether every call only launches work, by its arguments' shapes alone, so that a step can be captured."""
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Zeros, for state that lasts."""
 
     def pack(self, weight: Tensor) -> Matrix:
-        """Take [out, in] weights in bfloat16, float16 or float32, losing no precision."""
+        """Take [out, in] weights in bfloat16, float16 or float32, losing no precision beyond `dtype`."""
 
-    def new_kv_cache(self, num_blocks: int, block_size: int, heads: Heads) -> KVCache:
-        """Float32 storage for one layer."""
+    def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
+        """Views of one layer's [2, blocks, elements of a block], which is of `dtype` or `FP8`."""
 
     def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
         """The matrix's rows, so that tied embeddings are held once."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`linear`, with a float32 result."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the sum normalised."""
@@ -82,8 +114,20 @@ class Kernels(Protocol):
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads) -> None:
         """Rotate queries and keys in place, and store keys and values. `rope` is [positions, cosines + sines]."""
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float) -> Tensor:
-        """Causal attention of the queries in `qkv`. Keys and values always come from the cache."""
+    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
+        """Causal attention of the queries in `qkv`. Keys and values always come from the cache.
+
+        With a window, a token sees that many positions, its own included. What it does not see may be NaN.
+        """
+
+    def adjust(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments) -> None:
+        """Change `logits[entries[i]]` in place, by the adjustments of `rows[i]`."""
+
+    def uniforms(self, seeds: Tensor, samples: Tensor, positions: Tensor) -> Tensor:
+        """For `Draws`. Counter-based, so that a resumed sequence draws what it would have, with no state to restore.
+
+        Each is the 3-byte BLAKE2b digest of its three numbers, packed as `<qII`, read little-endian and over 2**24.
+        """
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """One token for each row, or NO_TOKEN where a logit is NaN or the largest is infinite."""

@@ -21,8 +21,8 @@ class _Layer(NamedTuple):
 
 
 class Llama:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        config, weights = checkpoint.config, Weights(checkpoint.weight_files())
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, weights: Weights | None = None) -> None:
+        config, weights = checkpoint.config, weights or Weights(checkpoint.weight_files())
         if config.get("hidden_act", "silu") != "silu":
             raise SetupError(f"The model's activation is {quoted(config['hidden_act'])}, and steadylm has silu.")
         size, inner_size = checkpoint.size("hidden_size"), checkpoint.size("intermediate_size")
@@ -52,12 +52,15 @@ class Llama:
         self._layers = [layer(f"model.layers.{index}") for index in range(self.num_layers)]
         self._norm = AddRMSNorm(kernels, weights, "model.norm", size, eps)
         tied = config.get("tie_word_embeddings", False)
-        self.head = self._embedding if tied else Linear(kernels, weights, size, {"lm_head": self.vocab_size})
+        self._head = self._embedding if tied else Linear(kernels, weights, size, {"lm_head": self.vocab_size})
+
+    def head(self, states: Tensor) -> Tensor:
+        return self._kernels.logits(states, self._head.matrix)
 
     def forward(self, token_ids: Tensor, batch: Batch, caches: list[KVCache], wanted: Tensor) -> Tensor:
         """Store every token's keys and values, and return the states that `head` takes at the indices `wanted`."""
         x = self._kernels.embed(self._embedding.matrix, token_ids)
-        residual = torch.zeros_like(x)
+        residual = torch.zeros_like(x, dtype=torch.float32)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = layer.attention(layer.attention_norm(x, residual), batch, cache)
             x = layer.mlp(layer.mlp_norm(x, residual))

@@ -1,86 +1,117 @@
 """Runs step plans on a model."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from steadylm.core.results import PromptScores
-from steadylm.kernels.interface import Batch, Kernels
+from steadylm.kernels.interface import Kernels
 from steadylm.models.llama import Llama
-from steadylm.runner.sampler import RowSampler, sample
-from steadylm.runner.scoring import score_prompt
+from steadylm.runner.device import Device
+from steadylm.runner.graphs import DecodeGraphs
+from steadylm.runner.pool import KVPool
+from steadylm.runner.rows import Rows
+from steadylm.runner.sampler import Sampler
+from steadylm.runner.scoring import ROWS_AT_ONCE, Scoring
 from steadylm.scheduling.plan import StepPlan, StepResult
 from steadylm.scheduling.scheduler import Capacity
 
 
 class Forward(NamedTuple):
-    logits: Tensor
-    """Of the plan's sampled entries."""
-    prompt_scores: tuple[PromptScores, ...]
+    logits: Tensor | None = None
+    """Of the plan's sampled entries, if it has any."""
+    prompt_scores: tuple[tuple[int, int, Scoring], ...] = ()
+    """Each after its sequence's id and its first position."""
 
 
 class Runner:
-    """Owns the KV tensors and, for each batch row, its tokens, block table and sampler.
+    """`forward` and `sample` only launch work. A step's tokens reach the next step without leaving the device."""
 
-    A row's state is never cleared: the next admission overwrites it, so there is nothing to forget to release.
-    """
-
-    def __init__(self, model: Llama, kernels: Kernels, capacity: Capacity) -> None:
-        self._model, self._kernels, self._capacity = model, kernels, capacity
-        self._caches = [
-            kernels.new_kv_cache(capacity.num_blocks, capacity.block_size, model.heads) for _ in range(model.num_layers)
-        ]
-        self._tokens = np.zeros((capacity.max_batch_size, capacity.max_seq_len), np.int32)
-        self._block_tables = np.zeros((capacity.max_batch_size, capacity.blocks_for(capacity.max_seq_len)), np.int64)
-        self._samplers: dict[int, RowSampler] = {}
+    def __init__(
+        self,
+        model: Llama,
+        kernels: Kernels,
+        device: Device,
+        capacity: Capacity,
+        kv_dtype: torch.dtype,
+        graph_sizes: Sequence[int] = (),
+        pad_graphs: bool = True,
+    ) -> None:
+        self._model, self._kernels, self._device, self._capacity = model, kernels, device, capacity
+        self.pool = KVPool(kernels, device, capacity, model.num_layers, model.heads, kv_dtype)
+        self.rows = Rows(kernels, device, capacity)
+        self._sampler = Sampler(kernels, device, self.rows, model.vocab_size)
         self._scored_positions = np.zeros(capacity.max_batch_size, np.int64)  # at these, the next token gets a score
+        self._num_top = np.zeros(capacity.max_batch_size, np.int64)
+        self._graphs = DecodeGraphs(device, self._decode, graph_sizes, pad_graphs, self.rows.spare_row)
+
+    def ended_copies(self, wait: bool) -> Iterator[int]:
+        return self.pool.ended_copies(wait)
 
     def forward(self, plan: StepPlan) -> Forward:
+        for copy in plan.copies:
+            self.pool.start(copy)
+        if not len(plan):
+            return Forward()
+        self.rows.update(plan)
+        if plan.admissions:
+            self._admit(plan)
+        if (size := self._graphs.size_for(len(plan))) and plan.sampled.all() and plan.counts.max() == 1:
+            return Forward(self._model.head(self._graphs.replay(plan.rows, size)))
+        return self._forward_eagerly(plan)
+
+    def sample(self, plan: StepPlan, forward: Forward) -> Callable[[], StepResult]:
+        """Returns the wait for the result. That of the step before must be over, since masks need its tokens."""
+        drawn = None
+        if forward.logits is not None:
+            drawn = self._sampler.sample(
+                forward.logits, plan.rows[plan.sampled], (plan.starts + plan.counts)[plan.sampled]
+            )
+        scorings = forward.prompt_scores
+
+        def wait() -> StepResult:
+            scores = tuple(PromptScores(each, position, tuple(scoring.wait())) for each, position, scoring in scorings)
+            return (drawn() if drawn else StepResult([], []))._replace(prompt_scores=scores)
+
+        return wait
+
+    def _admit(self, plan: StepPlan) -> None:
+        self._sampler.admit(plan.admissions)
         for admission in plan.admissions:
-            self._tokens[admission.row, : len(admission.tokens)] = admission.tokens
-            self._samplers[admission.row] = RowSampler(admission.request, self._kernels.device, admission.matcher)
-            prompt_length = len(admission.request.prompt_ids)
-            scoring = admission.request.sampling.return_prompt_scores and len(admission.tokens) == prompt_length
+            sampling, prompt_length = admission.request.sampling, len(admission.request.prompt_ids)
+            scoring = sampling.return_prompt_scores and len(admission.tokens) == prompt_length
             self._scored_positions[admission.row] = prompt_length - 1 if scoring else 0
-        self._block_tables[plan.new_blocks[:, 0], plan.new_blocks[:, 1]] = plan.new_blocks[:, 2]
+            self._num_top[admission.row] = sampling.num_top_tokens
 
-        block_size = self._capacity.block_size
+    def _decode(self, rows: Tensor, query_starts: Tensor) -> Tensor:
+        token_ids, batch = self.rows.advance(rows, query_starts, rows, 0, self._capacity.max_seq_len)
+        return self._model.forward(token_ids, batch, self.pool.caches, query_starts[:-1])
+
+    def _forward_eagerly(self, plan: StepPlan) -> Forward:
         query_starts = np.concatenate([[0], plan.counts.cumsum()])
-        rows = plan.rows.repeat(plan.counts)
-        positions = np.arange(len(rows)) + (plan.starts - query_starts[:-1]).repeat(plan.counts)
-        slots = self._block_tables[rows, positions // block_size] * block_size + positions % block_size
-        tables = self._block_tables[plan.rows, : positions.max() // block_size + 1]
-        batch = Batch(*map(self._upload, (positions, slots, query_starts, tables)))
+        token_rows = plan.rows.repeat(plan.counts)
+        offsets = np.arange(len(token_rows)) - query_starts[:-1].repeat(plan.counts)
         last_tokens = query_starts[1:][plan.sampled] - 1
-        wanted = np.concatenate([last_tokens, np.flatnonzero(positions < self._scored_positions[rows])])
-        hidden = self._model.forward(
-            self._upload(self._tokens[rows, positions]), batch, self._caches, self._upload(wanted)
+        scored_tokens = np.flatnonzero(plan.starts.repeat(plan.counts) + offsets < self._scored_positions[token_rows])
+
+        rows, starts, of_tokens, within, wanted = map(
+            self._device.upload,
+            (plan.rows, query_starts, token_rows, offsets, np.concatenate([last_tokens, scored_tokens])),
         )
-        prompt_scores = tuple(self._score_prompts(plan, hidden[len(last_tokens) :]))
-        return Forward(self._model.head(hidden[: len(last_tokens)]), prompt_scores)
+        token_ids, batch = self.rows.advance(rows, starts, of_tokens, within, int((plan.starts + plan.counts).max()))
+        states = self._model.forward(token_ids, batch, self.pool.caches, wanted)
+        prompt_scores = tuple(self._score_prompts(plan, states[len(last_tokens) :])) if len(scored_tokens) else ()
+        return Forward(self._model.head(states[: len(last_tokens)]) if len(last_tokens) else None, prompt_scores)
 
-    def sample(self, plan: StepPlan, logits: Tensor) -> StepResult:
-        if not plan.sampled.any():
-            return StepResult([], [])
-        rows, lengths = plan.rows[plan.sampled], (plan.starts + plan.counts)[plan.sampled]
-        histories = [self._tokens[row, :length] for row, length in zip(rows, lengths, strict=True)]
-        result = sample(self._kernels, logits, [self._samplers[row] for row in rows.tolist()], histories)
-        self._tokens[rows, lengths] = np.maximum(result.tokens, 0)  # a failed row may be in the next plan already
-        return result
-
-    def _score_prompts(self, plan: StepPlan, hidden: Tensor) -> Iterator[PromptScores]:
+    def _score_prompts(self, plan: StepPlan, states: Tensor) -> Iterator[tuple[int, int, Scoring]]:
         counts = np.minimum(self._scored_positions[plan.rows] - plan.starts, plan.counts)
         for entry in np.flatnonzero(counts > 0):
             row, position, count = int(plan.rows[entry]), int(plan.starts[entry]) + 1, int(counts[entry])
-            states, hidden = hidden[:count], hidden[count:]
-            token_ids = self._upload(self._tokens[row, position : position + count])
-            num_top = self._samplers[row].sampling.num_top_tokens
-            scores = score_prompt(self._kernels, self._model.head, states, token_ids, num_top)
-            yield PromptScores(int(plan.sequence_ids[entry]), position, tuple(scores))
-
-    def _upload(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values, np.int64)).to(self._kernels.device)
+            own, states = states[:count], states[count:]
+            token_ids = self.rows.tokens[row, position : position + count].long()
+            pieces = zip(map(self._model.head, own.split(ROWS_AT_ONCE)), token_ids.split(ROWS_AT_ONCE), strict=True)
+            scoring = Scoring(self._kernels, self._device, pieces, int(self._num_top[row]))
+            yield int(plan.sequence_ids[entry]), position, scoring

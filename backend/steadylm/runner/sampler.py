@@ -1,9 +1,6 @@
 """From logits to tokens. A draw depends on the request, the tokens before it and nothing else."""
 
-import hashlib
-import struct
-from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,91 +8,132 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from steadylm.core.request import SequenceRequest
-from steadylm.kernels.interface import Draws, Kernels
-from steadylm.runner.scoring import score
-from steadylm.scheduling.plan import StepResult
+from steadylm.kernels.interface import Adjustments, Draws, Kernels
+from steadylm.runner.device import Device, Mirror
+from steadylm.runner.masks import NEVER, Mask
+from steadylm.runner.rows import Rows
+from steadylm.runner.scoring import ROWS_AT_ONCE, Scoring
+from steadylm.scheduling.plan import Admission, StepResult
 
-if TYPE_CHECKING:  # a GPU machine may lack llguidance
-    from steadylm.text.guides.matching import Matcher
-
-History = NDArray[np.int32]
-"""A sequence's prompt and output so far."""
-
-
-class RowSampler:
-    """One request's sampling parameters, prepared for use at every step. Its state derives from the history."""
-
-    def __init__(self, request: SequenceRequest, device: torch.device, matcher: "Matcher | None" = None) -> None:
-        self._matcher = matcher
-        self.sampling = sampling = request.sampling
-        self._sample, self._prompt_length, self._device = request.sample, len(request.prompt_ids), device
-        self._bias_ids = torch.tensor(sampling.logit_bias_ids, dtype=torch.int64, device=device)
-        self._bias_values = torch.tensor(sampling.logit_bias_values, dtype=torch.float32, device=device)
-        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for word in request.bad_words:
-            self._banned_after[word[:-1]].append(word[-1])
-        self._ban_lengths = {len(prefix) for prefix in self._banned_after}
-
-    def uniform(self, position: int) -> float:
-        """Counter-based: a resumed sequence draws what it would have drawn, with no generator to restore."""
-        key = struct.pack("<QII", self.sampling.seed, self._sample, position)
-        return int.from_bytes(hashlib.blake2b(key, digest_size=3).digest(), "little") / 2**24
-
-    def adjust(self, logits: Tensor, row: int, history: History) -> None:
-        """Apply bias, penalties and bans in place. Each is elementwise, so other rows cannot change its rounding."""
-        sampling, output = self.sampling, history[self._prompt_length :]
-        if sampling.logit_bias_ids:
-            logits[row, self._bias_ids] += self._bias_values
-        if (penalty := sampling.repetition_penalty) != 1:
-            seen = self._on_device(np.unique(history))
-            values = logits[row, seen]
-            largest = torch.finfo(values.dtype).max
-            logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty).clamp(-largest, largest)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            generated, counts = map(self._on_device, np.unique(output, return_counts=True))
-            logits[row, generated] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-
-        too_short = len(output) < sampling.min_tokens
-        if self._matcher is not None:
-            too_short &= self._guide(self._matcher, logits[row], output)
-        banned = list(sampling.stop_token_ids) if too_short else []
-        for length in self._ban_lengths:
-            banned += self._banned_after.get(tuple(history[len(history) - length :].tolist()), ())
-        if banned:
-            logits[row, banned] = -torch.inf
-
-    def _guide(self, matcher: "Matcher", logits: Tensor, output: History) -> bool:
-        """Mask what the grammar forbids. False if it allows nothing but the end, which then overrules `min_tokens`."""
-        matcher.consume(output[matcher.num_consumed :].tolist())
-        allowed, may_end = matcher.next_tokens()
-        may_go_on = bool(allowed.any())
-        allowed[list(self.sampling.stop_token_ids)] = may_end
-        logits.masked_fill_(torch.from_numpy(~allowed[: len(logits)]).to(self._device), -torch.inf)
-        return may_go_on
-
-    def _on_device(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(values).to(self._device, torch.int64)
+_UNSCORED = -1
+_NEEDS = np.dtype(
+    [("draws", bool), ("adjusts", bool), ("follows", bool), ("remask_at", np.int64), ("num_top", np.int64)]
+)
 
 
-def sample(kernels: Kernels, logits: Tensor, samplers: list[RowSampler], histories: list[History]) -> StepResult:
-    """Log-probabilities are the model's own, before bias, penalties and temperature; 0 where not asked for."""
-    asked = defaultdict(list)  # rows, by how many of the likeliest tokens they want
-    for row, s in enumerate(sampler.sampling for sampler in samplers):
-        if s.return_log_probs or s.return_token_scores:
-            asked[s.num_top_tokens].append(row)
-    unadjusted = {num_top: logits[rows] for num_top, rows in asked.items()}
-    columns = []
-    for row, (sampler, history) in enumerate(zip(samplers, histories, strict=True)):
-        sampler.adjust(logits, row, history)
-        s = sampler.sampling
-        columns.append((s.temperature, s.top_k, s.top_p, s.min_p, sampler.uniform(len(history))))
-    temperature, top_k, top_p, min_p, uniform = torch.tensor(columns, device=kernels.device).T.contiguous()
-    tokens = kernels.sample(logits, Draws(temperature, top_k.long(), top_p, min_p, uniform))
+class Sampler:
+    """Each row's parameters and penalty counts are on the device. The host knows only which kernels a row needs."""
 
-    log_probs, tops = [0.0] * len(samplers), {}
-    for num_top, rows in asked.items():
-        for row, scored in zip(
-            rows, score(kernels, unadjusted[num_top], tokens[rows].clamp(min=0), num_top), strict=True
-        ):
-            log_probs[row], tops[row] = scored.log_prob, scored.top
-    return StepResult(tokens.tolist(), log_probs, tops)
+    def __init__(self, kernels: Kernels, device: Device, rows: Rows, vocab_size: int) -> None:
+        self._kernels, self._device, self._rows, self._vocab_size = kernels, device, rows, vocab_size
+        count = rows.spare_row
+        self._floats = kernels.allocate((3, count), torch.float32)  # temperature, top_p, min_p
+        self._ints = kernels.allocate((3, count), torch.int64)  # top_k, seed, sample
+        self._adjustments = Adjustments(
+            bias=kernels.allocate((count, vocab_size), torch.float32),
+            counts=kernels.allocate((count, vocab_size), torch.int32),
+            penalties=kernels.allocate((count, 3), torch.float32),
+            masks=kernels.allocate((count, -(-vocab_size // 8)), torch.uint8),
+        )
+        self._needs = np.zeros(count, _NEEDS)
+        self._masks: dict[int, Mask] = {}  # by row, for those that adjust
+        self._sampled, self._adjusted, self._scored = Mirror(device), Mirror(device), Mirror(device)
+
+    def admit(self, admissions: tuple[Admission, ...]) -> None:
+        upload, requests = self._device.upload, [admission.request for admission in admissions]
+        rows = upload(np.array([admission.row for admission in admissions]))
+        floats = [(each.sampling.temperature, each.sampling.top_p, each.sampling.min_p) for each in requests]
+        ints = [(max(each.sampling.top_k, 0), each.sampling.seed, each.sample) for each in requests]
+        self._floats.index_copy_(1, rows, upload(np.array(floats, np.float32).T))
+        self._ints.index_copy_(1, rows, upload(np.array(ints, np.uint64).view(np.int64).T))
+        for admission in admissions:
+            sampling, mask = admission.request.sampling, self._prepare_adjusting(admission)
+            num_top = (
+                sampling.num_top_tokens if sampling.return_log_probs or sampling.return_token_scores else _UNSCORED
+            )
+            adjusting = (True, mask.follows_tokens, 0) if mask else (False, False, NEVER)
+            self._needs[admission.row] = (sampling.temperature > 0, *adjusting, num_top)
+
+    def sample(
+        self, logits: Tensor, host_rows: NDArray[np.int64], lengths: NDArray[np.int64]
+    ) -> Callable[[], StepResult]:
+        """Draw a token for each row, and append it there. The result of the step before must have been waited for.
+
+        Log-probabilities are of the logits before bias, penalties and temperature; 0 where not asked for.
+        """
+        needs, rows = self._needs[host_rows], self._sampled.of(host_rows)
+        scored, adjusted = np.flatnonzero(needs["num_top"] != _UNSCORED), np.flatnonzero(needs["adjusts"])
+        unadjusted = logits[self._scored.of(scored)] if len(scored) else logits[:0]
+        if len(adjusted):
+            stale = lengths >= needs["remask_at"]
+            self._remask(host_rows[stale], lengths[stale])
+            entries, adjusted_rows = self._adjusted.of(np.stack([adjusted, host_rows[adjusted]]))
+            self._kernels.adjust(logits, entries, adjusted_rows, self._adjustments)
+
+        positions = self._rows.lengths[rows]
+        tokens = self._kernels.sample(logits, self._draws(rows, positions, bool(needs["draws"].any())))
+        kept = tokens.clamp(min=0)  # a row that has failed may be in the next step already
+        self._rows.tokens.index_put_((rows, positions), kept.int())
+        if len(adjusted):
+            counts, places = self._adjustments.counts, (adjusted_rows, kept[entries])
+            counts.index_put_(places, counts[places] + 2)
+
+        download, num_top = self._device.download(tokens), needs["num_top"][scored]
+        pieces = (
+            zip(unadjusted.split(ROWS_AT_ONCE), kept[self._scored.of(scored)].split(ROWS_AT_ONCE), strict=True)
+            if len(scored)
+            else ()
+        )
+        scoring = Scoring(self._kernels, self._device, pieces, int(num_top.max(initial=0)))
+        following = [(index, self._masks[host_rows[index]]) for index in np.flatnonzero(needs["follows"])]
+
+        def wait() -> StepResult:
+            token_ids, log_probs, tops = download.wait(), [0.0] * len(host_rows), {}
+            for index, mask in following:
+                mask.history.append(max(token_ids[index], 0))
+            for index, count, score in zip(scored.tolist(), num_top.tolist(), scoring.wait(), strict=True):
+                log_probs[index], tops[index] = score.log_prob, score.top[:count]
+            return StepResult(token_ids, log_probs, tops)
+
+        return wait
+
+    def _draws(self, rows: Tensor, positions: Tensor, any_random: bool) -> Draws:
+        (temperature, top_p, min_p), (top_k, seeds, samples) = (
+            t.index_select(1, rows) for t in (self._floats, self._ints)
+        )
+        uniform = self._kernels.uniforms(seeds, samples, positions) if any_random else temperature  # all zeros then
+        return Draws(temperature, top_k, top_p, min_p, uniform)
+
+    def _prepare_adjusting(self, admission: Admission) -> Mask | None:
+        request, row, upload = admission.request, admission.row, self._device.upload
+        self._masks.pop(row, None)
+        if not _adjusts(request):
+            return None
+        sampling, (bias, counts, penalties, _) = request.sampling, self._adjustments
+        bias[row].zero_().index_copy_(
+            0,
+            upload(np.array(sampling.logit_bias_ids, np.int64)),
+            upload(np.array(sampling.logit_bias_values, np.float32)),
+        )
+        prompt, output = np.split(admission.tokens.astype(np.int64), [len(request.prompt_ids)])
+        counts[row].zero_().index_fill_(0, upload(prompt), 1)
+        counts[row].index_add_(0, upload(output), upload(np.full(len(output), 2, np.int32)))
+        strengths = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+        penalties[row].copy_(upload(np.array(strengths, np.float32)))
+        self._masks[row] = Mask(admission, self._vocab_size)
+        return self._masks[row]
+
+    def _remask(self, rows: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
+        if len(rows):
+            masks = [(self._masks[row], length) for row, length in zip(rows.tolist(), lengths.tolist(), strict=True)]
+            bits = np.stack([mask.bits(length) for mask, length in masks])
+            self._adjustments.masks.index_copy_(0, self._device.upload(rows), self._device.upload(bits))
+            self._needs["remask_at"][rows] = [mask.holds_until(length) for mask, length in masks]
+
+
+def _adjusts(request: SequenceRequest) -> bool:
+    s = request.sampling
+    penalised = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
+    return bool(
+        penalised or s.logit_bias_ids or request.bad_words or request.grammar or (s.min_tokens and s.stop_token_ids)
+    )

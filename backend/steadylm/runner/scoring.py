@@ -1,27 +1,36 @@
 """Log-probabilities of given tokens, and of the likeliest ones. They are the model's own, whatever the sampling."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from steadylm.core.results import Alternative, Score
 from steadylm.kernels.interface import Kernels
+from steadylm.runner.device import Device
 
-_ROWS_AT_ONCE = 64
+ROWS_AT_ONCE = 64
 """A row of logits is as long as the vocabulary, so a whole prompt's would take gigabytes."""
 
 
-def score(kernels: Kernels, logits: Tensor, token_ids: Tensor, num_top: int) -> list[Score]:
-    """The order of ties depends on `num_top`, so call this with each request's own."""
-    columns = torch.cat([token_ids[:, None], logits.topk(num_top).indices], dim=1)
-    rows = zip(columns.tolist(), kernels.log_probs(logits, columns).tolist(), strict=True)
-    return [Score(ids[0], values[0], tuple(map(Alternative, ids[1:], values[1:]))) for ids, values in rows]
+class Scoring:
+    """Scores on their way from the device. Each of `pieces` is some rows' logits and their tokens."""
+
+    def __init__(self, kernels: Kernels, device: Device, pieces: Iterable[tuple[Tensor, Tensor]], num_top: int) -> None:
+        self._downloads = []
+        for logits, token_ids in pieces:
+            columns = torch.cat([token_ids[:, None], _likeliest(logits, num_top)], 1) if num_top else token_ids[:, None]
+            self._downloads.append((device.download(columns), device.download(kernels.log_probs(logits, columns))))
+
+    def wait(self) -> Iterator[Score]:
+        for columns, log_probs in self._downloads:
+            for ids, values in zip(columns.wait(), log_probs.wait(), strict=True):
+                yield Score(ids[0], values[0], tuple(map(Alternative, ids[1:], values[1:])))
 
 
-def score_prompt(
-    kernels: Kernels, head: Callable[[Tensor], Tensor], hidden: Tensor, next_ids: Tensor, num_top: int
-) -> Iterator[Score]:
-    """`hidden` is the model's last state at each position, and `next_ids` the token that follows there."""
-    for states, token_ids in zip(hidden.split(_ROWS_AT_ONCE), next_ids.split(_ROWS_AT_ONCE), strict=True):
-        yield from score(kernels, head(states), token_ids, num_top)
+def _likeliest(logits: Tensor, count: int) -> Tensor:
+    """The lower id wins a tie. torch breaks ties by the batch's shape, so the id is made part of the key."""
+    bits = logits.view(torch.int32)
+    ordered = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # these sort as their floats do
+    keys = (ordered.long() << 32).sub_(torch.arange(logits.shape[1], device=logits.device))
+    return keys.topk(count).indices

@@ -15,6 +15,7 @@ from steadylm.scheduling.scheduler import Capacity
 _WORKING_BYTES = 256 * 2**20
 """Kept back for the compiler, activations and the other processes' growth."""
 _DEFAULT_POOL_FRACTION = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with the rest of the machine
+_DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _MIN_POOL_TOKENS = 256
 _SLOW_CORE_FLOPS = 20e9
 _LOGIT_COPIES = 3
@@ -37,38 +38,69 @@ def check_weights_fit(checkpoint: Checkpoint, free: int) -> None:
         )
 
 
+def profiling_capacity(settings: Settings, model: Llama, device: torch.device) -> Capacity:
+    """All that the settings allow, but for the pools."""
+    context, size = _context(settings, model), settings.kv_cache_tokens_per_block
+    tokens, host_blocks = (
+        settings.max_num_tokens or _DEFAULT_STEP_TOKENS[device.type],
+        min(settings.kv_cache_host_cache_size, 1),
+    )
+    return Capacity(settings.max_batch_size, tokens, context, 1, size, host_blocks)
+
+
 def plan_capacity(
-    settings: Settings, model: Llama, free: int, notify: Callable[[str], None] = lambda notice: None
+    settings: Settings,
+    model: Llama,
+    device: torch.device,
+    block_bytes: int,
+    free: int,
+    notify: Callable[[str], None] = lambda notice: None,
 ) -> Capacity:
     """The largest pool that the memory allows and the settings can use, and the largest step that is safe beside it."""
-    block_size = settings.kv_cache_tokens_per_block
-    context = settings.max_seq_len or model.context_length
-    if context > model.context_length:
-        notify(f"max_seq_len is lowered from {context:,} to the model's context, {model.context_length:,} tokens.")
-        context = model.context_length
+    block_size, context = settings.kv_cache_tokens_per_block, _context(settings, model)
+    if context < (settings.max_seq_len or 0):
+        notify(f"max_seq_len is lowered from {settings.max_seq_len:,} to the model's context, {context:,} tokens.")
 
     wanted_blocks = settings.max_batch_size * -(-context // block_size)
     if settings.kv_cache_max_tokens is not None:
         wanted_blocks = min(wanted_blocks, settings.kv_cache_max_tokens // block_size)
 
-    fraction = settings.kv_cache_free_gpu_memory_fraction or _DEFAULT_POOL_FRACTION[settings.device]
+    fraction = settings.kv_cache_free_gpu_memory_fraction or _DEFAULT_POOL_FRACTION[device.type]
     spare_bytes = max(free - _WORKING_BYTES, 0)
     pool_bytes = int(spare_bytes * fraction)
-    num_blocks = min(wanted_blocks, pool_bytes // block_bytes(model, block_size))
+    num_blocks = min(wanted_blocks, pool_bytes // block_bytes)
     if num_blocks < wanted_blocks and num_blocks * block_size < _MIN_POOL_TOKENS:
         raise SetupError(
             f"Only {_megabytes(pool_bytes)} is left for the KV cache, too little for {_MIN_POOL_TOKENS} tokens;"
             " free some, or raise the container's limit or kv_cache_config.free_gpu_memory_fraction."
         )
-    taken_bytes = num_blocks * block_bytes(model, block_size)
-    if settings.device == "cpu" and taken_bytes > spare_bytes * _DEFAULT_POOL_FRACTION["cpu"]:
-        notify(
-            f"On a CPU, free_gpu_memory_fraction {fraction} lets the KV pool grow to {_megabytes(taken_bytes)} of the"
-            f" {_megabytes(free)} that the whole machine has free; lower it if other programs need memory."
-        )
-    max_seq_len = min(context, num_blocks * block_size)
-    max_num_tokens = _step_tokens(settings, model, max_seq_len, spare_bytes - taken_bytes, notify)
-    return Capacity(settings.max_batch_size, max_num_tokens, max_seq_len, num_blocks, block_size)
+    max_seq_len, left_bytes = min(context, num_blocks * block_size), spare_bytes - num_blocks * block_bytes
+    if device.type == "cuda":  # where the steps' needs have been measured, and are not among what is free
+        step_tokens = settings.max_num_tokens or _DEFAULT_STEP_TOKENS["cuda"]
+        host_bytes = _host_cache_bytes(settings, available_memory_bytes(), notify)
+    else:
+        if num_blocks * block_bytes > spare_bytes * _DEFAULT_POOL_FRACTION["cpu"]:
+            notify(
+                f"On a CPU, free_gpu_memory_fraction {fraction} lets the KV pool grow to"
+                f" {_megabytes(num_blocks * block_bytes)} of the {_megabytes(free)} that the whole machine has free;"
+                " lower it if other programs need memory."
+            )
+        host_bytes = _host_cache_bytes(settings, left_bytes, notify)
+        step_tokens = _step_tokens(settings, model, max_seq_len, left_bytes - host_bytes, notify)
+    return Capacity(
+        settings.max_batch_size, step_tokens, max_seq_len, num_blocks, block_size, host_bytes // block_bytes
+    )
+
+
+def _context(settings: Settings, model: Llama) -> int:
+    return min(settings.max_seq_len or model.context_length, model.context_length)
+
+
+def _host_cache_bytes(settings: Settings, free: int, notify: Callable[[str], None]) -> int:
+    asked, most = settings.kv_cache_host_cache_size * settings.kv_cache_enable_block_reuse, free // 2
+    if asked > most:
+        notify(f"host_cache_size is lowered from {_megabytes(asked)} to {_megabytes(most)}, half of what is free.")
+    return min(asked, most)
 
 
 def _step_tokens(
@@ -78,17 +110,18 @@ def _step_tokens(
 
     The default always stands, and its memory is among `_WORKING_BYTES`.
     """
-    asked, default = settings.max_num_tokens, Settings()
-    allowed_bytes = spare_bytes + _step_bytes(model, default.max_num_tokens, default.max_batch_size)
+    default = _DEFAULT_STEP_TOKENS["cpu"]
+    asked = settings.max_num_tokens or default
+    allowed_bytes = spare_bytes + _step_bytes(model, default, Settings.max_batch_size)
     fitting = bisect.bisect_right(
         range(1, asked + 1), allowed_bytes, key=lambda tokens: _step_bytes(model, tokens, settings.max_batch_size)
     )
-    limits = [(fitting, "need more memory than the KV pool leaves")]
-    if settings.device == "cpu":
-        flops = _SLOW_CORE_FLOPS * (settings.threads or allowed_cores()) * settings.stall_timeout_s / 2
-        limits.append((int(flops / _token_flops(model, context)), "outlast stall_timeout_s on this CPU"))
-    limit, danger = min(limits)
-    tokens = min(asked, max(limit, default.max_num_tokens))
+    flops = _SLOW_CORE_FLOPS * (settings.threads or allowed_cores()) * settings.stall_timeout_s / 2
+    limit, danger = min(
+        (fitting, "need more memory than the KV pool leaves"),
+        (int(flops / _token_flops(model, context)), "outlast stall_timeout_s on this CPU"),
+    )
+    tokens = min(asked, max(limit, default))
     if tokens < asked:
         notify(f"max_num_tokens is lowered from {asked:,} to {tokens:,}: a larger step might {danger}.")
     return tokens
@@ -104,10 +137,6 @@ def _token_flops(model: Llama, context: int) -> int:
     """For a token at the end of the context."""
     width = model.heads.query * model.heads.size
     return 2 * model.num_layers * width * (_LAYER_WEIGHTS * width + 2 * context)
-
-
-def block_bytes(model: Llama, block_size: int) -> int:
-    return 2 * model.num_layers * model.heads.kv * model.heads.size * block_size * torch.float32.itemsize
 
 
 def _megabytes(size: int) -> str:

@@ -17,6 +17,10 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._evicted: list[tuple[int, bytes]] = []
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
 
     @property
     def num_free(self) -> int:
@@ -31,9 +35,21 @@ class BlockPool:
             block = self._blank.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            self._evicted.append((block, self._key_of.pop(block)))
+            del self._block_of[self._evicted[-1][1]]
         self._references[block] = 1
         return block
+
+    def take_evicted(self) -> list[tuple[int, bytes]]:
+        """The published blocks that have been given out since the last call, with the keys that they had."""
+        evicted, self._evicted = self._evicted, []
+        return evicted
+
+    def touch(self, keys: Iterable[bytes]) -> None:
+        """Count those that are here as just used."""
+        for key in keys:
+            if (block := self._block_of.get(key, -1)) in self._evictable:
+                self._evictable.move_to_end(block)
 
     def share(self, block: int) -> None:
         """Take a reference to a block found by `match`."""

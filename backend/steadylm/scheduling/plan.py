@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.core.request import SequenceRequest
-from steadylm.core.results import Alternative, Started
+from steadylm.core.results import Alternative, PromptScores, Started
 
 if TYPE_CHECKING:
     from steadylm.text.guides.matching import Matcher
@@ -23,6 +23,18 @@ class Admission(NamedTuple):
     tokens: NDArray[np.int32]
     cached_tokens: int
     matcher: "Matcher | None"
+
+
+class Copy(NamedTuple):
+    """Between blocks of the pool and slots of the host cache. It starts before its plan's step, and may end much later.
+
+    A save reads its blocks at the start, so that the step may overwrite them.
+    """
+
+    id: int
+    to_host: bool
+    blocks: tuple[int, ...]
+    slots: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class StepPlan:
     counts: NDArray[np.int64]
     sampled: NDArray[np.bool_]
     """Whether the entry reaches its sequence's end, so that the next token is drawn."""
+    copies: tuple[Copy, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,6 +70,7 @@ class StepResult(NamedTuple):
     log_probs: list[float]
     tops: Mapping[int, tuple[Alternative, ...]] = MappingProxyType({})
     """By index into those two, where asked for."""
+    prompt_scores: tuple[PromptScores, ...] = ()
 
 
 @dataclass
@@ -66,7 +80,7 @@ class PlanBuilder:
     entries: list[tuple[int, int, int, int, bool]] = field(default_factory=list)
     """Sequence id, row, start, count, sampled."""
 
-    def build(self) -> StepPlan:
+    def build(self, copies: tuple[Copy, ...] = ()) -> StepPlan:
         ids, rows, starts, counts, sampled = np.array(self.entries, np.int64).reshape(-1, 5).T
         new_blocks = np.array(self.new_blocks, np.int64).reshape(-1, 3)
-        return StepPlan(tuple(self.admissions), new_blocks, ids, rows, starts, counts, sampled.astype(bool))
+        return StepPlan(tuple(self.admissions), new_blocks, ids, rows, starts, counts, sampled.astype(bool), copies)

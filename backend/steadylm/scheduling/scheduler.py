@@ -12,6 +12,7 @@ import numpy as np
 from steadylm.core.request import SequenceRequest
 from steadylm.core.results import StepReport, StepStats
 from steadylm.scheduling.blocks import BlockPool
+from steadylm.scheduling.host_cache import HostCache
 from steadylm.scheduling.plan import Admission, PlanBuilder, StepPlan, StepResult
 from steadylm.scheduling.sequence import Sequence, State
 
@@ -31,9 +32,7 @@ class Capacity:
     max_seq_len: int
     num_blocks: int
     block_size: int
-
-    def __post_init__(self) -> None:
-        assert self.max_seq_len <= self.num_blocks * self.block_size, "a sequence alone must always fit"
+    num_host_blocks: int = 0
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -45,6 +44,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, reuse_prefixes: bool = True, never_evict: bool = False) -> None:
         self.capacity = capacity
         self.pool = BlockPool(capacity.num_blocks)
+        self.host_cache = HostCache(self.pool, capacity.num_host_blocks if reuse_prefixes else 0)
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # both by rank
         self.running: list[Sequence] = []
@@ -60,6 +60,7 @@ class Scheduler:
         sequence = Sequence(request, matcher, self.capacity.max_seq_len, self.capacity.block_size, root_key)
         assert request.id not in self.sequences
         assert 0 < len(sequence.tokens) < sequence.max_length
+        assert self.capacity.blocks_for(sequence.max_length) <= self.pool.num_blocks, "a sequence alone must always fit"
         self.sequences[request.id] = sequence
         bisect.insort(self.waiting, sequence, key=_RANK)
 
@@ -90,7 +91,7 @@ class Scheduler:
             self._advance(sequence, count, plan)
             spare_tokens -= count
             promised_blocks += self._shortfall(sequence)
-        return plan.build()
+        return plan.build(self.host_cache.take_copies())
 
     def complete(self, plan: StepPlan, result: StepResult) -> StepReport:
         draws = enumerate(zip(result.tokens, result.log_probs, strict=True))
@@ -113,7 +114,9 @@ class Scheduler:
             self._release_if_idle(sequence)
 
         self._iterations += bool(len(plan))
-        return StepReport(tuple(outputs), self._stats(len(plan), prefilling, prefill_tokens))
+        return StepReport(
+            tuple(outputs), self._stats(len(plan), prefilling, prefill_tokens), prompt_scores=result.prompt_scores
+        )
 
     def _short_prompt_tokens(self, most: int) -> int:
         """Of the prompts next in line that fit whole in `most`. They need not wait for a long prefill to end."""
@@ -125,7 +128,9 @@ class Scheduler:
         needed = self.capacity.blocks_for(sequence.num_computed + count) - len(sequence.blocks)
         while self.pool.num_free < needed:
             leaving = self.capacity.max_batch_size - len(self.free_rows) - len(self.running)
-            if leaving or self.running[-1] is sequence:  # those leaving give their blocks back after their step
+            if (
+                leaving or self.host_cache.holds_blocks or self.running[-1] is sequence
+            ):  # the first two give some back soon
                 return False
             self._move(self.running[-1], State.WAITING)
         return True
@@ -145,6 +150,8 @@ class Scheduler:
             if self._headroom > HEADROOM_TOKENS:
                 modest = sum(self._shortfall(each, HEADROOM_TOKENS) for each in (*self.running, sequence))
                 self._held_by_reservations = modest - held_by_others <= self.pool.num_free
+            return False
+        if self.host_cache.fetch(cached, map(sequence.block_key, range(len(cached), sequence.reusable_blocks))):
             return False
 
         self._move(sequence, State.RUNNING)

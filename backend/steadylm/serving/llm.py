@@ -53,6 +53,8 @@ class TritonPythonModel(Model):
             f"The KV pool holds {capacity.num_blocks * capacity.block_size:,} tokens in up to"
             f" {ready.pool_bytes / 1e6:,.0f} MB; a request may have {capacity.max_seq_len:,}"
         )
+        if capacity.num_host_blocks:
+            self.announce(f"The host cache holds {capacity.num_host_blocks * capacity.block_size:,} tokens")
         self._timeout_s = settings.request_timeout_s
         self._vocabulary = language.vocabulary
         self._intake = Intake(language, Grammars(lexicon) if lexicon else None, settings, capacity.max_seq_len)

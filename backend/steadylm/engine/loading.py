@@ -1,0 +1,141 @@
+"""From a checkpoint and the settings to an engine."""
+
+import dataclasses
+import gc
+import os
+from collections.abc import Callable
+
+import torch
+
+from steadylm.core.checkpoint import Checkpoint
+from steadylm.core.errors import SetupError
+from steadylm.core.host import allowed_cores
+from steadylm.core.settings import Settings
+from steadylm.engine.engine import Engine
+from steadylm.engine.rehearsal import rehearse
+from steadylm.kernels.interface import FP8, Kernels
+from steadylm.kernels.reference import ReferenceKernels
+from steadylm.models.llama import Llama
+from steadylm.runner.device import Device, open_device
+from steadylm.runner.graphs import graph_sizes
+from steadylm.runner.pool import block_bytes
+from steadylm.runner.runner import Runner
+from steadylm.runner.sizing import check_weights_fit, free_bytes, plan_capacity, profiling_capacity
+from steadylm.scheduling.scheduler import Capacity, Scheduler
+
+_DTYPES = {"float16": torch.float16, "float32": torch.float32}
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """A model on its device, from which engines are made."""
+
+    model: Llama
+    kernels: Kernels
+    settings: Settings
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, settings: Settings) -> "Loaded":
+        kernels = choose_kernels(checkpoint, settings)
+        check_weights_fit(checkpoint, free_bytes(kernels.device))
+        return cls(Llama(checkpoint, kernels), kernels, settings)
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return FP8 if self.settings.kv_cache_dtype == "fp8" else self.kernels.dtype
+
+    @property
+    def block_bytes(self) -> int:
+        size = self.settings.kv_cache_tokens_per_block
+        return block_bytes(self.model.num_layers, self.model.heads, size, self.kv_dtype)
+
+    def engine(self, capacity: Capacity, device: Device | None = None) -> Engine:
+        settings, kernels = self.settings, self.kernels
+        sizes = (
+            graph_sizes(settings, capacity.max_batch_size) if kernels.never_waits and settings.use_cuda_graph else ()
+        )
+        device = device or open_device(kernels.device)
+        runner = Runner(self.model, kernels, device, capacity, self.kv_dtype, sizes, settings.cuda_graph_enable_padding)
+        never_evict = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        overlap = (
+            kernels.never_waits
+            if settings.disable_overlap_scheduler is None
+            else not settings.disable_overlap_scheduler
+        )
+        return Engine(Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_evict), runner, overlap)
+
+    def start(self, capacity: Capacity | None = None, notify: Callable[[str], None] = lambda notice: None) -> Engine:
+        """`capacity` is that of an earlier engine, whose requests this one must be able to take over."""
+        free, device = self._warm_up(), self.kernels.device
+        return self.engine(capacity or plan_capacity(self.settings, self.model, device, self.block_bytes, free, notify))
+
+    def _warm_up(self) -> int:
+        """Run every kernel, so that no request waits for the compiler. Returns the memory that is left for the pool.
+
+        On a GPU that is measured: after the largest steps that there can be, with the graphs and all rows' state held.
+        """
+        if not self.kernels.never_waits:
+            rehearse(self.engine(Capacity(1, 2, 4, 1, 4)), self.model.vocab_size)
+            return free_bytes(self.kernels.device)
+        engine = self.engine(profiling_capacity(self.settings, self.model, self.kernels.device))
+        try:
+            rehearse(engine, self.model.vocab_size)
+        except torch.OutOfMemoryError:
+            raise SetupError(
+                "The largest step does not fit on the GPU; lower max_num_tokens or max_batch_size."
+            ) from None
+        free = free_bytes(self.kernels.device)  # torch still holds all that those steps needed
+        del engine
+        gc.collect()
+        torch.cuda.empty_cache()
+        return free
+
+
+def load_engine(
+    checkpoint: Checkpoint, settings: Settings, progress: Callable[[str], None], capacity: Capacity | None = None
+) -> tuple[Loaded, Engine]:
+    progress("Loading the weights")
+    loaded = Loaded.load(checkpoint, settings)
+    device = loaded.kernels.device
+    if device.type == "cuda":
+        invariant = "the same" if settings.deterministic and loaded.kernels.never_waits else "not the same"
+        progress(f"On {torch.cuda.get_device_name(device)}; answers are {invariant} under any load (deterministic)")
+    progress("Compiling the kernels (cached after the first start)")
+    return loaded, loaded.start(capacity, progress)
+
+
+def choose_kernels(checkpoint: Checkpoint, settings: Settings) -> Kernels:
+    threads = settings.threads or allowed_cores()
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise SetupError(
+            "device is cuda, but this torch build finds no GPU; use cpu, or install a CUDA build of torch."
+        )
+    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if settings.kernels == "reference":
+        torch.set_num_threads(threads)
+        return ReferenceKernels(device)
+    if on_gpu or settings.kernels == "triton":
+        return _triton_kernels(checkpoint, settings, device)
+    from steadylm.kernels.cpu.backend import CpuKernels  # a GPU machine may lack numba
+
+    kernels = CpuKernels(threads)
+    torch.set_num_threads(1)  # what is left to torch is small, and a second pool would fight ours for the cores
+    return kernels
+
+
+def _triton_kernels(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        raise SetupError(
+            f"{torch.cuda.get_device_name(device)} is older than the kernels need (compute capability 8.0);"
+            " set device to cpu, or kernels to reference."
+        )
+    try:
+        from steadylm.kernels.cuda.backend import CudaKernels
+    except ModuleNotFoundError as error:
+        raise SetupError(f"The GPU kernels need the package {error.name}; run `pip install triton`.") from None
+    torch.set_num_threads(1)
+    dtype = _DTYPES.get(str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")), torch.bfloat16)
+    return CudaKernels(device, dtype if device.type == "cuda" else torch.float32, settings.deterministic)

@@ -1,0 +1,41 @@
+"""Made-up steps that reach every kernel, and need as much memory as any step can."""
+
+import numpy as np
+
+from steadylm.core.request import MAX_TOP_TOKENS, Sampling, SequenceRequest
+from steadylm.engine.engine import Engine
+from steadylm.scheduling.plan import Admission, PlanBuilder, StepPlan
+from steadylm.scheduling.scheduler import Capacity
+
+
+def rehearse(engine: Engine, vocab_size: int) -> None:
+    """The scheduler is passed by. No row is given a block, so all use the first, and the pool may be tiny."""
+    capacity = engine.scheduler.capacity
+    sampling = Sampling(
+        seed=0,
+        temperature=1,
+        top_k=2,
+        top_p=0.5,
+        repetition_penalty=1.1,
+        return_token_scores=True,
+        return_prompt_scores=True,
+        num_top_tokens=min(MAX_TOP_TOKENS, vocab_size),
+    )
+    most_rows = min(capacity.max_batch_size, capacity.max_num_tokens)
+    sizes = {min(2**power, capacity.max_num_tokens) for power in range(capacity.max_num_tokens.bit_length() + 1)}
+    shapes = {(tokens, rows) for tokens in sizes for rows in (1, min(tokens, most_rows))}
+    for tokens, rows in sorted(shapes, reverse=True):  # kernels have variants by size
+        plan = _step(capacity, sampling, tokens, rows)
+        engine.runner.sample(plan, engine.runner.forward(plan))()
+
+
+def _step(capacity: Capacity, sampling: Sampling, tokens: int, rows: int) -> StepPlan:
+    """The rows share the tokens, and those of the last are at the very end of the longest prompt."""
+    plan, longest = PlanBuilder(), capacity.max_seq_len - 1
+    for row in range(rows):
+        count = min(tokens // rows + (tokens % rows if row == rows - 1 else 0), longest)
+        length = longest if row == rows - 1 else count
+        request = SequenceRequest(row, row, 0, (0,) * length, sampling)
+        plan.admissions.append(Admission(row, request, np.zeros(length, np.int32), length - count, None))
+        plan.entries.append((row, row, length - count, count, True))
+    return plan.build()

@@ -1,0 +1,87 @@
+"""The memory of the KV blocks, on the device and on the host, and the copies between the two.
+
+Layout: the pool is [layers, keys and values, blocks, bytes]. A host slot is one block's bytes from every layer,
+together, so that it crosses the bus in one piece. Blocks pass through a staging buffer on the device for that.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadylm.kernels.interface import Heads, Kernels
+from steadylm.runner.device import Device, Mark
+from steadylm.scheduling.plan import Copy
+from steadylm.scheduling.scheduler import Capacity
+
+_STAGING_BYTES = 128 * 2**20
+_SLAB_BYTES = 2**30  # torch rounds pinned memory up to a power of two, so a large cache is made of such pieces
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def block_bytes(num_layers: int, heads: Heads, block_size: int, dtype: torch.dtype) -> int:
+    return 2 * num_layers * heads.kv * heads.size * block_size * dtype.itemsize
+
+
+class KVPool:
+    def __init__(
+        self, kernels: Kernels, device: Device, capacity: Capacity, num_layers: int, heads: Heads, dtype: torch.dtype
+    ) -> None:
+        self._device, size = device, capacity.block_size
+        storage = kernels.allocate((num_layers, 2, capacity.num_blocks + 1, size * heads.kv * heads.size), dtype)
+        self.caches = [kernels.kv_cache(layer, size, heads) for layer in storage]
+        self.block_bytes = slot_bytes = block_bytes(num_layers, heads, size, dtype)
+
+        word = _WORDS[math.gcd(slot_bytes // (2 * num_layers), 8)]  # torch gathers an element at a time
+        self._storage = storage.flatten(0, 1).view(word)
+        self._slots_per_slab = per_slab = max(_SLAB_BYTES // slot_bytes, 1)
+        slot_shape = (len(self._storage), self._storage.shape[2])
+        counts = (
+            min(per_slab, capacity.num_host_blocks - start) for start in range(0, capacity.num_host_blocks, per_slab)
+        )
+        self._slabs = [device.host_memory(count * slot_bytes).view(word).view(count, *slot_shape) for count in counts]
+        if self._slabs:
+            self._leaving, self._arriving = kernels.allocate(
+                (2, max(_STAGING_BYTES // slot_bytes, 1), *slot_shape), word
+            )
+        self._leaving_is_free = device.mark()
+        self._in_flight: deque[tuple[int, Mark]] = deque()
+
+    def start(self, copy: Copy) -> None:
+        for blocks, slots in self._pieces(copy):
+            (self._save if copy.to_host else self._restore)(blocks, slots)
+        with self._device.aside():
+            self._in_flight.append((copy.id, self._device.mark()))
+
+    def ended_copies(self, wait: bool) -> Iterator[int]:
+        """`wait` is for the oldest, if there is one."""
+        if wait and self._in_flight:
+            self._in_flight[0][1].synchronize()
+        while self._in_flight and self._in_flight[0][1].query():
+            yield self._in_flight.popleft()[0]
+
+    def _save(self, blocks: tuple[int, ...], slots: list[Tensor]) -> None:
+        """The blocks are read in line with the steps, so the very next may overwrite them. The bus is crossed aside."""
+        device, staging = self._device, self._leaving[: len(blocks)]
+        device.after(self._leaving_is_free)
+        staging.copy_(self._storage[:, device.upload(np.array(blocks))].transpose(0, 1))
+        with device.aside():
+            for slot, staged in zip(slots, staging, strict=True):
+                slot.copy_(staged, non_blocking=True)
+            self._leaving_is_free = device.mark()
+
+    def _restore(self, blocks: tuple[int, ...], slots: list[Tensor]) -> None:
+        staging = self._arriving[: len(blocks)]
+        with self._device.aside():
+            for slot, staged in zip(slots, staging, strict=True):
+                staged.copy_(slot, non_blocking=True)
+            self._storage[:, self._device.upload(np.array(blocks))] = staging.transpose(0, 1)
+
+    def _pieces(self, copy: Copy) -> Iterator[tuple[tuple[int, ...], list[Tensor]]]:
+        size = len(self._leaving)
+        for start in range(0, len(copy.blocks), size):
+            places = (divmod(slot, self._slots_per_slab) for slot in copy.slots[start : start + size])
+            yield copy.blocks[start : start + size], [self._slabs[slab][index] for slab, index in places]

@@ -1,0 +1,48 @@
+"""Each batch row's tokens, length and block table."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadylm.kernels.interface import Batch, Kernels
+from steadylm.runner.device import Device
+from steadylm.scheduling.plan import StepPlan
+from steadylm.scheduling.scheduler import Capacity
+
+
+class Rows:
+    """A row's state is never cleared: the next admission overwrites it, so there is nothing to forget to release.
+
+    One more row than the scheduler knows of pads batches. It stays at position 0 of one more block than that knows of.
+    """
+
+    def __init__(self, kernels: Kernels, device: Device, capacity: Capacity) -> None:
+        self._device, self._block_size = device, capacity.block_size
+        self.spare_row, count = capacity.max_batch_size, capacity.max_batch_size + 1
+        self.tokens = kernels.allocate((count, capacity.max_seq_len), torch.int32)
+        self.lengths = kernels.allocate((count,), torch.int64)
+        """The tokens whose keys and values are stored, once the steps launched so far have run."""
+        self._block_tables = kernels.allocate((count, capacity.blocks_for(capacity.max_seq_len)), torch.int64)
+        self._block_tables[self.spare_row].fill_(capacity.num_blocks)
+
+    def update(self, plan: StepPlan) -> None:
+        upload = self._device.upload
+        if plan.admissions:
+            for admission in plan.admissions:
+                self.tokens[admission.row, : len(admission.tokens)].copy_(upload(admission.tokens))
+            rows, lengths = upload(np.array([(each.row, each.cached_tokens) for each in plan.admissions]).T)
+            self.lengths.index_copy_(0, rows, lengths)
+        if len(plan.new_blocks):
+            rows, indices, blocks = upload(plan.new_blocks.T)
+            self._block_tables.index_put_((rows, indices), blocks)
+
+    def advance(
+        self, rows: Tensor, query_starts: Tensor, token_rows: Tensor, offsets: Tensor | int, max_length: int
+    ) -> tuple[Tensor, Batch]:
+        """A step's token ids and batch. Each token has a row, and an offset from the row's length."""
+        positions, size = self.lengths[token_rows] + offsets, self._block_size
+        slots = self._block_tables[token_rows, positions // size] * size + positions % size
+        self.lengths.index_add_(0, rows, query_starts.diff())
+        self.lengths[self.spare_row].zero_()
+        batch = Batch(positions, slots, query_starts, rows, self._block_tables, max_length)
+        return self.tokens[token_rows, positions].long(), batch

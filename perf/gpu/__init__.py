@@ -1,0 +1,1 @@
+"""What `scripts/gpu-check` runs: the engine alone, on random weights."""

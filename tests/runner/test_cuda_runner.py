@@ -1,0 +1,201 @@
+"""The runner as a GPU uses it, without one."""
+
+import contextlib
+import dataclasses
+import random
+from collections import deque
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from steadylm.core.checkpoint import Checkpoint
+from steadylm.core.settings import Settings
+from steadylm.engine.loading import load_engine
+from steadylm.kernels.reference import ReferenceKernels
+from steadylm.runner import pool
+from steadylm.runner.device import Device
+from steadylm.text.guides.matching import Compiler
+from steadylm.text.guides.translation import translate
+from steadylm.text.language import Language
+from tests.support.engines import Engines, request, run
+
+
+@pytest.fixture(scope="module")
+def compiler(tiny_model):
+    return Compiler(Language.load(Settings(model=str(tiny_model))).lexicon())
+
+
+@pytest.fixture(scope="module")
+def engines(tiny_model):
+    return Engines(tiny_model)
+
+
+def every_feature(compiler, max_tokens):
+    sampled = {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "seed": 2**64 - 1, "num_top_tokens": 2}
+    penalised = {
+        "repetition_penalty": 1.3,
+        "frequency_penalty": 0.2,
+        "logit_bias_ids": (4, 5),
+        "logit_bias_values": (9.0, 8.0),
+    }
+    return [
+        request(range(20, 31), max_tokens=max_tokens, return_prompt_scores=True),
+        request(
+            [7],
+            max_tokens=max_tokens - 1,
+            bad_words=((4, 4),),
+            min_tokens=2,
+            stop_token_ids=(5,),
+            **sampled,
+            **penalised,
+        ),
+        request([8, 9], max_tokens=max_tokens, grammar=translate(compiler, "regex", "[0-9]{2}"), stop_token_ids=(2,)),
+    ]
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_a_tiny_model_generates_the_references_tokens_through_the_whole_gpu_path(tiny_model, compiler, kv_cache_dtype):
+    """The profiling run, the Triton-language kernels, padded graphs and overlap, as `load_engine` chooses them."""
+    requests = every_feature(compiler, max_tokens=4)
+    settings = Settings(device="cpu", max_batch_size=3, max_num_tokens=4, max_seq_len=16, kv_cache_tokens_per_block=4)
+    settings = dataclasses.replace(settings, cuda_graph_batch_sizes=(3,), kv_cache_dtype=kv_cache_dtype)
+    (_, ours), (_, reference) = (
+        load_engine(Checkpoint.open(tiny_model), dataclasses.replace(settings, kernels=kernels), print)
+        for kernels in ("triton", "reference")
+    )
+    assert (ours.runner._graphs.size_for(1), ours._overlap, reference._overlap) == (3, True, False)
+    expected = run(reference, *requests, compiler=compiler)[0]
+    approximate = [[(token, pytest.approx(log_prob, abs=1e-3)) for token, log_prob in each] for each in expected]
+    assert run(ours, *requests, compiler=compiler)[0] == approximate
+
+
+def test_overlap_changes_no_bit_of_any_feature(engines, compiler):
+    requests = every_feature(compiler, max_tokens=30)
+    plain, overlapped = engines.new(budget=5), engines.new(budget=5, overlap=True, graphs=(4,))
+    assert run(overlapped, *requests, compiler=compiler)[0] == run(plain, *requests, compiler=compiler)[0]
+
+
+def test_padding_touches_no_block_of_the_pool_and_no_row(engines):
+    engine = engines.new(rows=4, blocks=4, block_size=8, graphs=(4,))
+    run(engine, request([5, 6], max_tokens=5))
+    written = [each.flatten(1).any(1).tolist() for cache in engine.runner.pool.caches for each in cache]
+    assert written == [[True, False, False, False, True]] * len(written)  # the request's, and the spare one
+    assert engine.runner.rows.lengths.tolist() == [6, 0, 0, 0, 0]
+
+
+class Blind(Device):
+    """Tensors on torch's meta device have no values. So whatever would make a GPU synchronise fails here."""
+
+    def __init__(self):
+        self.uploaded, self.downloaded = [], []
+
+    def upload(self, values):
+        self.uploaded.append(values.nbytes)
+        return super().upload(values).to("meta")
+
+    def download(self, tensor):
+        self.downloaded.append(tensor.nbytes)
+        return super().download(torch.full(tensor.shape, 7, dtype=tensor.dtype))
+
+
+class ShapesOnly(ReferenceKernels):
+    """The kernels' own tests show that they wait for nothing."""
+
+    def attend(self, qkv, batch, cache, heads, scale):
+        return qkv[:, : heads.query * heads.size]
+
+    def uniforms(self, seeds, samples, positions):
+        return seeds.float()
+
+    def sample(self, logits, draws):
+        return logits.argmax(1)
+
+
+class NoStrayCopies(TorchDispatchMode):
+    """An operation that mixes devices copies from the host, and waits for the GPU to do so."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [each for each in torch.utils._pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
+        assert len({tensor.device for tensor in tensors}) <= 1, operation
+        return operation(*args, **kwargs or {})
+
+
+def test_a_step_waits_for_nothing_and_moves_only_what_is_new(tiny_model, compiler):
+    engines, device = Engines(tiny_model, ShapesOnly(torch.device("meta"))), Blind()
+    with NoStrayCopies():
+        run(
+            engines.new(budget=5, overlap=True, graphs=(2,), device=device),
+            *every_feature(compiler, 4),
+            compiler=compiler,
+        )
+
+    engine = engines.new(overlap=True, graphs=(4,), device=device, block_size=64)
+    for fields in ({}, {"temperature": 1.0}, {"presence_penalty": 1.0}):
+        engine.scheduler.add(request([5], return_log_probs=False, **fields))
+    for _ in range(3):
+        device.uploaded, device.downloaded = [], []
+        engine.step()
+    assert (device.uploaded, device.downloaded) == ([], [3 * 8])
+
+
+class SlowBus(Device):
+    """What is set aside really runs later: when a mark after it is waited for, or by chance when one is asked about."""
+
+    def __init__(self):
+        self.pending, self._rng, self._aside = deque(), random.Random(0), False
+
+    def host_memory(self, size):
+        return torch.full([size], 255, dtype=torch.uint8)  # NaN
+
+    def mark(self):
+        if not self._aside:
+            return super().mark()
+        bus, passed = self, []
+        self.pending.append(lambda: passed.append(True))
+
+        class Mark:
+            def query(self):
+                while bus.pending and bus._rng.random() < 0.7:
+                    bus.pending.popleft()()
+                return bool(passed)
+
+            def synchronize(self):
+                while not passed:
+                    bus.pending.popleft()()
+
+        return Mark()
+
+    def after(self, mark):
+        mark.synchronize()
+
+    @contextlib.contextmanager
+    def aside(self):
+        pending = self.pending
+
+        class Deferring(TorchDispatchMode):
+            def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+                if not operation._schema.is_mutable:
+                    return operation(*args, **kwargs or {})
+                pending.append(lambda: operation(*args, **kwargs or {}))
+                return args[0]
+
+        self._aside = True
+        with Deferring():
+            yield
+        self._aside = False
+
+
+def test_late_copies_through_a_small_staging_buffer_spoil_nothing(engines, monkeypatch):
+    monkeypatch.setattr(pool, "_STAGING_BYTES", 2 * 4 * 704)  # two blocks
+    monkeypatch.setattr(pool, "_SLAB_BYTES", 5 * 4 * 704)
+    rng = random.Random(0)
+    prefixes = [rng.choices(range(3, 400), k=21) for _ in range(5)]
+    requests = [request(rng.choice(prefixes) + rng.choices(range(3, 400), k=2), max_tokens=3) for _ in range(40)]
+    expected, _ = run(engines.new(), *requests)
+    _, without = run(engines.new(blocks=16, block_size=4, overlap=True), *requests)
+    outputs, stats = run(
+        engines.new(blocks=16, block_size=4, overlap=True, host_blocks=22, device=SlowBus()), *requests
+    )
+    assert outputs == expected
+    assert stats.total_reused_blocks > without.total_reused_blocks + 20
