@@ -18,7 +18,9 @@ class Codec(Generic[Message]):
         self._kinds = {kind.__name__: kind for kind in kinds}
 
     def encode(self, message: Message) -> bytes:
-        return json.dumps([type(message).__name__, message], default=_values, separators=(",", ":")).encode()
+        return json.dumps(
+            [type(message).__name__, message], default=_values, separators=(",", ":"), check_circular=False
+        ).encode()
 
     def decode(self, data: bytes) -> Message:
         name, values = json.loads(data)

@@ -25,7 +25,7 @@ class Scoring:
     def wait(self) -> Iterator[Score]:
         for columns, log_probs in self._downloads:
             for ids, values in zip(columns.wait(), log_probs.wait(), strict=True):
-                yield Score(ids[0], values[0], tuple(map(Alternative, ids[1:], values[1:])))
+                yield Score(ids[0], values[0], tuple(map(Alternative, ids[1:], values[1:])) if len(ids) > 1 else ())
 
 
 def _likeliest(logits: Tensor, count: int) -> Tensor:

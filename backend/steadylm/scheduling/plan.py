@@ -1,5 +1,6 @@
 """What passes between the scheduler and the runner."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -81,6 +82,6 @@ class PlanBuilder:
     """Sequence id, row, start, count, sampled."""
 
     def build(self, copies: tuple[Copy, ...] = ()) -> StepPlan:
-        ids, rows, starts, counts, sampled = np.array(self.entries, np.int64).reshape(-1, 5).T
+        ids, rows, starts, counts, sampled = np.fromiter(itertools.chain(*self.entries), np.int64).reshape(-1, 5).T
         new_blocks = np.array(self.new_blocks, np.int64).reshape(-1, 3)
         return StepPlan(tuple(self.admissions), new_blocks, ids, rows, starts, counts, sampled.astype(bool), copies)

@@ -80,11 +80,11 @@ class Scheduler:
                 self._advance(sequence, count, plan)
                 spare_tokens -= count - 1
 
-        self._held_by_reservations = False
-        may_admit = self.waiting and self.free_rows and spare_tokens
-        promised_blocks = sum(map(self._shortfall, self.running)) if may_admit else 0
+        self._held_by_reservations, promised_blocks = False, None
         while self.waiting and self.free_rows and spare_tokens:
             sequence = self.waiting[0]
+            if promised_blocks is None:
+                promised_blocks = sum(map(self._shortfall, self.running))
             if not self._admit(sequence, promised_blocks, plan):
                 break
             count = min(sequence.tokens_due, spare_tokens)
@@ -105,7 +105,6 @@ class Scheduler:
                 prefill_tokens += count
             if sampled:
                 index, (token, log_prob) = next(draws)
-                sequence.samples_in_flight -= 1
                 if sequence.state is not State.ENDED:
                     outputs.append(sequence.extend(token, log_prob, result.tops.get(index, ())))
                     if outputs[-1].finish_reason:
@@ -125,8 +124,8 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Preempt younger sequences until this one can grow by `count`. False if it has to sit the step out."""
-        needed = self.capacity.blocks_for(sequence.num_computed + count) - len(sequence.blocks)
-        while self.pool.num_free < needed:
+        missing_tokens = sequence.num_computed + count - len(sequence.blocks) * self.capacity.block_size
+        while missing_tokens > 0 and self.pool.num_free < self.capacity.blocks_for(missing_tokens):
             leaving = self.capacity.max_batch_size - len(self.free_rows) - len(self.running)
             if (
                 leaving or self.host_cache.holds_blocks or self.running[-1] is sequence
@@ -168,22 +167,21 @@ class Scheduler:
         return True
 
     def _advance(self, sequence: Sequence, count: int, plan: PlanBuilder) -> None:
-        row, start = sequence.row, sequence.num_computed
+        row, start, blocks, size = sequence.row, sequence.num_computed, sequence.blocks, self.capacity.block_size
         assert row is not None
-        while len(sequence.blocks) < self.capacity.blocks_for(sequence.length):
-            sequence.blocks.append(self.pool.allocate())
-            plan.new_blocks.append((row, len(sequence.blocks) - 1, sequence.blocks[-1]))
-        sampled = start + count == sequence.length
+        while len(blocks) * size < sequence.length:
+            blocks.append(self.pool.allocate())
+            plan.new_blocks.append((row, len(blocks) - 1, blocks[-1]))
+        sequence.num_computed = end = start + count
+        sampled = end == sequence.length
         plan.entries.append((sequence.request.id, row, start, count, sampled))
-        sequence.num_computed += count
         sequence.steps_in_flight += 1
-        sequence.samples_in_flight += sampled
+        sequence.length += sampled
 
         # A block can be shared as soon as it is planned: each layer stores the whole step's KV before it attends.
-        full_blocks = min(sequence.num_computed, len(sequence.tokens)) // self.capacity.block_size
-        for index in range(sequence.num_published, full_blocks):
-            self.pool.publish(sequence.blocks[index], sequence.block_key(index))
-        sequence.num_published = full_blocks
+        while end >= (filled := (sequence.num_published + 1) * size) and len(sequence.tokens) >= filled:
+            self.pool.publish(blocks[sequence.num_published], sequence.block_key(sequence.num_published))
+            sequence.num_published += 1
 
     def _move(self, sequence: Sequence, state: State) -> None:
         """The only place where a sequence changes state."""

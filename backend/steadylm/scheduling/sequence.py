@@ -29,6 +29,8 @@ class Sequence:
         self.matcher = matcher
         """The runner's to use. It is kept here so that it outlasts a preemption, and goes with the sequence."""
         self.tokens = array("i", request.prompt_ids + request.output_ids)
+        self.length = len(self.tokens)
+        """With the tokens that steps in flight will sample. The runner has those before we do."""
         self.max_length = min(max_seq_len, len(request.prompt_ids) + (request.sampling.max_tokens or max_seq_len))
         self.state = State.WAITING
         self.preempted = False
@@ -40,16 +42,10 @@ class Sequence:
         self.num_published = 0
         """Leading blocks that the prefix cache knows of."""
         self.steps_in_flight = 0
-        self.samples_in_flight = 0
 
         self._block_size = block_size
         self._keys = [root_key]  # then one for each full block, which also stands for all before it
         self._end_tokens = frozenset(request.sampling.stop_token_ids)
-
-    @property
-    def length(self) -> int:
-        """With the tokens that steps in flight will sample. The runner has those before we do."""
-        return len(self.tokens) + self.samples_in_flight
 
     @property
     def tokens_due(self) -> int:
