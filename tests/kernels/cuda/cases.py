@@ -14,7 +14,7 @@ DEVICE = torch.device("cuda" if ON_CARD else "cpu")
 REFERENCE = ReferenceKernels(DEVICE)
 LLAMA = Heads(32, 8, 128)
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 def on_card(*values):

@@ -18,8 +18,8 @@ from triton.backends.compiler import GPUTarget
 from steadylm.kernels.cuda.backend import CudaKernels
 from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-_PROCESSORS = {80: 108, 89: 58, 90: 132, 100: 148}
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+_PROCESSORS = {80: 108, 90: 132, 100: 148}
 _HEADS, _HIDDEN, _INNER, _VOCABULARY = Heads(32, 8, 128), 4096, 14336, 128256
 _META = torch.device("meta")
 
@@ -98,6 +98,7 @@ def describe(name, kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "products": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\b", ptx))),
+        "fuses": kernel.metadata.enable_fp_fusion,
         "wide_loads": bool(re.search(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32|v4\.b64)", ptx)),
     }
 
@@ -113,8 +114,7 @@ def main(capability):
             layers(kernels, tokens)
             sampling(kernels, sequences, offset, 1 + offset * 5)
 
-    for tokens in (16, 32, 64, 128, 256, 512, 1024):
-        step(tokens, 1, 0)
+    step(2, 1, 0)
     warmed = len(variants)
     for tokens, sequences, offset in [(1, 1, 1), (3, 2, 3), (48, 48, 2), (255, 255, 1), (700, 33, 4), (8192, 256, 3)]:
         step(tokens, sequences, offset)

@@ -52,7 +52,7 @@ def test_a_ragged_batch_matches_the_reference(heads, block_size, window, dtype, 
     ],
     ids=["toy", "real", "window"],
 )
-def test_a_captured_decode_step_with_padding_matches_the_reference(heads, lengths, window, deterministic):
+def test_a_padded_decode_step_that_knows_no_lengths_matches_the_reference(heads, lengths, window, deterministic):
     pool = Pool([*lengths, 1], heads, 32, torch.float16)
     chunks = [(row, length - 1, length) for row, length in enumerate(lengths)] + [(len(lengths), 0, 1)] * 3
     out = pool.attend(kernels(torch.float16, deterministic), chunks, window, max_length=131_072)
@@ -106,6 +106,22 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(part, poison, window, fp8, de
     clean[9 : 9 + (window or 20)] = torch.nan
     torch.testing.assert_close(pool.attend(backend, [(0, 0, 20)], window), clean, atol=0, rtol=0, equal_nan=True)
     assert pool.attend(backend, [(0, 11, 12)], window).isnan().all()
+
+
+@pytest.mark.parametrize("deterministic", [on_card(True), on_card(False)])
+def test_a_replayed_graph_follows_the_lengths_of_the_moment(deterministic):
+    pool, backend = Pool([5000, 700], LLAMA, 32, torch.bfloat16), kernels(torch.bfloat16, deterministic)
+    later = [(0, 4999, 5000), (1, 699, 700)]
+    expected = pool.attend(backend, later, max_length=131_072)
+    qkv, batch = pool.step([(0, 0, 1), (1, 3, 4)], max_length=131_072)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = backend.attend(qkv, batch, pool.cache, LLAMA, LLAMA.size**-0.5)
+    later_qkv, later_batch = pool.step(later)
+    qkv.copy_(later_qkv)
+    batch.positions.copy_(later_batch.positions)
+    graph.replay()
+    assert_same_bits(out, expected)
 
 
 def _listed(work):

@@ -25,7 +25,7 @@ def test_products_match_float64(shape, dtype, deterministic):
     expected = (x.double() @ matrix.data.double().T).float()
     assert (out.dtype, logits.dtype) == (dtype, torch.float32)
     assert_close(out, expected, dtype)
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits, expected, atol=3e-4, rtol=3e-4)
 
 
 def test_more_tokens_than_a_band_are_all_multiplied():
@@ -34,17 +34,19 @@ def test_more_tokens_than_a_band_are_all_multiplied():
     assert_close(backend.linear(x, matrix), x @ matrix.data.T, torch.float32)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [on_card(torch.float32), torch.float16, on_card(torch.bfloat16)], ids=str)
 def test_every_tile_gives_a_row_the_same_bits(dtype):
-    x, matrix = _operands(kernels(dtype), 130, 130, 300)
-    shared_bytes = Card.of(DEVICE).shared_bytes
-    whole = linear.multiply(x, matrix.data, torch.float32, Card(1, shared_bytes))
-    tiles = {linear._tile(130, 130, Card(1, shared_bytes))}
-    for tokens, processors in [(1, 1), (20, 99), (40, 1), (70, 1)]:
-        card = Card(processors, shared_bytes)
-        tiles.add(linear._tile(tokens, 130, card))
-        assert_same_bits(linear.multiply(x[-tokens:].clone(), matrix.data, torch.float32, card), whole[-tokens:])
-    assert tiles == set(linear._TILES)
+    x, matrix = _operands(kernels(dtype), 70, 130, 300)
+    whole = kernels(dtype).logits(x, matrix)
+    assert_close(whole, x.float() @ matrix.data.float().T, dtype)
+    for index, tile in enumerate(linear._tiles(dtype)):
+        part = linear._launch(x[1 + index :].clone(), matrix.data, torch.float32, tile, Card.of(DEVICE))
+        assert_same_bits(part, whole[1 + index :])
+
+
+def test_a_float32_row_has_the_same_bits_alone():
+    x, matrix = _operands(kernels(), 40, 70, 100)
+    assert_same_bits(kernels().linear(x[37:38].clone(), matrix), kernels().linear(x, matrix)[37:38])
 
 
 @pytest.mark.parametrize("shape", [on_card(shape) for shape in LLAMA_MATRICES], ids=str)

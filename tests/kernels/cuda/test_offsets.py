@@ -1,11 +1,13 @@
 """Tensors past 2**31 and 2**32 elements. Without a card, only the pages that are touched become resident."""
 
 import mmap
+from contextlib import contextmanager
 
 import pytest
 import torch
+from triton.runtime import interpreter
 
-from steadylm.kernels.interface import FP8, Batch, Heads
+from steadylm.kernels.interface import FP8, Batch, Heads, Matrix
 from tests.kernels.cuda.cases import DEVICE, ON_CARD, assert_same_bits, integers, kernels, normal
 
 _MAP_NORESERVE = 0x4000
@@ -38,13 +40,37 @@ def test_far_blocks_of_a_cache_serve_as_near_ones_do(deterministic):
         assert_same_bits(actual, expected)
 
 
-@pytest.mark.skipif(not ON_CARD, reason="needs a GPU")
-def test_far_rows_of_activations_and_logits_serve_as_near_ones_do():
-    backend, tokens = kernels(torch.bfloat16), 2**31 // 4096 + 1
-    x, matrix = _sparse_zeros(tokens * 4096, torch.bfloat16).view(tokens, 4096), backend.pack(normal(4096, 4096))
-    x[-1] = normal(4096)
-    assert_same_bits(backend.linear(x, matrix)[-1:], backend.linear(x[-1:], matrix))
-    assert_same_bits(backend.gated_silu(x)[-1:], backend.gated_silu(x[-1:]))
-    residual, weight = _sparse_zeros(tokens * 4096, torch.float32).view(tokens, 4096), normal(4096)
-    near = backend.add_rms_norm(x[-1:], residual[-1:].clone(), weight, 1e-5)
-    assert_same_bits(backend.add_rms_norm(x, residual, weight, 1e-5)[-1:], near)
+@contextmanager
+def _only_last_programs():
+    """Spare the interpreter all but the last program along each grid's first axis. A card runs them all."""
+    with pytest.MonkeyPatch.context() as patch:
+        run, set_index = interpreter.InterpretedFunction.run, interpreter.InterpreterBuilder.set_grid_idx
+
+        def run_last(function, *arguments, grid, **options):
+            def set_last(builder, _, y, z):
+                builder.set_grid_dim(grid[0], *builder.grid_dim[1:])
+                set_index(builder, grid[0] - 1, y, z)
+
+            patch.setattr(interpreter.InterpreterBuilder, "set_grid_idx", set_last)
+            return run(function, *arguments, grid=(1, *grid[1:]), **options)
+
+        patch.setattr(interpreter.InterpretedFunction, "run", run_last)
+        yield
+
+
+def test_far_rows_of_activations_and_weights_serve_as_near_ones_do():
+    backend, rows = kernels(torch.float16), 2**31 // 64 + 1
+    x, residual = (_sparse_zeros(rows * 64, dtype).view(rows, 64) for dtype in (torch.float16, torch.float32))
+    x[-1] = normal(64)
+    matrix, weight, last = backend.pack(normal(64, 64)), normal(64), x[-1:].clone()
+
+    def last_results(x, residual):
+        yield backend.linear(x, matrix)[-1].clone()
+        yield backend.logits(last, Matrix(x, len(x)))[0, -1:].clone()
+        yield backend.gated_silu(x)[-1].clone()
+        yield backend.add_rms_norm(x, residual, weight, 1e-5)[-1].clone()
+
+    near = list(last_results(last, residual[-1:].clone()))
+    with _only_last_programs():
+        for actual, expected in zip(last_results(x, residual), near, strict=True):
+            assert_same_bits(actual, expected)

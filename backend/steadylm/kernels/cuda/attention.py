@@ -9,7 +9,8 @@ start at multiples of their width. When `deterministic`, it starts afresh at eac
 one by one, rising: in registers, or by `_merge` if the sequence was cut. A step or split that a token does not see
 multiplies its sums by exactly 1 and adds 0. One compiled kernel then serves prefill and decode, as a tile of another
 height would sum a row's weights in another order, on other instructions; and no multiply is fused with an add, which
-the compiler might do in one fold and not in the other.
+the compiler might do in one fold and not in the other. That tile has 64 rows, few enough that a decode step still has
+less to compute than to load. Otherwise a span gets 128 rows and a single 16, and an uncut context is one softmax.
 """
 
 import math
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from steadylm.kernels.cuda.attention_plan import FIELDS, SHARES, first_seen, plan, split_of, split_start
 from steadylm.kernels.cuda.language import Card, ceil_div, dot, padded, widened
-from steadylm.kernels.interface import Batch, Heads, KVCache
+from steadylm.kernels.interface import FP8, Batch, Heads, KVCache
 
 _MAX_GRID = 2**16 - 1
 _MERGED_HEADS = 4
@@ -71,7 +72,8 @@ def _locate(
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """[positions, WIDTH]: offsets into a head's keys or values, and which of them may be read."""
-    slot = tl.load(table + position // BLOCK_SIZE, live, 0) * BLOCK_SIZE + position % BLOCK_SIZE
+    position = position.to(tl.uint32)  # cheaper to divide
+    slot = tl.load(table + (position // BLOCK_SIZE).to(tl.int32), live, 0) * BLOCK_SIZE + position % BLOCK_SIZE
     feature = tl.arange(0, WIDTH)[None, :]
     return slot[:, None] * (KV_HEADS * SIZE) + feature, live[:, None] & (feature < SIZE)
 
@@ -142,7 +144,7 @@ def _attend(
     feature = tl.arange(0, WIDTH)[None, :]
 
     items = tl.load(work)
-    for item in range(tl.program_id(1), items, tl.num_programs(1)):
+    for item in tl.range(tl.program_id(1), items, tl.num_programs(1), disable_licm=True):  # hoisting costs registers
         record = work + (items - item) * FIELDS  # a sequence's last items are its longest, and go first
         token, tokens, first = tl.load(record).to(tl.int64) + nth, tl.load(record + 1), tl.load(record + 2)
         table = tables + tl.load(record + 3).to(tl.int64) * table_stride
@@ -223,13 +225,15 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _tile(rows: int, span: int, group: int, width: int, itemsize: int, card: Card) -> _Tile:
+def _tile(rows: int, span: int, group: int, width: int, itemsize: int, fp8: bool, card: Card) -> _Tile:
     """With `rows` rows where heads are 128 features of 16 bits, and fewer where they take more room."""
     excess = max(width * itemsize // 256, 1)
     rows = max(rows // max(excess, itemsize // 2), padded(group), 16)
+    step = 32 if fp8 and not card.converts_fp8 else 64  # converting bit by bit takes registers
     warps = 8 if rows * width > 64 * 128 else 4
-    stages = 3 if card.shared_bytes > 128 * 1024 else 2
-    return _Tile(rows, max(64 // excess, 16), min(rows // group, span), warps, stages)
+    # The block table's loads take half of the stages, so five keep two steps of keys and values in flight.
+    stages = 5 if card.shared_bytes > 160 * 1024 else 3
+    return _Tile(rows, max(step // excess, 16), min(rows // group, span), warps, stages)
 
 
 def attend(
@@ -240,7 +244,7 @@ def attend(
     if not tokens:
         return out
     width = max(padded(heads.size), 16)
-    shape = heads.query // heads.kv, width, qkv.itemsize, card
+    shape = heads.query // heads.kv, width, qkv.itemsize, cache.keys.dtype == FP8, card
     # 64 rows are the fewest that Hopper's matrix instruction takes. A span is no longer than the window, so that
     # all of its tokens see the first.
     span_tile = _tile(64 if deterministic else 128, window or 128, *shape)
@@ -256,6 +260,7 @@ def attend(
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=not deterministic,
+            maxnreg=255 if tile.rows > 16 else None,  # left to guess, ptxas may settle for 32 and spill the rest
         )
 
     if tokens > sequences:

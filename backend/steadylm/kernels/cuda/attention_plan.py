@@ -154,5 +154,7 @@ def plan(batch: Batch, span: int, window: int) -> Plan:
     partials = cuts * most_splits(batch.max_length, window)
     capacities = 1 + spans, 1 + sequences + partials, 1 + cuts
     lists = batch.rows.new_empty(sum(capacities), FIELDS.value, dtype=torch.int32).split_with_sizes(capacities)
-    _plan[(1,)](batch.positions, batch.query_starts, batch.rows, *lists, sequences, span, window, SHARES)
+    _plan[(1,)](
+        batch.positions, batch.query_starts, batch.rows, *lists, sequences, span, window, SHARES, enable_fp_fusion=False
+    )
     return Plan(lists[0], lists[1], lists[2], partials)

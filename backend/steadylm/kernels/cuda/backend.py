@@ -1,7 +1,7 @@
 """The kernel interface over the Triton kernels, and over cuBLAS where the answer may depend on the batch.
 
-Triton compiles a kernel at its first launch. A warm-up reaches every variant of the model's kernels if it runs a step
-with a prompt and, when `deterministic`, calls `linear` and `logits` on each power of two of rows from 16 to 1,024.
+Triton compiles a kernel at its first launch, and no variant depends on a count or on the alignment of a batch's
+tensors. `pack` compiles the products, and any one step with a prompt of two tokens or more compiles the others.
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,10 @@ class CudaKernels:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
     def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(weight.to(self.device, self.dtype, copy=True).contiguous(), len(weight))
+        data = weight.to(self.device, self.dtype, copy=True).contiguous()
+        if self._deterministic:
+            linear.prepare(data, self._card)
+        return Matrix(data, len(data))
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
         return KVCache(*storage.unflatten(2, (block_size, heads.kv, heads.size)))

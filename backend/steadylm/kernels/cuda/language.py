@@ -19,14 +19,17 @@ class Card(NamedTuple):
 
     processors: int
     shared_bytes: int
+    converts_fp8: bool
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if INTERPRETED:  # an H100, so that the interpreter runs the tiles that a card would
-            return cls(132, 227 * 1024)
+            return cls(132, 227 * 1024, True)
         driver = triton.runtime.driver.active
         properties = driver.utils.get_device_properties(device.index or driver.get_current_device())
-        return cls(properties["multiprocessor_count"], properties["max_shared_mem"])
+        return cls(
+            properties["multiprocessor_count"], properties["max_shared_mem"], driver.get_current_target().arch >= 89
+        )
 
 
 def ceil_div(count: int, size: int) -> int:

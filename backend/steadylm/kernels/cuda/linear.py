@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.language import Card, ceil_div, dot, padded
+from steadylm.kernels.cuda.language import Card, ceil_div, dot
 
 
 class _Tile(NamedTuple):
@@ -27,15 +27,13 @@ class _Tile(NamedTuple):
 
 
 _TILES = (
-    _Tile(64, 16, 256, warps=4, stages=5),
-    _Tile(64, 64, 128, warps=4, stages=6),
-    _Tile(128, 64, 128, warps=4, stages=4),
-    _Tile(128, 128, 64, warps=8, stages=5),
     _Tile(128, 256, 64, warps=8, stages=4),
+    _Tile(128, 128, 64, warps=8, stages=5),
+    _Tile(128, 64, 128, warps=4, stages=4),
+    _Tile(64, 64, 128, warps=4, stages=6),
+    _Tile(64, 16, 256, warps=4, stages=5),
 )
-_FLOAT32_TILE = _Tile(64, 32, 32, warps=4, stages=3)
-_MANY_TOKENS = 1024
-"""More tokens than these change the tile no further."""
+_FLOAT32_TILES = (_Tile(64, 32, 32, warps=4, stages=3),)
 _BAND = tl.constexpr(8)
 """Tiles of tokens that go through the weights together, so that both stay in the L2 cache."""
 
@@ -71,25 +69,40 @@ def _multiply(
     tl.store(out + token * out_features + feature, sums, (feature < out_features) & (token < tokens))
 
 
-def _tile(tokens: int, out_features: int, card: Card) -> _Tile:
-    """The largest that the batch fills and that leaves most processors some work. It changes only at powers of two."""
-    tokens = min(padded(tokens), _MANY_TOKENS)
-    for tile in reversed(_TILES):
-        programs = ceil_div(out_features, tile.features) * (tokens // tile.tokens)
-        if 3 * programs >= 2 * card.processors:
-            return tile
-    return _TILES[0] if tokens <= _TILES[0].tokens else _TILES[1]
+def _tiles(dtype: torch.dtype) -> tuple[_Tile, ...]:
+    return _FLOAT32_TILES if dtype == torch.float32 else _TILES
 
 
-def multiply(x: Tensor, weights: Tensor, dtype: torch.dtype, card: Card) -> Tensor:
+def _programs(tile: _Tile, tokens: int, out_features: int) -> int:
+    return ceil_div(out_features, tile.features) * ceil_div(tokens, tile.tokens)
+
+
+def _launch(x: Tensor, weights: Tensor, dtype: torch.dtype, tile: _Tile, card: Card) -> Tensor:
     tokens, (out_features, in_features) = len(x), weights.shape
     out = x.new_empty(tokens, out_features, dtype=dtype)
-    tile = _FLOAT32_TILE if x.dtype == torch.float32 else _tile(tokens, out_features, card)
     stage_bytes = (tile.features + tile.tokens) * tile.depth * x.itemsize
-    _multiply[(ceil_div(out_features, tile.features) * ceil_div(tokens, tile.tokens),)](
+    _multiply[(_programs(tile, tokens, out_features),)](
         *(x, weights, out, tokens, out_features, in_features),
         *(tile.features, tile.tokens, tile.depth, in_features % tile.depth != 0),
         num_warps=tile.warps,
         num_stages=min(tile.stages, card.shared_bytes // stage_bytes),
+        enable_fp_fusion=False,
     )
     return out
+
+
+def prepare(weights: Tensor, card: Card) -> None:
+    """Compile every variant that a product with these weights can need, by launching it on no tokens."""
+    for tile in _tiles(weights.dtype):
+        for dtype in {weights.dtype, torch.float32}:
+            _launch(weights.new_empty(0, weights.shape[1]), weights, dtype, tile, card)
+
+
+def multiply(x: Tensor, weights: Tensor, dtype: torch.dtype, card: Card) -> Tensor:
+    tokens, out_features = len(x), len(weights)
+
+    def rows_loaded(tile: _Tile) -> int:
+        """By the busiest processor. At these tiles, loading a row takes longer than multiplying it."""
+        return ceil_div(_programs(tile, tokens, out_features), card.processors) * (tile.features + tile.tokens)
+
+    return _launch(x, weights, dtype, min(_tiles(x.dtype), key=rows_loaded), card)
