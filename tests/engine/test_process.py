@@ -14,7 +14,7 @@ from tests.support.engines import Engines, request, run
 
 @pytest.mark.parametrize(
     "settings",
-    [{"threads": 16}, {"kernels": "reference"}, {"device": "cuda"}],
+    [{"threads": 16}, {"kernels": "reference"}, {"device": "cuda", "kernels": "reference"}],
     ids=["numba-16-threads", "reference", "reference-cuda"],
 )
 def test_every_sampling_feature_gives_the_tokens_of_an_engine_in_process(tiny_model, settings):
@@ -28,7 +28,9 @@ def test_every_sampling_feature_gives_the_tokens_of_an_engine_in_process(tiny_mo
         request([9], logit_bias_ids=(2,), logit_bias_values=(99.0,), stop_token_ids=(2,), min_tokens=3),
     ]
     outputs, unfinished = {each.id: [] for each in requests}, len(requests)
-    with contextlib.closing(Supervisor(tiny_model, Settings(max_num_tokens=64, **settings))) as engine:
+    with contextlib.closing(
+        Supervisor(tiny_model, Settings(**{"max_num_tokens": 64, "device": "cpu"} | settings))
+    ) as engine:
         engine.wait_until_ready(print)
         for each in requests:
             engine.send(Add.of([each]))

@@ -8,6 +8,7 @@ import pytest
 from tritonclient.grpc import InferResult, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
+from perf.server import running_server
 from perf.stream import raw_request
 from tests.support.faults import CANARY, SLOW_TOKEN
 from tests.support.triton import TRACED, Stream, answer, infer, joined, post, text_of, trace
@@ -138,3 +139,29 @@ def test_a_reader_that_pauses_loses_nothing_and_delays_nobody(tiny_server, canar
         results += [InferResult(message.infer_response) for message in unread]
     responses = [{name: result.as_numpy(name) for name in ("output_ids", "output_log_probs")} for result in results]
     assert trace(responses) == trace(Stream(tiny_server, **fields))
+
+
+def test_cuda_style_caches_give_a_prompt_the_same_bits_cold_warm_and_back_from_the_host(tiny_model, canary):
+    """With fp8 and overlap, as in F2, while aborted requests churn a pool that holds little more than one of them."""
+    flags = ["--kv_cache_max_tokens=256", "--kv_cache_tokens_per_block=8", "--disable_overlap_scheduler=false"]
+    with running_server(
+        tiny_model, *flags, "--kv_cache_dtype=fp8", "--set=kv_cache_config.host_cache_size=1e7"
+    ) as server:
+
+        def ask(start):
+            fields = {"input_ids": list(range(start, start + 200)), "max_tokens": 8, "ignore_eos": True}
+            response = answer(server, return_num_input_tokens=True, **fields, **TRACED)
+            return trace([response]), response["num_cached_tokens"].item()
+
+        cold = {start: ask(start) for start in range(10, 15)}
+        assert {cached for _, cached in cold.values()} == {0}
+        for start, (expected, _) in [*cold.items()] * 3:
+            aborted = Stream(
+                server, input_ids=list(range(start + 1, start + 150)), ignore_eos=True, acknowledge=True, ticket="t"
+            )
+            next(aborted)
+            post(server, "llm/generate_stream", {"stop": True, "ticket": "t"})
+            list(aborted)
+            assert ask(start) == (expected, 192)
+        assert trace([answer(server, **CANARY)])[1] != canary[1]  # so the cache really is narrower
+        wait_until(lambda: is_idle(server))

@@ -56,9 +56,12 @@ def _load(load: Load, channel: Channel[Message]) -> tuple[Engine, Anteroom]:
     checkpoint = Checkpoint.open(Path(load.folder))
     loaded, engine = load_engine(checkpoint, load.settings, lambda text: channel.send(Progress(text)), load.capacity)
     capacity = engine.scheduler.capacity
-    gpu_bytes = torch.cuda.memory_reserved() if loaded.kernels.device.type == "cuda" else 0
+    on_gpu = loaded.kernels.device.type == "cuda"
+    gpu_bytes, pinned_bytes = (
+        (torch.cuda.memory_reserved(), capacity.num_host_blocks * loaded.block_bytes) if on_gpu else (0, 0)
+    )
     gc.freeze()  # or each full collection would walk all that the imports made, and hold up a step
-    channel.send(Ready(capacity, capacity.num_blocks * loaded.block_bytes, gpu_bytes))
+    channel.send(Ready(capacity, capacity.num_blocks * loaded.block_bytes, gpu_bytes, pinned_bytes))
     return engine, Anteroom(engine.scheduler, compiler)
 
 

@@ -76,6 +76,7 @@ class Ready:
     capacity: Capacity
     pool_bytes: int
     gpu_bytes: int
+    pinned_bytes: int
 
 
 Message = Load | Add | Cancel | Progress | LoadFailed | Ready | Admitted | StepReport

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # it needs a server, and the simulator runs this module witho
 
 # A probe through the ensemble is a response, and costs as much.
 _PROBES_PER_S = 200
-_PROBE_AFTER_S = 0.4
+_PROBE_AFTER_S = 0.5  # longer than a busy stream's gaps, whose responses are probes already
 _TICK_S = 0.04
 
 _GUILTY = "this request crashed or stalled the engine each time that it ran"

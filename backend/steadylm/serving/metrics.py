@@ -141,7 +141,7 @@ class Metrics:
             "nv_trt_llm_runtime_memory_metrics": {
                 "cpu": self._resident_bytes(),
                 "gpu": self._ready.gpu_bytes,
-                "pinned": 0,
+                "pinned": self._ready.pinned_bytes,
             },
             "nv_trt_llm_kv_cache_block_metrics": {
                 "max": capacity.num_blocks,
