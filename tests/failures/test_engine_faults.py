@@ -73,7 +73,7 @@ def test_a_request_that_keeps_crashing_the_engine_is_singled_out(faulty_server):
 
 def test_a_dead_stub_is_replaced_and_restarts_are_bounded(real_model):
     with running_server(real_model, "--max_engine_restarts=0") as server:
-        old = server.processes()[1:]
+        old = set(server.processes()[1:]) - {server.find_process("steadylm.gateway.process")}
         server.find_process("detokenizer/1/model.py").kill()
         wait_until(lambda: server.log().count("steadylm is ready") == 2, 120)
         assert "The process of the detokenizer model has died" in server.log()

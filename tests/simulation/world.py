@@ -141,7 +141,13 @@ class World:
         self._ledger, self._ids, self._now_s = Ledger(), itertools.count(), 0.0
         self.counts = self._ledger.counts
         settings = Settings(max_queued_requests=rng.choice([4, 20]), stream_interval=rng.choice(["auto", 1, 4]))
-        self._calls = Calls(settings, self._capacity, self._ledger, lambda message: self._engine.inbox.append(message))
+        self._calls = Calls(
+            settings,
+            self._capacity,
+            self._ledger,
+            lambda message: self._engine.inbox.append(message),
+            lambda now_s: rng.random() < 0.3,
+        )
         self._engine, self._clients = None, {}
 
     def run(self, requests):

@@ -30,7 +30,12 @@ class Calls:
     """Not thread-safe, and it reads no clock: `Dispatcher` holds the lock and passes the time in."""
 
     def __init__(
-        self, settings: Settings, capacity: Capacity, metrics: "Metrics", to_engine: Callable[[Add | Cancel], None]
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        metrics: "Metrics",
+        to_engine: Callable[[Add | Cancel], None],
+        is_congested: Callable[[float], bool],
     ) -> None:
         self._settings, self._metrics = settings, metrics
         self._max_sequences = capacity.max_batch_size + settings.max_queued_requests
@@ -38,12 +43,18 @@ class Calls:
         self._by_ticket: OrderedDict[str, Call] = OrderedDict()  # the least recently probed first
         self._by_sequence: dict[int, tuple[Call, Sample]] = {}  # unfinished samples only
         self._feed = Feed(lambda: (sample for _, sample in self._by_sequence.values()), to_engine)
-        self._pacer = Pacer(settings.stream_interval)
+        self._pacer, self._is_congested = Pacer(settings.stream_interval), is_congested
+        self._due: OrderedDict[int, None] = OrderedDict()  # of those, the ones with a response to send, oldest first
         self._queued_tokens = 0
         self._ticked_at_s = 0.0
 
     def __len__(self) -> int:
         return len(self._by_ticket)
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether responses wait for Triton to catch up."""
+        return bool(self._due)
 
     def accept(self, call: Call) -> None:
         tokens = sum(sample.size for sample in call.samples)
@@ -119,16 +130,18 @@ class Calls:
                 self._end(call, FinishReason.ERROR, now_s, _no_choice(sample))
             elif sample.finish_reason:
                 self._finish(call, sample, now_s)
-            elif call.delivery.stream and (
-                not sample.num_sent
-                or self._pacer.is_due(now_s, sample.sent_at_s, sample.num_unsent, report.stats.running)
-            ):
-                self._stream(call, sample, now_s)
+            elif call.delivery.stream:
+                if not sample.num_sent:
+                    self._stream(call, sample, now_s)
+                elif self._pacer.is_due(now_s, sample.sent_at_s, sample.num_unsent, report.stats.running):
+                    self._due[output.sequence_id] = None
+        self._send_due(now_s)
         if longest_gap_s:
             self._metrics.token_gap(longest_gap_s)
 
     def tick(self, now_s: float) -> None:
         """End what is overdue, and look for cancels, which Triton does not announce."""
+        self._send_due(now_s)
         elapsed_s = now_s - self._ticked_at_s
         if elapsed_s < _TICK_S:
             return
@@ -160,6 +173,11 @@ class Calls:
             if not call.caller.probe(call.reply()):
                 self._end(call, FinishReason.CANCELLED, now_s)
 
+    def _send_due(self, now_s: float) -> None:
+        """While Triton is behind, tokens merge here. So first and last responses never queue behind many others."""
+        while self._due and not self._is_congested(now_s):
+            self._stream(*self._by_sequence[self._due.popitem(last=False)[0]], now_s)
+
     def _stream(self, call: Call, sample: Sample, now_s: float, last: bool = False) -> None:
         sample.sent_at_s = now_s
         self._send(call, call.reply([sample.take_update()], last=last), now_s)
@@ -172,6 +190,7 @@ class Calls:
     def _finish(self, call: Call, sample: Sample, now_s: float, error: RequestError | None = None) -> None:
         """The only exit, for a sample and, with its last sample, for a request."""
         del self._by_sequence[sample.request.id]
+        self._due.pop(sample.request.id, None)
         self._queued_tokens -= sample.size
         self._feed.remove(sample, now_s)
         call.num_ended += 1

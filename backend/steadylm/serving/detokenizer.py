@@ -9,6 +9,7 @@ from functools import partial
 
 from steadylm.core.errors import RequestError
 from steadylm.core.settings import Settings
+from steadylm.serving.backlog import Receipts
 from steadylm.serving.contract import REPLY, TEXT_OUTPUT
 from steadylm.serving.model import Model
 from steadylm.serving.reply import CODEC, output_arrays, strings
@@ -24,6 +25,7 @@ class TritonPythonModel(Model):
     def load(self, settings: Settings) -> None:
         self._vocabulary = Language.load(settings).vocabulary
         self._relay = Worker(_MAX_QUEUED_STOPS)
+        self._receipts = Receipts()
 
     def handle(self, request: Request, sender: Sender) -> None:
         row = read_rows(request)[0]
@@ -31,6 +33,7 @@ class TritonPythonModel(Model):
             reply = CODEC.decode(row[REPLY.name][0])
         except (ValueError, TypeError, KeyError):
             raise RequestError(f"{REPLY.name} must be an output of llm; call ensemble instead") from None
+        self._receipts.took(reply.number)
         if reply.error:
             raise RequestError.from_labelled(reply.error)
         cancelled = not reply.last and request.is_cancelled()

@@ -12,6 +12,7 @@ from steadylm.core.results import Admitted, StepReport, StepStats
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Message, Ready
 from steadylm.engine.supervisor import Supervisor
+from steadylm.serving.backlog import Backlog
 from steadylm.serving.call import Call
 from steadylm.serving.calls import Calls
 from steadylm.serving.health import Health
@@ -19,15 +20,22 @@ from steadylm.serving.link import Drained, Failed, LauncherLink
 from steadylm.serving.metrics import Metrics
 
 _TICK_S = 0.05
+_HELD_UP_TICK_S = 0.01
 _WARN_EVERY_S = 60
 
 
 class Dispatcher:
     def __init__(
-        self, settings: Settings, engine: Supervisor, ready: Ready, metrics: Metrics, link: LauncherLink
+        self,
+        settings: Settings,
+        engine: Supervisor,
+        ready: Ready,
+        metrics: Metrics,
+        link: LauncherLink,
+        backlog: Backlog,
     ) -> None:
         self._engine, self._capacity, self._metrics, self._link = engine, ready.capacity, metrics, link
-        self._calls = Calls(settings, ready.capacity, metrics, engine.send)
+        self._calls = Calls(settings, ready.capacity, metrics, engine.send, backlog.is_full)
         self._health = Health(settings, time.monotonic())
         self._lock = threading.Lock()
         self._refusal = ""
@@ -79,7 +87,7 @@ class Dispatcher:
             self._give_up(f"The llm model failed with {error!r}.")
 
     def _turn(self) -> None:
-        messages = self._engine.receive(_TICK_S)
+        messages = self._engine.receive(_HELD_UP_TICK_S if self._calls.is_held_up else _TICK_S)
         with self._lock:
             now_s = time.monotonic()
             self._take(messages, now_s)

@@ -12,6 +12,7 @@ from steadylm.core.request import Control, Delivery
 from steadylm.core.sandbox import MAX_QUEUE_WAIT_S
 from steadylm.core.settings import Settings
 from steadylm.engine.supervisor import Supervisor
+from steadylm.serving.backlog import Backlog
 from steadylm.serving.call import Call
 from steadylm.serving.contract import DESCRIPTION, REPLY
 from steadylm.serving.description import Description
@@ -68,7 +69,8 @@ class TritonPythonModel(Model):
             language.reasons,
         )
         metrics = Metrics(self.name, self.version, ready, engine.resident_bytes)
-        self._dispatcher = Dispatcher(settings, engine, ready, metrics, self.link)
+        self._backlog = Backlog()
+        self._dispatcher = Dispatcher(settings, engine, ready, metrics, self.link, self._backlog)
         self.link.on_drain(self._dispatcher.drain)
 
     def handle(self, request: Request, sender: Sender) -> None:
@@ -88,7 +90,11 @@ class TritonPythonModel(Model):
 
     def _generate(self, request: Request, sender: Sender, rows: list[Row], arrived_at_s: float) -> None:
         requested, client_id = set(request.requested_output_names()), request.request_id()
-        caller = _Ensemble(sender) if requested == {REPLY.name} else _DirectCaller(sender, requested, self._vocabulary)
+        caller = (
+            _Ensemble(sender, self._backlog)
+            if requested == {REPLY.name}
+            else _DirectCaller(sender, requested, self._vocabulary)
+        )
         tritons_timeout_s = request.timeout() / 1e6
 
         def accept() -> str:
@@ -130,11 +136,12 @@ class _Ensemble:
 
     probed_by_replies = True
 
-    def __init__(self, sender: Sender) -> None:
-        self._sender = sender
+    def __init__(self, sender: Sender, backlog: Backlog) -> None:
+        self._sender, self._backlog = sender, backlog
 
     def send(self, reply: Reply) -> None:
-        send_arrays(self._sender, {REPLY.name: strings([CODEC.encode(reply).decode()])[None]}, reply.last)
+        text = CODEC.encode(dataclasses.replace(reply, number=self._backlog.next_number())).decode()
+        send_arrays(self._sender, {REPLY.name: strings([text])[None]}, reply.last)
 
     def probe(self, heartbeat: Reply) -> bool:
         self.send(heartbeat)  # if the client is gone, `detokenizer` will tell us

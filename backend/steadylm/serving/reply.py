@@ -45,6 +45,8 @@ class Reply:
     last: bool = False
     error: str = ""
     """Labelled with its status."""
+    number: int = 0
+    """For `backlog`."""
 
 
 CODEC = Codec(Reply)
