@@ -43,6 +43,11 @@ def is_running(process):
         return False
 
 
+def shared_memory_of(server):
+    paths = {Path(region.path) for process in server.processes() for region in process.memory_maps()}
+    return {path for path in paths if path.is_relative_to("/dev/shm")}
+
+
 def test_it_shows_progress_and_a_request_that_works_and_no_cuda_noise(server):
     log = server.log()
     assert re.search("Loading the weights.*Compiling.*KV pool.*steadylm is ready", log, re.DOTALL)
@@ -60,9 +65,8 @@ def test_ctrl_c_ends_the_streams_and_leaves_nothing_behind(tiny_model, tmp_path)
     repository = tmp_path / "Tom's models"  # a path that Triton alone hangs on
     write_repository(repository, {"model": str(tiny_model)})
     assert "link to it from a path without spaces" in refusal("tritonserver", "--model-repository", repository)
-    regions = set(Path("/dev/shm").iterdir())
     with running_server("--model-repository", repository, "--max_batch_size=1") as server:
-        processes, ours = server.processes(), set(Path("/dev/shm").iterdir()) - regions
+        processes, ours = server.processes(), shared_memory_of(server)
         stream = Stream(server, input_ids=[5], num_return_sequences=128, ignore_eos=True, acknowledge=True)
         next(stream)
         server.process.send_signal(signal.SIGINT)
@@ -70,6 +74,7 @@ def test_ctrl_c_ends_the_streams_and_leaves_nothing_behind(tiny_model, tmp_path)
         assert server.process.wait(30) == 0
     assert len(processes) == 8
     assert not any(map(is_running, processes))
+    assert ours
     assert not any(map(Path.exists, ours))
 
 

@@ -12,7 +12,7 @@ import click
 
 from steadylm.cli.options import SettingsCommand, given_settings, setting_options
 from steadylm.core.errors import SetupError
-from steadylm.core.hub import open_checkpoint
+from steadylm.core.hub import absolute_if_there, open_checkpoint
 from steadylm.core.settings import DEFAULT_MODEL
 from steadylm.serving.repository import write_files, write_repository
 from steadylm.serving.trtllm.blueprints import BLUEPRINTS as TRTLLM_MODELS
@@ -37,9 +37,9 @@ def init(directory: Path, model_argument: str | None, trtllm_names: bool, **opti
     settings = {"model": DEFAULT_MODEL} | given_settings(options | {"model": options["model"] or model_argument})
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise SetupError(f"{directory} exists and is not an empty folder; name a new one.")
-    checkpoint = open_checkpoint(settings["model"], weights=False)
-    if Path(settings["model"]).expanduser().is_dir():
-        settings["model"] = str(checkpoint.folder)  # so that the repository works from any directory
+    open_checkpoint(settings["model"], weights=False)
+    for name in settings.keys() & {"model", "tokenizer", "chat_template"}:
+        settings[name] = absolute_if_there(settings[name])
     try:
         write_repository(directory, {name: str(value) for name, value in settings.items()}, trtllm_names)
     except OSError as error:

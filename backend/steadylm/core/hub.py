@@ -62,3 +62,9 @@ def _late_bar() -> Any:
             return time.monotonic() >= self._shown_from_s and super().display(*args, **kwargs)
 
     return LateBar
+
+
+def absolute_if_there(name: str) -> str:
+    """For a setting that may be a path, so that it means the same from any directory."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name

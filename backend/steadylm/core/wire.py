@@ -49,7 +49,19 @@ def _builder(kind: Any) -> Callable[[Any], Any]:
         item = _builder(arguments[0])
         return tuple if item is _unchanged else lambda values: tuple(map(item, values))
     if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
-        parts = [_builder(hint) for hint in typing.get_type_hints(kind).values()]
-        record: Any = kind
-        return lambda values: record(*(part(value) for part, value in zip(parts, values, strict=True)))
+        return _record_builder(kind, [_builder(hint) for hint in typing.get_type_hints(kind).values()])
     return _unchanged if kind in (int, float, str, bool) else kind
+
+
+def _record_builder(record: Any, parts: list[Callable[[Any], Any]]) -> Callable[[Any], Any]:
+    """It passes over the plain fields, as every token of every stream comes this way."""
+    nested = [(index, part) for index, part in enumerate(parts) if part is not _unchanged]
+
+    def build(values: list[Any]) -> Any:
+        if not isinstance(values, list) or len(values) != len(parts):
+            raise ValueError(f"{record.__name__} has {len(parts)} fields")
+        for index, part in nested:
+            values[index] = part(values[index])
+        return record(*values)
+
+    return build

@@ -18,6 +18,8 @@ from steadylm.serving.call import Call
 
 _PERIOD_S = 0.1
 """How stale the iteration counter, the timestamp and the memory may be while nothing else changes."""
+_MANY_SEQUENCES = 64
+"""With more, nearly every step changes something, and all gauges may be that stale."""
 
 _GAUGE_FAMILIES = {  # name: (label, description)
     "nv_trt_llm_request_metrics": ("request_type", "Sequences in the batch"),
@@ -118,7 +120,9 @@ class Metrics:
         if not stats.running and not stats.queued:  # no further step will come to clear this one's work
             stats = dataclasses.replace(stats, scheduled=0, prefilling=0, prefill_tokens=0)
         unchanged = dataclasses.replace(stats, iteration=self._stats.iteration) == self._stats
-        if unchanged and stats.running and now_s - self._published_at_s < _PERIOD_S:
+        if (
+            stats.running > _MANY_SEQUENCES or (unchanged and stats.running)
+        ) and now_s - self._published_at_s < _PERIOD_S:
             return
         if stats.total_preemptions > self._stats.total_preemptions:
             self._preemptions.increment(stats.total_preemptions - self._stats.total_preemptions)

@@ -1,6 +1,7 @@
 """What the four Python models have in common: how they start, and how a request's failure stays its own."""
 
 import contextlib
+import gc
 import os
 import sys
 import traceback
@@ -34,6 +35,7 @@ class Model(ABC):
         except SetupError as error:
             self.link.send(Failed(str(error)))
             raise pb_utils.TritonModelException(str(error)) from None
+        gc.freeze()  # or each full collection would walk all that transformers has made, and hold up every stream
         if not self.beats_by_itself:
             self.link.beat_in_background()
 

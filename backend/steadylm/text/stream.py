@@ -13,6 +13,9 @@ class StopStrings:
         self.kept = kept
         self._stops = tuple(sorted({string.encode() for string in strings if string}))
 
+    def __bool__(self) -> bool:
+        return bool(self._stops)
+
     def first_match(self, data: bytes, old_length: int) -> tuple[int, int] | None:
         """Where the earliest stop string begins and ends, of those not within the first `old_length` bytes."""
         ends = [end for end in range(old_length + 1, len(data) + 1) if data.endswith(self._stops, 0, end)]
@@ -23,7 +26,7 @@ class StopStrings:
 
     def partial_length(self, data: bytes) -> int:
         """The length of the longest ending of `data` that more bytes could make a stop string."""
-        for start in range(len(data) if self._stops else 0):
+        for start in range(len(data)):
             ending = data[start:]
             nearest = bisect.bisect_right(self._stops, ending)
             if nearest < len(self._stops) and self._stops[nearest].startswith(ending):
@@ -61,6 +64,8 @@ class TextStream:
         window_start = len(self._data) - self._held
         self._token_ids.append(token_id)
         self._data += self._piece(token_id)
+        if not self._stops:
+            return False
         window = bytes(self._data[window_start:])
         match = self._stops.first_match(window, self._held) if may_stop else None
         if match is not None:
