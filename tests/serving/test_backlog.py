@@ -3,7 +3,7 @@ from steadylm.serving.backlog import Backlog, Receipts
 
 def sent_until_full(backlog, now_s):
     numbers = []
-    while len(numbers) < 100 and not backlog.is_full(now_s):
+    while len(numbers) < 164 and not backlog.is_full(now_s):
         numbers.append(backlog.next_number())
     return numbers
 
@@ -11,10 +11,10 @@ def sent_until_full(backlog, now_s):
 def test_replies_wait_for_receipts_but_not_for_ever_and_not_if_none_has_ever_come():
     backlog, receipts = Backlog(), Receipts()
     unchecked = sent_until_full(backlog, 0)
-    assert len(unchecked) == 100
+    assert len(unchecked) == 164
     for number in unchecked[:72]:
         receipts.took(number)
-    assert sent_until_full(backlog, 0.1) == [101, 102, 103, 104]
+    assert sent_until_full(backlog, 0.1) == [165, 166, 167, 168]
     receipts.took(96)
     assert len(sent_until_full(backlog, 0.2)) == 24
     assert [len(sent_until_full(backlog, now_s)) for now_s in (1.1, 1.3, 1.4)] == [0, 8, 0]

@@ -29,5 +29,5 @@ def test_auto_merges_tokens_as_streams_multiply():
 @pytest.mark.parametrize(("stream_interval", "streams"), [(1, 8), (1, 100), ("auto", 1000)])
 def test_no_setting_outruns_the_detokenizer_or_starves_a_stream(stream_interval, streams):
     counts = responses_each(stream_interval, streams, steps_per_s=200)
-    assert sum(counts) <= 1.1 * 6400
-    assert min(counts) >= 0.7 * 6400 / streams
+    assert sum(counts) <= 1.1 * 7680
+    assert min(counts) >= 0.7 * 7680 / streams

@@ -8,7 +8,7 @@ import contextlib
 import os
 import socket
 
-_MOST_BEHIND = 32
+_MOST_BEHIND = 96
 _RECEIPT_EVERY = 8
 _PATIENCE_S = 1
 """A receipt can be lost, so after this long a few more replies go out, to bring another."""

@@ -122,12 +122,14 @@ class Call:
     arrived_at_s: float
     deadline_s: float
     probed_at_s: float = 0.0
+    """When it last had a probe, or a reply that stands for one."""
+    next_probing_reply_s: float = 0.0
     num_ended: int = 0
 
-    def reply(self, updates: Iterable[Update] = (), *, last: bool = False) -> Reply:
+    def reply(self, updates: Iterable[Update] = (), *, last: bool = False, probing: bool = True) -> Reply:
         num_rows = len(self.samples) // self.delivery.num_return_sequences
         with_log_probs = any(sample.request.sampling.return_log_probs for sample in self.samples)
-        return Reply(self.delivery, num_rows, with_log_probs, tuple(updates), last)
+        return Reply(self.delivery, num_rows, with_log_probs, tuple(updates), last, probing=probing)
 
     def failure(self, error: RequestError) -> Reply:
         """On Triton 2.51, a model that calls another never hears of an error that follows a response. So a caller

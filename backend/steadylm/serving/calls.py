@@ -180,7 +180,9 @@ class Calls:
 
     def _stream(self, call: Call, sample: Sample, now_s: float, last: bool = False) -> None:
         sample.sent_at_s = now_s
-        self._send(call, call.reply([sample.take_update()], last=last), now_s)
+        if probing := now_s >= call.next_probing_reply_s:
+            call.next_probing_reply_s = now_s + len(self) / _PROBES_PER_S
+        self._send(call, call.reply([sample.take_update()], last=last, probing=probing), now_s)
 
     def _end(self, call: Call, reason: FinishReason, now_s: float, error: RequestError | None = None) -> None:
         for sample in [sample for sample in call.samples if sample.request.id in self._by_sequence]:

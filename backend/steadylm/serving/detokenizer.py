@@ -36,7 +36,7 @@ class TritonPythonModel(Model):
         self._receipts.took(reply.number)
         if reply.error:
             raise RequestError.from_labelled(reply.error)
-        cancelled = not reply.last and request.is_cancelled()
+        cancelled = reply.probing and not reply.last and request.is_cancelled()
         if cancelled:
             self._relay.offer(partial(stop_generation, reply.delivery.ticket))  # if full, the next reply tries again
         if cancelled or not reply.updates:

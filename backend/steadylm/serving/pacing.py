@@ -1,11 +1,11 @@
 """When a stream's next response is due.
 
-A response costs Triton about a millisecond of CPU, and Triton queues without limit those that `detokenizer`
-has not yet taken. So all streams share a budget, and their tokens merge as it gets tight.
+A response costs Triton and the models over a millisecond of CPU. So all streams share a budget, and their tokens
+merge as it gets tight.
 """
 
-_AUTO_RESPONSES_PER_S, _AUTO_MAX_GAP_S = 64, 0.4
-_MAX_RESPONSES_PER_S, _MAX_BURST = 640, 128
+_AUTO_RESPONSES_PER_S, _AUTO_MAX_GAP_S = 64, 0.35
+_MAX_RESPONSES_PER_S, _MAX_BURST = 768, 128
 _MAX_DEBT_S = 10  # first and last responses are never held back, so a rush of requests can overdraw
 
 

@@ -45,6 +45,8 @@ class Reply:
     last: bool = False
     error: str = ""
     """Labelled with its status."""
+    probing: bool = True
+    """Whether `detokenizer` is to look for a cancel, which costs it a fifth of a response."""
     number: int = 0
     """For `backlog`."""
 
