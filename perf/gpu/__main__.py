@@ -1,6 +1,7 @@
 """Runs the parts in a worker process, which is replaced after a failure: a CUDA fault spoils its process for good."""
 
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from perf.gpu.job import Job, run_part
+from perf.gpu.job import Job, finds_gpu, run_part
 
 PARTS = {  # each with its function, and its most seconds
     "machine": ("speed:describe_machine", 60),
@@ -33,10 +34,13 @@ class _Worker:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.setsid)
         self._pid = self._pool.submit(os.getpid).result()
 
+    def finds_gpu(self) -> bool:
+        return self._pool.submit(finds_gpu).result()
+
     def run(self, function: str, job: Job, limit_s: float) -> str:
         """What went wrong, if anything did."""
         try:
-            self._pool.submit(run_part, function, job).result(limit_s)
+            self._pool.submit(run_part, function, dataclasses.replace(job, limit_s=limit_s)).result(limit_s)
         except TimeoutError:
             return f"It was stopped after {limit_s:.0f} s."
         except BrokenProcessPool:
@@ -69,9 +73,12 @@ def main(names: tuple[str, ...], config: Path | None, toy: bool, report: Path) -
     if toy:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     job, deadline_s, outcomes = Job.of(config, toy, report.absolute()), time.monotonic() + _TOTAL_S, {}
-    report.write_text("# GPU check\n")
     worker: _Worker | None = None
     try:
+        worker = _Worker()
+        if not toy and not worker.finds_gpu():
+            raise click.ClickException("This Python's torch finds no GPU; set PYTHON to one that does, or pass --toy.")
+        report.write_text("# GPU check\n")
         for name in names or PARTS:
             (function, limit_s), began_at_s = PARTS[name], time.monotonic()
             job.say(f"\n## {name}\n")

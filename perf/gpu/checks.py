@@ -3,8 +3,10 @@
 import dataclasses
 import itertools
 import random
+import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from steadylm.scheduling.scheduler import HEADROOM_TOKENS, Capacity
 Answers = list[list[Score]]
 
 _FLOAT32_TOLERANCE = 1e-3
+_MOST_TEST_PROCESSES = 8
+_SUMMING_UP_S = 20
 _SAMPLINGS: tuple[dict[str, Any], ...] = (
     {},
     {"temperature": 1.2, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3},
@@ -36,20 +40,30 @@ _ids = itertools.count()
 
 def kernels_equal_the_reference(job: Job) -> None:
     """The project's own kernel tests, which add real sizes and types on a card. The CPU's tests cover compiling."""
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "--confcutdir=tests/kernels",
-        "-p",
-        "no:cacheprovider",
-    ]
-    command += ["tests/kernels/cuda", "-k", "norm and not compil" if job.toy else "not compil"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    job.say(f"```\n{(result.stdout + result.stderr)[-4000:]}\n```")
-    result.check_returncode()
+    arguments = ["--confcutdir=tests/kernels", "tests/kernels/cuda"]
+    arguments += ["-k", "norm and not compil" if job.toy else "not compil"]
+    if not job.toy and find_spec("xdist"):  # nearly all of their time goes to compiling variants, a core each
+        arguments += ["--numprocesses=logical", f"--maxprocesses={_MOST_TEST_PROCESSES}"]
+    status, output = run_pytest(arguments, job.limit_s - _SUMMING_UP_S)
+    job.say(f"```\n{output[-8000:]}\n```")
+    assert status == 0, "Some tests failed, or were not reached in time."
+
+
+def run_pytest(arguments: list[str], limit_s: float) -> tuple[int, str]:
+    """Its status and output. It is interrupted rather than killed, so that it still tells of the failures so far."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=max(limit_s, 0))
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            output, _ = process.communicate()
+    return process.returncode, output
 
 
 def logits_equal_transformers(job: Job) -> None:
@@ -140,7 +154,9 @@ def _disturbed(
     _run(tight, *requests)
     _, before = _run(tight, dataclasses.replace(_with(requests[0], max_tokens=1), prompt_ids=(1,) * (longest - 1)))
     answers["from the host cache"], stats = _run(tight, *requests)
-    assert stats.total_reused_blocks > before.total_reused_blocks
+    # Preempted requests also reuse a few blocks, so nothing less than the first's whole prompt will do.
+    saved_blocks = (len(requests[0].prompt_ids) - 1) // tight.scheduler.capacity.block_size
+    assert stats.total_reused_blocks - before.total_reused_blocks >= saved_blocks, "The host cache was not hit."
     if len(alone[0]) > 2 * HEADROOM_TOKENS:
         answers["preempted"], stats = _run(_engine(job, loaded, pool_tokens=longest), *requests[1:])
         answers["preempted"].insert(0, alone[0])

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ class Job:
     config: dict[str, Any]
     toy: bool
     report: Path
+    limit_s: float = math.inf
+    """After which the part is stopped."""
 
     @classmethod
     def of(cls, config_file: Path | None, toy: bool, report: Path) -> "Job":
@@ -35,6 +38,12 @@ class Job:
         print(text, flush=True)
         with self.report.open("a") as report:
             print(text, file=report)
+
+
+def finds_gpu() -> bool:
+    import torch  # in the worker alone
+
+    return torch.cuda.is_available()
 
 
 def run_part(function: str, job: Job) -> None:

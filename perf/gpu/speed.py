@@ -26,7 +26,6 @@ _ids = itertools.count()
 
 
 def describe_machine(job: Job) -> None:
-    assert job.toy or torch.cuda.is_available(), "This torch finds no GPU; --toy runs without one."
     name = "A toy run on the CPU, whose figures mean nothing" if job.toy else torch.cuda.get_device_name()
     job.say(f"{name}; " + ", ".join(f"{each} {metadata.version(each)}" for each in ("torch", "triton", "transformers")))
     job.say(f"A copy moves {_bandwidth(device_of(job)) / 1e9:,.0f} GB/s, counting reads and writes.")
