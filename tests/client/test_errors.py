@@ -1,5 +1,4 @@
 import asyncio
-import json
 import socket
 
 import pytest
@@ -38,10 +37,10 @@ def test_a_full_queue_is_unavailable_and_not_taken_for_a_lost_server(tiny_client
             assert error.message.startswith("the queue is full")
 
 
-def test_a_stream_that_fails_after_acceptance_is_internal(tiny_client, tiny_model):
-    every_token = range(json.loads((tiny_model / "config.json").read_text())["vocab_size"])
-    with pytest.raises(ClientError, match=r"^INTERNAL: no token could be chosen"):
-        next(tiny_client.stream("Hi", min_tokens=1, stop_token_ids=every_token))
+def test_a_stream_that_fails_after_acceptance_names_the_cause(tiny_client):
+    guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "!"}
+    with pytest.raises(ClientError, match=r"^INVALID_ARG: no token could be chosen: .*the guide needs"):
+        next(tiny_client.stream("Hi", stop_token_ids=[3 + ord("!")], **guide))
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,20 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from perf.server import running_server
+from steadylm_client import Client, ClientError
 from tests.support.faults import CANARY, DEADLY_TOKEN, GREEDY_TOKEN, NAN_TOKEN, SLOW_TOKEN
 from tests.support.triton import TRACED, Stream, answer, generate, infer, text_of, trace
 from tests.support.waiting import wait_until
 
 ENGINE, RESTARTS = "steadylm.engine.process", "steadylm_engine_restarts_total"
 SLOW = {"input_ids": [SLOW_TOKEN, 9], "max_tokens": 150, "ignore_eos": True, "stream": True, **TRACED}
+
+
+@pytest.mark.parametrize("scheme", ["grpc", "http"])
+def test_the_client_reports_a_stream_that_fails_after_acceptance_as_internal(faulty_server, scheme):
+    url = f"{scheme}://{getattr(faulty_server, scheme)}"
+    with Client(url) as client, pytest.raises(ClientError, match=r"^INTERNAL: no token could be chosen"):
+        next(client.stream([7, NAN_TOKEN]))
 
 
 def test_nan_logits_fail_that_request_only_and_spoil_no_shared_block(faulty_server, canary):
