@@ -50,12 +50,12 @@ class TritonPythonModel(Model):
         lexicon = language.lexicon()
         ready = engine.wait_until_ready(self.announce, lexicon)
         capacity = ready.capacity
+        host_tokens = capacity.num_host_blocks * capacity.block_size
         self.announce(
             f"The KV pool holds {capacity.num_blocks * capacity.block_size:,} tokens in up to"
             f" {ready.pool_bytes / 1e6:,.0f} MB; a request may have {capacity.max_seq_len:,}"
+            + (f". The host cache holds {host_tokens:,} tokens" if host_tokens else "")
         )
-        if capacity.num_host_blocks:
-            self.announce(f"The host cache holds {capacity.num_host_blocks * capacity.block_size:,} tokens")
         self._timeout_s = settings.request_timeout_s
         self._vocabulary = language.vocabulary
         self._intake = Intake(language, Grammars(lexicon) if lexicon else None, settings, capacity.max_seq_len)
