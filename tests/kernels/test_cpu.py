@@ -3,17 +3,21 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.cpu.backend import CpuKernels
+from steadylm.kernels.cpu import team
+from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels
 from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads
 from steadylm.kernels.reference import ReferenceKernels
+from tests.support.waiting import wait_until
 
 CPU, REFERENCE = CpuKernels(threads=2), ReferenceKernels(torch.device("cpu"))
+INT8 = CpuKernels(2, "int8")
 both = pytest.mark.parametrize("kernels", [CPU, REFERENCE], ids=["cpu", "reference"])
 stored_as = pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=["float32", "fp8"])
 
@@ -33,6 +37,73 @@ def test_linear_keeps_the_weights_precision_and_each_rows_bits(dtype, rows, dept
     assert torch.equal(CPU.embed(matrix, torch.arange(width)), weight.float())
     for count in {1, 2, 7, 9, rows} & set(range(rows + 1)):
         assert torch.equal(CPU.linear(x[-count:], matrix), out[-count:])
+
+
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 1, 1), (3, 17, 33), (23, 64, 64), (70, 2100, 2100)])
+def test_int8_rounds_each_feature_of_the_weights_and_each_row_of_the_activations_by_itself(rows, depth, width):
+    weight = (torch.randn(width, depth) * torch.rand(width, 1)).bfloat16()
+    x = torch.randn(rows, depth) * 10 ** torch.linspace(-6, 6, rows)[:, None]
+    scales = weight.float().abs().amax(1, keepdim=True) / 127
+    rounded, matrix = (weight / scales).round() * scales, INT8.pack(weight)
+    assert torch.equal(INT8.embed(matrix, torch.arange(width)), rounded)
+    out, expected = INT8.linear(x, matrix), x.double() @ rounded.double().T
+    assert ((out - expected).abs() <= x.abs().amax(1, keepdim=True) / 32767 * rounded.norm(dim=1) * 2).all()
+    for count in {1, 2, 7, 9, rows} & set(range(rows + 1)):
+        assert torch.equal(INT8.linear(x[-count:], matrix), out[-count:])
+
+
+def test_int8_sums_cannot_overflow():
+    signs = torch.randn(30_000).sign()
+    out = INT8.linear(signs[None], INT8.pack(torch.stack([signs, -signs, signs * 0])))
+    assert_close(out, torch.tensor([[30_000.0, -30_000, 0]]), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("products", ["float32", "int8", "bfloat16"][: 2 + HAS_BFLOAT16_UNIT])
+@pytest.mark.parametrize("depth", [5, 6])
+def test_what_is_not_finite_spoils_its_own_row_or_feature_only(products, depth):
+    kernels, x, weight = CpuKernels(2, products), torch.randn(5, depth), torch.randn(3, depth).bfloat16()
+    x[1, 0], x[2], x[3, 2], weight[1, 3] = torch.nan, 0, torch.inf, torch.nan
+    finite = kernels.linear(x, kernels.pack(weight)).isfinite()
+    assert finite.tolist() == [[row in (0, 2, 4) and feature != 1 for feature in range(3)] for row in range(5)]
+
+
+@pytest.mark.skipif(not HAS_BFLOAT16_UNIT, reason="this processor has no bfloat16 unit")
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 2, 1), (3, 18, 33), (70, 2100, 95)])
+def test_bfloat16_rounds_both_factors_and_sums_in_float32(rows, depth, width):
+    kernels, weight, x = CpuKernels(2, "bfloat16"), torch.randn(width, depth), torch.randn(rows, depth)
+    out = kernels.linear(x, matrix := kernels.pack(weight))
+    assert_close(out.double(), x.bfloat16().double() @ weight.bfloat16().double().T, rtol=0, atol=2e-7 * depth + 1e-6)
+    assert torch.equal(kernels.linear(x[-1:], matrix), out[-1:])
+
+
+def test_a_replayed_pass_runs_no_python_and_gives_the_same_bits():
+    heads, rope, calls = Heads(2, 1, 6), torch.randn(40, 6), []
+    embedding, bias = CPU.pack(torch.randn(50, 24)), torch.randn(24)
+    cache, tables = cache_of_nans(CPU, 2, 40, heads, torch.float32), torch.tensor([[1], [0]])
+
+    def forward(token_ids, batch, wanted):
+        calls.append(len(token_ids))
+        x = CPU.embed(embedding, token_ids)
+        qkv = CPU.add_rms_norm(x, CPU.new_residual(x), bias, 1e-5)
+        CPU.add_bias(qkv, bias)
+        CPU.rope_and_store(qkv, rope, batch, cache, heads)
+        return CPU.take(CPU.attend(qkv, batch, cache, heads, 0.4), wanted)
+
+    replaying, results = CPU.replaying(forward), []
+    for lengths in [(1, 19), (3, 4), (10, 10), (6, 1), (17, 3)]:
+        positions, rows = torch.cat([torch.arange(length) for length in lengths]), torch.randperm(2)
+        slots = tables[rows, 0].repeat_interleave(torch.tensor(lengths)) * 40 + positions
+        batch = Batch(positions, slots, torch.tensor([0, *lengths]).cumsum(0), rows, tables, 40)
+        inputs = torch.randint(50, positions.shape), batch, torch.randperm(len(positions))[:5]
+        results.append((replaying(*inputs), forward(*inputs)))
+    assert calls == [20, 20, 7, 7, 20, 7, 20]
+    assert all(torch.equal(*pair) for pair in results)
+
+
+def test_the_teams_helpers_compile_and_stay():
+    """Without them, every answer would be right and slow."""
+    wait_until(lambda: team._help.signatures, timeout_s=120)
+    assert any("_help" in thread.name for thread in threading.enumerate())
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 1), (5, 16), (40, 75)])

@@ -104,8 +104,8 @@ FATES = (
         {"cuda_graph_cache_size": 0},
     ),
     _ignored(
-        "weights keep the checkpoint's precision, and so do activations on a GPU; on a CPU they are float32",
-        {"dtype": "auto", "logits_datatype": "TYPE_FP32", "enable_context_fmha_fp32_acc": True},
+        "`dtype` and `quantization` alone set the precision, and logits are float32",
+        {"logits_datatype": "TYPE_FP32", "enable_context_fmha_fp32_acc": True},
         {"force_dynamic_quantization": False},
         _any("quant_config.* calib_config.*"),
     ),
@@ -280,6 +280,7 @@ VALUE_FATES = (
         "`think` is used, which goes by `<think>` tags alone",
     ),
     ValueFate("reasoning_parser", "gemma4 kimi_k3 minimax_m3", None, "steadylm reads only `<think>` tags"),
+    ValueFate("dtype", "float16 float32", "auto", "a CPU multiplies in float32, and a GPU in the checkpoint's type"),
     ValueFate("kv_cache_dtype", "fp8_e4m3", "fp8"),
     ValueFate("kv_cache_dtype", "float16 bfloat16 float32 nvfp4 int8", "auto", "the activations' type is used"),
     ValueFate("capacity_scheduler_policy", "STATIC_BATCH", "MAX_UTILIZATION", "`MAX_UTILIZATION` is used"),

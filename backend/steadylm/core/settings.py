@@ -182,6 +182,17 @@ class Settings:
         "auto",
         "For checking. `reference` is plain torch. `triton` is the GPU's, which on a CPU are interpreted.",
     )
+    dtype: str = _setting(
+        _one_of("auto", "bfloat16"),
+        "auto",
+        "What products multiply. `auto` is float32 on a CPU and the checkpoint's type on a GPU. `bfloat16` changes"
+        " answers a little, and does nothing on a CPU without AVX-512's bfloat16 unit.",
+    )
+    quantization: str = _setting(
+        _one_of("none", "int8"),
+        "none",
+        "On a CPU, `int8` rounds the weights as they load. It changes answers a little.",
+    )
     deterministic: bool = _setting(SWITCH, False, "On a GPU, give the same bits under any load, as a CPU always does.")
     disable_overlap_scheduler: bool | None = _setting(
         SWITCH, None, "Plan a step only when the one before has ended. Default: on a CPU, not on a GPU."

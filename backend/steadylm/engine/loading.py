@@ -37,7 +37,7 @@ class Loaded:
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: Settings) -> "Loaded":
         kernels = choose_kernels(checkpoint, settings)
-        check_weights_fit(checkpoint, free_bytes(kernels.device))
+        check_weights_fit(checkpoint, free_bytes(kernels.device), settings.quantization)
         return cls(Llama(checkpoint, kernels), kernels, settings)
 
     @property
@@ -77,8 +77,8 @@ class Loaded:
         if not self.kernels.never_waits:
             rehearse(self.engine(Capacity(1, 2, 4, 1, 4)), self.model.vocab_size)
             return free_bytes(self.kernels.device)
-        engine = self.engine(profiling_capacity(self.settings, self.model, self.kernels.device))
         try:
+            engine = self.engine(profiling_capacity(self.settings, self.model, self.kernels.device))
             rehearse(engine, self.model.vocab_size)
         except torch.OutOfMemoryError:
             raise SetupError(
@@ -112,16 +112,19 @@ def choose_kernels(checkpoint: Checkpoint, settings: Settings) -> Kernels:
         )
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if settings.quantization == "int8" and (on_gpu or settings.kernels != "auto"):
+        raise SetupError("quantization int8 is for the CPU's own kernels; set device to cpu and kernels to auto.")
     if settings.kernels == "reference":
         torch.set_num_threads(threads)
         return ReferenceKernels(device)
     if on_gpu or settings.kernels == "triton":
         return _triton_kernels(checkpoint, settings, device)
-    from steadylm.kernels.cpu.backend import CpuKernels  # a GPU machine may lack numba
+    from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels  # a GPU machine may lack numba
 
-    kernels = CpuKernels(threads)
     torch.set_num_threads(1)  # what is left to torch is small, and a second pool would fight ours for the cores
-    return kernels
+    if settings.quantization == "int8":
+        return CpuKernels(threads, "int8")
+    return CpuKernels(threads, "bfloat16" if settings.dtype == "bfloat16" and HAS_BFLOAT16_UNIT else "float32")
 
 
 def _triton_kernels(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Kernels:
@@ -137,5 +140,6 @@ def _triton_kernels(checkpoint: Checkpoint, settings: Settings, device: torch.de
     except ModuleNotFoundError as error:
         raise SetupError(f"The GPU kernels need the package {error.name}; run `pip install triton`.") from None
     torch.set_num_threads(1)
-    dtype = _DTYPES.get(str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")), torch.bfloat16)
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    dtype = _DTYPES.get(str(stored) if settings.dtype == "auto" else settings.dtype, torch.bfloat16)
     return CudaKernels(device, dtype if device.type == "cuda" else torch.float32, settings.deterministic)

@@ -5,7 +5,7 @@ RoPE table and logits are float32. A batch-invariant implementation gives each t
 tokens are in the call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,9 @@ class Matrix(NamedTuple):
 
     data: Tensor
     out_features: int
+    in_features: int
+    scales: Tensor | None = None
+    """[out_features] float32, if `data` is quantised."""
 
 
 class KVCache(NamedTuple):
@@ -52,6 +55,10 @@ class Batch:
     """[rows, blocks]. Entries past a sequence's end name some block of the pool, which may hold anything."""
     max_length: int
     """No sequence is longer. In a captured step this is the longest there can be, however short they are."""
+
+
+ForwardPass = Callable[[Tensor, Batch, Tensor], Tensor]
+"""From token ids, their batch and the indices of the tokens that are wanted, to those tokens' final states."""
 
 
 class Adjustments(NamedTuple):
@@ -91,14 +98,29 @@ class Kernels(Protocol):
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Zeros, for state that lasts."""
 
+    def replaying(self, forward: ForwardPass) -> ForwardPass:
+        """The same function, which may skip its Python when it has seen its inputs' shapes before.
+
+        So `forward` must do all of its work through these kernels, and branch on nothing but shapes.
+        """
+
     def pack(self, weight: Tensor) -> Matrix:
-        """Take [out, in] weights in bfloat16, float16 or float32, losing no precision beyond `dtype`."""
+        """Take [out, in] weights in bfloat16, float16 or float32, losing no precision beyond `dtype` unless told to."""
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
         """Views of one layer's [2, blocks, elements of a block], which is of `dtype` or `FP8`."""
 
     def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
         """The matrix's rows, so that tied embeddings are held once."""
+
+    def new_residual(self, x: Tensor) -> Tensor:
+        """Zeros of the same shape."""
+
+    def take(self, x: Tensor, indices: Tensor) -> Tensor:
+        """Some rows of activations or of the residual stream."""
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        """In place. The bias is float32."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 

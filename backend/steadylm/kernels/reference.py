@@ -15,12 +15,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads, KVCache, Matrix
+from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, ForwardPass, Heads, KVCache, Matrix
 
 _MAX_GATHERED_TOKENS = 2**16
 
 
-class ReferenceKernels:
+class TorchPlumbing:
+    """What involves no reduction, and so is left to torch wherever its dispatch costs little."""
+
+    def replaying(self, forward: ForwardPass) -> ForwardPass:
+        return forward
+
+    def new_residual(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(x, dtype=torch.float32)
+
+    def take(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x[indices]
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        x.add_(bias)
+
+
+class ReferenceKernels(TorchPlumbing):
     def __init__(self, device: torch.device) -> None:
         self.device, self.dtype, self.never_waits = device, torch.float32, False
 
@@ -30,7 +46,7 @@ class ReferenceKernels:
         return torch.zeros(*shape, dtype=dtype, device=self.device)
 
     def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(weight.to(self.device, copy=True), len(weight))
+        return Matrix(weight.to(self.device, copy=True), *weight.shape)
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
         return KVCache(*storage.unflatten(2, (block_size, heads.kv, heads.size)))

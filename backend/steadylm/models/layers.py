@@ -23,7 +23,9 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._kernels.linear(x, self.matrix)
-        return out if self._bias is None else out.add_(self._bias)
+        if self._bias is not None:
+            self._kernels.add_bias(out, self._bias)
+        return out
 
 
 class AddRMSNorm:

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError, quoted
-from steadylm.kernels.interface import Batch, Heads, Kernels, KVCache
+from steadylm.kernels.interface import Batch, ForwardPass, Heads, Kernels, KVCache
 from steadylm.models.layers import AddRMSNorm, Attention, GatedMLP, Linear
 from steadylm.models.rope import rope_table
 from steadylm.models.weights import Weights
@@ -59,9 +58,15 @@ class Llama:
 
     def forward(self, token_ids: Tensor, batch: Batch, caches: list[KVCache], wanted: Tensor) -> Tensor:
         """Store every token's keys and values, and return the states that `head` takes at the indices `wanted`."""
-        x = self._kernels.embed(self._embedding.matrix, token_ids)
-        residual = torch.zeros_like(x, dtype=torch.float32)
+        kernels = self._kernels
+        x = kernels.embed(self._embedding.matrix, token_ids)
+        residual = kernels.new_residual(x)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = layer.attention(layer.attention_norm(x, residual), batch, cache)
+            if layer is self._layers[-1]:  # the other tokens have left their last keys and values
+                x, residual = kernels.take(x, wanted), kernels.take(residual, wanted)
             x = layer.mlp(layer.mlp_norm(x, residual))
-        return self._norm(x[wanted], residual[wanted])
+        return self._norm(x, residual)
+
+    def bound_to(self, caches: list[KVCache]) -> ForwardPass:
+        return self._kernels.replaying(lambda token_ids, batch, wanted: self.forward(token_ids, batch, caches, wanted))

@@ -42,6 +42,7 @@ class Runner:
     ) -> None:
         self._model, self._kernels, self._device, self._capacity = model, kernels, device, capacity
         self.pool = KVPool(kernels, device, capacity, model.num_layers, model.heads, kv_dtype)
+        self._forward = model.bound_to(self.pool.caches)
         self.rows = Rows(kernels, device, capacity)
         self._sampler = Sampler(kernels, device, self.rows, model.vocab_size)
         self._scored_positions = np.zeros(capacity.max_batch_size, np.int64)  # at these, the next token gets a score
@@ -88,7 +89,7 @@ class Runner:
 
     def _decode(self, rows: Tensor, query_starts: Tensor) -> Tensor:
         token_ids, batch = self.rows.advance(rows, query_starts, rows, 0, self._capacity.max_seq_len)
-        return self._model.forward(token_ids, batch, self.pool.caches, query_starts[:-1])
+        return self._forward(token_ids, batch, query_starts[:-1])
 
     def _forward_eagerly(self, plan: StepPlan) -> Forward:
         query_starts = np.concatenate([[0], plan.counts.cumsum()])
@@ -102,7 +103,7 @@ class Runner:
             (plan.rows, query_starts, token_rows, offsets, np.concatenate([last_tokens, scored_tokens])),
         )
         token_ids, batch = self.rows.advance(rows, starts, of_tokens, within, int((plan.starts + plan.counts).max()))
-        states = self._model.forward(token_ids, batch, self.pool.caches, wanted)
+        states = self._forward(token_ids, batch, wanted)
         prompt_scores = tuple(self._score_prompts(plan, states[len(last_tokens) :])) if len(scored_tokens) else ()
         return Forward(self._model.head(states[: len(last_tokens)]) if len(last_tokens) else None, prompt_scores)
 

@@ -29,8 +29,9 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory_bytes()
 
 
-def check_weights_fit(checkpoint: Checkpoint, free: int) -> None:
-    needed = sum(path.stat().st_size for path in checkpoint.weight_files()) + _WORKING_BYTES
+def check_weights_fit(checkpoint: Checkpoint, free: int, quantization: str = "none") -> None:
+    stored = sum(path.stat().st_size for path in checkpoint.weight_files())
+    needed = (stored // 2 if quantization == "int8" else stored) + _WORKING_BYTES
     if needed > free:
         raise SetupError(
             f"The model needs {_megabytes(needed)} of memory and {_megabytes(free)} is available;"

@@ -20,15 +20,30 @@ _SPAN = 8
 
 
 @compiled
-def _score(queries: Floats, keys: Stored, table: Pointer, head: int, length: int, scores: Floats) -> None:
-    """A panel that overhangs its block yields junk, which the next one overwrites or nobody reads."""
+def _aligned(rows: int, columns: int) -> Floats:
+    """Rows that start on cache lines, with room for a panel to overhang. Their stride is an odd number of lines."""
+    stride = (-(-(columns + PANEL) // LANES) | 1) * LANES
+    memory = np.empty(rows * stride + LANES, np.float32)
+    start = -np.int64(memory.ctypes.data) // 4 % LANES
+    return memory[start : start + rows * stride].reshape(rows, stride)
+
+
+@compiled
+def _score(
+    queries: Floats, keys: Stored, table: Pointer, head: int, length: int, scores: Floats, then: Pointer
+) -> None:
+    """A panel that overhangs its block yields junk, which the next one overwrites or nobody reads.
+
+    `then` is what will be read after the last block.
+    """
     _, _, size, block_size = keys.shape
-    for start in range(0, length, block_size):
+    last = (length - 1) // block_size
+    for index in range(last + 1):
+        start = index * block_size
         for offset in range(0, min(block_size, length - start), PANEL):
-            panel, out = at(keys, (table[start // block_size], head, 0, offset)), at(scores, (0, start + offset))
-            multiply_panel(
-                len(queries), at(queries, (0, 0)), size, panel, block_size, size, out, scores.shape[1], False
-            )
+            panel, out = at(keys, (table[index], head, 0, offset)), at(scores, (0, start + offset))
+            source, ahead = at(queries, (0, 0)), at(keys, (table[index + 1], head, 0, offset)) if index < last else then
+            multiply_panel(len(queries), source, size, panel, block_size, size, out, scores.shape[1], False, ahead)
 
 
 @compiled
@@ -54,29 +69,38 @@ def _add_values(
         count = min(block_size - offset, end - start)
         for column in range(0, size, PANEL):
             panel, out = at(values, (table[index], head, offset, column)), at(sums, (row, column))
-            source = at(weights, (row, start))
-            multiply_panel(rows, source, weights.shape[1], panel, size, count, out, sums.shape[1], start > 0)
+            source, ahead = (
+                at(weights, (row, start)),
+                at(values, (table[index + (start + count < end)], head, 0, column)),
+            )
+            multiply_panel(rows, source, weights.shape[1], panel, size, count, out, sums.shape[1], start > 0, ahead)
         start += count
 
 
 @compiled
-def _spans(query_starts: Ints, table_rows: Ints) -> Ints:
-    """[spans, 3]: the row of the block tables, the first token and the number of tokens."""
-    spans, count = np.empty((query_starts[-1], 3), np.int64), 0
-    for sequence in range(len(query_starts) - 1):
-        end = query_starts[sequence + 1]
-        for token in range(query_starts[sequence], end, _SPAN):
-            spans[count, 0], spans[count, 1], spans[count, 2] = table_rows[sequence], token, min(_SPAN, end - token)
-            count += 1
-    return spans[:count]
+def _first_span(query_starts: Ints, sequence: int) -> int:
+    """Numbered so that the count depends on the batch's shape alone, as a tape needs. Some spans are empty."""
+    return int(sequence + (query_starts[sequence] - sequence) // _SPAN)
+
+
+@compiled
+def _locate(query_starts: Ints, span: int) -> tuple[int, int, int]:
+    """The span's sequence, first token and number of tokens."""
+    low, high = 0, len(query_starts) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if _first_span(query_starts, middle) <= span else (low, middle)
+    first = query_starts[low] + (span - _first_span(query_starts, low)) * _SPAN
+    return low, first, min(_SPAN, query_starts[low + 1] - first)
 
 
 @work_item
 def _attend_span(
     item: int,
-    spans: Ints,
     qkv: Floats,
     positions: Ints,
+    query_starts: Ints,
+    table_rows: Ints,
     tables: Ints,
     keys: Stored,
     values: Stored,
@@ -86,20 +110,22 @@ def _attend_span(
 ) -> None:
     _, kv_heads, size, block_size = keys.shape
     group = out.shape[1] // size // kv_heads
-    head, span = divmod(item, len(spans))
-    first, tokens = spans[span, 1], spans[span, 2]
+    head, span = divmod(item, _first_span(query_starts, len(table_rows)))
+    sequence, first, tokens = _locate(query_starts, span)
+    if tokens <= 0:
+        return
     rows, window = tokens * group, window if window > 0 else positions[first] + tokens
     # Positions count from the first block in sight. Token `t` sees the `window` before `seen + t`.
     skipped = max(positions[first] + 1 - window, 0) // block_size
-    table, seen = at(tables, (spans[span, 0], skipped)), positions[first] + 1 - skipped * block_size
+    table, seen = at(tables, (table_rows[sequence], skipped)), positions[first] + 1 - skipped * block_size
     queries, totals = np.empty((rows, size), np.float32), np.empty(rows, np.float32)
-    scores, sums = np.empty((rows, seen + tokens + PANEL), np.float32), np.empty((rows, size + PANEL), np.float32)
+    scores, sums = _aligned(rows, seen + tokens), _aligned(rows, size)
 
     for row in range(rows):
         query = at(qkv, (first + row // group, (head * group + row % group) * size))
         for i in range(0, size, LANES):
             store(at(queries, (row, 0)), i, size, load(query, i, size, 0.0) * splat(scale))
-    _score(queries, keys, table, head, seen + tokens - 1, scores)
+    _score(queries, keys, table, head, seen + tokens - 1, scores, at(values, (table[0], head, 0, 0)))
     for row in range(rows):
         end = seen + row // group
         totals[row] = _exponentiate(at(scores, (row, max(end - window, 0))), min(end, window))
@@ -135,5 +161,5 @@ def attend(
     window: int,
     out: Floats,
 ) -> None:
-    spans = _spans(query_starts, table_rows)
-    _attend_span(team, len(spans) * keys.shape[1], (spans, qkv, positions, tables, keys, values, scale, window, out))
+    items = _first_span(query_starts, len(table_rows)) * keys.shape[1]
+    _attend_span(team, items, (qkv, positions, query_starts, table_rows, tables, keys, values, scale, window, out))

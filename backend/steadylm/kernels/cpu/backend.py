@@ -1,28 +1,47 @@
 """The kernel interface over the numba kernels: allocates their outputs and hands them arrays."""
 
+from typing import Any, Literal
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from steadylm.kernels.cpu import attention, linear, rows, sampling
+from steadylm.kernels.cpu import attention, linear, narrowing, packing, rows, sampling
 from steadylm.kernels.cpu.adjust import adjust
 from steadylm.kernels.cpu.arena import Arena
+from steadylm.kernels.cpu.compiler import Floats, has_feature
+from steadylm.kernels.cpu.scratch import Scratch
+from steadylm.kernels.cpu.tapes import Taped
 from steadylm.kernels.cpu.team import start_team
-from steadylm.kernels.cpu.tile import PANEL
-from steadylm.kernels.interface import Adjustments, Batch, Draws, Heads, KVCache, Matrix
+from steadylm.kernels.interface import Adjustments, Batch, Draws, ForwardPass, Heads, KVCache, Matrix
 from steadylm.kernels.reference import ReferenceKernels
+
+Products = Literal["float32", "bfloat16", "int8"]
+"""What the linear layers multiply in. All else is float32."""
+
+HAS_BFLOAT16_UNIT = has_feature("avx512bf16")
+_UNSCALED = np.empty(0, np.float32)
 
 
 class CpuKernels:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, products: Products = "float32") -> None:
+        assert products != "bfloat16" or HAS_BFLOAT16_UNIT
         self.device, self.dtype, self.never_waits = torch.device("cpu"), torch.float32, False
-        self._arena = Arena()
+        self._arena, self._team = Arena(), start_team(threads)
+        self.products = products
+        self._scratch = Scratch(self._arena)
+        self._empty = self._scratch.empty
         self.allocate = self._arena.allocate
         self.uniforms = ReferenceKernels(self.device).uniforms
-        self._team = start_team(threads)
+
+    def replaying(self, forward: ForwardPass) -> ForwardPass:
+        return Taped(forward, self._team, self._scratch)
 
     def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(linear.pack(weight, self._arena), len(weight))
+        if self.products == "int8":
+            return packing.pack_as_int8(weight, self._arena)
+        return packing.pack(weight.bfloat16() if self.products == "bfloat16" else weight, self._arena)
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
         keys, values = storage
@@ -31,24 +50,49 @@ class CpuKernels:
         )
 
     def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
-        return linear.unpack_rows(matrix.data, token_ids)
+        out = self._empty((len(token_ids), matrix.in_features))
+        packing.unpack_rows(self._team, matrix.data.numpy(), _scales_of(matrix), token_ids.numpy(), out)
+        return torch.from_numpy(out)
+
+    def new_residual(self, x: Tensor) -> Tensor:
+        out = self._empty(x.shape)
+        rows.clear(self._team, out)
+        return torch.from_numpy(out)
+
+    def take(self, x: Tensor, indices: Tensor) -> Tensor:
+        out = self._empty((len(indices), x.shape[1]))
+        rows.take(self._team, x.numpy(), indices.numpy(), out)
+        return torch.from_numpy(out)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        rows.add_bias(self._team, x.numpy(), bias.numpy())
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        source, panels = x.numpy(), matrix.data.numpy()
-        out = np.empty((len(source), len(panels) * PANEL), np.float32)
-        linear.multiply(self._team, source, panels, out)
-        return torch.from_numpy(np.ascontiguousarray(out[:, : matrix.out_features]))
+        out = self._empty((len(x), matrix.out_features))
+        linear.multiply(self._team, *self._narrowed(x.numpy(), matrix), matrix.data.numpy(), _scales_of(matrix), out)
+        return torch.from_numpy(out)
+
+    def _narrowed(self, x: Floats, matrix: Matrix) -> tuple[NDArray[Any], Floats]:
+        """The activations as the matrix's steps take them, and their rows' scales."""
+        if self.products == "float32" or matrix.data.dtype is torch.float32:
+            return x, _UNSCALED
+        pairs = self._empty((len(x), matrix.data.shape[1]), np.int32)
+        if self.products == "bfloat16":
+            narrowing.round_to_bfloat16(self._team, x, pairs)
+            return pairs, _UNSCALED
+        narrowing.quantise(self._team, x, pairs, scales := self._empty((len(x),)))
+        return pairs, scales
 
     logits = linear
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = np.empty(x.shape, np.float32)
+        out = self._empty(x.shape)
         rows.add_rms_norm(self._team, x.numpy(), residual.numpy(), weight.numpy(), eps, out)
         return torch.from_numpy(out)
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         tokens, features = gate_up.shape
-        out = np.empty((tokens, features // 2), np.float32)
+        out = self._empty((tokens, features // 2))
         rows.gated_silu(self._team, gate_up.numpy(), out)
         return torch.from_numpy(out)
 
@@ -56,7 +100,7 @@ class CpuKernels:
         rows.rope_and_store(self._team, *map(Tensor.numpy, (qkv, rope, batch.positions, batch.slots, *cache)))
 
     def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
-        out = np.empty((qkv.shape[0], heads.query * heads.size), np.float32)
+        out = self._empty((qkv.shape[0], heads.query * heads.size))
         inputs = map(Tensor.numpy, (qkv, batch.positions, batch.query_starts, batch.rows, batch.block_tables, *cache))
         attention.attend(self._team, *inputs, scale, window, out)
         return torch.from_numpy(out)
@@ -73,3 +117,7 @@ class CpuKernels:
         out = np.empty(token_ids.shape, np.float32)
         sampling.log_probs(self._team, logits.numpy(), token_ids.numpy(), out)
         return torch.from_numpy(out)
+
+
+def _scales_of(matrix: Matrix) -> Floats:
+    return _UNSCALED if matrix.scales is None else matrix.scales.numpy()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -29,6 +29,12 @@ numba.config.CACHE_DIR = str(cache_folder("kernels", hashlib.sha256(_SOURCE).hex
 
 # No fastmath: it would let LLVM reorder sums differently in a loop's body and its remainder.
 compiled: Callable[[Callable[..., Any]], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+
+def has_feature(name: str) -> bool:
+    """Of the processor that code is compiled for, by LLVM's name."""
+    chosen = numba.config.CPU_FEATURES
+    return f"+{name}" in (binding.get_host_cpu_features().flatten() if chosen is None else chosen).split(",")
 
 
 @intrinsic

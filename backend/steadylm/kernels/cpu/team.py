@@ -1,13 +1,15 @@
 """The threads that share a kernel's work.
 
 Triton's threads share our cores, so at any moment one of ours may be descheduled. OpenMP would then stall at
-every kernel's closing barrier. Here the caller posts a job on a board and starts on its items; helpers take
-items when they are around, and the caller waits only for items that have been taken.
+every kernel's closing barrier. Here the caller posts a job on a board, with a run of neighbouring items for each
+thread. A thread that has finished its run goes on with the others', and the caller waits only for items that have
+been taken.
 """
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,13 +18,16 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from steadylm.kernels.cpu.compiler import Ints, at, compiled
+from steadylm.kernels.cpu.compiler import Ints, Pointer, at, compiled
 
 Team = Ints
 """The board. One thread at a time may post jobs on it."""
 
 # Its slots. Those that different threads write lie on different cache lines.
-_UNCLAIMED, _ITEMS, _FUNCTION, _ARGUMENTS, _DONE, _SLEEPERS, _SEMAPHORE, _BOARD_SIZE = 0, 1, 2, 3, 16, 32, 48, 64
+_JOBS, _FUNCTION, _ARGUMENTS, _THREADS, _DONE, _SLEEPERS, _SEMAPHORE = 0, 1, 2, 3, 16, 32, 48
+_RECORDING, _TAPE_END = 64, 65
+_RUNS, _RUN_SIZE = 80, 16  # each thread's run is its number of unclaimed items, then its end
+_TAPE_SIZE = 2**21  # the board's last slots, which become resident as they are written
 _HELPER_PATIENCE, _CALLER_PATIENCE = 600, 300_000  # yields and loads: each a few hundred microseconds
 
 _I64 = ir.IntType(64)
@@ -36,11 +41,26 @@ _usleep: Any = types.ExternalFunction("usleep", types.int32(types.uint32))
 @cache
 def start_team(threads: int) -> Team:
     """The caller and `threads - 1` helpers, which sleep when there is no work."""
-    board = np.zeros(_BOARD_SIZE, np.int64)
+    board = np.zeros(_RUNS + threads * _RUN_SIZE + _TAPE_SIZE, np.int64)
+    board[_THREADS] = threads
     ctypes.CDLL(None).sem_init(ctypes.c_void_p(board[_SEMAPHORE:].ctypes.data), 0, 0)
-    for _ in range(threads - 1):
-        threading.Thread(target=_help, args=(board,), daemon=True).start()
+    for thread in range(1, threads):
+        threading.Thread(target=_help, args=(board, thread), daemon=True).start()
     return board
+
+
+@contextlib.contextmanager
+def recording(board: Team) -> Iterator[Callable[[], Ints]]:
+    """Yields a function that gives the jobs posted so far, as a tape for `replay`.
+
+    Each job is its function, its number of items, the size of its arguments, and those. Arrays are there by address.
+    """
+    start = len(board) - _TAPE_SIZE
+    board[_RECORDING], board[_TAPE_END] = True, start
+    try:
+        yield lambda: board[start : board[_TAPE_END]].copy()
+    finally:
+        board[_RECORDING] = False
 
 
 def work_item(function: Callable[..., None]) -> Any:
@@ -51,15 +71,29 @@ def work_item(function: Callable[..., None]) -> Any:
     def run(_typing: Any, team: Any, items: Any, arguments: Any) -> Any:
         def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
             entry = _emit_entry(context, b.module, dispatcher, arguments)
-            addresses = [b.ptrtoint(value, _I64) for value in (entry, cgutils.alloca_once_value(b, args[2]))]
-            post = _post.get_compile_result(types.void(team, types.int64, types.int64, types.int64))
+            stored = cgutils.alloca_once_value(b, _borrowed(context, b, arguments, args[2]))
+            slots = _I64(-(-context.get_abi_sizeof(args[2].type) // 8))
+            post = _post.get_compile_result(types.void(team, types.int64, types.int64, _SLOT, types.int64))
             context.add_linking_libs([post.library])
-            context.call_internal(b, post.fndesc, post.signature, [*args[:2], *addresses])
+            job = [b.ptrtoint(entry, _I64), b.bitcast(stored, _I64.as_pointer()), slots]
+            context.call_internal(b, post.fndesc, post.signature, [*args[:2], *job])
             return context.get_dummy_value()
 
         return types.void(team, types.int64, arguments), emit
 
     return run
+
+
+def _borrowed(context: Any, b: ir.IRBuilder, kind: Any, value: ir.Value) -> ir.Value:
+    """Its arrays without their owners: threads would fight over the reference counts, and a tape outlives them."""
+    if isinstance(kind, types.BaseTuple):
+        parts = zip(kind, cgutils.unpack_tuple(b, value), strict=True)
+        return context.make_tuple(b, kind, [_borrowed(context, b, *part) for part in parts])
+    if isinstance(kind, types.Array):
+        array = context.make_array(kind)(context, b, value)
+        array.meminfo, array.parent = array.meminfo.type(None), array.parent.type(None)
+        return array._getvalue()
+    return value
 
 
 def _emit_entry(context: Any, module: ir.Module, dispatcher: Any, arguments: Any) -> ir.Function:
@@ -88,6 +122,11 @@ def _call(_typing: Any, function: Any, arguments: Any, item: Any) -> Any:
 
 
 @intrinsic
+def _address(_typing: Any, slot: Any) -> Any:
+    return types.int64(slot), lambda _context, b, _signature, args: b.ptrtoint(args[0], _I64)
+
+
+@intrinsic
 def _load(_typing: Any, slot: Any) -> Any:
     return types.int64(slot), lambda _context, b, _signature, args: b.load_atomic(args[0], "acquire", 8)
 
@@ -106,30 +145,38 @@ def _replace(_typing: Any, slot: Any, old: Any, new: Any) -> Any:
 
 
 @compiled
-def _take_items(board: Team) -> bool:
-    """The job is read only after a claim: it cannot end, and so cannot change, until that item is done."""
-    worked = False
-    while True:
-        unclaimed = _load(at(board, (_UNCLAIMED,)))
-        if unclaimed == 0:
-            return worked
-        if _replace(at(board, (_UNCLAIMED,)), unclaimed, unclaimed - 1):
-            _call(board[_FUNCTION], board[_ARGUMENTS], board[_ITEMS] - unclaimed)
-            _add(at(board, (_DONE,)), 1)
-            worked = True
+def _take_items(board: Team, thread: int) -> None:
+    """The job is read only after a claim: it cannot end, and so cannot change, until that item is counted as done."""
+    threads, done = board[_THREADS], 0
+    for turn in range(threads):
+        run = at(board, (_RUNS + (thread + turn) % threads * _RUN_SIZE,))
+        while True:
+            unclaimed = _load(run)
+            if unclaimed == 0:
+                break
+            if _replace(run, unclaimed, unclaimed - 1):
+                _call(board[_FUNCTION], board[_ARGUMENTS], run[1] - unclaimed)
+                done += 1
+    if done:
+        _add(at(board, (_DONE,)), done)
 
 
 @compiled
-def _post(board: Team, items: int, function: int, arguments: int) -> None:
+def _run(board: Team, items: int, function: int, arguments: Pointer) -> None:
     if items == 1:
-        _call(function, arguments, 0)
+        _call(function, _address(arguments), 0)
         return
-    board[_ITEMS], board[_FUNCTION], board[_ARGUMENTS], board[_DONE] = items, function, arguments, 0
-    _add(at(board, (_UNCLAIMED,)), items)
+    board[_FUNCTION], board[_ARGUMENTS], board[_DONE] = function, _address(arguments), 0
+    threads = board[_THREADS]
+    for thread in range(threads):
+        run = at(board, (_RUNS + thread * _RUN_SIZE,))
+        run[1] = (thread + 1) * items // threads
+        _add(run, run[1] - thread * items // threads)
+    _add(at(board, (_JOBS,)), 1)
     for _ in range(_load(at(board, (_SLEEPERS,)))):
         _add(at(board, (_SLEEPERS,)), -1)
         _sem_post(at(board, (_SEMAPHORE,)))
-    _take_items(board)
+    _take_items(board, 0)
     waited = 0
     while _load(at(board, (_DONE,))) < items:
         waited += 1
@@ -138,12 +185,37 @@ def _post(board: Team, items: int, function: int, arguments: int) -> None:
 
 
 @compiled
-def _help(board: Team) -> None:
+def _post(board: Team, items: int, function: int, arguments: Pointer, size: int) -> None:
+    if board[_RECORDING]:
+        end = board[_TAPE_END]
+        assert end + 3 + size <= len(board), "the step has too many kernel calls to record"
+        board[end], board[end + 1], board[end + 2], board[_TAPE_END] = function, items, size, end + 3 + size
+        for slot in range(size):
+            board[end + 3 + slot] = arguments[slot]
+    _run(board, items, function, arguments)
+
+
+@compiled
+def replay(board: Team, tape: Ints) -> None:
+    start = 0
+    while start < len(tape):
+        _run(board, tape[start + 1], tape[start], at(tape, (start + 3,)))
+        start += 3 + tape[start + 2]
+
+
+@compiled
+def _help(board: Team, thread: int) -> None:
     """A helper that falls asleep just as a job is posted misses that job, which the others finish."""
+    seen = 0
     while True:
         idle = 0
         while idle < _HELPER_PATIENCE:
-            idle = 0 if _take_items(board) else idle + 1
-            _sched_yield()
+            jobs = _load(at(board, (_JOBS,)))
+            if jobs != seen:
+                seen, idle = jobs, 0
+                _take_items(board, thread)
+            else:
+                idle += 1
+                _sched_yield()
         _add(at(board, (_SLEEPERS,)), 1)
         _sem_wait(at(board, (_SEMAPHORE,)))

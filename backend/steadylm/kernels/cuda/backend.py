@@ -14,9 +14,10 @@ from steadylm.core.errors import SetupError
 from steadylm.kernels.cuda import attention, linear, rows, sampling
 from steadylm.kernels.cuda.language import INTERPRETED, Card
 from steadylm.kernels.interface import Batch, Heads, KVCache, Matrix
+from steadylm.kernels.reference import TorchPlumbing
 
 
-class CudaKernels:
+class CudaKernels(TorchPlumbing):
     def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
         if device.type == "cpu" and not INTERPRETED:
             raise SetupError("The GPU kernels run on a CPU only in Triton's interpreter. Set TRITON_INTERPRET=1.")
@@ -38,7 +39,7 @@ class CudaKernels:
         data = weight.to(self.device, self.dtype, copy=True).contiguous()
         if self._deterministic:
             linear.prepare(data, self._card)
-        return Matrix(data, len(data))
+        return Matrix(data, *data.shape)
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
         return KVCache(*storage.unflatten(2, (block_size, heads.kv, heads.size)))
