@@ -1,0 +1,149 @@
+"""`python -m perf.kernels`: where a CPU step's time goes, and how near each kernel is to the machine's ceilings."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import click
+import torch
+from torch import Tensor
+
+from perf.ceilings import Ceilings, measure_ceilings
+from steadylm.core.checkpoint import Checkpoint
+from steadylm.core.host import allowed_cores
+from steadylm.core.hub import open_checkpoint
+from steadylm.core.settings import DEFAULT_MODEL
+from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels, Products
+from steadylm.kernels.cpu.compiler import Ints, has_feature
+from steadylm.kernels.cpu.team import recording, replay, start_team
+from steadylm.kernels.interface import Batch, Heads, KVCache, Matrix
+from steadylm.models.llama import Llama
+
+_BLOCK_SIZE, _SECONDS_EACH = 32, 1.0
+_SPEEDS: dict[Products, int] = {"float32": 1, "int8": 2 if has_feature("avx512vnni") or has_feature("avxvnni") else 1}
+if HAS_BFLOAT16_UNIT:
+    _SPEEDS["bfloat16"] = 2
+_OTHERS = ("embed", "new_residual", "take", "add_bias", "add_rms_norm", "gated_silu", "rope_and_store")
+
+
+class Shape(NamedTuple):
+    name: str
+    sequences: int
+    tokens_each: int
+    length: int
+
+
+SHAPES = (
+    Shape("1 row (W1)", 1, 1, 192),
+    Shape("16 rows (W2)", 16, 1, 192),
+    Shape("256 of a prompt (W3)", 1, 256, 640),
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    jobs: Ints
+    size_bytes: int = 0
+    flops: float = 0
+    """In float32 operations, or the others that take as long."""
+
+
+class Profiled(CpuKernels):
+    """Keeps each call's jobs, so that they can be timed as a tape runs them: in order, and with no dispatch."""
+
+    def __init__(self, threads: int, products: Products) -> None:
+        super().__init__(threads, products)
+        self.calls: list[Call] = []
+        for name in _OTHERS:
+            setattr(self, name, self._noting("the rest", getattr(self, name)))
+
+    def _noting(self, kernel: str, function: Callable[..., Any], size_bytes: int = 0, flops: float = 0) -> Any:
+        def call(*arguments: Any) -> Any:
+            with self._scratch.lasting(), recording(self._team) as jobs:
+                result = function(*arguments)
+                self.calls.append(Call(kernel, jobs(), size_bytes, flops))
+            return result
+
+        return call
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Any:
+        flops = 2 * len(x) * matrix.in_features * matrix.out_features / _SPEEDS[self.products]
+        return self._noting("products", super().linear, matrix.data.nbytes, flops)(x, matrix)
+
+    logits = linear
+
+    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Any:
+        size_bytes = len(batch.rows) * batch.max_length * 2 * heads.kv * heads.size * cache.keys.itemsize
+        flops = 4 * int((batch.positions + 1).sum()) * heads.query * heads.size
+        return self._noting("attention", super().attend, size_bytes, flops)(qkv, batch, cache, heads, scale, window)
+
+
+def profile(model: Llama, kernels: Profiled, shape: Shape, threads: int) -> dict[str, float]:
+    """Each kernel's seconds a step, from its calls' medians. Leaves the step's calls in `kernels`."""
+    blocks = -(-shape.length // _BLOCK_SIZE)
+    tables = torch.arange(shape.sequences * blocks).view(-1, blocks)
+    storage = kernels.allocate(
+        (model.num_layers, 2, tables.numel(), _BLOCK_SIZE * model.heads.kv * model.heads.size), torch.float32
+    )
+    caches = [kernels.kv_cache(layer.normal_(), _BLOCK_SIZE, model.heads) for layer in storage]
+    rows, starts = torch.arange(shape.sequences), torch.arange(shape.sequences + 1) * shape.tokens_each
+    positions = torch.arange(shape.length - shape.tokens_each, shape.length).repeat(shape.sequences)
+    slots = rows.repeat_interleave(shape.tokens_each) * blocks * _BLOCK_SIZE + positions
+    token_ids, wanted = torch.randint(model.vocab_size, positions.shape), starts[1:] - 1
+    kernels.calls.clear()
+    model.head(model.forward(token_ids, Batch(positions, slots, starts, rows, tables, shape.length), caches, wanted))
+
+    steps: list[list[float]] = []
+    team, end_s = start_team(threads), time.perf_counter() + _SECONDS_EACH
+    while len(steps) < 3 or time.perf_counter() < end_s:
+        steps.append([])
+        for call in kernels.calls:
+            began_at_s = time.perf_counter()
+            replay(team, call.jobs)
+            steps[-1].append(time.perf_counter() - began_at_s)
+    spent_s = defaultdict[str, float](float)
+    for call, times_s in zip(kernels.calls, zip(*steps, strict=True), strict=True):
+        spent_s[call.kernel] += statistics.median(times_s)
+    return dict(sorted(spent_s.items()))
+
+
+def _share(calls: list[Call], spent_s: float, ceilings: Ceilings) -> str:
+    memory = sum(call.size_bytes for call in calls) / ceilings.bytes_per_s / spent_s
+    arithmetic = sum(call.flops for call in calls) / ceilings.flops / spent_s
+    return f", {max(memory, arithmetic):.0%} of {'memory' if memory > arithmetic else 'arithmetic'}" if memory else ""
+
+
+def kernel_table(checkpoint: Checkpoint) -> str:
+    threads = allowed_cores()
+    torch.set_num_threads(1)
+    ceilings = measure_ceilings(start_team(threads))
+    lines = [
+        f"Ceilings on {threads} cores: {ceilings.bytes_per_s / 1e9:.0f} GB/s, and {ceilings.flops / 1e9:.0f} GFLOP/s in"
+        " float32. An instruction that multiplies pairs is taken to do twice that.\n",
+        "| Products in | Step | Attention | Products | The rest |\n|---|---|---|---|--:|",
+    ]
+    for products in _SPEEDS:
+        kernels = Profiled(threads, products)
+        model = Llama(checkpoint, kernels)
+        for shape in SHAPES:
+            cells = [
+                f"{spent_s * 1e3:.1f} ms" + _share([c for c in kernels.calls if c.kernel == kernel], spent_s, ceilings)
+                for kernel, spent_s in profile(model, kernels, shape, threads).items()
+            ]
+            lines.append(f"| {' | '.join([products, shape.name, *cells])} |")
+    return "\n".join(lines)
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.option("--model", default=DEFAULT_MODEL, help="A hub name or a folder.")
+def main(model: str) -> None:
+    """Time each CPU kernel within whole steps. Keep the machine otherwise idle."""
+    click.echo(kernel_table(open_checkpoint(model, weights=True)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""Narrower products change the answers a little, and keep them a function of the request."""
+
+import random
+
+import pytest
+
+from perf.perplexity import VARIANTS, passages, perplexity
+from steadylm.core.checkpoint import Checkpoint
+from steadylm.core.errors import SetupError
+from steadylm.core.settings import Settings
+from steadylm.engine.loading import choose_kernels
+from tests.support.engines import Engines, request, run
+
+
+@pytest.mark.parametrize("variant", ["--dtype bfloat16", "--quantization int8"])
+def test_the_bits_are_the_same_alone_and_chunked_in_a_batch(tiny_model, variant):
+    engines = Engines(tiny_model, choose_kernels(Checkpoint.open(tiny_model), VARIANTS[variant]))
+    rng = random.Random(0)
+    requests = [request(rng.choices(range(10, 200), k=length), temperature=0.8) for length in (1, 9, 40, 77)]
+    assert run(engines.new(budget=13), *requests)[0] == [run(engines.new(), each)[0][0] for each in requests]
+
+
+def test_int8_raises_a_real_models_perplexity_by_under_two_percent(real_model):
+    checkpoint = Checkpoint.open(real_model)
+    texts = passages(checkpoint, count=6, length=256)
+    full, rounded = (perplexity(checkpoint, VARIANTS[name], texts) for name in ("default", "--quantization int8"))
+    assert rounded != full
+    assert rounded < full * 1.02
+
+
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_kernels_that_cannot_quantise_say_so(tiny_model, kernels):
+    with pytest.raises(SetupError, match="quantization int8 is for the CPU's own kernels"):
+        choose_kernels(Checkpoint.open(tiny_model), Settings(quantization="int8", kernels=kernels))
