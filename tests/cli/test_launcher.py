@@ -58,7 +58,8 @@ def test_it_shows_progress_and_a_request_that_works_and_no_cuda_noise(server):
 
 def test_all_ports_are_on_loopback(server):
     listening = [c for process in server.processes() for c in process.net_connections() if c.status == "LISTEN"]
-    assert [c.laddr.ip.removeprefix("::ffff:") for c in listening] == ["127.0.0.1"] * 4
+    addresses = {c.laddr for c in listening}  # the launcher and the gateway hold one socket between them
+    assert [address.ip.removeprefix("::ffff:") for address in addresses] == ["127.0.0.1"] * 4
 
 
 def test_ctrl_c_ends_the_streams_and_leaves_nothing_behind(tiny_model, tmp_path):
