@@ -18,9 +18,10 @@ SERIAL = {"max_batch_size": 32, "log_level": "debug"}
 OUTCOMES = {
     "slots": (
         {"max_batch_size": 16, "max_seq_len": 32768, "max_num_tokens": 32768, FRACTION: 0.8, "stream_interval": 8}
-        | {"kv_cache_dtype": "fp8", "cuda_graph_batch_sizes": tuple(range(1, 17)), "cuda_graph_enable_padding": True},
+        | {"kv_cache_dtype": "fp8", "cuda_graph_batch_sizes": tuple(range(1, 17)), "cuda_graph_enable_padding": True}
+        | {"speculative_decoding_type": "NGram", "speculative_max_draft_len": 3},
         "tp_size ep_size gpus_per_node enable_iter_perf_stats enable_iter_req_stats"
-        " print_iter_log return_perf_metrics xgrammar moe_config.backend speculative_config",
+        " print_iter_log return_perf_metrics xgrammar moe_config.backend MTP",
     ),
     "cancels": (CANCELS, "tp_size trust_remote_code"),
     "cancels, with its workaround": (CANCELS, "tp_size trust_remote_code enable_attention_dp"),
@@ -93,6 +94,44 @@ def test_tensorrt_llms_parameters_become_settings(tmp_path):
         "exclude_input_in_output": False,
         "max_queued_requests": 7,
     }
+
+
+@pytest.mark.parametrize("model_key", ["speculative_model", "speculative_model_dir"])
+def test_speculative_config_is_reached_from_every_source_and_survives_the_way_to_the_engine(tmp_path, model_key):
+    keys = {"decoding_type": "drafttarget", model_key: "a/b", "max_draft_len": "3", "max_concurrency": "2"}
+    dotted = {f"speculative_config.{key}": value for key, value in keys.items()}
+    values = {"speculative_decoding_type": "DraftTarget", "speculative_model": "a/b"}
+    values |= {"speculative_max_draft_len": 3, "speculative_max_concurrency": 2}
+    variables = {SETTINGS[name].variable: str(value) for name, value in values.items()}
+    for configuration in (
+        configured(*yaml_flags(tmp_path, f"speculative_config: {keys}")),
+        configured(*repository_flags(tmp_path, **dotted)),
+        configured(*(f"--{name}={value}" for name, value in values.items())),
+        configure(environment_source(variables)),
+    ):
+        assert (configuration.values, configuration.notices) == (values, [])
+
+
+def test_each_unused_key_of_speculative_config_is_named_by_itself(tmp_path):
+    keys = (
+        "decoding_type: Eagle, speculative_model_dir: a, eagle3_one_model: true, moe_backend: x, is_use_oldest: false"
+    )
+    configuration = configured(*yaml_flags(tmp_path, f"speculative_config: {{{keys}}}"))
+    assert [notice.partition(": ")[0].replace("speculative_config.", "") for notice in configuration.notices] == [
+        "Ignoring decoding_type Eagle",
+        "Ignoring eagle3_one_model true, moe_backend x",
+        "Ignoring speculative_model",
+    ]
+    assert configuration.settings.speculative_is_use_oldest is False
+
+
+def test_speculation_needs_a_decoding_type_and_draft_target_a_model():
+    (notice,) = configured("--speculative_max_draft_len=3").notices
+    assert notice.endswith("max_draft_len: `speculative_config.decoding_type` is not `NGram` or `DraftTarget`.")
+    (refusal,) = refusals("--speculative_decoding_type=DraftTarget")
+    assert "needs speculative_config.speculative_model" in refusal
+    (refusal,) = refusals("--speculative_decoding_type=Guess")
+    assert "must be NGram or DraftTarget" in refusal
 
 
 def test_keys_of_old_releases_are_known(tmp_path):

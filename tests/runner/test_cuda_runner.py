@@ -11,10 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.settings import Settings
-from steadylm.engine.loading import load_engine
+from steadylm.engine.loading import Loaded, load_engine
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.runner import pool
 from steadylm.runner.device import Device
+from steadylm.scheduling.drafting import ModelDrafter, NGramDrafter, Speculation
+from steadylm.scheduling.scheduler import Capacity
 from steadylm.text.guides.matching import Compiler
 from steadylm.text.guides.translation import translate
 from steadylm.text.language import Language
@@ -68,6 +70,23 @@ def test_a_tiny_model_generates_the_references_tokens_through_the_whole_gpu_path
     expected = run(reference, *requests, compiler=compiler)[0]
     approximate = [[(token, pytest.approx(log_prob, abs=1e-3)) for token, log_prob in each] for each in expected]
     assert run(ours, *requests, compiler=compiler)[0] == approximate
+
+
+@pytest.mark.parametrize("decoding_type", ["NGram", "DraftTarget"])
+def test_drafts_change_no_bit_through_the_whole_gpu_path(tiny_model, decoding_type):
+    """Without the profiling run, which takes the interpreter long."""
+    biased = {"logit_bias_ids": (4,), "logit_bias_values": (30.0,)} if decoding_type == "NGram" else {}
+    requests = [request([4, 4, 4], max_tokens=5, **biased), request([7, 9, 7], max_tokens=4, temperature=0.9)]
+    settings = Settings(device="cpu", kernels="triton", deterministic=True, cuda_graph_batch_sizes=(2,))
+    speculating = dataclasses.replace(
+        settings, speculative_decoding_type=decoding_type, speculative_model=str(tiny_model)
+    )
+    (expected, _), (outputs, stats) = (
+        run(Loaded.load(Checkpoint.open(tiny_model), each).engine(Capacity(2, 16, 8, 64, 4)), *requests)
+        for each in (settings, speculating)
+    )
+    assert outputs == expected
+    assert stats.total_accepted_tokens >= 2
 
 
 def test_overlap_changes_no_bit_of_any_feature(engines, compiler):
@@ -137,6 +156,18 @@ def test_a_step_waits_for_nothing_and_moves_only_what_is_new(tiny_model, compile
         device.uploaded, device.downloaded = [], []
         engine.step()
     assert (device.uploaded, device.downloaded) == ([], [3 * 8])
+
+
+@pytest.mark.parametrize("drafter", [NGramDrafter(2, True), ModelDrafter(512)], ids=["NGram", "DraftTarget"])
+def test_drafts_reach_the_host_only_by_downloads(tiny_model, compiler, drafter):
+    engines = Engines(tiny_model, ShapesOnly(torch.device("meta")))
+    draft_model = engines.model if isinstance(drafter, ModelDrafter) else None
+    engine = engines.new(
+        overlap=True, device=Blind(), speculation=Speculation(drafter, 2, 4, 0.2), draft_model=draft_model
+    )
+    with NoStrayCopies():
+        _, stats = run(engine, *every_feature(compiler, 6), compiler=compiler)
+    assert stats.total_accepted_tokens > 0
 
 
 class SlowBus(Device):

@@ -37,11 +37,15 @@ class Engines:
         graphs=(),
         kv_dtype=None,
         device=None,
+        speculation=None,
+        draft_model=None,
     ):
         capacity = Capacity(rows, budget, min(blocks * block_size, 512), blocks, block_size, host_blocks)
         device = device or open_device(self.kernels.device)
-        runner = Runner(self.model, self.kernels, device, capacity, kv_dtype or self.kernels.dtype, graphs)
-        return Engine(Scheduler(capacity), runner, overlap)
+        runner = Runner(
+            self.model, self.kernels, device, capacity, kv_dtype or self.kernels.dtype, graphs, draft_model=draft_model
+        )
+        return Engine(Scheduler(capacity, speculation=speculation), runner, overlap)
 
 
 def run(engine, *requests, compiler=None):

@@ -11,9 +11,10 @@ from typing import Any
 import click
 
 from steadylm.cli.options import SettingsCommand, given_settings, setting_options
+from steadylm.core.draft import open_draft
 from steadylm.core.errors import SetupError
 from steadylm.core.hub import absolute_if_there, open_checkpoint
-from steadylm.core.settings import DEFAULT_MODEL
+from steadylm.core.settings import DEFAULT_MODEL, Settings
 from steadylm.serving.repository import write_files, write_repository
 from steadylm.serving.trtllm.blueprints import BLUEPRINTS as TRTLLM_MODELS
 from steadylm.serving.upgrade import our_models, upgraded_configs
@@ -34,11 +35,13 @@ _trtllm_names_option = click.option(
 @setting_options
 def init(directory: Path, model_argument: str | None, trtllm_names: bool, **options: Any) -> None:
     """Write a Triton model repository for MODEL into DIRECTORY, with the settings given."""
-    settings = {"model": DEFAULT_MODEL} | given_settings(options | {"model": options["model"] or model_argument})
+    settings: dict[str, Any] = {"model": DEFAULT_MODEL} | given_settings(
+        options | {"model": options["model"] or model_argument}
+    )
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise SetupError(f"{directory} exists and is not an empty folder; name a new one.")
-    open_checkpoint(settings["model"], weights=False)
-    for name in settings.keys() & {"model", "tokenizer", "chat_template"}:
+    open_draft(open_checkpoint(settings["model"], weights=False), Settings(**settings), weights=False)
+    for name in settings.keys() & {"model", "tokenizer", "chat_template", "speculative_model"}:
         settings[name] = absolute_if_there(settings[name])
     try:
         write_repository(directory, {name: str(value) for name, value in settings.items()}, trtllm_names)

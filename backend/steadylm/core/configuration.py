@@ -118,11 +118,19 @@ class _Reading:
         if refusals := list(dict.fromkeys(self._refusals)):
             heading = [f"{len(refusals)} things are wrong with the settings:"] if len(refusals) > 1 else []
             raise SetupError("\n  ".join(heading + refusals))
+        self._note_idle_settings()
         by_reason: dict[str, list[str]] = {}
         for asked, reason in self._ignored.values():
             by_reason.setdefault(reason, []).append(asked)
         notices = [f"Ignoring {', '.join(asked)}: {reason}." for reason, asked in by_reason.items()]
         return Configuration(self._values, self._origins, self._unfilled + notices)
+
+    def _note_idle_settings(self) -> None:
+        for name, value in self._values.items():
+            setting, chosen = SETTINGS[name], self._values.get("speculative_decoding_type")
+            if setting.decoding_types and chosen not in setting.decoding_types and value != setting.default:
+                types = " or ".join(f"`{each}`" for each in setting.decoding_types)
+                self._note(name, setting.key, f"`speculative_config.decoding_type` is not {types}")
 
     def _set(self, setting: Setting, given: Given, first: Given, source_kind: str) -> None:
         """`first` is the first that this source gave for the setting."""
@@ -136,7 +144,9 @@ class _Reading:
     def _set_aside(self, fate: Fate, name: str, given: Given) -> None:
         _translated(given, name)
         neutral = _is_neutral(_read(kind_of(name), given), fate.names[name])
-        if name.endswith(".*"):  # a section gets one message, whatever it holds
+        if name.endswith(".*") and any(setting.key.startswith(name[:-1]) for setting in SETTINGS.values()):
+            name = plain_name(given.name)  # the section as a whole is not ignored
+        elif name.endswith(".*"):  # a section gets one message, whatever it holds
             given = self._sections.setdefault(name, replace(given, label=name.removesuffix(".*"), text=""))
         if fate.refused and not neutral:
             raise _Refusal(f"{_asked(given)}{_place(given)} is refused: {fate.reason}.")

@@ -32,6 +32,8 @@ SPELLINGS = {
     "cuda_graph_mode": "use_cuda_graph",
     "cuda_graph_padding_enabled": "cuda_graph_enable_padding",
     "cuda_graph_config.padding_enabled": "cuda_graph_enable_padding",
+    "speculative_config.speculative_model_dir": "speculative_model",
+    "speculative_config.num_nextn_predict_layers": "speculative_max_draft_len",
 }
 """The honoured names, each with its setting."""
 
@@ -159,8 +161,23 @@ FATES = (
         _all(True, "enable_overlap_scheduler enable_trt_overlap"),
     ),
     _ignored(
-        "each step decodes one token of a sequence, without speculation",
-        _any("speculative_config.* speculative_model decoding_config.* medusa_choices eagle_choices"),
+        "`NGram` drafts from all of a sequence's own tokens, and never from another request's",
+        {"speculative_config.is_keep_all": True, "speculative_config.is_public_pool": False},
+    ),
+    _ignored(
+        "a draft's length follows its own sequence's acceptance, within `max_draft_len` and `max_concurrency`",
+        _any("speculative_config.draft_len_schedule speculative_config.max_total_draft_tokens"),
+        _all(0, "speculative_config.acceptance_window speculative_config.acceptance_length_threshold"),
+        _all(0, "speculative_config.acceptance_rate_window_size speculative_config.acceptance_rate_threshold"),
+    ),
+    _ignored(
+        "a draft token is accepted only if it is the token drawn there, under any sampling",
+        _all(False, "speculative_config.use_rejection_sampling speculative_config.use_relaxed_acceptance_for_thinking"),
+        _all(True, "speculative_config.allow_advanced_sampling speculative_config.enable_penalty"),
+    ),
+    _ignored(
+        "drafts come only from `speculative_config.decoding_type` `NGram` or `DraftTarget`, which have no such option",
+        _any("speculative_config.* decoding_config.* medusa_choices eagle_choices"),
         _any("lookahead_window_size lookahead_ngram_size lookahead_verification_set_size"),
         _any("tensorrt_llm_draft_model_name"),
         {"speculative_decoding_fast_logits": False},
@@ -288,6 +305,13 @@ VALUE_FATES = (
         "0",
         str(SETTINGS["max_queued_requests"].default),
         "every queue has a bound, so the default of `max_queued_requests` is used",
+    ),
+    ValueFate("speculative_decoding_type", "AUTO", "NGram"),
+    ValueFate(
+        "speculative_decoding_type",
+        "MTP Eagle Eagle3 Medusa Lookahead PARD DFlash SA UserProvided User_Provided SaveState",
+        "NGram",
+        "`NGram` is used, which needs no further weights",
     ),
     ValueFate("decoding_mode", "beam_search", None, "steadylm has no beam search"),
 )

@@ -80,6 +80,8 @@ class StepStats:
     used_blocks: int = 0
     total_reused_blocks: int = 0
     total_preemptions: int = 0
+    total_draft_tokens: int = 0
+    total_accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

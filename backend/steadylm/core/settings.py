@@ -67,6 +67,7 @@ SIZES = Kind(
     lambda text: tuple(_whole(1).read(item) for item in text.strip("[]()").replace(",", " ").split()),
 )
 _NO_LIMIT = 2**53
+_DECODING_TYPES = ("NGram", "DraftTarget")
 _INTERVAL = Kind(
     "auto or a whole number from 1 up", lambda text: "auto" if text.lower() == "auto" else _whole(1).read(text)
 )
@@ -80,14 +81,16 @@ class Setting:
     doc: str
     key: str
     """Its place in a YAML file."""
+    decoding_types: tuple[str, ...] = ()
+    """If any, it has an effect only with these kinds of speculation."""
 
     @property
     def variable(self) -> str:
         return f"STEADYLM_{self.name.upper()}"
 
 
-def _setting(kind: Kind, default: Any, doc: str, key: str = "") -> Any:
-    return dataclasses.field(default=default, metadata={"kind": kind, "doc": doc, "key": key})
+def _setting(kind: Kind, default: Any, doc: str, key: str = "", decoding_types: tuple[str, ...] = ()) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "doc": doc, "key": key, "types": decoding_types})
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,47 @@ class Settings:
         "The second never preempts, and so reserves room for each request's longest possible output.",
         "scheduler_config.capacity_scheduler_policy",
     )
+    speculative_decoding_type: str | None = _setting(
+        _one_of(*_DECODING_TYPES),
+        None,
+        "Draft tokens from a sequence's own text, or with a smaller model. Answers stay the same. Default: neither.",
+        "speculative_config.decoding_type",
+    )
+    speculative_max_draft_len: int = _setting(
+        _whole(0, 64),
+        7,
+        "Most tokens drafted for a sequence in a step.",
+        "speculative_config.max_draft_len",
+        _DECODING_TYPES,
+    )
+    speculative_max_concurrency: int | None = _setting(
+        _whole(1),
+        None,
+        "Nothing is drafted while more sequences run. Default: 4 on a CPU, 32 on a GPU.",
+        "speculative_config.max_concurrency",
+        _DECODING_TYPES,
+    )
+    speculative_model: str | None = _setting(
+        TEXT,
+        None,
+        "For `DraftTarget`: the hub name or folder of a model with the same vocabulary.",
+        "speculative_config.speculative_model",
+        ("DraftTarget",),
+    )
+    speculative_max_matching_ngram_size: int = _setting(
+        _whole(1, 64),
+        8,
+        "For `NGram`: the longest ending of a sequence to look for. The longest that is found counts.",
+        "speculative_config.max_matching_ngram_size",
+        ("NGram",),
+    )
+    speculative_is_use_oldest: bool = _setting(
+        SWITCH,
+        True,
+        "For `NGram`: of equally long matches, take the first rather than the last.",
+        "speculative_config.is_use_oldest",
+        ("NGram",),
+    )
     max_queued_requests: int = _setting(
         _whole(1), 4096, "Most sequences accepted beyond `max_batch_size`. Past it, requests get UNAVAILABLE."
     )
@@ -207,9 +251,13 @@ class Settings:
         if self.kv_cache_max_tokens is not None and self.kv_cache_max_tokens < self.kv_cache_tokens_per_block:
             block_size = self.kv_cache_tokens_per_block
             raise SetupError(f"kv_cache_config.max_tokens must be at least one block, which is {block_size} tokens.")
+        if self.speculative_decoding_type == "DraftTarget" and not self.speculative_model:
+            raise SetupError("DraftTarget needs speculative_config.speculative_model, a hub name or a folder.")
 
 
 SETTINGS = {
-    f.name: Setting(f.name, f.metadata["kind"], f.default, f.metadata["doc"], f.metadata["key"] or f.name)
+    f.name: Setting(
+        f.name, f.metadata["kind"], f.default, f.metadata["doc"], f.metadata["key"] or f.name, f.metadata["types"]
+    )
     for f in dataclasses.fields(Settings)
 }

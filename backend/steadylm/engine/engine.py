@@ -40,10 +40,10 @@ class Engine:
 
     def run(self, plan: StepPlan) -> StepReport:
         forward = self.runner.forward(plan)
-        if not self._overlap:
+        earlier, wait = self.in_flight
+        if not self._overlap or (plan.verifies and not len(earlier)):  # nothing can be planned behind drafts
             return self.scheduler.complete(plan, self.runner.sample(plan, forward)())
         # The device has this step's forward pass to do while we take the last one's tokens, which masks need.
-        earlier, wait = self.in_flight
         result = wait()
         self.in_flight = plan, self.runner.sample(plan, forward)
         return self.scheduler.complete(earlier, result)

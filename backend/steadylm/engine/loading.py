@@ -8,11 +8,13 @@ from collections.abc import Callable
 import torch
 
 from steadylm.core.checkpoint import Checkpoint
+from steadylm.core.draft import draft_error, open_draft
 from steadylm.core.errors import SetupError
 from steadylm.core.host import allowed_cores
 from steadylm.core.settings import Settings
 from steadylm.engine.engine import Engine
 from steadylm.engine.rehearsal import rehearse
+from steadylm.engine.speculation import plan_speculation
 from steadylm.kernels.interface import FP8, Kernels
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.models.llama import Llama
@@ -33,12 +35,18 @@ class Loaded:
     model: Llama
     kernels: Kernels
     settings: Settings
+    draft_model: Llama | None = None
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: Settings) -> "Loaded":
+        draft = open_draft(checkpoint, settings)
         kernels = choose_kernels(checkpoint, settings)
-        check_weights_fit(checkpoint, free_bytes(kernels.device))
-        return cls(Llama(checkpoint, kernels), kernels, settings)
+        check_weights_fit(checkpoint, free_bytes(kernels.device), draft)
+        try:
+            draft_model = Llama(draft, kernels) if draft else None
+        except SetupError as error:
+            raise draft_error(error) from None
+        return cls(Llama(checkpoint, kernels), kernels, settings, draft_model)
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -46,8 +54,11 @@ class Loaded:
 
     @property
     def block_bytes(self) -> int:
-        size = self.settings.kv_cache_tokens_per_block
-        return block_bytes(self.model.num_layers, self.model.heads, size, self.kv_dtype)
+        return self._block_bytes(self.model)
+
+    @property
+    def draft_block_bytes(self) -> int:
+        return self._block_bytes(self.draft_model) if self.draft_model else 0
 
     def engine(self, capacity: Capacity, device: Device | None = None) -> Engine:
         settings, kernels = self.settings, self.kernels
@@ -55,19 +66,37 @@ class Loaded:
             graph_sizes(settings, capacity.max_batch_size) if kernels.never_waits and settings.use_cuda_graph else ()
         )
         device = device or open_device(kernels.device)
-        runner = Runner(self.model, kernels, device, capacity, self.kv_dtype, sizes, settings.cuda_graph_enable_padding)
+        runner = Runner(
+            self.model,
+            kernels,
+            device,
+            capacity,
+            self.kv_dtype,
+            sizes,
+            settings.cuda_graph_enable_padding,
+            self.draft_model,
+        )
         never_evict = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         overlap = (
             kernels.never_waits
             if settings.disable_overlap_scheduler is None
             else not settings.disable_overlap_scheduler
         )
-        return Engine(Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_evict), runner, overlap)
+        speculation = plan_speculation(settings, kernels.device.type, self.model, self.draft_model)
+        return Engine(
+            Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_evict, speculation), runner, overlap
+        )
 
     def start(self, capacity: Capacity | None = None, notify: Callable[[str], None] = lambda notice: None) -> Engine:
         """`capacity` is that of an earlier engine, whose requests this one must be able to take over."""
         free, device = self._warm_up(), self.kernels.device
-        return self.engine(capacity or plan_capacity(self.settings, self.model, device, self.block_bytes, free, notify))
+        capacity = capacity or plan_capacity(
+            self.settings, self.model, device, self.block_bytes, free, notify, self.draft_block_bytes
+        )
+        return self.engine(capacity)
+
+    def _block_bytes(self, model: Llama) -> int:
+        return block_bytes(model.num_layers, model.heads, self.settings.kv_cache_tokens_per_block, self.kv_dtype)
 
     def _warm_up(self) -> int:
         """Run every kernel, so that no request waits for the compiler. Returns the memory that is left for the pool.

@@ -61,7 +61,8 @@ def _load(load: Load, channel: Channel[Message]) -> tuple[Engine, Anteroom]:
         (torch.cuda.memory_reserved(), capacity.num_host_blocks * loaded.block_bytes) if on_gpu else (0, 0)
     )
     gc.freeze()  # or each full collection would walk all that the imports made, and hold up a step
-    channel.send(Ready(capacity, capacity.num_blocks * loaded.block_bytes, gpu_bytes, pinned_bytes))
+    pool_bytes = capacity.num_blocks * (loaded.block_bytes + loaded.draft_block_bytes)
+    channel.send(Ready(capacity, pool_bytes, gpu_bytes, pinned_bytes))
     return engine, Anteroom(engine.scheduler, compiler)
 
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from steadylm.core.request import MAX_TOP_TOKENS, Sampling, SequenceRequest
 from steadylm.engine.engine import Engine
-from steadylm.scheduling.plan import Admission, PlanBuilder, StepPlan
+from steadylm.scheduling.drafting import ModelDrafter, Speculation
+from steadylm.scheduling.plan import Admission, Draft, PlanBuilder, StepPlan
 from steadylm.scheduling.scheduler import Capacity
 
 
@@ -24,8 +25,10 @@ def rehearse(engine: Engine, vocab_size: int) -> None:
     most_rows = min(capacity.max_batch_size, capacity.max_num_tokens)
     sizes = {min(2**power, capacity.max_num_tokens) for power in range(capacity.max_num_tokens.bit_length() + 1)}
     shapes = {(tokens, rows) for tokens in sizes for rows in (1, min(tokens, most_rows))}
-    for tokens, rows in sorted(shapes, reverse=True):  # kernels have variants by size
-        plan = _step(capacity, sampling, tokens, rows)
+    plans = [_step(capacity, sampling, *shape) for shape in sorted(shapes, reverse=True)]  # kernels vary by size
+    if speculation := engine.scheduler.speculation:
+        plans += [_drafting_step(capacity, speculation, sampling, tokens) for tokens in sorted(sizes, reverse=True)]
+    for plan in plans:
         engine.runner.sample(plan, engine.runner.forward(plan))()
 
 
@@ -38,4 +41,19 @@ def _step(capacity: Capacity, sampling: Sampling, tokens: int, rows: int) -> Ste
         request = SequenceRequest(row, row, 0, (0,) * length, sampling)
         plan.admissions.append(Admission(row, request, np.zeros(length, np.int32), length - count, None))
         plan.entries.append((row, row, length - count, count, True))
+    return plan.build()
+
+
+def _drafting_step(capacity: Capacity, speculation: Speculation, sampling: Sampling, tokens: int) -> StepPlan:
+    """As many drafts as there can be, all at their longest. A draft model first reads about `tokens`."""
+    plan, model = PlanBuilder(), speculation.drafter if isinstance(speculation.drafter, ModelDrafter) else None
+    longest = min(capacity.max_seq_len - 1, model.context_length if model else capacity.max_seq_len)
+    size = min(speculation.max_draft_len, tokens - 1, longest - 1)
+    rows = min(speculation.max_concurrency, capacity.max_batch_size, tokens // (1 + size))
+    length = min(tokens // rows, longest - size)
+    for row in range(rows):
+        request = SequenceRequest(row, row, 0, (0,) * length, sampling)
+        plan.admissions.append(Admission(row, request, np.zeros(length, np.int32), length - 1, None))
+        plan.entries.append((row, row, length - 1, 1, True))
+        plan.drafts[row] = Draft(size, unread=range(length)) if model else Draft(size, (0,) * size)
     return plan.build()

@@ -2,12 +2,19 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from steadylm.kernels.interface import Batch, Kernels
 from steadylm.runner.device import Device
 from steadylm.scheduling.plan import StepPlan
 from steadylm.scheduling.scheduler import Capacity
+
+
+def lay_out(rows: NDArray[np.int64], counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], ...]:
+    """The rows' tokens end to end: where each row's start, then each token's row and its place among that row's."""
+    query_starts = np.concatenate([[0], counts.cumsum()])
+    return query_starts, rows.repeat(counts), np.arange(query_starts[-1]) - query_starts[:-1].repeat(counts)
 
 
 class Rows:
@@ -35,14 +42,28 @@ class Rows:
         if len(plan.new_blocks):
             rows, indices, blocks = upload(plan.new_blocks.T)
             self._block_tables.index_put_((rows, indices), blocks)
+        for entry, draft in plan.drafts.items():
+            if draft.token_ids:
+                row, end = int(plan.rows[entry]), int(plan.starts[entry] + plan.counts[entry])
+                self.tokens[row, end - draft.size : end].copy_(upload(np.array(draft.token_ids, np.int32)))
+
+    def lengthen(self, rows: NDArray[np.int64], counts: NDArray[np.int64]) -> None:
+        """Draft tokens leave a row's length after their step, and each comes back when it is accepted."""
+        self.lengths.index_add_(0, self._device.upload(rows), self._device.upload(counts))
 
     def advance(
         self, rows: Tensor, query_starts: Tensor, token_rows: Tensor, offsets: Tensor | int, max_length: int
     ) -> tuple[Tensor, Batch]:
         """A step's token ids and batch. Each token has a row, and an offset from the row's length."""
-        positions, size = self.lengths[token_rows] + offsets, self._block_size
-        slots = self._block_tables[token_rows, positions // size] * size + positions % size
+        positions = self.lengths[token_rows] + offsets
         self.lengths.index_add_(0, rows, query_starts.diff())
         self.lengths[self.spare_row].zero_()
+        return self.batch(rows, query_starts, token_rows, positions, max_length)
+
+    def batch(
+        self, rows: Tensor, query_starts: Tensor, token_rows: Tensor, positions: Tensor, max_length: int
+    ) -> tuple[Tensor, Batch]:
+        size = self._block_size
+        slots = self._block_tables[token_rows, positions // size] * size + positions % size
         batch = Batch(positions, slots, query_starts, rows, self._block_tables, max_length)
         return self.tokens[token_rows, positions].long(), batch

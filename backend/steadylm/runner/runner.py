@@ -1,23 +1,34 @@
 """Runs step plans on a model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from steadylm.core.results import PromptScores
 from steadylm.kernels.interface import Kernels
 from steadylm.models.llama import Llama
-from steadylm.runner.device import Device
+from steadylm.runner.device import Device, Download
+from steadylm.runner.draft_model import DraftModel
 from steadylm.runner.graphs import DecodeGraphs
 from steadylm.runner.pool import KVPool
-from steadylm.runner.rows import Rows
+from steadylm.runner.rows import Rows, lay_out
 from steadylm.runner.sampler import Sampler
 from steadylm.runner.scoring import ROWS_AT_ONCE, Scoring
+from steadylm.runner.verifying import verify
 from steadylm.scheduling.plan import StepPlan, StepResult
 from steadylm.scheduling.scheduler import Capacity
+
+
+class Drafted(NamedTuple):
+    """A step's draft tokens end to end, and the logits that follow each."""
+
+    token_ids: Download
+    logits: Tensor
 
 
 class Forward(NamedTuple):
@@ -25,6 +36,7 @@ class Forward(NamedTuple):
     """Of the plan's sampled entries, if it has any."""
     prompt_scores: tuple[tuple[int, int, Scoring], ...] = ()
     """Each after its sequence's id and its first position."""
+    drafted: Drafted | None = None
 
 
 class Runner:
@@ -39,11 +51,15 @@ class Runner:
         kv_dtype: torch.dtype,
         graph_sizes: Sequence[int] = (),
         pad_graphs: bool = True,
+        draft_model: Llama | None = None,
     ) -> None:
         self._model, self._kernels, self._device, self._capacity = model, kernels, device, capacity
         self.pool = KVPool(kernels, device, capacity, model.num_layers, model.heads, kv_dtype)
         self.rows = Rows(kernels, device, capacity)
         self._sampler = Sampler(kernels, device, self.rows, model.vocab_size)
+        self._draft_model = draft_model and DraftModel(
+            draft_model, kernels, device, capacity, kv_dtype, self.rows, self._sampler
+        )
         self._scored_positions = np.zeros(capacity.max_batch_size, np.int64)  # at these, the next token gets a score
         self._num_top = np.zeros(capacity.max_batch_size, np.int64)
         self._graphs = DecodeGraphs(device, self._decode, graph_sizes, pad_graphs, self.rows.spare_row)
@@ -59,6 +75,8 @@ class Runner:
         self.rows.update(plan)
         if plan.admissions:
             self._admit(plan)
+        if self._draft_model and plan.drafts:
+            self._draft_model.draft(plan)
         if (size := self._graphs.size_for(len(plan))) and plan.sampled.all() and plan.counts.max() == 1:
             return Forward(self._model.head(self._graphs.replay(plan.rows, size)))
         return self._forward_eagerly(plan)
@@ -67,16 +85,23 @@ class Runner:
         """Returns the wait for the result. That of the step before must be over, since masks need its tokens."""
         drawn = None
         if forward.logits is not None:
-            drawn = self._sampler.sample(
-                forward.logits, plan.rows[plan.sampled], (plan.starts + plan.counts)[plan.sampled]
-            )
-        scorings = forward.prompt_scores
+            drawn = self._sampler.sample(forward.logits, plan.rows[plan.sampled], plan.ends[plan.sampled])
+        scorings, drafted = forward.prompt_scores, forward.drafted
 
         def wait() -> StepResult:
             scores = tuple(PromptScores(each, position, tuple(scoring.wait())) for each, position, scoring in scorings)
-            return (drawn() if drawn else StepResult([], []))._replace(prompt_scores=scores)
+            result = (drawn() if drawn else StepResult([], []))._replace(prompt_scores=scores)
+            if drafted:
+                return verify(plan, result, drafted.token_ids.wait(), partial(self._draw_next, drafted.logits))
+            return result
 
         return wait
+
+    def _draw_next(
+        self, logits: Tensor, rows: NDArray[np.int64], lengths: NDArray[np.int64], accepted: NDArray[np.int64]
+    ) -> StepResult:
+        self.rows.lengthen(rows, np.ones_like(rows))
+        return self._sampler.sample(logits[self._device.upload(accepted)], rows, lengths)()
 
     def _admit(self, plan: StepPlan) -> None:
         self._sampler.admit(plan.admissions)
@@ -91,20 +116,26 @@ class Runner:
         return self._model.forward(token_ids, batch, self.pool.caches, query_starts[:-1])
 
     def _forward_eagerly(self, plan: StepPlan) -> Forward:
-        query_starts = np.concatenate([[0], plan.counts.cumsum()])
-        token_rows = plan.rows.repeat(plan.counts)
-        offsets = np.arange(len(token_rows)) - query_starts[:-1].repeat(plan.counts)
-        last_tokens = query_starts[1:][plan.sampled] - 1
-        scored_tokens = np.flatnonzero(plan.starts.repeat(plan.counts) + offsets < self._scored_positions[token_rows])
+        query_starts, token_rows, offsets = lay_out(plan.rows, plan.counts)
+        positions = plan.starts.repeat(plan.counts) + offsets
+        last_tokens = (query_starts[1:] - plan.draft_counts)[plan.sampled] - 1
+        draft_tokens = np.flatnonzero(positions >= plan.ends.repeat(plan.counts))
+        scored_tokens = np.flatnonzero(positions < self._scored_positions[token_rows])
+        num_sampled, num_logits = len(last_tokens), len(last_tokens) + len(draft_tokens)
 
         rows, starts, of_tokens, within, wanted = map(
             self._device.upload,
-            (plan.rows, query_starts, token_rows, offsets, np.concatenate([last_tokens, scored_tokens])),
+            (plan.rows, query_starts, token_rows, offsets, np.concatenate([last_tokens, draft_tokens, scored_tokens])),
         )
         token_ids, batch = self.rows.advance(rows, starts, of_tokens, within, int((plan.starts + plan.counts).max()))
         states = self._model.forward(token_ids, batch, self.pool.caches, wanted)
-        prompt_scores = tuple(self._score_prompts(plan, states[len(last_tokens) :])) if len(scored_tokens) else ()
-        return Forward(self._model.head(states[: len(last_tokens)]) if len(last_tokens) else None, prompt_scores)
+        prompt_scores = tuple(self._score_prompts(plan, states[num_logits:])) if len(scored_tokens) else ()
+        logits = self._model.head(states[:num_logits]) if num_logits else None
+        if logits is None or not len(draft_tokens):
+            return Forward(logits, prompt_scores)
+        self.rows.lengthen(plan.rows, -plan.draft_counts)
+        draft_ids = self._device.download(token_ids[wanted[num_sampled:num_logits]])
+        return Forward(logits[:num_sampled], prompt_scores, Drafted(draft_ids, logits[num_sampled:]))
 
     def _score_prompts(self, plan: StepPlan, states: Tensor) -> Iterator[tuple[int, int, Scoring]]:
         counts = np.minimum(self._scored_positions[plan.rows] - plan.starts, plan.counts)

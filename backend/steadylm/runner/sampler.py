@@ -97,6 +97,12 @@ class Sampler:
 
         return wait
 
+    def guess(self, logits: Tensor, host_rows: NDArray[np.int64], host_positions: NDArray[np.int64]) -> None:
+        """Put draft tokens there. They get the random numbers that the real draws will, so that like logits agree."""
+        rows, positions = self._device.upload(host_rows), self._device.upload(host_positions)
+        tokens = self._kernels.sample(logits, self._draws(rows, positions, bool(self._needs["draws"][host_rows].any())))
+        self._rows.tokens.index_put_((rows, positions), tokens.clamp(min=0).int())
+
     def _draws(self, rows: Tensor, positions: Tensor, any_random: bool) -> Draws:
         (temperature, top_p, min_p), (top_k, seeds, samples) = (
             t.index_select(1, rows) for t in (self._floats, self._ints)

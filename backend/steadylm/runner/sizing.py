@@ -16,6 +16,7 @@ _WORKING_BYTES = 256 * 2**20
 """Kept back for the compiler, activations and the other processes' growth."""
 _DEFAULT_POOL_FRACTION = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with the rest of the machine
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+_DEFAULT_DRAFTING_CONCURRENCY = {"cpu": 4, "cuda": 32}
 _MIN_POOL_TOKENS = 256
 _SLOW_CORE_FLOPS = 20e9
 _LOGIT_COPIES = 3
@@ -29,13 +30,26 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory_bytes()
 
 
-def check_weights_fit(checkpoint: Checkpoint, free: int) -> None:
-    needed = sum(path.stat().st_size for path in checkpoint.weight_files()) + _WORKING_BYTES
+def check_weights_fit(checkpoint: Checkpoint, free: int, draft: Checkpoint | None = None) -> None:
+    files = checkpoint.weight_files() + (draft.weight_files() if draft else [])
+    needed = sum(path.stat().st_size for path in files) + _WORKING_BYTES
     if needed > free:
         raise SetupError(
             f"The model needs {_megabytes(needed)} of memory and {_megabytes(free)} is available;"
             " free some, raise the container's limit or choose a smaller model."
         )
+
+
+def drafting_concurrency(settings: Settings, device_type: str) -> int:
+    return min(
+        settings.speculative_max_concurrency or _DEFAULT_DRAFTING_CONCURRENCY[device_type], settings.max_batch_size
+    )
+
+
+def weights_read(model: Llama) -> int:
+    """Roughly, by each step. A small step's time goes by this."""
+    width = model.heads.query * model.heads.size
+    return width * (model.num_layers * _LAYER_WEIGHTS * width + model.vocab_size)
 
 
 def profiling_capacity(settings: Settings, model: Llama, device: torch.device) -> Capacity:
@@ -55,12 +69,14 @@ def plan_capacity(
     block_bytes: int,
     free: int,
     notify: Callable[[str], None] = lambda notice: None,
+    draft_block_bytes: int = 0,
 ) -> Capacity:
     """The largest pool that the memory allows and the settings can use, and the largest step that is safe beside it."""
     block_size, context = settings.kv_cache_tokens_per_block, _context(settings, model)
     if context < (settings.max_seq_len or 0):
         notify(f"max_seq_len is lowered from {settings.max_seq_len:,} to the model's context, {context:,} tokens.")
 
+    slot_bytes, block_bytes = block_bytes, block_bytes + draft_block_bytes
     wanted_blocks = settings.max_batch_size * -(-context // block_size)
     if settings.kv_cache_max_tokens is not None:
         wanted_blocks = min(wanted_blocks, settings.kv_cache_max_tokens // block_size)
@@ -87,9 +103,7 @@ def plan_capacity(
             )
         host_bytes = _host_cache_bytes(settings, left_bytes, notify)
         step_tokens = _step_tokens(settings, model, max_seq_len, left_bytes - host_bytes, notify)
-    return Capacity(
-        settings.max_batch_size, step_tokens, max_seq_len, num_blocks, block_size, host_bytes // block_bytes
-    )
+    return Capacity(settings.max_batch_size, step_tokens, max_seq_len, num_blocks, block_size, host_bytes // slot_bytes)
 
 
 def _context(settings: Settings, model: Llama) -> int:
@@ -113,8 +127,10 @@ def _step_tokens(
     default = _DEFAULT_STEP_TOKENS["cpu"]
     asked = settings.max_num_tokens or default
     allowed_bytes = spare_bytes + _step_bytes(model, default, Settings.max_batch_size)
+    draft_len = settings.speculative_max_draft_len if settings.speculative_decoding_type else 0
+    draws = max(settings.max_batch_size, drafting_concurrency(settings, "cpu") * (1 + draft_len))
     fitting = bisect.bisect_right(
-        range(1, asked + 1), allowed_bytes, key=lambda tokens: _step_bytes(model, tokens, settings.max_batch_size)
+        range(1, asked + 1), allowed_bytes, key=lambda tokens: _step_bytes(model, tokens, draws)
     )
     flops = _SLOW_CORE_FLOPS * (settings.threads or allowed_cores()) * settings.stall_timeout_s / 2
     limit, danger = min(
@@ -127,9 +143,9 @@ def _step_tokens(
     return tokens
 
 
-def _step_bytes(model: Llama, tokens: int, max_batch_size: int) -> int:
+def _step_bytes(model: Llama, tokens: int, most_draws: int) -> int:
     activations = tokens * _ACTIVATION_WIDTHS * model.heads.query * model.heads.size
-    logits = min(tokens, max_batch_size) * _LOGIT_COPIES * model.vocab_size
+    logits = min(tokens, most_draws) * _LOGIT_COPIES * model.vocab_size
     return (activations + logits) * torch.float32.itemsize
 
 

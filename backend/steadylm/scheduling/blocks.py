@@ -12,6 +12,8 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.is_read = bytearray(num_blocks)
+        """Whether a draft model, too, has its KV for the whole block."""
         self._references = [0] * num_blocks
         self._blank = list(reversed(range(num_blocks)))  # a stack, so that the same memory stays in use
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -37,7 +39,7 @@ class BlockPool:
             block, _ = self._evictable.popitem(last=False)
             self._evicted.append((block, self._key_of.pop(block)))
             del self._block_of[self._evicted[-1][1]]
-        self._references[block] = 1
+        self._references[block], self.is_read[block] = 1, False
         return block
 
     def take_evicted(self) -> list[tuple[int, bytes]]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.core.request import SequenceRequest
-from steadylm.core.results import Alternative, PromptScores, Started
+from steadylm.core.results import Alternative, PromptScores, Score, Started
 
 if TYPE_CHECKING:
     from steadylm.text.guides.matching import Matcher
@@ -38,12 +38,22 @@ class Copy(NamedTuple):
     slots: tuple[int, ...]
 
 
+class Draft(NamedTuple):
+    """Guesses at the tokens that follow an entry's own."""
+
+    size: int = 0
+    token_ids: tuple[int, ...] = ()
+    """Empty if the draft model is to make them."""
+    unread: range = range(0)
+    """The positions that the draft model computes first. Until they reach the sequence's end, the size is 0."""
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """One step: entry `i` computes `counts[i]` tokens of row `rows[i]`, from position `starts[i]`.
 
     The runner keeps each row's tokens and block table, so a plan carries only what changes. It names no
-    token, and so can be made before the previous step's tokens are known.
+    token but drafts, and so can be made before the previous step's tokens are known.
     """
 
     admissions: tuple[Admission, ...]
@@ -55,10 +65,24 @@ class StepPlan:
     counts: NDArray[np.int64]
     sampled: NDArray[np.bool_]
     """Whether the entry reaches its sequence's end, so that the next token is drawn."""
+    draft_counts: NDArray[np.int64]
+    """How many of `counts`, at the end, are draft tokens."""
+    drafts: Mapping[int, Draft]
+    """By entry."""
     copies: tuple[Copy, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def ends(self) -> NDArray[np.int64]:
+        """Where each entry ends without its draft."""
+        return self.starts + self.counts - self.draft_counts
+
+    @property
+    def verifies(self) -> bool:
+        """If so, only the step's result tells how long its sequences are."""
+        return any(draft.size for draft in self.drafts.values())
 
     def started(self) -> tuple[Started, ...]:
         return tuple(Started(admission.request.id, admission.cached_tokens) for admission in self.admissions)
@@ -72,6 +96,8 @@ class StepResult(NamedTuple):
     tops: Mapping[int, tuple[Alternative, ...]] = MappingProxyType({})
     """By index into those two, where asked for."""
     prompt_scores: tuple[PromptScores, ...] = ()
+    further: Mapping[int, list[Score]] = MappingProxyType({})
+    """By sequence id: one more draw for each draft token that was accepted."""
 
 
 @dataclass
@@ -80,8 +106,13 @@ class PlanBuilder:
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
     entries: list[tuple[int, int, int, int, bool]] = field(default_factory=list)
     """Sequence id, row, start, count, sampled."""
+    drafts: dict[int, Draft] = field(default_factory=dict)
 
     def build(self, copies: tuple[Copy, ...] = ()) -> StepPlan:
         ids, rows, starts, counts, sampled = np.fromiter(itertools.chain(*self.entries), np.int64).reshape(-1, 5).T
         new_blocks = np.array(self.new_blocks, np.int64).reshape(-1, 3)
-        return StepPlan(tuple(self.admissions), new_blocks, ids, rows, starts, counts, sampled.astype(bool), copies)
+        drafted = np.zeros_like(counts)
+        for entry, draft in self.drafts.items():
+            drafted[entry] = draft.size
+        entries = ids, rows, starts, counts + drafted, sampled.astype(bool), drafted
+        return StepPlan(tuple(self.admissions), new_blocks, *entries, self.drafts, copies)

@@ -12,8 +12,9 @@ import numpy as np
 from steadylm.core.request import SequenceRequest
 from steadylm.core.results import StepReport, StepStats
 from steadylm.scheduling.blocks import BlockPool
+from steadylm.scheduling.drafting import Speculation
 from steadylm.scheduling.host_cache import HostCache
-from steadylm.scheduling.plan import Admission, PlanBuilder, StepPlan, StepResult
+from steadylm.scheduling.plan import Admission, Draft, PlanBuilder, StepPlan, StepResult
 from steadylm.scheduling.sequence import Sequence, State
 
 if TYPE_CHECKING:
@@ -39,10 +40,19 @@ class Capacity:
 
 
 class Scheduler:
-    """Call `schedule` for a plan and `complete` with its result, in the same order. Plans may overlap."""
+    """Call `schedule` for a plan and `complete` with its result, in the same order. Plans may overlap.
 
-    def __init__(self, capacity: Capacity, reuse_prefixes: bool = True, never_evict: bool = False) -> None:
-        self.capacity = capacity
+    Nothing is planned behind a step that verifies drafts: sitting a whole step out would cost its sequences more.
+    """
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        reuse_prefixes: bool = True,
+        never_evict: bool = False,
+        speculation: Speculation | None = None,
+    ) -> None:
+        self.capacity, self.speculation = capacity, speculation
         self.pool = BlockPool(capacity.num_blocks)
         self.host_cache = HostCache(self.pool, capacity.num_host_blocks if reuse_prefixes else 0)
         self.sequences: dict[int, Sequence] = {}
@@ -51,8 +61,8 @@ class Scheduler:
         self.free_rows = list(reversed(range(capacity.max_batch_size)))
         self._reuse_prefixes = reuse_prefixes
         self._headroom = capacity.max_seq_len if never_evict else HEADROOM_TOKENS
-        self._held_by_reservations = False
-        self._iterations = self._paused = self._reused_blocks = self._preemptions = 0
+        self._held_by_reservations = self._verifying = False
+        self._iterations = self._paused = self._reused_blocks = self._preemptions = self._drafted = self._accepted = 0
 
     def add(self, request: SequenceRequest, matcher: "Matcher | None" = None) -> None:
         sharers = (request.cache_salt, None if self._reuse_prefixes else request.group)
@@ -71,6 +81,8 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         plan = PlanBuilder()
+        if self._verifying:
+            return plan.build()
         # Each running sequence is sure of one token, so that no prompt, however long, stalls a stream.
         spare_tokens = self.capacity.max_num_tokens - len(self.running)
         set_aside = self._short_prompt_tokens(spare_tokens // 4)
@@ -91,24 +103,29 @@ class Scheduler:
             self._advance(sequence, count, plan)
             spare_tokens -= count
             promised_blocks += self._shortfall(sequence)
+
+        if self.speculation and len(self.running) <= self.speculation.max_concurrency:
+            self._add_drafts(self.speculation, spare_tokens, plan)
         return plan.build(self.host_cache.take_copies())
 
     def complete(self, plan: StepPlan, result: StepResult) -> StepReport:
         draws = enumerate(zip(result.tokens, result.log_probs, strict=True))
         outputs = []
         prefilling = prefill_tokens = 0
-        entries = zip(*(a.tolist() for a in (plan.sequence_ids, plan.starts, plan.counts, plan.sampled)), strict=True)
-        for sequence_id, start, count, sampled in entries:
+        self._settle_drafts(plan, result)
+        entries = zip(*(a.tolist() for a in (plan.sequence_ids, plan.starts, plan.ends, plan.sampled)), strict=True)
+        for sequence_id, start, end, sampled in entries:
             sequence = self.sequences[sequence_id]
-            if count > 1 or not sampled or start < len(sequence.request.prompt_ids):
+            if end - start > 1 or not sampled or start < len(sequence.request.prompt_ids):
                 prefilling += 1
-                prefill_tokens += count
+                prefill_tokens += end - start
             if sampled:
                 index, (token, log_prob) = next(draws)
-                if sequence.state is not State.ENDED:
-                    outputs.append(sequence.extend(token, log_prob, result.tops.get(index, ())))
-                    if outputs[-1].finish_reason:
-                        self._move(sequence, State.ENDED)
+                for draw in ((token, log_prob, result.tops.get(index, ())), *result.further.get(sequence_id, ())):
+                    if sequence.state is not State.ENDED:
+                        outputs.append(sequence.extend(*draw))
+                        if outputs[-1].finish_reason:
+                            self._move(sequence, State.ENDED)
             sequence.steps_in_flight -= 1
             self._release_if_idle(sequence)
 
@@ -167,20 +184,60 @@ class Scheduler:
         return True
 
     def _advance(self, sequence: Sequence, count: int, plan: PlanBuilder) -> None:
-        row, start, blocks, size = sequence.row, sequence.num_computed, sequence.blocks, self.capacity.block_size
+        row, start = sequence.row, sequence.num_computed
         assert row is not None
-        while len(blocks) * size < sequence.length:
-            blocks.append(self.pool.allocate())
-            plan.new_blocks.append((row, len(blocks) - 1, blocks[-1]))
+        self._grow(sequence, row, sequence.length, plan)
         sequence.num_computed = end = start + count
         sampled = end == sequence.length
         plan.entries.append((sequence.request.id, row, start, count, sampled))
         sequence.steps_in_flight += 1
         sequence.length += sampled
+        self._publish(sequence)
 
-        # A block can be shared as soon as it is planned: each layer stores the whole step's KV before it attends.
-        while end >= (filled := (sequence.num_published + 1) * size) and len(sequence.tokens) >= filled:
-            self.pool.publish(blocks[sequence.num_published], sequence.block_key(sequence.num_published))
+    def _add_drafts(self, speculation: Speculation, spare_tokens: int, plan: PlanBuilder) -> None:
+        """Decoding sequences share what is left of the step and of the pool. A draft displaces nothing."""
+        for entry, (sequence_id, row, _, count, sampled) in enumerate(plan.entries):
+            if count > 1 or not sampled:
+                continue
+            sequence = self.sequences[sequence_id]
+            blocks = len(sequence.blocks) + max(self.pool.num_free - len(self.running), 0)
+            most = min(
+                sequence.acceptance.next_draft_len(speculation.token_cost),
+                speculation.max_draft_len,
+                sequence.max_length - sequence.length,
+                blocks * self.capacity.block_size - sequence.num_computed,
+                spare_tokens,
+            )
+            draft = speculation.drafter.draft(sequence, self.pool, most, spare_tokens) if most else Draft()
+            if draft.size or draft.unread:
+                self._grow(sequence, row, sequence.num_computed + draft.size, plan)
+                plan.drafts[entry] = draft
+                spare_tokens -= draft.size + len(draft.unread)
+                self._verifying |= draft.size > 0
+
+    def _settle_drafts(self, plan: StepPlan, result: StepResult) -> None:
+        for entry, draft in plan.drafts.items():
+            if draft.size:
+                sequence_id = int(plan.sequence_ids[entry])
+                accepted = len(result.further.get(sequence_id, ()))
+                self.sequences[sequence_id].settle(draft.size, accepted)
+                self._drafted += draft.size
+                self._accepted += accepted
+                self._verifying = False
+
+    def _grow(self, sequence: Sequence, row: int, num_tokens: int, plan: PlanBuilder) -> None:
+        blocks = sequence.blocks
+        while len(blocks) * self.capacity.block_size < num_tokens:
+            blocks.append(self.pool.allocate())
+            plan.new_blocks.append((row, len(blocks) - 1, blocks[-1]))
+
+    def _publish(self, sequence: Sequence) -> None:
+        """A block can be shared as soon as it is planned: each layer stores the whole step's KV before it attends."""
+        size = self.capacity.block_size
+        while (filled := (sequence.num_published + 1) * size) <= sequence.num_computed and filled <= len(
+            sequence.tokens
+        ):
+            self.pool.publish(sequence.blocks[sequence.num_published], sequence.block_key(sequence.num_published))
             sequence.num_published += 1
 
     def _move(self, sequence: Sequence, state: State) -> None:
@@ -200,9 +257,10 @@ class Scheduler:
         if sequence.state is State.RUNNING or sequence.steps_in_flight:
             return
         if sequence.row is not None:
+            self._publish(sequence)  # what its last draft filled
             self.free_rows.append(sequence.row)
             self.pool.release(sequence.blocks)
-            sequence.row, sequence.blocks, sequence.num_computed = None, [], 0
+            sequence.row, sequence.blocks, sequence.num_computed, sequence.num_read = None, [], 0, 0
         if sequence.state is State.ENDED:
             del self.sequences[sequence.request.id]
 
@@ -219,4 +277,6 @@ class Scheduler:
             used_blocks=self.pool.num_blocks - self.pool.num_free,
             total_reused_blocks=self._reused_blocks,
             total_preemptions=self._preemptions,
+            total_draft_tokens=self._drafted,
+            total_accepted_tokens=self._accepted,
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from steadylm.core.request import SequenceRequest
 from steadylm.core.results import NO_TOKEN, Alternative, FinishReason, TokenOutput
+from steadylm.scheduling.acceptance import Acceptance
 from steadylm.scheduling.loops import is_looping
 
 if TYPE_CHECKING:
@@ -38,12 +39,15 @@ class Sequence:
         self.row: int | None = None
         self.blocks: list[int] = []
         self.num_computed = 0
-        """Tokens whose KV is in `blocks`, or will be once the steps in flight have run."""
+        """Tokens whose KV is in `blocks`, or will be once the steps in flight have run. No draft counts unchecked."""
         self.num_published = 0
         """Leading blocks that the prefix cache knows of."""
+        self.num_read = 0
+        """Tokens whose KV a draft model has in `blocks`."""
+        self.acceptance = Acceptance()
         self.steps_in_flight = 0
 
-        self._block_size = block_size
+        self.block_size = block_size
         self._keys = [root_key]  # then one for each full block, which also stands for all before it
         self._end_tokens = frozenset(request.sampling.stop_token_ids)
 
@@ -56,14 +60,20 @@ class Sequence:
     def reusable_blocks(self) -> int:
         """How many may come from the cache. A position whose logits are needed has to be computed."""
         scoring = self.request.sampling.return_prompt_scores and self.length == len(self.request.prompt_ids)
-        return 0 if scoring else (self.length - 1) // self._block_size
+        return 0 if scoring else (self.length - 1) // self.block_size
 
     def block_key(self, index: int) -> bytes:
         while len(self._keys) <= index + 1:
-            start = (len(self._keys) - 1) * self._block_size
-            contents = self.tokens[start : start + self._block_size].tobytes()
+            start = (len(self._keys) - 1) * self.block_size
+            contents = self.tokens[start : start + self.block_size].tobytes()
             self._keys.append(hashlib.sha256(self._keys[-1] + contents).digest())
         return self._keys[index + 1]
+
+    def settle(self, drafted: int, accepted: int) -> None:
+        """An accepted token has its KV already, and has led to one more draw."""
+        self.acceptance.record(drafted, accepted)
+        self.num_computed += accepted
+        self.length += accepted
 
     def extend(self, token: int, log_prob: float, top: tuple[Alternative, ...]) -> TokenOutput:
         """Take a sampled token, and say what the client gets of it."""

@@ -5,6 +5,7 @@ import math
 import time
 import weakref
 
+from steadylm.core.draft import with_draft_folder
 from steadylm.core.errors import RequestError
 from steadylm.core.fields import Row, parse
 from steadylm.core.hub import open_checkpoint, short_name
@@ -45,7 +46,8 @@ class TritonPythonModel(Model):
     beats_by_itself = True
 
     def load(self, settings: Settings) -> None:
-        engine = Supervisor(open_checkpoint(settings.model, weights=True).folder, settings)
+        checkpoint = open_checkpoint(settings.model, weights=True)
+        engine = Supervisor(checkpoint.folder, with_draft_folder(checkpoint, settings))
         language = Language.load(settings)  # while the engine starts
         lexicon = language.lexicon()
         ready = engine.wait_until_ready(self.announce, lexicon)

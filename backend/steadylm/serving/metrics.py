@@ -17,7 +17,7 @@ from steadylm.engine.protocol import Ready
 from steadylm.serving.call import Call
 
 _PERIOD_S = 0.1
-"""How stale the iteration counter, the timestamp and the memory may be while nothing else changes."""
+"""How stale the counts of iterations and drafts, the timestamp and the memory may be while nothing else changes."""
 _MANY_SEQUENCES = 64
 """With more, nearly every step changes something, and all gauges may be that stale."""
 
@@ -57,6 +57,8 @@ class Metrics:
             for reason in FinishReason
         }
         self._preemptions = self._metric("COUNTER", "steadylm_preemptions_total", "Sequences preempted")
+        self._drafted = self._metric("COUNTER", "steadylm_draft_tokens_total", "Draft tokens checked")
+        self._drafts_accepted = self._metric("COUNTER", "steadylm_draft_tokens_accepted_total", "Draft tokens accepted")
         self._restarts = self._metric("COUNTER", "steadylm_engine_restarts_total", "Engine processes replaced")
         self._queue_time = self._histogram(
             "steadylm_queue_seconds", "From arrival to a sequence's first step", _SECONDS
@@ -119,13 +121,24 @@ class Metrics:
     def step(self, stats: StepStats, now_s: float) -> None:
         if not stats.running and not stats.queued:  # no further step will come to clear this one's work
             stats = dataclasses.replace(stats, scheduled=0, prefilling=0, prefill_tokens=0)
-        unchanged = dataclasses.replace(stats, iteration=self._stats.iteration) == self._stats
+        last = self._stats
+        unchanged = last == dataclasses.replace(
+            stats,
+            iteration=last.iteration,
+            total_draft_tokens=last.total_draft_tokens,
+            total_accepted_tokens=last.total_accepted_tokens,
+        )
         if (
             stats.running > _MANY_SEQUENCES or (unchanged and stats.running)
         ) and now_s - self._published_at_s < _PERIOD_S:
             return
-        if stats.total_preemptions > self._stats.total_preemptions:
-            self._preemptions.increment(stats.total_preemptions - self._stats.total_preemptions)
+        for counter, growth in (
+            (self._preemptions, stats.total_preemptions - last.total_preemptions),
+            (self._drafted, stats.total_draft_tokens - last.total_draft_tokens),
+            (self._drafts_accepted, stats.total_accepted_tokens - last.total_accepted_tokens),
+        ):
+            if growth > 0:  # a new engine counts from 0
+                counter.increment(growth)
         self._stats, self._published_at_s = stats, now_s
         for family, values in self._gauge_readings(stats).items():
             for label, value in values.items():

@@ -1,0 +1,71 @@
+"""Where drafts come from: a sequence's own tokens, or a smaller model."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from steadylm.scheduling.blocks import BlockPool
+from steadylm.scheduling.plan import Draft
+from steadylm.scheduling.sequence import Sequence
+
+
+class Drafter(Protocol):
+    def draft(self, sequence: Sequence, pool: BlockPool, most: int, spare_tokens: int) -> Draft:
+        """Up to `most` tokens to follow the sequence's `num_computed`, for no more work than `spare_tokens`."""
+
+
+@dataclass(frozen=True)
+class Speculation:
+    drafter: Drafter
+    max_draft_len: int
+    max_concurrency: int
+    """With more sequences running, a step has no idle arithmetic to spend on drafts."""
+    token_cost: float
+    """Of making and checking one draft token, in steps. Above 0 and below 1."""
+
+
+@dataclass(frozen=True)
+class NGramDrafter:
+    """Finds the longest ending of the sequence that has occurred in it before, and drafts what followed there."""
+
+    max_ngram_size: int
+    use_oldest: bool
+
+    def draft(self, sequence: Sequence, pool: BlockPool, most: int, spare_tokens: int) -> Draft:
+        tokens = np.frombuffer(sequence.tokens, np.int32)
+        ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+        if not len(ends):
+            return Draft()
+        for back in range(1, min(self.max_ngram_size, len(tokens))):
+            longer = ends[(ends >= back) & (tokens[ends - back] == tokens[-1 - back])]
+            if not len(longer):
+                break
+            ends = longer
+        # A token that is still in flight is taken to be the first that followed. Past the end, the match repeats.
+        in_flight = sequence.num_computed - len(tokens)
+        followed = tokens[ends[0 if self.use_oldest else -1] + 1 :][: in_flight + most]
+        return Draft(most, tuple(np.resize(followed, in_flight + most)[in_flight:].tolist()))
+
+
+@dataclass(frozen=True)
+class ModelDrafter:
+    """The runner makes the tokens, with a model that keeps its own KV under the same block numbers.
+
+    That model reads a sequence only when it is to draft for it, so it costs nothing while drafting has backed off.
+    """
+
+    context_length: int
+
+    def draft(self, sequence: Sequence, pool: BlockPool, most: int, spare_tokens: int) -> Draft:
+        end, size = sequence.num_computed, sequence.block_size
+        most = min(most, self.context_length - end)
+        if most < 1:
+            return Draft()
+        start = sequence.num_read
+        while start // size < (end - 1) // size and pool.is_read[sequence.blocks[start // size]]:
+            start += size - start % size
+        sequence.num_read = stop = min(end, start + spare_tokens)
+        for block in sequence.blocks[start // size : stop // size]:
+            pool.is_read[block] = True
+        return Draft(min(most, spare_tokens - (stop - start)), unread=range(start, stop))
