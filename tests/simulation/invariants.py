@@ -42,6 +42,22 @@ def check_copies(scheduler):
     assert not arriving & pool._key_of.keys(), "a block can be found before it has arrived"
 
 
+def check_drafts(scheduler, plan, earlier):
+    assert not (earlier.verifies and len(plan)), "planned on lengths that are not known yet"
+    if not plan.drafts:
+        return
+    speculation, unread = scheduler.speculation, sum(len(draft.unread) for draft in plan.drafts.values())
+    assert len(scheduler.running) <= speculation.max_concurrency, "drafts in a large batch"
+    assert plan.counts.sum() + unread <= scheduler.capacity.max_num_tokens, "drafts put the step over its budget"
+    for entry, draft in plan.drafts.items():
+        sequence, end = scheduler.sequences[plan.sequence_ids[entry]], plan.starts[entry] + plan.counts[entry]
+        assert draft.size <= speculation.max_draft_len, "a draft is too long"
+        assert end < sequence.max_length, "a draft passes its sequence's limit"
+        assert end <= len(sequence.blocks) * sequence.block_size, "a draft has no block"
+        for block in sequence.blocks[plan.ends[entry] // sequence.block_size :]:
+            assert block not in scheduler.pool._key_of, "a draft goes into a block that others can find"
+
+
 def check_progress(scheduler, plan, never_evict):
     """For a plan made with no other in flight."""
     capacity, running = scheduler.capacity, scheduler.running

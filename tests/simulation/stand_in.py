@@ -1,6 +1,7 @@
 """A model without arithmetic, whose every token depends on all that a sequence's block table points to, and a
 device that does its work late."""
 
+import itertools
 from collections import deque
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from steadylm.core.results import NO_TOKEN
 from steadylm.runner.masks import Mask
+from steadylm.runner.verifying import verify
 from steadylm.scheduling.plan import StepResult
 
 VOCAB_SIZE = 24
@@ -15,6 +17,8 @@ END_TOKEN, NAN_TOKEN, DEADLY_TOKEN = 0, VOCAB_SIZE, VOCAB_SIZE + 1
 """The last two come only in prompts: one spoils its own logits, and one kills the engine."""
 STOP_TOKEN = 7
 """Its letter is a stop string, which only `llm` knows of. The engine runs on past it."""
+REPETITIVE_SEED = 4
+"""Its requests mostly go round the same few tokens, so that n-grams are often right."""
 
 
 class Crash(Exception):
@@ -43,7 +47,10 @@ def next_token(request, kv, allowed):
     if request.prompt_ids[-1] == NAN_TOKEN:
         return NO_TOKEN
     choices = range(VOCAB_SIZE) if allowed is None else np.flatnonzero(allowed).tolist()
-    return choices[hash((tuple(kv), request.sampling.seed, request.sample)) % len(choices)]
+    number = hash((tuple(kv), request.sampling.seed, request.sample))
+    if request.sampling.seed == REPETITIVE_SEED and number // 1000 % 6:
+        number = 1 + len(kv) % 3
+    return choices[number % len(choices)]
 
 
 def stored(previous, token):
@@ -51,11 +58,13 @@ def stored(previous, token):
     return hash((previous, token))
 
 
+def kv_of(tokens):
+    return list(itertools.accumulate(tokens, stored, initial=0))[1:]
+
+
 def run_alone(request, max_seq_len, has_stop_string):
     """The output and the finish reason, with no scheduler, blocks or cache."""
-    kv, output, sampling = [], [], request.sampling
-    for token in request.prompt_ids:
-        kv.append(stored(kv[-1] if kv else 0, token))
+    kv, output, sampling = kv_of(request.prompt_ids), [], request.sampling
     while len(output) != sampling.max_tokens and len(kv) < max_seq_len:
         token = next_token(request, kv, Matcher(output).next_tokens()[0] if request.grammar else None)
         if token == NO_TOKEN or token in sampling.stop_token_ids:
@@ -77,6 +86,7 @@ class Runner:
     def __init__(self, capacity, rng):
         self._size, self._rng = capacity.block_size, rng
         self._blocks = [self._garbage() for _ in range(capacity.num_blocks)]
+        self._draft_blocks = [self._garbage() for _ in range(capacity.num_blocks)]
         self._slots = [self._garbage() for _ in range(capacity.num_host_blocks)]
         self._tables = [[0] * capacity.num_blocks for _ in range(capacity.max_batch_size)]
         self._occupants = [None] * capacity.max_batch_size
@@ -88,11 +98,19 @@ class Runner:
         for admission in plan.admissions:
             self._masks[admission.row] = admission.matcher and Mask(admission, VOCAB_SIZE)
         self._queue.extend(partial(self._begin_copy, copy) for copy in plan.copies)
-        self._queue.append(partial(self._forward, plan))
+        draft_ids = []
+        self._queue.append(partial(self._forward, plan, draft_ids))
         self._progress()
+        return draft_ids
 
-    def sample(self, plan, forward):
-        rows, lengths = plan.rows[plan.sampled].tolist(), (plan.starts + plan.counts)[plan.sampled].tolist()
+    def sample(self, plan, draft_ids):
+        first = self._draw(plan.rows[plan.sampled], plan.ends[plan.sampled])
+        if not plan.verifies:
+            return first
+        return lambda: verify(plan, first(), draft_ids, lambda rows, lengths, _: self._draw(rows, lengths)())
+
+    def _draw(self, rows, lengths):
+        rows, lengths = rows.tolist(), lengths.tolist()
         masks, results = [self._masks[row] for row in rows], []
         allowed = [
             mask and np.unpackbits(mask.bits(length), bitorder="little")
@@ -135,27 +153,49 @@ class Runner:
         for target, _ in self._moves[copy.id]:
             target[:] = self._garbage()
 
-    def _forward(self, plan):
+    def _forward(self, plan, draft_ids):
         for admission in plan.admissions:
             self._occupants[admission.row] = admission.request, admission.tokens.tolist()
         for row, index, block in plan.new_blocks.tolist():
             self._tables[row][index] = block
+        for entry, draft in plan.drafts.items():
+            row, end = plan.rows[entry], plan.ends[entry]
+            tokens = self._occupants[row][1]
+            tokens[end:] = draft.token_ids
+            if draft.unread:
+                self._run_draft_model(row, draft)
+            assert len(tokens) == end + draft.size
+            draft_ids += tokens[end:]
         for row, start, count in zip(plan.rows.tolist(), plan.starts.tolist(), plan.counts.tolist(), strict=True):
-            self._store(row, start, start + count)
+            self._store(self._blocks, row, start, start + count)
 
-    def _store(self, row, start, end):
+    def _run_draft_model(self, row, draft):
+        """It is the same model, but for slips. Wrong KV of its own would change no answer, and so is looked for."""
+        (request, tokens), start, end = self._occupants[row], draft.unread.start, draft.unread.stop
+        self._store(self._draft_blocks, row, start, end)
+        assert self._kv(self._draft_blocks, row, end) == kv_of(tokens[:end]), "the draft model reads wrong KV"
+        for length in range(end, end + draft.size):
+            self._store(self._draft_blocks, row, length - 1, length)
+            right = max(next_token(request, self._kv(self._draft_blocks, row, length), None), 0)
+            tokens.append(right if self._rng.random() < 0.8 else 1)
+
+    def _store(self, blocks, row, start, end):
         table, size = self._tables[row], self._size
-        content = self._blocks[table[(start - 1) // size]][(start - 1) % size] if start else 0
+        content = blocks[table[(start - 1) // size]][(start - 1) % size] if start else 0
         for position, token in enumerate(self._occupants[row][1][start:end], start):
             if token == DEADLY_TOKEN:
                 raise Crash
-            content = self._blocks[table[position // size]][position % size] = stored(content, token)
+            content = blocks[table[position // size]][position % size] = stored(content, token)
 
-    def _sample(self, row, length, allowed):
-        request, tokens = self._occupants[row]
+    def _kv(self, blocks, row, length):
         kv = []
         for block in self._tables[row][: -(-length // self._size)]:
-            kv += self._blocks[block]
-        token = next_token(request, kv[:length], allowed)
+            kv += blocks[block]
+        return kv[:length]
+
+    def _sample(self, row, length, allowed):
+        (request, tokens), kv = self._occupants[row], self._kv(self._blocks, row, length)
+        assert request.sampling.seed != REPETITIVE_SEED or kv == kv_of(tokens[:length]), "wrong KV"
+        token = next_token(request, kv, allowed)
         tokens[length:] = [max(token, 0)]
         return token

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from tests.simulation.world import simulate
+from tests.simulation.world import FULL_HOUSE_EVERY, simulate
 
 
 def test_no_invariant_is_violated_with_every_kind_of_bad_luck_and_cuda_style_delays():
@@ -8,6 +8,14 @@ def test_no_invariant_is_violated_with_every_kind_of_bad_luck_and_cuda_style_del
     assert counts["accepted"] == counts["ended"] == 20_000
     kinds = ["stop", "length", "cancelled", "timeout", "error", "refused", "convicted", "engine deaths", "preemptions"]
     kinds += ["reused blocks", "overlapped steps", "saves", "restores"]
+    kinds += ["accepted draft tokens", "rejected draft tokens", "overlapped drafts", "draft model's reads"]
+    assert [kind for kind in kinds if not counts[kind]] == []
+
+
+def test_f1_a_full_house_with_overlap_and_three_draft_tokens():
+    counts = sum((simulate(index * FULL_HOUSE_EVERY - 1) for index in range(6, 12)), Counter())
+    assert counts["accepted"] == counts["ended"] == 1200
+    kinds = ["drafts in a full house", "overlapped drafts", "accepted draft tokens", "rejected draft tokens"]
     assert [kind for kind in kinds if not counts[kind]] == []
 
 

@@ -14,6 +14,7 @@ from steadylm.core.request import Delivery, Sampling, SequenceRequest
 from steadylm.core.results import Admitted
 from steadylm.core.settings import Settings
 from steadylm.engine.engine import Engine
+from steadylm.scheduling.drafting import ModelDrafter, NGramDrafter, Speculation
 from steadylm.scheduling.scheduler import Capacity, Scheduler
 from steadylm.serving.call import Call, Sample
 from steadylm.serving.calls import Calls
@@ -95,8 +96,8 @@ class Client:
 class EngineProcess:
     """The real step loop, between an inbox and an outbox."""
 
-    def __init__(self, capacity, rng, counts, reuse, never_evict, overlap):
-        self.scheduler = Scheduler(capacity, reuse, never_evict)
+    def __init__(self, capacity, rng, counts, reuse, never_evict, overlap, speculation=None):
+        self.scheduler = Scheduler(capacity, reuse, never_evict, speculation)
         self.engine = Engine(self.scheduler, stand_in.Runner(capacity, rng), overlap)
         self._never_evict, self._counts = never_evict, counts
         self.inbox, self.outbox = deque(), deque()
@@ -110,10 +111,16 @@ class EngineProcess:
         if not len(earlier) and not self.scheduler.host_cache.in_flight:
             invariants.check_progress(self.scheduler, plan, self._never_evict)
         invariants.check_copies(self.scheduler)
+        invariants.check_drafts(self.scheduler, plan, earlier)
         if plan.admissions:
             self.outbox.append(Admitted(plan.started()))
         self._counts.update("saves" if copy.to_host else "restores" for copy in plan.copies)
         self._counts["overlapped steps"] += bool(len(plan) and len(earlier))
+        self._counts["overlapped drafts"] += bool(plan.verifies and len(earlier))
+        self._counts["drafts in a full house"] += bool(
+            plan.verifies and self.scheduler.waiting and not self.scheduler.free_rows
+        )
+        self._counts["draft model's reads"] += any(draft.unread for draft in plan.drafts.values())
         self.outbox.append(report := self.engine.run(plan))
         self.stats = report.stats
         assert not (self._never_evict and self.stats.total_preemptions), "evicted despite the policy"
@@ -121,7 +128,7 @@ class EngineProcess:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, full_house=False):
         self._rng = rng = random.Random(seed)
         block_size, pool_tokens = rng.choice([1, 2, 3, 5, 8, 16, 33]), rng.choice([8, 40, 150, 220, 220, 400])
         num_blocks = -(-pool_tokens // block_size)
@@ -134,6 +141,14 @@ class World:
         if rng.random() < 0.04:  # only outputs that outgrow their headroom, in a pool for a few, lead to preemption
             self._capacity = Capacity(8, max(budget, 9), 130, -(-rng.randint(200, 400) // block_size), block_size)
             self._long_share, self._cancel_rate, max_seq_len = 0.7, self._cancel_rate / 10, 24
+        self._crowd = 8
+        if full_house:  # sixteen rows that a queue keeps full, with overlap and three draft tokens
+            self._capacity = Capacity(16, 500, 200, -(-3000 // block_size), block_size)
+            self._modes["overlap"], self._crowd, max_seq_len = True, 24, 200
+            self._modes["speculation"] = Speculation(self._drafter(), 3, 16, 0.2)
+        elif rng.random() < 0.4:
+            limits = rng.choice([1, 3, 7]), rng.choice([1, 4, 16]), rng.choice([0.05, 0.2, 0.6])
+            self._modes["speculation"] = Speculation(self._drafter(), *limits)
         host_blocks = rng.choice([0, 0, 2, self._capacity.num_blocks, 20 * self._capacity.num_blocks])
         self._capacity = dataclasses.replace(self._capacity, num_host_blocks=host_blocks)
         self._prefixes = [self._tokens(rng.randrange(max_seq_len // rng.choice([1, 4]))) for _ in range(3)]
@@ -156,7 +171,9 @@ class World:
         while self.counts["accepted"] < requests or self._calls or not self._engine_is_idle():
             ended_before = self.counts["ended"]
             self._now_s += TICK_S
-            while self.counts["accepted"] < requests and self._rng.random() < (0.02 if len(self._calls) > 8 else 0.6):
+            while self.counts["accepted"] < requests and self._rng.random() < (
+                0.02 if len(self._calls) > self._crowd else 0.6
+            ):
                 self._arrive()
             if self._rng.random() < self._cancel_rate:
                 self._cancel()
@@ -178,6 +195,12 @@ class World:
         engine = self._engine
         return engine and not (engine.inbox or engine.outbox or engine.engine.has_work)
 
+    def _drafter(self):
+        rng = self._rng
+        return rng.choice(
+            [NGramDrafter(rng.choice([1, 2, 8]), rng.random() < 0.5), ModelDrafter(rng.choice([30, 200]))]
+        )
+
     def _tokens(self, count):
         return self._rng.choices(range(1, stand_in.VOCAB_SIZE), k=count)
 
@@ -194,6 +217,8 @@ class World:
             stop_words_list=((5,),) if rng.random() < 0.1 and not long else (),
             seed=rng.randrange(4),
         )
+        if "speculation" in self._modes and rng.random() < 0.3:
+            sampling = dataclasses.replace(sampling, seed=stand_in.REPETITIVE_SEED, max_tokens=rng.randint(5, 25))
         first = SequenceRequest(
             0, next(self._ids), 0, tuple(prompt), sampling, priority=rng.choice([50, 50, 50, 1, 99])
         )
@@ -262,14 +287,17 @@ class World:
         if stats := self._engine.stats:
             self.counts.update(steps=stats.iteration, preemptions=stats.total_preemptions)
             self.counts["reused blocks"] += stats.total_reused_blocks
+            self.counts["accepted draft tokens"] += stats.total_accepted_tokens
+            self.counts["rejected draft tokens"] += stats.total_draft_tokens - stats.total_accepted_tokens
 
 
 REQUESTS_PER_SEED = 200
+FULL_HOUSE_EVERY = 20
 
 
 def simulate(seed):
     try:
-        return World(seed).run(REQUESTS_PER_SEED)
+        return World(seed, full_house=seed % FULL_HOUSE_EVERY == FULL_HOUSE_EVERY - 1).run(REQUESTS_PER_SEED)
     except Exception as error:
         error.add_note(f"Replay with: scripts/simulate --first-seed {seed} --requests {REQUESTS_PER_SEED}")
         raise
