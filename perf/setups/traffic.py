@@ -20,6 +20,9 @@ _HELD = (
 )
 _QUESTIONS = ("Why is the sky blue?", "Why is the sea salty?", "Why do leaves fall in autumn?")
 _ABORTERS, _ABORTS_EACH = 8, 8
+_QUOTE = "The keeper climbed the ninety steps of the lighthouse every evening to trim the wick and wind the clock."
+_CROWD = 18
+"""More than the batch holds."""
 
 
 class City(BaseModel):
@@ -48,7 +51,7 @@ async def _idle_metrics(server: Server) -> dict[str, float]:
         _expect(time.monotonic() < deadline_s, f"still held after {_IDLE_TIMEOUT_S} s: {held}")
 
 
-async def _guided(client: openai.AsyncOpenAI, _: Server) -> None:
+async def _guided_and_drafted(client: openai.AsyncOpenAI, server: Server) -> None:
     answer = await client.chat.completions.parse(
         model="model",
         messages=[{"role": "user", "content": "Describe Paris in JSON."}],
@@ -58,6 +61,17 @@ async def _guided(client: openai.AsyncOpenAI, _: Server) -> None:
     )
     _expect(answer.choices[0].message.parsed, f"nothing to parse in {answer}")
     print(f"Guided: {answer.choices[0].message.parsed!r}")
+
+    async def quote() -> str:
+        answer = await _chat(client, f"Repeat this exactly: {_QUOTE}", temperature=0, max_tokens=32)
+        return str(answer.choices[0].message.content)
+
+    alone, crowd = await quote(), await asyncio.gather(*(quote() for _ in range(_CROWD)))
+    _expect(set(crowd) == {alone}, f"a full batch changed {alone!r} to {set(crowd)}")
+    metrics = await _idle_metrics(server)
+    drafted, accepted = metrics["steadylm_draft_tokens_total"], metrics["steadylm_draft_tokens_accepted_total"]
+    _expect(accepted, f"none of {drafted:.0f} draft tokens was accepted")
+    print(f"Quoted alike alone and {_CROWD} at once; {accepted:.0f} of {drafted:.0f} draft tokens were accepted")
 
 
 async def _plain(client: openai.AsyncOpenAI, _: Server) -> None:
@@ -129,7 +143,7 @@ async def _no_tokens_twice(client: openai.AsyncOpenAI, server: Server) -> None:
 
 
 _TRAFFIC = {
-    "slots": _guided,
+    "slots": _guided_and_drafted,
     "cancels": _aborted_streams,
     "serial": _three_at_once,
     "runaway": _plain,

@@ -14,6 +14,7 @@ from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError
 from steadylm.core.settings import Settings
 from steadylm.engine.loading import load_engine
+from steadylm.engine.rehearsal import rehearse
 from steadylm.models.llama import Llama
 from steadylm.scheduling.drafting import ModelDrafter, NGramDrafter, Speculation
 from steadylm.text.guides.matching import Compiler
@@ -149,6 +150,13 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(engines, sampling):
         pair = [request(range(first, first + length), max_tokens=20, **sampling) for length in (50, 3)]
         _, stats = run(engine, *pair)
     assert stats.total_accepted_tokens == stats.total_draft_tokens > 100
+
+
+def test_the_profiling_run_reaches_the_most_logits_that_drafts_can_need(engines, drafting, monkeypatch):
+    rows, head = [], engines.model.head
+    monkeypatch.setattr(engines.model, "head", lambda states: rows.append(len(states)) or head(states))
+    rehearse(engines.new(rows=16, budget=128, **drafting), engines.model.vocab_size)
+    assert max(rows) == 16 * (1 + 4)
 
 
 def start(model, draft):

@@ -50,6 +50,15 @@ def test_on_cuda_the_pool_takes_nine_tenths_of_what_the_profiling_run_leaves(mod
     assert (capacity.num_blocks, capacity.max_num_tokens, notices) == (90 * MIB // (32 * BYTES_PER_TOKEN), 8192, [])
 
 
+def test_a_draft_models_kv_comes_out_of_the_pool_and_not_out_of_the_host_cache(model):
+    settings, size = Settings(kv_cache_host_cache_size=MIB), 32 * BYTES_PER_TOKEN
+    alone, both = (
+        plan_capacity(settings, model, torch.device("cpu"), size, 356 * MIB, draft_block_bytes=draft)
+        for draft in (0, size)
+    )
+    assert (both.num_blocks, both.num_host_blocks) == (alone.num_blocks // 2, alone.num_host_blocks)
+
+
 def test_the_host_cache_leaves_half_of_the_free_memory(model):
     capacity, (notice,) = planned(model, 356 * MIB, kv_cache_host_cache_size=60 * 10**9)
     assert capacity.num_host_blocks == pytest.approx(25 * MIB / (32 * BYTES_PER_TOKEN), abs=1)

@@ -233,10 +233,8 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         """A block can be shared as soon as it is planned: each layer stores the whole step's KV before it attends."""
-        size = self.capacity.block_size
-        while (filled := (sequence.num_published + 1) * size) <= sequence.num_computed and filled <= len(
-            sequence.tokens
-        ):
+        size, end = self.capacity.block_size, sequence.num_computed
+        while end >= (filled := (sequence.num_published + 1) * size) and len(sequence.tokens) >= filled:
             self.pool.publish(sequence.blocks[sequence.num_published], sequence.block_key(sequence.num_published))
             sequence.num_published += 1
 
