@@ -8,6 +8,7 @@ from functools import partial
 
 from perf.server import running_server
 from steadylm.core.request import Sampling, SequenceRequest
+from steadylm.scheduling.drafting import NGramDrafter, Speculation
 from steadylm.scheduling.plan import StepResult
 from steadylm.scheduling.scheduler import Capacity, Scheduler
 from steadylm_client import Client, Message
@@ -58,6 +59,22 @@ def measure_step_cost() -> None:
         print(f"A step at {_ROWS:,} rows with {_QUEUED:,} queued, {name}: {statistics.median(steps_ms):.1f} ms")
 
 
+def measure_search_cost() -> None:
+    """Sixteen long prompts whose outputs match nothing, so that every step searches them all and drafts nothing."""
+    for name, speculation in (
+        ("without drafts", None),
+        ("with n-grams", Speculation(NGramDrafter(8, True), 3, 16, 0.2)),
+    ):
+        scheduler, steps_us = Scheduler(Capacity(16, 16 * 8000, 8192, 4096, 32), speculation=speculation), []
+        for index in range(16):
+            scheduler.add(SequenceRequest(index, index, 0, tuple(range(index, index + 8000)), Sampling()))
+        for token in range(10_000, 10_000 + _STEPS):
+            began_at_s = time.process_time()
+            scheduler.complete(scheduler.schedule(), StepResult([token] * 16, [0.0] * 16))
+            steps_us.append(1e6 * (time.process_time() - began_at_s))
+        print(f"A step at 16 rows of 8,000 tokens, {name}: {statistics.median(steps_us):.0f} microseconds")
+
+
 def measure_absent_max_tokens() -> None:
     """The pool holds one context, so any reservation for the whole of it would serialise the three."""
 
@@ -86,4 +103,5 @@ def measure_absent_max_tokens() -> None:
 
 if __name__ == "__main__":
     measure_step_cost()
+    measure_search_cost()
     measure_absent_max_tokens()
