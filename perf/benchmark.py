@@ -1,44 +1,46 @@
 """`python -m perf.benchmark`: steadylm beside its peers. Progress goes to stderr, and Markdown to stdout."""
 
-import random
-import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import click
 
 from perf import report
 from perf.contenders.interface import Contender
-from perf.contenders.served import STEADYLM
-from perf.contenders.static_batch import TRANSFORMERS
-from perf.memory import measure_footprint
+from perf.contenders.roster import CONTENDERS, DEFAULT_CONTENDERS, PAIRS, SERVED
+from perf.figures import Results, Run
+from perf.growth import describe_growth
+from perf.loop import RunFailed
+from perf.memory import describe_footprint, describe_weights
+from perf.plot import plot
+from perf.rounds import take_turn, turns
+from perf.server import flags_for
+from perf.start_up import describe_start_up
 from perf.workloads import WORKLOADS, Workload
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError
-from steadylm.core.hub import open_checkpoint
+from steadylm.core.hub import open_checkpoint, short_name
 from steadylm.core.settings import DEFAULT_MODEL
 
-CONTENDERS = (STEADYLM, TRANSFORMERS)
 
-
-def measure_rate(contender: Contender, checkpoint: Checkpoint, workload: Workload, seed: int) -> float:
-    """Tokens a second. The contender lives for this run alone, so it takes nothing from the next and keeps no cache."""
-    rng, vocab_size, warm_up = random.Random(seed), checkpoint.size("vocab_size"), workload.warm_up()
-    prompts = workload.prompts(rng, vocab_size)
-    with contender.start(checkpoint.folder) as generate:
-        generate(warm_up, warm_up.prompts(rng, vocab_size))
-        began_at_s = time.perf_counter()
-        generate(workload, prompts)
-        return workload.counted_tokens / (time.perf_counter() - began_at_s)
-
-
-def compare(checkpoint: Checkpoint, workload: Workload, runs: int) -> report.Rates:
-    """The contenders take turns on the same prompts, because a machine's speed drifts."""
-    rates: dict[str, list[float]] = {contender.name: [] for contender in CONTENDERS}
-    for run in range(1, runs + 1):
-        for contender in CONTENDERS:
-            rate = measure_rate(contender, checkpoint, workload, seed=run)
-            rates[contender.name].append(rate)
-            click.echo(f"{workload.name}, run {run} of {runs}, {contender.name}: {rate:,.1f} tokens/s", err=True)
-    return rates
+def compare(
+    checkpoint: Checkpoint,
+    contenders: Sequence[Contender],
+    workloads: Sequence[Workload],
+    rounds: int,
+    output: Path,
+    setup: str,
+) -> str:
+    for contender in contenders:
+        contender.prepare(checkpoint)
+    runs, descriptions = list[Run](), dict[str, str]()
+    for round_number, contender in turns(contenders, rounds):
+        descriptions[contender.name], new_runs = take_turn(contender, checkpoint, workloads, round_number)
+        runs += new_runs
+        # After each turn, so that a later failure loses nothing.
+        (output / "speed.json").write_text(report.raw_figures(setup, Results(runs), descriptions))
+    plot(Results(runs), setup.splitlines()[0], output / "speed.png")
+    return report.speed_report(Results(runs), descriptions, PAIRS)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -46,21 +48,71 @@ def compare(checkpoint: Checkpoint, workload: Workload, runs: int) -> report.Rat
 @click.option(
     "--workload", "-w", "names", type=click.Choice(WORKLOADS), multiple=True, help="Repeatable.  [default: all]"
 )
+@click.option(
+    "--contender",
+    "-c",
+    "chosen",
+    type=click.Choice(CONTENDERS),
+    multiple=True,
+    default=DEFAULT_CONTENDERS,
+    help="Repeatable.",
+)
 @click.option("--runs", type=click.IntRange(1), default=3, help="Runs of each contender on each workload.")
-@click.option("--speed/--no-speed", default=True, help="Compare tokens a second.")
-@click.option("--memory/--no-memory", default=True, help="Measure the server's memory.")
-def main(model: str, names: tuple[str, ...], runs: int, speed: bool, memory: bool) -> None:
-    """Measure steadylm end to end beside its peers. Keep the machine otherwise idle."""
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="build/benchmark",
+    help="The folder for report.md, speed.json and speed.png.",
+)
+@click.option("--speed/--no-speed", default=True, help="Compare the contenders on the workloads.")
+@click.option("--memory/--no-memory", default=True, help="Measure the server's memory, and the weights' part of it.")
+@click.option("--start-up", is_flag=True, help="Measure the seconds to ready on a second start.")
+@click.option("--growth", is_flag=True, help="Measure ten times the prompt length, and ten times the requests.")
+def main(
+    model: str,
+    names: tuple[str, ...],
+    chosen: tuple[str, ...],
+    runs: int,
+    output: Path,
+    speed: bool,
+    memory: bool,
+    start_up: bool,
+    growth: bool,
+) -> None:
+    """Measure steadylm end to end beside its peers. Keep the machine otherwise idle.
+
+    Peers are installed, and the model is converted for them, on first use, in steadylm's cache folder.
+    Memory, start-up and growth are measured for steadylm and steadylm-int8, where they are among the contenders.
+    """
+    workloads = [workload for name, workload in WORKLOADS.items() if name in names or not names]
+    contenders = [contender for name, contender in CONTENDERS.items() if name in chosen]
+    servers = {name: settings for name, settings in SERVED.items() if name in chosen}
+    if not servers and (start_up or growth or not speed):
+        raise click.UsageError(f"Only --speed measures these contenders; add --contender {' or '.join(SERVED)}.")
+
+    def sections(checkpoint: Checkpoint) -> Iterator[str]:
+        yield (setup := report.describe_setup(short_name(model), runs))
+        if speed:
+            yield compare(checkpoint, contenders, workloads, runs, output, setup)
+        for name, settings in servers.items():
+            if memory:
+                footprint = describe_footprint(checkpoint, settings, workloads)
+                yield f"### Memory of {name}\n\n{footprint}\n{describe_weights(checkpoint, settings)}"
+            if start_up:
+                yield f"### Start-up of {name}\n\n{describe_start_up(checkpoint, flags_for(settings), runs)}"
+            if growth:
+                yield f"### Growth of {name}\n\n{describe_growth(checkpoint, flags_for(settings), runs)}"
+
     try:
         checkpoint = open_checkpoint(model, weights=True)
-    except SetupError as error:
+        output.mkdir(parents=True, exist_ok=True)
+        with (output / "report.md").open("w") as file:
+            for section in sections(checkpoint):
+                click.echo(f"{section}\n")
+                click.echo(f"{section}\n", file)
+    except (OSError, RunFailed, SetupError) as error:
         raise click.ClickException(str(error)) from None
-    workloads = [workload for name, workload in WORKLOADS.items() if name in names or not names]
-    if speed:
-        results = {workload: compare(checkpoint, workload, runs) for workload in workloads}
-        click.echo(f"{report.describe_setup(model, runs)}\n\n{report.speed_table(results)}\n")
-    if memory:
-        click.echo(report.describe_footprint(measure_footprint(checkpoint, workloads)))
 
 
 if __name__ == "__main__":

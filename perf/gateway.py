@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import click
 
-from perf.prompts import TokenIds
+from perf.completions import run_load
 from perf.server import Server, running_server
-from perf.workloads import WORKLOADS, Workload
+from perf.workloads import WORKLOADS
 from steadylm.core.hub import open_checkpoint
 from steadylm.core.settings import DEFAULT_MODEL
 
@@ -26,20 +26,6 @@ def _call(server: Server, path: str, body: bytes | None = None) -> Iterator[http
     with contextlib.closing(http.client.HTTPConnection(server.gateway, timeout=300)) as connection:
         connection.request("POST" if body else "GET", path, body)
         yield connection.getresponse()
-
-
-def run_workload(server: Server, workload: Workload, prompts: list[TokenIds]) -> None:
-    def stream(prompt: TokenIds) -> None:
-        body = {"prompt": prompt, "max_tokens": workload.output_tokens, "ignore_eos": True, "temperature": 0}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        with _call(server, "/v1/completions", json.dumps(body).encode()) as response:
-            *_, last, _ = (line for line in response if line.strip())
-        usage = json.loads(last.removeprefix(b"data: "))["usage"]
-        if (usage["prompt_tokens"], usage["completion_tokens"]) != (workload.prompt_tokens, workload.output_tokens):
-            raise click.ClickException(f"{workload.name} got the wrong counts: {usage}")
-
-    with ThreadPoolExecutor(workload.concurrency) as threads:
-        list(threads.map(stream, prompts))
 
 
 def cpu_ms(server: Server) -> Counter[str]:
@@ -78,10 +64,10 @@ def main(model: str, runs: int) -> None:
     """Measure what the gateway costs. Keep the machine otherwise idle."""
     workload, vocab_size = WORKLOADS["W2"], open_checkpoint(model, weights=True).size("vocab_size")
     with running_server(model) as server:
-        run_workload(server, workload.warm_up(), workload.warm_up().prompts(random.Random(0), vocab_size))
+        run_load(server.gateway, workload.warm_up().load(random.Random(0), vocab_size))
         for run in range(1, runs + 1):
             before, began_at_s = cpu_ms(server), time.perf_counter()
-            run_workload(server, workload, workload.prompts(random.Random(run), vocab_size))
+            run_load(server.gateway, workload.load(random.Random(run), vocab_size))
             rate, used = workload.counted_tokens / (time.perf_counter() - began_at_s), cpu_ms(server) - before
             click.echo(
                 f"W2: {rate:.0f} tokens/s; the gateway took {used['gateway'] / used.total():.1%} of the CPU time"

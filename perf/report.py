@@ -1,63 +1,74 @@
-"""The benchmark's results as Markdown."""
+"""The benchmark's results as Markdown and as JSON."""
 
+import dataclasses
 import importlib.metadata
+import json
 import platform
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from perf.memory import Footprint
+from perf.figures import Results
 from perf.workloads import Workload
 from steadylm.core.host import allowed_cores
-
-Rates = Mapping[str, Sequence[float]]
-"""Tokens a second in each run, by contender. The first contender is compared with each of the others."""
 
 
 def describe_setup(model: str, runs: int) -> str:
     named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "numba"))
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "numba"))
     return (
         f"{model} on {allowed_cores()} cores of {named[1] if named else platform.machine()}; {versions}.\n"
         f"Alternating runs of each: {runs}. Cells give the median, then the lowest and highest."
     )
 
 
-def speed_table(results: Mapping[Workload, Rates]) -> str:
-    ours, *peers = next(iter(results.values()))
-    figures = [ours, *peers, *(f"Ratio to {peer}" for peer in peers)]
-    rows = [["Workload", "Load", "Prompt / output tokens", "Figure", *figures], ["---"] * 4 + ["--:"] * len(figures)]
-    for workload, rates in results.items():
-        speeds = (_spread(runs, digits=1) for runs in rates.values())
-        ratios = (_spread(_ratios(rates[ours], rates[peer]), digits=2) for peer in peers)
-        rows.append([*_describe(workload), *speeds, *ratios])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def speed_report(results: Results, descriptions: Mapping[str, str], pairs: Sequence[tuple[str, str]]) -> str:
+    sections = ["\n".join(f"- **{name}**: {description}" for name, description in descriptions.items())]
+    for workload in results.workloads:
+        sections += [f"### {workload.name}: {_describe(workload)}", speed_table(results, workload, pairs)]
+    return "\n\n".join(sections)
 
 
-def describe_footprint(footprint: Footprint) -> str:
-    return (
-        f"The server's {footprint.processes} processes hold {footprint.proportional_bytes / 1e6:,.0f} MB"
-        f" (proportional set size), including a minimal KV pool of {footprint.pool_tokens:,} tokens.\n"
-        f"Their resident sizes, which count shared pages repeatedly, sum to {footprint.resident_bytes / 1e6:,.0f} MB."
-    )
+def speed_table(results: Results, workload: Workload, pairs: Sequence[tuple[str, str]]) -> str:
+    """Each contender's figures, then the ratios of those pairs that both took part."""
+    names, headings = results.contenders(workload), results.headings(workload)
+    columns = [{name: results.series(workload, name, heading) for name in names} for heading in headings]
+    rows = [[name, *(spread(column[name], digits=1) for column in columns)] for name in names]
+    for ours, theirs in pairs:
+        if ours in names and theirs in names:
+            ratios = (spread(_ratios(column[ours], column[theirs]), digits=2) for column in columns)
+            rows.append([f"*{ours} / {theirs}*", *ratios])
+    return table(["", *headings], rows)
 
 
-def _describe(workload: Workload) -> Iterable[str]:
+def raw_figures(setup: str, results: Results, descriptions: Mapping[str, str]) -> str:
+    runs = [{"figures": run.figures()} | dataclasses.asdict(run) for run in results.runs]
+    for run, source in zip(runs, results.runs, strict=True):
+        run["traces"] = [vars(trace) | {"counts": trace.counts and trace.counts._asdict()} for trace in source.traces]
+    return json.dumps({"setup": setup, "contenders": descriptions, "runs": runs})
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The first column names the row, and the others are figures."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---", *["--:"] * (len(headings) - 1)], *rows))
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    median, low, high = (f"{pick(values):,.{digits}f}" for pick in (statistics.median, min, max))
+    return f"{median} ({low} to {high})" if len(values) > 1 else median
+
+
+def _describe(workload: Workload) -> str:
     pace = "in turn" if workload.concurrency == 1 else f"{workload.concurrency} at a time"
-    return (
-        workload.name,
-        f"{workload.requests} requests, {pace}",
-        f"{workload.prompt_tokens:,} / {workload.output_tokens:,}",
-        "all tokens/s" if workload.counts_prompts else "output tokens/s",
-    )
+    text = f"{workload.requests} requests, {pace}, of {workload.prompt_tokens:,} / {workload.output_tokens:,} tokens"
+    if workload.shared_tokens:
+        text += f", sharing {workload.shared_tokens:,}"
+    if workload.late_prompts:
+        text += f"; then prompts of {' and '.join(f'{length:,}' for length in workload.late_prompts)} arrive"
+    return text
 
 
 def _ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
     """Run by run, since neighbours in time share the machine's drift."""
-    return [our_rate / their_rate for our_rate, their_rate in zip(ours, theirs, strict=True)]
-
-
-def _spread(values: Sequence[float], digits: int) -> str:
-    median, low, high = (f"{pick(values):,.{digits}f}" for pick in (statistics.median, min, max))
-    return f"{median} ({low} to {high})" if len(values) > 1 else median
+    return [our_figure / their_figure for our_figure, their_figure in zip(ours, theirs, strict=True)]

@@ -1,43 +1,152 @@
+import json
 import random
 import re
+import sys
 
 import pytest
 from click.testing import CliRunner
 
 from perf import benchmark, report
-from perf.contenders import served
-from perf.stream import RequestFailed
+from perf.completions import run_load
+from perf.environment import Environment
+from perf.figures import Results, Run
+from perf.growth import multiplications
+from perf.loop import Counts, Load, Output, Request, RunFailed, Trace, drive
+from perf.rounds import turns
 from perf.workloads import WORKLOADS, Workload
+from steadylm.core.checkpoint import Checkpoint
+from steadylm.core.errors import SetupError
 
 TOY = Workload("W2", requests=5, concurrency=2, prompt_tokens=24, output_tokens=6)
+SHARING = Workload("W4", requests=3, concurrency=1, prompt_tokens=72, output_tokens=2, shared_tokens=64)
+INTERRUPTED = Workload("W5", requests=2, concurrency=2, prompt_tokens=8, output_tokens=12, late_prompts=(60, 60))
 
 
-def test_the_benchmark_reports_both_contenders_and_the_memory(tiny_model, monkeypatch):
-    monkeypatch.setitem(WORKLOADS, "W2", TOY)
-    arguments = ["--model", str(tiny_model), "--workload", "W2", "--runs", "1"]
-    output = CliRunner().invoke(benchmark.main, arguments, catch_exceptions=False).stdout
-    assert "| steadylm | transformers.generate | Ratio to transformers.generate |" in output
-    assert re.search(r"\| W2 \| 5 requests, 2 at a time \| 24 / 6 \| output tokens/s( \| [\d,.]+){3} \|", output)
-    assert re.search(r"hold [1-9][\d,]* MB", output)
+def load_of(workload):
+    return workload.load(random.Random(), vocab_size=256)
+
+
+class OneAtATime:
+    """Each step gives one token to the request that has had fewest."""
+
+    def __init__(self, tamper=lambda counts: counts):
+        self.requests, self.generated, self.history, self._tamper = {}, {}, [], tamper
+
+    def add(self, number, request):
+        self.requests[number], self.generated[number] = request, 0
+        self.history.append(dict(self.generated))
+
+    def step(self):
+        number = min(self.generated, key=self.generated.get)
+        self.generated[number] += 1
+        if self.generated[number] < self.requests[number].output_tokens:
+            return [Output(number)]
+        return [Output(number, self._tamper(Counts(len(self.requests[number].prompt), 0, self.generated.pop(number))))]
+
+
+def test_the_loop_keeps_its_concurrency():
+    drive(stepper := OneAtATime(), load_of(TOY))
+    assert [len(running) for running in stepper.history] == [1, 2, 2, 2, 2]
+
+
+def test_latecomers_arrive_together_once_every_stream_has_begun():
+    drive(stepper := OneAtATime(), load_of(INTERRUPTED))
+    assert stepper.history[-1] == {0: 1, 1: 1, 2: 0, 3: 0}
+
+
+@pytest.mark.parametrize(
+    ("wrong", "complaint"),
+    [
+        ({"prompt_tokens": 25}, "prompt of 24 tokens and it counted 25"),
+        ({"output_tokens": 5}, "asked for 6 tokens and got 5"),
+        ({"cached_tokens": 8}, "8 tokens came from a cache"),
+    ],
+)
+def test_a_wrong_count_fails_the_run(wrong, complaint):
+    with pytest.raises(RunFailed, match=complaint):
+        drive(OneAtATime(lambda counts: counts._replace(**wrong)), load_of(TOY))
+
+
+def test_the_gateway_streams_and_counts_a_shared_prefix(tiny_server):
+    traces = run_load(tiny_server.gateway, load_of(SHARING))
+    assert [trace.counts for trace in traces] == [(72, 0, 2), (72, 64, 2), (72, 64, 2)]
+    assert all(len(trace.outputs_at_s) > 1 for trace in traces)
 
 
 def test_a_prefix_hit_fails_the_run(tiny_server):
-    prompts = TOY.prompts(random.Random(), vocab_size=256)
-    served.generate(tiny_server.grpc, TOY, prompts)
-    with pytest.raises(RequestFailed, match="none cached"):
-        served.generate(tiny_server.grpc, TOY, prompts)
+    run_load(tiny_server.gateway, load := load_of(TOY))
+    with pytest.raises(RunFailed, match="came from a cache"):
+        run_load(tiny_server.gateway, load)
 
 
-def test_a_short_answer_fails_the_run(tiny_server):
-    overflowing = Workload("W0", requests=1, concurrency=1, prompt_tokens=1020, output_tokens=16)
-    with pytest.raises(RequestFailed, match="asked for 16 tokens and got 4"):
-        served.generate(tiny_server.grpc, overflowing, overflowing.prompts(random.Random(), vocab_size=256))
+def test_a_refusal_fails_the_run(tiny_server):
+    with pytest.raises(RunFailed, match=r"no usage.*error"):
+        run_load(tiny_server.gateway, Load([Request((1,) * 2000, 4)], concurrency=1))
+
+
+def test_the_benchmark_writes_a_table_the_raw_figures_and_a_plot(tiny_model, tmp_path, monkeypatch):
+    for workload in (TOY, SHARING, INTERRUPTED):
+        monkeypatch.setitem(WORKLOADS, workload.name, workload)
+    arguments = f"--model {tiny_model} -o {tmp_path} -c engine -w W2 -w W4 -w W5 --runs 1"
+    output = CliRunner().invoke(benchmark.main, arguments, catch_exceptions=False).stdout
+    assert len(re.findall(r"^\| engine( \| [\d,.]+)+ \|$", output, re.MULTILINE)) == 3
+    assert (tmp_path / "report.md").read_text() == output
+    _, sharing, interrupted = json.loads((tmp_path / "speed.json").read_text())["runs"]
+    assert [trace["counts"]["cached_tokens"] for trace in sharing["traces"]] == [0, 64, 64]
+    assert [len(trace["outputs_at_s"]) for trace in interrupted["traces"]] == [12, 12, 16, 16]
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_ratios_pair_neighbouring_runs():
-    table = report.speed_table({TOY: {"ours": [30, 10, 80], "theirs": [10, 5, 20]}})
-    assert table.endswith("| 30.0 (10.0 to 80.0) | 10.0 (5.0 to 20.0) | 3.00 (2.00 to 4.00) |")
+    times_s = {"ours": [1, 3, 0.375], "theirs": [3, 6, 1.5]}  # for 30 tokens
+    runs = [Run(1, name, TOY, [Trace(0, [0.25, took_s])]) for name in times_s for took_s in times_s[name]]
+    assert report.speed_table(Results(runs), TOY, [("ours", "theirs"), ("ours", "absent")]).splitlines()[2:] == [
+        "| ours | 30.0 (10.0 to 80.0) | 250.0 (250.0 to 250.0) |",
+        "| theirs | 10.0 (5.0 to 20.0) | 250.0 (250.0 to 250.0) |",
+        "| *ours / theirs* | 3.00 (2.00 to 4.00) | 1.00 (1.00 to 1.00) |",
+    ]
+
+
+def test_only_the_first_request_of_a_shared_prefix_is_cold():
+    run = Run(1, "ours", SHARING, [Trace(0, [3, 4]), Trace(4, [4.125, 5]), Trace(5, [5.375, 6])])
+    assert list(run.figures().values()) == [12, 3000, 250]
+
+
+def test_the_longest_gap_is_that_of_the_streams_alone():
+    streams, latecomers = [Trace(0, [5, 5.5, 6]), Trace(0, [5, 7, 8])], [Trace(5, [8, 20]), Trace(5, [10, 20])]
+    assert list(Run(1, "ours", INTERRUPTED, streams + latecomers).figures().values()) == [2000, 4000]
 
 
 def test_only_the_prefill_workload_counts_its_prompts():
     assert [WORKLOADS[name].counted_tokens for name in ("W1", "W2", "W3")] == [4 * 128, 32 * 128, 8 * 1040]
+
+
+def test_every_other_round_is_backwards():
+    assert "".join(name for _, name in turns("abc", 3)) == "abccbaabc"
+
+
+def test_the_arithmetic_of_one_token_is_the_matrices_and_a_little_attention(tiny_model):
+    from safetensors.torch import load_file
+
+    weights = load_file(tiny_model / "model.safetensors")
+    matrices = sum(weight.numel() for name, weight in weights.items() if weight.ndim == 2 and "embed" not in name)
+    attention = 2 * 2 * 6 * 22  # layers, a key and a value, heads, and their size
+    assert multiplications(Checkpoint.open(tiny_model), Workload("", 1, 1, 1, 1)) == matrices + attention
+
+
+def test_a_conversion_is_repeated_only_after_a_failure_or_new_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(Environment, "python", sys.executable)
+    peer, weights = Environment("peer", ()), tmp_path / "weights"
+    weights.write_text("old")
+
+    def convert(program):
+        return peer.convert([weights], "fp16", lambda target: ["-c", program])
+
+    with pytest.raises(SetupError, match="out of disk"):
+        convert("exit('out of disk')")
+    folder = convert("open('model', 'w')")
+    assert convert("exit(1)") == folder
+    assert (folder / "model").exists()
+    weights.write_text("newer")
+    assert convert("pass") != folder

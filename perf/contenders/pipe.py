@@ -1,0 +1,26 @@
+"""A worker's end of its pipes. The loop and its clock run in the worker, so it pays for no messages."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable
+
+from perf.loop import Load, RunFailed, Stepper, drive
+
+
+def serve(description: str, stepper_for: Callable[[Load], Stepper]) -> None:
+    """Until the benchmark closes standard input. The last argument is the descriptor to answer on."""
+    with os.fdopen(int(sys.argv[-1]), "wb") as answers:
+
+        def answer(content: object) -> None:
+            pickle.dump(content, answers)
+            answers.flush()
+
+        answer(description)
+        while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+            load = pickle.load(sys.stdin.buffer)
+            try:
+                answer(drive(stepper_for(load), load))
+            except RunFailed as error:
+                answer(error)
+                return
