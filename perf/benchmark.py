@@ -10,7 +10,6 @@ from perf.contenders.interface import Contender
 from perf.contenders.roster import CONTENDERS, DEFAULT_CONTENDERS, PAIRS, SERVED
 from perf.figures import Results, Run
 from perf.growth import describe_growth
-from perf.loop import RunFailed
 from perf.memory import describe_footprint, describe_weights
 from perf.plot import plot
 from perf.rounds import take_turn, turns
@@ -111,7 +110,7 @@ def main(
             for section in sections(checkpoint):
                 click.echo(f"{section}\n")
                 click.echo(f"{section}\n", file)
-    except (OSError, RunFailed, SetupError) as error:
+    except (OSError, RuntimeError, SetupError) as error:
         raise click.ClickException(str(error)) from None
 
 

@@ -29,7 +29,7 @@ class Environment:
         return self.folder / "bin" / "python"
 
     def install(self) -> None:
-        pip = ([self.python, "-m", "pip", *command.split()] for command in self.pip_commands)
+        pip = ([str(self.python), "-m", "pip", *command.split()] for command in self.pip_commands)
         _make_once(self.folder, f"Installing {self.name}", [[sys.executable, "-m", "venv", self.folder], *pip])
 
     def convert(self, weights: Sequence[Path], form: str, arguments: Callable[[Path], Sequence[str | Path]]) -> Path:

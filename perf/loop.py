@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from perf.prompts import TokenIds
 
 
-class RunFailed(Exception):
+class RunFailed(RuntimeError):
     """A contender did not do the work that was asked, so its time means nothing."""
 
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from perf.figures import FIRST_TOKEN, Results
 
-_MARKERS = "osD^vP*Xh"
+_MARKERS = "osD^vP*Xh<"
 
 
 def plot(results: Results, title: str, path: Path) -> None:

@@ -10,15 +10,15 @@ from perf.loop import Load, RunFailed, Stepper, drive
 
 def serve(description: str, stepper_for: Callable[[Load], Stepper]) -> None:
     """Until the benchmark closes standard input. The last argument is the descriptor to answer on."""
-    with os.fdopen(int(sys.argv[-1]), "wb") as answers:
+    with open(sys.stdin.fileno(), "rb") as loads, open(int(sys.argv[-1]), "wb") as answers:
 
         def answer(content: object) -> None:
             pickle.dump(content, answers)
             answers.flush()
 
         answer(description)
-        while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
-            load = pickle.load(sys.stdin.buffer)
+        while loads.peek():
+            load = pickle.load(loads)
             try:
                 answer(drive(stepper_for(load), load))
             except RunFailed as error:

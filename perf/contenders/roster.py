@@ -20,13 +20,14 @@ CONTENDERS = {
         engine("engine-int8", **SERVED["steadylm-int8"]),
         served("steadylm-int8", **SERVED["steadylm-int8"]),
         openvino("openvino-int8", "int8"),
+        openvino("openvino-int8-f32", "int8", inference_precision="f32"),
     )
 }
 DEFAULT_CONTENDERS = ("engine", "steadylm", "openvino-fp16", "engine-int8", "steadylm-int8", "openvino-int8")
 
 PAIRS = (
     *(("steadylm", peer) for peer in ("openvino-fp16", "openvino-fp16-f32", "vllm", "transformers")),
-    ("steadylm-int8", "openvino-int8"),
+    *(("steadylm-int8", peer) for peer in ("openvino-int8", "openvino-int8-f32")),
     ("engine", "openvino-fp16"),
     ("engine-int8", "openvino-int8"),
     ("steadylm", "engine"),

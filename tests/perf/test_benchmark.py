@@ -87,11 +87,11 @@ def test_a_refusal_fails_the_run(tiny_server):
 def test_the_benchmark_writes_a_table_the_raw_figures_and_a_plot(tiny_model, tmp_path, monkeypatch):
     for workload in (TOY, SHARING, INTERRUPTED):
         monkeypatch.setitem(WORKLOADS, workload.name, workload)
-    arguments = f"--model {tiny_model} -o {tmp_path} -c engine -w W2 -w W4 -w W5 --runs 1"
+    arguments = f"--model {tiny_model} -o {tmp_path} -c engine -c steadylm -w W2 -w W4 -w W5 --runs 1 --no-memory"
     output = CliRunner().invoke(benchmark.main, arguments, catch_exceptions=False).stdout
-    assert len(re.findall(r"^\| engine( \| [\d,.]+)+ \|$", output, re.MULTILINE)) == 3
+    assert len(re.findall(r"^\| \*steadylm / engine\*( \| [\d,.]+)+ \|$", output, re.MULTILINE)) == 3
     assert (tmp_path / "report.md").read_text() == output
-    _, sharing, interrupted = json.loads((tmp_path / "speed.json").read_text())["runs"]
+    _, sharing, interrupted, *_ = json.loads((tmp_path / "speed.json").read_text())["runs"]
     assert [trace["counts"]["cached_tokens"] for trace in sharing["traces"]] == [0, 64, 64]
     assert [len(trace["outputs_at_s"]) for trace in interrupted["traces"]] == [12, 12, 16, 16]
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
