@@ -1,6 +1,5 @@
 """A worker's end of its pipes. The loop and its clock run in the worker, so it pays for no messages."""
 
-import os
 import pickle
 import sys
 from collections.abc import Callable

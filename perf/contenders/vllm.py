@@ -3,9 +3,12 @@
 It needs torch's `+cpu` build, which PyPI lacks: PIP_EXTRA_INDEX_URL can name PyTorch's CPU index.
 """
 
-from perf.contenders.interface import Contender
+from contextlib import AbstractContextManager
+
+from perf.contenders.interface import Contender, Running
 from perf.contenders.process import running_worker
 from perf.environment import Environment
+from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.host import allowed_cores
 
 _ENVIRONMENT = Environment(
@@ -15,20 +18,20 @@ _ENVIRONMENT = Environment(
         "uninstall --yes torchvision torchaudio torchcodec",  # not needed, and PyPI's break beside a CPU torch
     ),
 )
+_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB; by default it takes most of the machine
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # by default it leaves a core for a front end, and there is none
+}
 
 
 def vllm(name: str) -> Contender:
-    variables = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB; by default it takes most of the machine
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # by default it leaves cores idle for a front end, and there is none
-        "OMP_NUM_THREADS": str(allowed_cores()),
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    }
-    return Contender(
-        name,
-        lambda checkpoint: running_worker(_ENVIRONMENT.python, "vllm_worker", checkpoint.folder, environment=variables),
-        lambda checkpoint: _ENVIRONMENT.install(),
-    )
+    def start(checkpoint: Checkpoint) -> AbstractContextManager[Running]:
+        intel_openmp = ":".join(map(str, _ENVIRONMENT.folder.glob("lib/libiomp5.so")))  # it asks for this, for speed
+        variables = _VARIABLES | {"OMP_NUM_THREADS": str(allowed_cores()), "LD_PRELOAD": intel_openmp}
+        return running_worker(_ENVIRONMENT.python, "vllm_worker", checkpoint.folder, environment=variables)
+
+    return Contender(name, start, lambda checkpoint: _ENVIRONMENT.install())
