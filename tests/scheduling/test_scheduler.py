@@ -45,6 +45,15 @@ def test_a_short_prompt_passes_a_long_prefill():
     assert step(scheduler, request(2, 4), request(3, 30)) == {1: 16, 2: 4}
 
 
+def test_a_long_prompt_takes_smaller_chunks_only_while_a_stream_waits_for_them():
+    scheduler = Scheduler(Capacity(4, 40, 512, 128, block_size=4, max_prefill_beside_streams=10))
+    assert step(scheduler, request(1, 200)) == {1: 40}
+    assert step(scheduler, request(2, 8, max_tokens=3)) == {1: 32, 2: 8}
+    assert step(scheduler) == {1: 11, 2: 1}
+    assert step(scheduler, request(3, 9, max_tokens=1)) == {1: 11, 2: 1, 3: 9}
+    assert step(scheduler) == {1: 40}
+
+
 def test_a_higher_priority_is_admitted_first():
     scheduler = scheduler_with(rows=1)
     assert step(scheduler, request(1, 3), dataclasses.replace(request(2, 3), priority=1)) == {2: 3}

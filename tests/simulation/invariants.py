@@ -1,5 +1,6 @@
 """What must hold of the scheduler after every step, worked out afresh from its sequences."""
 
+import math
 from collections import Counter
 from collections.abc import Sized
 
@@ -69,7 +70,14 @@ def check_progress(scheduler, plan, never_evict):
         assert running, "nothing runs"
         assert (veterans or running)[0].request.id in plan.sequence_ids.tolist(), "the oldest did not advance"
     if scheduler.waiting and scheduler.free_rows and plan.counts.sum() + len(running) < capacity.max_num_tokens:
-        if never_evict:
+        entries = zip(plan.sequence_ids.tolist(), plan.starts.tolist(), plan.ends.tolist(), strict=True)
+        prefill = sum(
+            end - start
+            for each, start, end in entries
+            if end - start > 1 or start < len(scheduler.sequences[each].request.prompt_ids)
+        )
+        streaming = any(sequence.length > len(sequence.request.prompt_ids) for sequence in running)
+        if never_evict or (streaming and prefill >= (capacity.max_prefill_beside_streams or math.inf)):
             return
         # A generous bound on what the first in the queue and a little output for everyone could need.
         headroom = capacity.blocks_for(HEADROOM_TOKENS) + 1

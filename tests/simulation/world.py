@@ -150,7 +150,9 @@ class World:
             limits = rng.choice([1, 3, 7]), rng.choice([1, 4, 16]), rng.choice([0.05, 0.2, 0.6])
             self._modes["speculation"] = Speculation(self._drafter(), *limits)
         host_blocks = rng.choice([0, 0, 2, self._capacity.num_blocks, 20 * self._capacity.num_blocks])
-        self._capacity = dataclasses.replace(self._capacity, num_host_blocks=host_blocks)
+        self._capacity = dataclasses.replace(
+            self._capacity, num_host_blocks=host_blocks, max_prefill_beside_streams=rng.choice([None, None, 2, 20])
+        )
         self._prefixes = [self._tokens(rng.randrange(max_seq_len // rng.choice([1, 4]))) for _ in range(3)]
 
         self._ledger, self._ids, self._now_s = Ledger(), itertools.count(), 0.0

@@ -117,7 +117,10 @@ class Settings:
     log_level: str = _setting(_one_of("info", "debug"), "info", "`debug` shows all of Triton's log.")
     max_batch_size: int = _setting(_whole(1, 65536), 256, "Most sequences that run at once.")
     max_num_tokens: int | None = _setting(
-        _whole(1), None, "Most tokens in one step; longer prompts go in chunks. Default: 512 on a CPU, 8,192 on a GPU."
+        _whole(1),
+        None,
+        "Most tokens in one step; longer prompts go in chunks. Default: 8,192 on a GPU. On a CPU 512,"
+        " of which long prompts get 128 while any request is decoding.",
     )
     max_seq_len: int | None = _setting(
         _whole(2),

@@ -31,7 +31,9 @@ class DraftModel:
     ) -> None:
         self._model, self._device, self._rows, self._sampler = model, device, rows, sampler
         on_device = replace(capacity, num_host_blocks=0)
-        self._forward = model.bound_to(KVPool(kernels, device, on_device, model.num_layers, model.heads, kv_dtype).caches)
+        self._forward = model.bound_to(
+            KVPool(kernels, device, on_device, model.num_layers, model.heads, kv_dtype).caches
+        )
 
     def draft(self, plan: StepPlan) -> None:
         """One pass for each token of the longest draft. The first also reads what the model has yet to see."""

@@ -17,6 +17,7 @@ _WORKING_BYTES = 256 * 2**20
 _DEFAULT_POOL_FRACTION = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with the rest of the machine
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _DEFAULT_DRAFTING_CONCURRENCY = {"cpu": 4, "cuda": 32}
+_DEFAULT_PREFILL_BESIDE_STREAMS = {"cpu": 128}  # enough to hide the reading of the weights behind arithmetic
 _MIN_POOL_TOKENS = 256
 _SLOW_CORE_FLOPS = 20e9
 _LOGIT_COPIES = 3
@@ -103,7 +104,16 @@ def plan_capacity(
             )
         host_bytes = _host_cache_bytes(settings, left_bytes, notify)
         step_tokens = _step_tokens(settings, model, max_seq_len, left_bytes - host_bytes, notify)
-    return Capacity(settings.max_batch_size, step_tokens, max_seq_len, num_blocks, block_size, host_bytes // slot_bytes)
+    beside_streams = None if settings.max_num_tokens else _DEFAULT_PREFILL_BESIDE_STREAMS.get(device.type)
+    return Capacity(
+        settings.max_batch_size,
+        step_tokens,
+        max_seq_len,
+        num_blocks,
+        block_size,
+        host_bytes // slot_bytes,
+        beside_streams,
+    )
 
 
 def _context(settings: Settings, model: Llama) -> int:

@@ -34,6 +34,8 @@ class Capacity:
     num_blocks: int
     block_size: int
     num_host_blocks: int = 0
+    max_prefill_beside_streams: int | None = None
+    """Tokens of long prompts in a step that a decoding sequence has to wait for."""
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -84,8 +86,7 @@ class Scheduler:
         if self._verifying:
             return plan.build()
         # Each running sequence is sure of one token, so that no prompt, however long, stalls a stream.
-        spare_tokens = self.capacity.max_num_tokens - len(self.running)
-        set_aside = self._short_prompt_tokens(spare_tokens // 4)
+        spare_tokens, set_aside = self._budget()
         for sequence in self.running:  # preemption shortens this list from its far end only
             count = min(sequence.tokens_due, 1 + spare_tokens - set_aside)
             if count and self._make_room(sequence, count):
@@ -133,6 +134,14 @@ class Scheduler:
         return StepReport(
             tuple(outputs), self._stats(len(plan), prefilling, prefill_tokens), prompt_scores=result.prompt_scores
         )
+
+    def _budget(self) -> tuple[int, int]:
+        """The step's tokens beyond one for each running sequence, and how many of those are kept for short prompts."""
+        spare_tokens, limit = self.capacity.max_num_tokens - len(self.running), self.capacity.max_prefill_beside_streams
+        set_aside = self._short_prompt_tokens(spare_tokens // 4)
+        if limit and any(sequence.is_decoding for sequence in self.running):
+            spare_tokens = min(spare_tokens, limit + set_aside)
+        return spare_tokens, set_aside
 
     def _short_prompt_tokens(self, most: int) -> int:
         """Of the prompts next in line that fit whole in `most`. They need not wait for a long prefill to end."""

@@ -57,6 +57,10 @@ class Sequence:
         return self.length - self.num_computed if self.length < self.max_length else 0
 
     @property
+    def is_decoding(self) -> bool:
+        return self.num_computed >= max(self.length - 1, len(self.request.prompt_ids))
+
+    @property
     def reusable_blocks(self) -> int:
         """How many may come from the cache. A position whose logits are needed has to be computed."""
         scoring = self.request.sampling.return_prompt_scores and self.length == len(self.request.prompt_ids)
