@@ -10,6 +10,7 @@ from perf.contenders.interface import Contender
 from perf.contenders.roster import CONTENDERS, DEFAULT_CONTENDERS, PAIRS, SERVED
 from perf.figures import Results, Run
 from perf.growth import describe_growth
+from perf.kernels import kernel_table
 from perf.memory import describe_footprint, describe_weights
 from perf.plot import plot
 from perf.rounds import take_turn, turns
@@ -66,6 +67,7 @@ def compare(
 )
 @click.option("--speed/--no-speed", default=True, help="Compare the contenders on the workloads.")
 @click.option("--memory/--no-memory", default=True, help="Measure the server's memory, and the weights' part of it.")
+@click.option("--kernels/--no-kernels", default=True, help="Give each kernel's share of the machine's ceilings.")
 @click.option("--start-up", is_flag=True, help="Measure the seconds to ready on a second start.")
 @click.option("--growth", is_flag=True, help="Measure ten times the prompt length, and ten times the requests.")
 def main(
@@ -76,13 +78,14 @@ def main(
     output: Path,
     speed: bool,
     memory: bool,
+    kernels: bool,
     start_up: bool,
     growth: bool,
 ) -> None:
     """Measure steadylm end to end beside its peers. Keep the machine otherwise idle.
 
     Peers are installed, and the model is converted for them, on first use, in steadylm's cache folder.
-    Memory, start-up and growth are measured for steadylm and steadylm-int8, where they are among the contenders.
+    Memory, start-up and growth are measured for those contenders that are steadylm's server.
     """
     workloads = [workload for name, workload in WORKLOADS.items() if name in names or not names]
     contenders = [contender for name, contender in CONTENDERS.items() if name in chosen]
@@ -102,6 +105,9 @@ def main(
                 yield f"### Start-up of {name}\n\n{describe_start_up(checkpoint, flags_for(settings), runs)}"
             if growth:
                 yield f"### Growth of {name}\n\n{describe_growth(checkpoint, flags_for(settings), runs)}"
+
+        if kernels:  # last, as its weights stay in this process
+            yield f"### Kernels\n\n{kernel_table(checkpoint)}"
 
     try:
         checkpoint = open_checkpoint(model, weights=True)

@@ -5,7 +5,7 @@ from perf.contenders.openvino import openvino
 from perf.contenders.served import served
 from perf.contenders.vllm import vllm
 
-SERVED = {"steadylm": {}, "steadylm-int8": {"quantization": "int8"}}
+SERVED = {"steadylm": {}, "steadylm-bf16": {"dtype": "bfloat16"}, "steadylm-int8": {"quantization": "int8"}}
 """The settings of our contenders, beyond the defaults."""
 
 CONTENDERS = {
@@ -14,6 +14,7 @@ CONTENDERS = {
         engine("engine"),
         served("steadylm"),
         openvino("openvino-fp16", "fp16"),
+        served("steadylm-bf16", **SERVED["steadylm-bf16"]),
         openvino("openvino-fp16-f32", "fp16", inference_precision="f32"),
         vllm("vllm"),
         transformers("transformers"),
@@ -28,6 +29,7 @@ DEFAULT_CONTENDERS = ("engine", "steadylm", "openvino-fp16", "engine-int8", "ste
 PAIRS = (
     *(("steadylm", peer) for peer in ("openvino-fp16", "openvino-fp16-f32", "vllm", "transformers")),
     *(("steadylm-int8", peer) for peer in ("openvino-int8", "openvino-int8-f32")),
+    ("steadylm-bf16", "openvino-fp16"),
     ("engine", "openvino-fp16"),
     ("engine-int8", "openvino-int8"),
     ("steadylm", "engine"),

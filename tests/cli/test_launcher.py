@@ -14,6 +14,7 @@ import psutil
 
 from perf.server import Server, free_ports, running_server
 from steadylm.cli.ports import choose_ports
+from steadylm.cli.triton_process import waits_for_a_child
 from steadylm.cli.tritonserver import find_tritonserver
 from steadylm.serving.repository import write_repository
 from tests.support.triton import Stream, generate
@@ -54,6 +55,13 @@ def test_it_shows_progress_and_a_request_that_works_and_no_cuda_noise(server):
     assert not re.search("cuda|nvml|dcgm|pinned", log, re.IGNORECASE)
     request = re.search(r"curl .*\\\n.*", log)[0]
     assert '"text_output":" Paris"' in subprocess.run(request, shell=True, capture_output=True, text=True).stdout
+
+
+def test_a_process_that_is_stuck_waiting_for_its_child_is_told_from_a_working_triton(server):
+    with subprocess.Popen(["bash", "-c", "cat; true"], stdin=subprocess.PIPE) as stuck:
+        wait_until(lambda: waits_for_a_child(stuck.pid))
+    (triton,) = (process for process in server.processes() if process.name() == "tritonserver")
+    assert not waits_for_a_child(triton.pid)
 
 
 def test_all_ports_are_on_loopback(server):

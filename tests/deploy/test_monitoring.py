@@ -8,9 +8,11 @@ import shutil
 import socket
 import subprocess
 import sys
+import urllib.error
+import urllib.parse
+import urllib.request
 from pathlib import Path
 
-import httpx
 import pytest
 import yaml
 
@@ -22,6 +24,11 @@ SEARCHED = f"{sys.prefix}/bin:{os.environ['PATH']}"
 PROMETHEUS, PROMTOOL = (shutil.which(name, path=SEARCHED) for name in ("prometheus", "promtool"))
 
 pytestmark = pytest.mark.skipif(not (PROMETHEUS and PROMTOOL), reason="needs prometheus and promtool")
+
+
+def get(place):
+    with urllib.request.urlopen(f"http://{place}", timeout=10) as response:
+        return response.read().decode()
 
 
 def promtool(*arguments, text=None):
@@ -41,11 +48,11 @@ def query(tiny_server, tmp_path):
 
     def values(expression):
         try:
-            response = httpx.get(f"http://{address}/api/v1/query", params={"query": expression}, trust_env=False)
-        except httpx.ConnectError:
+            results = json.loads(get(f"{address}/api/v1/query?query={urllib.parse.quote(expression)}"))["data"]["result"]
+        except urllib.error.URLError as error:
+            if getattr(error, "code", 503) != 503:  # as while it starts
+                raise
             return []
-        assert response.status_code in (200, 503), response.text  # the second while it starts
-        results = response.json()["data"]["result"] if response.is_success else []
         return [value for each in results if not math.isnan(value := float(each["value"][1]))]
 
     with subprocess.Popen([PROMETHEUS, f"--web.listen-address={address}"], cwd=tmp_path) as process:
@@ -63,7 +70,7 @@ def test_the_configuration_is_valid_and_each_alert_fires_only_when_it_should():
 def test_promtool_passes_our_metrics(tiny_server):
     """Triton's own families are left out: their names break its conventions, and are not ours to change."""
     answer(tiny_server, input_ids=[9], max_tokens=3)
-    lines = httpx.get(f"http://{tiny_server.metrics_address}/metrics", trust_env=False).text.splitlines(keepends=True)
+    lines = get(f"{tiny_server.metrics_address}/metrics").splitlines(keepends=True)
     ours = "".join(line for line in lines if re.match(r"(# \w+ )?(steadylm|nv_trt_llm|nv_llm)_", line))
     assert "steadylm_finding{" in ours
     promtool("check", "metrics", text=ours)

@@ -15,7 +15,7 @@ from steadylm.cli.gateway_process import GatewayProcess
 from steadylm.cli.ports import Ports
 from steadylm.cli.restarts import Restarts
 from steadylm.cli.stand_in import loadable
-from steadylm.cli.triton_process import EXIT_TIMEOUT_S, TritonLost, TritonProcess
+from steadylm.cli.triton_process import EXIT_TIMEOUT_S, StartStuck, TritonLost, TritonProcess
 from steadylm.cli.tritonserver import TritonServer
 from steadylm.core.errors import SetupError
 from steadylm.core.settings import SETTINGS, Settings
@@ -48,9 +48,10 @@ def serve_repository(
                 try:
                     return launcher.run(triton)
                 except TritonLost as lost:
-                    if not (launcher.serving and restarts.take()):
+                    if not ((launcher.serving or isinstance(lost, StartStuck)) and restarts.take()):
                         raise SetupError(str(lost)) from None
-                    click.echo(f"{lost} Its requests are lost. Starting Triton again.", err=True)
+                    loss = " Its requests are lost." if launcher.serving else ""
+                    click.echo(f"{lost}{loss} Starting Triton again.", err=True)
 
 
 def _arguments(repository: Path, ports: Ports) -> list[str]:
@@ -80,6 +81,7 @@ class _Launcher:
         with self._console.status("Starting Triton"):
             while not _answers(self._ports, self._gateway.address):
                 self._listen(triton)
+                triton.check_start()
                 if self._signals:
                     return
         self.serving = True

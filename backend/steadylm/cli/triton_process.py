@@ -20,6 +20,7 @@ from steadylm.serving import link
 
 TICK_S = 0.1
 EXIT_TIMEOUT_S = 8
+_STUCK_TICKS = 100
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -33,8 +34,20 @@ def _prepare_child() -> None:
     enlarge_stacks()
 
 
+def waits_for_a_child(pid: int) -> bool:
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended, or the kernel does not say
+            if (thread / "wchan").read_text() == "do_wait":
+                return True
+    return False
+
+
 class TritonLost(Exception):
     """tritonserver or one of its models has died or hangs. The message is a sentence."""
+
+
+class StartStuck(TritonLost):
+    """Another start may well succeed."""
 
 
 class TritonProcess:
@@ -44,7 +57,7 @@ class TritonProcess:
         self._events: SimpleQueue[link.Message | TritonLost] = SimpleQueue()
         self._channels: dict[str, Channel[link.Message]] = {}
         self._silent_ticks: Counter[str] = Counter()  # not seconds, which would also pass while we are suspended
-        self._silence_timeout_s = silence_timeout_s
+        self._silence_timeout_s, self._stuck_ticks = silence_timeout_s, 0
         self._scratch = tempfile.TemporaryDirectory(prefix="steadylm-")
         self._region_prefix = Path(self._scratch.name).name
         self._listener = socket.create_server(f"{self._scratch.name}/link", family=socket.AF_UNIX)
@@ -80,6 +93,16 @@ class TritonProcess:
             if ticks * TICK_S > self._silence_timeout_s:
                 raise TritonLost(f"The {model} model has been silent for {self._silence_timeout_s} s.")
         return event
+
+    def check_start(self) -> None:
+        """Call it each tick until Triton answers. Raises StartStuck.
+
+        Triton gives up on a loading model whose process misses a second's health check, as on a busy machine. It then
+        waits for that process to end, which is never, and logs nothing. Only the kernel can tell us.
+        """
+        self._stuck_ticks = self._stuck_ticks + 1 if waits_for_a_child(self._process.pid) else 0
+        if self._stuck_ticks > _STUCK_TICKS:
+            raise StartStuck("Triton gave up on a model that was too slow to answer while loading; is the machine busy?")
 
     def drain(self, timeout_s: float) -> None:
         with contextlib.suppress(OSError):  # `next_message` will tell of it
