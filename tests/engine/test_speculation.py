@@ -152,6 +152,14 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(engines, sampling):
     assert stats.total_accepted_tokens == stats.total_draft_tokens > 100
 
 
+def test_a_draft_model_reads_a_preempted_sequence_again(engines):
+    perfect = {"speculation": Speculation(ModelDrafter(2048), 3, 4, 0.01), "draft_model": engines.model}
+    pair = [request([first], max_tokens=140, temperature=1.0) for first in (5, 6)]
+    _, stats = run(engines.new(blocks=40, block_size=4, **perfect), *pair)
+    assert stats.total_preemptions > 0
+    assert stats.total_accepted_tokens == stats.total_draft_tokens > 100
+
+
 def test_the_profiling_run_reaches_the_most_logits_that_drafts_can_need(engines, drafting, monkeypatch):
     rows, head = [], engines.model.head
     monkeypatch.setattr(engines.model, "head", lambda states: rows.append(len(states)) or head(states))

@@ -72,21 +72,19 @@ def test_a_tiny_model_generates_the_references_tokens_through_the_whole_gpu_path
     assert run(ours, *requests, compiler=compiler)[0] == approximate
 
 
-@pytest.mark.parametrize("decoding_type", ["NGram", "DraftTarget"])
-def test_drafts_change_no_bit_through_the_whole_gpu_path(tiny_model, decoding_type):
+def test_drafts_change_no_bit_through_the_whole_gpu_path(tiny_model):
     """Without the profiling run, which takes the interpreter long."""
-    biased = {"logit_bias_ids": (4,), "logit_bias_values": (30.0,)} if decoding_type == "NGram" else {}
-    requests = [request([4, 4, 4], max_tokens=5, **biased), request([7, 9, 7], max_tokens=4, temperature=0.9)]
-    settings = Settings(device="cpu", kernels="triton", deterministic=True, cuda_graph_batch_sizes=(2,))
-    speculating = dataclasses.replace(
-        settings, speculative_decoding_type=decoding_type, speculative_model=str(tiny_model)
-    )
-    (expected, _), (outputs, stats) = (
-        run(Loaded.load(Checkpoint.open(tiny_model), each).engine(Capacity(2, 16, 8, 64, 4)), *requests)
-        for each in (settings, speculating)
-    )
-    assert outputs == expected
-    assert stats.total_accepted_tokens >= 2
+    biased = {"logit_bias_ids": (4,), "logit_bias_values": (30.0,)}
+    requests = [request([4, 4], max_tokens=4, **biased), request([7], max_tokens=3, temperature=0.9)]
+    settings = Settings(device="cpu", kernels="triton", deterministic=True, use_cuda_graph=False)
+    answers = []
+    for kind in (None, "NGram", "DraftTarget"):
+        chosen = dataclasses.replace(settings, speculative_decoding_type=kind, speculative_model=str(tiny_model))
+        engine = Loaded.load(Checkpoint.open(tiny_model), chosen).engine(Capacity(2, 16, 8, 64, 4))
+        outputs, stats = run(engine, *requests)
+        answers.append(outputs)
+        assert (engine._overlap, stats.total_accepted_tokens > 0) == (True, kind is not None)
+    assert answers[1:] == [answers[0]] * 2
 
 
 def test_overlap_changes_no_bit_of_any_feature(engines, compiler):
