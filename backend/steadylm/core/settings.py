@@ -120,7 +120,7 @@ class Settings:
         _whole(1),
         None,
         "Most tokens in one step; longer prompts go in chunks. Default: 8,192 on a GPU. On a CPU 512,"
-        " of which long prompts get 128 while any request is decoding.",
+        " of which long prompts get 80 while any request is decoding.",
     )
     max_seq_len: int | None = _setting(
         _whole(2),

@@ -13,12 +13,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from steadylm.kernels.cpu import fp8
+from steadylm.kernels.cpu.compiler import has_feature
 from steadylm.kernels.cpu.vectors import FLOATS, I32, I64, INTS, LANES, fma, splat
+
+binding.initialize_native_asmparser()
 
 _Halves = list[ir.Value]
 _BYTE_PAIRS, _SHORT_PAIRS, _INT_PAIRS = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16, 32))
@@ -80,7 +83,10 @@ def _dot_bfloat16(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -
 
 
 def _dot_integers(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
-    """LLVM knows this pattern: it becomes VNNI's one instruction where that exists, and `pmaddwd` on other x86."""
+    """LLVM turns the plain form into VNNI's instruction or `pmaddwd`. But for Intel it splits the first into two."""
+    if has_feature("avx512vnni") and not has_feature("sse4a"):  # which AMD alone has
+        signature = ir.FunctionType(INTS, [INTS, _SHORT_PAIRS, _SHORT_PAIRS])
+        return b.asm(signature, "vpdpwssd $3, $2, $0", "=v,0,v,v", [addend, x, y], side_effect=False)
     products = b.mul(b.sext(x, _INT_PAIRS), b.sext(y, _INT_PAIRS))
     even, odd = (b.shuffle_vector(products, products, INTS(list(range(first, 2 * LANES, 2)))) for first in (0, 1))
     return b.add(addend, b.add(even, odd))

@@ -18,8 +18,9 @@ from steadylm.kernels.cpu.vectors import FLOATS, I32, I64, LANES
 
 PANEL = 2 * LANES
 
-# As many sums as stay in registers. A vector takes 1 of AVX-512's 32, 2 of AVX2's 16, or 4 of NEON's 32.
-TILE_ROWS, _SUMS = (8, 16) if has_feature("avx512f") else (6, 6)
+# The rows whose sums stay in registers: over half of a panel, and over all of it. A vector takes 1 of AVX-512's 32,
+# 2 of AVX2's 16, or 4 of NEON's 32.
+TILE_ROWS, _WIDE_ROWS = (8, 8) if has_feature("avx512f") else (6, 2)
 
 _TO_OUTER_CACHES = 1  # LLVM's locality. Fetches into L1 would use up its few miss buffers.
 _BYTES = ir.IntType(8).as_pointer()
@@ -30,6 +31,15 @@ def _prefetch(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
     function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
     for offset in range(0, size, 64):
         b.call(function, [b.gep(b.bitcast(address, _BYTES), [I64(offset)]), I32(0), I32(_TO_OUTER_CACHES), I32(1)])
+
+
+def _keep_rolled(back_edge: ir.Instruction) -> None:
+    """Unrolled, as LLVM would have it for AMD's processors, a tile runs out of registers."""
+    module = back_edge.module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(module, (), name=str(len(module.metadata)))
+    loop.operands = (loop, hint)
+    back_edge.set_metadata("llvm.loop", loop)
 
 
 def _emit_tile(b: ir.IRBuilder, step: Step, height: int, halves: tuple[int, ...], args: list[ir.Value]) -> None:
@@ -51,6 +61,8 @@ def _emit_tile(b: ir.IRBuilder, step: Step, height: int, halves: tuple[int, ...]
                 value = step.value(b, source, k.index, part)
                 for half in halves:
                     b.store(step.add(b, value, weights[half], b.load(sums[row, half])), sums[row, half])
+        body = b.block
+    _keep_rolled(body.terminator)
 
     for place, target in targets.items():
         total = b.load(sums[place])
@@ -65,7 +77,7 @@ def _tile(_typing: Any, height: Any, arguments: Any) -> Any:
     def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         for rows in range(1, TILE_ROWS + 1):
             with b.if_then(b.icmp_signed("==", args[0], I64(rows))):
-                for halves in [(0, 1)] if 2 * rows <= _SUMS else [(0,), (1,)]:
+                for halves in [(0, 1)] if rows <= _WIDE_ROWS else [(0,), (1,)]:
                     _emit_tile(b, step, rows, halves, cgutils.unpack_tuple(b, args[1]))
         return context.get_dummy_value()
 
