@@ -18,6 +18,8 @@ class Run:
     contender: str
     workload: Workload
     traces: Sequence[Trace]
+    stolen: float = 0.0
+    """The share of the machine's CPU time that its hypervisor gave to others meanwhile."""
 
     @property
     def took_s(self) -> float:

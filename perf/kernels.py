@@ -87,7 +87,7 @@ def profile(model: Llama, kernels: Profiled, shape: Shape, threads: int) -> dict
     blocks = -(-shape.length // _BLOCK_SIZE)
     tables = torch.arange(shape.sequences * blocks).view(-1, blocks)
     storage = kernels.allocate(
-        (model.num_layers, 2, tables.numel(), _BLOCK_SIZE * model.heads.kv * model.heads.size), torch.float32
+        (model.num_layers, 2, tables.numel(), _BLOCK_SIZE * model.heads.kv * model.heads.size), kernels.kv_dtype
     )
     caches = [kernels.kv_cache(layer.normal_(), _BLOCK_SIZE, model.heads) for layer in storage]
     rows, starts = torch.arange(shape.sequences), torch.arange(shape.sequences + 1) * shape.tokens_each

@@ -25,6 +25,8 @@ def describe_setup(model: str, runs: int) -> str:
 
 def speed_report(results: Results, descriptions: Mapping[str, str], pairs: Sequence[tuple[str, str]]) -> str:
     sections = ["\n".join(f"- **{name}**: {description}" for name, description in descriptions.items())]
+    stolen = spread([100 * run.stolen for run in results.runs], digits=0)
+    sections.append(f"Percent of a run's CPU time that the hypervisor took: {stolen}.")
     for workload in results.workloads:
         sections += [f"### {workload.name}: {_describe(workload)}", speed_table(results, workload, pairs)]
     return "\n\n".join(sections)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 import click
+import psutil
 
 from perf.contenders.interface import Contender
 from perf.figures import Run
@@ -27,11 +28,13 @@ def take_turn(
                     rng = random.Random(f"{workload.name} {round_number}")
                     # Each workload has its own, since OpenVINO prepares kernels and grows its cache shape by shape.
                     running.run(workload.warm_up().load(rng, vocab_size))
+                    psutil.cpu_times_percent()
+                    traces = running.run(workload.load(rng, vocab_size))
                     runs.append(
-                        Run(round_number, contender.name, workload, running.run(workload.load(rng, vocab_size)))
+                        Run(round_number, contender.name, workload, traces, psutil.cpu_times_percent().steal / 100)
                     )
                     figures = "; ".join(f"{name} {value:,.1f}" for name, value in runs[-1].figures().items())
-                    click.echo(f"{heading}, {workload.name}: {figures}", err=True)
+                    click.echo(f"{heading}, {workload.name}: {figures}; {runs[-1].stolen:.0%} stolen", err=True)
     except RunFailed as error:
         raise RunFailed(f"{heading}: {error}") from None
     return running.description, runs

@@ -196,6 +196,19 @@ def test_fp8_rounds_as_the_reference_does_and_is_read_back_exactly():
     assert_close(CPU.attend(qkv, batch, ours, heads, 1.0), expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_float16_cache_rounds_and_saturates_and_gives_what_a_float32_one_does_with_those_values():
+    heads, qkv, rope = (
+        Heads(4, 2, 38),
+        torch.randn(50, 8 * 38),
+        torch.tensor([1.0, 0]).repeat_interleave(19).repeat(50, 1),
+    )
+    qkv[7, -1], qkv[8, -2], qkv[49, -3] = 1e9, -torch.inf, torch.nan
+    rounded = torch.cat([qkv[:, : 4 * 38], qkv[:, 4 * 38 :].clamp(-65504, 65504).half().float()], dim=1)
+    out = attention_in_steps(CPU, [qkv], heads, 16, 9, rope, torch.float16)
+    assert_close(out, attention_in_steps(CPU, [rounded], heads, 32, 50, rope), rtol=0, atol=0, equal_nan=True)
+    assert out.isnan().sum() == 2
+
+
 @pytest.mark.parametrize("vocabulary", [1, 203, 2048])
 def test_adjustments_are_the_references_to_the_bit(vocabulary):
     logits, bias = torch.randn(6, vocabulary) * 5, torch.randn(5, vocabulary)

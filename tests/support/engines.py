@@ -43,7 +43,13 @@ class Engines:
         capacity = Capacity(rows, budget, min(blocks * block_size, 512), blocks, block_size, host_blocks)
         device = device or open_device(self.kernels.device)
         runner = Runner(
-            self.model, self.kernels, device, capacity, kv_dtype or self.kernels.dtype, graphs, draft_model=draft_model
+            self.model,
+            self.kernels,
+            device,
+            capacity,
+            kv_dtype or self.kernels.kv_dtype,
+            graphs,
+            draft_model=draft_model,
         )
         return Engine(Scheduler(capacity, speculation=speculation), runner, overlap)
 

@@ -145,7 +145,8 @@ class Settings:
     kv_cache_dtype: str = _setting(
         _one_of("auto", "fp8"),
         "auto",
-        "`auto` is the activations' type. `fp8` is E4M3 with a scale of 1, and changes answers a little.",
+        "`auto` is the activations' type, or float16 with a CPU's narrower products."
+        " `fp8` is E4M3 with a scale of 1, and changes answers a little.",
         "kv_cache_config.dtype",
     )
     kv_cache_host_cache_size: int = _setting(

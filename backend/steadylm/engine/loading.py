@@ -50,7 +50,7 @@ class Loaded:
 
     @property
     def kv_dtype(self) -> torch.dtype:
-        return FP8 if self.settings.kv_cache_dtype == "fp8" else self.kernels.dtype
+        return FP8 if self.settings.kv_cache_dtype == "fp8" else self.kernels.kv_dtype
 
     @property
     def block_bytes(self) -> int:

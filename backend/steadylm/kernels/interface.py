@@ -91,7 +91,9 @@ class Draws(NamedTuple):
 class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
-    """Of activations, and of the KV cache unless that is `FP8`."""
+    """Of activations."""
+    kv_dtype: torch.dtype
+    """Of the KV cache, unless that is `FP8`."""
     never_waits: bool
     """Whether every call only launches work, by its arguments' shapes alone, so that a step can be captured."""
 
@@ -108,7 +110,7 @@ class Kernels(Protocol):
         """Take [out, in] weights in bfloat16, float16 or float32, losing no precision beyond `dtype` unless told to."""
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
-        """Views of one layer's [2, blocks, elements of a block], which is of `dtype` or `FP8`."""
+        """Views of one layer's [2, blocks, elements of a block], which is of `kv_dtype` or `FP8`."""
 
     def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
         """The matrix's rows, so that tied embeddings are held once."""

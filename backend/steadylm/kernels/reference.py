@@ -38,7 +38,8 @@ class TorchPlumbing:
 
 class ReferenceKernels(TorchPlumbing):
     def __init__(self, device: torch.device) -> None:
-        self.device, self.dtype, self.never_waits = device, torch.float32, False
+        self.device, self.never_waits = device, False
+        self.dtype = self.kv_dtype = torch.float32
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if self.device.type == "cpu":  # NumPy's zeros become resident only when they are written

@@ -21,8 +21,8 @@ _DEFAULT_PREFILL_BESIDE_STREAMS = {"cpu": 80}  # enough to hide the reading of t
 _MIN_POOL_TOKENS = 256
 _SLOW_CORE_FLOPS = 20e9
 _LOGIT_COPIES = 3
-_ACTIVATION_WIDTHS = 16
-"""What a token has in one layer at once, in multiples of the model's width. The MLP has most of it."""
+_ACTIVATION_WIDTHS = 32
+"""In multiples of the model's width: what a token has in one layer at once, and as much again for smaller steps."""
 _LAYER_WEIGHTS = 13
 """A layer's weights, in squares of the model's width."""
 

@@ -11,7 +11,7 @@ one piece. An output sums over positions, rising. None of these depends on the s
 import numpy as np
 
 from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, compiled
-from steadylm.kernels.cpu.fp8 import Stored
+from steadylm.kernels.cpu.stored import Stored
 from steadylm.kernels.cpu.team import Team, work_item
 from steadylm.kernels.cpu.tile import PANEL, multiply_panel
 from steadylm.kernels.cpu.vectors import LANES, exp, largest, load, splat, store, sum_lanes

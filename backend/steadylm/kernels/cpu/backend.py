@@ -18,7 +18,7 @@ from steadylm.kernels.interface import Adjustments, Batch, Draws, ForwardPass, H
 from steadylm.kernels.reference import ReferenceKernels
 
 Products = Literal["float32", "bfloat16", "int8"]
-"""What the linear layers multiply in. All else is float32."""
+"""What the linear layers multiply in. All other arithmetic is float32."""
 
 HAS_BFLOAT16_UNIT = has_feature("avx512bf16")
 _UNSCALED = np.empty(0, np.float32)
@@ -30,6 +30,7 @@ class CpuKernels:
         self.device, self.dtype, self.never_waits = torch.device("cpu"), torch.float32, False
         self._arena, self._team = Arena(), start_team(threads)
         self.products = products
+        self.kv_dtype = torch.float32 if products == "float32" else torch.float16
         self._scratch = Scratch(self._arena)
         self._empty = self._scratch.empty
         self.allocate = self._arena.allocate
@@ -44,7 +45,7 @@ class CpuKernels:
         return packing.pack(weight.bfloat16() if self.products == "bfloat16" else weight, self._arena)
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
-        keys, values = storage
+        keys, values = storage.view(torch.int16) if storage.dtype is torch.float16 else storage  # numba has no float16
         return KVCache(
             keys.view(-1, heads.kv, heads.size, block_size), values.view(-1, heads.kv, block_size, heads.size)
         )

@@ -1,22 +1,16 @@
 """The interface's `FP8`: a sign, 4 bits of exponent biased by 7, and 3 of fraction. All ones after the sign is NaN."""
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
-from numba.core import types
-from numba.extending import overload
-from numpy.typing import NDArray
 
+from steadylm.kernels.cpu.compiler import compiled
 from steadylm.kernels.cpu.vectors import FLOATS, INTS, LANES
-
-Stored = NDArray[np.float32 | np.uint8]
-"""Keys or values. numba compiles a kernel for each type when it first meets it."""
 
 _LARGEST, _SMALLEST_NORMAL, _SUBNORMAL_STEP, _NAN = np.float32(448), 2.0**-6, 2.0**-9, 0x7F
 
 
-def _narrowed(value: np.float32, cache: Stored) -> int:
+@compiled
+def narrowed(value: np.float32) -> int:
     sign, size = np.float32(value).view(np.int32) >> 24 & 0x80, np.float32(min(abs(value), _LARGEST))
     if np.isnan(value):
         return int(sign | _NAN)
@@ -25,18 +19,6 @@ def _narrowed(value: np.float32, cache: Stored) -> int:
     bits = size.view(np.int32)
     rounded = (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20  # to even; a carry runs on into the exponent, as it should
     return int(sign | (rounded - ((127 - 7) << 3)))
-
-
-def as_stored(value: np.float32, cache: Stored) -> Any:
-    """In compiled code: the value as an element of the cache."""
-
-
-@overload(as_stored)
-def _as_stored(value: np.float32, cache: Stored) -> Any:
-    def unchanged(value: np.float32, cache: Stored) -> np.float32:
-        return value
-
-    return _narrowed if cache.dtype == types.uint8 else unchanged
 
 
 def widen(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:

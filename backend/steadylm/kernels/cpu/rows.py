@@ -6,7 +6,7 @@ Layout: [tokens, features]. Reduction order, for the norm: lane by lane along th
 import numpy as np
 
 from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, compiled
-from steadylm.kernels.cpu.fp8 import Stored, as_stored
+from steadylm.kernels.cpu.stored import Stored, as_stored
 from steadylm.kernels.cpu.team import Team, work_item
 from steadylm.kernels.cpu.vectors import LANES, exp, fma, load, splat, store, sum_lanes
 

@@ -25,7 +25,7 @@ class CudaKernels(TorchPlumbing):
             torch.cuda.set_device(device)  # Triton launches on the current device, wherever the tensors are
         if dtype == torch.float32:
             torch.set_float32_matmul_precision("highest")
-        self.device, self.dtype, self.never_waits = device, dtype, True
+        self.device, self.dtype, self.kv_dtype, self.never_waits = device, dtype, dtype, True
         self._deterministic, self._card = deterministic, Card.of(device)
         self.add_rms_norm, self.gated_silu = rows.add_rms_norm, rows.gated_silu
         self.rope_and_store = rows.rope_and_store
