@@ -59,9 +59,11 @@ def test_it_shows_progress_and_a_request_that_works_and_no_cuda_noise(server):
 
 def test_a_process_that_is_stuck_waiting_for_its_child_is_told_from_a_working_triton(server):
     with subprocess.Popen(["bash", "-c", "cat; true"], stdin=subprocess.PIPE) as stuck:
-        wait_until(lambda: waits_for_a_child(stuck.pid))
+        wait_until(lambda: waits_for_a_child(stuck.pid, "bash"))
+        assert not waits_for_a_child(stuck.pid, "tritonserver")
     (triton,) = (process for process in server.processes() if process.name() == "tritonserver")
-    assert not waits_for_a_child(triton.pid)
+    assert Path(triton.exe()).name == "tritonserver"
+    assert not waits_for_a_child(triton.pid, "tritonserver")
 
 
 def test_all_ports_are_on_loopback(server):

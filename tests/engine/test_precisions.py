@@ -29,6 +29,6 @@ def test_int8_raises_a_real_models_perplexity_by_under_two_percent(real_model):
 
 
 @pytest.mark.parametrize("kernels", ["reference", "triton"])
-def test_kernels_that_cannot_quantise_say_so(tiny_model, kernels):
+def test_kernels_that_cannot_quantise_say_so(kernels):
     with pytest.raises(SetupError, match="quantization int8 is for the CPU's own kernels"):
-        choose_kernels(Checkpoint.open(tiny_model), Settings(quantization="int8", kernels=kernels))
+        Settings(quantization="int8", kernels=kernels)

@@ -67,7 +67,7 @@ def test_the_host_cache_leaves_half_of_the_free_memory(model):
 
 def test_the_defaults_get_no_notice_however_tight_the_machine(model):
     capacity, notices = planned(model, 257 * MIB, threads=1, stall_timeout_s=1)
-    assert (capacity.max_num_tokens, notices) == (512, [])
+    assert (capacity.max_num_tokens, capacity.max_prefill_beside_streams, notices) == (512, 80, [])
 
 
 def test_a_context_beyond_the_models_is_lowered_with_a_notice(model):
@@ -83,6 +83,7 @@ def test_a_context_beyond_the_models_is_lowered_with_a_notice(model):
 def test_a_step_is_kept_within_the_memory_and_the_stall_timeout(model, free, settings, danger):
     capacity, (notice,) = planned(model, free, max_num_tokens=32768, max_batch_size=4096, threads=1, **settings)
     assert 512 < capacity.max_num_tokens < 32768
+    assert capacity.max_prefill_beside_streams is None
     assert notice.startswith(f"max_num_tokens is lowered from 32,768 to {capacity.max_num_tokens:,}: ")
     assert danger in notice
 

@@ -34,11 +34,12 @@ def _prepare_child() -> None:
     enlarge_stacks()
 
 
-def waits_for_a_child(pid: int) -> bool:
-    for thread in Path(f"/proc/{pid}/task").iterdir():
-        with contextlib.suppress(OSError):  # it has ended, or the kernel does not say
-            if (thread / "wchan").read_text() == "do_wait":
-                return True
+def waits_for_a_child(pid: int, program: str) -> bool:
+    """False for any other program, such as a wrapper's shell, which waits for its child all along."""
+    process = Path(f"/proc/{pid}")
+    with contextlib.suppress(OSError):  # a thread has ended, or the kernel does not say
+        waits = (wchan.read_text() == "do_wait" for wchan in process.glob("task/*/wchan"))
+        return (process / "exe").readlink().name == program and any(waits)
     return False
 
 
@@ -100,7 +101,7 @@ class TritonProcess:
         Triton gives up on a loading model whose process misses a second's health check, as on a busy machine. It then
         waits for that process to end, which is never, and logs nothing. Only the kernel can tell us.
         """
-        self._stuck_ticks = self._stuck_ticks + 1 if waits_for_a_child(self._process.pid) else 0
+        self._stuck_ticks = self._stuck_ticks + 1 if waits_for_a_child(self._process.pid, "tritonserver") else 0
         if self._stuck_ticks > _STUCK_TICKS:
             raise StartStuck(
                 "Triton gave up on a model that was too slow to answer while loading; is the machine busy?"

@@ -120,7 +120,7 @@ class Settings:
         _whole(1),
         None,
         "Most tokens in one step; longer prompts go in chunks. Default: 8,192 on a GPU. On a CPU 512,"
-        " of which long prompts get 80 while any request is decoding.",
+        " and up to that size long prompts get only 80 while any request is decoding.",
     )
     max_seq_len: int | None = _setting(
         _whole(2),
@@ -168,16 +168,16 @@ class Settings:
         "speculative_config.decoding_type",
     )
     speculative_max_draft_len: int = _setting(
-        _whole(0, 64),
+        _whole(0, 1024),
         7,
         "Most tokens drafted for a sequence in a step.",
         "speculative_config.max_draft_len",
         _DECODING_TYPES,
     )
     speculative_max_concurrency: int | None = _setting(
-        _whole(1),
+        _whole(0),
         None,
-        "Nothing is drafted while more sequences run. Default: 4 on a CPU, 32 on a GPU.",
+        "Nothing is drafted while more sequences run. Default, and 0: 4 on a CPU, 32 on a GPU.",
         "speculative_config.max_concurrency",
         _DECODING_TYPES,
     )
@@ -268,6 +268,8 @@ class Settings:
             raise SetupError(f"kv_cache_config.max_tokens must be at least one block, which is {block_size} tokens.")
         if self.speculative_decoding_type == "DraftTarget" and not self.speculative_model:
             raise SetupError("DraftTarget needs speculative_config.speculative_model, a hub name or a folder.")
+        if self.quantization == "int8" and (self.device == "cuda" or self.kernels != "auto"):
+            raise SetupError("quantization int8 is for the CPU's own kernels; set device to cpu and kernels to auto.")
 
 
 SETTINGS = {

@@ -129,6 +129,8 @@ def load_engine(
     if device.type == "cuda":
         invariant = "the same" if settings.deterministic and loaded.kernels.never_waits else "not the same"
         progress(f"On {torch.cuda.get_device_name(device)}; answers are {invariant} under any load (deterministic)")
+    elif settings.dtype == "bfloat16" and loaded.kernels.kv_dtype is torch.float32:
+        progress("Ignoring dtype bfloat16: it needs the CPU's own kernels, and a processor with a bfloat16 unit")
     progress("Compiling the kernels (cached after the first start)")
     return loaded, loaded.start(capacity, progress)
 
@@ -141,8 +143,8 @@ def choose_kernels(checkpoint: Checkpoint, settings: Settings) -> Kernels:
         )
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    if settings.quantization == "int8" and (on_gpu or settings.kernels != "auto"):
-        raise SetupError("quantization int8 is for the CPU's own kernels; set device to cpu and kernels to auto.")
+    if settings.quantization == "int8" and on_gpu:
+        raise SetupError("quantization int8 is for the CPU's own kernels, and there is a GPU; set device to cpu.")
     if settings.kernels == "reference":
         torch.set_num_threads(threads)
         return ReferenceKernels(device)

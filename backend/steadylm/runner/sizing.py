@@ -17,7 +17,7 @@ _WORKING_BYTES = 256 * 2**20
 _DEFAULT_POOL_FRACTION = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with the rest of the machine
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _DEFAULT_DRAFTING_CONCURRENCY = {"cpu": 4, "cuda": 32}
-_DEFAULT_PREFILL_BESIDE_STREAMS = {"cpu": 80}  # enough to hide the reading of the weights behind arithmetic
+_PREFILL_BESIDE_STREAMS = 80  # on a CPU, enough to hide the reading of the weights behind arithmetic
 _MIN_POOL_TOKENS = 256
 _SLOW_CORE_FLOPS = 20e9
 _LOGIT_COPIES = 3
@@ -104,7 +104,9 @@ def plan_capacity(
             )
         host_bytes = _host_cache_bytes(settings, left_bytes, notify)
         step_tokens = _step_tokens(settings, model, max_seq_len, left_bytes - host_bytes, notify)
-    beside_streams = None if settings.max_num_tokens else _DEFAULT_PREFILL_BESIDE_STREAMS.get(device.type)
+    beside_streams = (
+        _PREFILL_BESIDE_STREAMS if device.type == "cpu" and step_tokens <= _DEFAULT_STEP_TOKENS["cpu"] else None
+    )
     return Capacity(
         settings.max_batch_size,
         step_tokens,
