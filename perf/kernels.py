@@ -23,7 +23,7 @@ from steadylm.kernels.interface import Batch, Heads, KVCache, Matrix
 from steadylm.models.llama import Llama
 
 _BLOCK_SIZE, _SECONDS_EACH = 32, 1.0
-_SPEEDS: dict[Products, int] = {"float32": 1, "int8": 2 if has_feature("avx512vnni") or has_feature("avxvnni") else 1}
+_SPEEDS: dict[Products, int] = {"float32": 1, "int8": 4 if has_feature("avx512vnni") else 1}
 if HAS_BFLOAT16_UNIT:
     _SPEEDS["bfloat16"] = 2
 _OTHERS = ("embed", "new_residual", "take", "add_bias", "add_rms_norm", "gated_silu", "rope_and_store")
@@ -123,7 +123,7 @@ def kernel_table(checkpoint: Checkpoint) -> str:
     ceilings = measure_ceilings(start_team(threads))
     lines = [
         f"Ceilings on {threads} cores: {ceilings.bytes_per_s / 1e9:.0f} GB/s, and {ceilings.flops / 1e9:.0f} GFLOP/s in"
-        " float32. An instruction that multiplies pairs is taken to do twice that.\n",
+        " float32. bfloat16 is taken to reach twice that, and VNNI four times.\n",
         "| Products in | Step | Attention | Products | The rest |\n|---|---|---|---|--:|",
     ]
     for products in _SPEEDS:

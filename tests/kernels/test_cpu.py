@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from steadylm.core.results import NO_TOKEN
 from steadylm.kernels.cpu import team
 from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels
+from steadylm.kernels.cpu.compiler import has_feature
 from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads
 from steadylm.kernels.reference import ReferenceKernels
 from tests.support.waiting import wait_until
@@ -46,10 +47,17 @@ def test_int8_rounds_each_feature_of_the_weights_and_each_row_of_the_activations
     scales = weight.float().abs().amax(1, keepdim=True) / 127
     rounded, matrix = (weight / scales).round() * scales, INT8.pack(weight)
     assert torch.equal(INT8.embed(matrix, torch.arange(width)), rounded)
+    levels = 127 if has_feature("avx512vnni") else 32767
     out, expected = INT8.linear(x, matrix), x.double() @ rounded.double().T
-    assert ((out - expected).abs() <= x.abs().amax(1, keepdim=True) / 32767 * rounded.norm(dim=1) * 2).all()
+    assert ((out - expected).abs() <= x.abs().amax(1, keepdim=True) / levels * rounded.norm(dim=1) * 2).all()
     for count in {1, 2, 7, 9, rows} & set(range(rows + 1)):
         assert torch.equal(INT8.linear(x[-count:], matrix), out[-count:])
+
+
+def test_int8_is_exact_on_integers_and_an_outlier_coarsens_only_its_own_group():
+    weight, x = torch.randint(-127, 128, (40, 200)).float(), torch.randint(-1, 2, (3, 200)).float()
+    weight[:, 0], weight[:, 64:128], x[:, 70] = 127, 0, 1e9
+    assert_close(INT8.linear(x, INT8.pack(weight)), x @ weight.T, rtol=0, atol=1e-3)
 
 
 def test_int8_sums_cannot_overflow():

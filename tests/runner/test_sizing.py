@@ -67,7 +67,7 @@ def test_the_host_cache_leaves_half_of_the_free_memory(model):
 
 def test_the_defaults_get_no_notice_however_tight_the_machine(model):
     capacity, notices = planned(model, 257 * MIB, threads=1, stall_timeout_s=1)
-    assert (capacity.max_num_tokens, capacity.max_prefill_beside_streams, notices) == (512, 80, [])
+    assert (capacity.max_num_tokens, capacity.max_prefill_beside_streams, notices) == (512, 64, [])
 
 
 def test_a_context_beyond_the_models_is_lowered_with_a_notice(model):

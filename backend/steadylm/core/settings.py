@@ -120,7 +120,7 @@ class Settings:
         _whole(1),
         None,
         "Most tokens in one step; longer prompts go in chunks. Default: 8,192 on a GPU. On a CPU 512,"
-        " and up to that size long prompts get only 80 while any request is decoding.",
+        " and up to that size long prompts get only 64 (128 with narrower products) while any request is decoding.",
     )
     max_seq_len: int | None = _setting(
         _whole(2),

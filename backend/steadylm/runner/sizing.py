@@ -17,7 +17,7 @@ _WORKING_BYTES = 256 * 2**20
 _DEFAULT_POOL_FRACTION = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with the rest of the machine
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _DEFAULT_DRAFTING_CONCURRENCY = {"cpu": 4, "cuda": 32}
-_PREFILL_BESIDE_STREAMS = 80  # on a CPU, enough to hide the reading of the weights behind arithmetic
+_PREFILL_BESIDE_STREAMS = 64  # in float32, enough to hide the reading of the weights behind arithmetic
 _MIN_POOL_TOKENS = 256
 _SLOW_CORE_FLOPS = 20e9
 _LOGIT_COPIES = 3
@@ -104,9 +104,7 @@ def plan_capacity(
             )
         host_bytes = _host_cache_bytes(settings, left_bytes, notify)
         step_tokens = _step_tokens(settings, model, max_seq_len, left_bytes - host_bytes, notify)
-    beside_streams = (
-        _PREFILL_BESIDE_STREAMS if device.type == "cpu" and step_tokens <= _DEFAULT_STEP_TOKENS["cpu"] else None
-    )
+    beside_streams = _prefill_beside_streams(settings, step_tokens) if device.type == "cpu" else None
     return Capacity(
         settings.max_batch_size,
         step_tokens,
@@ -116,6 +114,13 @@ def plan_capacity(
         host_bytes // slot_bytes,
         beside_streams,
     )
+
+
+def _prefill_beside_streams(settings: Settings, step_tokens: int) -> int | None:
+    if step_tokens > _DEFAULT_STEP_TOKENS["cpu"]:  # the operator has chosen throughput
+        return None
+    narrower = settings.quantization == "int8" or settings.dtype == "bfloat16"
+    return _PREFILL_BESIDE_STREAMS * (2 if narrower else 1)
 
 
 def _context(settings: Settings, model: Llama) -> int:

@@ -1,16 +1,16 @@
 """The kernel interface over the numba kernels: allocates their outputs and hands them arrays."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from steadylm.kernels.cpu import attention, linear, narrowing, packing, rows, sampling
+from steadylm.kernels.cpu import attention, integers, linear, packing, rows, sampling
 from steadylm.kernels.cpu.adjust import adjust
 from steadylm.kernels.cpu.arena import Arena
-from steadylm.kernels.cpu.compiler import Floats, has_feature
+from steadylm.kernels.cpu.bfloat16 import round_to_bfloat16
+from steadylm.kernels.cpu.compiler import has_feature
 from steadylm.kernels.cpu.scratch import Scratch
 from steadylm.kernels.cpu.tapes import Taped
 from steadylm.kernels.cpu.team import start_team
@@ -52,7 +52,8 @@ class CpuKernels:
 
     def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
         out = self._empty((len(token_ids), matrix.in_features))
-        packing.unpack_rows(self._team, matrix.data.numpy(), _scales_of(matrix), token_ids.numpy(), out)
+        scales = _UNSCALED if matrix.scales is None else matrix.scales.numpy()
+        packing.unpack_rows(self._team, matrix.data.numpy(), scales, token_ids.numpy(), out)
         return torch.from_numpy(out)
 
     def new_residual(self, x: Tensor) -> Tensor:
@@ -69,20 +70,16 @@ class CpuKernels:
         rows.add_bias(self._team, x.numpy(), bias.numpy())
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = self._empty((len(x), matrix.out_features))
-        linear.multiply(self._team, *self._narrowed(x.numpy(), matrix), matrix.data.numpy(), _scales_of(matrix), out)
+        source, panels, out = x.numpy(), matrix.data.numpy(), self._empty((len(x), matrix.out_features))
+        if matrix.scales is not None:
+            rounded = self._empty((-(-matrix.in_features // integers.GROUP), len(x), integers.GROUP_WORDS), np.int32)
+            integers.multiply(self._team, source, rounded, panels, matrix.scales.numpy(), out)
+        elif self.products == "bfloat16" and matrix.data.dtype is torch.int32:
+            round_to_bfloat16(self._team, source, pairs := self._empty((len(x), panels.shape[1]), np.int32))
+            linear.multiply(self._team, pairs, panels, out)
+        else:
+            linear.multiply(self._team, source, panels, out)
         return torch.from_numpy(out)
-
-    def _narrowed(self, x: Floats, matrix: Matrix) -> tuple[NDArray[Any], Floats]:
-        """The activations as the matrix's steps take them, and their rows' scales."""
-        if self.products == "float32" or matrix.data.dtype is torch.float32:
-            return x, _UNSCALED
-        pairs = self._empty((len(x), matrix.data.shape[1]), np.int32)
-        if self.products == "bfloat16":
-            narrowing.round_to_bfloat16(self._team, x, pairs)
-            return pairs, _UNSCALED
-        narrowing.quantise(self._team, x, pairs, scales := self._empty((len(x),)))
-        return pairs, scales
 
     logits = linear
 
@@ -118,7 +115,3 @@ class CpuKernels:
         out = np.empty(token_ids.shape, np.float32)
         sampling.log_probs(self._team, logits.numpy(), token_ids.numpy(), out)
         return torch.from_numpy(out)
-
-
-def _scales_of(matrix: Matrix) -> Floats:
-    return _UNSCALED if matrix.scales is None else matrix.scales.numpy()

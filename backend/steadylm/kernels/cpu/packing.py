@@ -1,4 +1,4 @@
-"""Weights into the panels that `linear` multiplies by, and rows back out of them. `steps` has each type's layout."""
+"""Weights into the panels that products take, and rows back out of them. `steps` has each type's layout."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from steadylm.kernels.cpu.arena import Arena
 from steadylm.kernels.cpu.compiler import Floats, Ints, at, compiled
+from steadylm.kernels.cpu.integers import DEPTHS, GROUP, WEIGHT_OFFSET
 from steadylm.kernels.cpu.steps import element
 from steadylm.kernels.cpu.team import Team, work_item
 from steadylm.kernels.cpu.tile import PANEL
@@ -29,19 +30,21 @@ def pack(weight: Tensor, arena: Arena) -> Matrix:
 def pack_as_int8(weight: Tensor, arena: Arena) -> Matrix:
     """Each output feature has its own scale, which takes its largest weight to 127."""
     out_features, in_features = weight.shape
-    packed = arena.allocate((-(-out_features // PANEL), -(-in_features // 2), PANEL, 2), torch.int8)
+    padding = -in_features % GROUP
+    shape = (-(-out_features // PANEL), (in_features + padding) // DEPTHS, PANEL, DEPTHS)
+    packed = arena.allocate(shape, torch.uint8 if WEIGHT_OFFSET else torch.int8)
     scales = arena.allocate((out_features,), torch.float32)
     pieces = weight.split(_ROWS_AT_ONCE), scales.split(_ROWS_AT_ONCE), packed.split(_ROWS_AT_ONCE // PANEL)
     for rows, own_scales, own_panels in zip(*pieces, strict=True):
         own_scales.copy_(rows.abs().amax(1)).div_(127)
-        own_panels.copy_(_panels((rows / own_scales[:, None]).nan_to_num_(0, 0, 0).round_().to(torch.int8), 2))
+        rounded = (functional.pad(rows, (0, padding)) / own_scales[:, None]).nan_to_num_(0, 0, 0).round_()
+        own_panels.copy_(_panels(rounded.add_(WEIGHT_OFFSET).to(packed.dtype), DEPTHS))
     return Matrix(packed.flatten(2), out_features, in_features, scales)
 
 
 def _panels(weight: Tensor, depths: int) -> Tensor:
     """[panels, steps, 32, the depths of one step]."""
-    padding = (0, -weight.shape[1] % depths, 0, -len(weight) % PANEL)
-    padded = functional.pad(weight, padding) if any(padding) else weight
+    padded = functional.pad(weight, (0, 0, 0, -len(weight) % PANEL)) if len(weight) % PANEL else weight
     return padded.view(len(padded) // PANEL, PANEL, -1, depths).transpose(1, 2)
 
 

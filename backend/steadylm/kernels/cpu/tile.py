@@ -2,6 +2,9 @@
 
 Layout: `out[r, c] += x[r, k] * panel[k, c]` for the 32 columns of a panel. `steps` says what one `k` holds.
 
+A row of integers has two words before it: its scale, and the number that its sums start from. They are exact, and
+then scaled and added to `out` by one fused multiply-add.
+
 Reduction order: one step for each `k`, rising. A tile's shape only decides which rows and columns share a pass
 over the panel.
 """
@@ -14,7 +17,7 @@ from numba.extending import intrinsic
 
 from steadylm.kernels.cpu.compiler import Pointer, compiled, has_feature
 from steadylm.kernels.cpu.steps import Step, step_for
-from steadylm.kernels.cpu.vectors import FLOATS, I32, I64, LANES
+from steadylm.kernels.cpu.vectors import FLOATS, I32, I64, INTS, LANES, fma
 
 PANEL = 2 * LANES
 
@@ -49,7 +52,10 @@ def _emit_tile(b: ir.IRBuilder, step: Step, height: int, halves: tuple[int, ...]
     starts = [b.bitcast(b.gep(out, [b.mul(row, out_stride)]), FLOATS.as_pointer()) for row in rows]
     targets = {(row, half): b.gep(starts[row], [I64(half)]) for row in range(height) for half in halves}
     sums = {place: cgutils.alloca_once_value(b, step.sums(None)) for place in targets}
-    if step.sums is FLOATS:
+    if step.sums is INTS:
+        for (row, _), total in sums.items():
+            b.store(step.value(b, sources[row], I64(-1), 0), total)
+    else:
         with b.if_then(accumulate):
             for place, target in targets.items():
                 b.store(b.load(target, align=4), sums[place])
@@ -66,7 +72,10 @@ def _emit_tile(b: ir.IRBuilder, step: Step, height: int, halves: tuple[int, ...]
 
     for place, target in targets.items():
         total = b.load(sums[place])
-        b.store(total if step.sums is FLOATS else b.sitofp(total, FLOATS), target, align=4)
+        if step.sums is INTS:
+            scale = b.bitcast(step.value(b, sources[place[0]], I64(-2), 0), FLOATS)
+            total = fma(b, b.sitofp(total, FLOATS), scale, b.load(target, align=4))
+        b.store(total, target, align=4)
 
 
 @intrinsic
@@ -100,7 +109,7 @@ def multiply_panel(
     """Strides are in elements. All 32 columns are read and written, so ragged callers leave slack.
 
     A panel's worth of memory at `ahead` is fetched meanwhile, evenly over all passes. It need not exist.
-    Integer sums cannot `accumulate`.
+    Integer products always `accumulate`.
     """
     passes = -(-rows // TILE_ROWS)
     height, pace = -(-rows // passes), -(-panel_stride // passes)
