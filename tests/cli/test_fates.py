@@ -19,15 +19,16 @@ OUTCOMES = {
     "slots": (
         {"max_batch_size": 16, "max_seq_len": 32768, "max_num_tokens": 32768, FRACTION: 0.8, "stream_interval": 8}
         | {"kv_cache_dtype": "fp8", "cuda_graph_batch_sizes": tuple(range(1, 17)), "cuda_graph_enable_padding": True}
-        | {"speculative_decoding_type": "NGram", "speculative_max_draft_len": 3},
-        "tp_size ep_size gpus_per_node enable_iter_perf_stats enable_iter_req_stats"
-        " print_iter_log return_perf_metrics xgrammar moe_config.backend MTP",
+        | {"speculative_decoding_type": "NGram", "speculative_max_draft_len": 3}
+        | {"enable_iter_perf_stats": True, "enable_iter_req_stats": True}
+        | {"print_iter_log": True, "return_perf_metrics": True},
+        "tp_size ep_size gpus_per_node xgrammar moe_config.backend MTP",
     ),
     "cancels": (CANCELS, "tp_size trust_remote_code"),
     "cancels, with its workaround": (CANCELS, "tp_size trust_remote_code enable_attention_dp"),
     "serial": (SERIAL, "tp_size attn_backend"),
     "serial, with its workaround": (SERIAL | {"capacity_scheduler_policy": "MAX_UTILIZATION"}, "tp_size attn_backend"),
-    "runaway": ({"kv_cache_tokens_per_block": 64}, "gpu_device_ids print_iter_log"),
+    "runaway": ({"kv_cache_tokens_per_block": 64, "print_iter_log": True}, "gpu_device_ids"),
     "deadly request": ({"max_batch_size": 128, FRACTION: 0.3}, ""),
 }
 

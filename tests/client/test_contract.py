@@ -10,13 +10,18 @@ from steadylm_client._tensors import FIELDS
 
 DEPTHS = {Shape.SCALAR: 0, Shape.LIST: 1, Shape.WORDS: 2}
 GATEWAYS = (  # these ask for outputs that the client does not read
+    "cancel",
     "describe",
+    "inspect",
     "kept_special_tokens",
     "num_top_tokens",
     "prompt_text_tokens",
+    "return_kv_cache_reuse_stats",
+    "return_perf_metrics",
     "return_prompt_scores",
     "return_stop_reason",
     "return_token_scores",
+    "stalled_readers",
 )
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from perf.server import running_server
 from tests.support.faults import CANARY
+from tests.support.observing import finding, status
 from tests.support.triton import TRACED, Stream, answer, generate, joined, post, trace
 from tests.support.waiting import is_idle, wait_until
 
@@ -93,6 +94,8 @@ def test_f3_the_reserving_policy_says_once_why_it_holds_requests_back(real_model
     with running_server(real_model, *flags) as server:
         streams, states = start_three_without_max_tokens(server)
         assert states == (1, 2)
+        assert [each["waiting_for"] for each in status(server)["requests"]] == [None, "reservations", "reservations"]
+        assert [finding(server, "reservations")] == status(server)["findings"]
         assert joined(map(next, streams), "finish_reason") == [b"timeout"] * 3
         assert server.log().count("GUARANTEED_NO_EVICT is holding back") == 1
         assert "Send max_tokens, or set scheduler_config.capacity_scheduler_policy" in server.log()

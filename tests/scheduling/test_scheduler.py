@@ -1,7 +1,10 @@
 import dataclasses
+from collections import Counter
+
+import pytest
 
 from steadylm.core.request import Sampling, SequenceRequest
-from steadylm.core.results import FinishReason
+from steadylm.core.results import FinishReason, Wait
 from steadylm.scheduling.plan import StepResult
 from steadylm.scheduling.scheduler import Capacity, Scheduler
 
@@ -105,3 +108,37 @@ def test_what_a_step_in_flight_refers_to_is_not_free():
     assert scheduler.pool.num_free == 62
     assert finish(scheduler, in_flight).outputs == ()
     assert step(scheduler) == {2: 8}
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt_length", "wait"),
+    [
+        ({}, 8, None),
+        ({"rows": 1}, 8, Wait.ROW),
+        ({"budget": 8}, 8, Wait.BUDGET),
+        ({"never_evict": True}, 8, Wait.RESERVATIONS),
+        ({"budget": 500}, 130, Wait.BLOCKS),
+        ({"budget": 500, "never_evict": True}, 130, Wait.BLOCKS),
+    ],
+)
+def test_a_report_says_what_the_queue_waits_for(options, prompt_length, wait):
+    scheduler = scheduler_with(**options)
+    for sequence_id in (1, 2):
+        scheduler.add(request(sequence_id, prompt_length))
+    assert finish(scheduler, scheduler.schedule()).stats.waiting_for is wait
+
+
+def test_starving_preemption_and_the_tokens_computed_twice_are_reported():
+    scheduler = scheduler_with(reuse_prefixes=False)
+    for sequence_id in (1, 2):
+        scheduler.add(request(sequence_id, 2 + 3 * sequence_id, max_tokens=200))
+    computed, preempted, starved = Counter(), [], set()
+    while scheduler.sequences:
+        plan = scheduler.schedule()
+        for sequence_id, start, end in zip(plan.sequence_ids, plan.starts, plan.ends, strict=True):
+            computed.update((sequence_id, position) for position in range(start, end))
+        preempted += plan.announcement().preempted if plan.announcement() else ()
+        stats = finish(scheduler, plan).stats
+        starved.update(stats.starved)
+    assert (preempted, starved, stats.touched_blocks) == ([2], {2}, 64)
+    assert stats.total_recomputed_tokens == computed.total() - len(computed) > 0

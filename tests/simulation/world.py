@@ -35,7 +35,7 @@ class Letters:
 
 
 class Ledger:
-    """In place of the metrics."""
+    """In place of the observer."""
 
     def __init__(self):
         self.counts = Counter()
@@ -43,7 +43,7 @@ class Ledger:
     def accepted(self, live):
         self.counts["accepted"] += 1
 
-    def ended(self, call, outcome, live):
+    def ended(self, call, outcome, live, now_s):
         self.counts["ended"] += 1
         self.counts[outcome.value] += 1
         assert self.counts["accepted"] == live + self.counts["ended"], "accepted is not live plus ended"
@@ -51,7 +51,7 @@ class Ledger:
     def _ignore(self, *_):
         pass
 
-    started = stepped = first_token = token_gap = _ignore
+    started = preempted = first_token = token_gap = _ignore
 
 
 class Client:
@@ -112,8 +112,8 @@ class EngineProcess:
             invariants.check_progress(self.scheduler, plan, self._never_evict)
         invariants.check_copies(self.scheduler)
         invariants.check_drafts(self.scheduler, plan, earlier)
-        if plan.admissions:
-            self.outbox.append(Admitted(plan.started()))
+        if admitted := plan.announcement():
+            self.outbox.append(admitted)
         self._counts.update("saves" if copy.to_host else "restores" for copy in plan.copies)
         self._counts["overlapped steps"] += bool(len(plan) and len(earlier))
         self._counts["overlapped drafts"] += bool(plan.verifies and len(earlier))

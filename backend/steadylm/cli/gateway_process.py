@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from steadylm.cli.ports import local_address
+from steadylm.cli.ports import Ports, local_address
 from steadylm.cli.restarts import Restarts
 from steadylm.cli.server_options import API_KEY_VARIABLE
 from steadylm.cli.triton_process import EXIT_TIMEOUT_S, die_with_parent
@@ -20,8 +20,8 @@ _MAX_RESTARTS, _RESTART_WINDOW_S = 5, 60
 class GatewayProcess:
     """The listening socket is ours, so clients that connect during a restart wait and are not turned away."""
 
-    def __init__(self, listener: socket.socket, triton_address: str, api_key: str | None) -> None:
-        self._listener, self._triton_address = listener, triton_address
+    def __init__(self, listener: socket.socket, ports: Ports, api_key: str | None) -> None:
+        self._listener, self._triton_addresses = listener, [ports.address(ports.grpc), ports.address(ports.metrics)]
         self.address, self.has_key = local_address(*listener.getsockname()[:2]), bool(api_key)
         self._environment = os.environ | {API_KEY_VARIABLE: api_key or ""}  # anyone can read a command line
         self._restarts = Restarts(_MAX_RESTARTS, _RESTART_WINDOW_S)
@@ -48,7 +48,7 @@ class GatewayProcess:
     def _start(self) -> None:
         descriptor = self._listener.fileno()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "steadylm.gateway.process", str(descriptor), self._triton_address],
+            [sys.executable, "-P", "-m", "steadylm.gateway.process", str(descriptor), *self._triton_addresses],
             env=self._environment,
             stdin=subprocess.DEVNULL,
             pass_fds=[descriptor],

@@ -18,6 +18,7 @@ from steadylm.cli.stand_in import loadable
 from steadylm.cli.triton_process import EXIT_TIMEOUT_S, TritonLost, TritonProcess
 from steadylm.cli.tritonserver import TritonServer
 from steadylm.core.errors import SetupError
+from steadylm.core.request import TRACE_HEADERS
 from steadylm.core.settings import SETTINGS, Settings
 from steadylm.serving import link
 
@@ -37,11 +38,11 @@ def serve_repository(
     """Returns after a signal. Raises SetupError if the server cannot start, or cannot go on."""
     values = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
     environment = server.environment | {SETTINGS[name].variable: str(value) for name, value in values.items()}
-    gateway = GatewayProcess(listener, ports.address(ports.grpc), api_key)
+    gateway = GatewayProcess(listener, ports, api_key)
     launcher = _Launcher(ports, gateway, settings.drain_timeout_s)
     restarts = Restarts(_MAX_RESTARTS, _RESTART_WINDOW_S)
     with contextlib.closing(gateway), loadable(repository) as folder:
-        command = server.command(_arguments(folder, ports))
+        command = server.command(_arguments(folder, ports, tracing=bool(settings.otlp_traces_endpoint)))
         while True:
             triton = TritonProcess(command, environment, settings.stall_timeout_s + _SILENCE_MARGIN_S, verbose)
             with contextlib.closing(triton):
@@ -53,7 +54,7 @@ def serve_repository(
                     click.echo(f"{lost} Its requests are lost. Starting Triton again.", err=True)
 
 
-def _arguments(repository: Path, ports: Ports) -> list[str]:
+def _arguments(repository: Path, ports: Ports, tracing: bool) -> list[str]:
     arguments = [
         f"--model-repository={repository.absolute()}",
         "--disable-auto-complete-config",
@@ -63,6 +64,10 @@ def _arguments(repository: Path, ports: Ports) -> list[str]:
         host = f"[{ports.host}]" if ":" in ports.host and service == "grpc" else ports.host
         host = f"ipv6:{host}" if ":" in ports.host and service != "grpc" else host
         arguments += [f"--{service}-address={host}", f"--{service}-port={port}"]
+    if tracing:
+        arguments += [
+            f"--{service}-header-forward-pattern=^({'|'.join(TRACE_HEADERS)})$" for service in ("http", "grpc")
+        ]
     return arguments
 
 
@@ -141,6 +146,7 @@ steadylm is ready.
   HTTP     http://{ports.address(ports.http)}
   gRPC     {ports.address(ports.grpc)}
   Metrics  http://{ports.address(ports.metrics)}/metrics
+  Status   steadylm top --url http://{gateway.address}
 
 Try:
   curl -N http://{ports.address(ports.http)}/v2/models/ensemble/generate_stream \\

@@ -54,16 +54,29 @@ def serve(
 @click.option(
     "--triton-url", "--triton_url", "--url", default="127.0.0.1:8001", show_default=True, help="Triton's gRPC port."
 )
+@click.option(
+    "--triton-metrics-url",
+    "--triton_metrics_url",
+    "metrics_url",
+    help="Triton's metrics port, for /prometheus/metrics.",
+)
 @gateway_options
-def gateway(triton_url: str, host: str, port: int | None, api_key: str | None) -> None:
+def gateway(triton_url: str, metrics_url: str | None, host: str, port: int | None, api_key: str | None) -> None:
     """Serve the OpenAI API alone, for a Triton that is already running steadylm's models."""
     from steadylm.gateway.process import run_gateway  # FastAPI takes half a second to import
 
     address = triton_url.removeprefix("grpc://").rstrip("/")
-    if "/" in address or not address.rpartition(":")[2].isdigit():
+    if not _is_host_and_port(address):
         raise click.BadParameter("give the host and port of Triton's gRPC service, as in localhost:8001")
+    metrics_address = metrics_url and metrics_url.removeprefix("http://").removesuffix("/metrics").rstrip("/")
+    if metrics_address and not _is_host_and_port(metrics_address):
+        raise click.BadParameter("give the host and port of Triton's metrics service, as in localhost:8002")
     with listen_for_gateway(host, port or OPENAI_PORT, api_key, taken=()) as listener:
         click.echo(
             f"The OpenAI API is at http://{local_address(*listener.getsockname()[:2])}/v1, for Triton at {address}"
         )
-        run_gateway(listener, address, api_key, Settings.drain_timeout_s)
+        run_gateway(listener, address, metrics_address, api_key, Settings.drain_timeout_s)
+
+
+def _is_host_and_port(address: str) -> bool:
+    return "/" not in address and address.rpartition(":")[2].isdigit()

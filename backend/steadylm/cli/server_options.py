@@ -13,7 +13,7 @@ API_KEY_VARIABLE = "STEADYLM_API_KEY"
 _PORT = click.IntRange(1, 65535)
 
 
-def _checked_key(context: click.Context, parameter: click.Parameter, key: str | None) -> str | None:
+def checked_key(context: click.Context, parameter: click.Parameter, key: str | None) -> str | None:
     """A key from a secret's file often ends in a newline, and one from an unset shell variable is empty."""
     if key is not None and not key.strip():
         raise SetupError("--api-key is empty; give a key, or leave the flag out to serve without one.")
@@ -28,7 +28,7 @@ _GATEWAY = (
         "--api_key",
         envvar=API_KEY_VARIABLE,
         show_envvar=True,
-        callback=_checked_key,
+        callback=checked_key,
         help="A key that OpenAI clients must send.",
     ),
 )

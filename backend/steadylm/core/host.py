@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import os
 import tempfile
 from collections.abc import Iterator
@@ -30,6 +31,11 @@ def allowed_cores(root: Path = Path("/")) -> int:
         if quota and period:
             cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def resident_bytes(pid: int) -> int:
+    """0 for a process that is gone."""
+    return (_number(Path(f"/proc/{pid}/statm"), 1) or 0) * mmap.PAGESIZE
 
 
 def cache_folder(*parts: str) -> Path:

@@ -17,6 +17,8 @@ MAX_BIAS = 1e9
 MAX_WORD_TOKENS = 8192
 MAX_TOP_TOKENS = 20
 MAX_GUIDE_BYTES = 256 * 2**10
+TRACE_HEADERS = ("traceparent", "tracestate")
+MAX_TRACE_HEADER_BYTES = 512
 
 Words = tuple[tuple[int, ...], ...]
 
@@ -200,6 +202,8 @@ class Delivery:
     return_num_input_tokens: bool = tensor("BOOL", False, "Return `num_input_tokens` and `num_cached_tokens`.")
     return_num_output_tokens: bool = tensor("BOOL", False, "Return `num_output_tokens`.")
     return_stop_reason: bool = tensor("BOOL", False, "Return `stop_reason`.")
+    return_perf_metrics: bool = tensor("BOOL", False, "Return the outputs about blocks, times and drafts.")
+    return_kv_cache_reuse_stats: bool = tensor("BOOL", False, "The same, as older releases call it.")
     priority: int = tensor(
         "INT32", DEFAULT_PRIORITY, "1 is served first and preempted last. 0 is the default.", low=0, high=100
     )
@@ -214,6 +218,16 @@ class Control:
 
     stop: bool = tensor("BOOL", False, "End the request with this `ticket`, or else those with this request id.")
     describe: bool = tensor("BOOL", False, "Answer with `description`.")
+    inspect: str = tensor(
+        "STRING",
+        "",
+        "Answer with that [report](diagnosing.md#routes), as JSON in `description`.",
+        choices=("status", "iterations", "perf_metrics", "trace"),
+    )
+    cancel: str = tensor(
+        "STRING", "", "End the request with this `id` in the status. `description` says if there was one.", max_bytes=64
+    )
+    stalled_readers: int = tensor("INT32", 0, "Internal: how many of a gateway's clients have stopped reading.", low=0)
 
 
 @dataclass(frozen=True)

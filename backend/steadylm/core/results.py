@@ -17,6 +17,20 @@ class FinishReason(StrEnum):
     ERROR = "error"
 
 
+class Wait(StrEnum):
+    """What a sequence lacks. The queue is served in order, so what holds up its first holds up all."""
+
+    ROW = "row"
+    BLOCKS = "blocks"
+    RESERVATIONS = "reservations"
+    """It would have run, but for GUARANTEED_NO_EVICT."""
+    BUDGET = "budget"
+    """Other prompts take all of a step's tokens."""
+    HOST_CACHE = "host cache"
+    GRAMMAR = "grammar"
+    ENGINE = "engine"
+
+
 class Alternative(NamedTuple):
     token: int
     log_prob: float
@@ -55,12 +69,25 @@ class Started(NamedTuple):
     cached_tokens: int
 
 
+class Prefilled(NamedTuple):
+    sequence_id: int
+    position: int
+
+
+class Verified(NamedTuple):
+    sequence_id: int
+    draft_tokens: int
+    accepted_tokens: int
+
+
 @dataclass(frozen=True)
 class Admitted:
     """Told before a step runs, so that if the engine dies in it, it is known who was there."""
 
     started: tuple[Started, ...]
     began_at_s: float = 0.0
+    preempted: tuple[int, ...] = ()
+    """The ids of those that left first."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +102,18 @@ class StepStats:
     queued: int = 0
     paused: int = 0
     """Preempted and not yet resumed; these are among the queued."""
-    held_by_reservations: bool = False
-    """Whether the first in the queue would have run, but for GUARANTEED_NO_EVICT."""
+    waiting_for: Wait | None = None
+    """Of the queue, if there is one."""
+    starved: tuple[int, ...] = ()
+    """The ids of running sequences that sat the step out for want of a block."""
     used_blocks: int = 0
+    touched_blocks: int = 0
+    """Those of the pool and the host cache that have ever been used, and so are resident."""
+    total_new_blocks: int = 0
     total_reused_blocks: int = 0
     total_preemptions: int = 0
+    total_recomputed_tokens: int = 0
+    """Because of those."""
     total_draft_tokens: int = 0
     total_accepted_tokens: int = 0
 
@@ -92,3 +126,5 @@ class StepReport:
     ended_at_s: float = 0.0
     """On the monotonic clock, which all processes of a machine share."""
     prompt_scores: tuple[PromptScores, ...] = ()
+    prefilled: tuple[Prefilled, ...] = ()
+    verified: tuple[Verified, ...] = ()

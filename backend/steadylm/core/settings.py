@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from steadylm.core.errors import SetupError
 
@@ -56,6 +57,14 @@ def _read_fraction(text: str) -> float:
 
 def _read_switch(text: str) -> bool:
     return ["false", "true", "no", "yes", "off", "on", "0", "1"].index(text.lower()) % 2 == 1
+
+
+def _read_endpoint(text: str) -> str:
+    url = text if "://" in text else f"grpc://{text}"
+    parts = urlsplit(_read_text(url))
+    if parts.scheme not in ("grpc", "http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError
+    return url
 
 
 TEXT = Kind("text", _read_text)
@@ -115,6 +124,27 @@ class Settings:
     skip_special_tokens: bool = _setting(SWITCH, True, "The default of that input.")
     exclude_input_in_output: bool = _setting(SWITCH, True, "The default of that input.")
     log_level: str = _setting(_one_of("info", "debug"), "info", "`debug` shows all of Triton's log.")
+    log_requests: bool = _setting(SWITCH, True, "Log a line for each request that ends.")
+    log_format: str = _setting(_one_of("text", "json"), "text", "Of the lines about requests, findings and steps.")
+    show_text: bool = _setting(SWITCH, False, "Put the ends of prompts and outputs in the status and the log.")
+    print_iter_log: bool = _setting(SWITCH, False, "Log a line for each step.")
+    enable_iter_perf_stats: bool = _setting(SWITCH, True, "List steps on the gateway's `/metrics`.")
+    enable_iter_req_stats: bool = _setting(SWITCH, False, "Give each of those its `requestStats`.")
+    iter_stats_max_iterations: int = _setting(
+        _whole(-1), 1000, "Most steps in that list, of the 4,096 that are kept. -1 is all."
+    )
+    return_perf_metrics: bool = _setting(SWITCH, True, "List ended requests on the gateway's `/perf_metrics`.")
+    perf_metrics_max_requests: int = _setting(
+        _whole(-1), 1000, "Most requests in that list, of the 4,096 that are kept. -1 is all."
+    )
+    otlp_traces_endpoint: str | None = _setting(
+        Kind("a grpc://, http:// or https:// URL", _read_endpoint),
+        None,
+        "Send OpenTelemetry spans here: `grpc://HOST:4317` or `http://HOST:4318/v1/traces`.",
+    )
+    trace_dir: str | None = _setting(
+        TEXT, None, "Where an engine fault leaves its timeline. Default: `traces` in `~/.cache/steadylm`."
+    )
     max_batch_size: int = _setting(_whole(1, 65536), 256, "Most sequences that run at once.")
     max_num_tokens: int | None = _setting(
         _whole(1),

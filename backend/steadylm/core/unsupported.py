@@ -33,8 +33,6 @@ UNSUPPORTED = (
     _lacking("top-p decay", "runtime_top_p_reset_ids", "INT32"),
     _lacking("returning logits", "return_context_logits", "BOOL", False),
     _lacking("returning logits", "return_generation_logits", "BOOL", False),
-    _lacking("per-request statistics", "return_perf_metrics", "BOOL", False),
-    _lacking("per-request statistics", "return_kv_cache_reuse_stats", "BOOL", False),
     _lacking("LoRA", "lora_task_id", "UINT64"),
     _lacking("LoRA", "lora_weights", "FP16", shape=Shape.MATRIX),
     _lacking("LoRA", "lora_config", "INT32", shape=Shape.MATRIX),

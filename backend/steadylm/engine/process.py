@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, NoReturn
 from steadylm.core.channel import Channel
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError
-from steadylm.core.results import Admitted
 from steadylm.engine.anteroom import Anteroom
 from steadylm.engine.engine import Engine
 from steadylm.engine.inbox import Inbox
@@ -39,8 +38,8 @@ def run_steps(engine: Engine, anteroom: Anteroom, inbox: Inbox, channel: Channel
             message.apply(anteroom)
         anteroom.pass_on()
         plan = engine.plan()
-        if plan.admissions:
-            channel.send(Admitted(plan.started(), began_at_s))
+        if admitted := plan.announcement(began_at_s):
+            channel.send(admitted)
         report = engine.run(plan)
         stats = dataclasses.replace(report.stats, queued=report.stats.queued + len(anteroom))
         channel.send(dataclasses.replace(report, stats=stats, began_at_s=began_at_s, ended_at_s=time.monotonic()))

@@ -1,6 +1,5 @@
 """The parent's handle on the engine process."""
 
-import mmap
 import signal
 import socket
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from steadylm.core.channel import Channel
 from steadylm.core.errors import EngineFault, SetupError
+from steadylm.core.host import resident_bytes
 from steadylm.core.results import StepReport
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
@@ -74,10 +74,7 @@ class Supervisor:
         self._channel.close()
 
     def resident_bytes(self) -> int:
-        try:
-            return int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
-        except OSError:
-            return 0
+        return resident_bytes(self._process.pid)
 
     def _start(self) -> None:
         self.owes_report = self._stopped_reading = False

@@ -7,9 +7,11 @@ from importlib import metadata
 from typing import Protocol
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
-from steadylm.gateway import tokens
+from steadylm.core.request import MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
+from steadylm.gateway import operating, tokens
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.bodies import Object
 from steadylm.gateway.chat import ChatExchange, ChatRequest
@@ -19,14 +21,16 @@ from steadylm.gateway.generation import Generation, Order
 from steadylm.gateway.guard import Guard, on_exit
 from steadylm.gateway.responses.answer import ResponseExchange
 from steadylm.gateway.responses.request import ResponseRequest
+from steadylm.gateway.triton import Origin
 from steadylm.gateway.wire import JsonRoute, event_stream, json_response
+from steadylm.serving.observation.records import MAX_CLIENT_ID_LENGTH
 
 _VERSION = metadata.version("steadylm")
 _STARTED_AT = int(time.time())
 _routes = APIRouter(route_class=JsonRoute, responses={"4XX": {"description": "Refused, in OpenAI's shape of error"}})
 
 
-def create_app(triton_address: str, api_key: str | None = None) -> FastAPI:
+def create_app(triton_address: str, api_key: str | None = None, metrics_address: str | None = None) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.backend = Backend(triton_address)
@@ -35,7 +39,9 @@ def create_app(triton_address: str, api_key: str | None = None) -> FastAPI:
 
     # The two pages of docs would load scripts from elsewhere.
     app = FastAPI(title="steadylm", version=_VERSION, lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.state.metrics_address = metrics_address
     app.include_router(_routes)
+    app.include_router(operating.routes)
     app.add_middleware(Guard, api_key=api_key)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -57,6 +63,8 @@ def _backend(request: Request) -> Backend:
 class _Exchange(Protocol):
     """One request of one API."""
 
+    id: str
+
     def order(self) -> Order: ...
 
     async def whole(self, generation: Generation) -> Object: ...
@@ -64,8 +72,14 @@ class _Exchange(Protocol):
     def events(self, generation: Generation) -> AsyncIterator[Object | str]: ...
 
 
+def _origin(request: Request, exchange: _Exchange) -> Origin:
+    headers = Headers(scope=request.scope)
+    context = tuple((name, headers[name][:MAX_TRACE_HEADER_BYTES]) for name in TRACE_HEADERS if name in headers)
+    return Origin(headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or exchange.id, context)
+
+
 async def _generate(request: Request, exchange: _Exchange, stream: bool) -> Response:
-    generation = _backend(request).start(exchange.order())
+    generation = _backend(request).start(exchange.order(), _origin(request, exchange))
     on_exit(request, generation.abandon)
     await generation.begin()
     if stream:

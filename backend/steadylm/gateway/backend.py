@@ -1,6 +1,7 @@
 """The Triton behind the gateway: what it serves, whether it is well, and the requests that it has from us."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Callable, Coroutine
@@ -9,10 +10,11 @@ from typing import Any, Generic, TypeVar
 from steadylm.core.errors import RequestError
 from steadylm.gateway.errors import ApiError, from_triton
 from steadylm.gateway.generation import Generation, Order
-from steadylm.gateway.triton import Outputs, Triton
+from steadylm.gateway.triton import ANONYMOUS, Inputs, Origin, Outputs, Triton, is_outdated
 from steadylm.serving.description import Description
+from steadylm.serving.observation.findings import STALLED_READER_S
 
-_DESCRIBE_TIMEOUT_S, _GENERATE_TIMEOUT_S = 5, 30
+_DESCRIBE_TIMEOUT_S, _GENERATE_TIMEOUT_S, _CONTROL_TIMEOUT_S = 5, 30, 15
 _STALE_S = 5
 _OUTDATED = "the model repository predates the gateway; run `steadylm upgrade` on it"
 
@@ -26,10 +28,15 @@ class Backend:
         self._describing, self._probing = _Shared(self._describe), _Shared(self._generate_a_token)
         self._described_at_s = -math.inf
         self.last_description: Description | None = None
+        self._generations: set[Generation] = set()
+        self._closing = asyncio.Event()
+        self._keep(asyncio.create_task(self._report_stalled_readers()))
 
-    def start(self, order: Order) -> Generation:
+    def start(self, order: Order, origin: Origin = ANONYMOUS) -> Generation:
         """The caller must abandon it in the end."""
-        generation = Generation(self._triton, order)
+        generation = Generation(self._triton, order, origin)
+        self._generations.add(generation)
+        generation.task.add_done_callback(lambda _: self._generations.discard(generation))
         self._keep(generation.task)
         return generation
 
@@ -40,6 +47,18 @@ class Backend:
             return await asyncio.shield(task)
         except RequestError as error:
             raise from_triton(error, order.fields) from None
+
+    async def control(self, inputs: Inputs) -> str:
+        """`llm`'s answer to an operator, as the JSON that it wrote."""
+        task = asyncio.create_task(self._triton.ask("llm", inputs))
+        self._keep(task)
+        try:
+            answer: str = (await asyncio.wait_for(asyncio.shield(task), _CONTROL_TIMEOUT_S))["description"][0]
+        except TimeoutError:
+            raise ApiError(503, f"the model has not answered for {_CONTROL_TIMEOUT_S} s") from None
+        except RequestError as error:
+            raise ApiError(503, _OUTDATED) if is_outdated(error, inputs) else from_triton(error, {}) from None
+        return answer
 
     async def description(self) -> Description:
         """The last one at once, if there is one: a request should not wait for a second call."""
@@ -58,6 +77,7 @@ class Backend:
         await self._probing.result(_GENERATE_TIMEOUT_S)
 
     async def close(self) -> None:
+        self._closing.set()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)
         await self._triton.close()
@@ -67,12 +87,21 @@ class Backend:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(_ignore_refusal)
 
+    async def _report_stalled_readers(self) -> None:
+        """Triton hides from `llm` whether anybody reads, so only we can tell."""
+        while not self._closing.is_set():
+            if count := sum(generation.unread_s >= STALLED_READER_S for generation in self._generations):
+                with contextlib.suppress(RequestError):
+                    await self._triton.ask("llm", {"stalled_readers": count})
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), 1)
+
     async def _describe(self) -> Description:
         try:
             outputs = await self._triton.ask("llm", {"describe": True})
         except RequestError as error:
             self.last_description = None
-            raise ApiError(503, _OUTDATED if "'describe'" in str(error) else str(error)) from None
+            raise ApiError(503, _OUTDATED if is_outdated(error, ["describe"]) else str(error)) from None
         self.last_description = Description.from_json(outputs["description"][0])
         self._described_at_s = time.monotonic()
         return self.last_description

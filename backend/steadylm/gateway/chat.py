@@ -89,7 +89,8 @@ class ChatRequest(ChoicesBody, TemplateFields):
 
 class ChatExchange:
     def __init__(self, body: ChatRequest, description: Description) -> None:
-        self._body, self._model_name = body, description.model_name
+        self._body, self._head = body, envelope("chatcmpl", "chat.completion", description.model_name)
+        self.id: str = self._head["id"]
         wanted = body.tool_choice
         self._conversation = Conversation(
             messages=[message.for_template() for message in body.messages],
@@ -115,11 +116,10 @@ class ChatExchange:
         return Order([inputs], body.field_names() | conversation.field_names() | {"input_ids": "prompt_token_ids"})
 
     async def whole(self, generation: Generation) -> Object:
-        head = envelope("chatcmpl", "chat.completion", self._model_name)
-        return await whole(generation, self._body, head, self._whole_choice)
+        return await whole(generation, self._body, self._head, self._whole_choice)
 
     def events(self, generation: Generation) -> AsyncIterator[Object | str]:
-        head = envelope("chatcmpl", "chat.completion.chunk", self._model_name)
+        head = self._head | {"object": "chat.completion.chunk"}
         return chunks(generation, self._body, head, self._streamed_choices)
 
     def _whole_choice(self, piece: Piece) -> Object:

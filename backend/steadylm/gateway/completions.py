@@ -49,6 +49,7 @@ class CompletionRequest(ChoicesBody):
 class CompletionExchange:
     def __init__(self, body: CompletionRequest, description: Description) -> None:
         self._body, self._head = body, envelope("cmpl", "text_completion", description.model_name)
+        self.id: str = self._head["id"]
         prompt: Any = body.prompt
         self._prompts: list[Any] = (
             [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt

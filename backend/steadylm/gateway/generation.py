@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,8 @@ from dataclasses import dataclass, replace
 from steadylm.core.errors import RequestError
 from steadylm.core.results import FinishReason
 from steadylm.gateway.errors import ApiError, from_triton
-from steadylm.gateway.triton import Inputs, Outputs, Triton
+from steadylm.gateway.triton import Inputs, Origin, Outputs, Triton
+from steadylm.serving.call import BY_OPERATOR
 from steadylm.serving.scores import ScoredToken, read_scores
 
 Scores = list[ScoredToken]
@@ -69,7 +71,8 @@ class Piece:
 class Generation:
     """A task of its own reads the responses, so that the call is read to its end whatever becomes of the client."""
 
-    def __init__(self, triton: Triton, order: Order) -> None:
+    def __init__(self, triton: Triton, order: Order, origin: Origin) -> None:
+        self._origin, self._kept_up_at_s = origin, time.monotonic()
         self._triton, self._order, self._ticket = triton, order, uuid.uuid4().hex
         self._samples_per_row = order.rows[0].get("num_return_sequences") or 1
         self._unfinished = len(order.rows) * self._samples_per_row
@@ -87,6 +90,11 @@ class Generation:
     @property
     def cached_tokens(self) -> int:
         return sum(cached for _, cached in self._prompts.values())
+
+    @property
+    def unread_s(self) -> float:
+        """How long responses have waited without the client taking any."""
+        return 0 if self._responses.empty() else time.monotonic() - self._kept_up_at_s
 
     def abandon(self) -> None:
         """Stop the work, if any is left."""
@@ -106,9 +114,12 @@ class Generation:
 
     async def _next_response(self) -> Outputs:
         response = await self._responses.get()
+        self._kept_up_at_s = time.monotonic()
         if not isinstance(response, dict):
             raise response or ApiError(503, "Triton broke off its answer")
         if FinishReason.CANCELLED in response["finish_reason"]:
+            if json.dumps(BY_OPERATOR) in response["stop_reason"]:  # not a 503, which clients would try again
+                raise ApiError(410, "the server's operator has cancelled this request", code="cancelled")
             raise ApiError(503, "the server is shutting down")
         if "[]" in response.get("prompt_scores", ()):
             raise ApiError(408, "the request ran out of time before its prompt was scored", code="timeout")
@@ -158,7 +169,8 @@ class Generation:
         # Scores are bulky, and while Triton's models pass on one response, all other requests wait.
         ours |= {"stream": True} if self._order.rows[0].get("return_token_scores") else {}
         try:
-            async for response in self._triton.stream("ensemble", [{**row, **ours} for row in self._order.rows]):
+            rows = [{**row, **ours} for row in self._order.rows]
+            async for response in self._triton.stream("ensemble", rows, origin=self._origin):
                 if response and not self._abandoned.is_set():
                     self._keep(response)
         except RequestError as error:
@@ -167,6 +179,8 @@ class Generation:
             self._responses.put_nowait(None)
 
     def _keep(self, response: Outputs) -> None:
+        if self._responses.empty():
+            self._kept_up_at_s = time.monotonic()
         self._responses.put_nowait(response)
         if self._responses.qsize() > MAX_UNREAD_RESPONSES:
             self.abandon()

@@ -1,4 +1,4 @@
-"""The gateway process: `python -m steadylm.gateway.process FD ADDRESS`, where FD is a socket that listens."""
+"""The gateway process: `python -m steadylm.gateway.process FD GRPC METRICS`: a listening socket, and Triton's ports."""
 
 import contextlib
 import os
@@ -33,12 +33,14 @@ class _Attentive(H11Protocol):
             self.flow.resume_reading()
 
 
-def run_gateway(listener: socket.socket, triton_address: str, api_key: str | None, drain_timeout_s: int) -> None:
+def run_gateway(
+    listener: socket.socket, triton_address: str, metrics_address: str | None, api_key: str | None, drain_timeout_s: int
+) -> None:
     """Returns after a signal, once the requests in progress have ended or the timeout has passed."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # often 1,024, and a connection is a file
     config = uvicorn.Config(
-        create_app(triton_address, api_key),
+        create_app(triton_address, api_key, metrics_address),
         http=_Attentive,  # the faster parser has no limit on headers
         ws="none",
         log_level="warning",
@@ -54,4 +56,4 @@ def run_gateway(listener: socket.socket, triton_address: str, api_key: str | Non
 
 if __name__ == "__main__":
     # The launcher has drained the requests by the time that it signals us.
-    run_gateway(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], os.environ.get("STEADYLM_API_KEY"), 2)
+    run_gateway(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3], os.environ.get("STEADYLM_API_KEY"), 2)

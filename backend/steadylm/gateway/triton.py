@@ -1,8 +1,8 @@
 """Calls to Triton over gRPC."""
 
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
@@ -32,6 +32,16 @@ _CHANNEL_OPTIONS = (
 )
 
 
+class Origin(NamedTuple):
+    """What the log and the spans say of where a request came from."""
+
+    client_id: str = ""
+    trace_context: tuple[tuple[str, str], ...] = ()
+
+
+ANONYMOUS = Origin()
+
+
 class Triton:
     """It belongs to the event loop that makes it."""
 
@@ -39,12 +49,14 @@ class Triton:
         self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
-    async def stream(self, model: str, rows: Sequence[Inputs], outputs: Sequence[str] = ()) -> AsyncIterator[Outputs]:
+    async def stream(
+        self, model: str, rows: Sequence[Inputs], outputs: Sequence[str] = (), origin: Origin = ANONYMOUS
+    ) -> AsyncIterator[Outputs]:
         """Read it to its end, and do not cancel it: a cancel that meets a call's end can crash Triton 2.51.
 
         So can an error under the triton_grpc_error header, which is why statuses come from the errors' text.
         """
-        call, error = self._stub.ModelStreamInfer(iter([_encode(model, rows, outputs)])), ""
+        call, error = self._stub.ModelStreamInfer(iter([_encode(model, rows, outputs, origin)])), ""
         try:
             while (message := await call.read()) is not grpc.aio.EOF:
                 if not (error := error or message.error_message):
@@ -63,15 +75,24 @@ class Triton:
         await self._channel.close()
 
 
+def is_outdated(error: Exception, inputs: Iterable[str]) -> bool:
+    """Whether Triton has refused one of these inputs, as a stored repository does not declare it."""
+    return any(f"input '{name}'" in str(error) for name in inputs)
+
+
 def _why_unreachable(failure: grpc.aio.AioRpcError) -> str:
     if re.search("failed to connect.*(Socket closed|reset by peer|HTTP/2)", failure.details() or ""):
         return "Triton cannot be reached, as its port is open but speaks no gRPC; give its gRPC port, 8001 by default"
     return "Triton cannot be reached; it may be starting"
 
 
-def _encode(model: str, rows: Sequence[Inputs], outputs: Sequence[str]) -> Any:
+def _encode(model: str, rows: Sequence[Inputs], outputs: Sequence[str], origin: Origin) -> Any:
     """Rows repeat what they share and are padded to the longest, so sizes are checked before either."""
-    request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": name} for name in outputs])
+    request = service_pb2.ModelInferRequest(
+        model_name=model, id=origin.client_id, outputs=[{"name": name} for name in outputs]
+    )
+    for name, value in origin.trace_context:
+        request.parameters[name].string_param = value
     for name, first in rows[0].items():
         if first is None or first == []:
             continue

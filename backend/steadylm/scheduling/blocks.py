@@ -14,6 +14,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.is_read = bytearray(num_blocks)
         """Whether a draft model, too, has its KV for the whole block."""
+        self.total_allocated = self.num_touched = 0
         self._references = [0] * num_blocks
         self._blank = list(reversed(range(num_blocks)))  # a stack, so that the same memory stays in use
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -35,11 +36,13 @@ class BlockPool:
         """The caller has checked `num_free`."""
         if self._blank:
             block = self._blank.pop()
+            self.num_touched = max(self.num_touched, block + 1)
         else:
             block, _ = self._evictable.popitem(last=False)
             self._evicted.append((block, self._key_of.pop(block)))
             del self._block_of[self._evicted[-1][1]]
         self._references[block], self.is_read[block] = 1, False
+        self.total_allocated += 1
         return block
 
     def take_evicted(self) -> list[tuple[int, bytes]]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.core.request import SequenceRequest
-from steadylm.core.results import Alternative, PromptScores, Score, Started
+from steadylm.core.results import Admitted, Alternative, PromptScores, Score, Started
 
 if TYPE_CHECKING:
     from steadylm.text.guides.matching import Matcher
@@ -70,6 +70,8 @@ class StepPlan:
     drafts: Mapping[int, Draft]
     """By entry."""
     copies: tuple[Copy, ...] = ()
+    preempted: tuple[int, ...] = ()
+    """Sequence ids."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -86,6 +88,10 @@ class StepPlan:
 
     def started(self) -> tuple[Started, ...]:
         return tuple(Started(admission.request.id, admission.cached_tokens) for admission in self.admissions)
+
+    def announcement(self, began_at_s: float = 0.0) -> Admitted | None:
+        """Who joins the batch and who is put out of it, if anyone."""
+        return Admitted(self.started(), began_at_s, self.preempted) if self.admissions or self.preempted else None
 
 
 class StepResult(NamedTuple):
@@ -107,6 +113,7 @@ class PlanBuilder:
     entries: list[tuple[int, int, int, int, bool]] = field(default_factory=list)
     """Sequence id, row, start, count, sampled."""
     drafts: dict[int, Draft] = field(default_factory=dict)
+    preempted: list[int] = field(default_factory=list)
 
     def build(self, copies: tuple[Copy, ...] = ()) -> StepPlan:
         ids, rows, starts, counts, sampled = np.fromiter(itertools.chain(*self.entries), np.int64).reshape(-1, 5).T
@@ -115,4 +122,4 @@ class PlanBuilder:
         for entry, draft in self.drafts.items():
             drafted[entry] = draft.size
         entries = ids, rows, starts, counts + drafted, sampled.astype(bool), drafted
-        return StepPlan(tuple(self.admissions), new_blocks, *entries, self.drafts, copies)
+        return StepPlan(tuple(self.admissions), new_blocks, *entries, self.drafts, copies, tuple(self.preempted))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from steadylm.core.request import SequenceRequest
-from steadylm.core.results import StepReport, StepStats
+from steadylm.core.results import Prefilled, StepReport, StepStats, Verified, Wait
 from steadylm.scheduling.blocks import BlockPool
 from steadylm.scheduling.drafting import Speculation
 from steadylm.scheduling.host_cache import HostCache
@@ -63,7 +63,10 @@ class Scheduler:
         self.free_rows = list(reversed(range(capacity.max_batch_size)))
         self._reuse_prefixes = reuse_prefixes
         self._headroom = capacity.max_seq_len if never_evict else HEADROOM_TOKENS
-        self._held_by_reservations = self._verifying = False
+        self._verifying = False
+        self._waiting_for: Wait | None = None
+        self._starved: tuple[int, ...] = ()
+        self._recomputed = 0
         self._iterations = self._paused = self._reused_blocks = self._preemptions = self._drafted = self._accepted = 0
 
     def add(self, request: SequenceRequest, matcher: "Matcher | None" = None) -> None:
@@ -87,23 +90,25 @@ class Scheduler:
             return plan.build()
         # Each running sequence is sure of one token, so that no prompt, however long, stalls a stream.
         spare_tokens, set_aside = self._budget()
+        self._starved = ()
         for sequence in self.running:  # preemption shortens this list from its far end only
             count = min(sequence.tokens_due, 1 + spare_tokens - set_aside)
-            if count and self._make_room(sequence, count):
+            if count and self._make_room(sequence, count, plan):
                 self._advance(sequence, count, plan)
                 spare_tokens -= count - 1
 
-        self._held_by_reservations, promised_blocks = False, None
+        obstacle = promised_blocks = None
         while self.waiting and self.free_rows and spare_tokens:
             sequence = self.waiting[0]
             if promised_blocks is None:
                 promised_blocks = sum(map(self._shortfall, self.running))
-            if not self._admit(sequence, promised_blocks, plan):
+            if obstacle := self._admit(sequence, promised_blocks, plan):
                 break
             count = min(sequence.tokens_due, spare_tokens)
             self._advance(sequence, count, plan)
             spare_tokens -= count
             promised_blocks += self._shortfall(sequence)
+        self._waiting_for = (obstacle or (Wait.BUDGET if self.free_rows else Wait.ROW)) if self.waiting else None
 
         if self.speculation and len(self.running) <= self.speculation.max_concurrency:
             self._add_drafts(self.speculation, spare_tokens, plan)
@@ -111,14 +116,13 @@ class Scheduler:
 
     def complete(self, plan: StepPlan, result: StepResult) -> StepReport:
         draws = enumerate(zip(result.tokens, result.log_probs, strict=True))
-        outputs = []
-        prefilling = prefill_tokens = 0
-        self._settle_drafts(plan, result)
+        outputs, prefilled, prefill_tokens = [], [], 0
+        verified = self._settle_drafts(plan, result)
         entries = zip(*(a.tolist() for a in (plan.sequence_ids, plan.starts, plan.ends, plan.sampled)), strict=True)
         for sequence_id, start, end, sampled in entries:
             sequence = self.sequences[sequence_id]
             if end - start > 1 or not sampled or start < len(sequence.request.prompt_ids):
-                prefilling += 1
+                prefilled.append(Prefilled(sequence_id, end))
                 prefill_tokens += end - start
             if sampled:
                 index, (token, log_prob) = next(draws)
@@ -131,8 +135,9 @@ class Scheduler:
             self._release_if_idle(sequence)
 
         self._iterations += bool(len(plan))
+        stats = self._stats(len(plan), len(prefilled), prefill_tokens)
         return StepReport(
-            tuple(outputs), self._stats(len(plan), prefilling, prefill_tokens), prompt_scores=result.prompt_scores
+            tuple(outputs), stats, prompt_scores=result.prompt_scores, prefilled=tuple(prefilled), verified=verified
         )
 
     def _budget(self) -> tuple[int, int]:
@@ -148,7 +153,7 @@ class Scheduler:
         lengths = (sequence.length for sequence in itertools.islice(self.waiting, len(self.free_rows)))
         return max(itertools.takewhile(lambda total: total <= most, itertools.accumulate(lengths)), default=0)
 
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
+    def _make_room(self, sequence: Sequence, count: int, plan: PlanBuilder) -> bool:
         """Preempt younger sequences until this one can grow by `count`. False if it has to sit the step out."""
         missing_tokens = sequence.num_computed + count - len(sequence.blocks) * self.capacity.block_size
         while missing_tokens > 0 and self.pool.num_free < self.capacity.blocks_for(missing_tokens):
@@ -156,7 +161,9 @@ class Scheduler:
             if (
                 leaving or self.host_cache.holds_blocks or self.running[-1] is sequence
             ):  # the first two give some back soon
+                self._starved += (sequence.request.id,)
                 return False
+            plan.preempted.append(self.running[-1].request.id)
             self._move(self.running[-1], State.WAITING)
         return True
 
@@ -165,19 +172,20 @@ class Scheduler:
         expected_length = min(sequence.length + (headroom or self._headroom), sequence.max_length)
         return self.capacity.blocks_for(expected_length) - len(sequence.blocks)
 
-    def _admit(self, sequence: Sequence, promised_blocks: int, plan: PlanBuilder) -> bool:
-        """Give the sequence a row and its cached prefix, if all of its tokens and some output will fit."""
+    def _admit(self, sequence: Sequence, promised_blocks: int, plan: PlanBuilder) -> Wait | None:
+        """Give the sequence a row and its cached prefix, if its tokens and some output will fit, or say why not."""
         if sequence.steps_in_flight:
-            return False
+            return Wait.BLOCKS
         cached = self.pool.match(map(sequence.block_key, range(sequence.reusable_blocks)))
         held_by_others = sum(self.pool.references(block) > 0 for block in cached)
         if self._shortfall(sequence) - held_by_others > self.pool.num_free - promised_blocks:
             if self._headroom > HEADROOM_TOKENS:
                 modest = sum(self._shortfall(each, HEADROOM_TOKENS) for each in (*self.running, sequence))
-                self._held_by_reservations = modest - held_by_others <= self.pool.num_free
-            return False
+                if modest - held_by_others <= self.pool.num_free:
+                    return Wait.RESERVATIONS
+            return Wait.BLOCKS
         if self.host_cache.fetch(cached, map(sequence.block_key, range(len(cached), sequence.reusable_blocks))):
-            return False
+            return Wait.HOST_CACHE
 
         self._move(sequence, State.RUNNING)
         sequence.row = row = self.free_rows.pop()
@@ -188,9 +196,10 @@ class Scheduler:
         sequence.num_published = len(cached)
         sequence.num_computed = len(cached) * self.capacity.block_size
         self._reused_blocks += len(cached)
+        self._recomputed += max(sequence.num_lost - sequence.num_computed, 0)
         tokens = np.array(sequence.tokens)
         plan.admissions.append(Admission(row, sequence.request, tokens, sequence.num_computed, sequence.matcher))
-        return True
+        return None
 
     def _advance(self, sequence: Sequence, count: int, plan: PlanBuilder) -> None:
         row, start = sequence.row, sequence.num_computed
@@ -224,7 +233,8 @@ class Scheduler:
                 spare_tokens -= draft.size + len(draft.unread)
                 self._verifying |= draft.size > 0
 
-    def _settle_drafts(self, plan: StepPlan, result: StepResult) -> None:
+    def _settle_drafts(self, plan: StepPlan, result: StepResult) -> tuple[Verified, ...]:
+        verified = []
         for entry, draft in plan.drafts.items():
             if draft.size:
                 sequence_id = int(plan.sequence_ids[entry])
@@ -233,6 +243,8 @@ class Scheduler:
                 self._drafted += draft.size
                 self._accepted += accepted
                 self._verifying = False
+                verified.append(Verified(sequence_id, draft.size, accepted))
+        return tuple(verified)
 
     def _grow(self, sequence: Sequence, row: int, num_tokens: int, plan: PlanBuilder) -> None:
         blocks = sequence.blocks
@@ -267,6 +279,7 @@ class Scheduler:
             self._publish(sequence)  # what its last draft filled
             self.free_rows.append(sequence.row)
             self.pool.release(sequence.blocks)
+            sequence.num_lost = sequence.num_computed
             sequence.row, sequence.blocks, sequence.num_computed, sequence.num_read = None, [], 0, 0
         if sequence.state is State.ENDED:
             del self.sequences[sequence.request.id]
@@ -280,10 +293,14 @@ class Scheduler:
             running=len(self.running),
             queued=len(self.waiting),
             paused=self._paused,
-            held_by_reservations=self._held_by_reservations,
+            waiting_for=self._waiting_for,
+            starved=self._starved,
             used_blocks=self.pool.num_blocks - self.pool.num_free,
+            touched_blocks=self.pool.num_touched + self.host_cache.slots.num_touched,
+            total_new_blocks=self.pool.total_allocated,
             total_reused_blocks=self._reused_blocks,
             total_preemptions=self._preemptions,
+            total_recomputed_tokens=self._recomputed,
             total_draft_tokens=self._drafted,
             total_accepted_tokens=self._accepted,
         )

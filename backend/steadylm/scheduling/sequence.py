@@ -40,6 +40,8 @@ class Sequence:
         self.blocks: list[int] = []
         self.num_computed = 0
         """Tokens whose KV is in `blocks`, or will be once the steps in flight have run. No draft counts unchecked."""
+        self.num_lost = 0
+        """What `num_computed` was when it last gave up its blocks."""
         self.num_published = 0
         """Leading blocks that the prefix cache knows of."""
         self.num_read = 0

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
@@ -11,8 +11,12 @@ from typing import Protocol
 from steadylm.core.errors import RequestError
 from steadylm.core.request import Delivery, SequenceRequest
 from steadylm.core.results import NO_TOKEN, FinishReason, Score, TokenOutput
+from steadylm.serving.history import History, PerfMetrics
 from steadylm.serving.reply import Reply, Update
 from steadylm.text.stream import TextStream
+
+BY_OPERATOR = "operator"
+"""The `stop_reason` of a request that an operator has cancelled."""
 
 
 class Caller(Protocol):
@@ -50,6 +54,7 @@ class Sample:
     """To be returned as text."""
     named_stop_tokens: tuple[int, ...] = ()
     """The end tokens that are the client's and not the model's."""
+    ignores_eos: bool = False
     output_ids: list[int] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
     """From the second token on."""
@@ -66,6 +71,11 @@ class Sample:
     """The output's length at the last strike."""
     sent_at_s: float = 0.0
     token_at_s: float | None = None
+    history: History = field(default_factory=History)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.output_ids)
 
     @property
     def num_unsent(self) -> int:
@@ -121,10 +131,22 @@ class Call:
     client_id: str
     arrived_at_s: float
     deadline_s: float
+    id: str = ""
+    """What an operator knows it by. Unlike `client_id` and the ticket, it is always ours."""
+    trace_context: Mapping[str, str] = field(default_factory=dict)
+    """The caller's `traceparent` and `tracestate`."""
     probed_at_s: float = 0.0
     """When it last had a probe, or a reply that stands for one."""
     next_probing_reply_s: float = 0.0
     num_ended: int = 0
+
+    def take_update(self, sample: Sample) -> Update:
+        update, delivery = sample.take_update(), self.delivery
+        wanted = delivery.return_perf_metrics or delivery.return_kv_cache_reuse_stats
+        return update._replace(perf=self.perf_metrics(sample)) if wanted else update
+
+    def perf_metrics(self, sample: Sample) -> PerfMetrics:
+        return sample.history.perf_metrics(sample.length, self.arrived_at_s, sample.token_at_s)
 
     def reply(self, updates: Iterable[Update] = (), *, last: bool = False, probing: bool = True) -> Reply:
         num_rows = len(self.samples) // self.delivery.num_return_sequences

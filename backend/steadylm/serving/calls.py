@@ -3,20 +3,17 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from steadylm.core.errors import RequestError, Status, quoted
 from steadylm.core.results import Admitted, FinishReason, StepReport
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Add, Cancel
 from steadylm.scheduling.scheduler import Capacity
-from steadylm.serving.call import Call, Place, Sample
+from steadylm.serving.call import BY_OPERATOR, Call, Place, Sample
 from steadylm.serving.feed import Feed
 from steadylm.serving.pacing import Pacer
 from steadylm.serving.reply import Reply, Update
-
-if TYPE_CHECKING:  # it needs a server, and the simulator runs this module without one
-    from steadylm.serving.metrics import Metrics
 
 # A probe through the ensemble is a response, and costs as much.
 _PROBES_PER_S = 200
@@ -26,6 +23,22 @@ _TICK_S = 0.04
 _GUILTY = "this request crashed or stalled the engine each time that it ran"
 
 
+class Events(Protocol):
+    """Whoever watches the requests."""
+
+    def accepted(self, live: int) -> None: ...
+
+    def started(self, call: Call, sample: Sample, began_at_s: float) -> None: ...
+
+    def preempted(self, call: Call, at_s: float) -> None: ...
+
+    def first_token(self, now_s: float, latency_s: float) -> None: ...
+
+    def token_gap(self, now_s: float, gap_s: float) -> None: ...
+
+    def ended(self, call: Call, outcome: FinishReason, live: int, now_s: float) -> None: ...
+
+
 class Calls:
     """Not thread-safe, and it reads no clock: `Dispatcher` holds the lock and passes the time in."""
 
@@ -33,11 +46,11 @@ class Calls:
         self,
         settings: Settings,
         capacity: Capacity,
-        metrics: "Metrics",
+        events: Events,
         to_engine: Callable[[Add | Cancel], None],
         is_congested: Callable[[float], bool],
     ) -> None:
-        self._settings, self._metrics = settings, metrics
+        self._settings, self._events, self._block_size = settings, events, capacity.block_size
         self._max_sequences = capacity.max_batch_size + settings.max_queued_requests
         self._max_tokens = capacity.num_blocks * capacity.block_size + settings.max_queued_tokens
         self._by_ticket: OrderedDict[str, Call] = OrderedDict()  # the least recently probed first
@@ -45,7 +58,7 @@ class Calls:
         self._feed = Feed(lambda: (sample for _, sample in self._by_sequence.values()), to_engine)
         self._pacer, self._is_congested = Pacer(settings.stream_interval), is_congested
         self._due: OrderedDict[int, None] = OrderedDict()  # of those, the ones with a response to send, oldest first
-        self._queued_tokens = 0
+        self._queued_tokens = self._step = 0
         self._ticked_at_s = 0.0
 
     def __len__(self) -> int:
@@ -55,6 +68,10 @@ class Calls:
     def is_held_up(self) -> bool:
         """Whether responses wait for Triton to catch up."""
         return bool(self._due)
+
+    def live(self) -> list[Call]:
+        """The oldest first. Any thread may ask, as a dict is copied in one go."""
+        return list(dict.fromkeys(call for call, _ in self._by_sequence.copy().values()))
 
     def accept(self, call: Call) -> None:
         tokens = sum(sample.size for sample in call.samples)
@@ -66,7 +83,7 @@ class Calls:
         self._by_sequence |= {sample.request.id: (call, sample) for sample in call.samples}
         self._queued_tokens += tokens
         self._feed.add(call.samples)
-        self._metrics.accepted(len(self))
+        self._events.accepted(len(self))
         if call.delivery.acknowledge:
             self._send(call, call.reply([Update()]), call.arrived_at_s)
 
@@ -79,6 +96,15 @@ class Calls:
         for call in calls:
             if call.arrived_at_s <= asked_at_s:
                 self._end(call, FinishReason.CANCELLED, now_s)
+
+    def cancel(self, now_s: float, call_id: str) -> bool:
+        """On an operator's word. False if no live request has that id."""
+        call = next((call for call in self._by_ticket.values() if call.id == call_id), None)
+        if call is not None:
+            for sample in call.samples:
+                sample.stop_reason = sample.stop_reason if sample.finish_reason else BY_OPERATOR
+            self._end(call, FinishReason.CANCELLED, now_s)
+        return call is not None
 
     def end_all(self, now_s: float, error: RequestError | None = None) -> None:
         for call in list(self._by_ticket.values()):
@@ -101,16 +127,22 @@ class Calls:
 
     def take_admissions(self, admitted: Admitted) -> None:
         """The engine runs ahead of us, so it may speak of samples that have ended here. Those are passed over."""
+        for sequence_id in admitted.preempted:
+            if sequence_id in self._by_sequence:
+                call, sample = self._by_sequence[sequence_id]
+                sample.history.preempt()
+                self._events.preempted(call, admitted.began_at_s)
         for sequence_id, cached_tokens in admitted.started:
             if sequence_id in self._by_sequence:
                 call, sample = self._by_sequence[sequence_id]
                 sample.place = Place.STARTED
+                sample.history.admit(admitted.began_at_s, cached_tokens, self._block_size)
                 if sample.cached_tokens is None:
                     sample.cached_tokens = cached_tokens
-                    self._metrics.started(call.arrived_at_s, admitted.began_at_s)
+                    self._events.started(call, sample, admitted.began_at_s)
 
     def take_report(self, report: StepReport, now_s: float) -> None:
-        self._metrics.stepped(report)
+        self._take_histories(report)
         for sequence_id, position, scores in report.prompt_scores:
             if sequence_id in self._by_sequence:
                 self._by_sequence[sequence_id][1].prompt_scores[position - 1 :] = scores
@@ -120,7 +152,8 @@ class Calls:
                 continue
             call, sample = self._by_sequence[output.sequence_id]
             if sample.token_at_s is None:
-                self._metrics.first_token(now_s - call.arrived_at_s)
+                sample.history.first_token_at_s = report.ended_at_s
+                self._events.first_token(now_s, now_s - call.arrived_at_s)
             else:
                 longest_gap_s = max(longest_gap_s, report.ended_at_s - sample.token_at_s)
             sample.token_at_s = report.ended_at_s
@@ -137,7 +170,7 @@ class Calls:
                     self._due[output.sequence_id] = None
         self._send_due(now_s)
         if longest_gap_s:
-            self._metrics.token_gap(longest_gap_s)
+            self._events.token_gap(now_s, longest_gap_s)
 
     def tick(self, now_s: float) -> None:
         """End what is overdue, and look for cancels, which Triton does not announce."""
@@ -149,6 +182,15 @@ class Calls:
         for call in [call for call in self._by_ticket.values() if call.deadline_s <= now_s]:
             self._end(call, FinishReason.TIMEOUT, now_s)
         self._probe(now_s, budget=int(min(elapsed_s, 0.25) * _PROBES_PER_S))
+
+    def _take_histories(self, report: StepReport) -> None:
+        self._step = report.stats.iteration
+        for sequence_id, position in report.prefilled:
+            if sequence_id in self._by_sequence:
+                self._by_sequence[sequence_id][1].history.prefill(self._step, position)
+        for sequence_id, draft_tokens, accepted_tokens in report.verified:
+            if sequence_id in self._by_sequence:
+                self._by_sequence[sequence_id][1].history.verify(draft_tokens, accepted_tokens)
 
     def _check_room(self, call: Call, tokens: int) -> None:
         ticket, settings = call.delivery.ticket, self._settings
@@ -182,7 +224,7 @@ class Calls:
         sample.sent_at_s = now_s
         if probing := now_s >= call.next_probing_reply_s:
             call.next_probing_reply_s = now_s + len(self) / _PROBES_PER_S
-        self._send(call, call.reply([sample.take_update()], last=last, probing=probing), now_s)
+        self._send(call, call.reply([call.take_update(sample)], last=last, probing=probing), now_s)
 
     def _end(self, call: Call, reason: FinishReason, now_s: float, error: RequestError | None = None) -> None:
         for sample in [sample for sample in call.samples if sample.request.id in self._by_sequence]:
@@ -195,6 +237,7 @@ class Calls:
         self._due.pop(sample.request.id, None)
         self._queued_tokens -= sample.size
         self._feed.remove(sample, now_s)
+        sample.history.last_step = self._step
         call.num_ended += 1
         last = call.num_ended == len(call.samples)
         if error:
@@ -203,10 +246,11 @@ class Calls:
         elif call.delivery.stream:
             self._stream(call, sample, now_s, last)
         elif last:
-            self._send(call, call.reply(map(Sample.take_update, call.samples), last=True), now_s)
+            self._send(call, call.reply(map(call.take_update, call.samples), last=True), now_s)
         if last:
             del self._by_ticket[call.delivery.ticket]
-            self._metrics.ended(call, sample.finish_reason, len(self))
+            assert sample.finish_reason
+            self._events.ended(call, sample.finish_reason, len(self), now_s)
 
     def _send(self, call: Call, reply: Reply, now_s: float) -> None:
         if call.caller.probed_by_replies:

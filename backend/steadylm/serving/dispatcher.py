@@ -1,6 +1,5 @@
 """The thread that joins the engine to the live requests, and the lock under which anything happens to them."""
 
-import math
 import threading
 import time
 import traceback
@@ -18,10 +17,10 @@ from steadylm.serving.calls import Calls
 from steadylm.serving.health import Health
 from steadylm.serving.link import Drained, Failed, LauncherLink
 from steadylm.serving.metrics import Metrics
+from steadylm.serving.observation.observer import Observer
 
 _TICK_S = 0.05
 _HELD_UP_TICK_S = 0.01
-_WARN_EVERY_S = 60
 
 
 class Dispatcher:
@@ -31,16 +30,18 @@ class Dispatcher:
         engine: Supervisor,
         ready: Ready,
         metrics: Metrics,
+        observer: Observer,
         link: LauncherLink,
         backlog: Backlog,
     ) -> None:
         self._engine, self._capacity, self._metrics, self._link = engine, ready.capacity, metrics, link
-        self._calls = Calls(settings, ready.capacity, metrics, engine.send, backlog.is_full)
+        self._observer = observer
+        self._calls = Calls(settings, ready.capacity, observer, engine.send, backlog.is_full)
+        self.live = self._calls.live
         self._health = Health(settings, time.monotonic())
         self._lock = threading.Lock()
         self._refusal = ""
         self._drain_deadline_s: float | None = None
-        self._warned_at_s = -math.inf
         self._closing = False
         self._take([ready], time.monotonic())
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -63,6 +64,10 @@ class Dispatcher:
         with self._lock:
             self._calls.stop(time.monotonic(), ticket, client_id, asked_at_s)
 
+    def cancel(self, call_id: str) -> bool:
+        with self._lock:
+            return self._calls.cancel(time.monotonic(), call_id)
+
     def drain(self, timeout_s: float) -> None:
         with self._lock:
             self._refusal = "the server is shutting down"
@@ -72,6 +77,7 @@ class Dispatcher:
         self._closing = True
         self._thread.join()
         self._engine.close()
+        self._observer.close()
 
     def _run(self) -> None:
         try:
@@ -99,6 +105,7 @@ class Dispatcher:
                 self._calls.end_all(now_s)
                 self._link.send(Drained())
             self._metrics.beat(self.is_ready(), now_s)
+            self._observer.tick(now_s, self.live)
             self._link.beat()
             self._health.check(now_s)
 
@@ -111,27 +118,19 @@ class Dispatcher:
                 case StepReport():
                     stats = message.stats
                     self._calls.take_report(message, time.monotonic())
+                    self._observer.stepped(message, self.live)
                     if stats.scheduled:
                         self._health.worked(now_s)
                 case Ready():
                     self._health.engine_ready(now_s)
+                    self._observer.engine_ready(now_s)
                     self._calls.engine_ready()
                     stats = StepStats()
         if stats is not None:
             self._metrics.step(stats, now_s)
-            self._warn_of_reservations(stats, now_s)
-
-    def _warn_of_reservations(self, stats: StepStats, now_s: float) -> None:
-        if stats.held_by_reservations and now_s - self._warned_at_s >= _WARN_EVERY_S:
-            self._warned_at_s = now_s
-            pb_utils.Logger.log_warn(
-                f"GUARANTEED_NO_EVICT is holding back {stats.queued} of {stats.queued + stats.running} sequences,"
-                f" with only {stats.used_blocks} of {self._capacity.num_blocks} KV blocks in use: each reserves room"
-                " for its max_tokens, or without that for the whole context. Send max_tokens, or set"
-                " scheduler_config.capacity_scheduler_policy to MAX_UTILIZATION."
-            )
 
     def _replace_engine(self, fault: EngineFault) -> None:
+        self._observer.engine_lost(time.monotonic(), str(fault), self.live())  # it writes a file, so without the lock
         with self._lock:
             now_s = time.monotonic()
             convicted = self._calls.engine_lost(now_s)

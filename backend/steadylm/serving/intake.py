@@ -99,7 +99,9 @@ class Intake:
             text.echo(echoed_ids)
             request = dataclasses.replace(shared, id=next(self._ids), sample=index)
             size = len(prompt_ids) + shared_size * (index == 0)
-            yield Sample(request, batch_index, text, echoed_ids, size, prompt_ending, named_stop_tokens)
+            yield Sample(
+                request, batch_index, text, echoed_ids, size, prompt_ending, named_stop_tokens, completion.ignores_eos
+            )
 
     def _completion(self, row: Row) -> Completion:
         return parse(Completion, {**self._defaults, **row}, self._vocabulary.size)

@@ -1,7 +1,10 @@
 """The `llm` model: checks requests, hands them to the engine and sends its tokens back."""
 
 import dataclasses
+import itertools
+import json
 import math
+import secrets
 import time
 import weakref
 
@@ -21,8 +24,19 @@ from steadylm.serving.dispatcher import Dispatcher
 from steadylm.serving.intake import Intake
 from steadylm.serving.metrics import Metrics
 from steadylm.serving.model import Model, answer_later
+from steadylm.serving.observation.observer import Observer
+from steadylm.serving.observation.reports import Reports
 from steadylm.serving.reply import CODEC, Reply, output_arrays, strings
-from steadylm.serving.tensors import FINAL, Request, Sender, read_rows, refuse_parameters, send_arrays, send_error
+from steadylm.serving.tensors import (
+    FINAL,
+    Request,
+    Sender,
+    read_rows,
+    refuse_parameters,
+    send_arrays,
+    send_error,
+    trace_context,
+)
 from steadylm.serving.trtllm.lacking import refuse_lacking
 from steadylm.serving.worker import Worker
 from steadylm.text.guides.grammars import Grammars
@@ -31,6 +45,7 @@ from steadylm.text.vocabulary import Vocabulary
 
 _MAX_QUEUED_GUIDED = 1024
 """For requests with a guide that has not been seen lately."""
+_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S = 32, 5
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,7 +87,13 @@ class TritonPythonModel(Model):
         )
         metrics = Metrics(self.name, self.version, ready, engine.resident_bytes)
         self._backlog = Backlog()
-        self._dispatcher = Dispatcher(settings, engine, ready, metrics, self.link, self._backlog)
+        self._observer = Observer(
+            settings, self._description.model_name, ready, metrics, self._vocabulary, engine.resident_bytes
+        )
+        self._dispatcher = Dispatcher(settings, engine, ready, metrics, self._observer, self.link, self._backlog)
+        self._reports = Reports(settings, ready, self._observer, self._dispatcher.live, self._dispatcher.trouble)
+        self._report_lane = Worker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
+        self._numbers = itertools.count(secrets.randbits(32))  # so that an id from before a restart names nothing
         self.link.on_drain(self._dispatcher.drain)
 
     def handle(self, request: Request, sender: Sender) -> None:
@@ -80,13 +101,23 @@ class TritonPythonModel(Model):
         refuse_parameters(request, "llm")
         rows = read_rows(request)
         control = parse(Control, rows[0], 0)
+        wanted = DESCRIPTION.name in request.requested_output_names()
+
+        def answer(text: str) -> None:
+            send_arrays(sender, {DESCRIPTION.name: strings([text])[None]} if wanted else {})
+
         if control.stop:
             self._stop(rows[0], request.request_id(), arrived_at_s)
             sender.send(flags=FINAL)
         elif control.describe:
-            text = dataclasses.replace(self._description, trouble=self._dispatcher.trouble()).to_json()
-            wanted = DESCRIPTION.name in request.requested_output_names()
-            send_arrays(sender, {DESCRIPTION.name: strings([text])[None]} if wanted else {})
+            answer(dataclasses.replace(self._description, trouble=self._dispatcher.trouble()).to_json())
+        elif control.inspect:
+            answer_later(self._report_lane, sender, lambda: answer(self._reports.write(control.inspect)), "reports")
+        elif control.cancel:
+            answer(json.dumps({"cancelled": self._dispatcher.cancel(control.cancel)}))
+        elif control.stalled_readers:
+            self._observer.readers_stalled(arrived_at_s, control.stalled_readers)
+            sender.send(flags=FINAL)
         else:
             self._generate(request, sender, rows, arrived_at_s)
 
@@ -98,12 +129,16 @@ class TritonPythonModel(Model):
             else _DirectCaller(sender, requested, self._vocabulary)
         )
         tritons_timeout_s = request.timeout() / 1e6
+        call_id, context = f"{next(self._numbers) % 2**32:08x}", trace_context(request)
 
         def accept() -> str:
             refuse_lacking(rows)
             delivery, samples = self._intake.read(rows)
             timeout_s = min(filter(None, (delivery.time_limit_s, tritons_timeout_s, self._timeout_s)), default=math.inf)
-            self._dispatcher.accept(Call(delivery, samples, caller, client_id, arrived_at_s, arrived_at_s + timeout_s))
+            deadline_s = arrived_at_s + timeout_s
+            self._dispatcher.accept(
+                Call(delivery, samples, caller, client_id, arrived_at_s, deadline_s, call_id, context)
+            )
             return delivery.ticket
 
         def accept_held() -> None:

@@ -7,14 +7,16 @@ import bisect
 import dataclasses
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from steadylm.core.results import FinishReason, StepReport, StepStats
 from steadylm.engine.protocol import Ready
-from steadylm.serving.call import Call
+from steadylm.serving.observation.findings import RULES
+from steadylm.serving.observation.records import RequestRecord
+from steadylm.serving.observation.statistics import Totals
 
 _PERIOD_S = 0.1
 """How stale the counts of iterations and drafts, the timestamp and the memory may be while nothing else changes."""
@@ -28,6 +30,7 @@ _GAUGE_FAMILIES = {  # name: (label, description)
     "nv_trt_llm_inflight_batcher_metrics": ("inflight_batcher_specific_metric", "The last iteration's work"),
     "nv_trt_llm_general_metrics": ("general_type", "The last iteration's number, and its time in microseconds"),
     "steadylm_sequences": ("state", "Sequences in the engine"),
+    "steadylm_finding": ("rule", "1 while the status has that finding"),
 }
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60)
 _TOKENS = (10, 50, 100, 500, 1000)
@@ -60,6 +63,11 @@ class Metrics:
         self._drafted = self._metric("COUNTER", "steadylm_draft_tokens_total", "Draft tokens checked")
         self._drafts_accepted = self._metric("COUNTER", "steadylm_draft_tokens_accepted_total", "Draft tokens accepted")
         self._restarts = self._metric("COUNTER", "steadylm_engine_restarts_total", "Engine processes replaced")
+        self._prompt_tokens = self._metric("COUNTER", "steadylm_prompt_tokens_total", "Tokens of the prompts begun")
+        self._cached_tokens = self._metric(
+            "COUNTER", "steadylm_cached_prompt_tokens_total", "Those that came from the prefix cache"
+        )
+        self._output_tokens = self._metric("COUNTER", "steadylm_output_tokens_total", "Tokens generated")
         self._queue_time = self._histogram(
             "steadylm_queue_seconds", "From arrival to a sequence's first step", _SECONDS
         )
@@ -78,6 +86,7 @@ class Metrics:
         self._output_length = self._histogram(
             "nv_llm_output_token_len", "Output tokens of a request", _TOKENS, response_metric_type="total_output_tokens"
         )
+        self.found(())
 
     def accepted(self, live: int) -> None:
         self._accepted.increment(1)
@@ -98,10 +107,9 @@ class Metrics:
     def token_gap(self, gap_s: float) -> None:
         self._token_gap.observe(gap_s)
 
-    def ended(self, call: Call, outcome: FinishReason | None, live: int) -> None:
-        assert outcome is not None
-        self._input_length.observe(sum(len(s.request.prompt_ids) for s in call.samples if s.request.sample == 0))
-        self._output_length.observe(sum(len(sample.output_ids) for sample in call.samples))
+    def ended(self, record: RequestRecord, outcome: FinishReason, live: int) -> None:
+        self._input_length.observe(record.prompt_tokens)
+        self._output_length.observe(record.output_tokens)
         self._ended[outcome].increment(1)
         self._live.set(live)
 
@@ -115,6 +123,19 @@ class Metrics:
             self._step_time.increment(sum(self._uncounted_steps_s))
             self._uncounted_steps_s.clear()
 
+    def count_tokens(self, new: Totals) -> None:
+        for counter, growth in (
+            (self._prompt_tokens, new.prompt_tokens),
+            (self._cached_tokens, new.cached_tokens),
+            (self._output_tokens, new.output_tokens),
+        ):
+            if growth:
+                counter.increment(growth)
+
+    def found(self, rules: Collection[str]) -> None:
+        for rule in RULES:
+            self._set("steadylm_finding", rule, rule in rules)
+
     def restarted(self) -> None:
         self._restarts.increment(1)
 
@@ -125,6 +146,9 @@ class Metrics:
         unchanged = last == dataclasses.replace(
             stats,
             iteration=last.iteration,
+            total_new_blocks=last.total_new_blocks,
+            waiting_for=last.waiting_for,
+            starved=last.starved,
             total_draft_tokens=last.total_draft_tokens,
             total_accepted_tokens=last.total_accepted_tokens,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from steadylm.core.request import Delivery
 from steadylm.core.results import FinishReason, Score
 from steadylm.core.wire import Codec
+from steadylm.serving.history import PerfMetrics
 from steadylm.serving.scores import scores_json
 from steadylm.text.vocabulary import TextSpan, Vocabulary
 
@@ -32,6 +34,7 @@ class Update(NamedTuple):
     token_scores: tuple[Score, ...] | None = None
     prompt_scores: tuple[Score, ...] | None = None
     prompt_ending: tuple[int, ...] = ()
+    perf: PerfMetrics | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Output:
         values = [self.value(update) for update in reply.updates]
         if self.dtype == "STRING":
             return strings([self.spell(vocabulary, value) for value in values])
-        dtype = np.float32 if self.dtype == "FP32" else np.int32
+        dtype = {"FP32": np.float32, "INT32": np.int32, "INT64": np.int64}[self.dtype]
         grid = (reply.num_rows if len(values) > 1 else 1, -1)
         if len(self.dims) == 1:
             return np.array(values, dtype).reshape(grid)
@@ -94,6 +97,11 @@ def _whole_prompt_scores(update: Update) -> tuple[Score, ...]:
     return scores if has_drawn and len(scores) == update.num_input_tokens else ()
 
 
+def _perf_output(name: str, dtype: str, doc: str) -> Output:
+    value = attrgetter(f"perf.{name}")
+    return Output(name, dtype, (-1,), f"{doc} With `return_perf_metrics`.", value, lambda r: bool(r.updates[0].perf))
+
+
 OUTPUTS = (
     Output(
         "finish_reason",
@@ -107,7 +115,8 @@ OUTPUTS = (
         "stop_reason",
         "STRING",
         (-1,),
-        "As JSON, which of `stop_words` or `stop_token_ids` ended it, or null. With `return_stop_reason`.",
+        'As JSON, which of `stop_words` or `stop_token_ids` ended it, or null. `"operator"` goes with an'
+        " operator's cancel. With `return_stop_reason`.",
         lambda update: update.stop_reason or "null",
         lambda reply: reply.delivery.return_stop_reason and any(update.finish_reason for update in reply.updates),
     ),
@@ -220,6 +229,16 @@ OUTPUTS = (
         lambda update: update.num_output_tokens,
         lambda reply: reply.delivery.return_num_output_tokens,
     ),
+    _perf_output("kv_cache_alloc_new_blocks", "INT32", "The sample's blocks so far, less the reused ones."),
+    _perf_output("kv_cache_reused_blocks", "INT32", "Those that came from the prefix cache."),
+    _perf_output("kv_cache_alloc_total_blocks", "INT32", "The same as the new ones, as no block is ever copied."),
+    _perf_output("arrival_time_ns", "INT64", "At `llm`, on the machine's monotonic clock."),
+    _perf_output("first_scheduled_time_ns", "INT64", "When its first step began, or 0."),
+    _perf_output("first_token_time_ns", "INT64", "When the step that made its first token ended, or 0."),
+    _perf_output("last_token_time_ns", "INT64", "The same for its latest token."),
+    _perf_output("acceptance_rate", "FP32", "The share of its draft tokens that were accepted."),
+    _perf_output("total_accepted_draft_tokens", "INT32", "Their number."),
+    _perf_output("total_draft_tokens", "INT32", "All that were checked."),
 )
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from steadylm.core.errors import RequestError, quoted, suggestion
 from steadylm.core.fields import Row
-from steadylm.core.request import MAX_TENSOR_ITEMS
+from steadylm.core.request import MAX_TENSOR_ITEMS, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
 from steadylm.serving.contract import MODELS
 
 Request = Any
@@ -19,7 +19,7 @@ Sender = Any
 """The server supplies these classes at run time, without types."""
 
 FINAL: int = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_TRITON_PARAMETERS = ("binary_data_output", "id", "timeout", "traceparent", "tracestate")
+_TRITON_PARAMETERS = ("binary_data_output", "id", "timeout", *TRACE_HEADERS)
 _UNREAD_PARAMETER = "Streaming"
 """TensorRT-LLM's example client sends this with a `stop`, and its server takes no notice either."""
 
@@ -62,6 +62,12 @@ def refuse_parameters_besides(request: Request, inputs: list[str]) -> None:
             )
         if not name.startswith("triton_") and name not in (*_TRITON_PARAMETERS, _UNREAD_PARAMETER):
             raise RequestError(f"{quoted(name)} is not an input of this model{suggestion(name, inputs)}")
+
+
+def trace_context(request: Request) -> dict[str, str]:
+    """Triton passes these on as parameters, from step to step of an ensemble."""
+    parameters = json.loads(request.parameters() or "{}")
+    return {name: str(parameters[name])[:MAX_TRACE_HEADER_BYTES] for name in TRACE_HEADERS if name in parameters}
 
 
 def to_tensors(arrays: Mapping[str, NDArray[Any]]) -> list[Any]:

@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from steadylm.core.errors import RequestError
 from steadylm.core.settings import Settings
 from steadylm.serving.model import Model, answering_errors
-from steadylm.serving.tensors import Request, Sender, refuse_parameters, send_arrays, stop_generation, to_tensors
+from steadylm.serving.tensors import (
+    Request,
+    Sender,
+    refuse_parameters,
+    send_arrays,
+    stop_generation,
+    to_tensors,
+    trace_context,
+)
 
 _POLL_PERIOD_S = 0.25
 _POLLS_PER_S = 250
@@ -56,6 +64,7 @@ class TritonPythonModel(Model):
             request_id=request.request_id(),
             timeout=request.timeout(),
             inputs=to_tensors(inputs),
+            parameters=trace_context(request),
             requested_output_names=list({*request.requested_output_names(), "error_message"}),
         )
         relayed = _Relayed(sender, inputs["ticket"][0, 0].decode(errors="replace"))

@@ -27,6 +27,12 @@ class Worker:
             return False
         return True
 
+    def wait(self, timeout_s: float) -> None:
+        """For the jobs that have been offered so far."""
+        done = threading.Event()
+        if self.offer(done.set, if_late=done.set):
+            done.wait(timeout_s)
+
     def _run(self) -> None:
         while True:
             try:

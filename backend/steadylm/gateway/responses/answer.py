@@ -40,8 +40,9 @@ class ResponseExchange:
             guided=bool(self._guide),
             description=description,
         )
+        self.id = f"resp_{uuid.uuid4().hex}"
         self._head = body.model_dump(include=_ECHOED) | {
-            "id": f"resp_{uuid.uuid4().hex}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": description.model_name,

@@ -50,7 +50,7 @@ _POSTPROCESSING = ModelSpec(
 _PREPROCESSING = ModelSpec(
     _PREPROCESSING_INPUTS + _POSTPROCESSING.inputs, _PREPROCESSING_OUTPUTS + _POSTPROCESSING.outputs, decoupled=False
 )
-_LLMS_OWN_INPUTS = ("prompt_source", "describe")
+_LLMS_OWN_INPUTS = ("prompt_source", "describe", "inspect", "cancel", "stalled_readers")
 _TENSORRT_LLM = ModelSpec(
     [spec for spec in MODELS["llm"].inputs if spec.name not in _LLMS_OWN_INPUTS] + specs(OF_TENSORRT_LLM),
     [spec for spec in MODELS["llm"].outputs if spec in MODELS["detokenizer"].outputs],

@@ -1,0 +1,228 @@
+"""What is wrong, in words. Each rule is a pure function of recent statistics."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from steadylm.core.results import StepStats, Wait
+from steadylm.scheduling.scheduler import Capacity
+from steadylm.serving.observation.statistics import Totals, Trend, duration, percentiles
+
+LONG_OUTPUT_TOKENS = 256
+STALLED_READER_S = 5
+_MIN_PEERS = 5
+
+
+class LongOutput(NamedTuple):
+    request_id: str
+    age_s: float
+    tokens: int
+    most_tokens: int
+    ignores_eos: bool = False
+    period: int | None = None
+
+
+class Restart(NamedTuple):
+    number: int
+    age_s: float
+    cause: str
+    timeline: str
+    """Its file, if one could be written."""
+
+
+@dataclass(frozen=True)
+class Recent:
+    capacity: Capacity
+    short: Totals = field(default_factory=Totals)
+    """The last ten seconds."""
+    long: Totals = field(default_factory=Totals)
+    """The last minute."""
+    waits: Mapping[Wait, StepStats] = field(default_factory=dict)
+    """The latest step in which anything waited for each."""
+    long_outputs: Sequence[LongOutput] = ()
+    """The longest first."""
+    peer_tokens: Sequence[float] = ()
+    """The lengths of the latest outputs that came to their own end."""
+    memory: Trend = field(default_factory=Trend)
+    stalled_readers: int = 0
+    silent_s: float = 0
+    """How long the engine has had work and made no step."""
+    restart: Restart | None = None
+
+
+class Advice(NamedTuple):
+    evidence: str
+    remedy: str
+    subject: str = ""
+    """A rule's finding about another subject is news."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    evidence: str
+    remedy: str
+    subject: str
+
+
+def engine_stalled(recent: Recent) -> Advice | None:
+    if recent.silent_s < 10:
+        return None
+    return Advice(
+        f"The engine has work, and has made no step for {duration(recent.silent_s)}.",
+        "It is replaced after stall_timeout_s. If steps do take that long, lower max_num_tokens.",
+    )
+
+
+def engine_restart(recent: Recent) -> Advice | None:
+    restart = recent.restart
+    if restart is None or restart.age_s > 600:
+        return None
+    timeline = f" Its last steps are in {restart.timeline}." if restart.timeline else ""
+    return Advice(
+        f"Engine restart {restart.number} was {duration(restart.age_s)} ago. {restart.cause}{timeline}",
+        "If memory ran out, lower kv_cache_config.free_gpu_memory_fraction. Otherwise see the log.",
+        str(restart.number),
+    )
+
+
+def runaway(recent: Recent) -> Advice | None:
+    median, high = percentiles(recent.peer_tokens, 0.5, 0.95) if len(recent.peer_tokens) >= _MIN_PEERS else (0, 0)
+    for output in recent.long_outputs:
+        least = LONG_OUTPUT_TOKENS if output.ignores_eos else 4 * LONG_OUTPUT_TOKENS  # some answers are simply long
+        if (output.period and output.tokens >= 4 * median) or (high and output.tokens >= max(4 * high, least)):
+            peers = f"; its peers end after about {median:,.0f}" if median else ""
+            loop = f" It is repeating itself every {_count(output.period, 'token')}." if output.period else ""
+            return Advice(
+                f"Request {output.request_id} has made {output.tokens:,} of up to {output.most_tokens:,} tokens in"
+                f" {duration(output.age_s)}{peers}.{loop}{' It has ignore_eos.' * output.ignores_eos}"
+                f" Memory {recent.memory}.",
+                f"End it with `steadylm cancel {output.request_id}`. A lower max_tokens or request_timeout_s"
+                " bounds the next.",
+                output.request_id,
+            )
+    return None
+
+
+def reservations(recent: Recent) -> Advice | None:
+    if not recent.short.held_by_reservations_s:
+        return None
+    stats = recent.waits[Wait.RESERVATIONS]
+    return Advice(
+        f"GUARANTEED_NO_EVICT is holding back {stats.queued} of {stats.queued + stats.running} sequences,"
+        f" with only {stats.used_blocks:,} of {recent.capacity.num_blocks:,} KV blocks in use: each reserves room"
+        " for its max_tokens, or without that for the whole context.",
+        "Send max_tokens, or set scheduler_config.capacity_scheduler_policy to MAX_UTILIZATION.",
+    )
+
+
+_LARGER_POOL = "Raise kv_cache_config.max_tokens or free_gpu_memory_fraction, or set kv_cache_config.dtype to fp8."
+
+
+def kv_blocks(recent: Recent) -> Advice | None:
+    if recent.short.short_of_blocks_s < 2:
+        return None
+    stats, capacity = recent.waits[Wait.BLOCKS], recent.capacity
+    return Advice(
+        f"Requests waited for KV blocks {_part(recent.short.short_of_blocks_s, recent.short)}. The pool of"
+        f" {capacity.num_blocks * capacity.block_size:,} tokens holds {_count(stats.running, 'sequence')},"
+        f" with {stats.queued:,} more queued.",
+        _LARGER_POOL,
+    )
+
+
+def batch_rows(recent: Recent) -> Advice | None:
+    if recent.short.short_of_rows_s < 5:
+        return None
+    stats, capacity = recent.waits[Wait.ROW], recent.capacity
+    return Advice(
+        f"Requests waited for a batch row {_part(recent.short.short_of_rows_s, recent.short)}. All"
+        f" {capacity.max_batch_size:,} are taken, with {stats.queued:,} more queued and"
+        f" {stats.used_blocks / capacity.num_blocks:.0%} of the KV pool in use.",
+        "Raise max_batch_size, or add a server.",
+    )
+
+
+def preemption(recent: Recent) -> Advice | None:
+    totals = recent.long
+    if totals.preemptions < 3 or totals.recomputed_tokens < 0.1 * max(totals.computed_tokens, 1):
+        return None
+    return Advice(
+        f"Preemption wastes {min(totals.recomputed_tokens / max(totals.computed_tokens, 1), 1):.0%} of the work:"
+        f" {totals.preemptions:,} preemptions in the last {duration(totals.seconds)} had"
+        f" {totals.recomputed_tokens:,} tokens computed again.",
+        _LARGER_POOL,
+    )
+
+
+def memory_growth(recent: Recent) -> Advice | None:
+    span_s, bytes_per_hour = recent.memory
+    if span_s < 600 or (bytes_per_hour or 0) * span_s / 3600 < 64e6:
+        return None
+    return Advice(
+        f"Memory {recent.memory}, beyond what the KV cache has filled.",
+        "Triton keeps what its clients have not read, so look for those first. Otherwise restart, and report a leak.",
+    )
+
+
+def aborts(recent: Recent) -> Advice | None:
+    totals = recent.long
+    if totals.aborted < max(10, totals.ended / 4):
+        return None
+    return Advice(
+        f"Clients gave up on {totals.aborted:,} of the {totals.ended:,} requests that ended in the last"
+        f" {duration(totals.seconds)}.",
+        "Raise their timeouts, or lower max_queued_requests so that they are refused at once and do not wait.",
+    )
+
+
+def stalled_reader(recent: Recent) -> Advice | None:
+    if not recent.stalled_readers:
+        return None
+    return Advice(
+        f"The gateway holds output for {_count(recent.stalled_readers, 'stream')} that nobody has read for"
+        f" {STALLED_READER_S} s or more.",
+        "Look at the client, and at any proxy on the way. A higher stream_interval makes fewer chunks.",
+    )
+
+
+def drafts(recent: Recent) -> Advice | None:
+    totals = recent.long
+    if totals.draft_tokens < 200 or totals.accepted_tokens >= 0.2 * totals.draft_tokens:
+        return None
+    return Advice(
+        f"Only {totals.accepted_tokens / totals.draft_tokens:.0%} of {totals.draft_tokens:,} draft tokens were"
+        f" accepted in the last {duration(totals.seconds)}.",
+        "Lower speculative_config.max_draft_len, or leave speculative_config out.",
+    )
+
+
+RULES: dict[str, Callable[[Recent], Advice | None]] = {
+    rule.__name__: rule
+    for rule in (
+        engine_stalled,
+        engine_restart,
+        runaway,
+        reservations,
+        kv_blocks,
+        batch_rows,
+        preemption,
+        memory_growth,
+        aborts,
+        stalled_reader,
+        drafts,
+    )
+}
+"""The gravest first. The names are labels of a metric, and so a public interface."""
+
+
+def find(recent: Recent) -> list[Finding]:
+    return [Finding(name, *advice) for name, rule in RULES.items() if (advice := rule(recent))]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _part(seconds: float, window: Totals) -> str:
+    return f"{min(seconds / window.seconds, 1):.0%} of the last {duration(window.seconds)}"

@@ -1,0 +1,91 @@
+"""`top` without a server. tests/failures/test_diagnosis.py has it with one, and in a terminal."""
+
+import io
+from dataclasses import replace
+
+import pytest
+from rich.cells import cell_len
+from rich.console import Console
+
+from perf.server import free_ports
+from steadylm.cli.top_live import Screen
+from steadylm.core.errors import SetupError
+from steadylm.serving.observation.findings import Finding
+from steadylm.serving.observation.status import Latency, RequestStatus, Status
+from tests.support.observing import run
+
+HOSTILE = "[/b]\x1b]0;x\x07\x9b2J\r\n\u202e你好"
+SLOW = Latency(0.0005, 119, 7000)
+REQUESTS = [
+    RequestStatus(
+        f"{n:08x}", HOSTILE, "preempted", "reservations", 3599, 1, 131072, 0, 131072, 1234.5, 8192, 0, "a", HOSTILE
+    )
+    for n in range(100)
+]
+FINDINGS = [Finding("rule", HOSTILE + " word" * 40, "Do this.", "")] * 11
+STATUS = Status(
+    HOSTILE,
+    9e5,
+    HOSTILE,
+    99999,
+    999999,
+    999,
+    SLOW,
+    SLOW,
+    SLOW,
+    1,
+    2,
+    1,
+    4096,
+    4096,
+    4096,
+    10**11,
+    600,
+    1e9,
+    [],
+    5000,
+    REQUESTS,
+)
+
+
+def shown(screen, width=80, height=24):
+    console = Console(file=io.StringIO(), width=width, height=height)
+    console.print(screen)
+    return console.file.getvalue().split("\n")[:-1]
+
+
+@pytest.mark.parametrize("findings", [[], FINDINGS], ids=["well", "unwell"])
+def test_the_screen_fits_follows_the_selection_and_is_harmless(findings):
+    screen = Screen(replace(STATUS, findings=findings))
+    for _ in range(61):
+        screen.press("j")
+    lines = shown(screen)
+    assert (len(lines), max(map(cell_len, lines))) == (24, 80)
+    assert all(line.isprintable() for line in lines)
+    selected = ["0000003c", "preempted", "60min", "131072", "131072", "1234", "8192", "reservations"]
+    assert selected in [line.split()[:8] for line in lines]
+    assert "5,000 live" in lines[-1]
+    assert shown(screen, width=10, height=3)
+
+
+def test_a_cancel_needs_a_yes_and_stays_with_its_request_when_the_list_shifts():
+    screen = Screen(STATUS)
+    assert [screen.press(key) for key in "cyjjcny"] == [None] * 7
+    screen.press("c")
+    screen.status = replace(STATUS, requests=REQUESTS[2:])
+    assert screen.press("y") == "00000001"
+    assert [screen.press(key) for key in "cy"] == [None, None]
+
+
+@pytest.mark.parametrize("url", ["ftp://a:1", "http://", "a:port", "http://a:1/status", "http://me@a:1", "http://[::1"])
+def test_a_wrong_url_is_refused(url):
+    with pytest.raises(SetupError, match="--url must be"):
+        run("top", "--url", url)
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+def test_a_server_that_is_not_there_is_named_and_no_file_is_left(scheme, tmp_path):
+    (port,) = free_ports(1)
+    with pytest.raises(SetupError, match=f"Cannot ask 127.0.0.1:{port}: "):
+        run("trace", tmp_path / "trace.json", "--url", f"{scheme}://127.0.0.1:{port}")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,82 @@
+"""A server as its operator sees it."""
+
+import contextlib
+import http.server
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from click.testing import CliRunner
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+
+from steadylm.cli.main import commands
+from steadylm.cli.remote import Remote
+from tests.support.waiting import wait_until
+
+
+def run(*arguments):
+    """A command's output. Its complaint is raised, as a SetupError."""
+    return CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def status(server):
+    return json.loads(Remote(server.http, None).report("status"))
+
+
+def finding(server, rule):
+    """Waits for it."""
+    return wait_until(lambda: next((each for each in status(server)["findings"] if each["rule"] == rule), None))
+
+
+class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+    """An OTLP receiver, by the protocol's own definitions."""
+
+    def __init__(self):
+        self.spans, self.endpoint = [], ""
+
+    def Export(self, request, context):
+        self.spans += [span for each in request.resource_spans for scope in each.scope_spans for span in scope.spans]
+        return trace_service_pb2.ExportTraceServiceResponse()
+
+    def trace(self, trace_id):
+        """Its spans by name, once the request's own has come."""
+
+        def arrived():
+            spans = {span.name: span for span in self.spans if span.trace_id.hex() == trace_id}
+            return "llm_request" in spans and spans
+
+        return wait_until(arrived)
+
+
+@contextlib.contextmanager
+def grpc_collector():
+    collector, server = Collector(), grpc.server(ThreadPoolExecutor(1))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
+    collector.endpoint = f"grpc://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        yield collector
+    finally:
+        server.stop(None)
+
+
+@contextlib.contextmanager
+def http_collector():
+    collector = Collector()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if self.path == "/v1/traces":
+                collector.Export(trace_service_pb2.ExportTraceServiceRequest.FromString(body), None)
+            self.send_response(200)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        collector.endpoint = f"http://127.0.0.1:{server.server_port}/v1/traces"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield collector
+        finally:
+            server.shutdown()
