@@ -72,9 +72,10 @@ class Screen:
         yield SegmentLines([*head, *rows, *foot], new_lines=True)
 
     def _last_line(self) -> Text:
-        if message := self.notice or self.lost:
-            return Text(top_view.printable(message), "bold red")
-        return Text(f"{self.status.num_requests:,} live   {_HELP}", "dim")
+        if alarm := self.notice if self.confirming else self.lost:
+            return Text(top_view.printable(alarm), "bold red")
+        usual = f"{self.status.num_requests:,} live   {_HELP}   "
+        return Text.assemble((usual, "dim"), (top_view.printable(self.notice), "bold"))
 
 
 def watch(remote: Remote, status: Status, console: Console) -> None:

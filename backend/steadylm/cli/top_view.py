@@ -76,7 +76,7 @@ def requests(listed: Sequence[RequestStatus], selected_id: str | None = None) ->
     for request in listed:
         table.add_row(
             Text(printable(request.id)),
-            Text(printable(request.state), _STYLES.get(request.state, "")),
+            Text(printable(request.state), "" if request.id == selected_id else _STYLES.get(request.state, "")),
             duration(request.age_s).replace(" ", ""),
             str(request.prompt_tokens),
             str(request.output_tokens),

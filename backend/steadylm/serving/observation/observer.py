@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import os
 import sys
 import time
 from collections import deque
@@ -142,13 +143,13 @@ class Observer:
     def engine_lost(self, now_s: float, cause: str, live: list[Call]) -> None:
         self._has_engine, self.stats = False, StepStats()
         self.recorder.events.append(Event(now_s, "engine fault", cause))
-        folder = Path(self._settings.trace_dir or cache_folder("traces"))
         try:
+            folder = Path(os.path.expanduser(self._settings.trace_dir or cache_folder("traces")))
             timeline = str(save_timeline(self.recording(live, now_s), folder))
             self._journal.warn(f"The engine has failed, and its last steps are in {timeline}.")
         except OSError as error:
             timeline = ""
-            self._journal.warn(f"The timeline cannot be written to {folder} (trace_dir): {error.strerror}.")
+            self._journal.warn(f"The timeline cannot be written to trace_dir: {error}.")
         self._restart, self._lost_at_s = Restart(self._restart.number + 1, 0, cause, timeline), now_s
 
     def readers_stalled(self, now_s: float, count: int) -> None:
