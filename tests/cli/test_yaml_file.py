@@ -24,7 +24,7 @@ ALIKE = {
     "dotted and flat": "max_batch_size: 4\nkv_cache_config.max_tokens: 60000\nkv_cache_enable_block_reuse: off",
     "merged": "base: &base {max_tokens: 64, enable_block_reuse: false}\n"
     "<<: {max_batch_size: 4}\nkv_cache_config:\n  max_tokens: 60000\n  <<: *base\n",
-    "an alias": YAML.replace("false", "&no false") + "print_iter_log: *no\n",
+    "an alias": YAML.replace("false", "&no false") + "enable_tqdm: *no\n",
 }
 
 

@@ -223,12 +223,12 @@ def test_f4_a_runaway_is_named_and_is_cancelled_from_the_terminal(watched):
 
 
 def test_a_pool_that_is_too_small_is_named(watched):
-    streams = [Stream(watched, **ENDLESS | {"input_ids": [SLOW_TOKEN] + [100 + n] * 700}) for n in range(3)]
+    streams = [Stream(watched, **ENDLESS | {"input_ids": [SLOW_TOKEN] + [100 + n] * 1000}) for n in range(2)]
     found, seen = finding(watched, "kv_blocks"), status(watched)
-    assert "The pool of 2,048 tokens holds 2 sequences, with 1 more queued" in found["evidence"]
+    assert "The pool of 2,048 tokens holds 1 sequence, with 1 more queued" in found["evidence"]
     assert "kv_cache_config.max_tokens" in found["remedy"]
     assert not {each["rule"] for each in seen["findings"]} & {"reservations", "batch_rows"}
-    assert (seen["requests"][2]["state"], seen["requests"][2]["waiting_for"]) == ("queued", "blocks")
+    assert [(each["state"], each["waiting_for"]) for each in seen["requests"]] == [("decode", None), ("queued", "blocks")]
     assert sum(each["blocks"] for each in seen["requests"]) == pytest.approx(seen["used_blocks"], abs=4)
     for stream in streams:
         stream.cancel()

@@ -10,6 +10,7 @@ from steadylm.gateway.chat import ChatRequest
 from steadylm.gateway.completions import CompletionRequest
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import MAX_UNREAD_RESPONSES, Generation, Order
+from steadylm.gateway.triton import Origin
 from steadylm.gateway.responses.request import ResponseRequest
 from steadylm.gateway.tokens import DetokenizeRequest, TokenizeRequest
 from steadylm.gateway.wire import Deferred, json_response
@@ -96,7 +97,7 @@ def test_a_stream_that_is_not_read_is_given_up():
     class Endless:
         stopped = False
 
-        async def stream(self, model, rows):
+        async def stream(self, model, rows, origin):
             while not self.stopped:
                 yield {"finish_reason": [""]}
                 await asyncio.sleep(0)
@@ -105,7 +106,7 @@ def test_a_stream_that_is_not_read_is_given_up():
             self.stopped = inputs["stop"]
 
     async def leave_unread():
-        generation = Generation(Endless(), Order([{}], {}))
+        generation = Generation(Endless(), Order([{}], {}), Origin())
         await asyncio.wait_for(generation.task, 30)
         await generation.begin()
 
