@@ -1,9 +1,8 @@
 """The share of the server's CPU time on W2 that goes to being observable: `python -m perf.observation [MODEL]`.
 
 py-spy samples the running threads of each process that takes part. The share of a process's samples that are in that
-code, times the CPU time of the process, is its cost. This errs on the high side: a wait for Triton to update a metric
-is sampled whenever the thread is runnable, the engine's kernel threads are charged as its Python thread is, and all of
-the launcher counts, since it relays the log.
+code, times the CPU time of the process, is its cost. The engine's kernel threads are charged as its Python thread is,
+and all of the launcher counts, since it relays the log. Triton's own part in a metric's update is not seen.
 """
 
 import random
