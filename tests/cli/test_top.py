@@ -1,13 +1,13 @@
 """`top` without a server. tests/failures/test_diagnosis.py has it with one, and in a terminal."""
 
 import io
+import socket
 from dataclasses import replace
 
 import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from perf.server import free_ports
 from steadylm.cli.top_live import Screen
 from steadylm.core.errors import SetupError
 from steadylm.serving.observation.findings import Finding
@@ -85,7 +85,9 @@ def test_a_wrong_url_is_refused(url):
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
 def test_a_server_that_is_not_there_is_named_and_no_file_is_left(scheme, tmp_path):
-    (port,) = free_ports(1)
-    with pytest.raises(SetupError, match=f"Cannot ask 127.0.0.1:{port}: "):
-        run("trace", tmp_path / "trace.json", "--url", f"{scheme}://127.0.0.1:{port}")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(SetupError, match=f"Cannot ask {address}: "):
+            run("trace", tmp_path / "trace.json", "--url", f"{scheme}://{address}")
     assert not list(tmp_path.iterdir())

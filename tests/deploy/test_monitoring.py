@@ -48,7 +48,9 @@ def query(tiny_server, tmp_path):
 
     def values(expression):
         try:
-            results = json.loads(get(f"{address}/api/v1/query?query={urllib.parse.quote(expression)}"))["data"]["result"]
+            results = json.loads(get(f"{address}/api/v1/query?query={urllib.parse.quote(expression)}"))["data"][
+                "result"
+            ]
         except urllib.error.URLError as error:
             if getattr(error, "code", 503) != 503:  # as while it starts
                 raise

@@ -228,7 +228,10 @@ def test_a_pool_that_is_too_small_is_named(watched):
     assert "The pool of 2,048 tokens holds 1 sequence, with 1 more queued" in found["evidence"]
     assert "kv_cache_config.max_tokens" in found["remedy"]
     assert not {each["rule"] for each in seen["findings"]} & {"reservations", "batch_rows"}
-    assert [(each["state"], each["waiting_for"]) for each in seen["requests"]] == [("decode", None), ("queued", "blocks")]
+    assert [(each["state"], each["waiting_for"]) for each in seen["requests"]] == [
+        ("decode", None),
+        ("queued", "blocks"),
+    ]
     assert sum(each["blocks"] for each in seen["requests"]) == pytest.approx(seen["used_blocks"], abs=4)
     for stream in streams:
         stream.cancel()

@@ -10,9 +10,9 @@ from steadylm.gateway.chat import ChatRequest
 from steadylm.gateway.completions import CompletionRequest
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import MAX_UNREAD_RESPONSES, Generation, Order
-from steadylm.gateway.triton import Origin
 from steadylm.gateway.responses.request import ResponseRequest
 from steadylm.gateway.tokens import DetokenizeRequest, TokenizeRequest
+from steadylm.gateway.triton import Origin
 from steadylm.gateway.wire import Deferred, json_response
 from tests.support.openai import HELLO, call
 

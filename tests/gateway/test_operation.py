@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -53,6 +54,16 @@ def client(reciter):
 def test_each_unusable_part_of_the_set_up_is_named_once(reciter):
     for name in ("tp_size", "moe_config.backend", "guided_decoding_backend", "max_seq_len"):
         assert sum(name in line for line in reciter.log().splitlines()) == 1, name
+
+
+def test_the_set_ups_statistics_are_honoured(reciter, client):
+    client.completions.create(model="any", prompt="Hi", max_tokens=3)
+    (*_, entry) = call(reciter, "/perf_metrics", **AUTHORIZED).json()
+    line = (
+        rf"iter = {entry['perf_metrics']['last_iter']}, .* num_scheduled_requests = 1, .* host_step_time = [\d.]+ms\n"
+    )
+    wait_until(lambda: re.search(line, reciter.log()))
+    assert call(reciter, "/metrics", **AUTHORIZED).json()[0]["requestStats"]
 
 
 @pytest.mark.parametrize("opened", [False, True], ids=["by-the-model", "by-the-template"])
@@ -146,6 +157,8 @@ def test_a_gateway_alone_follows_its_triton(reciter):
     """This stops the server, so it comes last."""
     with gateway_alone(reciter.grpc) as alone:
         assert call(alone, "/v1/models").json()["data"][0]["id"] == "mine"
+        assert call(alone, "/status").json()["model"] == "mine"
+        assert "--triton-metrics-url" in call(alone, "/prometheus/metrics").text
         reciter.process.send_signal(signal.SIGTERM)
         assert reciter.process.wait(30) == 0
         stream = {"prompt": "x", "stream": True}

@@ -62,11 +62,9 @@ class Remote:
     def _control(self, inputs: dict[str, str]) -> str:
         if self._kind == "grpc":
             return asyncio.run(self._grpc(inputs))
-        status, text = self._http("POST", "/v2/models/llm/generate", json.dumps(inputs))
-        if (
-            any(f"'{name}' is not an input" in text or f"{name} is an input tensor" in text for name in inputs)
-            and status != 200
-        ):
+        # With no input that the model declares, Triton would answer with an index error.
+        status, text = self._http("POST", "/v2/models/llm/generate", json.dumps({"stop": False, **inputs}))
+        if status != 200 and "steadylm upgrade" in text:
             raise self._error(_OUTDATED)
         return str(json.loads(self._answer(status, text))["description"])
 

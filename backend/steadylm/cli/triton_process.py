@@ -102,7 +102,9 @@ class TritonProcess:
         """
         self._stuck_ticks = self._stuck_ticks + 1 if waits_for_a_child(self._process.pid) else 0
         if self._stuck_ticks > _STUCK_TICKS:
-            raise StartStuck("Triton gave up on a model that was too slow to answer while loading; is the machine busy?")
+            raise StartStuck(
+                "Triton gave up on a model that was too slow to answer while loading; is the machine busy?"
+            )
 
     def drain(self, timeout_s: float) -> None:
         with contextlib.suppress(OSError):  # `next_message` will tell of it
