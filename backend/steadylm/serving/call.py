@@ -139,6 +139,8 @@ class Call:
     """When it last had a probe, or a reply that stands for one."""
     next_probing_reply_s: float = 0.0
     num_ended: int = 0
+    aborted: bool = False
+    """By its client, and not by an operator or a shutdown."""
 
     def take_update(self, sample: Sample) -> Update:
         update, delivery = sample.take_update(), self.delivery

@@ -95,7 +95,7 @@ class Calls:
             calls = [call for call in self._by_ticket.values() if call.client_id == client_id]
         for call in calls:
             if call.arrived_at_s <= asked_at_s:
-                self._end(call, FinishReason.CANCELLED, now_s)
+                self._abort(call, now_s)
 
     def cancel(self, now_s: float, call_id: str) -> bool:
         """On an operator's word. False if no live request has that id."""
@@ -213,7 +213,7 @@ class Calls:
                 return
             self._mark_probed(call, now_s)
             if not call.caller.probe(call.reply()):
-                self._end(call, FinishReason.CANCELLED, now_s)
+                self._abort(call, now_s)
 
     def _send_due(self, now_s: float) -> None:
         """While Triton is behind, tokens merge here. So first and last responses never queue behind many others."""
@@ -225,6 +225,10 @@ class Calls:
         if probing := now_s >= call.next_probing_reply_s:
             call.next_probing_reply_s = now_s + len(self) / _PROBES_PER_S
         self._send(call, call.reply([call.take_update(sample)], last=last, probing=probing), now_s)
+
+    def _abort(self, call: Call, now_s: float) -> None:
+        call.aborted = True
+        self._end(call, FinishReason.CANCELLED, now_s)
 
     def _end(self, call: Call, reason: FinishReason, now_s: float, error: RequestError | None = None) -> None:
         for sample in [sample for sample in call.samples if sample.request.id in self._by_sequence]:

@@ -129,14 +129,20 @@ def test_drafts_are_counted_for_the_step_the_request_and_the_finding():
     assert bench.report("perf_metrics")[0]["perf_metrics"]["speculative_decoding"] == drafts
 
 
-@pytest.mark.parametrize(("by_operator", "rules"), [(False, ["aborts"]), (True, [])])
-def test_an_operators_cancels_are_not_clients_giving_up(by_operator, rules):
+@pytest.mark.parametrize(
+    ("end", "rules"),
+    [
+        (lambda bench, number: bench.calls.stop(bench.now_s, str(number), ""), ["aborts"]),
+        (lambda bench, number: bench.calls.cancel(bench.now_s, f"{number:08x}"), []),
+        (lambda bench, number: bench.calls.end_all(bench.now_s), []),
+    ],
+    ids=["client", "operator", "shutdown"],
+)
+def test_only_a_clients_own_cancel_is_an_abort(end, rules):
     bench = Bench()
     for number in range(10):
         bench.accept(number)
-        bench.calls.cancel(bench.now_s, f"{number:08x}") if by_operator else bench.calls.stop(
-            bench.now_s, str(number), ""
-        )
+        end(bench, number)
     bench.step(seconds=1.1)
     assert bench.rules() == rules
 

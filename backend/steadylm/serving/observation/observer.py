@@ -14,7 +14,7 @@ from steadylm.core.host import cache_folder
 from steadylm.core.results import NO_TOKEN, FinishReason, StepReport, StepStats, Wait
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Ready
-from steadylm.serving.call import BY_OPERATOR, Call, Sample
+from steadylm.serving.call import Call, Sample
 from steadylm.serving.observation.findings import LONG_OUTPUT_TOKENS, Finding, LongOutput, Recent, Restart, find
 from steadylm.serving.observation.journal import Journal
 from steadylm.serving.observation.memory import Memory
@@ -95,9 +95,8 @@ class Observer:
         self.recorder.requests.append(record)
         self._num_ended += 1
         totals.ended += 1
-        if outcome is FinishReason.CANCELLED:
-            totals.aborted += all(sample.stop_reason != BY_OPERATOR for sample in call.samples)
-        elif outcome in (FinishReason.STOP, FinishReason.LENGTH):
+        totals.aborted += call.aborted
+        if outcome in (FinishReason.STOP, FinishReason.LENGTH):
             self._peer_tokens.append(record.output_tokens / record.num_samples)
             self.whole_requests.add(now_s, record.age_s)
         if self.request_stats:
