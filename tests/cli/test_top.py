@@ -42,6 +42,7 @@ STATUS = Status(
     10**11,
     600,
     1e9,
+    0,
     [],
     5000,
     REQUESTS,

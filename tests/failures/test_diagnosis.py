@@ -131,7 +131,7 @@ def test_trtllm_serves_statistics_agree_with_the_tensors_and_the_log(watched):
 
 def test_spans_continue_the_callers_trace_by_every_way_in_and_no_text_gets_out(watched, collector):
     def headers(digit):
-        return {"traceparent": f"00-{digit * 32}-{'b' * 16}-01"}
+        return {"Traceparent" if digit == "2" else "traceparent": f"00-{digit * 32}-{'b' * 16}-01"}
 
     fields = {"max_tokens": 3, "ignore_eos": True}
     completion = call(

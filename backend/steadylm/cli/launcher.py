@@ -14,6 +14,7 @@ from rich.console import Console
 from steadylm.cli.gateway_process import GatewayProcess
 from steadylm.cli.ports import Ports
 from steadylm.cli.restarts import Restarts
+from steadylm.cli.spillway import spilling_stderr
 from steadylm.cli.stand_in import loadable
 from steadylm.cli.triton_process import EXIT_TIMEOUT_S, StartStuck, TritonLost, TritonProcess
 from steadylm.cli.tritonserver import TritonServer
@@ -26,6 +27,7 @@ _MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
 _SILENCE_MARGIN_S = 15  # so that `llm` deals with a stalled engine before we deal with `llm`
 
 
+@spilling_stderr()
 def serve_repository(
     server: TritonServer,
     repository: Path | None,

@@ -40,11 +40,11 @@ class Remote:
         """False if no live request has that id."""
         if self._find_kind() == "gateway":
             status, text = self._http("POST", f"/requests/{quote(request_id, safe='')}/cancel", headers=self._key)
-            return status != 404 and bool(self._answer(status, text))
+            return status != 404 and bool(json.loads(self._answer(status, text)).get("cancelled"))
         return bool(json.loads(self._control({"cancel": request_id}))["cancelled"])
 
     def _find_kind(self) -> str:
-        """Only a gateway is ever sent the key."""
+        """Triton is never sent the key."""
         if self._kind is None:
             try:
                 if '"extensions":' in self._http("GET", "/v2")[1]:
@@ -93,7 +93,10 @@ class Remote:
 
     def _answer(self, status: int, text: str) -> str:
         if status == 200:
-            return text
+            with contextlib.suppress(ValueError):
+                if isinstance(json.loads(text), dict):
+                    return text
+            raise self._error("its answer is not one of steadylm's")
         if status == 401:
             raise self._error("the API key is missing or wrong; give --api-key, or set STEADYLM_API_KEY")
         try:

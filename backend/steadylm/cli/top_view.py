@@ -53,7 +53,7 @@ def summary(status: Status) -> RenderableType:
     grid.add_row("Running", batch, "Between tokens", *_percentiles(status.between_tokens))
     grid.add_row("KV pool", used, "Whole request", *_percentiles(status.whole_request))
     grid.add_row("Prefixes", f"{hits} of prompt tokens hit")
-    trend = Trend(status.memory_span_s, status.memory_growth_bytes_per_hour)
+    trend = Trend(status.memory_span_s, status.memory_growth_bytes_per_hour, status.memory_risen_bytes)
     memory = Text.assemble(("Memory   ", "bold"), f"{status.memory_bytes / 1e6:,.0f} MB, and {trend}\n")
     return Group(title, grid, memory)
 

@@ -36,7 +36,6 @@ class Backend:
         """The caller must abandon it in the end."""
         generation = Generation(self._triton, order, origin)
         self._generations.add(generation)
-        generation.task.add_done_callback(lambda _: self._generations.discard(generation))
         self._keep(generation.task)
         return generation
 
@@ -90,6 +89,7 @@ class Backend:
     async def _report_stalled_readers(self) -> None:
         """Triton hides from `llm` whether anybody reads, so only we can tell."""
         while not self._closing.is_set():
+            self._generations = {each for each in self._generations if not each.is_abandoned}
             if count := sum(generation.unread_s >= STALLED_READER_S for generation in self._generations):
                 with contextlib.suppress(RequestError):
                     await self._triton.ask("llm", {"stalled_readers": count})
@@ -107,7 +107,9 @@ class Backend:
         return self.last_description
 
     async def _generate_a_token(self) -> None:
-        generation = self.start(Order([{"text_input": "Hi", "max_tokens": 1, "priority": 1}], {}))
+        generation = self.start(
+            Order([{"text_input": "Hi", "max_tokens": 1, "priority": 1}], {}), Origin("health_generate")
+        )
         try:
             async for _ in generation:
                 pass

@@ -96,6 +96,10 @@ class Generation:
         """How long responses have waited without the client taking any."""
         return 0 if self._responses.empty() else time.monotonic() - self._kept_up_at_s
 
+    @property
+    def is_abandoned(self) -> bool:
+        return self._abandoned.is_set()
+
     def abandon(self) -> None:
         """Stop the work, if any is left."""
         self._abandoned.set()

@@ -54,7 +54,7 @@ def refuse_parameters(request: Request, model: str) -> None:
 
 def refuse_parameters_besides(request: Request, inputs: list[str]) -> None:
     """Triton's /generate turns any key that is not an input into a parameter, so typing errors end up here."""
-    for name in json.loads(request.parameters() or "{}"):
+    for name in _parameters(request):
         if name in inputs:
             raise RequestError(
                 f"{name} is an input tensor, and cannot be sent as a request parameter;"
@@ -66,8 +66,17 @@ def refuse_parameters_besides(request: Request, inputs: list[str]) -> None:
 
 def trace_context(request: Request) -> dict[str, str]:
     """Triton passes these on as parameters, from step to step of an ensemble."""
-    parameters = json.loads(request.parameters() or "{}")
+    parameters = _parameters(request)
     return {name: str(parameters[name])[:MAX_TRACE_HEADER_BYTES] for name in TRACE_HEADERS if name in parameters}
+
+
+def _parameters(request: Request) -> dict[str, Any]:
+    """Triton forwards a header as its sender spelt it."""
+    try:
+        parameters = json.loads(request.parameters() or "{}")
+    except UnicodeDecodeError:
+        raise RequestError("a request parameter or a trace header is not UTF-8") from None
+    return {name.lower() if name.lower() in TRACE_HEADERS else name: value for name, value in parameters.items()}
 
 
 def to_tensors(arrays: Mapping[str, NDArray[Any]]) -> list[Any]:

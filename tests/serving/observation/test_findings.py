@@ -85,7 +85,12 @@ def test_only_steady_growth_is_a_trend():
     one_jump = [value + (index > 400) * 1e9 for index, value in enumerate(noise)]
     bursts = [value + (index % 50 > 10) * index * 1e6 for index, value in enumerate(noise)]
     for readings in (noise, warming_up, one_jump, bursts):
-        assert memory_trend(readings, 5) == (3600, 0)
+        assert memory_trend(readings, 5)[:2] == (3600, 0)
+    assert str(memory_trend(noise, 5)).startswith("is flat")
+    assert str(memory_trend(one_jump, 5)).startswith("rose by 1,000 MB over the last 60 min")
+    late_leak = [value + max(index - 560, 0) * 1e7 for index, value in enumerate(noise)]
+    assert memory_trend(late_leak, 5)[:2] == (600, pytest.approx(7200e6, rel=0.02))
+    assert str(memory_trend([0, 3e6, 6e6, 9e6], 5)).startswith("is flat")
     leak = [value + index / 720 * 500e6 for index, value in enumerate(noise)]
     assert memory_trend(leak, 5).bytes_per_hour == pytest.approx(500e6, rel=0.02)
     assert memory_trend(leak[:3], 5).bytes_per_hour is None

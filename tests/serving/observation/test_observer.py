@@ -10,7 +10,17 @@ from unittest.mock import Mock
 import pytest
 
 from steadylm.core.request import Delivery, Sampling, SequenceRequest
-from steadylm.core.results import Admitted, Prefilled, Started, StepReport, StepStats, TokenOutput, Verified, Wait
+from steadylm.core.results import (
+    Admitted,
+    FinishReason,
+    Prefilled,
+    Started,
+    StepReport,
+    StepStats,
+    TokenOutput,
+    Verified,
+    Wait,
+)
 from steadylm.core.settings import Settings
 from steadylm.engine.protocol import Ready
 from steadylm.scheduling.scheduler import Capacity
@@ -40,8 +50,8 @@ class Bench:
         self.calls.engine_ready()
         self.observer.engine_ready(self.now_s)
 
-    def accept(self, number, client_id=""):
-        request = SequenceRequest(number, number, 0, (0, 1, 2, 3, 4, 5), Sampling())
+    def accept(self, number, client_id="", **sampling):
+        request = SequenceRequest(number, number, 0, (0, 1, 2, 3, 4, 5), Sampling(**sampling))
         sample = Sample(request, 0, TextStream(Letters(), StopStrings(()), True), (), 6)
         self.calls.accept(
             Call(Delivery(ticket=str(number)), [sample], Mock(), client_id, self.now_s, math.inf, f"{number:08x}")
@@ -65,6 +75,17 @@ class Bench:
 
     def rules(self):
         return [finding.rule for finding in self.observer.findings]
+
+
+def test_health_checks_are_not_the_peers_of_real_requests():
+    bench = Bench()
+    for number in range(9):
+        bench.accept(number, max_tokens=1)
+        bench.admit(number)
+        ending = TokenOutput(number, 7, 0.0, FinishReason.LENGTH)
+        bench.calls.take_report(StepReport((ending,), StepStats()), bench.now_s)
+    assert len(bench.observer.recorder.requests) == 9
+    assert bench.report("status")["whole_request"] is None
 
 
 def test_each_request_has_its_state_its_blocks_and_what_it_waits_for():

@@ -156,11 +156,11 @@ def preemption(recent: Recent) -> Advice | None:
 
 
 def memory_growth(recent: Recent) -> Advice | None:
-    span_s, bytes_per_hour = recent.memory
+    span_s, bytes_per_hour, _ = recent.memory
     if span_s < 600 or (bytes_per_hour or 0) * span_s / 3600 < 64e6:
         return None
     return Advice(
-        f"Memory {recent.memory}, beyond what the KV cache has filled.",
+        f"Memory {recent.memory}.",
         "Triton keeps what its clients have not read, so look for those first. Otherwise restart, and report a leak.",
     )
 

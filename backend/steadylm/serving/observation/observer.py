@@ -1,5 +1,6 @@
 """Where the events of steps and requests go: to the metrics, the recorder, the log and, once a second, the rules."""
 
+import functools
 import heapq
 import math
 import os
@@ -96,7 +97,7 @@ class Observer:
         self._num_ended += 1
         totals.ended += 1
         totals.aborted += call.aborted
-        if outcome in (FinishReason.STOP, FinishReason.LENGTH):
+        if outcome in (FinishReason.STOP, FinishReason.LENGTH) and not _is_probe(call):
             self._peer_tokens.append(record.output_tokens / record.num_samples)
             self.whole_requests.add(now_s, record.age_s)
         if self.request_stats:
@@ -143,8 +144,7 @@ class Observer:
         self._has_engine, self.stats = False, StepStats()
         self.recorder.events.append(Event(now_s, "engine fault", cause))
         try:
-            folder = Path(os.path.expanduser(self._settings.trace_dir or cache_folder("traces")))
-            timeline = str(save_timeline(self.recording(live, now_s), folder))
+            timeline = str(save_timeline(self.recording(live, now_s), self._trace_folder))
             self._journal.warn(f"The engine has failed, and its last steps are in {timeline}.")
         except OSError as error:
             timeline = ""
@@ -182,6 +182,10 @@ class Observer:
             return {}
         tokens = {"prompt": call.samples[0].request.prompt_ids, "output": call.samples[0].output_ids}
         return {name: self._vocabulary.decode(tuple(ids[-_EXCERPT_TOKENS:]), False) for name, ids in tokens.items()}
+
+    @functools.cached_property
+    def _trace_folder(self) -> Path:
+        return Path(os.path.expanduser(self._settings.trace_dir or cache_folder("traces")))
 
     def _count(self, step: Step) -> None:
         totals, stats, step_s = self.window.totals, step.stats, step.ended_at_s - step.began_at_s
@@ -223,6 +227,11 @@ class Observer:
         return LongOutput(
             call.id, age_s, len(tokens), min(room, asked or room), sample.ignores_eos, loop_period(tokens)
         )
+
+
+def _is_probe(call: Call) -> bool:
+    """Health checks and scoring ask for a token at most, which says nothing of how long answers are."""
+    return call.samples[0].request.sampling.max_tokens in (0, 1)
 
 
 def _spans(endpoint: str | None, model_name: str) -> "Spans | None":

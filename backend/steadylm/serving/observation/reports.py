@@ -88,6 +88,7 @@ class Reports:
             memory_bytes=observer.memory.total_bytes,
             memory_span_s=observer.memory.trend.span_s,
             memory_growth_bytes_per_hour=observer.memory.trend.bytes_per_hour,
+            memory_risen_bytes=observer.memory.trend.risen_bytes,
             findings=observer.findings,
             num_requests=len(live),
             requests=[self._request(call, now_s) for call in live[:MAX_LISTED_REQUESTS]],

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 SHORT_WINDOW_S, LONG_WINDOW_S = 10, 60
 _MAX_TIMINGS = 2048
-_FLAT_BYTES = 2e6
+_STEADY_RISE_BYTES, _FLAT_BYTES = 2e6, 32e6
+_SHORTEST_RATE_S, _LATEST_S = 300, 600
 _REPEATED_TOKENS, _MAX_PERIOD = 192, 512
 
 
@@ -73,24 +74,38 @@ def percentiles(values: Iterable[float], *shares: float) -> list[float]:
 class Trend(NamedTuple):
     span_s: float = 0
     bytes_per_hour: float | None = None
-    """0 is flat, and None too early to tell."""
+    """0 if there is no steady growth, and None if it is too early to tell."""
+    risen_bytes: float = 0
+    """What the floor has gained otherwise."""
 
     def __str__(self) -> str:
         if self.bytes_per_hour is None:
             return "has no trend yet"
-        course = f"grows by {self.bytes_per_hour / 1e6:,.0f} MB an hour" if self.bytes_per_hour else "is flat"
-        return f"{course} over the last {duration(self.span_s)}"
+        if self.bytes_per_hour:
+            course = f"grows by {self.bytes_per_hour / 1e6:,.0f} MB an hour"
+        else:
+            course = f"rose by {self.risen_bytes / 1e6:,.0f} MB" if self.risen_bytes else "is flat"
+        return f"{course} over the last {duration(self.span_s)}, apart from the KV cache"
 
 
 def memory_trend(readings: Sequence[float], period_s: float) -> Trend:
+    """Over all of the readings, or over the latest if a leak has only begun in those."""
+    whole, latest = _trend(readings, period_s), _trend(readings[-int(_LATEST_S / period_s) :], period_s)
+    return latest if latest.bytes_per_hour and not whole.bytes_per_hour else whole
+
+
+def _trend(readings: Sequence[float], period_s: float) -> Trend:
     """A leak raises the floor in every quarter of the time. A burst, or warming up, does not."""
     size = len(readings) // 4
     if not size:
         return Trend()
     recent = readings[len(readings) - 4 * size :]
     floors = [min(recent[start : start + size]) for start in range(0, len(recent), size)]
-    rise = min(later - earlier for earlier, later in itertools.pairwise(floors))
-    return Trend(len(recent) * period_s, rise / (size * period_s) * 3600 if rise >= _FLAT_BYTES else 0)
+    span_s, rise = len(recent) * period_s, min(later - earlier for earlier, later in itertools.pairwise(floors))
+    if rise >= _STEADY_RISE_BYTES and span_s >= _SHORTEST_RATE_S:
+        return Trend(span_s, rise / (size * period_s) * 3600)
+    risen = floors[-1] - floors[0]
+    return Trend(span_s, 0, risen if risen >= _FLAT_BYTES else 0)
 
 
 def loop_period(token_ids: Sequence[int]) -> int | None:

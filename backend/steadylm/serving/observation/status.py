@@ -57,6 +57,8 @@ class Status:
     memory_bytes: int
     memory_span_s: float
     memory_growth_bytes_per_hour: float | None
+    memory_risen_bytes: float
+    """Where the growth is not steady."""
     findings: list[Finding]
     num_requests: int
     requests: list[RequestStatus]

@@ -1,0 +1,26 @@
+import re
+import subprocess
+import sys
+
+PROGRAM = """
+import subprocess, sys
+from steadylm.cli.spillway import spilling_stderr
+with spilling_stderr():
+    subprocess.run("seq 100000 >&2", shell=True)
+    print("went on", flush=True)
+    for _ in sys.stdin:
+        print("more", file=sys.stderr)
+"""
+
+
+def test_an_unread_log_holds_nobody_up_and_says_what_it_lost():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", PROGRAM], text=True, **pipes) as process:
+        assert process.stdout.readline() == "went on\n"
+        assert [process.stderr.readline() for _ in range(8000)] == [f"{n}\n" for n in range(1, 8001)]
+        lines = process.stderr.read(30_000)  # which leaves room in the queue
+        process.stdin.write("\n")
+        process.stdin.close()
+        lines += process.stderr.read()
+    assert re.search(r"^\d+ lines were dropped", lines, re.MULTILINE)
+    assert lines.endswith("more\n")
