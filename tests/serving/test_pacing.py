@@ -26,6 +26,11 @@ def test_auto_merges_tokens_as_streams_multiply():
     assert responses_each("auto", streams=16, steps_per_s=32) == [40] * 16
 
 
+def test_a_step_just_short_of_the_gap_does_not_double_it():
+    assert Pacer("auto").is_due(0.15, 0, 1, num_streams=10, step_s=0.15)
+    assert not Pacer("auto").is_due(0.12, 0, 1, num_streams=10, step_s=0.03)
+
+
 @pytest.mark.parametrize(("stream_interval", "streams"), [(1, 8), (1, 100), ("auto", 1000)])
 def test_no_setting_outruns_the_detokenizer_or_starves_a_stream(stream_interval, streams):
     counts = responses_each(stream_interval, streams, steps_per_s=200)

@@ -146,7 +146,7 @@ class Calls:
         for sequence_id, position, scores in report.prompt_scores:
             if sequence_id in self._by_sequence:
                 self._by_sequence[sequence_id][1].prompt_scores[position - 1 :] = scores
-        longest_gap_s = 0.0
+        longest_gap_s, step_s = 0.0, report.ended_at_s - report.began_at_s
         for output in report.outputs:
             if output.sequence_id not in self._by_sequence:
                 continue
@@ -166,7 +166,7 @@ class Calls:
             elif call.delivery.stream:
                 if not sample.num_sent:
                     self._stream(call, sample, now_s)
-                elif self._pacer.is_due(now_s, sample.sent_at_s, sample.num_unsent, report.stats.running):
+                elif self._pacer.is_due(now_s, sample.sent_at_s, sample.num_unsent, report.stats.running, step_s):
                     self._due[output.sequence_id] = None
         self._send_due(now_s)
         if longest_gap_s:
