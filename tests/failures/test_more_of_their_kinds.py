@@ -99,7 +99,7 @@ def test_streams_go_on_while_a_very_long_prompt_is_prefilled(server):
         work = metrics[f"{family}{{total_context_tokens}}"], metrics[f"{family}{{generation_requests}}"]
         return work[0] > 8 and work
 
-    assert wait_until(step_with_prefill) == (512 - 8, 8)
+    assert wait_until(step_with_prefill) == (64, 8)
     for stream in (long, *streams):
         stream.cancel()
 

@@ -88,7 +88,7 @@ def test_the_benchmark_writes_a_table_the_raw_figures_and_a_plot(tiny_model, tmp
     for workload in (TOY, SHARING, INTERRUPTED):
         monkeypatch.setitem(WORKLOADS, workload.name, workload)
     arguments = f"--model {tiny_model} -o {tmp_path} -c engine -c steadylm -w W2 -w W4 -w W5 --runs 1 --no-memory"
-    output = CliRunner().invoke(benchmark.main, [*arguments, "--no-kernels"], catch_exceptions=False).stdout
+    output = CliRunner().invoke(benchmark.main, f"{arguments} --no-kernels", catch_exceptions=False).stdout
     assert len(re.findall(r"^\| \*steadylm / engine\*( \| [\d,.]+)+ \|$", output, re.MULTILINE)) == 3
     assert (tmp_path / "report.md").read_text() == output
     _, sharing, interrupted, *_ = json.loads((tmp_path / "speed.json").read_text())["runs"]
