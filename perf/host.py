@@ -50,7 +50,7 @@ def idle_engine(capacity: Capacity, vocab_size: int = _VOCAB_SIZE) -> Engine:
         num_layers=1,
         heads=Heads(1, 1, 2),
         vocab_size=vocab_size,
-        forward=lambda token_ids, batch, caches, wanted: wanted,
+        bound_to=lambda caches: lambda token_ids, batch, wanted: wanted,
         head=lambda states: torch.zeros(len(states), _VOCAB_SIZE),
     )
     kernels, sizes = _IdleKernels(torch.device("cpu")), graph_sizes(Settings(), capacity.max_batch_size)

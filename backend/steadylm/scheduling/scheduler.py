@@ -144,7 +144,7 @@ class Scheduler:
         """The step's tokens beyond one for each running sequence, and how many of those are kept for short prompts."""
         spare_tokens, limit = self.capacity.max_num_tokens - len(self.running), self.capacity.max_prefill_beside_streams
         set_aside = self._short_prompt_tokens(spare_tokens // 4)
-        if limit and any(sequence.is_decoding for sequence in self.running):
+        if limit and len(self.sequences) > 1 and any(sequence.is_decoding for sequence in self.running):
             spare_tokens = min(spare_tokens, limit + set_aside)
         return spare_tokens, set_aside
 
