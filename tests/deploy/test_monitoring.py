@@ -57,7 +57,8 @@ def query(tiny_server, tmp_path):
             return []
         return [value for each in results if not math.isnan(value := float(each["value"][1]))]
 
-    with subprocess.Popen([PROMETHEUS, f"--web.listen-address={address}"], cwd=tmp_path) as process:
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    with subprocess.Popen([PROMETHEUS, *flags], cwd=tmp_path) as process:
         try:
             yield values
         finally:
