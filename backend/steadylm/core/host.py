@@ -1,12 +1,18 @@
 """What this process may really use of its machine: memory and cores, container limits included, and a cache."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed in the middle of its heap, such as the copies made while packing weights."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:

@@ -10,7 +10,7 @@ import torch
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.draft import draft_error, open_draft
 from steadylm.core.errors import SetupError
-from steadylm.core.host import allowed_cores
+from steadylm.core.host import allowed_cores, release_freed_memory
 from steadylm.core.settings import Settings
 from steadylm.engine.engine import Engine
 from steadylm.engine.rehearsal import rehearse
@@ -125,6 +125,7 @@ def load_engine(
 ) -> tuple[Loaded, Engine]:
     progress("Loading the weights")
     loaded = Loaded.load(checkpoint, settings)
+    release_freed_memory()
     device = loaded.kernels.device
     if device.type == "cuda":
         invariant = "the same" if settings.deterministic and loaded.kernels.never_waits else "not the same"
