@@ -16,6 +16,7 @@ from steadylm.core.errors import SetupError
 from steadylm.core.settings import Settings
 from steadylm.engine.loading import Loaded, load_engine
 from steadylm.kernels.cuda.backend import CudaKernels
+from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.interface import FP8
 from steadylm.scheduling.capacity import Capacity
 from steadylm.scheduling.drafting import PredictionDrafter, Speculation
@@ -130,7 +131,7 @@ def test_draft_logits_stay_exact_after_a_preemption_and_a_time_without_drafts(en
 
 @pytest.mark.long
 def test_the_gpu_kernels_draft_alike(folder, expected_logits):
-    engines = Engines(folder, CudaKernels(DEVICE, torch.float32, deterministic=True), predicts=True)
+    engines = Engines(folder, CudaKernels(DEVICE, torch.float32, KernelOptions(deterministic=True)), predicts=True)
     guesses = watch_drafts(engine := engines.new(overlap=True, speculation=drafting()))
     engine.scheduler.add(request([5, 6, 7], max_tokens=4))
     while not guesses:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from steadylm.core.errors import SetupError
 from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels
 from steadylm.kernels.cuda import linear
-from steadylm.kernels.cuda.language import Card
+from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.interface import Inputs
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import Quantised, widened

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.kernels.cuda.backend import CudaKernels
+from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.scheduling.drafting import NGramDrafter, Speculation
 from tests.support.architectures import ARCHITECTURES, VARIANTS, WINDOW
@@ -17,7 +18,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 KERNELS = {
     "cpu": lambda: CpuKernels(threads=2),
     "reference": lambda: ReferenceKernels(DEVICE),
-    "triton": lambda: CudaKernels(DEVICE, torch.float32, deterministic=True),
+    "triton": lambda: CudaKernels(DEVICE, torch.float32, KernelOptions(deterministic=True)),
 }
 SIZES = {"cpu": (75, 12), "reference": (75, 12), "triton": (WINDOW + 4, 2)}
 """Of the prompt and the output. The interpreter takes about a second a step."""

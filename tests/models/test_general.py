@@ -18,6 +18,7 @@ from steadylm.core.settings import Settings
 from steadylm.engine.loading import Loaded, load_engine
 from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.kernels.cuda.backend import CudaKernels
+from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.models.adapters import Adapters
 from steadylm.models.architectures import load_model
 from steadylm.models.general.steady import FORMS
@@ -91,7 +92,9 @@ def test_it_equals_transformers_and_keeps_its_bits_under_any_load(tiny, name):
 def test_experts_and_attention_run_on_the_gpu_kernels(tmp_path):
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": 12, "intermediate_size": 10}
     theirs = write_tiny(tmp_path, "olmoe", num_hidden_layers=1, num_experts=3, vocab_size=20, **sizes)
-    kernels = CudaKernels(torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32, True)
+    kernels = CudaKernels(
+        torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32, KernelOptions(deterministic=True)
+    )
     assert_equals(theirs, Engines(tmp_path, kernels).new(), 5, 1)
 
 

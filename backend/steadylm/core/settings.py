@@ -304,12 +304,12 @@ class Settings:
     )
     gpus_per_node: int | None = _setting(_whole(1), None, "More ranks than this are refused, as they span machines.")
     use_cuda_graph: bool = _setting(
-        SWITCH, True, "On a GPU, replay decode steps from CUDA graphs. `cuda_graph_config: null` also turns this off."
+        SWITCH, True, "On a GPU, replay steps from CUDA graphs. `cuda_graph_config: null` also turns this off."
     )
     cuda_graph_batch_sizes: tuple[int, ...] | None = _setting(
         SIZES,
         None,
-        "The batch sizes to capture. Default: about 30, up to the largest.",
+        "The batch sizes to capture for decode steps. Default: about 30, up to the largest.",
         "cuda_graph_config.batch_sizes",
     )
     cuda_graph_max_batch_size: int = _setting(
@@ -317,6 +317,38 @@ class Settings:
     )
     cuda_graph_enable_padding: bool = _setting(
         SWITCH, True, "Pad a batch to the next size that has a graph.", "cuda_graph_config.enable_padding"
+    )
+    cuda_graph_max_num_tokens: int | None = _setting(
+        _whole(0),
+        None,
+        "The largest prefill, mixed or verifying step to capture. 0 captures none. Default: `max_num_tokens`.",
+    )
+    enable_draft_graphs: bool = _setting(SWITCH, True, "On a GPU, replay the passes that make drafts from graphs too.")
+    enable_parallel_verification: bool | None = _setting(
+        SWITCH, None, "Sample all of a draft's positions at once, instead of in turn. Default: on a GPU, not on a CPU."
+    )
+    enable_fp8_matmul: bool = _setting(
+        SWITCH,
+        True,
+        "Multiply FP8 weights on FP8 tensor cores, where the GPU has them. This rounds activations to FP8 too, and is"
+        " never done with `deterministic`.",
+    )
+    enable_split_k: bool = _setting(
+        SWITCH, True, "On a GPU, split a narrow matmul's inputs among programs, in a way that its shape alone fixes."
+    )
+    enable_split_kv_spans: bool = _setting(
+        SWITCH, True, "On a GPU, split a long context among programs for a few query tokens, as is done for one."
+    )
+    enable_mla_decompression: bool = _setting(
+        SWITCH, True, "On a GPU, form MLA's keys and values for prefill. This is never done with `deterministic`."
+    )
+    enable_attention_plan_reuse: bool = _setting(
+        SWITCH, True, "On a GPU, plan attention's work once a step, instead of once a layer."
+    )
+    tile_table: str = _setting(
+        TEXT,
+        "builtin",
+        "The GPU kernels' tuned tiles: `builtin`, `none`, or a file that `scripts/gpu-check` has written.",
     )
     dp_size: int = _setting(
         _whole(1, 64),

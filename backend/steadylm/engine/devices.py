@@ -10,6 +10,7 @@ from steadylm.core.families import UNSTABLE_IN_FLOAT16
 from steadylm.core.host import allowed_cores
 from steadylm.core.ranks import gpus_needed
 from steadylm.core.settings import Settings
+from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.interface import Kernels
 from steadylm.kernels.reference import ReferenceKernels
 
@@ -55,7 +56,7 @@ def _triton_kernels(checkpoint: Checkpoint, settings: Settings, device: torch.de
         raise SetupError(f"The GPU kernels need the package {error.name}; run `pip install triton`.") from None
     torch.set_num_threads(1)
     dtype = gpu_dtype(checkpoint, settings) if device.type == "cuda" else torch.float32
-    return CudaKernels(device, dtype, settings.deterministic)
+    return CudaKernels(device, dtype, KernelOptions.of(settings))
 
 
 def gpu_dtype(checkpoint: Checkpoint, settings: Settings) -> torch.dtype:

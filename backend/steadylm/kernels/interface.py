@@ -72,6 +72,12 @@ class Batch:
     """Under attention data parallelism, the part that is in this rank's cache. The rest has no slots or blocks here."""
     places: Tensor | None = None
     """In that part, [tokens]: each one's index in the whole batch, or that batch's length if it is padding."""
+    padded: bool = False
+    """Whether a ragged step was padded to a CUDA graph's shape, which only kernels that never wait are given.
+
+    Any sequence may then have no tokens, and tokens may follow the last sequence's. Those have position 0 and a spare
+    slot, and their results may be anything. So the shapes do not tell whether some sequence has several tokens.
+    """
 
 
 @dataclass(frozen=True)

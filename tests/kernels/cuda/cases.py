@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from steadylm.kernels.cuda.backend import CudaKernels
+from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.interface import FP8, Batch, Heads, KVCache
 from steadylm.kernels.reference import ReferenceKernels
 
@@ -22,8 +23,8 @@ def on_card(*values):
     return pytest.param(*values, marks=pytest.mark.skipif(not ON_CARD, reason="needs a GPU"))
 
 
-def kernels(dtype=torch.float32, deterministic=True):
-    return CudaKernels(DEVICE, dtype, deterministic)
+def kernels(dtype=torch.float32, deterministic=True, **options):
+    return CudaKernels(DEVICE, dtype, KernelOptions(deterministic, **options))
 
 
 def normal(*shape, dtype=torch.float32, seed=0):

@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from steadylm.kernels.cuda import linear, packing
 from steadylm.kernels.cuda.backend import CudaKernels
-from steadylm.kernels.cuda.language import Card
+from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads, Routing
 from steadylm.kernels.weights import Quantised
 
@@ -151,7 +152,7 @@ def describe(name, kernel):
 
 def main(capability):
     variants = pretend(capability)
-    backends = [CudaKernels(_META, torch.bfloat16, deterministic) for deterministic in (True, False)]
+    backends = [CudaKernels(_META, torch.bfloat16, KernelOptions(deterministic)) for deterministic in (True, False)]
 
     def step(tokens, sequences, offset):
         for kernels in backends:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from steadylm.kernels.cuda import linear
-from steadylm.kernels.cuda.language import Card
+from steadylm.kernels.cuda.card import Card
 from tests.kernels.cuda.cases import DEVICE, DTYPES, assert_close, assert_same_bits, integers, kernels, normal, on_card
 
 LLAMA_MATRICES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]

@@ -30,7 +30,8 @@ from steadylm.kernels.cuda.attention_softmax import (
     put_aside,
     take_in,
 )
-from steadylm.kernels.cuda.language import Card, dot, padded, widened
+from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.language import dot, padded, widened
 from steadylm.kernels.interface import FP8, Batch, Heads, KVCache
 
 MAX_GRID = 2**16 - 1

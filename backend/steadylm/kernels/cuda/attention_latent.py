@@ -27,7 +27,8 @@ from steadylm.kernels.cuda.attention_softmax import (
     put_aside,
     take_in,
 )
-from steadylm.kernels.cuda.language import Card, ceil_div, dot, narrowed, padded, widened
+from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.language import ceil_div, dot, narrowed, padded, widened
 from steadylm.kernels.cuda.rows import TILE, program_rows
 from steadylm.kernels.interface import Batch, KVCache, Parts
 

@@ -1,35 +1,14 @@
-"""What the model's kernels share: the card's limits, the tile product, and 8-bit floats.
+"""What the model's kernels share: the tile product and 8-bit floats.
 
 Reduction order: `dot` adds to its accumulator in steps of 16 products, rising, as tensor cores do (float32 goes one
 product at a time). So an element depends neither on its place in a tile nor on how the depth is cut into tiles.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-class Card(NamedTuple):
-    """What tiles are chosen by."""
-
-    processors: int
-    shared_bytes: int
-    converts_fp8: bool
-
-    @classmethod
-    def of(cls, device: torch.device) -> "Card":
-        if INTERPRETED:  # an H100, so that the interpreter runs the tiles that a card would
-            return cls(132, 227 * 1024, True)
-        driver = triton.runtime.driver.active
-        properties = driver.utils.get_device_properties(device.index or driver.get_current_device())
-        return cls(
-            properties["multiprocessor_count"], properties["max_shared_mem"], driver.get_current_target().arch >= 89
-        )
 
 
 def ceil_div(count: int, size: int) -> int:

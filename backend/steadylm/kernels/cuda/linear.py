@@ -17,7 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.language import Card, ceil_div, dot, padded
+from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.language import ceil_div, dot, padded
 from steadylm.kernels.cuda.packing import load_weights
 from steadylm.kernels.interface import Grouping, Matrix
 
