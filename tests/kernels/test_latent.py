@@ -8,6 +8,7 @@ from steadylm.kernels.interface import FP8, Batch, Heads, Parts
 from steadylm.kernels.reference import ReferenceKernels
 from tests.kernels.cuda import cases
 from tests.kernels.cuda.cases import assert_close, assert_same_bits, on_card
+from tests.kernels.cuda.test_attention import padded_to
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of the NaNs that are the point here
 
@@ -38,9 +39,12 @@ class Pool:
         batch, vectors = self._step(chunks)
         self.kernels.store_latent(self._parts(vectors[:, 0]), batch, self._cache)
 
-    def attend(self, chunks):
+    def attend(self, chunks, padding=0):
         """[tokens, heads * rank], for chunks that are each a row, a start and an end."""
         batch, vectors = self._step(chunks)
+        if padding:
+            batch = padded_to(len(vectors) + padding, batch)
+            vectors = torch.nn.functional.pad(vectors, (0, 0, 0, 0, 0, padding), value=torch.nan)
         queries = self._parts(vectors[:, 1:].flatten(0, 1))
         return self.kernels.attend_latent(queries, batch, self._cache, sum(self._sizes) ** -0.5).view(len(vectors), -1)
 
@@ -95,6 +99,13 @@ def test_a_ragged_batch_matches_the_reference(name, sizes, dtype, cache_dtype):
     out = Pool(KERNELS[name](dtype), lengths, *sizes, cache_dtype).attend(chunks).cpu()
     assert out.isfinite().all()
     assert_close(out, expected, dtype)
+
+
+@pytest.mark.parametrize("name", ["triton", "triton-any-order"])
+def test_a_step_padded_for_a_graph_gives_its_tokens_the_same_bits(name):
+    pool = Pool(KERNELS[name](F32), [5, 9], 3, 20, 6, 4, F32)
+    padded = pool.attend([(0, 0, 0), (0, 2, 5), (0, 0, 0), (1, 8, 9), (0, 0, 0)], padding=1)
+    assert_same_bits(padded[:4], pool.attend([(0, 2, 5), (1, 8, 9)]))
 
 
 def test_the_gpus_heads_may_take_several_tiles():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -122,6 +124,43 @@ def test_a_replayed_graph_follows_the_lengths_of_the_moment(deterministic):
     batch.positions.copy_(later_batch.positions)
     graph.replay()
     assert_same_bits(out, expected)
+
+
+def padded_to(tokens, batch):
+    """As the runner pads a ragged step for a graph. The padding tokens belong to no sequence."""
+    padding = (0, tokens - len(batch.positions))
+    positions, slots = (torch.nn.functional.pad(each, padding) for each in (batch.positions, batch.slots))
+    return replace(batch, positions=positions, slots=slots, max_length=131_072, padded=True)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize(
+    ("chunks", "tokens"),
+    [
+        ([(2, 0, 0), (0, 2, 5), (2, 0, 0), (2, 0, 0), (1, 259, 260), (2, 0, 2), (2, 0, 0), (2, 0, 0)], 8),
+        ([(0, 0, 2), (2, 0, 0), (2, 0, 0), (2, 0, 2)], 4),
+        ([(2, 0, 0), (2, 0, 0)], 2),
+    ],
+    ids=["mixed", "full", "empty"],
+)
+def test_a_step_padded_for_a_graph_gives_its_tokens_the_same_bits(chunks, tokens, deterministic):
+    pool, backend = Pool([5, 260, 2], Heads(4, 1, 16), 4, torch.float16), kernels(torch.float16, deterministic)
+    real, batch = pool.step(chunks, max_length=260)
+    qkv = torch.nn.functional.pad(real, (0, 0, 0, tokens - len(real)), value=torch.nan)
+    out = backend.attend(qkv, padded_to(tokens, batch), pool.cache, pool.heads, 0.25)
+    if live := [chunk for chunk in chunks if chunk[2]]:
+        assert_same_bits(out[: len(real)], pool.attend(backend, live))
+
+
+@pytest.mark.parametrize(
+    "counts", [[2] * 8 + [0] * 8, [16] + [0] * 15, [5, 5, 6], [1] * 16, [2, 2, 2, 5, 5], [1]], ids=str
+)
+@pytest.mark.parametrize("span", [1, 4, 32])
+def test_the_lists_of_a_padded_step_hold_its_worst_case(counts, span):
+    positions, rows = integers(range(sum(counts))), integers(range(len(counts)))
+    batch = Batch(positions, positions, integers([0, *counts]).cumsum(0), rows, rows[:, None], 16, padded=True)
+    work = plan(batch, span, 0)
+    assert sum(item[1] for item in _listed(work.spans) + _listed(work.singles)) == sum(counts)
 
 
 def _listed(work):

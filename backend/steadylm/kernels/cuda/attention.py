@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.attention_plan import FIELDS, SHARES, first_seen, plan, split_of, split_start
+from steadylm.kernels.cuda.attention_plan import FIELDS, first_seen, grid_sizes, plan, split_of, split_start
 from steadylm.kernels.cuda.attention_softmax import (
     finish,
     fold,
@@ -31,10 +31,8 @@ from steadylm.kernels.cuda.attention_softmax import (
     take_in,
 )
 from steadylm.kernels.cuda.card import Card
-from steadylm.kernels.cuda.language import dot, padded, widened
+from steadylm.kernels.cuda.language import ceil_div, dot, padded, widened
 from steadylm.kernels.interface import FP8, Batch, Heads, KVCache
-
-MAX_GRID = 2**16 - 1
 
 
 @triton.jit
@@ -184,7 +182,7 @@ def _tile(rows: int, span: int, group: int, width: int, itemsize: int, fp8: bool
 def attend(
     qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int, deterministic: bool, card: Card
 ) -> Tensor:
-    tokens, sequences = len(qkv), len(batch.rows)
+    tokens = len(qkv)
     out = qkv.new_empty(tokens, heads.query * heads.size)
     if not tokens:
         return out
@@ -194,11 +192,12 @@ def attend(
     # all of its tokens see the first.
     span_tile = _tile(64 if deterministic else 128, window or 128, *shape)
     single_tile = span_tile if deterministic else _tile(16, 1, *shape)
-    spans, singles, cuts, partials = plan(batch, span_tile.span, window)
+    spans, singles, cuts, partials = work = plan(batch, span_tile.span, window)
+    span_programs, single_programs = grid_sizes(work, batch, span_tile.span, ceil_div(card.processors, heads.kv))
     workspace = new_workspace(qkv, partials, heads.query, width)
 
     def launch(work: Tensor, programs: int, tile: _Tile) -> None:
-        _attend[heads.kv, min(programs, MAX_GRID)](
+        _attend[heads.kv, programs](
             *(work, qkv, *cache, batch.block_tables, out, workspace),
             *(batch.block_tables.stride(0), scale * math.log2(math.e)),
             *(*heads, cache.keys.shape[1], window, width, tile.rows, tile.step, padded(tile.span), deterministic),
@@ -208,8 +207,8 @@ def attend(
             maxnreg=255 if tile.rows > 16 else None,  # left to guess, ptxas may settle for 32 and spill the rest
         )
 
-    if tokens > sequences:
-        launch(spans, len(spans) - 1, span_tile)
-    launch(singles, sequences + min(partials, SHARES), single_tile)
+    if span_programs:
+        launch(spans, span_programs, span_tile)
+    launch(singles, single_programs, single_tile)
     merge(cuts, workspace, out, heads.size)
     return out

@@ -15,8 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.attention import MAX_GRID
-from steadylm.kernels.cuda.attention_plan import FIELDS, SHARES, plan, split_of, split_start
+from steadylm.kernels.cuda.attention_plan import FIELDS, grid_sizes, plan, split_of, split_start
 from steadylm.kernels.cuda.attention_softmax import (
     finish,
     fold,
@@ -215,7 +214,7 @@ def _attend_latent(
 def attend_latent(
     queries: Parts, batch: Batch, cache: KVCache, scale: float, deterministic: bool, card: Card
 ) -> Tensor:
-    tokens, sequences, out = len(batch.positions), len(batch.rows), queries.plain.new_empty(queries.plain.shape)
+    tokens, out = len(batch.positions), queries.plain.new_empty(queries.plain.shape)
     if not tokens:
         return out
     heads, sizes = len(out) // tokens, [part.shape[1] for part in queries]
@@ -224,11 +223,12 @@ def attend_latent(
     fitting = max(padded(card.shared_bytes // (sum(widths) * out.itemsize) + 1) // 2, 64)
     rows, step = min(32 if deterministic else 64, fitting // 2), min(32, fitting // 4)
     group = min(padded(heads), rows)
-    spans, singles, cuts, partials = plan(batch, rows // group, 0)
+    spans, singles, cuts, partials = work = plan(batch, rows // group, 0)
+    span_programs, single_programs = grid_sizes(work, batch, rows // group, ceil_div(card.processors * group, heads))
     workspace = new_workspace(out, partials, heads, widths[0])
 
     def launch(work: Tensor, programs: int, rows: int) -> None:
-        _attend_latent[ceil_div(heads, group), min(programs, MAX_GRID)](
+        _attend_latent[ceil_div(heads, group), programs](
             *(work, *queries, cache.values, batch.block_tables, out, workspace),
             *(batch.block_tables.stride(0), scale * math.log2(math.e)),
             *(heads, *sizes, cache.values.shape[1], *widths, group, rows // group, step, deterministic),
@@ -238,8 +238,8 @@ def attend_latent(
             maxnreg=255,
         )
 
-    if tokens > sequences:
-        launch(spans, len(spans) - 1, rows)
-    launch(singles, sequences + min(partials, SHARES), rows if deterministic else max(group, 16))
+    if span_programs:
+        launch(spans, span_programs, rows)
+    launch(singles, single_programs, rows if deterministic else max(group, 16))
     merge(cuts, workspace, out, sizes[0])
     return out

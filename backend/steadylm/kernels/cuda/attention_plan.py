@@ -24,6 +24,7 @@ from steadylm.kernels.interface import Batch
 
 FIELDS = tl.constexpr(8)
 SHARES = 64
+_MAX_GRID = 2**16 - 1
 _SPLIT = tl.constexpr(256)
 _SEQUENCES = tl.constexpr(256)
 """Planned at a time."""
@@ -149,7 +150,11 @@ def _plan(
 def plan(batch: Batch, span: int, window: int) -> Plan:
     """`span` is the most tokens in one."""
     tokens, sequences = len(batch.positions), len(batch.rows)
-    spans = (tokens - sequences) // span + min(sequences, tokens - sequences)
+    if batch.padded:  # any sequence may be empty, and leave its token to another
+        longer = min(sequences, tokens // 2)
+        spans = longer + (tokens - longer) // span if longer else 0
+    else:
+        spans = (tokens - sequences) // span + min(sequences, tokens - sequences)
     cuts = min(sequences, SHARES - 1)
     partials = cuts * most_splits(batch.max_length, window)
     capacities = 1 + spans, 1 + sequences + partials, 1 + cuts
@@ -158,3 +163,15 @@ def plan(batch: Batch, span: int, window: int) -> Plan:
         batch.positions, batch.query_starts, batch.rows, *lists, sequences, span, window, SHARES, enable_fp_fusion=False
     )
     return Plan(lists[0], lists[1], lists[2], partials)
+
+
+def grid_sizes(work: Plan, batch: Batch, span: int, resident: int) -> tuple[int, int]:
+    """How many programs take the spans, and how many the singles. About `resident` programs fill the card.
+
+    A program loops over its list, so any number gives the same result. A padded step's lists are mostly empty, and a
+    program that finds nothing to do still has to be scheduled, so such a step gets fewer than its lists could hold.
+    """
+    spans, singles = len(work.spans) - 1, len(batch.rows) + min(work.partials, SHARES)
+    if batch.padded:
+        spans, singles = min(spans, len(batch.positions) // span + resident), min(singles, 4 * resident)
+    return min(spans, _MAX_GRID), min(singles, _MAX_GRID)
