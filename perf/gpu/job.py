@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from perf.gpu.shapes import real_config
 from perf.workloads import Workload
 
 _TOY_SHAPE = {"vocab_size": 70, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
@@ -24,7 +25,7 @@ class Job:
 
     @classmethod
     def of(cls, config_file: Path | None, toy: bool, report: Path) -> "Job":
-        config = json.loads((config_file or Path(__file__).with_name("llama-3.1-8b.json")).read_bytes())
+        config = json.loads(config_file.read_bytes()) if config_file else real_config("llama-3.1-8b")
         return cls(config | _TOY_SHAPE if toy and not config_file else config, toy, report)
 
     @property

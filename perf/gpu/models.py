@@ -1,6 +1,6 @@
-"""The same random weights for steadylm and for transformers, made on the device."""
+"""Models of any shape on random weights: steadylm's, and the same model in transformers."""
 
-import zlib
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,52 +8,127 @@ import torch
 from torch import Tensor
 
 from perf.gpu.job import Job
+from perf.gpu.random_weights import RandomWeights, WeightFormat
+from perf.gpu.shapes import Config, with_layers
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.families import text_config
 from steadylm.core.settings import Settings
-from steadylm.engine.devices import choose_kernels
+from steadylm.engine.devices import choose_kernels, gpu_dtype
 from steadylm.engine.loading import Loaded
+from steadylm.kernels.cuda.options import KernelOptions
+from steadylm.kernels.interface import Kernels
+from steadylm.models.adapters import serving_adapters
 from steadylm.models.architectures import load_model
-from steadylm.models.weights import Weights
+from steadylm.models.ranks import ALONE, Ranks
+
+
+class LoneRank(Ranks):
+    """One tensor-parallel rank with no process group. Its shard and its launches are real, and its answers are not."""
+
+    def summed(self, kernels: Kernels, part: Tensor) -> Tensor:
+        return part
+
+    def gathered(self, part: Tensor) -> Tensor:
+        return part.expand(self.size, *part.shape)
+
+    def from_first(self, values: Tensor) -> Tensor:
+        return values
+
+    def least(self, kernels: Kernels, number: int) -> int:
+        return number
+
+
+def load_random(
+    config: Config,
+    device: str | torch.device,
+    *,
+    layers: int | None = None,
+    weight_format: WeightFormat | None = None,
+    draft_config: Config | None = None,
+    gpu_kernels: Kernels | None = None,
+    **settings: Any,
+) -> Loaded:
+    """Loads a model on the GPU kernels. `settings` are fields of `Settings`.
+
+    On `cpu` the kernels are interpreted, in float32. On `meta` they need a stub in place of Triton's driver.
+    `tp_size` gives the first rank's shard, and `draft_config` a draft model for DraftTarget.
+    `gpu_kernels` replaces the kernels that the settings would choose.
+    """
+    device = torch.device(device)
+    if draft_config:
+        settings = {"speculative_decoding_type": "DraftTarget", "speculative_model": "random"} | settings
+    chosen = Settings(**{"device": "cpu" if device.type == "cpu" else "cuda", "kernels": "triton"} | settings)
+    checkpoint = Checkpoint(Path(), with_layers(config, layers) if layers else text_config(config))
+    kernels = gpu_kernels or _kernels_on(device, checkpoint, chosen)
+    ranks = ALONE
+    if chosen.tp_size > 1:
+        ranks = LoneRank(0, chosen.tp_size, chosen.deterministic, chosen.expert_groups, chosen.enable_attention_dp)
+
+    weights, predicts = RandomWeights(device, weight_format), chosen.speculative_decoding_type == "MTP"
+    with serving_adapters(kernels, chosen) as adapters:
+        model = load_model(checkpoint, kernels, weights, chosen.max_seq_len, adapters, predicts, ranks)
+    loaded = Loaded(model, kernels, chosen, adapters=adapters, ranks=ranks)
+    if not draft_config:
+        return loaded
+    draft = Checkpoint(Path(), text_config(draft_config))
+    draft_model = load_model(draft, kernels, RandomWeights(device), chosen.max_seq_len, ranks=ranks)
+    return dataclasses.replace(loaded, draft_model=draft_model)
+
+
+def _kernels_on(device: torch.device, checkpoint: Checkpoint, settings: Settings) -> Kernels:
+    if device.type != "meta":
+        return choose_kernels(checkpoint, settings)
+    from steadylm.kernels.cuda.backend import CudaKernels  # importing it fixes whether Triton interprets
+
+    return CudaKernels(device, gpu_dtype(checkpoint, settings), KernelOptions.of(settings))
+
+
+def load_transformers(
+    config: Config, device: str | torch.device, dtype: torch.dtype, weight_format: WeightFormat | None = None
+) -> Any:
+    """Returns transformers' model with the weights that `load_random` gives, dequantized."""
+    import transformers
+
+    library: Any = transformers
+    config = {key: value for key, value in config.items() if key not in ("quantization_config", "text_config")}
+    if config["model_type"] == "gemma3":  # only the text part of the multimodal model is served
+        config["model_type"] = "gemma3_text"
+    weights = RandomWeights(torch.device(device), weight_format)
+    with torch.device(device), torch.no_grad():
+        model = library.AutoModelForCausalLM.from_config(library.AutoConfig.for_model(**config), dtype=dtype)
+        for name, tensor in _stored_tensors(model):
+            tensor.copy_(weights.dequantized(name, *tensor.shape))
+    model.generation_config = library.GenerationConfig(do_sample=False)
+    return model.eval()
+
+
+def _stored_tensors(model: Any) -> list[tuple[str, Tensor]]:
+    """Returns views of the model's weights under their names in a checkpoint. transformers stacks the experts."""
+    is_mixtral = model.config.model_type == "mixtral"
+    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    router_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    tensors = []
+    for name, tensor in (*model.named_parameters(), *router_biases):
+        name = name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name
+        experts, _, projection = name.rpartition(".")
+        if not experts.endswith(".experts"):
+            tensors.append((name, tensor))
+            continue
+        parts = {"gate_up_proj": (gate, up), "down_proj": (down,)}[projection]
+        for index, matrix in enumerate(tensor):
+            names = (f"{experts}.{index}.{part}.weight" for part in parts)
+            tensors += zip(names, matrix.chunk(len(parts)), strict=True)
+    return tensors
 
 
 def device_of(job: Job) -> torch.device:
     return torch.device("cpu" if job.toy else "cuda")
 
 
-class RandomWeights(Weights):
-    """Each tensor depends on its name alone. bfloat16 holds its values exactly, so that every type has the same."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def skip(self, *patterns: str) -> None:
-        """There is no tensor but those that are asked for."""
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(shape, generator=generator, device=self._device)
-        return (1 + 0.1 * noise if "norm" in name else noise * shape[-1] ** -0.5).bfloat16()
-
-
 def ours(job: Job, changes: dict[str, Any] | None = None, **settings: Any) -> Loaded:
-    checkpoint, device = Checkpoint(Path(), text_config(job.config | (changes or {}))), device_of(job)
-    small: dict[str, Any] = (
-        {"max_batch_size": 2, "max_num_tokens": 2, "kv_cache_tokens_per_block": 4} if job.toy else {}
-    )
-    chosen = Settings(device=device.type, kernels="triton", **small | settings)
-    kernels = choose_kernels(checkpoint, chosen)
-    return Loaded(load_model(checkpoint, kernels, RandomWeights(device)), kernels, chosen)
+    small: dict[str, Any] = {"max_batch_size": 2, "max_num_tokens": 2, "kv_cache_tokens_per_block": 4}
+    return load_random(job.config | (changes or {}), device_of(job), **(small if job.toy else {}) | settings)
 
 
 def theirs(job: Job, dtype: torch.dtype, changes: dict[str, Any] | None = None) -> Any:
-    import transformers
-
-    library: Any = transformers
-    config, weights = job.config | (changes or {}), RandomWeights(device_of(job))
-    with device_of(job):
-        model = library.AutoModelForCausalLM.from_config(library.AutoConfig.for_model(**config), dtype=dtype)
-    for name, parameter in model.named_parameters():
-        parameter.copy_(weights.read(name, *parameter.shape))
-    model.generation_config = library.GenerationConfig(do_sample=False)
-    return model.eval()
+    return load_transformers(job.config | (changes or {}), device_of(job), dtype)

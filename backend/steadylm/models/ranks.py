@@ -79,6 +79,10 @@ class Ranks:
             return part
         return kernels.through_torch(collectives.summed_in_order if self.in_order else collectives.summed, part)
 
+    def gathered(self, part: Tensor) -> Tensor:
+        """Returns every rank's part, stacked in rank order."""
+        return collectives.gathered(part)
+
     def from_first(self, values: Tensor) -> Tensor:
         return values if self.size == 1 else collectives.from_first(values)
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from steadylm.core.errors import SetupError
-from steadylm.kernels.collectives import gathered
 from steadylm.kernels.interface import Inputs
 from steadylm.kernels.weights import Weight
 from steadylm.models.layers.linear import read_fused, share_of
@@ -59,7 +58,7 @@ class Embedding:
         return self._ranks.summed(kernels, kernels.through_torch(only_ours, x, token_ids))
 
     def _side_by_side(self, own: Tensor) -> Tensor:
-        parts = gathered(functional.pad(own, (0, self._sizes[0] - self._own.size)))
+        parts = self._ranks.gathered(functional.pad(own, (0, self._sizes[0] - self._own.size)))
         return torch.cat([part[:, :size] for part, size in zip(parts, self._sizes, strict=True)], 1)
 
 

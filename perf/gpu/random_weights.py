@@ -1,0 +1,122 @@
+"""A checkpoint's tensors, made up on the device as the model asks for them."""
+
+import re
+import zlib
+from collections.abc import Collection
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from steadylm.core.quantisation import declared_quantisation
+from steadylm.kernels.weights import Weight
+from steadylm.models.weights import Weights
+
+WeightFormat = Literal["fp8", "fp8-block", "nvfp4"]
+"""`fp8` has a scale for each output channel, and `fp8-block` one for each block of 128 by 128, as in DeepSeek-V3."""
+WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
+
+QUANTIZATION_CONFIGS: dict[WeightFormat, dict[str, Any]] = {
+    "fp8": {"quant_method": "fp8"},
+    "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+}
+_BLOCK = 128
+_NVFP4_GROUP = 16
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E2M1_RMS = 2.9
+_FP8_RMS = 64.0
+"""E4M3 ends at 448, which is seven standard deviations."""
+_NEVER_QUANTIZED = re.compile(r"(lm_head|\.gate|\.eh_proj)$|^(transformer\.)?h\.")
+"""Exporters leave the head, routers and the MTP projection alone. GPT-2's matrices are never read as quantized."""
+_NORM_GAIN = re.compile(r"(norm|\.ln_\w+)\.weight$")
+
+
+class RandomWeights(Weights):
+    """Each tensor depends only on its name, its shape and the kind of device.
+
+    Unquantized tensors are bfloat16, so every wider type holds the same values. A matrix keeps its input's variance.
+    """
+
+    def __init__(self, device: torch.device, weight_format: WeightFormat | None = None, keep: bool = False) -> None:
+        """With `keep`, every tensor that is read stays in `kept`, as a checkpoint would store it."""
+        config = {"quantization_config": QUANTIZATION_CONFIGS[weight_format]} if weight_format else {}
+        super().__init__({}, declared_quantisation(config, None))
+        self._device, self._format, self._keep = device, weight_format, keep
+        self._current_matrix: dict[str, Tensor] = {}
+        self.kept: dict[str, Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        """Optional tensors are absent, so tied embeddings have no head. The MTP layer is there for whoever asks."""
+        return name in self._current_matrix or name.endswith(".eh_proj.weight")
+
+    def matrix(self, name: str, out_features: int, in_features: int) -> Weight:
+        """Quantized tensors go through the loader's own reader."""
+        self._current_matrix = self._quantized(name, out_features, in_features)
+        weight = super().matrix(name, out_features, in_features)
+        self._current_matrix = {}
+        return weight
+
+    def take(self, name: str, dtypes: Collection[str], shapes: list[tuple[int, ...]]) -> Tensor:
+        tensor = self._current_matrix[name] if name in self._current_matrix else self._unquantized(name, shapes[0])
+        if self._keep:
+            self.kept[name] = tensor
+        return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+    def dequantized(self, name: str, *shape: int) -> Tensor:
+        """Returns the values that the tensor `name` stands for. This shares no code with the kernels or the loader."""
+        module = name.removesuffix(".weight")
+        is_matrix = len(shape) == 2 and "embed_tokens" not in name
+        stored = self._quantized(module, *shape) if is_matrix else {}
+        if not stored:
+            return self._unquantized(name, shape)
+        codes, scales, (rows, columns) = stored[name], stored[f"{module}.weight_scale"].float(), shape
+        if self._format == "fp8":
+            return codes.float() * scales
+        if self._format == "fp8-block":
+            return codes.float() * scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)[:rows, :columns]
+        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=self._device)
+        nibbles = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
+        return values[nibbles.int()] * scales.repeat_interleave(_NVFP4_GROUP, 1) * stored[f"{module}.weight_scale_2"]
+
+    def _unquantized(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self._device.type == "meta":
+            return torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        noise = torch.randn(shape, generator=self._generator(name), device=self._device)
+        if len(shape) == 1:
+            return (0.1 * noise + (1 if _NORM_GAIN.search(name) else 0)).bfloat16()
+        return noise.mul_(shape[-1] ** -0.5).bfloat16()
+
+    def _quantized(self, module: str, rows: int, columns: int) -> dict[str, Tensor]:
+        """Returns the tensors of one matrix, or none if it stays unquantized. Scales vary, so a wrong one shows."""
+        if self._format is None or _NEVER_QUANTIZED.search(module):
+            return {}
+        codes, scale, deviation = f"{module}.weight", f"{module}.weight_scale", columns**-0.5
+        if self._format == "nvfp4":
+            return {
+                codes: self._uniform(codes, (rows, columns // 2), 0, 256, torch.uint8),
+                scale: self._uniform(scale, (rows, columns // _NVFP4_GROUP), 32, 96, torch.float8_e4m3fn),
+                f"{scale}_2": self._around(f"{scale}_2", (), deviation / 64 / _E2M1_RMS),
+            }
+        scale_shape = (rows, 1) if self._format == "fp8" else (-(-rows // _BLOCK), -(-columns // _BLOCK))
+        return {
+            codes: self._fp8_codes(codes, (rows, columns)),
+            scale: self._around(scale, scale_shape, deviation / _FP8_RMS),
+        }
+
+    def _fp8_codes(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self._device.type == "meta":
+            return torch.empty(shape, dtype=torch.float8_e4m3fn, device=self._device)
+        noise = torch.randn(shape, generator=self._generator(name), device=self._device)
+        return noise.mul_(_FP8_RMS).clamp_(-448, 448).to(torch.float8_e4m3fn)
+
+    def _around(self, name: str, shape: tuple[int, ...], mean: float) -> Tensor:
+        return self._uniform(name, shape, 0.5 * mean, 1.5 * mean, torch.float32)
+
+    def _uniform(self, name: str, shape: tuple[int, ...], low: float, high: float, dtype: torch.dtype) -> Tensor:
+        if self._device.type == "meta":
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        return torch.empty(shape, device=self._device).uniform_(low, high, generator=self._generator(name)).to(dtype)
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
