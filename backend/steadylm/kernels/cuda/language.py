@@ -22,6 +22,21 @@ def padded(size: int) -> int:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`sums + a @ b`, finished before the program goes on. It is safe wherever `a` comes from.
+
+    Hopper's `wgmma` is asynchronous, and reads a computed left operand from registers. Triton lets a loop's next turn
+    overwrite those registers before the read (triton-lang/triton issue 9433), which corrupts results silently. Triton
+    does wait for a product whose result is used within the loop, so an empty instruction uses it.
+    """
+    sums = async_dot(a, b, sums)
+    if not INTERPRETED and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
+        sums = tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, is_pure=False, pack=1)
+    return sums
+
+
+@triton.jit
+def async_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`dot`, which may overlap a loop's next turn. `a` must be as it was loaded, so that it is in shared memory."""
     if INTERPRETED:  # NumPy has no bfloat16, and its product chooses an order by shape
         a = tl.permute(tl.reshape(a.to(tl.float32), (a.shape[0], a.shape[1] // 16, 16)), (1, 0, 2))
         b = tl.reshape(b.to(tl.float32), (b.shape[0] // 16, 16, b.shape[1]))

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from steadylm.kernels.cuda.card import Card
-from steadylm.kernels.cuda.language import ceil_div, dot, padded
+from steadylm.kernels.cuda.language import async_dot, ceil_div, dot, padded
 from steadylm.kernels.cuda.packing import load_weights
 from steadylm.kernels.interface import Grouping, Matrix
 
@@ -73,7 +73,7 @@ def _sums(
         left = load_weights(
             weights, group_scales, feature, has_feature, in_features, start, right.dtype, GROUP, RUN, DEPTH, RAGGED
         )
-        sums = dot(left, right, sums)
+        sums = dot(left, right, sums) if weights.dtype.element_ty == tl.uint8 else async_dot(left, right, sums)
     if scales is not None:
         sums *= tl.load(scales + feature, has_feature, 0.0)
     return sums
