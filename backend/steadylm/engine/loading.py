@@ -8,7 +8,6 @@ import torch
 
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.draft import open_draft
-from steadylm.core.errors import SetupError
 from steadylm.core.headers import Stored, read_headers
 from steadylm.core.host import allowed_cores, release_freed_memory
 from steadylm.core.settings import Settings
@@ -29,6 +28,7 @@ from steadylm.models.weights import Weights
 from steadylm.runner.device import Device, open_device
 from steadylm.runner.graphs import graph_sizes
 from steadylm.runner.layout import table_windows
+from steadylm.runner.out_of_memory import Stage, allocating
 from steadylm.runner.pool import block_bytes
 from steadylm.runner.runner import Runner
 from steadylm.runner.sizing import check_weights_fit, free_bytes, plan_capacity, profiling_capacity
@@ -49,6 +49,7 @@ class Loaded:
     ranks: Ranks = ALONE
 
     @classmethod
+    @allocating(Stage.WEIGHTS)
     def load(
         cls,
         checkpoint: Checkpoint,
@@ -128,6 +129,7 @@ class Loaded:
 
         return Engine(Spread(scheduler, capacity, spread) if spread > 1 else scheduler(capacity), runner, overlap)
 
+    @allocating(Stage.KV_POOL)
     def start(self, capacity: Capacity | None = None, notify: Callable[[str], None] = lambda notice: None) -> Engine:
         """`capacity` is that of an earlier engine, whose requests this one must be able to take over."""
         free, device = self._warm_up(), self.kernels.device
@@ -145,6 +147,7 @@ class Loaded:
         size = self.settings.kv_cache_tokens_per_block
         return self.ranks.size * block_bytes(model.cache_layers, size, self.kv_dtype, windows)
 
+    @allocating(Stage.WARM_UP)
     def _warm_up(self) -> int:
         """Run every kernel, so that no request waits for the compiler. Returns the memory that is left for the pool.
 
@@ -154,13 +157,8 @@ class Loaded:
         if not self.kernels.never_waits:
             rehearse(self.engine(Capacity(1, 2, 4, 1, 4)), self.model.vocab_size, adapter)
             return free_bytes(self.kernels.device)
-        try:
-            engine = self.engine(profiling_capacity(self.settings, self.model, self.kernels.device, self.windows))
-            rehearse(engine, self.model.vocab_size, adapter)
-        except torch.OutOfMemoryError:
-            raise SetupError(
-                "The largest step does not fit on the GPU; lower max_num_tokens or max_batch_size."
-            ) from None
+        engine = self.engine(profiling_capacity(self.settings, self.model, self.kernels.device, self.windows))
+        rehearse(engine, self.model.vocab_size, adapter)
         free = free_bytes(self.kernels.device)  # torch still holds all that those steps needed
         del engine
         gc.collect()

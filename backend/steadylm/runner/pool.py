@@ -17,6 +17,7 @@ from steadylm.kernels.interface import Kernels
 from steadylm.models.model import CacheLayer, Place
 from steadylm.runner.device import Device, Mark
 from steadylm.runner.layout import lanes, seats, token_elements
+from steadylm.runner.out_of_memory import Stage, allocating
 from steadylm.scheduling.capacity import Capacity
 from steadylm.scheduling.plan import Copy
 
@@ -53,7 +54,8 @@ class KVPool:
         counts = (
             min(per_slab, capacity.num_host_blocks - start) for start in range(0, capacity.num_host_blocks, per_slab)
         )
-        self._slabs = [device.host_memory(count * slot_bytes).view(word).view(count, -1) for count in counts]
+        with allocating(Stage.HOST_CACHE):
+            self._slabs = [device.host_memory(count * slot_bytes).view(word).view(count, -1) for count in counts]
         if self._slabs:
             self._leaving, self._arriving = kernels.allocate(
                 (2, max(_STAGING_BYTES // slot_bytes, 1), slot_bytes // word.itemsize), word

@@ -23,6 +23,7 @@ from steadylm.engine.protocol import Forked, Load, Message, Progress
 from steadylm.engine.ranks.orders import Leading, follow
 from steadylm.engine.ranks.processes import Followers
 from steadylm.models.ranks import Ranks
+from steadylm.runner.out_of_memory import AllocationError, Stage, allocating
 from steadylm.scheduling.spread import of_each
 
 _LOAD_TIMEOUT = timedelta(minutes=30)
@@ -51,6 +52,7 @@ def lead(
     return loaded, engine
 
 
+@allocating(Stage.JOINING_RANKS)
 def join(settings: Settings, meeting: str, index: int) -> Ranks:
     """Returns once every rank has come to the file `meeting`."""
     size, device = settings.tp_size, None
@@ -97,11 +99,14 @@ def _follow(checkpoint: Checkpoint, load: Load, meeting: str, index: int, connec
 def _load(
     checkpoint: Checkpoint, load: Load, meeting: str, index: int, progress: Callable[[str], None]
 ) -> tuple[Loaded, Engine]:
-    ranks, capacity = join(load.settings, meeting, index), load.capacity
-    loaded, engine = load_engine(
-        checkpoint, load.settings, progress, capacity and of_each(capacity, load.settings.attention_dp_size), ranks
-    )
-    distributed.barrier()
+    capacity = load.capacity and of_each(load.capacity, load.settings.attention_dp_size)
+    try:
+        ranks = join(load.settings, meeting, index)
+        loaded, engine = load_engine(checkpoint, load.settings, progress, capacity, ranks)
+        with allocating(Stage.KV_POOL):  # NCCL may allocate at any collective, and the pool has just taken its share
+            distributed.barrier()
+    except AllocationError as error:
+        raise SetupError(f"Rank {index}: {error}") from error
     assert distributed.group.WORLD is not None
     distributed.group.WORLD.set_timeout(timedelta(seconds=_patience_s(load.settings)))
     return loaded, engine
