@@ -17,6 +17,7 @@ from steadylm.core.draft import open_draft
 from steadylm.core.errors import SetupError
 from steadylm.core.hub import absolute_if_there, open_checkpoint
 from steadylm.core.settings import DEFAULT_MODEL, Settings
+from steadylm.kernels.cuda.tile_file import checked_setting
 from steadylm.serving.repository import write_files, write_repository
 from steadylm.serving.trtllm.blueprints import BLUEPRINTS as TRTLLM_MODELS
 from steadylm.serving.upgrade import our_models, upgraded_configs
@@ -45,6 +46,8 @@ def init(directory: Path, model_argument: str | None, trtllm_names: bool, **opti
     open_draft(open_checkpoint(settings["model"], weights=False), Settings(**settings), weights=False)
     for name in settings.keys() & {"model", "tokenizer", "chat_template", "speculative_model"}:
         settings[name] = absolute_if_there(settings[name])
+    if "tile_table" in settings:
+        settings["tile_table"] = checked_setting(settings["tile_table"])
     if open_adapters(Settings(**settings)):
         paths = paths_by_name(settings["lora"])
         settings["lora"] = as_setting({name: absolute_if_there(path) for name, path in paths.items()})

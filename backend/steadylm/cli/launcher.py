@@ -28,6 +28,7 @@ from steadylm.core.progress import is_unfinished_bar
 from steadylm.core.ranks import check_ranks
 from steadylm.core.request import TRACE_HEADERS
 from steadylm.core.settings import SETTINGS, Settings
+from steadylm.kernels.cuda.tile_file import checked_setting
 from steadylm.serving import link
 
 _MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
@@ -64,6 +65,7 @@ def serve_repository(
 def with_files_at_hand(settings: Settings) -> Settings:
     """Fetch what is on the hub, so that no later process needs the hub, or the same working directory."""
     click.echo(f"Opening {settings.model}", err=True)
+    settings = dataclasses.replace(settings, tile_table=checked_setting(settings.tile_table))
     settings = with_adapters_copied(settings)  # here too, for a Triton that is started again
     inspect_before_fetching(settings)
     checkpoint = open_checkpoint(settings.model, weights=True)

@@ -17,6 +17,7 @@ from steadylm.core.adapter_names import as_setting, paths_by_name
 from steadylm.core.errors import SetupError
 from steadylm.core.hub import absolute_if_there
 from steadylm.core.settings import Settings
+from steadylm.kernels.cuda.tile_file import named_file
 from steadylm.replicas.environment import prepare_for_ray
 from steadylm.replicas.plan import REQUESTS_PER_REPLICA, Scale
 
@@ -122,6 +123,8 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     """Each replica opens them on its own machine."""
     names = ("model", "tokenizer", "chat_template", "speculative_model")
     paths: dict[str, Any] = {name: absolute_if_there(text) for name in names if (text := getattr(settings, name))}
+    if named_file(settings.tile_table):
+        paths["tile_table"] = absolute_if_there(settings.tile_table)
     adapters = {name: absolute_if_there(path) for name, path in paths_by_name(settings.lora).items()}
     return replace(settings, **paths, lora=as_setting(adapters) or None)
 

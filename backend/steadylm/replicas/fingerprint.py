@@ -12,6 +12,7 @@ import steadylm
 from steadylm.core.adapters import open_adapters
 from steadylm.core.settings import Settings
 from steadylm.gateway.triton import ANONYMOUS, Outputs, Triton
+from steadylm.kernels.cuda.tile_file import read_cards, table_file
 from steadylm.serving.description import Description
 
 IMMATERIAL = (
@@ -22,7 +23,7 @@ IMMATERIAL = (
     *("max_loras", "dp_size", "gpus_per_node"),
 )
 """How the names begin of settings that change no answer. Any other counts, so that a new one does too."""
-_NAMING_FILES = ("model", "tokenizer", "chat_template", "lora")
+_NAMING_FILES = ("model", "tokenizer", "chat_template", "lora", "tile_table")
 _TEXT_FILES = (".json", ".jinja", ".model", ".txt")
 _LIBRARIES = ("torch", "numba", "transformers", "tokenizers", "llguidance")
 _READERS = 8
@@ -44,6 +45,8 @@ def makings(settings: Settings) -> str:
     adapters = open_adapters(settings)
     files += [adapter.file for adapter in adapters]
     material["lora"] = [(adapter.name, adapter.config) for adapter in adapters]
+    tiles = table_file(settings.tile_table)
+    material["tile_table"] = read_cards(tiles) if tiles else {}  # a tile may set a reduction order
     with ThreadPoolExecutor(_READERS) as readers:
         contents = list(readers.map(_file_digest, files))
     return _digest(material, "" if is_file else template, contents, list(map(metadata.version, _LIBRARIES)))

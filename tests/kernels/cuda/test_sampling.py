@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.cuda import sampling
 from steadylm.kernels.interface import Adjustments, Draws
 from steadylm.kernels.reference import ReferenceKernels
+from tests.kernels.cuda.cases import kernels
 
 CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CARD else "cpu")
@@ -46,11 +46,11 @@ def draws(uniform, *settings):
 
 
 def sample(logits, asked):
-    return sampling.sample(logits.to(DEVICE), Draws(*(column.to(DEVICE) for column in asked))).cpu()
+    return kernels().sample(logits.to(DEVICE), Draws(*(column.to(DEVICE) for column in asked))).cpu()
 
 
 def log_probs(logits, token_ids):
-    return sampling.log_probs(logits.to(DEVICE), token_ids.to(DEVICE)).cpu()
+    return kernels().log_probs(logits.to(DEVICE), token_ids.to(DEVICE)).cpu()
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["distinct", "tied"])
@@ -157,7 +157,7 @@ def test_an_id_outside_the_vocabulary_has_no_probability():
 def test_uniforms_are_the_references_to_the_bit():
     keys = torch.stack([torch.randint(-(2**63), 2**63 - 1, [150]), *torch.randint(2**32, [2, 150])], dim=1)
     keys[:3] = torch.tensor([[0, 0, 0], [-(2**63), 1, 2**31], [2**63 - 1, 2**32 - 1, 2**32 - 1]])
-    assert torch.equal(sampling.uniforms(*keys.to(DEVICE).T).cpu(), REFERENCE.uniforms(*keys.T))
+    assert torch.equal(kernels().uniforms(*keys.to(DEVICE).T).cpu(), REFERENCE.uniforms(*keys.T))
 
 
 @pytest.mark.parametrize("vocabulary", [1, SMALL, 2052, *LARGE[1:]])
@@ -171,21 +171,21 @@ def test_adjustments_are_the_references_to_the_bit(vocabulary):
     masks = torch.randint(256, (5, -(-vocabulary // 8)), dtype=torch.uint8) | 0x11
     entries, rows, ours = torch.tensor([5, 0, 2, 3]), torch.tensor([2, 3, 0, 2]), logits.to(DEVICE, copy=True)
     tables = Adjustments(bias, counts, penalties, masks)
-    sampling.adjust(ours, entries.to(DEVICE), rows.to(DEVICE), Adjustments(*(table.to(DEVICE) for table in tables)))
+    kernels().adjust(ours, entries.to(DEVICE), rows.to(DEVICE), Adjustments(*(table.to(DEVICE) for table in tables)))
     REFERENCE.adjust(logits, entries, rows, tables)
     assert_close(ours.cpu(), logits, rtol=0, atol=0, equal_nan=True)
 
 
 def test_no_rows_is_no_work():
     logits, none = torch.empty(0, 8, device=DEVICE), torch.empty(0, dtype=torch.int64, device=DEVICE)
-    assert sampling.sample(logits, Draws(*[none] * 5)).shape == sampling.uniforms(none, none, none).shape == (0,)
-    assert sampling.log_probs(logits, none.view(0, 3)).shape == (0, 3)
-    sampling.adjust(logits, none, none, Adjustments(*[logits] * 4))
+    assert kernels().sample(logits, Draws(*[none] * 5)).shape == kernels().uniforms(none, none, none).shape == (0,)
+    assert kernels().log_probs(logits, none.view(0, 3)).shape == (0, 3)
+    kernels().adjust(logits, none, none, Adjustments(*[logits] * 4))
 
 
 def test_logits_that_are_not_whole_rows_are_refused():
     with pytest.raises(ValueError, match="whole, aligned rows"):
-        sampling.sample(torch.zeros(2, 9, device=DEVICE)[:, :8], draws(torch.rand(2), {}))
+        kernels().sample(torch.zeros(2, 9, device=DEVICE)[:, :8], draws(torch.rand(2), {}))
 
 
 @pytest.mark.skipif(not CARD, reason="takes 9 GB")

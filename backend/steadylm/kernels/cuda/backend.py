@@ -5,6 +5,7 @@ tensors. Packing compiles the products, and any one step with a prompt of two to
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,14 +28,20 @@ class CudaKernels(CudaMatmuls, TorchPlumbing):
             raise SetupError("The GPU kernels run on a CPU only in Triton's interpreter. Set TRITON_INTERPRET=1.")
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # Triton launches on the current device, wherever the tensors are
-        super().__init__(device, dtype, options, card or Card.of(device))
+        super().__init__(device, dtype, options, card or Card.of(device, options.tile_table))
         self.kv_dtype, self.never_waits = dtype, True
-        self.add_rms_norm, self.add_layer_norm, self.rms_norm = norms.add_rms_norm, norms.add_layer_norm, norms.rms_norm
-        self.activate, self.rope_and_store = rows.activate, rows.rope_and_store
+        self.add_rms_norm = partial(norms.add_rms_norm, card=self.card)
+        self.add_layer_norm = partial(norms.add_layer_norm, card=self.card)
+        self.rms_norm = partial(norms.rms_norm, card=self.card)
+        self.activate = partial(rows.activate, card=self.card)
+        self.rope_and_store = partial(rows.rope_and_store, card=self.card)
         self.split_and_rotate, self.store_latent = attention_latent.split_and_rotate, attention_latent.store_latent
-        self.route, self.mix = router.route, router.mix
-        self.adjust, self.uniforms = sampling.adjust, sampling.uniforms
-        self.sample, self.log_probs = sampling.sample, sampling.log_probs
+        self.route = partial(router.route, card=self.card)
+        self.mix = partial(router.mix, card=self.card)
+        self.adjust = partial(sampling.adjust, card=self.card)
+        self.sample = partial(sampling.sample, card=self.card)
+        self.log_probs = partial(sampling.log_probs, card=self.card)
+        self.uniforms = sampling.uniforms
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)

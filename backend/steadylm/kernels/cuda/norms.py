@@ -2,7 +2,7 @@
 
 Layout: [tokens, features]. A program takes as many whole rows, or runs of a row, as fill a tile. Arithmetic is float32.
 
-Reduction order: a tree over the features, which is fixed by their number.
+Reduction order: a tree over the features, which their number and the tile fix.
 """
 
 import torch
@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import ceil_div, padded
-from steadylm.kernels.cuda.rows import TILE, program_rows
+from steadylm.kernels.cuda.rows import RowTile, program_rows, row_tile, type_name
 
 
-def _tiling(features: int) -> tuple[int, int, int]:
-    """Rows, columns and warps."""
-    columns = padded(features)
-    return ceil_div(TILE, columns), columns, min(max(columns // 512, 4), 16)
+def _tile(kernel: str, shape: str, features: int, card: Card) -> RowTile:
+    """The fallback gives each thread of a long row 16 features."""
+    return row_tile(kernel, shape, features, card, warps=min(max(padded(features) // 512, 4), 16))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -49,9 +49,10 @@ def _add_norm(
     tl.store(out + at, values, live)
 
 
-def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, card: Card) -> Tensor:
     (tokens, features), out = x.shape, torch.empty_like(x)
-    rows, columns, warps = _tiling(features)
+    shape = f"{features} {type_name(x.dtype)} {'rms' if bias is None else 'layer'}"
+    rows, warps = _tile("add_norm", shape, features, card)
     _add_norm[(ceil_div(tokens, rows),)](
         x,
         residual,
@@ -62,15 +63,15 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | N
         float(eps),
         features,
         rows,
-        columns,
+        padded(features),
         num_warps=warps,
         enable_fp_fusion=False,
     )
     return out
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return add_layer_norm(x, residual, weight, None, eps)
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, card: Card) -> Tensor:
+    return add_layer_norm(x, residual, weight, None, eps, card)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -95,9 +96,9 @@ def _rms_norm(
     tl.store(at, values * scale[:, None] * gain, live)
 
 
-def rms_norm(x: Tensor, weights: Tensor, eps: float) -> None:
+def rms_norm(x: Tensor, weights: Tensor, eps: float, card: Card) -> None:
     (tokens, features), (runs, size) = x.shape, weights.shape
-    rows, columns, warps = _tiling(size)
+    rows, warps = _tile("rms_norm", f"{runs}x{size} {type_name(x.dtype)}", size, card)
     _rms_norm[(ceil_div(tokens * runs, rows),)](
         x,
         weights,
@@ -107,7 +108,7 @@ def rms_norm(x: Tensor, weights: Tensor, eps: float) -> None:
         runs,
         size,
         rows,
-        columns,
+        padded(size),
         num_warps=warps,
         enable_fp_fusion=False,
     )

@@ -2,7 +2,7 @@
 
 Layout: a program routes a few tokens, with their experts as [groups, experts of a group]. Arithmetic is float32.
 
-Reduction order: a tree over the experts for the softmax, which is fixed by their number, and by choice otherwise.
+Reduction order: a tree over the experts for the softmax, which their number and the tile fix, and by choice otherwise.
 """
 
 import torch
@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import ceil_div, padded
-from steadylm.kernels.cuda.rows import TILE, program_rows
+from steadylm.kernels.cuda.rows import TILE, RowTile, patch_tile, program_rows, type_name
 from steadylm.kernels.interface import Routing
 
 _CLOSED = tl.constexpr(torch.finfo(torch.float32).min / 4)
@@ -85,14 +86,23 @@ def _route(
     tl.store(shares + at, own * scale, live)
 
 
-def route(logits: Tensor, preferences: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def _router_tiles() -> list[RowTile]:
+    """A token's reductions need no shared memory if one warp holds all of its experts."""
+    return [RowTile(rows, warps) for rows in (1, 2, 4, 8) for warps in (1, 2, 4)]
+
+
+def route(logits: Tensor, preferences: Tensor | None, routing: Routing, card: Card) -> tuple[Tensor, Tensor]:
     (tokens, count), (per_token, normalise, scale, sigmoid, groups, open_groups) = logits.shape, routing
     chosen, shares = logits.new_empty(tokens, per_token, dtype=torch.int64), logits.new_empty(tokens, per_token)
     rules = per_token, normalise, sigmoid, groups, open_groups, count // groups
-    tile = [triton.next_power_of_2(each) for each in (groups, count // groups, per_token)]
-    rows = min(ceil_div(TILE // 2, tile[0] * tile[1]), 16)
+    sides = [padded(each) for each in (groups, count // groups, per_token)]
+    shape = f"{groups}x{count // groups} top-{per_token} {'sigmoid' if sigmoid else 'softmax'}"
+    fallback = RowTile(min(ceil_div(TILE // 2, sides[0] * sides[1]), 16), warps=4)
+    rows, warps = card.tiles.choose("moe_router", shape, None, fallback, _router_tiles)
     _route[(ceil_div(tokens, rows),)](
-        logits, preferences, chosen, shares, tokens, float(scale), *rules, rows, *tile, enable_fp_fusion=False
+        *(logits, preferences, chosen, shares, tokens, float(scale), *rules, rows, *sides),
+        num_warps=warps,
+        enable_fp_fusion=False,
     )
     return chosen, shares
 
@@ -118,10 +128,10 @@ def _mix(
     tl.store(out + token * FEATURES + feature, total, live)
 
 
-def mix(x: Tensor, shares: Tensor) -> Tensor:
+def mix(x: Tensor, shares: Tensor, card: Card) -> Tensor:
     (tokens, choices), features = shares.shape, x.shape[1]
-    out, columns = x.new_empty(tokens, features), min(padded(features), TILE)
-    rows = TILE // columns
+    out = x.new_empty(tokens, features)
+    rows, columns, warps = patch_tile("moe_combine", f"{choices}x{features} {type_name(x.dtype)}", features, card)
     grid = ceil_div(tokens, rows), ceil_div(features, columns)
-    _mix[grid](x, shares, out, tokens, choices, features, rows, columns, enable_fp_fusion=False)
+    _mix[grid](x, shares, out, tokens, choices, features, rows, columns, num_warps=warps, enable_fp_fusion=False)
     return out

@@ -2,21 +2,82 @@
 
 Layout: activations are [tokens, features] and the cache is [slots, kv_heads, head_size]. A program takes as many
 whole or part rows as fill a tile. Arithmetic is float32. There is no reduction.
+
+The norms and the router share this file's tiles. Each of these kernels has one tile for a shape, whatever the number of
+tokens. So a norm's reduction order cannot depend on the batch, and no token count needs a variant of its own.
 """
 
 import math
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import ceil_div, narrowed, padded
-from steadylm.kernels.interface import Activation, Batch, Heads, KVCache
+from steadylm.kernels.interface import FP8, Activation, Batch, Heads, KVCache
 
 TILE = 1024
 """Elements: 16 bytes of bfloat16 for each thread of four warps."""
+_TILE_SIZES = (TILE // 2, TILE, 2 * TILE, 4 * TILE)
 _GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * _GELU_LINEAR.value)
+
+
+class RowTile(NamedTuple):
+    """For a kernel whose programs take whole rows."""
+
+    rows: int
+    warps: int
+
+
+class PatchTile(NamedTuple):
+    """For an elementwise kernel, whose programs may take part of a row."""
+
+    rows: int
+    columns: int
+    warps: int
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """For the shapes in the tile table."""
+    return str(dtype).removeprefix("torch.")
+
+
+def row_tile(kernel: str, shape: str, width: int, card: Card, warps: int = 4) -> RowTile:
+    """For rows of `width` elements. The fallback is `TILE` elements on `warps` warps."""
+    columns = padded(width)
+    fallback = RowTile(ceil_div(TILE, columns), warps)
+    return card.tiles.choose(kernel, shape, None, fallback, partial(_row_tiles, columns))
+
+
+def patch_tile(kernel: str, shape: str, width: int, card: Card) -> PatchTile:
+    """For rows of `width` elements. The fallback is `TILE` elements on four warps."""
+    columns = min(padded(width), TILE)
+    fallback = PatchTile(TILE // columns, columns, warps=4)
+    return card.tiles.choose(kernel, shape, None, fallback, partial(_patch_tiles, padded(width)))
+
+
+def _warp_counts(elements: int) -> list[int]:
+    """Those that give each thread 4 to 32 of a tile's elements."""
+    return [warps for warps in (2, 4, 8, 16, 32) if 4 <= elements // (32 * warps) <= 32]
+
+
+def _row_tiles(columns: int) -> Iterator[RowTile]:
+    for rows in sorted({ceil_div(elements, columns) for elements in _TILE_SIZES}):
+        for warps in _warp_counts(rows * columns):
+            yield RowTile(rows, warps)
+
+
+def _patch_tiles(width: int) -> Iterator[PatchTile]:
+    for elements in _TILE_SIZES:
+        columns = min(width, elements)
+        for warps in _warp_counts(elements):
+            yield PatchTile(elements // columns, columns, warps)
 
 
 @triton.jit
@@ -46,12 +107,14 @@ def _activate(
     tl.store(out + token * FEATURES + feature, value, live)
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+def activate(x: Tensor, activation: Activation, gated: bool, card: Card) -> Tensor:
     tokens, features = len(x), x.shape[1] // (1 + gated)
-    out, columns = x.new_empty(tokens, features), min(padded(features), TILE)
-    rows = TILE // columns
-    grid = ceil_div(tokens, rows), ceil_div(features, columns)
-    _activate[grid](x, out, tokens, activation == "gelu", gated, features, rows, columns, enable_fp_fusion=False)
+    out = x.new_empty(tokens, features)
+    shape = f"{features} {type_name(x.dtype)} {activation}{' gated' if gated else ''}"
+    rows, columns, warps = patch_tile("activation", shape, features, card)
+    _activate[ceil_div(tokens, rows), ceil_div(features, columns)](
+        x, out, tokens, activation == "gelu", gated, features, rows, columns, num_warps=warps, enable_fp_fusion=False
+    )
     return out
 
 
@@ -99,9 +162,12 @@ def _rope_and_store(
     tl.store(values + at + SIZE // 2, second, is_value)
 
 
-def rope_and_store(qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads) -> None:
-    columns = padded(heads.size // 2)
-    rows = ceil_div(TILE, columns)
+def rope_and_store(qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads, card: Card) -> None:
+    stored = " fp8-cache" if cache.keys.dtype == FP8 else ""
+    shape = f"{heads.query}x{heads.kv}x{heads.size} {type_name(qkv.dtype)}{stored}"
+    rows, warps = row_tile("rope", shape, heads.size // 2, card)
     _rope_and_store[(ceil_div(qkv.numel() // heads.size, rows),)](
-        qkv, rope, batch.positions, batch.slots, *cache, len(qkv), *heads, rows, columns, enable_fp_fusion=False
+        *(qkv, rope, batch.positions, batch.slots, *cache, len(qkv), *heads, rows, padded(heads.size // 2)),
+        num_warps=warps,
+        enable_fp_fusion=False,
     )

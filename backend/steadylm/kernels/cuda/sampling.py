@@ -4,7 +4,7 @@ Layout: [rows, vocabulary]. One program takes a row, a tile at a time. A greedy 
 twice; top-k and top-p each add a search for the lowest logit to keep, which narrows eightfold or more with each pass.
 
 Reduction order: a tree within each tile, then over the tiles; a search sums lane by lane along the row, then across
-the lanes. The vocabulary alone fixes the tile and the warps.
+the lanes. A vocabulary has one tile, whatever the number of rows.
 """
 
 import torch
@@ -13,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from steadylm.core.results import NO_TOKEN
+from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.language import ceil_div, padded
 from steadylm.kernels.cuda.sampling_adjust import adjust
-from steadylm.kernels.cuda.sampling_rows import row_of, whole_rows
+from steadylm.kernels.cuda.sampling_rows import LogitsTile, row_of, whole_rows
 from steadylm.kernels.cuda.sampling_uniforms import uniforms
 from steadylm.kernels.interface import Draws
 
@@ -190,27 +192,34 @@ def _log_probs(
         start += 128
 
 
-def _tiling(vocabulary: int) -> dict[str, int]:
-    """16 logits a thread, and as many threads as a program can have, since one row has only the one program."""
-    tile = min(max(triton.next_power_of_2(vocabulary), 512), 16384)
-    sizes = {"VOCABULARY": vocabulary, "TILE": tile, "TILES": triton.cdiv(vocabulary, tile)}
-    return sizes | {"num_warps": tile // 512, "enable_fp_fusion": False}
+def _tiles() -> list[LogitsTile]:
+    """8 or 16 logits a thread."""
+    return [LogitsTile(32 * warps * per_thread, warps) for warps in (8, 16, 32) for per_thread in (8, 16)]
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def _tiling(kernel: str, vocabulary: int, card: Card) -> dict[str, int]:
+    """The fallback has 16 logits a thread, and as many threads as a program can have, since a row has one program."""
+    size = min(max(padded(vocabulary), 512), 16384)
+    tile = card.tiles.choose(kernel, str(vocabulary), None, LogitsTile(size, warps=size // 512), _tiles)
+    sizes = {"VOCABULARY": vocabulary, "TILE": tile.logits, "TILES": ceil_div(vocabulary, tile.logits)}
+    return sizes | {"num_warps": tile.warps, "enable_fp_fusion": False}
+
+
+def sample(logits: Tensor, draws: Draws, card: Card) -> Tensor:
     rows, vocabulary = logits.shape
     out = torch.empty(rows, dtype=torch.int64, device=logits.device)
     if rows:
-        tiling = _tiling(vocabulary)
-        padded = max(triton.next_power_of_2(tiling["TILES"]), 32)
-        _sample[(rows,)](whole_rows(logits), *map(Tensor.contiguous, draws), out, PADDED_TILES=padded, **tiling)
+        tiling = _tiling("sample", vocabulary, card)
+        tiles = max(padded(tiling["TILES"]), 32)
+        _sample[(rows,)](whole_rows(logits), *map(Tensor.contiguous, draws), out, PADDED_TILES=tiles, **tiling)
     return out
 
 
-def log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
+def log_probs(logits: Tensor, token_ids: Tensor, card: Card) -> Tensor:
     """An id outside the vocabulary, such as NO_TOKEN, reads no memory and has no probability."""
     rows, columns = token_ids.shape
     out = torch.empty(rows, columns, dtype=torch.float32, device=logits.device)
     if rows and columns:
-        _log_probs[(rows,)](whole_rows(logits), token_ids.contiguous(), out, columns, **_tiling(logits.shape[1]))
+        tiling = _tiling("logprobs", logits.shape[1], card)
+        _log_probs[(rows,)](whole_rows(logits), token_ids.contiguous(), out, columns, **tiling)
     return out

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.sampling_rows import row_of, whole_rows
+from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.sampling_rows import LogitsTile, row_of, whole_rows
 from steadylm.kernels.interface import Adjustments
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
-_TILE = 2048
+_FALLBACK = LogitsTile(2048, warps=8)
 
 
 @triton.jit(do_not_specialize_on_alignment=["logits", "entries", "rows", "biases", "counts", "penalties", "masks"])
@@ -46,11 +47,16 @@ def _adjust(
     tl.store(targets, tl.where(((bits >> (tokens & 7)) & 1) == 1, x, float("-inf")), mask=inside)
 
 
-def adjust(logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments) -> None:
+def _tiles() -> list[LogitsTile]:
+    return [LogitsTile(size, size // (32 * per_thread)) for size in (1024, 2048, 4096) for per_thread in (4, 8, 16)]
+
+
+def adjust(logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments, card: Card) -> None:
     if len(entries):
         bias, counts, penalties, masks = adjustments
         vocabulary = logits.shape[1]
-        _adjust[len(entries), triton.cdiv(vocabulary, _TILE)](
+        tile = card.tiles.choose("adjust_logits", str(vocabulary), None, _FALLBACK, _tiles)
+        _adjust[len(entries), triton.cdiv(vocabulary, tile.logits)](
             whole_rows(logits),
             entries.contiguous(),
             rows.contiguous(),
@@ -59,7 +65,7 @@ def adjust(logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustmen
             penalties.contiguous(),
             masks.contiguous(),
             VOCABULARY=vocabulary,
-            TILE=_TILE,
-            num_warps=8,
+            TILE=tile.logits,
+            num_warps=tile.warps,
             enable_fp_fusion=False,
         )

@@ -4,9 +4,17 @@ Left to itself, Triton would compile a kernel again for a slice that is aligned 
 order there. So the kernels ignore the address, and the vocabulary alone decides how wide their loads are.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
+
+
+class LogitsTile(NamedTuple):
+    logits: int
+    """Those of one row that a program holds at a time."""
+    warps: int
 
 
 @triton.jit
