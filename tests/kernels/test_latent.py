@@ -130,6 +130,16 @@ def test_a_token_has_the_same_bits_in_any_chunk_and_when_decoded(name, sizes, dt
     assert_same_bits(pool.attend([(0, 259, 260)]), whole[-1:])
 
 
+@pytest.mark.parametrize(
+    ("sizes", "length", "dtype"),
+    [((12, 20, 6, 12), 259, F32), *(on_card((heads, 512, 64, 32), 8195, BF16) for heads in (16, 128))],
+    ids=str,
+)
+def test_a_span_has_the_same_bits_whether_its_context_is_split_or_not(sizes, length, dtype):
+    pools = (Pool(cases.kernels(dtype, enable_split_kv_spans=on), [length], *sizes, dtype) for on in (True, False))
+    assert_same_bits(*(pool.attend([(0, length - 5, length)]) for pool in pools))
+
+
 @pytest.mark.parametrize(("name", "cache_dtype", "feature"), [("cpu", FP8, 5), ("triton", FP8, 5), ("triton", F32, 21)])
 def test_a_nan_reaches_only_the_tokens_that_see_it(name, cache_dtype, feature):
     pool = Pool(KERNELS[name](F32), [12], 3, 20, 6, 4, cache_dtype)

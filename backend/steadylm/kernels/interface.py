@@ -6,6 +6,7 @@ tokens are in the call.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -242,6 +243,12 @@ class Kernels(Protocol):
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads) -> None:
         """Rotate queries and keys in place, and store keys and values. `rope` is [positions, cosines + sines]."""
+
+    def sharing_attention_plans(self) -> AbstractContextManager[None]:
+        """A block around one forward pass, in which attention may divide up a batch's work once for all layers.
+
+        No batch's values may change inside it. A graph must capture all of the block, or none of it.
+        """
 
     def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
         """Causal attention of the queries in `qkv`. Keys and values always come from the cache.

@@ -8,6 +8,7 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -42,6 +43,9 @@ class TorchPlumbing:
 
     def through_torch(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         return function(*inputs)
+
+    def sharing_attention_plans(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def new_residual(self, x: Tensor) -> Tensor:
         return torch.zeros_like(x, dtype=torch.float32)

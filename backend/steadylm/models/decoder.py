@@ -38,12 +38,13 @@ class Decoder:
         kernels, tokens = self._kernels, self._tokens(inputs, inputs.adapter_slots)
         x = self.embedding(inputs)
         residual = kernels.new_residual(x)
-        for layer, place in zip(self._layers, places, strict=True):
-            x = layer.attention(layer.attention_norm(x, residual), tokens, place)
-            if layer is self._layers[-1]:  # the other tokens have left their last keys and values
-                x, residual = kernels.take(x, inputs.wanted), kernels.take(residual, inputs.wanted)
-                tokens = self._tokens(inputs, inputs.wanted_adapter_slots)
-            x = layer.mlp(layer.mlp_norm(x, residual), tokens)
+        with kernels.sharing_attention_plans():
+            for layer, place in zip(self._layers, places, strict=True):
+                x = layer.attention(layer.attention_norm(x, residual), tokens, place)
+                if layer is self._layers[-1]:  # the other tokens have left their last keys and values
+                    x, residual = kernels.take(x, inputs.wanted), kernels.take(residual, inputs.wanted)
+                    tokens = self._tokens(inputs, inputs.wanted_adapter_slots)
+                x = layer.mlp(layer.mlp_norm(x, residual), tokens)
         return self._norm(x, residual)
 
     def _tokens(self, inputs: Inputs, slots: Tensor | None) -> Tokens:

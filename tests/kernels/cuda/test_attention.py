@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from steadylm.kernels.cuda.attention_plan import SHARES, most_splits, plan
+from steadylm.kernels.cuda import attention_plan
+from steadylm.kernels.cuda.attention_plan import MAX_CUT_TOKENS, SHARES, SPAN_WORKSPACE_BYTES, Planner, most_splits
 from steadylm.kernels.interface import Batch, Heads
 from tests.kernels.cuda.cases import (
     DTYPES,
@@ -163,6 +164,11 @@ def test_the_lists_of_a_padded_step_hold_its_worst_case(counts, span):
     assert sum(item[1] for item in _listed(work.spans) + _listed(work.singles)) == sum(counts)
 
 
+def plan(batch, span, window, partial_bytes=1, **options):
+    backend = kernels(**options)
+    return Planner(backend.card, backend.options).plan(batch, span, window, partial_bytes)
+
+
 def _listed(work):
     return work[1 : 1 + int(work[0, 0])].tolist()
 
@@ -193,3 +199,104 @@ def test_long_sequences_are_cut_into_splits_within_a_bounded_workspace(lengths, 
     partials = [item[6] for item in singles if item[6] >= 0]
     assert partials == list(range(len(partials)))
     assert len(partials) <= work.partials < SHARES * 56
+
+
+def _batch_of(chunks, max_length=None):
+    """For planning alone. A chunk is a start and an end."""
+    positions, rows = integers(each for chunk in chunks for each in range(*chunk)), integers(range(len(chunks)))
+    query_starts = integers([0, *(end - start for start, end in chunks)]).cumsum(0)
+    return Batch(positions, positions, query_starts, rows, rows[:, None], max_length or max(end for _, end in chunks))
+
+
+@pytest.mark.parametrize(
+    ("chunks", "window", "room", "cut_tokens"),
+    [
+        ([(32_000, 32_004)], 0, 4096, 4),
+        ([(0, 512), (32_000, 32_032), (9000, 9001)], 0, 4096, 33),
+        ([(1000, 1000 + MAX_CUT_TOKENS)], 0, 4096, MAX_CUT_TOKENS),
+        ([(1000, 1001 + MAX_CUT_TOKENS)], 0, 4096, 0),
+        ([(300, 302)] * 64, 0, 4096, 0),
+        ([(32_000, 32_032), (32_000, 32_004), (32_000, 32_004), (32_000, 32_001)], 0, 300, 5),
+        ([(1277, 1297)], 1024, 4096, 20),
+    ],
+    ids=["draft", "beside a prompt", "longest", "too long", "too many", "workspace full", "window"],
+)
+def test_short_spans_are_cut_into_splits_within_a_bounded_workspace(chunks, window, room, cut_tokens):
+    batch = _batch_of(chunks)
+    work = plan(batch, 32, window, SPAN_WORKSPACE_BYTES // room)
+    merged = {token: list(range(first, first + count)) for token, first, count, *_ in _listed(work.cuts)}
+    written = {}
+    for token, tokens, *_, partial, stride in _listed(work.spans) + _listed(work.singles):
+        for nth in range(tokens if partial >= 0 else 0):
+            written.setdefault(token + nth, []).append(partial + nth * stride)
+    assert len(merged) == cut_tokens
+    assert written == merged
+    partials = sorted(each for own in merged.values() for each in own)
+    assert partials == list(range(len(partials)))
+    assert len(partials) <= work.partials <= room + len(chunks) * most_splits(batch.max_length, window)
+
+    uncut = plan(batch, 32, window, enable_split_kv_spans=False)
+    assert all(item[6] == -1 for item in _listed(uncut.spans))
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize(
+    ("heads", "length", "count", "window", "dtype", "fp8"),
+    [
+        (Heads(16, 1, 16), 262, 12, 0, torch.float32, False),
+        (Heads(16, 1, 16), 270, 20, 9, torch.float16, True),
+        *(on_card(LLAMA, 32_780, count, 0, torch.bfloat16, fp8) for count in (4, 100) for fp8 in (False, True)),
+        on_card(Heads(32, 16, 128), 32_780, 32, 1024, torch.bfloat16, False),
+    ],
+    ids=str,
+)
+def test_a_span_gives_the_same_result_whether_its_context_is_split_or_not(
+    heads, length, count, window, dtype, fp8, deterministic
+):
+    """The span straddles the start of a split, so some of its tokens see nothing of that split."""
+    pool, chunks = Pool([length, 3], heads, 16, dtype, fp8), [(1, 0, 3), (0, length - count, length)]
+    split = pool.attend(kernels(dtype, deterministic), chunks, window)
+    assert_close(split, pool.expected(chunks, window), dtype)
+    if deterministic:
+        assert_same_bits(split, pool.attend(kernels(dtype, enable_split_kv_spans=False), chunks, window))
+
+
+@pytest.mark.parametrize(("position", "window", "spoilt"), [(255, 0, slice(3, None)), (246, 8, slice(2))])
+def test_a_nan_in_a_split_context_reaches_only_the_tokens_that_see_it(position, window, spoilt):
+    pool, backend = Pool([260], Heads(2, 1, 16), 4, torch.float16), kernels(torch.float16)
+    expected = pool.attend(backend, [(0, 252, 260)], window)
+    pool.cache.values.flatten(0, 1)[pool.slots(0, position, position + 1), 0, 5] = expected[spoilt] = torch.nan
+    torch.testing.assert_close(pool.attend(backend, [(0, 252, 260)], window), expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.fixture
+def plans_made(monkeypatch):
+    made, make = [], attention_plan.Planner._make
+    monkeypatch.setattr(attention_plan.Planner, "_make", lambda *arguments: made.append(1) or make(*arguments))
+    return made
+
+
+@pytest.mark.parametrize(("reuse", "plans"), [(True, 2), (False, 4)])
+def test_a_pass_plans_once_for_each_window(plans_made, reuse, plans):
+    pool, backend = Pool([6], Heads(2, 1, 16), 4, torch.float32), kernels(enable_attention_plan_reuse=reuse)
+    qkv, batch = pool.step([(0, 2, 6)])
+    with backend.sharing_attention_plans():
+        for window in (0, 3, 0, 3):
+            other_table = replace(batch, block_tables=batch.block_tables.clone())
+            out = backend.attend(qkv, other_table, pool.cache, pool.heads, 0.25, window)
+            assert_close(out, pool.expected([(0, 2, 6)], window), torch.float32)
+    assert len(plans_made) == plans
+
+
+def test_a_plan_serves_neither_another_batch_nor_a_later_pass():
+    """A graph's warm-up run and its capture are two passes over the same tensors."""
+    pool, backend = Pool([6], Heads(2, 1, 16), 4, torch.float32), kernels()
+    (qkv, batch), (later_qkv, later) = pool.step([(0, 0, 2)], 6), pool.step([(0, 4, 6)])
+    expected = pool.expected([(0, 4, 6)])
+    with backend.sharing_attention_plans():
+        backend.attend(qkv, batch, pool.cache, pool.heads, 0.25)
+        assert_close(backend.attend(later_qkv, later, pool.cache, pool.heads, 0.25), expected, torch.float32)
+    batch.positions.copy_(later.positions)
+    assert_close(backend.attend(later_qkv, batch, pool.cache, pool.heads, 0.25), expected, torch.float32)
+    with backend.sharing_attention_plans():
+        assert_close(backend.attend(later_qkv, batch, pool.cache, pool.heads, 0.25), expected, torch.float32)

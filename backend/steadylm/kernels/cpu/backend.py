@@ -1,6 +1,7 @@
 """The kernel interface over the numba kernels: allocates their outputs and hands them arrays."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Literal
 
@@ -178,6 +179,9 @@ class CpuKernels:
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads) -> None:
         rows.rope_and_store(self._team, *map(Tensor.numpy, (qkv, rope, batch.positions, batch.slots, *cache)))
+
+    def sharing_attention_plans(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
         out = self._empty((qkv.shape[0], heads.query * heads.size))

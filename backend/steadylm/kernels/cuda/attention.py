@@ -13,13 +13,15 @@ less to compute than to load. Otherwise a span gets 128 rows and a single 16, an
 """
 
 import math
+from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.attention_plan import FIELDS, first_seen, grid_sizes, plan, split_of, split_start
+from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling, first_seen, grid_sizes, split_of, split_start
 from steadylm.kernels.cuda.attention_softmax import (
     finish,
     fold,
@@ -27,11 +29,13 @@ from steadylm.kernels.cuda.attention_softmax import (
     merge,
     new_workspace,
     nothing_seen,
+    partial_bytes,
     put_aside,
     take_in,
 )
 from steadylm.kernels.cuda.card import Card
-from steadylm.kernels.cuda.language import ceil_div, dot, padded, widened
+from steadylm.kernels.cuda.language import dot, padded, widened
+from steadylm.kernels.cuda.rows import type_name
 from steadylm.kernels.interface import FP8, Batch, Heads, KVCache
 
 
@@ -119,7 +123,7 @@ def _attend(
         record = work + (items - item) * FIELDS  # a sequence's last items are its longest, and go first
         token, tokens, first = tl.load(record).to(tl.int64) + nth, tl.load(record + 1), tl.load(record + 2)
         table = tables + tl.load(record + 3).to(tl.int64) * table_stride
-        start, end, partial = tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
+        start, end = first_seen(first, WINDOW), first + tokens
         own, live = first + nth, (nth < tokens)[:, None] & (feature < SIZE)
         queries = tl.load(qkv + ((token * (QUERY_HEADS + 2 * KV_HEADS) + head) * SIZE)[:, None] + feature, live, 0.0)
 
@@ -138,37 +142,38 @@ def _attend(
                     is_bad = is_spoilt(widened(tl.load(values + at, readable, 0), tl.float32))
                     start = tl.max(tl.where(is_bad, early + 1, start))
 
+        low, high = tl.maximum(start, tl.load(record + 4)), tl.minimum(end, tl.load(record + 5))
         if FOLDS:
             sums, peak, total = nothing_seen(ROWS, WIDTH)
-            for split in range(split_of(start, WINDOW), split_of(end - 1, WINDOW) + 1):
-                low = tl.maximum(start, split_start(split, WINDOW))
-                high = tl.minimum(end, split_start(split + 1, WINDOW))
+            for split in range(split_of(low, WINDOW), split_of(high - 1, WINDOW) + 1):
+                begin = tl.maximum(low, split_start(split, WINDOW))
+                stop = tl.minimum(high, split_start(split + 1, WINDOW))
                 more_sums, more_peak, more_total = _scan(
-                    queries, own, keys, values, table, low, high, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
+                    queries, own, keys, values, table, begin, stop, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
                 )
                 sums, peak, total = fold(sums, peak, total, more_sums, more_peak, more_total)
         else:
             sums, peak, total = _scan(
-                queries, own, keys, values, table, start, end, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
+                queries, own, keys, values, table, low, high, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
             )
 
+        partial, spoilt = tl.load(record + 6), (own >= end) | (first_seen(own, WINDOW) < start)
         if partial < 0:
-            result = finish(sums, total, (own >= end) | (first_seen(own, WINDOW) < start))
-            tl.store(out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature, result, live)
+            tl.store(out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature, finish(sums, total, spoilt), live)
         else:
-            put_aside(sums, peak, total, workspace, partial.to(tl.int64) * QUERY_HEADS + head, nth == 0)
+            target = (partial + nth * tl.load(record + 7)).to(tl.int64) * QUERY_HEADS + head
+            put_aside(sums, peak, total, spoilt, workspace, target, nth < tokens)
 
 
 class _Tile(NamedTuple):
     rows: int
     step: int
-    span: int
-    """The most tokens in an item."""
+    """Positions of the context at a time. It divides every split."""
     warps: int
     stages: int
 
 
-def _tile(rows: int, span: int, group: int, width: int, itemsize: int, fp8: bool, card: Card) -> _Tile:
+def _rule(rows: int, group: int, width: int, itemsize: int, fp8: bool, card: Card) -> _Tile:
     """With `rows` rows where heads are 128 features of 16 bits, and fewer where they take more room."""
     excess = max(width * itemsize // 256, 1)
     rows = max(rows // max(excess, itemsize // 2), padded(group), 16)
@@ -176,31 +181,53 @@ def _tile(rows: int, span: int, group: int, width: int, itemsize: int, fp8: bool
     warps = 8 if rows * width > 64 * 128 else 4
     # The block table's loads take half of the stages, so five keep two steps of keys and values in flight.
     stages = 5 if card.shared_bytes > 160 * 1024 else 3
-    return _Tile(rows, max(step // excess, 16), min(rows // group, span), warps, stages)
+    return _Tile(rows, max(step // excess, 16), warps, stages)
+
+
+def _candidates(rule: _Tile, group: int, row_bytes: int, fewer_rows: bool, card: Card) -> Iterator[_Tile]:
+    """The rule's neighbours that fit in shared memory."""
+    shapes = [(rule.rows, 4), (rule.rows, 8)]
+    if fewer_rows and rule.rows // 2 >= max(group, 16):
+        shapes = [(rule.rows, rule.warps), (rule.rows // 2, 4)]
+    for (rows, warps), step, stages in product(shapes, (rule.step // 2, rule.step, rule.step * 2), (3, 5)):
+        buffers = stages // 2 + 1
+        if step >= 16 and (rows + 2 * buffers * step) * row_bytes < card.shared_bytes:
+            yield _Tile(rows, step, warps, stages)
 
 
 def attend(
-    qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int, deterministic: bool, card: Card
+    qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int, planner: Planner
 ) -> Tensor:
-    tokens = len(qkv)
-    out = qkv.new_empty(tokens, heads.query * heads.size)
-    if not tokens:
+    out = qkv.new_empty(len(qkv), heads.query * heads.size)
+    if not len(qkv):
         return out
-    width = max(padded(heads.size), 16)
-    shape = heads.query // heads.kv, width, qkv.itemsize, cache.keys.dtype == FP8, card
-    # 64 rows are the fewest that Hopper's matrix instruction takes. A span is no longer than the window, so that
-    # all of its tokens see the first.
-    span_tile = _tile(64 if deterministic else 128, window or 128, *shape)
-    single_tile = span_tile if deterministic else _tile(16, 1, *shape)
-    spans, singles, cuts, partials = work = plan(batch, span_tile.span, window)
-    span_programs, single_programs = grid_sizes(work, batch, span_tile.span, ceil_div(card.processors, heads.kv))
-    workspace = new_workspace(qkv, partials, heads.query, width)
+    card, deterministic = planner.card, planner.options.deterministic
+    group, width = heads.query // heads.kv, max(padded(heads.size), 16)
+    shape = f"{heads.query}/{heads.kv}x{heads.size} {type_name(qkv.dtype)} kv {type_name(cache.keys.dtype)}"
 
-    def launch(work: Tensor, programs: int, tile: _Tile) -> None:
+    def choose(kernel: str, rows: int, tokens: int | None) -> _Tile:
+        rule = _rule(rows, group, width, qkv.itemsize, cache.keys.dtype == FP8, card)
+        fewer_rows = kernel == "attention_prefill"
+        return card.tiles.choose(
+            kernel, shape, tokens, rule, lambda: _candidates(rule, group, width * qkv.itemsize, fewer_rows, card)
+        )
+
+    if deterministic:  # 64 rows are the fewest that Hopper's matrix instruction takes
+        span_tile = single_tile = choose("attention_deterministic", 64, None)
+    else:
+        span_tile = choose("attention_prefill", 128, len(qkv))
+        single_tile = choose("attention_decode", 16, len(batch.rows))
+    # A span is no longer than the window, so that all of its tokens see the first.
+    span = min(span_tile.rows // group, window or span_tile.rows)
+    work = planner.plan(batch, span, window, partial_bytes(heads.query, width))
+    span_programs, single_programs = grid_sizes(work, batch, span, filling(card, heads.kv))
+    workspace = new_workspace(qkv, work.partials, heads.query, width)
+
+    def launch(items: Tensor, programs: int, tile: _Tile, most_tokens: int) -> None:
         _attend[heads.kv, programs](
-            *(work, qkv, *cache, batch.block_tables, out, workspace),
+            *(items, qkv, *cache, batch.block_tables, out, workspace),
             *(batch.block_tables.stride(0), scale * math.log2(math.e)),
-            *(*heads, cache.keys.shape[1], window, width, tile.rows, tile.step, padded(tile.span), deterministic),
+            *(*heads, cache.keys.shape[1], window, width, tile.rows, tile.step, padded(most_tokens), deterministic),
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=not deterministic,
@@ -208,7 +235,7 @@ def attend(
         )
 
     if span_programs:
-        launch(spans, span_programs, span_tile)
-    launch(singles, single_programs, single_tile)
-    merge(cuts, workspace, out, heads.size)
+        launch(work.spans, span_programs, span_tile, span)
+    launch(work.singles, single_programs, single_tile, span if deterministic else 1)
+    merge(work.cuts, workspace, out, heads.size, planner)
     return out

@@ -10,12 +10,15 @@ as it holds two sets of sums that are each 512 wide.
 """
 
 import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.attention_plan import FIELDS, grid_sizes, plan, split_of, split_start
+from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling, grid_sizes, split_of, split_start
 from steadylm.kernels.cuda.attention_softmax import (
     finish,
     fold,
@@ -23,12 +26,13 @@ from steadylm.kernels.cuda.attention_softmax import (
     merge,
     new_workspace,
     nothing_seen,
+    partial_bytes,
     put_aside,
     take_in,
 )
 from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import ceil_div, dot, narrowed, padded, widened
-from steadylm.kernels.cuda.rows import TILE, program_rows
+from steadylm.kernels.cuda.rows import program_rows, row_tile, type_name
 from steadylm.kernels.interface import Batch, KVCache, Parts
 
 
@@ -61,14 +65,16 @@ def _split_and_rotate(
     tl.store(rotated + row * (2 * HALF) + HALF + pair, second * cos + first * sin, live)
 
 
-def split_and_rotate(x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> Parts:
+def split_and_rotate(x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool, card: Card) -> Parts:
     half = rope.shape[1] // 2
     size = x.shape[1] - 2 * half
-    out, rows = Parts(x.new_empty(len(x), size), x.new_empty(len(x), 2 * half)), ceil_div(TILE, padded(size))
+    out = Parts(x.new_empty(len(x), size), x.new_empty(len(x), 2 * half))
+    rows, warps = row_tile("mla_rope", f"{size}+{2 * half} {type_name(x.dtype)}", size, card)
     if len(x):
         _split_and_rotate[(ceil_div(len(x), rows),)](
             *(x, rope, positions, *out, len(x), len(x) // len(positions)),
             *(size, half, interleaved, rows, padded(size), padded(half)),
+            num_warps=warps,
             enable_fp_fusion=False,
         )
     return out
@@ -96,12 +102,13 @@ def _store_latent(
     tl.store(target + RANK, narrowed(values, cache.dtype.element_ty), live)
 
 
-def store_latent(latent: Parts, batch: Batch, cache: KVCache) -> None:
+def store_latent(latent: Parts, batch: Batch, cache: KVCache, card: Card) -> None:
     tokens, sizes = len(batch.slots), [part.shape[1] for part in latent]
     columns = padded(max(sizes))
-    rows = ceil_div(TILE, columns)
+    shape = f"{sizes[0]}+{sizes[1]} {type_name(latent.plain.dtype)} kv {type_name(cache.values.dtype)}"
+    rows, warps = row_tile("mla_store", shape, columns, card)
     _store_latent[(ceil_div(tokens, rows),)](
-        *latent, batch.slots, cache.values, tokens, *sizes, rows, columns, enable_fp_fusion=False
+        *latent, batch.slots, cache.values, tokens, *sizes, rows, columns, num_warps=warps, enable_fp_fusion=False
     )
 
 
@@ -178,7 +185,7 @@ def _attend_latent(
         record = work + (items - item) * FIELDS  # a sequence's last items are its longest, and go first
         token, tokens, first = tl.load(record).to(tl.int64) + nth, tl.load(record + 1), tl.load(record + 2)
         table = tables + tl.load(record + 3).to(tl.int64) * table_stride
-        start, end, partial = tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
+        end = first + tokens
         own, row, live = first + nth, token * HEADS + head, (nth < tokens) & (head < HEADS)
         plain = _read(all_plain + row * RANK, live, RANK, WIDTH)
         rotated = _read(all_rotated + row * ROTATED, live, ROTATED, ROTATED_WIDTH)
@@ -191,55 +198,91 @@ def _attend_latent(
                 )
                 end = tl.min(tl.where(is_spoilt(widened(values, tl.float32)), late, end))
 
+        low, high = tl.load(record + 4), tl.minimum(end, tl.load(record + 5))
         if FOLDS:
             sums, peak, total = nothing_seen(ROWS, WIDTH)
-            for split in range(split_of(start, 0), split_of(end - 1, 0) + 1):
-                low, high = split_start(split, 0), tl.minimum(end, split_start(split + 1, 0))
+            for split in range(split_of(low, 0), split_of(high - 1, 0) + 1):
+                begin, stop = split_start(split, 0), tl.minimum(high, split_start(split + 1, 0))
                 more_sums, more_peak, more_total = _scan(
-                    plain, rotated, own, cache, table, low, high, scale, BLOCK_SIZE, RANK, ROTATED, STEP
+                    plain, rotated, own, cache, table, begin, stop, scale, BLOCK_SIZE, RANK, ROTATED, STEP
                 )
                 sums, peak, total = fold(sums, peak, total, more_sums, more_peak, more_total)
         else:
             sums, peak, total = _scan(
-                plain, rotated, own, cache, table, start, end, scale, BLOCK_SIZE, RANK, ROTATED, STEP
+                plain, rotated, own, cache, table, low, high, scale, BLOCK_SIZE, RANK, ROTATED, STEP
             )
 
+        partial = tl.load(record + 6)
         if partial < 0:
             feature, result = tl.arange(0, WIDTH)[None, :], finish(sums, total, own >= end)
             tl.store(out + row[:, None] * RANK + feature, result, live[:, None] & (feature < RANK))
         else:
-            put_aside(sums, peak, total, workspace, partial.to(tl.int64) * HEADS + head, live)
+            target = (partial + nth * tl.load(record + 7)).to(tl.int64) * HEADS + head
+            put_aside(sums, peak, total, own >= end, workspace, target, live)
+
+
+class _Tile(NamedTuple):
+    rows: int
+    step: int
+    """Positions of the context at a time. It divides every split."""
+    warps: int
+    stages: int
+
+
+def _rule(rows: int, row_bytes: int, card: Card) -> _Tile:
+    """With `rows` rows, or fewer if the queries and two steps of vectors would not fit in shared memory."""
+    fitting = max(padded(card.shared_bytes // row_bytes + 1) // 2, 64)
+    return _Tile(min(rows, fitting // 2), min(32, fitting // 4), 8, 3)
+
+
+def _candidates(rule: _Tile, row_bytes: int, card: Card) -> Iterator[_Tile]:
+    """The rule's neighbours that fit in shared memory."""
+    for step, warps, stages in product((16, 32, 64), (4, 8) if rule.rows == 16 else (8,), (2, 3, 5)):
+        if (rule.rows + (stages // 2 + 1) * step) * row_bytes < card.shared_bytes:
+            yield _Tile(rule.rows, step, warps, stages)
 
 
 def attend_latent(
-    queries: Parts, batch: Batch, cache: KVCache, scale: float, deterministic: bool, card: Card
+    queries: Parts, batch: Batch, cache: KVCache, scale: float, planner: Planner, skipped: Tensor | None = None
 ) -> Tensor:
+    """`skipped` marks sequences to leave out, as in `Planner.plan`. Their tokens' results may be anything."""
     tokens, out = len(batch.positions), queries.plain.new_empty(queries.plain.shape)
     if not tokens:
         return out
+    card, deterministic = planner.card, planner.options.deterministic
     heads, sizes = len(out) // tokens, [part.shape[1] for part in queries]
     widths = [max(padded(size), 16) for size in sizes]
-    # The queries, and two steps of vectors in flight, have to fit in shared memory.
-    fitting = max(padded(card.shared_bytes // (sum(widths) * out.itemsize) + 1) // 2, 64)
-    rows, step = min(32 if deterministic else 64, fitting // 2), min(32, fitting // 4)
-    group = min(padded(heads), rows)
-    spans, singles, cuts, partials = work = plan(batch, rows // group, 0)
-    span_programs, single_programs = grid_sizes(work, batch, rows // group, ceil_div(card.processors * group, heads))
-    workspace = new_workspace(out, partials, heads, widths[0])
+    row_bytes = sum(widths) * out.itemsize
+    shape = f"{heads}x{sizes[0]}+{sizes[1]} {type_name(out.dtype)} kv {type_name(cache.values.dtype)}"
 
-    def launch(work: Tensor, programs: int, rows: int) -> None:
-        _attend_latent[ceil_div(heads, group), programs](
-            *(work, *queries, cache.values, batch.block_tables, out, workspace),
+    def choose(kernel: str, rows: int, tokens: int | None) -> _Tile:
+        rule = _rule(rows, row_bytes, card)
+        return card.tiles.choose(kernel, shape, tokens, rule, lambda: _candidates(rule, row_bytes, card))
+
+    if deterministic:
+        span_tile = single_tile = choose("mla_deterministic", 32, None)
+    else:
+        span_tile = choose("mla_prefill", 64, tokens)
+        single_tile = choose("mla_decode", min(max(padded(heads), 16), 64), len(batch.rows))
+    group = min(padded(heads), span_tile.rows)
+    head_tiles, span = ceil_div(heads, group), span_tile.rows // group
+    work = planner.plan(batch, span, 0, partial_bytes(heads, widths[0]), skipped)
+    span_programs, single_programs = grid_sizes(work, batch, span, filling(card, head_tiles))
+    workspace = new_workspace(out, work.partials, heads, widths[0])
+
+    def launch(items: Tensor, programs: int, tile: _Tile) -> None:
+        _attend_latent[head_tiles, programs](
+            *(items, *queries, cache.values, batch.block_tables, out, workspace),
             *(batch.block_tables.stride(0), scale * math.log2(math.e)),
-            *(heads, *sizes, cache.values.shape[1], *widths, group, rows // group, step, deterministic),
-            num_warps=8,
-            num_stages=3,
+            *(heads, *sizes, cache.values.shape[1], *widths, group, tile.rows // group, tile.step, deterministic),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
             enable_fp_fusion=not deterministic,
             maxnreg=255,
         )
 
     if span_programs:
-        launch(spans, span_programs, rows)
-    launch(singles, single_programs, rows if deterministic else max(group, 16))
-    merge(cuts, workspace, out, sizes[0])
+        launch(work.spans, span_programs, span_tile)
+    launch(work.singles, single_programs, single_tile)
+    merge(work.cuts, workspace, out, sizes[0], planner)
     return out

@@ -3,18 +3,28 @@
 Layout: scores are base-2 logarithms. The workspace is float32 [partials, query_heads, padded size + 4]: a split's
 weighted sums, then its peak and its total weight.
 
-Reduction order: `merge` folds the splits of a sequence that was cut one by one, rising.
+Reduction order: `merge` folds the splits of a token whose context was cut one by one, rising.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.attention_plan import FIELDS
+from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling
 from steadylm.kernels.cuda.language import ceil_div, dot
+from steadylm.kernels.cuda.rows import type_name
 
-_MERGED_HEADS = 4
+
+class _MergeTile(NamedTuple):
+    heads: int
+    warps: int
+    stages: int
+
+
+_MERGE_TILES = _MergeTile(4, 4, 4), _MergeTile(1, 1, 4), _MergeTile(2, 2, 4), _MergeTile(4, 4, 8), _MergeTile(8, 8, 4)
 
 
 @triton.jit
@@ -61,13 +71,20 @@ def take_in(
 
 @triton.jit
 def put_aside(
-    sums: tl.tensor, peak: tl.tensor, total: tl.tensor, workspace: tl.tensor, row: tl.tensor, live: tl.tensor
+    sums: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    spoilt: tl.tensor,
+    workspace: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
 ) -> None:
+    """Stores one split's partial result for `merge`. A spoilt row's total is NaN, which spoils its merged result."""
     WIDTH: tl.constexpr = sums.shape[1]
     target = workspace + row * (WIDTH + 4)
     tl.store(target[:, None] + tl.arange(0, WIDTH)[None, :], sums, live[:, None])
     tl.store(target + WIDTH, peak, live)
-    tl.store(target + WIDTH + 1, total, live)
+    tl.store(target + WIDTH + 1, tl.where(spoilt, float("nan"), total), live)
 
 
 @triton.jit
@@ -79,14 +96,15 @@ def _merge(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    if tl.program_id(1) < tl.load(cuts):
-        record = cuts + (1 + tl.program_id(1)) * FIELDS
+    for cut in range(tl.program_id(1), tl.load(cuts), tl.num_programs(1)):
+        record = cuts + (1 + cut) * FIELDS
         token, first, splits = tl.load(record).to(tl.int64), tl.load(record + 1).to(tl.int64), tl.load(record + 2)
         head, feature = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
         live = head < QUERY_HEADS
         sums, peak, total = nothing_seen(ROWS, WIDTH)
-        for split in tl.range(splits, num_stages=4):
+        for split in tl.range(splits, num_stages=STAGES):
             source = workspace + ((first + split) * QUERY_HEADS + head) * (WIDTH + 4)
             more_sums = tl.load(source[:, None] + feature, live[:, None], 0.0)
             more_peak, more_total = tl.load(source + WIDTH, live, 0.0), tl.load(source + WIDTH + 1, live, 1.0)
@@ -95,12 +113,22 @@ def _merge(
         tl.store(target, finish(sums, total, ~live), live[:, None] & (feature < SIZE))
 
 
+def partial_bytes(heads: int, width: int) -> int:
+    return heads * (width + 4) * torch.float32.itemsize
+
+
 def new_workspace(like: Tensor, partials: int, heads: int, width: int) -> Tensor:
     return like.new_empty(partials, heads, width + 4, dtype=torch.float32)
 
 
-def merge(cuts: Tensor, workspace: Tensor, out: Tensor, size: int) -> None:
-    _, heads, width = workspace.shape
-    _merge[ceil_div(heads, _MERGED_HEADS), len(cuts) - 1](
-        cuts, workspace, out, heads, size, width - 4, _MERGED_HEADS, enable_fp_fusion=False
+def merge(cuts: Tensor, workspace: Tensor, out: Tensor, size: int, planner: Planner) -> None:
+    """Writes the results of the tokens whose context was cut. The tile changes no bit."""
+    (_, heads, width), card = workspace.shape, planner.card
+    shape = f"{heads}x{size} {type_name(out.dtype)}"
+    tile = card.tiles.choose("attention_merge", shape, None, _MERGE_TILES[0], lambda: _MERGE_TILES)
+    head_tiles = ceil_div(heads, tile.heads)
+    _merge[head_tiles, min(len(cuts) - 1, filling(card, head_tiles))](
+        *(cuts, workspace, out, heads, size, width - 4, tile.heads, tile.stages),
+        num_warps=tile.warps,
+        enable_fp_fusion=False,
     )

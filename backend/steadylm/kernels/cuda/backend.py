@@ -5,6 +5,7 @@ tensors. Packing compiles the products, and any one step with a prompt of two to
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from steadylm.core.errors import SetupError
 from steadylm.kernels.cuda import attention, attention_latent, norms, router, rows, sampling
+from steadylm.kernels.cuda.attention_plan import Planner
 from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import INTERPRETED
 from steadylm.kernels.cuda.matmul_backend import CudaMatmuls
@@ -30,12 +32,14 @@ class CudaKernels(CudaMatmuls, TorchPlumbing):
             torch.cuda.set_device(device)  # Triton launches on the current device, wherever the tensors are
         super().__init__(device, dtype, options, card or Card.of(device, options.tile_table))
         self.kv_dtype, self.never_waits = dtype, True
+        self._planner = Planner(self.card, options)
         self.add_rms_norm = partial(norms.add_rms_norm, card=self.card)
         self.add_layer_norm = partial(norms.add_layer_norm, card=self.card)
         self.rms_norm = partial(norms.rms_norm, card=self.card)
         self.activate = partial(rows.activate, card=self.card)
         self.rope_and_store = partial(rows.rope_and_store, card=self.card)
-        self.split_and_rotate, self.store_latent = attention_latent.split_and_rotate, attention_latent.store_latent
+        self.split_and_rotate = partial(attention_latent.split_and_rotate, card=self.card)
+        self.store_latent = partial(attention_latent.store_latent, card=self.card)
         self.route = partial(router.route, card=self.card)
         self.mix = partial(router.mix, card=self.card)
         self.adjust = partial(sampling.adjust, card=self.card)
@@ -50,8 +54,11 @@ class CudaKernels(CudaMatmuls, TorchPlumbing):
         planes = storage.unflatten(2, (block_size, heads.kv, heads.size))
         return KVCache(planes[0], planes[-1])
 
+    def sharing_attention_plans(self) -> AbstractContextManager[None]:
+        return self._planner.sharing()
+
     def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
-        return attention.attend(qkv, batch, cache, heads, scale, window, self.options.deterministic, self.card)
+        return attention.attend(qkv, batch, cache, heads, scale, window, self._planner)
 
     def attend_latent(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
-        return attention_latent.attend_latent(queries, batch, cache, scale, self.options.deterministic, self.card)
+        return attention_latent.attend_latent(queries, batch, cache, scale, self._planner)

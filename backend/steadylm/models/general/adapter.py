@@ -69,7 +69,7 @@ class General:
     def _forward(self, places: Sequence[Place], inputs: Inputs) -> Tensor:
         arguments = _arguments(inputs.token_ids, inputs.batches[0].positions)
         attention = Paged(self._kernels, self.cache_layers, places, inputs.batches)
-        with Operations(self._kernels, self._forms, attention) as operations:
+        with self._kernels.sharing_attention_plans(), Operations(self._kernels, self._forms, attention) as operations:
             states: Tensor = self._stack(**arguments)[0]
         self._unsteady |= operations.unsteady
         return states[0, inputs.wanted]
