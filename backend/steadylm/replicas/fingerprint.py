@@ -45,8 +45,7 @@ def makings(settings: Settings) -> str:
     adapters = open_adapters(settings)
     files += [adapter.file for adapter in adapters]
     material["lora"] = [(adapter.name, adapter.config) for adapter in adapters]
-    tiles = table_file(settings.tile_table)
-    material["tile_table"] = read_cards(tiles) if tiles else {}  # a tile may set a reduction order
+    material["tile_table"] = _tiles(settings.tile_table)
     with ThreadPoolExecutor(_READERS) as readers:
         contents = list(readers.map(_file_digest, files))
     return _digest(material, "" if is_file else template, contents, list(map(metadata.version, _LIBRARIES)))
@@ -62,6 +61,12 @@ async def fingerprint(made_of: str, triton: Triton) -> str:
     return _digest(
         made_of, description.max_seq_len, [(each["prompt_scores"], each["token_scores"]) for each in responses]
     )
+
+
+def _tiles(setting: str) -> object:
+    """The table's entries, in any order and from any path. They count because a tile may set a reduction order."""
+    cards = read_cards(path) if (path := table_file(setting)) else {}
+    return sorted((card, key, sorted(tile.items())) for card in cards for key, tile in cards[card].items())
 
 
 def _files(folder: str, suffixes: Iterable[str]) -> list[Path]:
