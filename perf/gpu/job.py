@@ -29,6 +29,11 @@ class Job:
         return cls(config | _TOY_SHAPE if toy and not config_file else config, toy, report)
 
     @property
+    def tile_table(self) -> Path:
+        """Where the sweep writes the table that it tunes."""
+        return self.report.with_name("tile-table.json")
+
+    @property
     def workloads(self) -> tuple[Workload, Workload]:
         if self.toy:
             return Workload("G1", 1, 1, 3, 2), Workload("G2", 3, 2, 3, 2)

@@ -1,0 +1,159 @@
+"""The tile sweep in the interpreter, on real values. `test_cuda_sweep_stub.py` has it at real sizes."""
+
+import dataclasses
+import math
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from perf.gpu import sweep
+from perf.gpu.job import Job
+from perf.gpu.models import load_random
+from perf.gpu.sweep import Scope, sweep_tiles
+from perf.gpu.sweep_calls import Case, Recording, Step
+from perf.gpu.sweep_timing import wins
+from steadylm.kernels.cuda import rows
+from steadylm.kernels.cuda.tile_file import read_cards, write_cards
+from steadylm.kernels.cuda.tile_table import TileKey
+from steadylm.kernels.reference import ReferenceKernels
+from tests.support.architectures import DEEPSEEK
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+KEY = TileKey("activation", "planted", 2)
+DEFAULT, SLOWER, FASTER, WRONG, UNWRITTEN, RAISES, OTHER_BITS, FAULTS = range(8)
+
+
+class Behaviour(NamedTuple):
+    kind: int
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job.of(None, True, tmp_path / "report.md")
+
+
+@pytest.fixture
+def planted(monkeypatch):
+    """An activation kernel whose tiles misbehave, as the sweep's only key. The worse a tile is, the faster it is."""
+    state = SimpleNamespace(kinds=[], fallback=DEFAULT, last=None, spoilt=False)
+
+    def activate(x, activation, gated, card):
+        tile = card.tiles.choose(*KEY[:2], len(x), Behaviour(state.fallback), lambda: map(Behaviour, state.kinds))
+        state.last, out = tile.kind, ReferenceKernels(x.device).activate(x, activation, gated)
+        if tile.kind == UNWRITTEN:  # as if the allocator handed out the memory of a right result
+            return torch.empty(out.shape, out=out)
+        if tile.kind in (RAISES, FAULTS):
+            state.spoilt = tile.kind == FAULTS
+            raise RuntimeError("planted")
+        if tile.kind == WRONG:
+            out[-1, -1] += 0.01
+        return out.nextafter(out + 1) if tile.kind == OTHER_BITS else out
+
+    def samples_us(timer, work, around=None, enough_us=None):
+        work()
+        return [{DEFAULT: 10.0, SLOWER: 11.0, FASTER: 8.0}.get(state.last, 5.0)]
+
+    choices = Recording.choices
+    monkeypatch.setattr(rows, "activate", activate)
+    monkeypatch.setattr(Recording, "choices", lambda recording: {KEY: choices(recording)[KEY]})
+    monkeypatch.setattr(sweep.HostTimer, "samples_us", samples_us)
+    monkeypatch.setattr(sweep.Sweep, "_context_works", lambda self: not state.spoilt)
+    monkeypatch.setattr("perf.gpu.sweep_calls._LAYERS", 1)
+    return state
+
+
+def run(job, *modes):
+    """Returns the report and this card's entries."""
+    cases = [Case(f"case {mode}", job.config, settings={"deterministic": mode}) for mode in modes]
+    sweep_tiles(job, Scope(cases, [Step(1, 2, 0)]))
+    return job.report.read_text(), read_cards(job.tile_table)["interpreter"]
+
+
+def test_bad_candidates_lose_however_fast_they_are_and_the_winner_is_served(job, planted):
+    planted.kinds = [WRONG, RAISES, OTHER_BITS, SLOWER, FASTER]
+    other_card = {KEY: {"kind": 99}}
+    write_cards(job.tile_table, {"another card": other_card})
+    report, entries = run(job, False, True)  # both modes ask for the key, so deterministic mode's rule holds
+    assert entries == {KEY: {"kind": FASTER}}
+    assert f"kind={WRONG} differs from the reference" in report
+    assert f"kind={RAISES} fails with RuntimeError: planted" in report
+    assert f"kind={OTHER_BITS} changes bits in deterministic mode" in report
+    assert read_cards(job.tile_table)["another card"] == other_card
+
+    load_random(job.config, "cpu", tile_table=str(job.tile_table)).kernels.activate(torch.ones(2, 8), "silu", True)
+    assert planted.last == FASTER
+
+
+def test_outside_deterministic_mode_a_tile_may_change_bits_but_must_write_its_result(job, planted):
+    planted.kinds = [UNWRITTEN, OTHER_BITS]
+    assert run(job, False)[1] == {KEY: {"kind": OTHER_BITS}}
+
+
+def test_a_slower_candidate_leaves_the_default_and_removes_an_older_entry(job, planted):
+    planted.kinds = [SLOWER]
+    write_cards(job.tile_table, {"interpreter": {KEY: {"kind": SLOWER}}})
+    report, entries = run(job, False)
+    assert (entries, "1 kept their default tile" in report) == ({}, True)
+
+
+def test_a_wrong_default_tile_fails_the_sweep(job, planted):
+    planted.kinds, planted.fallback = [FASTER], WRONG
+    with pytest.raises(AssertionError, match="the default tile differs from the reference"):
+        run(job, False)
+
+
+def test_after_a_cuda_fault_a_new_process_goes_on_without_that_tile(job, planted, monkeypatch):
+    def process(target, args):
+        planted.spoilt = False
+        return SimpleNamespace(start=lambda: target(*args), join=lambda: None, exitcode=0)
+
+    monkeypatch.setattr(sweep.multiprocessing, "get_context", lambda method: SimpleNamespace(Process=process))
+    planted.kinds = [FAULTS, FASTER]
+    report, entries = run(job, False)
+    assert (entries, f"kind={FAULTS} causes a CUDA fault" in report) == ({KEY: {"kind": FASTER}}, True)
+
+
+def test_when_time_runs_out_it_says_what_was_not_reached(job, planted, monkeypatch):
+    plan = sweep.Sweep._adopt_entries
+
+    def plan_slowly(self, recording):
+        self._progress.deadline_s = -math.inf
+        plan(self, recording)
+
+    monkeypatch.setattr(sweep.Sweep, "_adopt_entries", plan_slowly)
+    planted.kinds = [FASTER]
+    report, entries = run(job, False, True)
+    assert entries == {}
+    assert "Not reached in case False: 1 of activation" in report
+    assert "Not reached: all of case True" in report
+
+
+@pytest.mark.parametrize(
+    ("candidate", "fallback", "expected"),
+    [
+        ([[9, 9.1, 9.2, 9.1]], [[10, 10.1, 9.9, 10]], True),
+        ([[9.8] * 4], [[10] * 4], False),  # too small a gain
+        ([[7, 9, 9, 12]], [[8, 10, 10, 13]], False),  # within the noise
+        ([[5] * 4, [102] * 4], [[10] * 4, [100] * 4], True),
+        ([[5] * 4, [110] * 4], [[10] * 4, [100] * 4], False),  # a large step pays for it
+    ],
+)
+def test_a_candidate_wins_only_beyond_the_noise(candidate, fallback, expected):
+    assert wins(candidate, fallback) == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("changes", "weight_format"), [({}, None), (DEEPSEEK | {"first_k_dense_replace": 0}, "fp8")])
+def test_real_candidates_pass_the_checks(job, changes, weight_format):
+    job = dataclasses.replace(job, config=job.config | changes)
+    scope = Scope.of(job)
+    cases = [dataclasses.replace(case, weight_format=weight_format) for case in scope.cases]
+    sweep_tiles(job, dataclasses.replace(scope, cases=cases))
+    report = job.report.read_text()
+    assert "**" not in report  # which marks a candidate that is wrong
+    assert "Not reached" not in report
+    assert all(f"| {kernel} at " in report for kernel in ("add_norm", "activation", "sample"))
+    load_random(job.config, "cpu", tile_table=str(job.tile_table))
