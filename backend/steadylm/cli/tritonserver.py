@@ -41,10 +41,37 @@ class TritonServer:
     @property
     def environment(self) -> dict[str, str]:
         """The stub takes its packages from the first python3 on PATH, and needs that Python's shared library."""
-        firsts = {"PATH": str(Path(sys.executable).parent), "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
+        firsts = {"PATH": str(Path(sys.executable).parent), "LD_LIBRARY_PATH": str(_python_libraries())}
         return os.environ | {
             name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in firsts.items()
         }
+
+
+def _python_libraries() -> Path:
+    """A folder of links to libpython, and to the C++ runtime beside it, which a conda Python's extensions need.
+
+    Python's own LIBDIR must not go on LD_LIBRARY_PATH. It is often /usr/lib/x86_64-linux-gnu, where NVIDIA's container
+    runtime mounts the host's libcuda, which would then outrank an image's forward-compatible one. Last place on the
+    path would not do either, since the whole path outranks ld.so.conf.
+    """
+    libdir = Path(sysconfig.get_config_var("LIBDIR"))
+    patterns = (f"libpython{_PYTHON}*.so*", "libstdc++.so.6", "libgcc_s.so.1")
+    folder = _plain_cache_folder("libraries", libdir)
+    _link_into(folder, (file for pattern in patterns for file in libdir.glob(pattern)))
+    return folder
+
+
+def _plain_cache_folder(kind: str, source: Path) -> Path:
+    """A folder for links to the files of `source`. Its path is safe in a shell command and in a list of paths."""
+    folder = cache_folder(kind, hashlib.sha256(bytes(source)).hexdigest()[:16])
+    return folder if is_plain(folder) and os.pathsep not in str(folder) else Path(tempfile.mkdtemp(prefix="steadylm-"))
+
+
+def _link_into(folder: Path, files: Iterable[Path]) -> None:
+    folder.mkdir(exist_ok=True)
+    for file in files:
+        with contextlib.suppress(FileExistsError):
+            (folder / file.name).symlink_to(file)
 
 
 def enlarge_stacks() -> None:
@@ -111,11 +138,7 @@ def _embedded() -> TritonServer:
 
     # The wheel keeps a stub for each Python apart from the backend, and Triton wants them in one folder.
     root = Path(package.origin).parent / "tritonserver"
-    backends = cache_folder("backends", hashlib.sha256(bytes(root)).hexdigest()[:16])
-    backends = backends if is_plain(backends) else Path(tempfile.mkdtemp(prefix="steadylm-"))
-    (backends / "python").mkdir(exist_ok=True)
+    backends = _plain_cache_folder("backends", root)
     files = [root / "backends/python" / name for name in ("libtriton_python.so", "triton_python_backend_utils.py")]
-    for file in (*files, root / "python_backend_stubs" / _PYTHON / _STUB):
-        with contextlib.suppress(FileExistsError):
-            (backends / "python" / file.name).symlink_to(file)
+    _link_into(backends / "python", [*files, root / "python_backend_stubs" / _PYTHON / _STUB])
     return TritonServer(root / "bin/tritonserver", backends, embedded=True)
