@@ -18,6 +18,7 @@ from steadylm.cli.ports import Ports
 from steadylm.cli.restarts import Restarts
 from steadylm.cli.spillway import spilling_stderr
 from steadylm.cli.stand_in import loadable
+from steadylm.cli.triton_gpu_flags import cpu_tensor_flags, has_only_our_models
 from steadylm.cli.triton_process import EXIT_TIMEOUT_S, StartStuck, TritonLost, TritonProcess
 from steadylm.cli.tritonserver import TritonServer
 from steadylm.core.adapters import with_adapters_copied
@@ -52,7 +53,8 @@ def serve_repository(
     restarts = Restarts(_MAX_RESTARTS, _RESTART_WINDOW_S)
     with contextlib.closing(gateway), loadable(repository) as folder:
         while True:
-            with contextlib.closing(start_triton(server, folder, settings, ports, verbose)) as triton:
+            shared = repository is not None and not has_only_our_models([repository])
+            with contextlib.closing(start_triton(server, folder, settings, ports, verbose, shared)) as triton:
                 try:
                     return launcher.run(triton)
                 except TritonLost as lost:
@@ -79,11 +81,13 @@ def with_files_at_hand(settings: Settings) -> Settings:
 
 
 def start_triton(
-    server: TritonServer, repository: Path, settings: Settings, ports: Ports, verbose: bool
+    server: TritonServer, repository: Path, settings: Settings, ports: Ports, verbose: bool, shared: bool = False
 ) -> TritonProcess:
+    """`shared` says that the repository also has models of the user's, which may need Triton's GPU memory pools."""
     values = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
     environment = server.environment | {SETTINGS[name].variable: str(value) for name, value in values.items()}
-    command = server.command(_arguments(repository, ports, tracing=bool(settings.otlp_traces_endpoint)))
+    arguments = _arguments(repository, ports, tracing=bool(settings.otlp_traces_endpoint))
+    command = server.command(arguments if shared else [*cpu_tensor_flags(server), *arguments])
     return TritonProcess(command, environment, settings.stall_timeout_s + _SILENCE_MARGIN_S, verbose)
 
 

@@ -13,6 +13,7 @@ from steadylm.cli.operating import cancel, top, trace
 from steadylm.cli.replicas import deploy
 from steadylm.cli.serve import gateway, serve
 from steadylm.cli.talk import chat, generate
+from steadylm.cli.triton_gpu_flags import cpu_tensor_flags, has_only_our_models
 from steadylm.cli.tritonserver import enlarge_stacks, find_tritonserver, is_plain, warn_if_exposed
 from steadylm.core.errors import SetupError, quoted
 
@@ -49,6 +50,10 @@ def tritonserver(args: tuple[str, ...]) -> None:
         raise SetupError(f"Triton 2.51 cannot load {repository}; link to it from a path without spaces or quotes.")
     if "--model-repository" in values:
         warn_if_exposed(server, [values.get(f"--{service}-address", "0.0.0.0") for service in ("http", "grpc")])
+    repositories = [path for flag, path in itertools.pairwise(words) if flag in ("--model-repository", "--model-store")]
+    may_load_more = values.get("--model-control-mode", "none").lower() != "none"
+    if not may_load_more and has_only_our_models(repositories):
+        args = (*cpu_tensor_flags(server), *args)
     enlarge_stacks()
     os.execve(server.binary, server.command(args), server.environment)
 
