@@ -15,6 +15,9 @@ FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
 # An environment keeps pip away from Ubuntu's own packages (PEP 668). The image has virtualenv, but not python3-venv.
 RUN python3 -m virtualenv /opt/steadylm
 ENV PATH=/opt/steadylm/bin:${PATH}
+# The image's PYTHONPATH names a folder with DALI and its dependencies, and ends in an empty entry, which is the working
+# directory. Both would outrank the environment's packages, and pip would take DALI's copies for installed.
+ENV PYTHONPATH=""
 
 # A layer of its own, as it is large and seldom changes. TORCH_INDEX_URL can choose the much smaller CPU build.
 ARG PIP_INDEX_URL
@@ -22,14 +25,16 @@ ARG TORCH_INDEX_URL
 RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch==2.13.0
 
 # NumPy stays below 2, as in the image. The embedded Triton goes, so that only the image's newer one can serve.
-# EXTRAS=ray is for deploy/kubernetes/ray-service.yaml. KubeRay's probes call wget.
+# EXTRAS=ray is for deploy/kubernetes/ray-service.yaml. KubeRay's readiness probe calls wget, which the image has.
 ARG EXTRAS
 RUN --mount=target=/src \
     pip install --no-cache-dir torch==2.13.0 "numpy<2" "/src${EXTRAS:+[$EXTRAS]}" \
     && pip uninstall --yes nvidia-pytriton \
-    && if [ -n "$EXTRAS" ]; then \
-         apt-get update && apt-get install --yes --no-install-recommends wget && rm -r /var/lib/apt/lists/*; \
-       fi
+    && command -v wget
+
+# A user's DALI model may share the repository. A .pth file keeps DALI importable, after the environment's packages.
+RUN echo /opt/tritonserver/backends/dali/wheel/dali \
+    > "$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/dali.pth"
 
 # The image's triton-server user has no home, so downloaded models, compiled kernels and Ray's files go here.
 ENV XDG_CACHE_HOME=/var/cache/steadylm HOME=/var/cache/steadylm
