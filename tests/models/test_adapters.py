@@ -2,10 +2,15 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from steadylm.kernels.interface import Matrix
+from steadylm.models.adapters import Adaptation
+from steadylm.models.ranks import Share
 from steadylm.scheduling.capacity import Capacity
 from tests.support.adapters import ATTENTION, adapted, loaded_with, pefts_logits, write_adapter
 from tests.support.architectures import ARCHITECTURES, write_checkpoint
@@ -139,3 +144,22 @@ def test_with_int8_weights_an_adapter_stays_far_closer_to_peft_than_the_base_is(
     expected = pefts_logits(llama, trio["x"], prompt, [0])
     ours, base = (run_with_logits(engine, adapted(name, prompt, max_tokens=1))[1] for name in ("x", ""))
     assert (ours - expected).norm() < (base - expected).norm() / 5
+
+
+def test_a_load_hands_over_the_slots_own_type_and_skips_matrices_that_stay_zero():
+    kernels = mock.Mock()
+    kernels.pack_group.side_effect = lambda *_, exact: Matrix(torch.zeros(1, dtype=torch.bfloat16), 0, 0)
+    adaptation = Adaptation(kernels, 2, 3, Share.of(8), {"q_proj": Share.of(4)})
+    tensors = {"down": torch.randn(3, 8), "up": torch.randn(4, 3)}
+    target = SimpleNamespace(down="down", up="up", rank=3, outputs=range(4), scale=0.3)
+
+    def written(slot, targets):
+        kernels.repack.reset_mock()
+        adaptation.load(slot, targets, tensors.get)
+        return [call.args[2] for call in kernels.repack.mock_calls]
+
+    expected = [tensors["down"].bfloat16(), (tensors["up"] * 0.3).bfloat16()]
+    torch.testing.assert_close(written(0, {"q_proj": target}), expected, rtol=0, atol=0)
+    assert written(1, {"v_proj": target}) == []
+    assert [matrix.any() for matrix in written(0, {"v_proj": target})] == [False, False]
+    assert written(0, {"v_proj": target}) == []

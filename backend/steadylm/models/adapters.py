@@ -32,20 +32,27 @@ class Adaptation:
             kernels.pack_group(itertools.repeat(torch.zeros(shape), slots), slots, exact=True)
             for shape in (self._down_shape, self._up_shape)
         )
+        self._is_zero = [True] * slots
 
     def add_to(self, out: Tensor, x: Tensor, slots: Grouping) -> None:
         kernels = self._kernels
         kernels.add(out, kernels.grouped_linear(kernels.grouped_linear(x, self._down, slots), self._up, slots))
 
     def load(self, slot: int, targets: Mapping[str, Target], read: Callable[[str], Tensor]) -> None:
-        down, up = torch.zeros(self._down_shape), torch.zeros(self._up_shape)
+        """The batch waits for this, so the matrices are built in the slots' own type and need only be copied."""
+        is_zero = targets.keys().isdisjoint(self.parts)
+        if is_zero and self._is_zero[slot]:
+            return
+        self._is_zero[slot] = is_zero
+        dtype = self._down.data.dtype
+        down, up = torch.zeros(self._down_shape, dtype=dtype), torch.zeros(self._up_shape, dtype=dtype)
         first_rank = 0
         for (name, share), outputs in zip(self.parts.items(), up.split(self._sizes), strict=True):
             if target := targets.get(name):
                 ranks = slice(first_rank, first_rank := first_rank + target.rank)
-                down[ranks] = self._inputs.taken_from(read(target.down), 1)
+                down[ranks] = _shard(read(target.down), self._inputs, 1)
                 whole = read(target.up)[target.outputs.start : target.outputs.stop]
-                outputs[:, ranks] = share.taken_from(whole).float() * target.scale
+                outputs[:, ranks] = _shard(whole, share, 0).float() * target.scale  # rounded once, after scaling
         self._kernels.repack(self._down, slot, down)
         self._kernels.repack(self._up, slot, up)
 
@@ -104,6 +111,11 @@ def serving_adapters(kernels: Kernels, settings: Settings) -> Iterator[Adapters 
             _check_values(adapter)
     yield (adapters := Adapters(kernels, opened, min(settings.max_loras, settings.max_batch_size)))
     adapters.check_all_placed()
+
+
+def _shard(whole: Tensor, share: Share, dimension: int) -> Tensor:
+    """Without tensor parallelism, nothing is copied."""
+    return whole if share.is_whole else share.taken_from(whole, dimension)
 
 
 def _joint_rank(adapter: Adapter, in_features: int, parts: Mapping[str, int]) -> int:
