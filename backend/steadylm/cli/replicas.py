@@ -13,6 +13,7 @@ from steadylm.cli.options import SettingsCommand, given_settings, setting_option
 from steadylm.cli.ports import local_address
 from steadylm.cli.server_options import Command
 from steadylm.cli.tritonserver import find_tritonserver
+from steadylm.core import nvidia
 from steadylm.core.adapter_names import as_setting, paths_by_name
 from steadylm.core.errors import SetupError
 from steadylm.core.hub import absolute_if_there
@@ -64,6 +65,7 @@ def serve_replicas(
     if not ray_address:  # what every replica would run into, before Ray starts; and one download for all
         find_tritonserver()
         with_files_at_hand(settings)
+        _warn_of_unreachable_gpu(settings)
     ray = cluster.joined(ray_address) if ray_address else cluster.started(settings, scale)
     with contextlib.suppress(KeyboardInterrupt), ray as address:
         _interrupt_on_signals()
@@ -79,6 +81,12 @@ def serve_replicas(
         finally:
             click.echo("Stopping", err=True)
             cluster.remove()
+
+
+def _warn_of_unreachable_gpu(settings: Settings) -> None:
+    """Ray will count no GPU here, so the replicas will be told to use the CPU, and their engines will not warn."""
+    if settings.device == "auto" and not nvidia.hiding_variable() and (obstacle := nvidia.access_obstacle()):
+        click.echo(f"Warning: the replicas cannot use this machine's NVIDIA GPU. {obstacle}", err=True)
 
 
 def gateway_to_replicas(ray_address: str, listener: socket.socket, api_key: str | None) -> None:

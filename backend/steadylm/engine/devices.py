@@ -8,8 +8,8 @@ from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.errors import SetupError
 from steadylm.core.families import UNSTABLE_IN_FLOAT16
 from steadylm.core.host import allowed_cores
-from steadylm.core.ranks import gpus_needed
 from steadylm.core.settings import Settings
+from steadylm.engine.unusable_gpu import no_gpu_error
 from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.interface import Kernels
 from steadylm.kernels.reference import ReferenceKernels
@@ -20,11 +20,7 @@ _DTYPES = {"float16": torch.float16, "float32": torch.float32}
 def choose_kernels(checkpoint: Checkpoint, settings: Settings) -> Kernels:
     threads = max((settings.threads or allowed_cores()) // settings.tp_size, 1)
     if settings.device == "cuda" and not torch.cuda.is_available():
-        if settings.dp_size > 1:
-            raise SetupError(f"{gpus_needed(settings)}, and torch finds none for this engine.")
-        raise SetupError(
-            "device is cuda, but this torch build finds no GPU; use cpu, or install a CUDA build of torch."
-        )
+        raise no_gpu_error(settings)
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     if settings.quantization == "int8" and on_gpu:

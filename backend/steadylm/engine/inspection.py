@@ -20,6 +20,7 @@ from steadylm.core.settings import Settings
 from steadylm.engine.devices import choose_kernels
 from steadylm.engine.loading import Loaded
 from steadylm.engine.protocol import CODEC, Load
+from steadylm.engine.unusable_gpu import cpu_fallback_notice
 from steadylm.engine.weighing import held_bytes, survey_draft
 from steadylm.models.survey import NAME_ONLY
 from steadylm.runner.sizing import check_weights_fit, free_bytes
@@ -54,6 +55,8 @@ def inspect(settings: Settings) -> Iterator[tuple[str, str]]:
         tensors, extent = _known_tensors(smaller, str(settings.speculative_model))
         yield "Draft model", extent
         draft = survey_draft(smaller, settings, tensors)
+    if notice := cpu_fallback_notice(settings):
+        yield "Device", notice
     kernels = choose_kernels(checkpoint, settings)
     needed = held_bytes([survey, draft], kernels, settings)
     yield (

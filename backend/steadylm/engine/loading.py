@@ -16,6 +16,7 @@ from steadylm.engine.engine import Engine
 from steadylm.engine.fleet import first_engines_share
 from steadylm.engine.rehearsal import rehearse
 from steadylm.engine.speculation import plan_speculation, speculation_notice
+from steadylm.engine.unusable_gpu import cpu_fallback_notice
 from steadylm.engine.weighing import held_bytes, survey_draft
 from steadylm.kernels.interface import FP8, Kernels
 from steadylm.models.adapters import Adapters, serving_adapters
@@ -173,6 +174,8 @@ def load_engine(
     capacity: Capacity | None = None,
     ranks: Ranks = ALONE,
 ) -> tuple[Loaded, Engine]:
+    if notice := cpu_fallback_notice(settings):
+        progress(notice)
     loaded = Loaded.load(checkpoint, settings, progress, ranks)
     release_freed_memory()
     if loaded.adapters:

@@ -49,12 +49,15 @@ class Supervisor:
         """For the first start, where a failure is the operator's to mend. Only with a lexicon are grammars served."""
         self._load = replace(self._load, lexicon=lexicon)
         self._write(self._load)
-        return self.wait_for_load(progress)
+        ready = self.wait_for_load(progress)
+        # `auto` is decided once. A later engine that finds no GPU must fail, and not serve from the CPU.
+        settings = replace(self._load.settings, device="cuda" if ready.gpu_bytes else "cpu")
+        self._load = replace(self._load, settings=settings)
+        return ready
 
     def load_like(self, first: "Supervisor", ready: Ready) -> None:
-        """With the same capacity and on the same kind of device: one that lacks a GPU must not take the CPU."""
-        settings = replace(first._load.settings, device="cuda" if ready.gpu_bytes else "cpu")
-        self._load = replace(first._load, settings=settings, capacity=ready.capacity)
+        """With the same capacity as the first engine, and on the same kind of device."""
+        self._load = replace(first._load, capacity=ready.capacity)
         self._write(self._load)
 
     def wait_for_load(self, progress: Callable[[str], None]) -> Ready:
