@@ -20,7 +20,7 @@ TOLERANCES = {torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 def on_card(*values):
     """Parameters that would take the interpreter too long."""
-    return pytest.param(*values, marks=pytest.mark.skipif(not ON_CARD, reason="needs a GPU"))
+    return pytest.param(*values, marks=pytest.mark.on_card)
 
 
 def kernels(dtype=torch.float32, deterministic=True, **options):

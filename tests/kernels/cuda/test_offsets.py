@@ -9,6 +9,7 @@ from triton.runtime import interpreter
 
 from steadylm.kernels.interface import FP8, Batch, Heads, Matrix
 from tests.kernels.cuda.cases import DEVICE, ON_CARD, assert_same_bits, integers, kernels, normal
+from tests.kernels.cuda.interpreting import program_order
 
 _MAP_NORESERVE = 0x4000
 
@@ -43,7 +44,7 @@ def test_far_blocks_of_a_cache_serve_as_near_ones_do(deterministic):
 @contextmanager
 def _only_last_programs():
     """Spare the interpreter all but the last program along each grid's first axis. A card runs them all."""
-    with pytest.MonkeyPatch.context() as patch:
+    with program_order(reverse=False), pytest.MonkeyPatch.context() as patch:
         run, set_index = interpreter.InterpretedFunction.run, interpreter.InterpreterBuilder.set_grid_idx
 
         def run_last(function, *arguments, grid, **options):

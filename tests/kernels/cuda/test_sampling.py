@@ -7,13 +7,11 @@ from torch.testing import assert_close
 from steadylm.core.results import NO_TOKEN
 from steadylm.kernels.interface import Adjustments, Draws
 from steadylm.kernels.reference import ReferenceKernels
-from tests.kernels.cuda.cases import kernels
+from tests.kernels.cuda.cases import DEVICE, ON_CARD, kernels, on_card
 
-CARD = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if CARD else "cpu")
 REFERENCE = ReferenceKernels(torch.device("cpu"))
 SMALL = 203
-LARGE = [33001, *([50257, 128256] if CARD else [])]  # several tiles, the last one ragged
+LARGE = [33001, on_card(50257), on_card(128256)]  # several tiles, the last one ragged
 LAST_UNIFORM = 1 - 2**-24
 SETTINGS = [
     {"temperature": 0.0},
@@ -56,7 +54,7 @@ def log_probs(logits, token_ids):
 @pytest.mark.parametrize("tied", [False, True], ids=["distinct", "tied"])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_draws_are_the_references(settings, tied):
-    rows = 64 if CARD else 3
+    rows = 64 if ON_CARD else 3
     logits, asked = torch.randn(rows, SMALL) * 3, draws(torch.rand(rows), settings)
     logits[:, ::5] = -torch.inf
     logits = (logits / 2).round() if tied else logits
@@ -65,7 +63,7 @@ def test_draws_are_the_references(settings, tied):
 
 @pytest.mark.parametrize("vocabulary", LARGE)
 def test_draws_from_a_large_vocabulary_are_the_references_but_for_rounding(vocabulary):
-    rows = 256 if CARD else len(SETTINGS)
+    rows = 256 if ON_CARD else len(SETTINGS)
     logits, asked = torch.randn(rows, vocabulary) * 3, draws(torch.rand(rows) * 0.99, *SETTINGS)
     least, most = (REFERENCE.sample(logits, asked._replace(uniform=asked.uniform + by)) for by in (-2e-5, 2e-5))
     tokens = sample(logits, asked)
@@ -108,7 +106,7 @@ def test_the_ends_of_the_unit_interval_and_of_tiles_draw_allowed_tokens(vocabula
 
 @pytest.mark.parametrize("vocabulary", LARGE)
 def test_rounding_never_draws_a_forbidden_token(vocabulary):
-    rows = 512 if CARD else 8
+    rows = 512 if ON_CARD else 8
     logits = torch.randn(rows, vocabulary).masked_fill_(torch.rand(rows, vocabulary) < 0.5, -torch.inf)
     logits[:, :7] = logits[:, -3000:] = -torch.inf
     uniform = torch.rand(rows)
@@ -132,7 +130,7 @@ def test_the_ends_of_the_float_range_are_usable():
 
 @pytest.mark.parametrize("vocabulary", [SMALL, *LARGE])
 def test_a_row_gets_the_same_bits_alone_and_in_a_batch(vocabulary):
-    rows = 256 if CARD else 6
+    rows = 256 if ON_CARD else 6
     logits, token_ids = torch.randn(rows, vocabulary).to(DEVICE), torch.randint(vocabulary, (rows, 3)).to(DEVICE)
     asked = Draws(*(column.to(DEVICE) for column in draws(torch.rand(rows), *SETTINGS)))
     tokens, scores = sample(logits, asked), log_probs(logits, token_ids)
@@ -188,7 +186,7 @@ def test_logits_that_are_not_whole_rows_are_refused():
         kernels().sample(torch.zeros(2, 9, device=DEVICE)[:, :8], draws(torch.rand(2), {}))
 
 
-@pytest.mark.skipif(not CARD, reason="takes 9 GB")
+@pytest.mark.on_card  # it takes 9 GB
 def test_rows_beyond_two_to_the_31_elements_are_reached():
     rows, vocabulary = 2**31 // 128256 + 2, 128256
     logits = torch.zeros(rows, vocabulary, device=DEVICE)
