@@ -9,7 +9,6 @@ from torch.testing import assert_close
 from steadylm.core.errors import SetupError
 from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels
 from steadylm.kernels.cuda import linear
-from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.interface import Inputs
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import Quantised, widened
@@ -93,14 +92,23 @@ def test_a_gpus_grouped_product_matches_the_reference(dtype, kind, count, tokens
     cases.assert_same_bits(grouped(kernels, x[:1].repeat(each, 1), group, choices[:1], count), out[:each])
 
 
-@pytest.mark.parametrize("kind", ["float16", "fp8/128", "nvfp4"])
-def test_every_tile_gives_a_row_the_same_bits_in_a_group_or_out_of_one(kind):
-    kernels, weights = cases.kernels(torch.float16), [random_weight(kind, 20, 150) for _ in range(2)]
-    x, group, card = cases.normal(19, 150, dtype=torch.float16), kernels.pack_group(weights, 2), Card.of(cases.DEVICE)
-    alone = kernels.linear(x, kernels.pack(weights[1]))
-    for index, tile in enumerate(linear._tiles(group, x.dtype)):
+@pytest.mark.parametrize(
+    ("kind", "depth", "splits"),
+    [
+        *((kind, 150, 1) for kind in ("float16", "fp8/128", "nvfp4")),
+        ("fp8", 1030, 2),
+        *(cases.on_card(kind, 7168, 14) for kind in ("float16", "nvfp4")),
+    ],
+)
+def test_every_tile_gives_a_row_the_same_bits_in_a_group_or_out_of_one(kind, depth, splits):
+    kernels, weights = cases.kernels(torch.float16), [random_weight(kind, 20, depth) for _ in range(2)]
+    x, group = cases.normal(19, depth, dtype=torch.float16), kernels.pack_group(weights, 2)
+    alone, plan = kernels.linear(x, kernels.pack(weights[1])), kernels.plan(group)
+    assert plan.splits == splits
+    for index, tile in enumerate(plan.candidates):
         grouping = kernels.group(cases.integers([1] * (19 - index))[:, None], 2)
-        cases.assert_same_bits(linear._launch_groups(x[index:].clone(), group, grouping, tile, card), alone[index:])
+        out = linear.multiply_groups(x[index:].clone(), group, grouping, x.dtype, plan, tile, kernels.card)
+        cases.assert_same_bits(out, alone[index:])
 
 
 @both

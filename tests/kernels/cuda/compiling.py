@@ -17,7 +17,6 @@ from triton.backends.compiler import GPUTarget
 
 from steadylm.kernels.cuda import linear, packing
 from steadylm.kernels.cuda.backend import CudaKernels
-from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads, Routing
 from steadylm.kernels.weights import Quantised
@@ -105,7 +104,8 @@ def other_products(kernels, tokens, offset, of_experts, of_dense):
     kernels.grouped_linear(x, group, grouping)
     kernels.grouped_linear(_empty(tokens * 8, 7168), group, grouping)
     dense = packing.member(packing.blank(weights(of_dense), 1, x.dtype, _META), 0)  # `pack` would compile every tile
-    linear._launch(x, dense, x.dtype, linear._tiles(dense, x.dtype)[-1], Card.of(_META))
+    plan = kernels.plan(dense)
+    linear.multiply(x, dense, x.dtype, plan, plan.defaults[-1], kernels.card)
 
 
 def other_families(kernels, tokens):

@@ -1,8 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from steadylm.kernels.cuda import linear
-from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.tile_table import TileKey, TileTable
 from tests.kernels.cuda.cases import DEVICE, DTYPES, assert_close, assert_same_bits, integers, kernels, normal, on_card
 
 LLAMA_MATRICES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
@@ -36,11 +38,11 @@ def test_more_tokens_than_a_band_are_all_multiplied():
 
 @pytest.mark.parametrize("dtype", [on_card(torch.float32), torch.float16, on_card(torch.bfloat16)], ids=str)
 def test_every_tile_gives_a_row_the_same_bits(dtype):
-    x, matrix = _operands(kernels(dtype), 70, 130, 300)
-    whole = kernels(dtype).logits(x, matrix)
+    x, matrix = _operands(backend := kernels(dtype), 70, 130, 300)
+    whole, plan = backend.logits(x, matrix), backend.plan(matrix)
     assert_close(whole, x.float() @ matrix.data.float().T, dtype)
-    for index, tile in enumerate(linear._tiles(matrix, dtype)):
-        part = linear._launch(x[1 + index :].clone(), matrix, torch.float32, tile, Card.of(DEVICE))
+    for index, tile in enumerate(plan.candidates):
+        part = linear.multiply(x[1 + index :].clone(), matrix, torch.float32, plan, tile, backend.card)
         assert_same_bits(part, whole[1 + index :])
 
 
@@ -64,3 +66,54 @@ def test_packing_copies_and_embedding_reads_the_rows():
     weights.zero_()
     assert matrix.data.is_contiguous()
     assert_same_bits(backend.embed(matrix, integers([11, 0, 11])), expected)
+
+
+def test_cublas_is_told_to_add_in_float32():
+    flags = ["allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"]
+    for flag in flags:
+        setattr(torch.backends.cuda.matmul, flag, True)
+    kernels(torch.bfloat16, deterministic=False)
+    assert not any(getattr(torch.backends.cuda.matmul, flag) for flag in flags)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_tuned_tile_is_compiled_by_packing_and_used_in_its_bucket_alone(grouped):
+    backend, weights = kernels(torch.float16), normal(8, 300)
+
+    def pack():
+        return backend.pack_group([weights], 1) if grouped else backend.pack(weights)
+
+    def multiply(tokens):
+        x, grouping = normal(tokens, 300, dtype=backend.dtype), backend.group(integers([0] * tokens)[:, None], 1)
+        return backend.grouped_linear(x, matrix, grouping) if grouped else backend.linear(x, matrix)
+
+    def tiles_launched(work):
+        with mock.patch.object(linear, "_launch") as launch:
+            work()
+        return {call.args[-2] for call in launch.call_args_list}
+
+    plan = backend.plan(matrix := pack())
+    tuned = plan.candidates[-1]
+    assert tuned not in tiles_launched(pack)
+    backend.card = backend.card._replace(tiles=TileTable({TileKey(plan.kernel, plan.shape, 4): tuned}))
+    assert tuned in tiles_launched(pack)
+    assert [tiles_launched(lambda n=n: multiply(n)) == {tuned} for n in (2, 3, 4, 5)] == [False, True, True, False]
+
+
+def test_only_repacking_goes_through_pinned_memory():
+    backend, weights, empty, pinned = kernels(torch.float16), torch.randn(2, 3, 16), torch.empty, []
+
+    def note_pinned(*size, pin_memory=False, **options):
+        tensor = empty(*size, **options)
+        if pin_memory:
+            pinned.append(tensor)
+        return tensor
+
+    with mock.patch.object(torch, "empty", note_pinned):
+        group = backend.pack_group([weights[0]], 1)
+        assert not pinned
+        backend.device = torch.device("cuda")
+        backend.repack(group, 0, weights[1])
+    (staged,) = pinned
+    assert torch.equal(staged, weights[1].half())
+    assert_same_bits(group.data[0], staged.to(DEVICE))

@@ -38,6 +38,8 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 def async_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """`dot`, which may overlap a loop's next turn. `a` must be as it was loaded, so that it is in shared memory."""
     if INTERPRETED:  # NumPy has no bfloat16, and its product chooses an order by shape
+        if a.dtype.is_fp8():  # the interpreter's own cast takes NaN for 480
+            a, b = widened(a.to(tl.uint8, bitcast=True), tl.float32), widened(b.to(tl.uint8, bitcast=True), tl.float32)
         a = tl.permute(tl.reshape(a.to(tl.float32), (a.shape[0], a.shape[1] // 16, 16)), (1, 0, 2))
         b = tl.reshape(b.to(tl.float32), (b.shape[0] // 16, 16, b.shape[1]))
         steps = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)

@@ -1,16 +1,22 @@
-"""The batch-invariant matrix products: with one matrix, and with the matrix that each row chooses from a group.
+"""The Triton matmuls: with one matrix, and with the matrix that each row chooses from a group.
 
 Layout: `packing` has the weights'. A program makes one tile of the transposed result, [features, tokens]. Hopper's
 and Blackwell's matrix instructions need 64 rows but only a few columns, so this way round one token and thousands use
-the same instruction, and the tile can suit the batch. In a grouped product, a tile's tokens all chose the same matrix.
+the same instruction, and the tile can suit the batch. In a grouped matmul, a tile's tokens all chose the same matrix.
+With parallel splits, the programs write a float32 workspace, [rows, splits, out_features].
 
-Reduction order: one float32 accumulator for each element runs over `in_features`, rising. The depth is never split
-between programs, so a small batch keeps the memory busy with narrow tiles and a deep pipeline instead. The output
-feature's scale, if it has one, comes last.
+Reduction order: `matmul_plan` cuts `in_features` into splits, by the matrix and the card alone. Within a split, one
+float32 accumulator for each element runs over the inputs, rising. It is multiplied by the output feature's scale, if
+there is one. The splits are then added to zero, rising. A small batch does that in a second kernel and a large one in
+registers, with the same bits. So the result is batch-invariant.
+
+FP8 tensor cores are the exception, and deterministic mode does not use them. They sum in fewer bits, so each step's
+product starts from zero, takes its block's scale, and is added to a float32 accumulator. That leaves no registers for a
+third accumulator, so a large batch ignores the splits. The token's scale comes last.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -19,32 +25,14 @@ from torch import Tensor
 
 from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import async_dot, ceil_div, dot, padded
-from steadylm.kernels.cuda.packing import load_weights
+from steadylm.kernels.cuda.matmul_fp8 import E4M3, Fp8Activations
+from steadylm.kernels.cuda.matmul_plan import MatmulPlan, MatmulTile
+from steadylm.kernels.cuda.packing import load_rows, load_weights
+from steadylm.kernels.cuda.rows import patch_tile, type_name
 from steadylm.kernels.interface import Grouping, Matrix
 
+Activations = Tensor | Fp8Activations
 
-class _Tile(NamedTuple):
-    features: int
-    tokens: int
-    depth: int
-    warps: int
-    stages: int
-
-
-_TILES = (
-    _Tile(128, 256, 64, warps=8, stages=4),
-    _Tile(128, 128, 64, warps=8, stages=5),
-    _Tile(128, 64, 128, warps=4, stages=4),
-    _Tile(64, 64, 128, warps=4, stages=6),
-    _Tile(64, 16, 256, warps=4, stages=5),
-)
-_LEAN_TILES = (
-    _Tile(128, 128, 64, warps=8, stages=4),
-    _Tile(64, 64, 64, warps=4, stages=5),
-    _Tile(64, 16, 128, warps=4, stages=5),
-)
-"""For groups and quantised weights. They leave registers for scattered rows and for widening."""
-_FLOAT32_TILES = (_Tile(64, 32, 32, warps=4, stages=3),)
 _BAND = tl.constexpr(8)
 """Tiles of tokens that go through the weights together, so that both stay in the L2 cache."""
 
@@ -52,7 +40,9 @@ _BAND = tl.constexpr(8)
 @triton.jit
 def _sums(
     x: tl.tensor,
-    has_token: tl.tensor,
+    x_scales: tl.tensor | None,
+    row: tl.tensor,
+    has_row: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor | None,
     group_scales: tl.tensor | None,
@@ -60,22 +50,54 @@ def _sums(
     has_feature: tl.tensor,
     in_features: tl.tensor,
     end: tl.tensor,
+    split_steps: tl.tensor,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
+    FOLD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """Over the depths before `end`. `x` is [1, tokens], the addresses of their rows, and `feature` is [features, 1]."""
+    """One tile, over the inputs before `end`. `row` is [1, tokens], of `x`, and `feature` is [features, 1].
+
+    A split is `split_steps` steps of DEPTH inputs. With FOLD the program adds up all of the splits. Without, it takes
+    the one that the grid's second axis names. Triton prefetches only a product's operands, unless the loop itself is
+    given STAGES. The scales of FP8 blocks need that.
+    """
+    split_size = split_steps * DEPTH
+    first = 0 if FOLD else tl.program_id(1) * split_size
+    split_end = tl.minimum(first + split_size, end)
     depth = tl.arange(0, DEPTH)[:, None]
-    sums = tl.zeros((feature.shape[0], x.shape[1]), tl.float32)
-    for start in range(0, end, DEPTH):
-        right = tl.load(x + depth + start, has_token & (depth < in_features - start) if RAGGED else has_token, 0.0)
-        left = load_weights(
-            weights, group_scales, feature, has_feature, in_features, start, right.dtype, GROUP, RUN, DEPTH, RAGGED
-        )
-        sums = dot(left, right, sums) if weights.dtype.element_ty == tl.uint8 else async_dot(left, right, sums)
-    if scales is not None:
+    inputs = x + row * in_features + depth
+    zeros = tl.zeros((feature.shape[0], row.shape[1]), tl.float32)
+    sums, total = zeros, zeros
+    if FOLD and scales is not None:
+        scale = tl.load(scales + feature, has_feature, 0.0)
+
+    # One loop runs through all of the splits, so that the loads stay pipelined across their edges.
+    for start in tl.range(first, end if FOLD else split_end, DEPTH, num_stages=STAGES):
+        right = tl.load(inputs + start, has_row & (depth < in_features - start) if RAGGED else has_row, 0.0)
+        if x_scales is not None:
+            step = dot(load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED), right, zeros)
+            if group_scales is not None:
+                step *= tl.load(group_scales + feature * tl.cdiv(in_features, GROUP) + start // GROUP, has_feature, 0.0)
+            sums += step
+        else:
+            left = load_weights(
+                weights, group_scales, feature, has_feature, in_features, start, right.dtype, GROUP, RUN, DEPTH, RAGGED
+            )
+            sums = dot(left, right, sums) if weights.dtype.element_ty == tl.uint8 else async_dot(left, right, sums)
+        if FOLD:  # noqa: SIM102 (this test is made when compiling, and the next when running)
+            if start + DEPTH >= split_end:
+                total += sums if scales is None else sums * scale
+                sums, split_end = zeros, tl.minimum(split_end + split_size, end)
+
+    if FOLD:
+        sums = total
+    elif scales is not None:
         sums *= tl.load(scales + feature, has_feature, 0.0)
+    if x_scales is not None:  # a row that chose no matrix gets zeros, even if its scale is not finite
+        sums *= tl.where(end > 0, tl.load(x_scales + row, has_row, 0.0), 0.0)
     return sums
 
 
@@ -88,54 +110,68 @@ def _place(token_tiles: tl.tensor, out_features: tl.tensor, FEATURES: tl.constex
     return band * _BAND + within % height, (within // height * FEATURES + tl.arange(0, FEATURES)).to(tl.int64)[:, None]
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _result_rows(out: tl.tensor, row: tl.tensor, out_features: tl.tensor) -> tl.tensor:
+    """Addresses in the workspace. Without parallel splits, the result is a workspace of one split."""
+    return out + (row * tl.num_programs(1) + tl.program_id(1)) * out_features
+
+
+@triton.jit(do_not_specialize=["tokens", "split_steps"])
 def _multiply(
-    x: tl.tensor,
-    out: tl.tensor,
     tokens: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    out: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor | None,
     group_scales: tl.tensor | None,
     out_features: tl.tensor,
     in_features: tl.tensor,
+    split_steps: tl.tensor,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     FEATURES: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
+    FOLD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     tile, feature = _place(tl.cdiv(tokens, TOKENS), out_features, FEATURES)
     token = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
-    rows, has_token, has_feature = x + token * in_features, token < tokens, feature < out_features
+    has_token, has_feature = token < tokens, feature < out_features
     sums = _sums(
-        rows, has_token, weights, scales, group_scales, feature, has_feature, in_features, in_features,
-        GROUP, RUN, DEPTH, RAGGED,
+        x, x_scales, token, has_token, weights, scales, group_scales, feature, has_feature,
+        in_features, in_features, split_steps, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES,
     )  # fmt: skip
-    tl.store(out + token * out_features + feature, sums, has_feature & has_token)
+    tl.store(_result_rows(out, token, out_features) + feature, sums, has_feature & has_token)
 
 
-@triton.jit(do_not_specialize=["token_tiles", "repeats", "count"])
+@triton.jit(do_not_specialize=["token_tiles", "repeats", "count", "split_steps"])
 def _multiply_groups(
-    x: tl.tensor,
-    out: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
     token_tiles: tl.tensor,
     repeats: tl.tensor,
     count: tl.tensor,
     BUCKETS: tl.constexpr,
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    out: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor | None,
     group_scales: tl.tensor | None,
     out_features: tl.tensor,
     in_features: tl.tensor,
+    split_steps: tl.tensor,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     FEATURES: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
+    FOLD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Each bucket of `sort` has whole tiles. Programs beyond the last have nothing to do."""
     tile, feature = _place(token_tiles, out_features, FEATURES)
@@ -147,61 +183,90 @@ def _multiply_groups(
     if bucket >= count + 2:
         return
     place = tl.load(starts + bucket) + (tile - tl.sum(tl.where(before, tiles, 0), 0)) * TOKENS + tl.arange(0, TOKENS)
-    has_token, has_feature = place[None, :] < tl.load(starts + bucket + 1), feature < out_features
-    token, chosen = tl.load(order + place[None, :], has_token, 0), (bucket > 0) & (bucket <= count)
-    rows, own = x + token // repeats * in_features, (bucket - 1).to(tl.int64) * out_features + feature
+    has_row, has_feature = place[None, :] < tl.load(starts + bucket + 1), feature < out_features
+    row, chosen = tl.load(order + place[None, :], has_row, 0), (bucket > 0) & (bucket <= count)
+    own, has_own = (bucket - 1).to(tl.int64) * out_features + feature, feature < tl.where(chosen, out_features, 0)
     sums = _sums(
-        rows, has_token, weights, scales, group_scales, own, feature < tl.where(chosen, out_features, 0), in_features,
-        tl.where(chosen, in_features, 0), GROUP, RUN, DEPTH, RAGGED,
+        x, x_scales, row // repeats, has_row, weights, scales, group_scales, own, has_own,
+        in_features, tl.where(chosen, in_features, 0), split_steps, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES,
     )  # fmt: skip
-    tl.store(out + token * out_features + feature, sums, has_feature & has_token)
+    tl.store(_result_rows(out, row, out_features) + feature, sums, has_feature & has_row)
 
 
-def _tiles(matrix: Matrix, dtype: torch.dtype) -> tuple[_Tile, ...]:
-    if dtype == torch.float32:
-        return _FLOAT32_TILES
-    return _TILES if matrix.data.ndim == 2 and not matrix.group_size else _LEAN_TILES
-
-
-def _run(
-    kernel: Any, token_tiles: int, x: Tensor, own: tuple[Any, ...], matrix: Matrix, tile: _Tile, card: Card
+@triton.jit(do_not_specialize=["rows"])
+def _add_splits(
+    workspace: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    out_features: tl.tensor,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """`own` is the kernel's arguments between `x` and the weights."""
-    out_features, in_features = matrix.out_features, matrix.in_features
-    depth, group = (
-        min(tile.depth, padded(max(in_features, 16))),
-        0 if matrix.group_scales is None else matrix.group_size,
-    )
-    stage_bytes = (tile.features + tile.tokens) * depth * x.itemsize
-    kernel[(token_tiles * ceil_div(out_features, tile.features),)](
-        *(x, *own, matrix.data, matrix.scales, matrix.group_scales, out_features, in_features),
-        *(group, math.gcd(group, depth), tile.features, tile.tokens, depth, in_features % depth != 0),
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    feature = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < rows) & (feature < out_features)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(workspace + (row * SPLITS + split) * out_features + feature, live, 0.0)
+    tl.store(out + row * out_features + feature, total, live)
+
+
+def _launch(
+    kernel: Any,
+    leading: tuple[Any, ...],
+    token_tiles: int,
+    x: Activations,
+    matrix: Matrix,
+    out: Tensor,
+    plan: MatmulPlan,
+    tile: MatmulTile,
+    card: Card,
+) -> None:
+    """Fill `out`. `leading` is the kernel's arguments before `x`."""
+    rows, out_features, in_features = out.shape[0], matrix.out_features, matrix.in_features
+    if isinstance(x, Fp8Activations):
+        inputs, x_scales, weights = x.codes, x.scales, matrix.data.view(E4M3)
+    else:
+        inputs, x_scales, weights = x, None, matrix.data
+    fp8 = x_scales is not None
+    fold = plan.splits > 1 and not tile.parallel_splits and not fp8
+    split_size = plan.split_size if fold or tile.parallel_splits else in_features
+    target = out.new_empty(rows, plan.splits, out_features, dtype=torch.float32) if tile.parallel_splits else out
+    group = 0 if matrix.group_scales is None else matrix.group_size
+
+    kernel[token_tiles * ceil_div(out_features, tile.features), plan.splits if tile.parallel_splits else 1](
+        *(*leading, inputs, x_scales, target, weights, matrix.scales, matrix.group_scales),
+        *(out_features, in_features, ceil_div(split_size, tile.depth)),
+        *(group, math.gcd(group, tile.depth), tile.features, tile.tokens, tile.depth),
+        RAGGED=in_features % tile.depth != 0,
+        FOLD=fold,
+        STAGES=tile.stages if fp8 else None,
         num_warps=tile.warps,
-        num_stages=min(tile.stages, card.shared_bytes // stage_bytes),
-        enable_fp_fusion=False,
+        num_stages=tile.stages,
+        enable_fp_fusion=fp8,
     )
+    if tile.parallel_splits:
+        patch = patch_tile("split_k_sum", f"{plan.splits}x{out_features} {type_name(out.dtype)}", out_features, card)
+        _add_splits[ceil_div(rows, patch.rows), ceil_div(out_features, patch.columns)](
+            *(target, out, rows, out_features, plan.splits, patch.rows, patch.columns),
+            num_warps=patch.warps,
+            enable_fp_fusion=False,
+        )
 
 
-def _launch(x: Tensor, matrix: Matrix, dtype: torch.dtype, tile: _Tile, card: Card) -> Tensor:
-    out = x.new_empty(len(x), matrix.out_features, dtype=dtype)
-    _run(_multiply, ceil_div(len(x), tile.tokens), x, (out, len(x)), matrix, tile, card)
+def _tokens(x: Activations) -> int:
+    return (x.codes if isinstance(x, Fp8Activations) else x).shape[0]
+
+
+def multiply(
+    x: Activations, matrix: Matrix, dtype: torch.dtype, plan: MatmulPlan, tile: MatmulTile, card: Card
+) -> Tensor:
+    """`dtype` is the result's."""
+    tokens = _tokens(x)
+    out = matrix.data.new_empty(tokens, matrix.out_features, dtype=dtype)
+    _launch(_multiply, (tokens,), ceil_div(tokens, tile.tokens), x, matrix, out, plan, tile, card)
     return out
-
-
-def prepare(matrix: Matrix, dtype: torch.dtype, card: Card) -> None:
-    """Compile every variant that a product with these weights can need, by launching it on no tokens."""
-    for tile in _tiles(matrix, dtype):
-        for result in {dtype, torch.float32}:
-            _launch(matrix.data.new_empty(0, matrix.in_features, dtype=dtype), matrix, result, tile, card)
-
-
-def multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype, card: Card) -> Tensor:
-    def rows_loaded(tile: _Tile) -> int:
-        """By the busiest processor. At these tiles, loading a row takes longer than multiplying it."""
-        programs = ceil_div(matrix.out_features, tile.features) * ceil_div(len(x), tile.tokens)
-        return ceil_div(programs, card.processors) * (tile.features + tile.tokens)
-
-    return _launch(x, matrix, dtype, min(_tiles(matrix, x.dtype), key=rows_loaded), card)
 
 
 def sort(choices: Tensor, count: int) -> Grouping:
@@ -215,25 +280,22 @@ def sort(choices: Tensor, count: int) -> Grouping:
     return Grouping(choices, (order, torch.searchsorted(buckets, edges, out_int32=True)))
 
 
-def _launch_groups(x: Tensor, group: Matrix, grouping: Grouping, tile: _Tile, card: Card) -> Tensor:
-    (order, starts), count = grouping.order, len(group.data)
+def multiply_groups(
+    x: Activations,
+    group: Matrix,
+    grouping: Grouping,
+    dtype: torch.dtype,
+    plan: MatmulPlan,
+    tile: MatmulTile,
+    card: Card,
+) -> Tensor:
+    """`x` has a row for each token, or for each choice. `dtype` is the result's."""
+    (order, starts), count, tokens = grouping.order, plan.count, _tokens(x)
+    rows = order.shape[0]
     assert len(starts) == count + 3
-    out = x.new_empty(len(order), group.out_features)
-    token_tiles = min(len(order), len(order) // tile.tokens + count + 2)  # the most that any choices can need
-    own = out, order, starts, token_tiles, len(order) // max(len(x), 1), count, padded(count + 2)
-    _run(_multiply_groups, token_tiles, x, own, group, tile, card)
+    assert tokens in (rows, len(grouping.choices))
+    out = group.data.new_empty(rows, group.out_features, dtype=dtype)
+    token_tiles = min(rows, rows // tile.tokens + count + 2)  # the most that any choices can need
+    leading = order, starts, token_tiles, rows // max(tokens, 1), count, padded(count + 2)
+    _launch(_multiply_groups, leading, token_tiles, x, group, out, plan, tile, card)
     return out
-
-
-def prepare_group(group: Matrix, dtype: torch.dtype, card: Card) -> None:
-    x = group.data.new_empty(0, group.in_features, dtype=dtype)
-    grouping = sort(x.new_empty(0, 1, dtype=torch.int64), len(group.data))
-    for tile in _tiles(group, dtype):
-        _launch_groups(x, group, grouping, tile, card)
-
-
-def multiply_groups(x: Tensor, group: Matrix, grouping: Grouping, card: Card) -> Tensor:
-    """The tile is the least that holds a matrix's even share of the rows, so that most matrices are read once."""
-    assert len(x) in (grouping.choices.numel(), len(grouping.choices))
-    tiles, share = _tiles(group, x.dtype), ceil_div(grouping.choices.numel(), len(group.data))
-    return _launch_groups(x, group, grouping, next((t for t in reversed(tiles) if t.tokens >= share), tiles[0]), card)

@@ -33,8 +33,11 @@ def member(group: Matrix, index: int) -> Matrix:
     return group._replace(data=group.data[index], scales=scales, group_scales=group_scales)
 
 
-def write(matrix: Matrix, weight: Weight) -> None:
-    """On the steps' stream, without waiting for it."""
+def write(matrix: Matrix, weight: Weight, pin: bool) -> None:
+    """On the steps' stream. A copy from pageable memory may make the host wait for that stream, and `pin` avoids this.
+
+    torch's allocator of pinned memory does not reuse a buffer until the copy from it has ended.
+    """
     if not isinstance(weight, Quantised):
         sources = [weight]
     elif weight.format == "nvfp4":
@@ -43,11 +46,14 @@ def write(matrix: Matrix, weight: Weight) -> None:
         sources = [weight.codes, weight.group_scales * weight.row_scales[:, None]]
     targets = (each for each in (matrix.data, matrix.scales, matrix.group_scales) if each is not None)
     for target, source in zip(targets, sources, strict=True):
-        target.copy_(source.reshape(target.shape), non_blocking=True)
+        source = source.reshape(target.shape)
+        if pin and source.is_cpu:
+            source = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True).copy_(source)
+        target.copy_(source, non_blocking=True)
 
 
 @triton.jit
-def _load_rows(
+def load_rows(
     matrix: tl.tensor,
     row: tl.tensor,
     has_row: tl.tensor,
@@ -86,15 +92,15 @@ def load_weights(
 ) -> tl.tensor:
     """[features, DEPTH] from depth `start`, and zeros where there is none. RUN divides both GROUP and DEPTH."""
     if group_scales is None:
-        tile = widened(_load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED), dtype)
+        tile = widened(load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED), dtype)
     else:
         run = start + tl.arange(0, DEPTH // RUN)[None, :] * RUN
         has_scale = has_feature & (run < in_features) if RAGGED else has_feature
         scales = tl.load(group_scales + feature * tl.cdiv(in_features, GROUP) + run // GROUP, has_scale, 0.0)
         if scales.dtype == tl.uint8:
-            values = _e2m1(_load_rows(weights, feature, has_feature, in_features // 2, start // 2, DEPTH // 2, RAGGED))
+            values = _e2m1(load_rows(weights, feature, has_feature, in_features // 2, start // 2, DEPTH // 2, RAGGED))
         else:
-            values = _load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED)
+            values = load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED)
         runs = tl.reshape(widened(values, tl.float32), (feature.shape[0], DEPTH // RUN, RUN))
         tile = tl.reshape(runs * widened(scales, tl.float16)[:, :, None], values.shape).to(tl.float32).to(dtype)
     return tile

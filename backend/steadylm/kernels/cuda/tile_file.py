@@ -25,7 +25,12 @@ KERNELS = frozenset(
         "attention_merge",
         "attention_plan",
         "attention_prefill",
+        "fp8_matmul",
+        "fp8_quantize",
+        "grouped_fp8_matmul",
+        "grouped_matmul",
         "logprobs",
+        "matmul",
         "mla_decode",
         "mla_deterministic",
         "mla_prefill",
@@ -36,6 +41,7 @@ KERNELS = frozenset(
         "rms_norm",
         "rope",
         "sample",
+        "split_k_sum",
     }
 )
 """The names under which kernels ask for tiles. A test keeps this list equal to what the kernels ask."""
