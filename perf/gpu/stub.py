@@ -121,7 +121,7 @@ class Stub:
         """The contents of each graph that was captured."""
         self.device = StubDevice(self)
         self._counts: list[Launches] = []
-        self._capturing = False
+        self.is_capturing = False
 
     def kernels(self, dtype: torch.dtype = torch.bfloat16, **options: Any) -> CudaKernels:
         return CudaKernels(META, dtype, KernelOptions(**options))
@@ -152,25 +152,25 @@ class Stub:
     @contextlib.contextmanager
     def capturing(self) -> Iterator[Launches]:
         """Launches within go into a graph. As on a GPU, copies to or from the host and compiling are refused."""
-        if self._capturing:
+        if self.is_capturing:
             raise LaunchError("A graph cannot be captured while another one is.")
         with self.counting() as contents:
-            self._capturing = True
+            self.is_capturing = True
             try:
                 yield contents
             finally:
-                self._capturing = False
+                self.is_capturing = False
         self.graphs.append(contents)
 
     def record(self, kind: str, name: str) -> None:
         """`kind` is a field of `Launches`."""
-        if self._capturing and kind not in ("triton", "torch"):
+        if self.is_capturing and kind not in ("triton", "torch"):
             raise LaunchError(f"A graph may hold only kernels, but {name} ({kind}) ran while one was captured.")
-        for launches in self._counts[-1:] if self._capturing else self._counts:
+        for launches in self._counts[-1:] if self.is_capturing else self._counts:
             getattr(launches, kind)[name] += 1
 
     def _add_variant(self, variant: Variant) -> None:
-        if self._capturing:
+        if self.is_capturing:
             raise LaunchError(f"{variant.name} was compiled while a graph was captured; launch it once before.")
         if variant.options.num_warps * _WARP_SIZE > _MAX_THREADS:
             raise LaunchError(f"{variant.name} asks for {variant.options.num_warps} warps, and 32 is the limit.")
