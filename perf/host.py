@@ -1,89 +1,184 @@
-"""`python -m perf.host`: the host's share of a decode step at 256 rows, with a device whose kernels take no time."""
+"""`python -m perf.host`: what a step of a 32-layer model costs the host, in launches and in processor time.
 
+The real scheduler, runner and Triton launcher run against a stub, at Llama 3.1 8B's shape. Nothing runs on a GPU.
+"""
+
+import atexit
+import gc
 import itertools
-import random
+import json
 import statistics
 import time
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import click
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from perf.gpu.shapes import real_config
+from perf.gpu.stub import Stub, install
 from steadylm.core.request import Sampling, SequenceRequest
-from steadylm.core.settings import Settings
 from steadylm.engine.engine import Engine
 from steadylm.engine.protocol import CODEC
-from steadylm.kernels.interface import Heads
-from steadylm.kernels.reference import ReferenceKernels
-from steadylm.models.model import CacheLayer
-from steadylm.runner.device import Device
-from steadylm.runner.graphs import graph_sizes
-from steadylm.runner.runner import Runner
-from steadylm.scheduling.capacity import Capacity
+from steadylm.runner.step_layout import Ints
+from steadylm.runner.verifying import draft_positions
+from steadylm.scheduling.plan import StepPlan
 from steadylm.scheduling.scheduler import Scheduler
 
-_CAPACITY = Capacity(max_batch_size=256, max_num_tokens=8192, max_seq_len=8192, num_blocks=12000, block_size=32)
-_PROMPT_TOKENS, _OUTPUT_TOKENS, _VOCAB_SIZE = 128, 512, 64
-_SAMPLINGS: dict[str, dict[str, Any]] = {
-    "greedy": {},
-    "sampled, with penalties": {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.1},
-    "greedy, with log-probabilities": {"return_log_probs": True},
-}
+_PROMPT_TOKENS = 128
+_WARM_UP_STEPS = 64
+_COUNTED_STEPS = 8
+_SAMPLED = {"temperature": 0.8, "top_p": 0.9}
+_DRAFTS = {"speculative_decoding_type": "NGram", "speculative_max_draft_len": 3, "speculative_max_concurrency": 256}
 
 
-class _IdleKernels(ReferenceKernels):
-    """The runner's own small torch operations still run, on the CPU. They stand for the cost of launching them."""
-
-    def adjust(self, *_: Any) -> None:
-        pass
-
-    def uniforms(self, seeds: Tensor, *_: Any) -> Tensor:
-        return seeds
-
-    def sample(self, logits: Tensor, *_: Any) -> Tensor:
-        return torch.randint(_VOCAB_SIZE, (len(logits),))
+class Scenario(NamedTuple):
+    name: str
+    sequences: int
+    sampling: dict[str, Any]
+    arrivals: int = 0
+    """Requests that take the place of old ones in each step, with prompts of 128 tokens."""
+    drafting: int = 0
+    """Sequences that get a draft of 3 tokens in each step, all of which are accepted."""
 
 
-def idle_engine(capacity: Capacity, vocab_size: int = _VOCAB_SIZE) -> Engine:
-    """The real loop, scheduler and runner, with overlap and graphs as on a GPU."""
-    model: Any = SimpleNamespace(
-        cache_layers=(CacheLayer(Heads(1, 1, 2)),),
-        vocab_size=vocab_size,
-        bound_to=lambda places: lambda inputs: inputs.wanted,
-        head=lambda states: torch.zeros(len(states), _VOCAB_SIZE),
+SCENARIOS = (
+    Scenario("decode", 256, _SAMPLED),
+    Scenario("decode, logprobs", 256, {"return_log_probs": True}),
+    Scenario("mixed", 256, _SAMPLED, arrivals=2),
+    Scenario("mixed, logprobs", 256, {"return_log_probs": True}, arrivals=2),
+    Scenario("mixed, penalties", 256, _SAMPLED | {"frequency_penalty": 0.1}, arrivals=2),
+    Scenario("verifying, 32 drafts", 32, _SAMPLED, drafting=32),
+    Scenario("verifying, 32 drafts among 256", 256, _SAMPLED, drafting=32),
+    Scenario("verifying, 256 drafts", 256, _SAMPLED, drafting=256),
+)
+
+
+class Cost(NamedTuple):
+    graphs: int
+    other_launches: int
+    """Kernels, uploads and downloads, in the step that had the most."""
+    compiles: int
+    median_ms: float
+    slow_ms: float
+    """The 95th percentile."""
+
+
+def _token_ids(scenario: Scenario, sequence_ids: Ints | int, positions: Ints) -> Ints:
+    """The made-up text. A sequence that is to get drafts goes round 100 tokens, and the others never repeat one."""
+    return np.where(sequence_ids < scenario.drafting, positions % 100, positions) + 100 * (sequence_ids % 1000)
+
+
+def _downloads(scenario: Scenario, plan: StepPlan) -> list[Ints]:
+    """What a GPU would send back for the plan: any draft tokens, and then the tokens that it drew."""
+    drawn = _token_ids(scenario, plan.sequence_ids[plan.sampled], plan.ends[plan.sampled])
+    if not plan.verifies:
+        return [drawn]
+    owners, (_, positions, _) = plan.sequence_ids.repeat(plan.draft_counts), draft_positions(plan)
+    return [_token_ids(scenario, owners, positions), np.append(drawn, _token_ids(scenario, owners, positions + 1))]
+
+
+def _steps(stub: Stub, engine: Engine, scenario: Scenario) -> Iterator[tuple[StepPlan, float]]:
+    """Each step's plan and the engine process's time for it: planning, launching, taking results and encoding them."""
+    ids, running, downloads = itertools.count(), list[int](), list[Ints]()
+    sampling = Sampling(max_tokens=10**5, seed=0, detect_loops=False, **scenario.sampling)
+    stub.device.placeholder = lambda like: (
+        torch.from_numpy(downloads.pop(0)) if downloads else torch.zeros(like.shape, dtype=like.dtype)
     )
-    kernels, sizes = _IdleKernels(torch.device("cpu")), graph_sizes(Settings(), capacity.max_batch_size)
-    return Engine(Scheduler(capacity), Runner(model, kernels, Device(), capacity, torch.float32, sizes), overlap=True)
-
-
-def step_times_ms(sampling: Sampling, steps: int) -> list[float]:
-    """Planning, staging, taking the results and encoding the report, while one request ends every other step."""
-    engine, ids, times_ms = idle_engine(_CAPACITY), itertools.count(), list[float]()
-    for step in range(_OUTPUT_TOKENS + steps):
+    while True:
+        arrivals = []
+        while len(running) < scenario.sequences:
+            running.append(number := next(ids))
+            prompt = tuple(_token_ids(scenario, number, np.arange(_PROMPT_TOKENS)).tolist())
+            arrivals.append(SequenceRequest(number, number, 0, prompt, sampling, cache_salt=f"{scenario.name}{number}"))
         began_at_s = time.process_time()
-        if len(engine.scheduler.sequences) < min(step // 2 + 1, _CAPACITY.max_batch_size):
-            index = next(ids)
-            engine.scheduler.add(
-                SequenceRequest(index, index, 0, tuple(random.choices(range(_VOCAB_SIZE), k=_PROMPT_TOKENS)), sampling)
-            )
-        CODEC.encode(engine.step())
-        times_ms.append(1000 * (time.process_time() - began_at_s))
-    return times_ms[_OUTPUT_TOKENS:]
+        for request in arrivals:
+            engine.scheduler.add(request)
+        plan = engine.plan()
+        planning_s = time.process_time() - began_at_s
+        downloads[:] = _downloads(scenario, plan)
+        began_at_s = time.process_time()
+        CODEC.encode(engine.run(plan))
+        for _ in range(scenario.arrivals):
+            engine.scheduler.cancel(running.pop(0))
+        yield plan, 1000 * (planning_s + time.process_time() - began_at_s)
+
+
+class _RememberedShapes(TorchFunctionMode):
+    """On the meta device torch works out some results' shapes in Python, which takes far longer than a launch does."""
+
+    _SLOW = frozenset(
+        {Tensor.__getitem__, Tensor.add, Tensor.clamp, torch.mm}
+        | {Tensor.index_add_, Tensor.index_copy_, Tensor.index_fill_, Tensor.index_put_}
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: dict[Any, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in self._SLOW:
+            return func(*args, **kwargs or {})
+        operands = [each for arg in args for each in (arg if isinstance(arg, tuple) else (arg,))]
+        if not args[0].is_meta or any(isinstance(each, slice) for each in operands):
+            return func(*args, **kwargs or {})
+        key = func, *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in operands)
+        if key not in self._results:
+            self._results[key] = func(*args, **kwargs or {})
+        return self._results[key]
+
+
+def measure(stub: Stub, engine: Engine, scenario: Scenario, steps: int) -> Cost:
+    compiled, work = len(stub.variants), _steps(stub, engine, scenario)
+    list(itertools.islice(work, _WARM_UP_STEPS))
+    counts = list[tuple[int, int]]()
+    while len(counts) < _COUNTED_STEPS:
+        with stub.counting() as launches:
+            plan, _ = next(work)
+        assert (len(plan.admissions), len(plan.drafts)) == (scenario.arrivals, scenario.drafting), "not that scenario"
+        counts.append((launches.graphs.total(), launches.total - launches.graphs.total()))
+    with _RememberedShapes():
+        times_ms = [time_ms for _, time_ms in itertools.islice(work, steps)]
+    for number in list(engine.scheduler.sequences):
+        engine.scheduler.cancel(number)
+    while engine.has_work:
+        engine.step()
+    graphs, others = map(max, zip(*counts, strict=True))
+    slow_ms = statistics.quantiles(times_ms, n=20)[-1]
+    return Cost(graphs, others, len(stub.variants) - compiled, statistics.median(times_ms), slow_ms)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.option("--steps", type=click.IntRange(20), default=2000, help="Steps to time, once the batch is full.")
-def main(steps: int) -> None:
-    """Measure the host's processor time for a step. Keep the machine otherwise idle."""
+@click.option("--steps", type=click.IntRange(2, 800), default=300, help="Steps to time in each scenario.")
+@click.option("--graphs/--no-graphs", default=True, help="Without, only decode steps are replayed from graphs.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def main(steps: int, graphs: bool, as_json: bool) -> None:
+    """Count a step's launches, and measure the host's processor time for it. Keep the machine otherwise idle."""
     torch.set_num_threads(1)
-    for name, fields in _SAMPLINGS.items():
-        times_ms = step_times_ms(Sampling(max_tokens=_OUTPUT_TOKENS, seed=0, **fields), steps)
-        spread = (
-            f"median {statistics.median(times_ms):.2f}, 95th percentile {statistics.quantiles(times_ms, n=20)[-1]:.2f}"
-        )
-        click.echo(f"{name}: {statistics.fmean(times_ms):.2f} ms a step ({spread})")
+    torch.set_grad_enabled(False)
+    stub = install()
+    # Starting takes the stub long for each graph, and a step's cost does not depend on how many there are.
+    limits = {"max_seq_len": 4096, "max_num_tokens": 1024, "max_batch_size": 260, "cuda_graph_batch_sizes": (256,)}
+    settings = limits | _DRAFTS | {"cuda_graph_max_num_tokens": None if graphs else 0}
+    engine = stub.load(real_config("llama-3.1-8b"), **settings).start()
+    scheduler = engine.scheduler
+    assert isinstance(scheduler, Scheduler)
+    speculation, costs = scheduler.speculation, {}
+    gc.freeze()  # as the engine process does
+    atexit.register(gc.unfreeze)  # or Triton reports leaks
+    for scenario in SCENARIOS:
+        scheduler.speculation = speculation if scenario.drafting else None
+        costs[scenario.name] = measure(stub, engine, scenario, steps)
+    if as_json:
+        click.echo(json.dumps({name: cost._asdict() for name, cost in costs.items()}))
+        return
+    click.echo("| Step | Graphs | Other launches | Compiles | Median ms | 95th percentile |\n|---|--:|--:|--:|--:|--:|")
+    for name, cost in costs.items():
+        times = f"{cost.median_ms:.2f} | {cost.slow_ms:.2f}"
+        click.echo(f"| {name} | {cost.graphs} | {cost.other_launches} | {cost.compiles} | {times} |")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ def plant() -> None:
     """The engine process keeps its real loop, scheduler, runner and messages. Only the model is gone."""
     if "steadylm.engine.process" not in sys.orig_argv:
         return
-    from perf.host import idle_engine
+    from perf.delivery.idle_engine import idle_engine
     from steadylm.engine.engine import Engine
     from steadylm.engine.loading import Loaded
     from steadylm.scheduling.capacity import Capacity

@@ -13,8 +13,6 @@ import pytest
 from perf.gpu import checks
 from perf.gpu.__main__ import PARTS
 from perf.gpu.job import Job
-from perf.host import step_times_ms
-from steadylm.core.request import Sampling
 from steadylm.core.settings import Settings
 from steadylm.engine.engine import Engine
 from steadylm.scheduling.plan import StepResult
@@ -119,7 +117,3 @@ def test_at_full_size_requests_are_preempted_and_come_from_the_host_cache():
 def test_at_full_size_a_host_cache_that_is_never_hit_fails():
     with pytest.raises(AssertionError, match="host cache"):
         disturb_at_full_size(num_host_blocks=0)
-
-
-def test_the_hosts_benchmark_runs():
-    assert len(step_times_ms(Sampling(max_tokens=512, seed=0, frequency_penalty=0.1, return_log_probs=True), 20)) == 20

@@ -66,7 +66,8 @@ def test_a_tiny_model_generates_the_references_tokens_through_the_whole_gpu_path
         load_engine(Checkpoint.open(tiny_model), dataclasses.replace(settings, kernels=kernels), print)
         for kernels in ("triton", "reference")
     )
-    assert (ours.runner._graphs[None].size_for(1), ours._overlap, reference._overlap) == (3, True, False)
+    assert (ours._overlap, reference._overlap) == (True, False)
+    assert [(shape.tokens, shape.is_decode) for shape in ours.runner._passes[None]._graphs] == [(4, False), (3, True)]
     expected = run(reference, *requests, compiler=compiler)[0]
     approximate = [[(token, pytest.approx(log_prob, abs=1e-3)) for token, log_prob in each] for each in expected]
     assert run(ours, *requests, compiler=compiler)[0] == approximate

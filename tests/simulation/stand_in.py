@@ -9,7 +9,7 @@ import numpy as np
 
 from steadylm.core.results import NO_TOKEN
 from steadylm.runner.masks import Mask
-from steadylm.runner.verifying import verify
+from steadylm.runner.verifying import parallel_draws, verify_in_parallel, verify_in_turn
 from steadylm.scheduling.plan import StepResult
 
 VOCAB_SIZE = 24
@@ -112,10 +112,15 @@ class Runner:
         return draft_ids
 
     def sample(self, plan, draft_ids):
+        if plan.verifies and plan.verifies_in_parallel:
+            rows, lengths, depths = parallel_draws(plan)
+            assert not any(self._masks[row] for row in rows[depths > 0]), "a mask needs a token that has not arrived"
+            drawn = self._draw(rows, lengths)
+            return lambda: verify_in_parallel(plan, drawn(), draft_ids)
         first = self._draw(plan.rows[plan.sampled], plan.ends[plan.sampled])
         if not plan.verifies:
             return first
-        return lambda: verify(plan, first(), draft_ids, lambda rows, lengths, _: self._draw(rows, lengths)())
+        return lambda: verify_in_turn(plan, first(), draft_ids, lambda rows, lengths, _: self._draw(rows, lengths)())
 
     def _draw(self, rows, lengths):
         rows, lengths = rows.tolist(), lengths.tolist()

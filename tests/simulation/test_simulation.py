@@ -12,6 +12,7 @@ def test_no_invariant_is_violated_with_every_kind_of_bad_luck_and_cuda_style_del
     kinds = ["stop", "length", "cancelled", "timeout", "error", "refused", "convicted", "engine deaths", "preemptions"]
     kinds += ["reused blocks", "overlapped steps", "saves", "restores"]
     kinds += ["accepted draft tokens", "rejected draft tokens", "overlapped drafts", "draft model's reads"]
+    kinds += ["drafts verified in parallel", "drafts behind a mask"]
     kinds += ["hits past a window", "drafts past a window", "restores of windows", "preemptions with windows"]
     kinds += ["longer than the pool", "waits for an adapter slot", "passed for want of a slot"]
     assert [kind for kind in kinds if not counts[kind]] == []

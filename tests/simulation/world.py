@@ -129,6 +129,8 @@ class EngineProcess:
         self._counts.update("saves" if copy.to_host else "restores" for copy in plan.copies)
         self._counts["overlapped steps"] += bool(len(plan) and len(earlier))
         self._counts["overlapped drafts"] += bool(plan.verifies and len(earlier))
+        if plan.verifies and self.scheduler.speculation.parallel_verification:
+            self._counts["drafts verified in parallel" if plan.verifies_in_parallel else "drafts behind a mask"] += 1
         self._counts["drafts in a full house"] += bool(
             plan.verifies and self.scheduler.waiting and not self.scheduler.free_rows
         )
@@ -172,16 +174,16 @@ class World:
         if full_house:  # sixteen rows that a queue keeps full, with overlap and three draft tokens
             self._capacity = Capacity(16, 500, 200, -(-3000 // block_size), block_size)
             self._modes["overlap"], self._crowd, max_seq_len = True, 24, 200
-            self._modes["speculation"] = Speculation(self._drafter(), 3, 16, 0.2)
+            self._modes["speculation"] = Speculation(self._drafter(), 3, 16, 0.2, parallel_verification=True)
         elif rng.random() < 0.4:
             limits = rng.choice([1, 3, 7]), rng.choice([1, 4, 16]), rng.choice([0.05, 0.2, 0.6])
-            self._modes["speculation"] = Speculation(self._drafter(), *limits)
+            self._modes["speculation"] = Speculation(self._drafter(), *limits, parallel_verification=seed % 2 == 0)
         host_blocks = rng.choice([0, 0, 2, self._capacity.num_blocks, 20 * self._capacity.num_blocks])
         self._capacity = dataclasses.replace(
             self._capacity, num_host_blocks=host_blocks, max_prefill_beside_streams=rng.choice([None, None, 2, 20])
         )
         if seed % PRESSED_EVERY == 11:  # most windowed models' sequences grow too little to be preempted
-            self._modes["never_evict"], blocks = False, self._capacity.blocks_for(1100)
+            self._modes["never_evict"], blocks = False, self._capacity.blocks_for(900)
             self._capacity = dataclasses.replace(self._capacity, windows=(0, 7, 7), num_blocks=blocks, max_seq_len=200)
         elif seed % 5 in (1, 4) and seed % 3:
             max_seq_len = self._add_windows(max_seq_len)

@@ -8,13 +8,14 @@ import torch
 from steadylm.core.checkpoint import Checkpoint
 from steadylm.core.request import Sampling, SequenceRequest
 from steadylm.engine.engine import Engine
-from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.models.architectures import load_model
 from steadylm.runner.device import open_device
+from steadylm.runner.graphs import NO_GRAPHS, GraphConfig
 from steadylm.runner.layout import table_windows
 from steadylm.runner.runner import Runner
 from steadylm.scheduling.capacity import Capacity
 from steadylm.scheduling.scheduler import Scheduler
+from tests.support.capturing import CapturableCpuKernels
 
 _ids = itertools.count()
 
@@ -28,7 +29,7 @@ class Engines:
     """Makes engines that share one loaded model."""
 
     def __init__(self, folder, kernels=None, **options):
-        self.kernels = kernels or CpuKernels(threads=2)
+        self.kernels = kernels or CapturableCpuKernels(threads=2)
         self.model = load_model(Checkpoint.open(folder), self.kernels, **options)
 
     def new(
@@ -46,7 +47,10 @@ class Engines:
         draft_model=None,
         windows=None,
     ):
-        """`blocks` and `host_blocks` are for each block table."""
+        """`blocks` and `host_blocks` are for each block table.
+
+        `graphs` has the decode graphs' batch sizes. With any, other steps get two token buckets, and drafts get graphs.
+        """
         windows = windows or table_windows(self.model.cache_layers, draft_model.cache_layers if draft_model else ())
         pool, host = blocks * len(windows), host_blocks * len(windows)
         capacity = Capacity(rows, budget, 512, pool, block_size, host, windows=windows).fitted()
@@ -57,7 +61,7 @@ class Engines:
             device,
             capacity,
             kv_dtype or self.kernels.kv_dtype,
-            graphs,
+            GraphConfig(graphs, True, (min(budget // 2, 12), min(budget, 48)), rows, 48, rows) if graphs else NO_GRAPHS,
             draft_model=draft_model,
         )
         return Engine(Scheduler(capacity, speculation=speculation), runner, overlap)

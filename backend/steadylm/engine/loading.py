@@ -27,7 +27,7 @@ from steadylm.models.ranks import ALONE, Ranks
 from steadylm.models.survey import Survey
 from steadylm.models.weights import Weights
 from steadylm.runner.device import Device, open_device
-from steadylm.runner.graphs import graph_sizes
+from steadylm.runner.graphs import NO_GRAPHS, GraphConfig
 from steadylm.runner.layout import table_windows
 from steadylm.runner.out_of_memory import Stage, allocating
 from steadylm.runner.pool import block_bytes
@@ -102,19 +102,11 @@ class Loaded:
         settings, kernels, spread = self.settings, self.kernels, self.settings.attention_dp_size
         seen = of_runner(capacity, spread)
         captured = kernels.never_waits and settings.use_cuda_graph and not isinstance(self.model, Adapted)
-        sizes = graph_sizes(settings, seen.max_batch_size) if captured else ()
+        speculation = plan_speculation(settings, kernels.device.type, self.model, self.draft_model)
+        graphs = GraphConfig.of(settings, seen, speculation) if captured else NO_GRAPHS
         device = device or open_device(kernels.device)
         runner = Runner(
-            self.model,
-            kernels,
-            device,
-            seen,
-            self.kv_dtype,
-            sizes,
-            settings.cuda_graph_enable_padding,
-            self.draft_model,
-            self.adapters,
-            self.ranks,
+            self.model, kernels, device, seen, self.kv_dtype, graphs, self.draft_model, self.adapters, self.ranks
         )
         never_evict = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         overlap = (
@@ -122,7 +114,6 @@ class Loaded:
             if settings.disable_overlap_scheduler is None
             else not settings.disable_overlap_scheduler
         )
-        speculation = plan_speculation(settings, kernels.device.type, self.model, self.draft_model)
         slots = self.adapters.num_slots if self.adapters else 0
 
         def scheduler(capacity: Capacity) -> Scheduler:
@@ -133,6 +124,10 @@ class Loaded:
     @allocating(Stage.KV_POOL)
     def start(self, capacity: Capacity | None = None, notify: Callable[[str], None] = lambda notice: None) -> Engine:
         """`capacity` is that of an earlier engine, whose requests this one must be able to take over."""
+        if capacity and self.kernels.never_waits:  # the pool's size is known, so the profiling run is skipped
+            engine = self.engine(capacity)
+            rehearse(engine, self.model.vocab_size, self._first_adapter, long_contexts=False)
+            return engine
         free, device = self._warm_up(), self.kernels.device
         if device.type == "cpu" and not capacity:
             free = first_engines_share(free, self.settings.dp_size, self.ranks.size)
@@ -142,6 +137,10 @@ class Loaded:
         )
         host_blocks = self.ranks.least(self.kernels, capacity.num_host_blocks)  # each has measured the host by itself
         return self.engine(dataclasses.replace(capacity, num_host_blocks=host_blocks))
+
+    @property
+    def _first_adapter(self) -> str:
+        return self.adapters.names[0] if self.adapters else ""
 
     def _block_bytes(self, model: Model, windows: tuple[int, ...]) -> int:
         """On all ranks together."""
@@ -154,7 +153,7 @@ class Loaded:
 
         On a GPU that is measured: after the largest steps that there can be, with the graphs and all rows' state held.
         """
-        adapter = self.adapters.names[0] if self.adapters else ""
+        adapter = self._first_adapter
         if not self.kernels.never_waits:
             rehearse(self.engine(Capacity(1, 2, 4, 1, 4)), self.model.vocab_size, adapter)
             return free_bytes(self.kernels.device)

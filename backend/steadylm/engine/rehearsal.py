@@ -11,9 +11,15 @@ from steadylm.scheduling.drafting import ModelDrafter, Speculation
 from steadylm.scheduling.plan import Admission, Draft, PlanBuilder, StepPlan
 
 
-def rehearse(engine: Engine, vocab_size: int, adapter: str = "") -> None:
-    """The scheduler is passed by. No row is given a block, so all use the first, and the pool may be tiny."""
+def rehearse(engine: Engine, vocab_size: int, adapter: str = "", long_contexts: bool = True) -> None:
+    """The scheduler is passed by. No row is given a block, so all use the first, and the pool may be tiny.
+
+    The engine can serve afterwards, as it assumes nothing of a free row or block. Without `long_contexts` the steps
+    still reach every kernel, in much less time, but may need less memory than some real ones.
+    """
     capacity = engine.scheduler.capacity
+    if not long_contexts:
+        capacity = replace(capacity, max_seq_len=min(capacity.max_seq_len, capacity.max_num_tokens + 1))
     sampling = Sampling(
         seed=0,
         temperature=1,
@@ -56,6 +62,7 @@ def _step(capacity: Capacity, sampling: Sampling, tokens: int, rows: int) -> Ste
 def _drafting_step(capacity: Capacity, speculation: Speculation, sampling: Sampling, tokens: int) -> StepPlan:
     """As many drafts as there can be, all at their longest. A draft model first reads about `tokens`."""
     plan, model = PlanBuilder(), speculation.drafter if isinstance(speculation.drafter, ModelDrafter) else None
+    plan.verifies_in_parallel = speculation.parallel_verification
     longest = min(capacity.max_seq_len - 1, model.context_length if model else capacity.max_seq_len)
     size = min(speculation.max_draft_len, tokens - 1, longest - 1)
     rows = min(speculation.max_concurrency, capacity.max_batch_size, tokens // (1 + size))

@@ -35,4 +35,8 @@ def plan_speculation(settings: Settings, device_type: str, model: Model, draft: 
     else:
         drafter = ModelDrafter(draft.context_length)
         cost = min(_MODEL_OVERHEAD + weights_read(draft) / weights_read(model), _HIGHEST_COST)
-    return Speculation(drafter, settings.speculative_max_draft_len, drafting_concurrency(settings, device_type), cost)
+    parallel = settings.enable_parallel_verification
+    if parallel is None:
+        parallel = device_type != "cpu" or settings.kernels == "triton"
+    concurrency = drafting_concurrency(settings, device_type)
+    return Speculation(drafter, settings.speculative_max_draft_len, concurrency, cost, parallel)

@@ -29,7 +29,7 @@ class RowAdapters:
             self._host_slots[admission.row] = _NO_SLOT if slot is None else slot
             if slot is not None:
                 self._adapters.put(slot, admission.request.adapter)
-        self._slots.copy_(self._device.upload(self._host_slots))  # in place, since graphs read it
+        self._device.upload_into(self._slots, self._host_slots)  # in place, since graphs read it
 
     def any_in(self, rows: NDArray[np.int64]) -> bool:
         return bool((self._host_slots[rows] != _NO_SLOT).any())

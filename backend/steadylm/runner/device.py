@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from steadylm.runner.cpu_graph import CpuGraph
+
 
 class Mark(Protocol):
     """A point in the work of a stream."""
@@ -46,6 +48,10 @@ class Device:
         """The caller may change `values` at once."""
         return torch.from_numpy(np.array(values, order="C"))
 
+    def upload_into(self, target: Tensor, values: NDArray[Any]) -> None:
+        """For the tensors that graphs read, whose addresses must stay the same."""
+        target.copy_(self.upload(values))
+
     def download(self, tensor: Tensor) -> Download:
         return Download(tensor, self.mark())
 
@@ -54,9 +60,12 @@ class Device:
         return torch.empty(size, dtype=torch.uint8)
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A function that repeats the work that `run` launches. Its result holds until any captured one runs again."""
+        """A function that repeats the work that `run` launches. Its result holds until any captured one runs again.
+
+        `run` is called twice, and never afterwards. Its work must do no harm if it is done then.
+        """
         run()
-        return run
+        return CpuGraph(run).replay
 
     def mark(self) -> Mark:
         return _Passed()
@@ -74,10 +83,16 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device) -> None:
         self._device, self._copy_stream = device, torch.cuda.Stream(device)
         self._graph_pool = torch.cuda.graph_pool_handle()
+        # In torch 2.13, destroying a graph frees the cuBLAS workspace of every graph that was captured on its stream
+        # (pytorch/pytorch#193402). The graphs of one device object go together, so each object has its own stream.
+        self._capture_stream = torch.cuda.Stream(device)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         """Each upload has a pinned buffer of its own, which torch gives out again only once the copy has run."""
         return super().upload(values).pin_memory().to(self._device, non_blocking=True)
+
+    def upload_into(self, target: Tensor, values: NDArray[Any]) -> None:
+        target.copy_(super().upload(values).pin_memory(), non_blocking=True)
 
     def download(self, tensor: Tensor) -> Download:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
@@ -89,7 +104,7 @@ class CudaDevice(Device):
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         run()  # kernels are compiled and loaded at their first launch, which a capture cannot include
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool):
+        with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capture_stream):
             result = run()
 
         def replay() -> Tensor:
@@ -115,17 +130,3 @@ class CudaDevice(Device):
 
 def open_device(device: torch.device) -> Device:
     return CudaDevice(device) if device.type == "cuda" else Device()
-
-
-class Mirror:
-    """A small array on the device, which is uploaded only when it has changed."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._last: tuple[bytes, Tensor] | None = None
-
-    def of(self, values: NDArray[np.int64]) -> Tensor:
-        contents = values.tobytes()
-        if self._last is None or self._last[0] != contents:
-            self._last = contents, self._device.upload(values)
-        return self._last[1]

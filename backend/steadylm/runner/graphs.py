@@ -1,55 +1,187 @@
-"""Decode steps that are captured once for each of some batch sizes, and replayed."""
+"""CUDA graphs of whole forward passes, captured at the start for a fixed set of shapes.
+
+A decode pass has one token for each sequence, and is padded to a batch size. Any other pass (prefill, mixed, or one
+that verifies drafts) is padded to a token bucket: its graph has room for any division of the tokens among sequences.
+Attention finds its work on the device, so one graph serves every context length.
+"""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
 from steadylm.core.settings import Settings
+from steadylm.kernels.interface import Kernels
 from steadylm.runner.device import Device
+from steadylm.runner.step_layout import DeviceLayout, HostLayout, Ints
+from steadylm.runner.transfers import pack, unpack, upload_together
+from steadylm.scheduling.capacity import Capacity
+from steadylm.scheduling.drafting import Speculation
 
 _USUAL_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 4096, 32))
 _USUAL_LARGEST = 512
+_SMALL_TOKEN_BUCKETS = (4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 1024, 64), *range(1024, 2048, 128))
+_LARGE_BUCKET_WIDTH = 256
+_LARGE_BUCKETS = 32
+"""From 2,048 tokens up. For steps beyond about 10,000 tokens the buckets get wider instead of more numerous."""
+_MAX_ATTENTION_DP_TOKENS = 512
+"""Under attention data parallelism a graph gives each rank room for all of the step's tokens. In a large step that
+would cost more than the launches that it saves."""
 
 
 def graph_sizes(settings: Settings, max_batch_size: int) -> list[int]:
+    """The batch sizes of the decode graphs."""
     largest = settings.cuda_graph_max_batch_size or max(settings.cuda_graph_batch_sizes or [_USUAL_LARGEST])
     usual = _USUAL_SIZES if settings.cuda_graph_enable_padding else (*range(1, 32), *_USUAL_SIZES)
     sizes = settings.cuda_graph_batch_sizes or (*usual, largest)
     return sorted({min(size, largest, max_batch_size) for size in sizes})
 
 
-class DecodeGraphs:
-    """`decode(rows, query_starts)` must take all else from the rows' state, since it is called only while capturing."""
+def token_buckets(settings: Settings, max_num_tokens: int) -> list[int]:
+    """The token counts of the graphs for all other steps."""
+    largest = settings.cuda_graph_max_num_tokens
+    if largest is None:
+        largest = _MAX_ATTENTION_DP_TOKENS if settings.attention_dp_size > 1 else max_num_tokens
+    largest = min(largest, max_num_tokens)
+    if largest < 2:  # one token is a decode step
+        return []
+    width = _LARGE_BUCKET_WIDTH * max((largest - 2048) // (_LARGE_BUCKET_WIDTH * _LARGE_BUCKETS) + 1, 1)
+    return [size for size in (*_SMALL_TOKEN_BUCKETS, *range(2048, largest, width)) if size < largest] + [largest]
+
+
+@dataclass(frozen=True)
+class GraphConfig:
+    """Which passes to capture. By default, none."""
+
+    batch_sizes: tuple[int, ...] = ()
+    pad_decode: bool = True
+    token_buckets: tuple[int, ...] = ()
+    max_sequences: int = 0
+    max_wanted: int = 0
+    """The most hidden states that a token bucket's graph returns. A step that scores a long prompt wants more."""
+    max_drafting_sequences: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings, capacity: Capacity, speculation: Speculation | None) -> "GraphConfig":
+        sequences, drafting, draft_len = capacity.max_batch_size, 0, 0
+        if speculation:
+            drafting = min(speculation.max_concurrency * settings.attention_dp_size, sequences)
+            draft_len = speculation.max_draft_len
+        return cls(
+            tuple(graph_sizes(settings, sequences)),
+            settings.cuda_graph_enable_padding,
+            tuple(token_buckets(settings, capacity.max_num_tokens)),
+            max_sequences=sequences,
+            max_wanted=max(sequences, drafting * (1 + draft_len)),
+            max_drafting_sequences=drafting if settings.enable_draft_graphs else 0,
+        )
+
+    def for_drafting(self) -> "GraphConfig":
+        """For the passes of a draft model or an MTP layer, which see only the sequences that get drafts."""
+        if not (most := self.max_drafting_sequences):
+            return NO_GRAPHS
+        sizes = tuple(sorted({min(size, most) for size in self.batch_sizes}))
+        return replace(self, batch_sizes=sizes, max_sequences=most, max_wanted=most)
+
+
+NO_GRAPHS = GraphConfig()
+
+
+class _Shape(NamedTuple):
+    tokens: int
+    sequences: int
+    wanted: int
+    is_decode: bool
+
+
+class GraphedPass:
+    """A forward pass that replays a graph if one fits the step, and otherwise launches its kernels one by one.
+
+    For the graphs, `forward` is called only while capturing. So it must take all that varies from its layout or from
+    state on the device. Every graph reads one input buffer and writes one output buffer, which the next call reuses.
+    """
 
     def __init__(
         self,
+        forward: Callable[[DeviceLayout], Tensor],
+        width: int,
+        kernels: Kernels,
         device: Device,
-        decode: Callable[[Tensor, Tensor], Tensor],
-        sizes: Sequence[int],
-        pad: bool,
-        spare_row: int,
+        capacity: Capacity,
+        config: GraphConfig,
     ) -> None:
-        self._device, self._sizes, self._pad, self._spare_row = device, sorted(sizes), pad, spare_row
-        self._host_rows = np.full(max(sizes, default=0), spare_row)
-        self._rows = device.upload(self._host_rows)
-        self._query_starts = device.upload(np.arange(len(self._rows) + 1))  # a graph does not keep its inputs alive
-        self._replays = {  # the largest first, so that the others fit in its memory
-            size: device.capture(partial(decode, self._rows[:size], self._query_starts[: size + 1]))
-            for size in reversed(self._sizes)
-        }
+        self._forward, self._device, self._config = forward, device, config
+        self._spare_row, self._max_seq_len = capacity.max_batch_size, capacity.max_seq_len
+        shapes = [*map(self._decode_shape, config.batch_sizes), *map(self._bucket_shape, config.token_buckets)]
+        self._graphs: dict[_Shape, Callable[[], Tensor]] = {}
+        if not shapes:
+            return
+        nothing = HostLayout.of(np.zeros(0, np.int64), np.zeros(0, np.int64))
+        padding = {shape: self._padded(nothing, shape) for shape in shapes}
+        self._inputs = kernels.allocate((max(len(pack(layout)) for layout in padding.values()),), torch.uint8)
+        self._outputs = kernels.allocate((max(shape.wanted for shape in shapes), width), kernels.dtype)
+        self._uploaded = b""
+        for shape in sorted(shapes, reverse=True):  # the largest first, so that the others fit in its memory
+            self._upload(padding[shape])
+            self._graphs[shape] = device.capture(partial(self._run_on_buffers, padding[shape], shape))
 
-    def size_for(self, count: int) -> int | None:
-        index = bisect.bisect_left(self._sizes, count)
-        return self._sizes[index] if index < len(self._sizes) and (self._pad or self._sizes[index] == count) else None
+    def __call__(self, layout: HostLayout, max_length: int) -> Tensor:
+        """The hidden states of the wanted tokens."""
+        if (shape := self._shape_for(layout)) is None:
+            rows, query_starts, token_rows, offsets, wanted = upload_together(self._device, *layout)
+            return self._forward(DeviceLayout(rows, query_starts, token_rows, offsets, wanted, max_length))
+        self._upload(self._padded(layout, shape))
+        return self._graphs[shape]()[: len(layout.wanted)]
 
-    def replay(self, rows: NDArray[np.int64], size: int) -> Tensor:
-        padded = np.full_like(self._host_rows, self._spare_row)
-        padded[: len(rows)] = rows
-        if not np.array_equal(padded, self._host_rows):
-            self._host_rows = padded
-            self._rows.copy_(self._device.upload(padded))
-        return self._replays[size]()[: len(rows)]
+    def _run_on_buffers(self, like: HostLayout, shape: _Shape) -> Tensor:
+        rows, query_starts, token_rows, offsets, wanted = unpack(self._inputs, like)
+        layout = DeviceLayout(rows, query_starts, token_rows, offsets, wanted, self._max_seq_len, not shape.is_decode)
+        return self._outputs[: shape.wanted].copy_(self._forward(layout))
+
+    def _upload(self, layout: HostLayout) -> None:
+        """In steady decoding the layout stays the same, as its offsets are relative."""
+        if (contents := pack(layout)) != self._uploaded:
+            self._device.upload_into(self._inputs[: len(contents)], np.frombuffer(contents, np.uint8))
+            self._uploaded = contents
+
+    def _decode_shape(self, batch_size: int) -> _Shape:
+        return _Shape(batch_size, batch_size, batch_size, is_decode=True)
+
+    def _bucket_shape(self, tokens: int) -> _Shape:
+        config = self._config
+        return _Shape(tokens, min(tokens, config.max_sequences), min(tokens, config.max_wanted), is_decode=False)
+
+    def _shape_for(self, layout: HostLayout) -> _Shape | None:
+        tokens, is_decode = len(layout.token_rows), len(layout.token_rows) == len(layout.rows)
+        sizes = self._config.batch_sizes if is_decode else self._config.token_buckets
+        if (index := bisect.bisect_left(sizes, tokens)) == len(sizes):
+            return None
+        if is_decode and not self._config.pad_decode and sizes[index] != tokens:
+            return None
+        shape = self._decode_shape(sizes[index]) if is_decode else self._bucket_shape(sizes[index])
+        return shape if len(layout.rows) <= shape.sequences and len(layout.wanted) <= shape.wanted else None
+
+    def _padded(self, layout: HostLayout, shape: _Shape) -> HostLayout:
+        """Padding uses the spare row. A padding sequence has one token in a decode graph, and none in the others."""
+        if shape.is_decode:
+            query_starts = np.arange(shape.sequences + 1)
+        else:
+            query_starts = _extended(layout.query_starts, shape.sequences + 1, len(layout.token_rows))
+        return HostLayout(
+            _extended(layout.rows, shape.sequences, self._spare_row),
+            query_starts,
+            _extended(layout.token_rows, shape.tokens, self._spare_row),
+            _extended(layout.offsets, shape.tokens, 0),
+            _extended(layout.wanted, shape.wanted, 0),
+        )
+
+
+def _extended(values: Ints, length: int, filler: int) -> Ints:
+    result = np.empty(length, np.int64)
+    result[: len(values)], result[len(values) :] = values, filler
+    return result

@@ -10,9 +10,13 @@ from steadylm.kernels.interface import ForwardPass, Inputs, Kernels
 from steadylm.models.model import Place
 from steadylm.models.predicting import PredictingModel
 from steadylm.runner.device import Device
+from steadylm.runner.graphs import GraphConfig, GraphedPass
 from steadylm.runner.rows import Rows
 from steadylm.runner.sampler import Sampler
-from steadylm.scheduling.plan import Admission, StepPlan, StepResult
+from steadylm.runner.step_layout import DeviceLayout, HostLayout, Ints
+from steadylm.runner.transfers import upload_together
+from steadylm.scheduling.capacity import Capacity
+from steadylm.scheduling.plan import Admission, StepPlan
 
 
 class Predictor:
@@ -23,62 +27,64 @@ class Predictor:
     """
 
     def __init__(
-        self, model: PredictingModel, kernels: Kernels, device: Device, place: Place, rows: Rows, sampler: Sampler
+        self,
+        model: PredictingModel,
+        kernels: Kernels,
+        device: Device,
+        capacity: Capacity,
+        place: Place,
+        rows: Rows,
+        sampler: Sampler,
+        graphs: GraphConfig,
     ) -> None:
         self._model, self._device, self._place, self._rows, self._sampler = model, device, place, rows, sampler
-        self._last_states = kernels.allocate((rows.spare_row + 1, model.width), kernels.dtype)
+        self._last_states, self._draft_states = kernels.allocate((2, rows.spare_row + 1, model.width), kernels.dtype)
+        """By row: the model's state at the last token, and the state that the next draft token is predicted from."""
         self._admitted_at = kernels.allocate((rows.spare_row + 1,), torch.int64)
-        self._step_states: Tensor | None = None
+        decode_only = replace(graphs, token_buckets=())
+        self._pass = GraphedPass(self._predict, model.width, kernels, device, capacity, decode_only)
 
     def admit(self, admissions: tuple[Admission, ...]) -> None:
         rows, lengths = self._device.upload(np.array([(each.row, each.cached_tokens) for each in admissions]).T)
         self._admitted_at.index_copy_(0, rows, lengths)
 
-    def following(self, forward: ForwardPass) -> ForwardPass:
-        """The same pass, and the layer's part in it. It takes nothing from the host, so it can be captured."""
-
-        def run(inputs: Inputs) -> Tensor:
-            batch, self._step_states = inputs.batches[0], None
-            rows, starts = batch.rows, batch.query_starts
-            tokens = torch.arange(len(batch.positions), device=rows.device)
-            self._step_states = states = forward(
-                replace(inputs, wanted=tokens, wanted_adapter_slots=inputs.adapter_slots)
-            )
-            before = states.roll(1, 0).index_put_((starts[:-1],), self._last_states[rows])
-            self._last_states.index_put_((rows,), states[starts[1:] - 1])
-            token_rows = rows[torch.searchsorted(starts, tokens, right=True) - 1]
-            shifted = self._shifted(starts, token_rows, batch.positions, batch.max_length)
-            self._model.remember(shifted, before, self._place)
-            return states[inputs.wanted]
-
-        return run
+    def follow(self, forward: ForwardPass, inputs: Inputs, layout: DeviceLayout) -> Tensor:
+        """Run the model's pass, and the layer's part in it. It takes nothing from the host, so it can be captured."""
+        tokens = torch.arange(len(layout.token_rows), device=layout.rows.device)
+        states = forward(replace(inputs, wanted=tokens, wanted_adapter_slots=inputs.adapter_slots))
+        starts_its_sequence = (layout.offsets == 0)[:, None]
+        before = torch.where(starts_its_sequence, self._last_states[layout.token_rows], states.roll(1, 0))
+        self._last_states.index_put_((layout.rows,), states[layout.query_starts[1:] - 1])
+        self._model.remember(self._shifted(layout, inputs.batches[0].positions), before, self._place)
+        return states[inputs.wanted]
 
     def draft(self, plan: StepPlan) -> None:
         """One pass for each token of the longest draft. The step then overwrites what they store, from true states."""
-        upload, entries = self._device.upload, list(plan.drafts)
+        entries = list(plan.drafts)
         rows, positions, missing = plan.rows[entries], plan.starts[entries], plan.draft_counts[entries]
-        states = self._last_states[upload(rows)]
+        drafting = self._device.upload(rows)
+        self._draft_states.index_copy_(0, drafting, self._last_states[drafting])
         while len(rows):
-            own, starts = upload(rows), upload(np.arange(len(rows) + 1))
-            inputs = self._shifted(starts, own, upload(positions), int(positions.max()) + 1)
-            states = self._model.predict(inputs, states, self._place)
+            states = self._pass(HostLayout.of(rows, np.ones_like(rows), positions), int(positions.max()) + 1)
             self._sampler.guess(self._model.head(states), rows, positions + 1)
-            going = np.flatnonzero(missing > 1)
-            rows, positions, missing = rows[going], positions[going] + 1, missing[going] - 1
-            states = states[upload(going)]
+            rows, positions, missing = (each[missing > 1] for each in (rows, positions + 1, missing - 1))
 
-    def settle(self, plan: StepPlan, result: StepResult) -> None:
-        """After a step with drafts, a row's last state is that of its last accepted token."""
-        assert self._step_states is not None
-        accepted = [len(result.further.get(each, ())) for each in plan.sequence_ids.tolist()]
-        rows, lasts = self._device.upload(
-            np.stack([plan.rows, plan.counts.cumsum() - 1 - plan.draft_counts + accepted])
+    def keep_states(self, rows: Ints, states: Tensor, indices: Ints) -> None:
+        """After a step with drafts, a row's last state is that of its last accepted token: one of `states`."""
+        device_rows, device_indices = upload_together(self._device, rows, indices)
+        self._last_states.index_copy_(0, device_rows, states[device_indices])
+
+    def _predict(self, layout: DeviceLayout) -> Tensor:
+        states = self._model.predict(
+            self._shifted(layout, layout.offsets), self._draft_states[layout.rows], self._place
         )
-        self._last_states.index_copy_(0, rows, self._step_states[lasts])
+        self._draft_states.index_put_((layout.rows,), states)
+        return states
 
-    def _shifted(self, starts: Tensor, token_rows: Tensor, positions: Tensor, max_length: int) -> Inputs:
+    def _shifted(self, layout: DeviceLayout, positions: Tensor) -> Inputs:
         """The tokens at `positions`, each one position earlier. One with no state before it goes to the spare row."""
-        has_state = positions > self._admitted_at[token_rows]
-        owners = token_rows.masked_fill(~has_state, self._rows.spare_row)
-        _, batches = self._rows.batches(owners[starts[1:] - 1], starts, owners, (positions - 1) * has_state, max_length)
-        return Inputs(self._rows.tokens[token_rows, positions].long(), batches, starts[:-1])
+        has_state = positions > self._admitted_at[layout.token_rows]
+        owners = layout.token_rows.masked_fill(~has_state, self._rows.spare_row)
+        shifted = layout._replace(rows=owners[layout.query_starts[1:] - 1], token_rows=owners)
+        batches = self._rows.batches(shifted, (positions - 1) * has_state)
+        return Inputs(self._rows.tokens[layout.token_rows, positions].long(), batches, layout.wanted)

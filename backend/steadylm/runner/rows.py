@@ -1,20 +1,16 @@
-"""Each batch row's tokens, length and block tables."""
+"""Each batch row's tokens, length and block tables, on the device."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from steadylm.kernels.interface import Batch, Kernels
+from steadylm.kernels.interface import Batch, Inputs, Kernels
 from steadylm.runner.device import Device
+from steadylm.runner.step_layout import DeviceLayout, HostLayout, Ints
+from steadylm.runner.transfers import upload_together
 from steadylm.scheduling.capacity import Capacity
 from steadylm.scheduling.plan import StepPlan
-
-
-def lay_out(rows: NDArray[np.int64], counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], ...]:
-    """The rows' tokens end to end: where each row's start, then each token's row and its place among that row's."""
-    query_starts = np.concatenate([[0], counts.cumsum()])
-    return query_starts, rows.repeat(counts), np.arange(query_starts[-1]) - query_starts[:-1].repeat(counts)
 
 
 class Rows:
@@ -34,42 +30,65 @@ class Rows:
         """An entry that a window has passed still names its block, which by then may be anyone's."""
         self._block_tables[:, self.spare_row].fill_(capacity.num_blocks)
         self._tables = self._block_tables.unbind()
+        self._pending_lengths: dict[int, int] = {}
+
+    def set_lengths(self, rows: Ints, lengths: Ints) -> None:
+        """Takes effect with the next `update`. A verifying step counts all of its draft tokens until then."""
+        self._pending_lengths.update(zip(rows.tolist(), lengths.tolist(), strict=True))
 
     def update(self, plan: StepPlan) -> None:
-        upload = self._device.upload
-        if plan.admissions:
-            for admission in plan.admissions:
-                self.tokens[admission.row, : len(admission.tokens)].copy_(upload(admission.tokens))
-            rows, lengths = upload(np.array([(each.row, each.cached_tokens) for each in plan.admissions]).T)
-            self.lengths.index_copy_(0, rows, lengths)
+        """Write what the plan changes, with one upload and one launch a table, however many rows it concerns."""
+        lengths = self._pending_lengths | {admission.row: admission.cached_tokens for admission in plan.admissions}
+        self._pending_lengths = {}
+        writes = []  # each a table, indices into it as if it were flat, and values
+        if lengths:
+            writes.append((self.lengths, np.array(list(lengths)), np.array(list(lengths.values()))))
         if len(plan.new_blocks):
-            tables, rows, indices, blocks = upload(plan.new_blocks.T)
-            self._block_tables.index_put_((tables, rows, indices), blocks)
-        for entry, draft in plan.drafts.items():
-            if draft.token_ids:
-                row, end = int(plan.rows[entry]), int(plan.starts[entry] + plan.counts[entry])
-                self.tokens[row, end - draft.size : end].copy_(upload(np.array(draft.token_ids, np.int32)))
+            *places, blocks = plan.new_blocks.T
+            writes.append((self._block_tables, np.ravel_multi_index(places, self._block_tables.shape), blocks))
+        if runs := _new_tokens(plan):
+            rows, starts, token_ids = zip(*runs, strict=True)
+            layout = HostLayout.of(np.array(rows), np.array(list(map(len, token_ids))), np.array(starts))
+            indices = layout.token_rows * self.tokens.shape[1] + layout.offsets
+            writes.append((self.tokens, indices, np.concatenate(token_ids, dtype=np.int32)))
+        if writes:
+            uploaded = upload_together(self._device, *(array for _, *arrays in writes for array in arrays))
+            for (table, _, _), indices, values in zip(writes, uploaded[0::2], uploaded[1::2], strict=True):
+                table.view(-1).index_copy_(0, indices, values)
 
-    def lengthen(self, rows: NDArray[np.int64], counts: NDArray[np.int64]) -> None:
-        """Draft tokens leave a row's length after their step, and each comes back when it is accepted."""
-        self.lengths.index_add_(0, self._device.upload(rows), self._device.upload(counts))
-
-    def advance(
-        self, rows: Tensor, query_starts: Tensor, token_rows: Tensor, offsets: Tensor | int, max_length: int
-    ) -> tuple[Tensor, tuple[Batch, ...]]:
-        """A step's token ids and batches. Each token has a row, and an offset from the row's length."""
-        positions = self.lengths[token_rows] + offsets
-        self.lengths.index_add_(0, rows, query_starts.diff())
+    def advance(self, layout: DeviceLayout) -> Inputs:
+        """The inputs of a pass whose tokens follow their rows' cached ones. The rows' lengths then include them."""
+        positions = self.lengths[layout.token_rows] + layout.offsets
+        self.lengths.index_add_(0, layout.rows, layout.query_starts.diff())
         self.lengths[self.spare_row].zero_()
-        return self.batches(rows, query_starts, token_rows, positions, max_length)
+        return self.inputs(layout, positions)
 
-    def batches(
-        self, rows: Tensor, query_starts: Tensor, token_rows: Tensor, positions: Tensor, max_length: int
-    ) -> tuple[Tensor, tuple[Batch, ...]]:
+    def inputs(self, layout: DeviceLayout, positions: Tensor) -> Inputs:
+        return Inputs(self.tokens[layout.token_rows, positions].long(), self.batches(layout, positions), layout.wanted)
+
+    def batches(self, layout: DeviceLayout, positions: Tensor) -> tuple[Batch, ...]:
+        """One for each block table."""
         size = self._block_size
         indices, offsets = positions // size, positions % size
-        batches = tuple(
-            Batch(positions, table[token_rows, indices] * size + offsets, query_starts, rows, table, max_length)
+        return tuple(
+            Batch(
+                positions,
+                table[layout.token_rows, indices] * size + offsets,
+                layout.query_starts,
+                layout.rows,
+                table,
+                layout.max_length,
+                padded=layout.padded,
+            )
             for table in self._tables
         )
-        return self.tokens[token_rows, positions].long(), batches
+
+
+def _new_tokens(plan: StepPlan) -> list[tuple[int, int, NDArray[np.int32] | tuple[int, ...]]]:
+    """Runs of token ids that come from the host, each after its row and its first position."""
+    prompts = [(admission.row, 0, admission.tokens) for admission in plan.admissions]
+    if not plan.drafts:
+        return [*prompts]
+    rows, ends = plan.rows.tolist(), plan.ends.tolist()
+    drafts = [(rows[entry], ends[entry], draft.token_ids) for entry, draft in plan.drafts.items() if draft.token_ids]
+    return [*prompts, *drafts]

@@ -1,5 +1,7 @@
 """Where drafts come from: a sequence's own tokens, a smaller model, or the model's own prediction layer."""
 
+import itertools
+from array import array
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +25,8 @@ class Speculation:
     """With more sequences running, a step has no idle arithmetic to spend on drafts."""
     token_cost: float
     """Of making and checking one draft token, in steps. Above 0 and below 1."""
+    parallel_verification: bool = False
+    """Whether to draw at all of a step's draft positions at once, where its masks allow that."""
 
     @property
     def lookahead(self) -> int:
@@ -38,19 +42,30 @@ class NGramDrafter:
     use_oldest: bool
 
     def draft(self, sequence: Sequence, pool: BlockPool, most: int, spare_tokens: int) -> Draft:
-        tokens = np.frombuffer(sequence.tokens, np.int32)
-        ends = np.flatnonzero(tokens[:-1] == tokens[-1])
-        if not len(ends):
+        tokens = sequence.tokens
+        if (end := self._find_match(tokens)) is None:
             return Draft()
-        for back in range(1, min(self.max_ngram_size, len(tokens))):
-            longer = ends[(ends >= back) & (tokens[ends - back] == tokens[-1 - back])]
+        # A token that is still in flight is taken to be the first that followed. Past the end, the match repeats.
+        in_flight = sequence.num_computed - len(tokens)
+        followed = tokens[end + 1 : end + 1 + in_flight + most]
+        return Draft(most, tuple(itertools.islice(itertools.cycle(followed), in_flight, in_flight + most)))
+
+    def _find_match(self, tokens: "array[int]") -> int | None:
+        """The position of the last token of the best match."""
+        values, size = np.frombuffer(tokens, np.int32), min(self.max_ngram_size, len(tokens))
+        (ends,) = (values[:-1] == tokens[-1]).nonzero()
+        if not len(ends):
+            return None
+        preferred = 0 if self.use_oldest else -1
+        for back in range(1, size):
+            end = int(ends[preferred])
+            if len(ends) == 1 or tokens[max(end + 1 - size, 0) : end + 1] == tokens[-size:]:  # no other can beat it
+                break
+            longer = ends[(ends >= back) & (values[ends - back] == tokens[-1 - back])]
             if not len(longer):
                 break
             ends = longer
-        # A token that is still in flight is taken to be the first that followed. Past the end, the match repeats.
-        in_flight = sequence.num_computed - len(tokens)
-        followed = tokens[ends[0 if self.use_oldest else -1] + 1 :][: in_flight + most]
-        return Draft(most, tuple(np.resize(followed, in_flight + most)[in_flight:].tolist()))
+        return int(ends[preferred])
 
 
 @dataclass(frozen=True)

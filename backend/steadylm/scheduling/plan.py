@@ -74,6 +74,8 @@ class StepPlan:
     copies: tuple[Copy, ...] = ()
     preempted: tuple[int, ...] = ()
     """Sequence ids."""
+    verifies_in_parallel: bool = False
+    """Whether tokens are drawn at all of the drafts' positions at once, and not one position after another."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -116,6 +118,7 @@ class PlanBuilder:
     """Sequence id, row, start, count, sampled."""
     drafts: dict[int, Draft] = field(default_factory=dict)
     preempted: list[int] = field(default_factory=list)
+    verifies_in_parallel: bool = False
 
     def build(self, copies: tuple[Copy, ...] = ()) -> StepPlan:
         ids, rows, starts, counts, sampled = np.fromiter(itertools.chain(*self.entries), np.int64).reshape(-1, 5).T
@@ -124,4 +127,5 @@ class PlanBuilder:
         for entry, draft in self.drafts.items():
             drafted[entry] = draft.size
         entries = ids, rows, starts, counts + drafted, sampled.astype(bool), drafted
-        return StepPlan(tuple(self.admissions), new_blocks, *entries, self.drafts, copies, tuple(self.preempted))
+        admissions, preempted = tuple(self.admissions), tuple(self.preempted)
+        return StepPlan(admissions, new_blocks, *entries, self.drafts, copies, preempted, self.verifies_in_parallel)

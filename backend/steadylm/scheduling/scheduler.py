@@ -196,6 +196,7 @@ class Scheduler:
 
     def _add_drafts(self, speculation: Speculation, spare_tokens: int, plan: PlanBuilder) -> None:
         """Decoding sequences share what is left of the step and of the pool. A draft displaces nothing."""
+        plan.verifies_in_parallel = speculation.parallel_verification
         for entry, (sequence_id, _, _, count, sampled) in enumerate(plan.entries):
             if count > 1 or not sampled:
                 continue
@@ -215,6 +216,8 @@ class Scheduler:
                 plan.drafts[entry] = draft
                 spare_tokens -= draft.size + len(draft.unread)
                 self._verifying |= draft.size > 0
+                if sequence.mask_changes_within(draft.size):
+                    plan.verifies_in_parallel = False
 
     def _settle_drafts(self, plan: StepPlan, result: StepResult) -> tuple[Verified, ...]:
         verified = []

@@ -106,6 +106,14 @@ class Sequence:
             self._keys.append(hashlib.sha256(self._keys[-1] + contents).digest())
         return self._keys[index + 1] + bytes(table)
 
+    def mask_changes_within(self, draft_size: int) -> bool:
+        """Whether the allowed tokens may differ among the draws that verify a draft from `num_computed` on."""
+        request = self.request
+        if request.grammar or any(len(word) > 1 for word in request.bad_words):
+            return True
+        may_end_at = len(request.prompt_ids) + request.sampling.min_tokens
+        return self.num_computed < may_end_at <= self.num_computed + draft_size
+
     def settle(self, drafted: int, accepted: int) -> None:
         """An accepted token has its KV already, and has led to one more draw."""
         self.acceptance.record(drafted, accepted)

@@ -143,6 +143,7 @@ def _joined(plans: list[StepPlan]) -> _JointPlan:
             copy._replace(id=copy.id * len(plans) + rank) for rank, plan in enumerate(plans) for copy in plan.copies
         ),
         preempted=sum((plan.preempted for plan in plans), ()),
+        verifies_in_parallel=all(plan.verifies_in_parallel for plan in plans if plan.verifies),
         parts=tuple(plans),
         **{name: np.concatenate([getattr(plan, name) for plan in plans]) for name in _ARRAYS},
     )

@@ -61,6 +61,7 @@ class Order:
     columns: tuple[tuple[int, ...], ...]
     drafts: tuple[_Draft, ...]
     copies: tuple[Copy, ...]
+    verifies_in_parallel: bool
 
     @classmethod
     def of(cls, plan: StepPlan, ended_copies: Iterable[int] = ()) -> "Order":
@@ -74,6 +75,7 @@ class Order:
                 _Draft(entry, d.size, d.token_ids, d.unread.start, len(d.unread)) for entry, d in plan.drafts.items()
             ),
             plan.copies,
+            plan.verifies_in_parallel,
         )
 
     def plan(self) -> StepPlan:
@@ -84,6 +86,7 @@ class Order:
             *(ids, rows, starts, counts, sampled.astype(bool), draft_counts),
             {draft.entry: draft.restored() for draft in self.drafts},
             self.copies,
+            verifies_in_parallel=self.verifies_in_parallel,
         )
 
 

@@ -1,0 +1,54 @@
+"""The real step loop, scheduler and runner, with a model and kernels that take no time."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadylm.core.settings import Settings
+from steadylm.engine.engine import Engine
+from steadylm.kernels.interface import Heads
+from steadylm.kernels.reference import ReferenceKernels
+from steadylm.models.model import CacheLayer
+from steadylm.runner.device import Device
+from steadylm.runner.graphs import GraphConfig
+from steadylm.runner.runner import Runner
+from steadylm.scheduling.capacity import Capacity
+from steadylm.scheduling.scheduler import Scheduler
+
+_VOCAB_SIZE = 64
+
+
+class _IdleKernels(ReferenceKernels):
+    """The runner's own small torch operations still run, on the CPU. They stand for the cost of launching them."""
+
+    def adjust(self, *_: Any) -> None:
+        pass
+
+    def uniforms(self, seeds: Tensor, *_: Any) -> Tensor:
+        return seeds
+
+    def sample(self, logits: Tensor, *_: Any) -> Tensor:
+        return torch.randint(_VOCAB_SIZE, (len(logits),))
+
+
+class _IdleDevice(Device):
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        result = run()
+        return lambda: result
+
+
+def idle_engine(capacity: Capacity, vocab_size: int) -> Engine:
+    """With overlap and graphs, as on a GPU."""
+    model: Any = SimpleNamespace(
+        cache_layers=(CacheLayer(Heads(1, 1, 2)),),
+        vocab_size=vocab_size,
+        width=1,
+        bound_to=lambda places: lambda inputs: inputs.wanted[:, None],
+        head=lambda states: torch.zeros(len(states), _VOCAB_SIZE),
+    )
+    kernels, graphs = _IdleKernels(torch.device("cpu")), GraphConfig.of(Settings(), capacity, None)
+    runner = Runner(model, kernels, _IdleDevice(), capacity, torch.float32, graphs)
+    return Engine(Scheduler(capacity), runner, overlap=True)
