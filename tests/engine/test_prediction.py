@@ -30,9 +30,9 @@ MTP = Settings(speculative_decoding_type="MTP", max_batch_size=2, max_seq_len=64
 SIZES = {"heads": 3, "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
 
 
-def drafting(max_concurrency=16):
+def drafting(max_concurrency=16, parallel=False):
     """So cheap that it never backs off."""
-    return Speculation(PredictionDrafter(), 3, max_concurrency, 1e-9)
+    return Speculation(PredictionDrafter(), 3, max_concurrency, 1e-9, parallel)
 
 
 @pytest.fixture(scope="module")
@@ -98,9 +98,10 @@ def assert_guessed_as_published(guesses, expected_logits):
         torch.testing.assert_close(logits, expected_logits(tokens, drafted), atol=3e-4, rtol=0)
 
 
-def test_draft_logits_equal_a_plain_layers_after_accepted_and_rejected_tokens(engines, expected_logits):
+@pytest.mark.parametrize("parallel", [False, True], ids=["in turn", "in parallel"])
+def test_draft_logits_equal_a_plain_layers_after_accepted_and_rejected_tokens(engines, expected_logits, parallel):
     """At this temperature a draw is mostly decided by its random number, which the draft shares."""
-    engine = engines.new(budget=9, block_size=4, overlap=True, graphs=(2,), speculation=drafting())
+    engine = engines.new(budget=9, block_size=4, overlap=True, graphs=(2,), speculation=drafting(parallel=parallel))
     guesses = watch_drafts(engine)
     _, stats = run(engine, *(request(range(5, end), max_tokens=12, temperature=200.0) for end in (6, 25)))
     assert 0 < stats.total_accepted_tokens < stats.total_draft_tokens

@@ -5,6 +5,8 @@ import itertools
 import json
 import random
 import shutil
+from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -107,6 +109,29 @@ def test_in_a_batch(engines, requests, compiler, plain, drafting, overlap, room)
     outputs, stats = outputs_of(engines.new(overlap=overlap, graphs=(8,), **room, **drafting), requests, compiler)
     assert outputs == plain
     assert 0 < stats.total_accepted_tokens < stats.total_draft_tokens
+
+
+@pytest.mark.parametrize("masked", [False, True], ids=["unmasked", "with grammars and bad words"])
+def test_with_all_positions_sampled_at_once(engines, requests, compiler, plain, drafting, masked):
+    """A step falls back to drawing in turn only where a mask changes within a draft, as at `min_tokens`."""
+    drafting["speculation"] = dataclasses.replace(drafting["speculation"], parallel_verification=True)
+    chosen = [index for index, each in enumerate(requests) if masked or not (each.grammar or each.bad_words)]
+    engine = engines.new(overlap=True, **drafting)
+    with mock.patch.object(engine.runner, "sample", wraps=engine.runner.sample) as sample:
+        outputs, stats = outputs_of(engine, [requests[index] for index in chosen], compiler)
+    assert outputs == [plain[index] for index in chosen]
+    assert 0 < stats.total_accepted_tokens < stats.total_draft_tokens
+    in_parallel = Counter(call.args[0].verifies_in_parallel for call in sample.mock_calls if call.args[0].verifies)
+    assert in_parallel[False] > 0
+    assert masked or in_parallel[True] > 5 * in_parallel[False]
+
+
+def test_a_draft_that_is_sampled_at_once_takes_one_draw_and_one_wait(engines):
+    perfect = Speculation(ModelDrafter(2048), 4, 1, 0.01, parallel_verification=True)
+    engine = engines.new(speculation=perfect, draft_model=engines.model)
+    with mock.patch.object(engine.runner._sampler, "sample", wraps=engine.runner._sampler.sample) as sample:
+        _, stats = run(engine, request([9, 8, 7], max_tokens=21, presence_penalty=0.5))
+    assert sample.call_count == stats.iteration < 21 - 4
 
 
 @pytest.mark.parametrize("overlap", [False, True])

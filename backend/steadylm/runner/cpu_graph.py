@@ -17,6 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -59,7 +60,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _involves_the_host(func, args):
-            raise CaptureError(f"{func} moves values between the host and the device, so it cannot be captured.")
+            raise _host_traffic(str(func))
         result = func(*args, **kwargs)
         if func.namespace == "c10d":
             self.add(partial(_run_collective, func), args, kwargs)
@@ -74,9 +75,18 @@ class Recorder(TorchDispatchMode):
         self.nodes.append(_Node(function, tree_map_only(Tensor, _Operand, (args, kwargs)), outputs))
 
 
+class _RefusingReads(TorchFunctionMode):
+    """`tolist` reads a CPU tensor's memory without going through the dispatcher."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.tolist:
+            raise _host_traffic(func.__name__)
+        return func(*args, **kwargs or {})
+
+
 class CpuGraph(Generic[Result]):
     def __init__(self, run: Callable[[], Result]) -> None:
-        with Recorder() as recorder, _recording_triton_launches(recorder):
+        with Recorder() as recorder, _RefusingReads(), _recording_triton_launches(recorder):
             self._result = run()
         self._nodes = recorder.nodes
 
@@ -99,6 +109,10 @@ def _recording_triton_launches(recorder: Recorder) -> Iterator[None]:
         yield
     finally:
         interpreter.InterpretedFunction.run = launch
+
+
+def _host_traffic(name: str) -> CaptureError:
+    return CaptureError(f"{name} moves values between the host and the device, so it cannot be captured.")
 
 
 def _involves_the_host(operation: Any, args: Any) -> bool:
