@@ -194,7 +194,7 @@ class Recording:
         self._step, choices, self._table.asked = step, self._table.asked, {}
         if choices:
             assert not named, f"The sweep replays positional arguments only, and {method} was given {list(named)}."
-            signature = method, *choices, *(_signature(argument, step) for argument in arguments)
+            signature = method, *(_signature(argument, step) for argument in arguments)
             self._calls.setdefault(signature, Call(method, arguments, step, choices))
         return result
 
