@@ -21,7 +21,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling, first_seen, grid_sizes, split_of, split_start
+from steadylm.kernels.cuda.attention_plan import (
+    FIELDS,
+    Planner,
+    filling,
+    first_seen,
+    grid_sizes,
+    read_again,
+    split_of,
+    split_start,
+)
 from steadylm.kernels.cuda.attention_softmax import (
     finish,
     fold,
@@ -32,6 +41,7 @@ from steadylm.kernels.cuda.attention_softmax import (
     partial_bytes,
     put_aside,
     take_in,
+    warp_uniform,
 )
 from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import dot, padded, widened
@@ -129,7 +139,7 @@ def _attend(
 
         # A weight of 0 would not keep a NaN from the tokens that do not see it. Such values lie at the two ends of
         # the context, which is trimmed to leave them out. The tokens that lose positions by this are the ones spoilt.
-        if SPAN > 1:  # noqa: SIM102 (one test is the compiler's, the other the program's)
+        if SPAN > 1:
             if tokens > 1:
                 offset = tl.arange(0, SPAN)
                 late = first + 1 + offset
@@ -141,6 +151,7 @@ def _attend(
                     at, readable = _locate(table, early, is_early, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
                     is_bad = is_spoilt(widened(tl.load(values + at, readable, 0), tl.float32))
                     start = tl.max(tl.where(is_bad, early + 1, start))
+            start, end = warp_uniform(start), warp_uniform(end)
 
         low, high = tl.maximum(start, tl.load(record + 4)), tl.minimum(end, tl.load(record + 5))
         if FOLDS:
@@ -157,12 +168,14 @@ def _attend(
                 queries, own, keys, values, table, low, high, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
             )
 
+        token, has_token = read_again(record, nth)
         partial, spoilt = tl.load(record + 6), (own >= end) | (first_seen(own, WINDOW) < start)
         if partial < 0:
-            tl.store(out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature, finish(sums, total, spoilt), live)
+            addresses = out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature
+            tl.store(addresses, finish(sums, total, spoilt), has_token[:, None] & (feature < SIZE))
         else:
             target = (partial + nth * tl.load(record + 7)).to(tl.int64) * QUERY_HEADS + head
-            put_aside(sums, peak, total, spoilt, workspace, target, nth < tokens)
+            put_aside(sums, peak, total, spoilt, workspace, target, has_token)
 
 
 class _Tile(NamedTuple):
@@ -176,7 +189,10 @@ class _Tile(NamedTuple):
 def _rule(rows: int, group: int, width: int, itemsize: int, fp8: bool, card: Card) -> _Tile:
     """With `rows` rows where heads are 128 features of 16 bits, and fewer where they take more room."""
     excess = max(width * itemsize // 256, 1)
-    rows = max(rows // max(excess, itemsize // 2), padded(group), 16)
+    if itemsize == 4:  # without tensor cores, a product holds its operands in registers
+        rows = max(min(rows, 64 // max(excess, 2)), padded(group), 16)
+        return _Tile(rows, 16, 8 if rows * width > 16 * 128 else 4, 3)
+    rows = max(rows // excess, padded(group), 16)
     step = 32 if fp8 and not card.converts_fp8 else 64  # converting bit by bit takes registers
     warps = 8 if rows * width > 64 * 128 else 4
     # The block table's loads take half of the stages, so five keep two steps of keys and values in flight.

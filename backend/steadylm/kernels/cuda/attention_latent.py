@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling, grid_sizes, split_of, split_start
+from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling, grid_sizes, read_again, split_of, split_start
 from steadylm.kernels.cuda.attention_softmax import (
     finish,
     fold,
@@ -29,6 +29,7 @@ from steadylm.kernels.cuda.attention_softmax import (
     partial_bytes,
     put_aside,
     take_in,
+    warp_uniform,
 )
 from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import ceil_div, dot, narrowed, padded, widened
@@ -190,13 +191,14 @@ def _attend_latent(
         plain = _read(all_plain + row * RANK, live, RANK, WIDTH)
         rotated = _read(all_rotated + row * ROTATED, live, ROTATED, ROTATED_WIDTH)
 
-        if SPAN > 1:  # noqa: SIM102 (one test is the compiler's, the other the program's)
+        if SPAN > 1:
             if tokens > 1:  # as in `attention`, the context ends before a value that would spoil earlier tokens
                 late, is_late = first + 1 + tl.arange(0, SPAN), tl.arange(0, SPAN) < tokens - 1
                 values = _read(
                     cache + _slots(table, late, is_late, BLOCK_SIZE) * (RANK + ROTATED), is_late, RANK, WIDTH
                 )
                 end = tl.min(tl.where(is_spoilt(widened(values, tl.float32)), late, end))
+            end = warp_uniform(end)
 
         low, high = tl.load(record + 4), tl.minimum(end, tl.load(record + 5))
         if FOLDS:
@@ -212,7 +214,8 @@ def _attend_latent(
                 plain, rotated, own, cache, table, low, high, scale, BLOCK_SIZE, RANK, ROTATED, STEP
             )
 
-        partial = tl.load(record + 6)
+        token, has_token = read_again(record, nth)
+        partial, row, live = tl.load(record + 6), token * HEADS + head, has_token & (head < HEADS)
         if partial < 0:
             feature, result = tl.arange(0, WIDTH)[None, :], finish(sums, total, own >= end)
             tl.store(out + row[:, None] * RANK + feature, result, live[:, None] & (feature < RANK))
@@ -229,8 +232,10 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _rule(rows: int, row_bytes: int, card: Card) -> _Tile:
+def _rule(rows: int, row_bytes: int, itemsize: int, card: Card) -> _Tile:
     """With `rows` rows, or fewer if the queries and two steps of vectors would not fit in shared memory."""
+    if itemsize == 4:  # without tensor cores, a product holds its operands in registers
+        return _Tile(16, 16, 8, 3)
     fitting = max(padded(card.shared_bytes // row_bytes + 1) // 2, 64)
     return _Tile(min(rows, fitting // 2), min(32, fitting // 4), 8, 3)
 
@@ -256,7 +261,7 @@ def attend_latent(
     shape = f"{heads}x{sizes[0]}+{sizes[1]} {type_name(out.dtype)} kv {type_name(cache.values.dtype)}"
 
     def choose(kernel: str, rows: int, tokens: int | None) -> _Tile:
-        rule = _rule(rows, row_bytes, card)
+        rule = _rule(rows, row_bytes, out.itemsize, card)
         return card.tiles.choose(kernel, shape, tokens, rule, lambda: _candidates(rule, row_bytes, card))
 
     if deterministic:

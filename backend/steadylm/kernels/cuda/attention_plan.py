@@ -113,6 +113,16 @@ def write_record(work: tl.tensor, index: tl.tensor, fields: tl.tuple, live: tl.t
 
 
 @triton.jit
+def read_again(record: tl.tensor, nth: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's token in an item, and whether it has one. `nth` is the token's place in the item.
+
+    A kernel calls this after its loop over the context. The loads are volatile, so the compiler cannot keep the
+    addresses that it computed before the loop, which would take registers from the loop.
+    """
+    return tl.load(record, volatile=True).to(tl.int64) + nth, nth < tl.load(record + 1, volatile=True)
+
+
+@triton.jit
 def allot(used: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Lays runs of `counts` entries end to end after the `used` ones. Returns each run's start, and the new total."""
     return used + tl.cumsum(counts) - counts, used + tl.sum(counts)

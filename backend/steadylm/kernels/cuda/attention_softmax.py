@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling
-from steadylm.kernels.cuda.language import ceil_div, dot
+from steadylm.kernels.cuda.language import INTERPRETED, ceil_div, dot
 from steadylm.kernels.cuda.rows import type_name
 
 
@@ -51,6 +51,19 @@ def fold(
 def is_spoilt(tile: tl.tensor) -> tl.tensor:
     """Whether each row has a NaN or an infinity."""
     return tl.max(tl.where(tl.abs(tile.to(tl.float32)) < float("inf"), 0, 1), 1) > 0
+
+
+@triton.jit
+def warp_uniform(bound: tl.tensor) -> tl.tensor:
+    """The same int32 scalar, in a form that ptxas knows to be equal in all of a warp's threads.
+
+    ptxas cannot tell that of a reduction's result. A loop with such a bound may not use the uniform registers, so its
+    `wgmma` descriptors take ordinary registers, and spill.
+    """
+    if not INTERPRETED:
+        broadcast: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        bound = tl.inline_asm_elementwise(broadcast, "=r,r", [bound], tl.int32, is_pure=False, pack=1)
+    return bound
 
 
 @triton.jit
