@@ -8,9 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from steadylm.core.errors import SetupError
+from steadylm.kernels.cuda import attention_decompressed
 from steadylm.kernels.interface import FP8
 from steadylm.kernels.weights import Quantised, widened
 from steadylm.models.layers.expansion import by_head
+from tests.kernels.cuda import cases
 from tests.support.deepseek import write_deepseek
 from tests.support.engines import Engines, request, run_with_logits
 from tests.support.quantised import write_quantised
@@ -52,6 +54,30 @@ def test_a_quantised_checkpoint_equals_its_dequantised_weights_in_transformers(t
     theirs = AutoModelForCausalLM.from_pretrained(dequantised, dtype=torch.float32, experts_implementation="eager")
     expected = theirs(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].detach()
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "scheme", [None, *(pytest.param(each, marks=pytest.mark.long) for each in ("deepseek-fp8", "modelopt-nvfp4"))]
+)
+def test_prefill_over_decompressed_keys_and_values_equals_transformers(tmp_path, monkeypatch, scheme):
+    """The prompt takes two chunks, which count as long here. The next token is decoded in the absorbed form."""
+    monkeypatch.setattr(attention_decompressed, "MAX_CUT_TOKENS", 2)
+    steps, attend = [], attention_decompressed.Decompressor.attend
+
+    def counting(decompressor, queries, batch, *others):
+        steps.append(len(batch.positions))
+        attend(decompressor, queries, batch, *others)
+
+    monkeypatch.setattr(attention_decompressed.Decompressor, "attend", counting)
+    floats = write_deepseek(tmp_path / "floats", heads=2, qk_nope_head_dim=16, first_k_dense_replace=3)
+    folder, dequantised = write_quantised(floats, tmp_path, scheme, block=(16, 32)) if scheme else (floats, floats)
+    prompt, kernels = list(range(5, 12)), cases.kernels(deterministic=False, enable_fp8_matmul=False)
+    tokens, logits = run_with_logits(Engines(folder, kernels).new(rows=1, budget=4), request(prompt, max_tokens=2))
+
+    theirs = AutoModelForCausalLM.from_pretrained(dequantised, dtype=torch.float32, experts_implementation="eager")
+    expected = theirs(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].detach()
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    assert steps == [4, 4, 3, 3]
 
 
 def test_another_way_of_routing_is_refused_by_name(checkpoint_of, tmp_path):

@@ -152,6 +152,25 @@ class Draws(NamedTuple):
     """In [0, 1): the point on the kept tokens' cumulative distribution, in the order of their ids."""
 
 
+class MLADecompressor(Protocol):
+    """One layer's MLA over per-head keys and values, which is cheaper than the absorbed form for a long prefill.
+
+    It takes some of a batch's sequences, and only the device knows which. So a step calls both of its ways to attend.
+    """
+
+    def may_take(self, batch: Batch) -> bool:
+        """Whether a batch of this shape can have a sequence that is worth decompressing."""
+
+    def attend_absorbed(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+        """`Kernels.attend_latent` for the sequences that are not taken. The other rows may be anything."""
+
+    def attend(self, queries: Parts, batch: Batch, cache: KVCache, scale: float, out: Tensor) -> None:
+        """Writes the rows of the sequences that are taken. `out` is [tokens * heads, value size].
+
+        These queries are not absorbed: their plain part is as wide as a head's key.
+        """
+
+
 class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
@@ -266,6 +285,9 @@ class Kernels(Protocol):
 
     def attend_latent(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
         """Causal attention of a row for each token and head. A key is a stored vector; a value, its plain part."""
+
+    def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
+        """None if these kernels keep MLA absorbed. Each head has its key's rows of the matrix, then its value's."""
 
     def adjust(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments) -> None:
         """Change `logits[entries[i]]` in place, by the adjustments of `rows[i]`."""

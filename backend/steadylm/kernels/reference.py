@@ -27,6 +27,7 @@ from steadylm.kernels.interface import (
     Heads,
     KVCache,
     Matrix,
+    MLADecompressor,
     Parts,
     Routing,
 )
@@ -179,6 +180,9 @@ class ReferenceKernels(TorchPlumbing):
             heads = Heads(len(whole) // len(batch.positions), 1, size)
             whole = self.attend(whole.view(len(batch.positions), -1), batch, cache, heads, scale).view(-1, size)
         return whole[:, : queries.plain.shape[1]].contiguous()
+
+    def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
+        return None
 
     def adjust(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments) -> None:
         """Each operation is elementwise, so this one is batch-invariant."""

@@ -127,11 +127,11 @@ def test_a_replayed_graph_follows_the_lengths_of_the_moment(deterministic):
     assert_same_bits(out, expected)
 
 
-def padded_to(tokens, batch):
+def padded_to(tokens, batch, max_length=131_072):
     """As the runner pads a ragged step for a graph. The padding tokens belong to no sequence."""
     padding = (0, tokens - len(batch.positions))
     positions, slots = (torch.nn.functional.pad(each, padding) for each in (batch.positions, batch.slots))
-    return replace(batch, positions=positions, slots=slots, max_length=131_072, padded=True)
+    return replace(batch, positions=positions, slots=slots, max_length=max_length, padded=True)
 
 
 @pytest.mark.parametrize("deterministic", [True, False])

@@ -40,6 +40,7 @@ from steadylm.kernels.interface import (
     Heads,
     KVCache,
     Matrix,
+    MLADecompressor,
     Parts,
     Routing,
 )
@@ -203,6 +204,9 @@ class CpuKernels:
         inputs = map(Tensor.numpy, (batch.positions, batch.query_starts, batch.rows, batch.block_tables, cache.values))
         attention_latent.attend_latent(self._team, tuple(map(Tensor.numpy, queries)), *inputs, scale, out)
         return torch.from_numpy(out)
+
+    def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
+        return None  # prefill and decode have to give the same bits
 
     def adjust(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments) -> None:
         adjust(self._team, *map(Tensor.numpy, (logits, entries, rows)), tuple(map(Tensor.numpy, adjustments)))

@@ -1,12 +1,12 @@
-"""Latent attention: every head reads the same vector of each position, as its key and as its value.
+"""MLA in its absorbed form: every head reads the same latent vector of each position, as its key and as its value.
 
 Layout: the cache is [blocks, block_size, 1, RANK + ROTATED]. Queries are [tokens * heads, RANK] and
 [tokens * heads, ROTATED]. A program takes GROUP heads of the items that `attention_plan` lists, and a tile's rows are
 an item's tokens times those heads. The two parts of a vector are tiles of their own, since 512 + 64 pads to 1,024.
 
 Reduction order: a score sums over the plain features and then the rotated ones, rising. Steps and splits are as in
-`attention`, and when `deterministic` one compiled kernel again serves prefill and decode. Its tile has half the rows,
-as it holds two sets of sums that are each 512 wide.
+`attention`, and when `deterministic` one compiled kernel again serves prefill and decode. Its tile has only 32 rows, as
+it holds two sets of sums that are each 512 wide.
 """
 
 import math
@@ -34,7 +34,7 @@ from steadylm.kernels.cuda.attention_softmax import (
 from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import ceil_div, dot, narrowed, padded, widened
 from steadylm.kernels.cuda.rows import program_rows, row_tile, type_name
-from steadylm.kernels.interface import Batch, KVCache, Parts
+from steadylm.kernels.interface import FP8, Batch, KVCache, Parts
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
@@ -114,14 +114,14 @@ def store_latent(latent: Parts, batch: Batch, cache: KVCache, card: Card) -> Non
 
 
 @triton.jit
-def _read(starts: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """[rows, WIDTH]: the `SIZE` features at each live address, and zeros."""
+def read_rows(starts: tl.tensor, live: tl.tensor, size: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[rows, WIDTH]: the `size` features at each live address, and zeros."""
     feature = tl.arange(0, WIDTH)[None, :]
-    return tl.load(starts[:, None] + feature, live[:, None] & (feature < SIZE), 0)
+    return tl.load(starts[:, None] + feature, live[:, None] & (feature < size), 0)
 
 
 @triton.jit
-def _slots(table: tl.tensor, position: tl.tensor, live: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+def find_slots(table: tl.tensor, position: tl.tensor, live: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     position = position.to(tl.uint32)  # cheaper to divide
     return tl.load(table + (position // BLOCK_SIZE).to(tl.int32), live, 0) * BLOCK_SIZE + position % BLOCK_SIZE
 
@@ -145,9 +145,9 @@ def _scan(
     sums, peak, total = nothing_seen(plain.shape[0], plain.shape[1])
     for base in range(start, end, STEP):
         position = base + tl.arange(0, STEP)
-        vectors = cache + _slots(table, position, position < end, BLOCK_SIZE) * (RANK + ROTATED)
-        values = widened(_read(vectors, position < end, RANK, plain.shape[1]), plain.dtype)
-        keys = widened(_read(vectors + RANK, position < end, ROTATED, rotated.shape[1]), plain.dtype)
+        vectors = cache + find_slots(table, position, position < end, BLOCK_SIZE) * (RANK + ROTATED)
+        values = widened(read_rows(vectors, position < end, RANK, plain.shape[1]), plain.dtype)
+        keys = widened(read_rows(vectors + RANK, position < end, ROTATED, rotated.shape[1]), plain.dtype)
 
         scores = dot(plain, tl.trans(values), tl.zeros((plain.shape[0], STEP), tl.float32))
         scores = dot(rotated, tl.trans(keys), scores) * scale
@@ -188,14 +188,14 @@ def _attend_latent(
         table = tables + tl.load(record + 3).to(tl.int64) * table_stride
         end = first + tokens
         own, row, live = first + nth, token * HEADS + head, (nth < tokens) & (head < HEADS)
-        plain = _read(all_plain + row * RANK, live, RANK, WIDTH)
-        rotated = _read(all_rotated + row * ROTATED, live, ROTATED, ROTATED_WIDTH)
+        plain = read_rows(all_plain + row * RANK, live, RANK, WIDTH)
+        rotated = read_rows(all_rotated + row * ROTATED, live, ROTATED, ROTATED_WIDTH)
 
         if SPAN > 1:
             if tokens > 1:  # as in `attention`, the context ends before a value that would spoil earlier tokens
                 late, is_late = first + 1 + tl.arange(0, SPAN), tl.arange(0, SPAN) < tokens - 1
-                values = _read(
-                    cache + _slots(table, late, is_late, BLOCK_SIZE) * (RANK + ROTATED), is_late, RANK, WIDTH
+                values = read_rows(
+                    cache + find_slots(table, late, is_late, BLOCK_SIZE) * (RANK + ROTATED), is_late, RANK, WIDTH
                 )
                 end = tl.min(tl.where(is_spoilt(widened(values, tl.float32)), late, end))
             end = warp_uniform(end)
@@ -235,7 +235,7 @@ class _Tile(NamedTuple):
 def _rule(rows: int, row_bytes: int, itemsize: int, card: Card) -> _Tile:
     """With `rows` rows, or fewer if the queries and two steps of vectors would not fit in shared memory."""
     if itemsize == 4:  # without tensor cores, a product holds its operands in registers
-        return _Tile(16, 16, 8, 3)
+        return _Tile(16, 16, 8, 2)
     fitting = max(padded(card.shared_bytes // row_bytes + 1) // 2, 64)
     return _Tile(min(rows, fitting // 2), min(32, fitting // 4), 8, 3)
 
@@ -267,8 +267,10 @@ def attend_latent(
     if deterministic:
         span_tile = single_tile = choose("mla_deterministic", 32, None)
     else:
-        span_tile = choose("mla_prefill", 64, tokens)
-        single_tile = choose("mla_decode", min(max(padded(heads), 16), 64), len(batch.rows))
+        # At 64 rows, the sums leave no registers for several tokens' positions or for dequantizing the cache.
+        rows = 64 if heads > 32 and cache.values.dtype != FP8 else 32
+        span_tile = choose("mla_prefill", rows, tokens)
+        single_tile = choose("mla_decode", min(max(padded(heads), 16), rows), len(batch.rows))
     group = min(padded(heads), span_tile.rows)
     head_tiles, span = ceil_div(heads, group), span_tile.rows // group
     work = planner.plan(batch, span, 0, partial_bytes(heads, widths[0]), skipped)

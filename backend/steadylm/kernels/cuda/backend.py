@@ -1,7 +1,7 @@
 """The kernel interface over the Triton kernels, and over cuBLAS where the answer may depend on the batch.
 
-Triton compiles a kernel at its first launch, and no variant depends on a count or on the alignment of a batch's
-tensors. Packing compiles the products, and any one step with a prompt of two tokens or more compiles the others.
+Triton compiles a kernel at its first launch. No variant depends on the alignment of a batch's tensors, and a count
+matters only through its power-of-two bucket. Packing compiles the matmuls, and warm-up's steps compile the others.
 """
 
 from collections.abc import Sequence
@@ -13,13 +13,15 @@ from torch import Tensor
 
 from steadylm.core.errors import SetupError
 from steadylm.kernels.cuda import attention, attention_latent, norms, router, rows, sampling
+from steadylm.kernels.cuda.attention_decompressed import Decompressor
 from steadylm.kernels.cuda.attention_plan import Planner
 from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import INTERPRETED
 from steadylm.kernels.cuda.matmul_backend import CudaMatmuls
 from steadylm.kernels.cuda.options import KernelOptions
-from steadylm.kernels.interface import Batch, Heads, KVCache, Parts
+from steadylm.kernels.interface import Batch, Heads, KVCache, MLADecompressor, Parts
 from steadylm.kernels.reference import TorchPlumbing
+from steadylm.kernels.weights import Weight, widened
 
 
 class CudaKernels(CudaMatmuls, TorchPlumbing):
@@ -62,3 +64,9 @@ class CudaKernels(CudaMatmuls, TorchPlumbing):
 
     def attend_latent(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
         return attention_latent.attend_latent(queries, batch, cache, scale, self._planner)
+
+    def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
+        if self.options.deterministic or not self.options.enable_mla_decompression:
+            return None
+        weights = widened(kv_b_proj).to(self.device, self.dtype, copy=True).contiguous()
+        return Decompressor(weights, heads, key_size, self._planner)

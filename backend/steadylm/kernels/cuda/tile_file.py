@@ -32,6 +32,8 @@ KERNELS = frozenset(
         "logprobs",
         "matmul",
         "mla_decode",
+        "mla_decompress",
+        "mla_decompressed_attention",
         "mla_deterministic",
         "mla_prefill",
         "mla_rope",

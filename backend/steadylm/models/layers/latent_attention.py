@@ -1,7 +1,8 @@
-"""Attention whose keys and values are projections of one short vector for each token, which is all that it stores.
+"""Multi-head latent attention (MLA): keys and values are projections of one short latent vector for each token.
 
-They are never formed. A head's key projection is applied to its query instead, and its value projection to its
-weighted sum of the vectors. Prefill does the same as decode, at some cost in arithmetic, so that the bits agree.
+Only that vector is stored. In the absorbed form, keys and values are never formed: a head's key projection is applied
+to its query instead, and its value projection to its weighted sum of the vectors. Batch-invariant kernels use that
+form for prefill too, so that its bits agree with decode's. Others may decompress keys and values for a long prefill.
 """
 
 from functools import cache, partial
@@ -46,6 +47,7 @@ class LatentAttention:
         expansion = read_fused(source, rank, {f"{name}.kv_b_proj": own.times(key_size + value_size)})
         keys, values = by_head(expansion, heads, key_size)
         self._keys, self._values = kernels.pack_group(keys, heads), kernels.pack_group(values, heads)
+        self._decompressor = kernels.pack_mla_decompressor(expansion, heads, key_size)
         self._out = Linear(source, own.times(value_size), {f"{name}.o_proj": width}, bias)
         self._whole, self._own_part = across_ranks(source, self._part), partial(own_part, source)
 
@@ -62,10 +64,12 @@ class LatentAttention:
         plain, rotated = kernels.split_and_rotate(queries, self._rope, batch.positions, self._interleaved)
         grouping = kernels.group(_each_head(heads, len(x).bit_length(), x.device)[: len(x)], heads)
         absorbed = Parts(kernels.grouped_linear(plain, self._keys, grouping), rotated)
-        sums = kernels.attend_latent(absorbed, batch, place.cache, self._scale)
-        return self._out(
-            kernels.grouped_linear(sums, self._values, grouping).view(-1, heads * self._value_size), tokens
-        )
+        decompressor = self._decompressor if self._decompressor and self._decompressor.may_take(batch) else None
+        attend = decompressor.attend_absorbed if decompressor else kernels.attend_latent
+        values = kernels.grouped_linear(attend(absorbed, batch, place.cache, self._scale), self._values, grouping)
+        if decompressor:
+            decompressor.attend(Parts(plain, rotated), batch, place.cache, self._scale, values)
+        return self._out(values.view(-1, heads * self._value_size), tokens)
 
     def _store(self, x: Tensor, tokens: Tokens, place: Place) -> None:
         batch = tokens.batches[place.table]
