@@ -4,19 +4,20 @@ The real scheduler, runner and Triton launcher run against a stub, at Llama 3.1 
 """
 
 import atexit
+import contextlib
 import gc
 import itertools
 import json
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import click
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from perf.gpu.shapes import real_config
 from perf.gpu.stub import Stub, install
@@ -107,28 +108,30 @@ def _steps(stub: Stub, engine: Engine, scenario: Scenario) -> Iterator[tuple[Ste
         yield plan, 1000 * (planning_s + time.process_time() - began_at_s)
 
 
-class _RememberedShapes(TorchFunctionMode):
-    """On the meta device torch works out some results' shapes in Python, which takes far longer than a launch does."""
+def _remembering(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The torch function, with its results on the meta device remembered by its operands' shapes."""
+    results: dict[Any, Tensor] = {}
 
-    _SLOW = frozenset(
-        {Tensor.__getitem__, Tensor.add, Tensor.clamp, torch.mm}
-        | {Tensor.index_add_, Tensor.index_copy_, Tensor.index_fill_, Tensor.index_put_}
-    )
+    def call(first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not first.is_meta or (args and isinstance(args[0], slice)):  # a slice is only a view
+            return function(first, *args, **kwargs)
+        operands = [first, *(each for arg in args for each in (arg if isinstance(arg, tuple) else (arg,)))]
+        key = tuple((each.shape, each.dtype) if isinstance(each, Tensor) else repr(each) for each in operands)
+        if key not in results:
+            results[key] = function(first, *args, **kwargs)
+        return results[key]
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._results: dict[Any, Tensor] = {}
+    return call
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in self._SLOW:
-            return func(*args, **kwargs or {})
-        operands = [each for arg in args for each in (arg if isinstance(arg, tuple) else (arg,))]
-        if not args[0].is_meta or any(isinstance(each, slice) for each in operands):
-            return func(*args, **kwargs or {})
-        key = func, *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in operands)
-        if key not in self._results:
-            self._results[key] = func(*args, **kwargs or {})
-        return self._results[key]
+
+@contextlib.contextmanager
+def _quick_meta_operations() -> Iterator[None]:
+    """torch works out these operations' shapes in Python for the meta device, which takes far longer than a launch."""
+    methods = "__getitem__ __add__ clamp index_add_ index_copy_ index_fill_ index_put_"
+    with contextlib.ExitStack() as patches:
+        for owner, name in [(torch, "mm"), *((Tensor, name) for name in methods.split())]:
+            patches.enter_context(mock.patch.object(owner, name, _remembering(getattr(owner, name))))
+        yield
 
 
 def measure(stub: Stub, engine: Engine, scenario: Scenario, steps: int) -> Cost:
@@ -140,7 +143,7 @@ def measure(stub: Stub, engine: Engine, scenario: Scenario, steps: int) -> Cost:
             plan, _ = next(work)
         assert (len(plan.admissions), len(plan.drafts)) == (scenario.arrivals, scenario.drafting), "not that scenario"
         counts.append((launches.graphs.total(), launches.total - launches.graphs.total()))
-    with _RememberedShapes():
+    with _quick_meta_operations():
         times_ms = [time_ms for _, time_ms in itertools.islice(work, steps)]
     for number in list(engine.scheduler.sequences):
         engine.scheduler.cancel(number)

@@ -172,3 +172,16 @@ def test_a_layout_that_cannot_be_is_refused_with_what_can(real_model, config, se
     checkpoint = Checkpoint.open(real_model)
     with pytest.raises(SetupError, match=refusal):
         check_ranks(replace(checkpoint, config=checkpoint.config | config), Settings(**settings))
+
+
+def test_prefill_and_verifying_steps_replay_from_graphs_with_a_ranks_own_sequences(checkpoint_of):
+    """The prompts differ in length, so that the two ranks' tokens lie unevenly in the padded steps."""
+    fields = {"max_tokens": 5, "logit_bias_ids": (4,), "logit_bias_values": (30.0,)}
+    folder, requests = checkpoint_of("smallest"), [request([4] * length, **fields) for length in (3, 1, 2)]
+    small = {"max_batch_size": 2, "max_num_tokens": 4, "max_seq_len": 8, "cuda_graph_batch_sizes": (4,)}
+    expected, _ = on_ranks(folder, in_rounds, None, requests)
+    reported, counts = on_ranks(
+        folder, in_rounds, None, requests, kernels="triton", tp_size=2, speculative_decoding_type="NGram", **small, **DP
+    )
+    assert_close(reported, expected)
+    assert counts["accepted drafts"] > 0

@@ -22,9 +22,10 @@ def pack(arrays: Sequence[NDArray[Any]]) -> bytes:
 
 def unpack(buffer: Tensor, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
     """Flat views of a byte tensor that holds `pack(arrays)`, one for each array."""
+    typed = {dtype: buffer.view(_DTYPES[dtype]) for dtype in {array.dtype for array in arrays}}
     views, start = [], 0
     for array in arrays:
-        views.append(buffer[start : start + array.nbytes].view(_DTYPES[array.dtype]))
+        views.append(typed[array.dtype].narrow(0, start // array.itemsize, array.size))
         start += array.nbytes + -array.nbytes % _ALIGNMENT
     return views
 

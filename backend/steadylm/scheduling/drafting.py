@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from steadylm.scheduling.blocks import BlockPool
-from steadylm.scheduling.plan import Draft
+from steadylm.scheduling.plan import NO_DRAFT, Draft
 from steadylm.scheduling.sequence import Sequence
 
 
@@ -44,7 +44,7 @@ class NGramDrafter:
     def draft(self, sequence: Sequence, pool: BlockPool, most: int, spare_tokens: int) -> Draft:
         tokens = sequence.tokens
         if (end := self._find_match(tokens)) is None:
-            return Draft()
+            return NO_DRAFT
         # A token that is still in flight is taken to be the first that followed. Past the end, the match repeats.
         in_flight = sequence.num_computed - len(tokens)
         followed = tokens[end + 1 : end + 1 + in_flight + most]
@@ -81,7 +81,7 @@ class ModelDrafter:
         end, size = sequence.num_computed, sequence.block_size
         most = min(most, self.context_length - end)
         if most < 1:
-            return Draft()
+            return NO_DRAFT
         start = sequence.num_read
         while start // size < (end - 1) // size and pool.is_read[sequence.blocks[start // size]]:
             start += size - start % size

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -50,6 +51,9 @@ class Draft(NamedTuple):
     """The positions that the draft model computes first. Until they reach the sequence's end, the size is 0."""
 
 
+NO_DRAFT = Draft()
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """One step: entry `i` computes `counts[i]` tokens of row `rows[i]`, from position `starts[i]`.
@@ -80,7 +84,7 @@ class StepPlan:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
+    @cached_property
     def ends(self) -> NDArray[np.int64]:
         """Where each entry ends without its draft."""
         return self.starts + self.counts - self.draft_counts

@@ -14,7 +14,7 @@ from steadylm.scheduling.adapter_slots import AdapterSlots
 from steadylm.scheduling.allocator import Allocator
 from steadylm.scheduling.capacity import Capacity
 from steadylm.scheduling.drafting import Speculation
-from steadylm.scheduling.plan import Admission, Draft, PlanBuilder, StepPlan, StepResult
+from steadylm.scheduling.plan import NO_DRAFT, Admission, PlanBuilder, StepPlan, StepResult
 from steadylm.scheduling.sequence import Sequence, State
 
 if TYPE_CHECKING:
@@ -106,23 +106,27 @@ class Scheduler:
         draws = enumerate(zip(result.tokens, result.log_probs, strict=True))
         outputs, prefilled, prefill_tokens = [], [], 0
         verified = self._settle_drafts(plan, result)
+        tops, further, running, ended = result.tops, result.further, State.RUNNING, State.ENDED  # this loop is hot
         entries = zip(*(a.tolist() for a in (plan.sequence_ids, plan.starts, plan.ends, plan.sampled)), strict=True)
         for sequence_id, start, end, sampled in entries:
             sequence = self.sequences[sequence_id]
-            if end - start > 1 or not sampled or start < len(sequence.request.prompt_ids):
+            if end - start > 1 or not sampled or start < sequence.prompt_length:
                 prefilled.append(Prefilled(sequence_id, end))
                 prefill_tokens += end - start
             if sampled:
                 index, (token, log_prob) = next(draws)
-                for draw in ((token, log_prob, result.tops.get(index, ())), *result.further.get(sequence_id, ())):
-                    if sequence.state is not State.ENDED:
-                        outputs.append(sequence.extend(*draw))
-                        if outputs[-1].finish_reason:
-                            self._move(sequence, State.ENDED)
+                if sequence.state is not ended:
+                    outputs.append(output := sequence.extend(token, log_prob, tops.get(index, ())))
+                    for draw in further.get(sequence_id, ()):
+                        if not output.finish_reason:
+                            outputs.append(output := sequence.extend(*draw))
+                    if output.finish_reason:
+                        self._move(sequence, ended)
             sequence.steps_in_flight -= 1
-            if self._has_windows and sequence.state is State.RUNNING:  # a later step in flight starts at `end`
+            if sequence.state is not running:
+                self._release_if_idle(sequence)
+            elif self._has_windows:  # a later step in flight starts at `end`
                 self._allocator.slide(sequence, end if sequence.steps_in_flight else sequence.num_computed)
-            self._release_if_idle(sequence)
 
         self._iterations += bool(len(plan))
         stats = self._stats(len(plan), len(prefilled), prefill_tokens)
@@ -209,8 +213,9 @@ class Scheduler:
                 sequence.room + blocks_each * self.capacity.block_size - sequence.num_computed,
                 spare_tokens,
             )
-            most = self._allocator.reach(sequence, sequence.num_computed + most) - sequence.num_computed
-            draft = speculation.drafter.draft(sequence, self.pool, most, spare_tokens) if most else Draft()
+            if self._has_windows:
+                most = self._allocator.reach(sequence, sequence.num_computed + most) - sequence.num_computed
+            draft = speculation.drafter.draft(sequence, self.pool, most, spare_tokens) if most else NO_DRAFT
             if draft.size or draft.unread:
                 self._allocator.grow(sequence, sequence.num_computed + draft.size, plan)
                 plan.drafts[entry] = draft

@@ -44,12 +44,13 @@ class Sequence:
         lookahead: int = 0,
     ) -> None:
         self.request, self.rank = request, request.rank
+        self.prompt_length = len(request.prompt_ids)
         self.matcher = matcher
         """The runner's to use. It is kept here so that it outlasts a preemption, and goes with the sequence."""
         self.tokens = array("i", request.prompt_ids + request.output_ids)
         self.length = len(self.tokens)
         """With the tokens that steps in flight will sample. The runner has those before we do."""
-        self.max_length = min(max_seq_len, len(request.prompt_ids) + (request.sampling.max_tokens or max_seq_len))
+        self.max_length = min(max_seq_len, self.prompt_length + (request.sampling.max_tokens or max_seq_len))
         self.state = State.WAITING
         self.preempted = False
 
@@ -91,12 +92,12 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_computed >= max(self.length - 1, len(self.request.prompt_ids))
+        return self.num_computed >= max(self.length - 1, self.prompt_length)
 
     @property
     def reusable_blocks(self) -> int:
         """How many may come from the cache. A position whose logits are needed has to be computed."""
-        scoring = self.request.sampling.return_prompt_scores and self.length == len(self.request.prompt_ids)
+        scoring = self.request.sampling.return_prompt_scores and self.length == self.prompt_length
         return 0 if scoring else (self.length - 1) // self.block_size
 
     def block_key(self, index: int, table: int = 0) -> bytes:
@@ -111,7 +112,7 @@ class Sequence:
         request = self.request
         if request.grammar or any(len(word) > 1 for word in request.bad_words):
             return True
-        may_end_at = len(request.prompt_ids) + request.sampling.min_tokens
+        may_end_at = self.prompt_length + request.sampling.min_tokens
         return self.num_computed < may_end_at <= self.num_computed + draft_size
 
     def settle(self, drafted: int, accepted: int) -> None:
@@ -131,7 +132,7 @@ class Sequence:
 
     def _finish_reason(self) -> FinishReason | None:
         sampling = self.request.sampling
-        num_output = len(self.tokens) - len(self.request.prompt_ids)
+        num_output = len(self.tokens) - self.prompt_length
         if num_output >= sampling.min_tokens:
             for word in sampling.stop_words_list:
                 if word[-1] == self.tokens[-1] and len(word) <= num_output and tuple(self.tokens[-len(word) :]) == word:
