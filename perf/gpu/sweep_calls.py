@@ -26,7 +26,18 @@ from steadylm.kernels.cuda.backend import CudaKernels
 from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.cuda.tile_table import EVERY_COUNT, Tile, TileKey, TileTable, token_bucket
-from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Inputs, Kernels, Matrix
+from steadylm.kernels.interface import (
+    FP8,
+    Adjustments,
+    Batch,
+    Draws,
+    Inputs,
+    Kernels,
+    KVCache,
+    Matrix,
+    MLADecompressor,
+    Parts,
+)
 from steadylm.kernels.weights import Weight
 from steadylm.models.model import Place
 
@@ -118,6 +129,33 @@ class Call:
     choices: Mapping[TileKey, Choice]
 
 
+@dataclass(frozen=True, eq=False)
+class Decompression:
+    """Stands for a layer's `MLADecompressor`, so that its calls are recorded like those of `Kernels`."""
+
+    decompressor: MLADecompressor
+    kv_b_proj: Weight
+    heads: int
+    key_size: int
+    kernels: Any
+
+    def may_take(self, batch: Batch) -> bool:
+        return self.decompressor.may_take(batch)
+
+    def attend_absorbed(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Any:
+        """For all sequences. That tunes the absorbed form for the large steps of short prompts, which it serves."""
+        return self.kernels.attend_latent(queries, batch, cache, scale)
+
+    def attend(self, queries: Parts, batch: Batch, cache: KVCache, scale: float, out: Tensor) -> None:
+        out.copy_(self.kernels.attend_decompressed(self, queries, batch, cache, scale))
+
+    def result(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+        """Every row is written, as the sweep's prefill steps have one sequence."""
+        out = queries.plain.new_empty(len(queries.plain), self.kv_b_proj.shape[0] // self.heads - self.key_size)
+        self.decompressor.attend(queries, batch, cache, scale, out)
+        return out
+
+
 class Recording:
     """A case's model on a device, and the distinct calls that its steps have made."""
 
@@ -168,7 +206,7 @@ class Recording:
 
     def _intercept(self) -> None:
         kernels = self.kernels
-        pack, pack_group = kernels.pack, kernels.pack_group
+        pack, pack_group, pack_decompressor = kernels.pack, kernels.pack_group, kernels.pack_mla_decompressor
 
         def packed(matrix: Matrix, weights: list[Weight]) -> Matrix:
             self._weights[id(matrix.data)] = matrix, weights
@@ -181,10 +219,19 @@ class Recording:
             kept = list(weights)
             return packed(pack_group(kept, count, exact), kept)
 
+        def recording_decompressor(kv_b_proj: Weight, heads: int, key_size: int) -> Decompression | None:
+            decompressor = pack_decompressor(kv_b_proj, heads, key_size)
+            return Decompression(decompressor, kv_b_proj, heads, key_size, kernels) if decompressor else None
+
         for name, member in vars(Kernels).items():
             if callable(member) and not name.startswith("_"):
                 setattr(kernels, name, partial(self._record, name, getattr(kernels, name)))
-        vars(kernels).update(pack=keeping_pack, pack_group=keeping_pack_group)
+        vars(kernels).update(
+            pack=keeping_pack,
+            pack_group=keeping_pack_group,
+            pack_mla_decompressor=recording_decompressor,
+            attend_decompressed=partial(self._record, "attend_decompressed", Decompression.result),
+        )
 
     def _record(self, method: str, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         if (step := self._step) is None:  # loading, replaying, or inside another call
@@ -229,6 +276,8 @@ def _signature(argument: Any, step: Step) -> Any:
         return argument.shape, argument.dtype
     if isinstance(argument, Batch):
         return step
+    if isinstance(argument, Decompression):
+        return argument.kv_b_proj.shape
     if isinstance(argument, tuple):
         return tuple(_signature(each, step) for each in argument)
     return argument

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from perf.gpu.sweep_calls import Call, Recording, Tiles, tensors_in
-from steadylm.kernels.interface import FP8, Matrix
+from perf.gpu.sweep_calls import Call, Decompression, Recording, Tiles, tensors_in
+from steadylm.kernels.interface import FP8, Batch, KVCache, Matrix, Parts
 from steadylm.kernels.reference import ReferenceKernels
+from steadylm.kernels.weights import widened
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 """By the activations' type. An error is relative to the element's size plus its row's root mean square."""
 _FP8_TOLERANCE = 0.3
 """Activations that are rounded to FP8 move the worst of a matmul's millions of results by about half of this."""
 _TIES = 0.01
-"""The share of chosen tokens or experts that may differ from the reference's, since rounding decides a near tie."""
+"""The share of rows whose chosen token or experts may differ, since rounding decides a near tie."""
 
 
 class Trial:
@@ -27,25 +28,25 @@ class Trial:
         self._recording, self.call = recording, call
         self._expected, self._written = reference.run(call)
         self._fallback_outputs = self._outputs(tiles)
-        self._fallback_error = self._error(self._fallback_outputs)
         self._tolerance = _TOLERANCES[recording.kernels.dtype]
+        quantized = any(isinstance(each, Matrix) and each.group_size for each in call.arguments)
+        rounds_to_fp8 = quantized and not recording.kernels.options.deterministic
+        stores_fp8 = any(output.dtype == FP8 for output in self._fallback_outputs)
+        # The reference rounds nothing on the way, so it is further from a tile than another tile is.
+        self._reference_tolerance = _FP8_TOLERANCE if rounds_to_fp8 or stores_fp8 else 2 * self._tolerance
 
     def fallback_fault(self) -> str:
         """What is wrong with the fallback tile's result, if anything is."""
-        quantized = any(isinstance(each, Matrix) and each.group_size for each in self.call.arguments)
-        may_round = quantized and not self._recording.kernels.options.deterministic
-        fp8_cache = any(tensor.dtype == FP8 for tensor in self._fallback_outputs)
-        return self._fault(self._fallback_error, _FP8_TOLERANCE if may_round or fp8_cache else self._tolerance)
+        return self._difference(self._fallback_outputs, self._expected, self._reference_tolerance, "the reference")
 
     def fault(self, tiles: Tiles, same_bits: bool) -> str:
         """What is wrong with the result under these tiles, if anything is."""
         outputs = self._outputs(tiles)
-        fault = self._fault(self._error(outputs), max(self._tolerance, 2 * self._fallback_error))
-        if not fault and self._fallback_error > self._tolerance:  # the fallback rounds to FP8 alike, so it is nearer
-            fault = self._fault(max(map(_error, outputs, self._fallback_outputs)), self._tolerance, "the default tile")
-        if not fault and same_bits and not all(map(_same_bits, outputs, self._fallback_outputs)):
-            fault = f"changes bits in deterministic mode at {self.call.step}"
-        return fault
+        if fault := self._difference(outputs, self._expected, self._reference_tolerance, "the reference"):
+            return fault
+        if same_bits and not all(map(_same_bits, outputs, self._fallback_outputs)):
+            return f"changes bits in deterministic mode at {self.call.step}"
+        return self._difference(outputs, self._fallback_outputs, self._tolerance, "the default tile")
 
     def own_arguments(self) -> tuple[Any, ...]:
         """The call's arguments, with a copy of each tensor that the call overwrites."""
@@ -63,20 +64,17 @@ class Trial:
         pairs = zip(tensors_in(self.call.arguments), tensors_in(arguments), strict=True)
         return [*tensors_in(result), *(own for given, own in pairs if id(given) in self._written)]
 
-    def _error(self, outputs: Sequence[Tensor]) -> float:
-        return max(_error(actual, expected) for actual, expected in zip(outputs, self._expected, strict=True))
-
-    def _fault(self, error: float, tolerance: float, other: str = "the reference") -> str:
-        if error <= tolerance:
+    def _difference(self, outputs: Sequence[Tensor], others: Sequence[Tensor], tolerance: float, whose: str) -> str:
+        if (error := worst_error(outputs, others)) <= tolerance:
             return ""
-        return f"differs from {other} at {self.call.step}, by {error:.2g} where {tolerance:.2g} is allowed"
+        return f"differs from {whose} at {self.call.step}, by {error:.2g} where {tolerance:.2g} is allowed"
 
 
 class Reference:
     """Makes a recording's calls on the reference kernels, in float32 and with dequantized weights."""
 
     def __init__(self, recording: Recording) -> None:
-        self._recording, self._kernels = recording, ReferenceKernels(recording.kernels.device)
+        self._recording, self._kernels = recording, _ReferenceKernels(recording.kernels.device)
         self._matrices: dict[int, Matrix] = {}
 
     def run(self, call: Call) -> tuple[list[Tensor], set[int]]:
@@ -105,6 +103,17 @@ class Reference:
         return self._matrices[id(value.data)]
 
 
+class _ReferenceKernels(ReferenceKernels):
+    def attend_decompressed(
+        self, layer: Decompression, queries: Parts, batch: Batch, cache: KVCache, scale: float
+    ) -> Tensor:
+        """By MLA's absorbed form, which is the same function."""
+        keys, values = widened(layer.kv_b_proj).unflatten(0, (layer.heads, -1)).tensor_split([layer.key_size], dim=1)
+        absorbed = torch.einsum("thk,hkr->thr", queries.plain.unflatten(0, (-1, layer.heads)), keys).flatten(0, 1)
+        sums = self.attend_latent(Parts(absorbed, queries.rotated), batch, cache, scale)
+        return torch.einsum("thr,hvr->thv", sums.unflatten(0, (-1, layer.heads)), values).flatten(0, 1)
+
+
 class _PoisonedAllocations(TorchFunctionMode):
     """torch reuses the memory of the last tile's result. A tile that leaves some of it unwritten must not pass."""
 
@@ -123,17 +132,27 @@ def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    """The worst element's relative error. It is infinite for a stray NaN, and for too many different indices."""
-    if actual.shape != expected.shape:
+def worst_error(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The worst element's relative error. It is infinite for a stray NaN, and for too many different choices."""
+    if [each.shape for each in outputs] != [each.shape for each in expected]:
         return torch.inf
-    if actual.is_meta or not actual.numel():  # against the stub launcher, there are no values
+    pairs = [pair for pair in zip(outputs, expected, strict=True) if pair[0].numel()]
+    if not pairs or pairs[0][0].is_meta:  # against the stub launcher, there are no values
         return 0.0
-    if actual.dtype == FP8:
-        actual, expected = (each.view(torch.float8_e4m3fn).float() for each in (actual, expected))
-    if not actual.is_floating_point():
-        return 0.0 if (actual != expected).sum().item() <= _TIES * actual.numel() else torch.inf
-    expected = expected.float()
+    if pairs[0][0].dtype == torch.int64:  # tokens, or experts and then their weights, which a tie changes too
+        chosen, wanted = pairs.pop(0)
+        agrees = (chosen == wanted).view(len(chosen), -1).all(1)
+        if (~agrees).sum().item() > _TIES * len(agrees):
+            return torch.inf
+        pairs = [(actual[agrees], other[agrees]) for actual, other in pairs]
+    return max((_relative_error(*map(_as_float32, pair)) for pair in pairs), default=0.0)
+
+
+def _as_float32(tensor: Tensor) -> Tensor:
+    return (tensor.view(torch.float8_e4m3fn) if tensor.dtype == FP8 else tensor).float()
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
     row_sizes = expected.nan_to_num(0, 0, 0).square_().mean(-1, keepdim=True).sqrt_()
     errors = (actual - expected).abs_().div_(expected.abs().add_(row_sizes))
     return errors.masked_fill_(actual == expected, 0).nan_to_num_(torch.inf, torch.inf).max().item()

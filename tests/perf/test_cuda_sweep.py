@@ -13,8 +13,10 @@ from perf.gpu.job import Job
 from perf.gpu.models import load_random
 from perf.gpu.sweep import Scope, sweep_tiles
 from perf.gpu.sweep_calls import Case, Recording, Step
+from perf.gpu.sweep_checks import Reference, Trial, worst_error
 from perf.gpu.sweep_timing import wins
 from steadylm.kernels.cuda import rows
+from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.tile_file import read_cards, write_cards
 from steadylm.kernels.cuda.tile_table import TileKey
 from steadylm.kernels.reference import ReferenceKernels
@@ -145,6 +147,16 @@ def test_a_candidate_wins_only_beyond_the_noise(candidate, fallback, expected):
     assert wins(candidate, fallback) == expected
 
 
+def test_a_rare_tie_between_experts_is_no_error_but_a_wrong_weight_or_a_stray_nan_is():
+    def error(rows_with_other_experts, rows_with_other_weights, weight=2.0):
+        experts, weights = torch.zeros(200, 2, dtype=torch.int64), torch.ones(200, 2)
+        expected = [experts.clone(), weights.clone()]
+        experts[:rows_with_other_experts, 1], weights[:rows_with_other_weights, 1] = 1, weight
+        return worst_error([experts, weights], expected)
+
+    assert [error(2, 2), error(2, 3), error(3, 0), error(0, 1, torch.nan)] == [0, 0.5, math.inf, math.inf]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("changes", "weight_format"), [({}, None), (DEEPSEEK | {"first_k_dense_replace": 0}, "fp8")])
 def test_real_candidates_pass_the_checks(job, changes, weight_format):
@@ -157,3 +169,11 @@ def test_real_candidates_pass_the_checks(job, changes, weight_format):
     assert "Not reached" not in report
     assert all(f"| {kernel} at " in report for kernel in ("add_norm", "activation", "sample"))
     load_random(job.config, "cpu", tile_table=str(job.tile_table))
+
+
+@pytest.mark.long
+def test_mla_decompression_is_recorded_and_has_a_reference(job):
+    config = job.config | DEEPSEEK | {"num_key_value_heads": 2, "max_position_embeddings": 256}
+    recording = Recording(Case("mla", config), [Step(1, 130, 20)], torch.device("cpu"), Card.of(torch.device("cpu")))
+    (call,) = recording.calls_for(next(key for key in recording.choices() if key.kernel == "mla_decompress"))
+    assert Trial(recording, call, {}, Reference(recording)).fallback_fault() == ""
