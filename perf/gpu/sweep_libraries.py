@@ -21,8 +21,9 @@ def library_kernels(call: Call) -> dict[str, Callable[[], Work]]:
     """By name, a function that makes the operands and returns the work. Either may fail on a GPU or a shape."""
     match call.method, call.arguments:
         case "linear" | "logits", (Tensor() as x, Matrix() as matrix):
-            kernels = {"cuBLAS": partial(_cublas, x, matrix)}
-            return kernels | {"_scaled_mm": partial(_scaled_mm, x, matrix)} if matrix.group_size else kernels
+            if matrix.group_size:
+                return {"cuBLAS": partial(_cublas, x, matrix), "_scaled_mm": partial(_scaled_mm, x, matrix)}
+            return {"cuBLAS": partial(_cublas, x, matrix)}
         case "grouped_linear", (Tensor() as x, Matrix() as group, Grouping() as grouping):
             return {"_grouped_mm": partial(_grouped_mm, x, group, grouping)}
         case "attend", (Tensor() as qkv, _, _, Heads() as heads, _, *window) if not any(window):

@@ -18,6 +18,7 @@ from steadylm.engine.rehearsal import rehearse
 from steadylm.engine.speculation import plan_speculation, speculation_notice
 from steadylm.engine.unusable_gpu import cpu_fallback_notice
 from steadylm.engine.weighing import held_bytes, survey_draft
+from steadylm.kernels.cuda.tile_file import named_file
 from steadylm.kernels.interface import FP8, Kernels
 from steadylm.models.adapters import Adapters, serving_adapters
 from steadylm.models.architectures import load_model
@@ -194,4 +195,8 @@ def load_engine(
     if notice := speculation_notice(settings, loaded.model):
         progress(notice)
     progress("Compiling the kernels (cached after the first start)")
-    return loaded, loaded.start(capacity, progress)
+    engine = loaded.start(capacity, progress)
+    if named_file(settings.tile_table):
+        card = getattr(loaded.kernels, "card", None)
+        progress(card.tiles.usage() if card else "Ignoring tile_table: only the GPU kernels have tiles")
+    return loaded, engine

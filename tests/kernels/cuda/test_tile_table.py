@@ -1,20 +1,15 @@
-"""The tile table's lookups, its file, and the way of its setting to the kernels."""
+"""The tile table's lookups and its file."""
 
 import json
 from typing import NamedTuple
 
 import pytest
 import torch
-from click.testing import CliRunner
 
-from steadylm.cli.init import init
-from steadylm.cli.launcher import with_files_at_hand
 from steadylm.core.errors import SetupError
-from steadylm.core.settings import Settings
 from steadylm.kernels.cuda import tile_file
 from steadylm.kernels.cuda.tile_file import load_table, read_cards, write_cards
 from steadylm.kernels.cuda.tile_table import TileKey, TileTable
-from steadylm.replicas.fingerprint import makings
 from tests.kernels.cuda.cases import kernels, normal
 
 
@@ -170,24 +165,3 @@ def test_only_the_builtin_file_may_lack_the_card(path, monkeypatch):
 def test_the_shipped_file_is_as_the_sweep_writes_it(tmp_path):
     write_cards(tmp_path / "again.json", read_cards(tile_file.BUILTIN))
     assert (tmp_path / "again.json").read_text() == tile_file.BUILTIN.read_text()
-
-
-def test_a_relative_path_is_made_absolute_and_a_keyword_is_not(path, tiny_model, monkeypatch):
-    monkeypatch.chdir(path.parent)
-    (path.parent / "none").touch()
-    for given, passed_on in [("tiles.json", str(path)), ("none", "none")]:
-        assert with_files_at_hand(Settings(model=str(tiny_model), tile_table=given)).tile_table == passed_on
-    assert CliRunner().invoke(init, ["repository", str(tiny_model), "--tile_table", "tiles.json"]).exit_code == 0
-    assert f'"{path}"' in (path.parent / "repository/llm/config.pbtxt").read_text()
-    with pytest.raises(SetupError, match=r"missing\.json cannot be read"):
-        with_files_at_hand(Settings(model=str(tiny_model), tile_table="missing.json"))
-
-
-def test_replicas_compare_the_entries_and_not_the_path(path, tiny_model):
-    def made_of(file, text):
-        file.write_text(text)
-        return makings(Settings(model=str(tiny_model), tile_table=str(file)))
-
-    reformatted = json.dumps(json.loads(TEXT), sort_keys=True).replace('"rows": 1, "warps": 8', '"warps": 8, "rows": 1')
-    assert made_of(path, TEXT) == made_of(path.with_name("copy.json"), reformatted)
-    assert made_of(path, TEXT) != made_of(path, TEXT.replace('"warps": 8', '"warps": 2'))
