@@ -158,7 +158,7 @@ def plan_matmul(matrix: Matrix, dtype: torch.dtype, card: Card, split_k: bool, f
         quantization = "nvfp4" if matrix.group_scales.dtype == torch.uint8 else f"fp8/{matrix.group_size}"
     count = matrix.data.shape[0] if matrix.data.ndim == 3 else 0
     sizes = count, matrix.out_features, matrix.in_features
-    return _plan(*sizes, quantization, dtype, split_k, fp8, card.processors, card.shared_bytes)
+    return _plan(*sizes, quantization, dtype, split_k, fp8, card.processors, card.shared_bytes, card.capability)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -172,6 +172,7 @@ def _plan(
     fp8: bool,
     processors: int,
     shared_bytes: int,
+    capability: int,
 ) -> MatmulPlan:
     # A program with quantized weights waits for each of its products, so a processor needs two to stay busy.
     full_card = processors * (2 if quantization else 1)
@@ -189,14 +190,20 @@ def _plan(
     else:
         family = _LEAN if count or quantization else _PLAIN
 
+    # Other cards than Hopper and data-centre Blackwell hold both operands in registers too. With quantized weights and
+    # two accumulators, a tile of 128 tokens spills there.
+    is_short_of_registers = bool(quantization) and (splits > 1 or fp8) and not 90 <= capability < 120
+
     def fitted(tiles: tuple[MatmulTile, ...]) -> tuple[MatmulTile, ...]:
-        """Each tile cut down to the matrix's depth and to the card's shared memory."""
+        """Each tile cut down to the matrix's depth, and to the card's registers and shared memory."""
         kept = []
         for tile in tiles:
             if splits == 1 or tile.features * tile.tokens <= _MAX_FOLDING_TILE:
+                tokens = min(tile.tokens, 64) if is_short_of_registers else tile.tokens
                 depth = min(tile.depth, padded(max(in_features, 32 if fp8 else 16)))
-                stage_bytes = (tile.features + tile.tokens) * depth * (1 if fp8 else dtype.itemsize)
-                kept.append(tile._replace(depth=depth, stages=min(tile.stages, shared_bytes // stage_bytes)))
+                stage_bytes = (tile.features + tokens) * depth * (1 if fp8 else dtype.itemsize)
+                stages = min(tile.stages, shared_bytes // stage_bytes)
+                kept.append(tile._replace(tokens=tokens, depth=depth, stages=stages))
         return tuple(dict.fromkeys(kept))
 
     candidates = fitted(family.defaults + family.others)
