@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from perf.gpu.stub import META, LaunchError, Stub
@@ -24,6 +23,7 @@ CUDA = torch.device("cuda", 0)
 _HOST = torch.device("cpu")
 _LARGE = 2**19
 """In elements."""
+_LARGE_PLACEHOLDER = 2**12
 _aten = torch.ops.aten
 _COPIES = {_aten.copy_, _aten._to_copy}
 _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}
@@ -160,6 +160,7 @@ class CudaOperations(TorchDispatchMode):
     def __init__(self, memory: Memory) -> None:
         super().__init__()
         self._memory = memory
+        self._meta_results: dict[tuple[Any, str], Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -193,10 +194,10 @@ class CudaOperations(TorchDispatchMode):
         if shaped_by_values and kwargs.get("output_size") is None:
             memory.synchronise(f"{func}, whose shape depends on values,")
             memory.placeholders_read += 1
-            computed = func(*tree_map_only(Tensor, self._values_or_zeros, args), **kwargs)
-            result = tree_map_only(Tensor, lambda each: torch.empty_like(each, device=META), computed)
+            computed = func(*_map_tensors(self._values_or_zeros, args), **kwargs)
+            result = _map_tensors(lambda each: torch.empty_like(each, device=META), computed)
         else:
-            result = func(*args, **kwargs)
+            result = self._shapes(func, args, kwargs)
         outputs = _tensors(result)
 
         if not known or any(each.is_floating_point() or each.numel() > _LARGE for each in outputs):
@@ -204,7 +205,7 @@ class CudaOperations(TorchDispatchMode):
                 memory.forget(tensor)
             return result
         if computed is None:
-            host_args, host_kwargs = tree_map_only(Tensor, memory.values, (args, kwargs))
+            host_args, host_kwargs = _map_tensors(memory.values, (args, kwargs))
             computed = func(*host_args, **host_kwargs | ({"device": _HOST} if "device" in kwargs else {}))
         if not func._schema.is_mutable:
             for tensor, values in zip(outputs, _tensors(computed), strict=True):
@@ -212,19 +213,21 @@ class CudaOperations(TorchDispatchMode):
         return result
 
     def _on_host(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        memory, skipped = self._memory, False
-        if "device" in kwargs or any(each.numel() > _LARGE for each in inputs):
-            meta_args, meta_kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
+        memory = self._memory
+        of_placeholders = any(map(memory.is_placeholder, inputs))
+        limit, skipped = _LARGE_PLACEHOLDER if of_placeholders else _LARGE, False
+        if "device" in kwargs or any(each.numel() > limit for each in inputs):
+            meta_args, meta_kwargs = _map_tensors(_on_meta, (args, kwargs))
             if torch.Tag.data_dependent_output not in func.tags and not _is_masked_read(func, args):
-                result = func(*meta_args, **meta_kwargs | ({"device": META} if "device" in kwargs else {}))
-                skipped = any(each.numel() > _LARGE for each in inputs + _tensors(result))
+                result = self._shapes(func, meta_args, meta_kwargs | ({"device": META} if "device" in kwargs else {}))
+                skipped = any(each.numel() > limit for each in inputs + _tensors(result))
         if not skipped:
             result = func(*args, **kwargs)
         elif func._schema.is_mutable:
             result = kwargs.get("out", args[0])
         else:
-            result = tree_map_only(Tensor, _host_zeros, result)
-        if skipped or any(map(memory.is_placeholder, inputs)):
+            result = _map_tensors(_host_zeros, result)
+        if skipped or of_placeholders:
             for tensor in _tensors(result):
                 memory.mark_placeholder(tensor)
         return result
@@ -258,6 +261,15 @@ class CudaOperations(TorchDispatchMode):
             memory.remember(target, values)
         return target
 
+    def _shapes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs an operation on the meta device. torch does that in Python, so each distinct call is made only once."""
+        if any(argument.is_out for argument in func._schema.arguments):  # it may be resized
+            return func(*args, **kwargs)
+        key = func, repr(_map_tensors(_layout, (args, kwargs | {"generator": None})))
+        if key not in self._meta_results:
+            self._meta_results[key] = _map_tensors(_on_meta, func(*args, **kwargs))
+        return args[0] if func._schema.is_mutable else _map_tensors(_on_meta, self._meta_results[key])
+
     def _values_or_zeros(self, tensor: Tensor) -> Tensor:
         values = self._memory.values(tensor)
         return _host_zeros(tensor) if values is None else values
@@ -271,7 +283,22 @@ def as_meta(device: Any) -> Any:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
+    """Those among an operation's arguments or results. torch's pytree functions take longer than most operations."""
+    if isinstance(tree, tuple | list | dict):
+        return [tensor for each in (tree.values() if isinstance(tree, dict) else tree) for tensor in _tensors(each)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def _map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: _map_tensors(function, each) for name, each in tree.items()}
+    if isinstance(tree, tuple | list):
+        return tuple(_map_tensors(function, each) for each in tree)
+    return function(tree) if isinstance(tree, Tensor) else tree
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_meta
 
 
 def _is_masked_read(func: Any, args: Any) -> bool:
