@@ -58,21 +58,25 @@ class Pool:
         blocks = 1 + torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
         self.tables = torch.nn.utils.rnn.pad_sequence(blocks.split(counts), batch_first=True).to(DEVICE)
         storage = torch.full((2, (1 + sum(counts)) * block_size, heads.kv, heads.size), torch.nan, device=DEVICE)
-        slots = torch.cat([self.slots(row, 0, length) for row, length in enumerate(lengths)])
+        slots = self._slots([(row, 0, length) for row, length in enumerate(lengths)])
         storage[:, slots] = normal(2, len(slots), heads.kv, heads.size, seed=1)
         storage = as_fp8(storage) if fp8 else storage.to(dtype)
         self.cache = KVCache(*storage.unflatten(1, (-1, block_size)))
         self._qkv = normal(len(slots), (heads.query + 2 * heads.kv) * heads.size, dtype=dtype).split(lengths)
 
     def slots(self, row, start, end):
-        positions = torch.arange(start, end, device=DEVICE)
-        return self.tables[row, positions // self.block_size] * self.block_size + positions % self.block_size
+        return self._slots([(row, start, end)])
+
+    def _slots(self, chunks):
+        rows = integers(row for row, start, end in chunks for _ in range(start, end))
+        positions = integers(position for _, start, end in chunks for position in range(start, end))
+        return self.tables[rows, positions // self.block_size] * self.block_size + positions % self.block_size
 
     def step(self, chunks, max_length=None):
         """The queries and the batch for chunks that are each a row, a start and an end."""
         batch = Batch(
             positions=integers(position for _, start, end in chunks for position in range(start, end)),
-            slots=torch.cat([self.slots(*chunk) for chunk in chunks]),
+            slots=self._slots(chunks),
             query_starts=integers(accumulate((end - start for _, start, end in chunks), initial=0)),
             rows=integers(row for row, _, _ in chunks),
             block_tables=self.tables,
