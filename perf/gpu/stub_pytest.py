@@ -52,6 +52,10 @@ class _StubRun:
         self._cut_short: list[str] = []
         stub.device.placeholder = self._download
 
+    @pytest.fixture
+    def stub(self) -> Stub:
+        return self._stub
+
     def reads(self) -> int:
         return self._memory.placeholders_read
 

@@ -1,0 +1,28 @@
+"""Every test that needs a GPU runs against the stub of one, so that its mistakes show before a GPU's time is spent."""
+
+import re
+
+from tests.support.on_stub import ROOT, pytest_on_stub
+
+_KERNELS = ROOT / "tests/kernels"
+_LAUNCH_NOTHING = ["test_on_card.py", "test_compiling.py", "test_sass.py"]
+"""They start processes with stubs of their own."""
+
+
+def _check_passes(*arguments):
+    process = pytest_on_stub(*arguments)
+    assert process.returncode == 0, process.stdout
+    assert "ERROR" not in process.stdout
+
+
+def test_the_kernels_tests_run_as_gpu_check_runs_them():
+    """Those that the interpreter runs are included: with a GPU, they too take other paths and move tensors."""
+    ignored = (f"--ignore={_KERNELS / 'cuda' / name}" for name in _LAUNCH_NOTHING)
+    _check_passes(_KERNELS, f"--confcutdir={_KERNELS}", *ignored, "-k", "on_card or cuda or gpu or triton")
+
+
+def test_no_on_card_test_lies_where_gpu_check_would_miss_it():
+    marks = re.compile(r"mark\.on_card|on_card\(|skipif\(\s*not [\w.]*(ON_CARD|cuda\.is_available)")
+    marked = {path for path in (ROOT / "tests").rglob("test_*.py") if marks.search(path.read_text())}
+    assert marked
+    assert {path for path in marked if _KERNELS not in path.parents} == set()
