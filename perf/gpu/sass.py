@@ -65,6 +65,8 @@ class Findings:
     """One for each offending instruction."""
     inner_loop_spills: list[Instruction]
     """The loads from local memory and the stores to it."""
+    is_serialized: bool = False
+    """Whether every wgmma finishes before the next starts. ptxas falls back to that, which is safe and slow."""
 
 
 def disassemble(cubin: bytes, *flags: str) -> str:
@@ -77,7 +79,7 @@ def disassemble(cubin: bytes, *flags: str) -> str:
 
 def scan(listing: str) -> Findings:
     program = Program(listing)
-    return Findings(program.hazards(), program.inner_loop_spills())
+    return Findings(program.hazards(), program.inner_loop_spills(), program.is_serialized())
 
 
 def _registers(operand: str, count: int) -> set[int]:
@@ -164,6 +166,7 @@ class Program:
         if not self.instructions:
             raise ValueError("The listing holds no instruction in the format of nvdisasm.")
         self._successors = {index: self._find_successors(index) for index in range(len(self.instructions))}
+        self._wgmmas = [index for index, instruction in enumerate(self.instructions) if instruction.opcode in _WGMMA]
 
     def _find_successors(self, index: int) -> list[int]:
         instruction = self.instructions[index]
@@ -209,13 +212,12 @@ class Program:
             pending += [(successor, age) for successor in self._successors[index]]
 
     def hazards(self) -> list[Hazard]:
-        starts = [index for index, instruction in enumerate(self.instructions) if instruction.opcode in _WGMMA]
-        if not starts:
+        if not self._wgmmas:
             return []
         written = [registers_written(instruction) for instruction in self.instructions]
         read = [_registers_read(instruction) for instruction in self.instructions]
         found: dict[int, Hazard] = {}
-        for start in starts:
+        for start in self._wgmmas:
             wgmma = self.instructions[start]
             operand, accumulators = _register_operand(wgmma), written[start]
             for index in self._while_unfinished(start):
@@ -234,6 +236,10 @@ class Program:
                     continue
                 found.setdefault(index, Hazard(instruction, wgmma, violation))
         return [found[index] for index in sorted(found)]
+
+    def is_serialized(self) -> bool:
+        overlapped = (self.instructions[index] for start in self._wgmmas for index in self._while_unfinished(start))
+        return len(self._wgmmas) > 1 and not any(instruction.opcode in _WGMMA for instruction in overlapped)
 
     def _loops(self) -> list[set[int]]:
         """The instructions of each loop. A loop's header is the target of a back edge in a depth-first search."""

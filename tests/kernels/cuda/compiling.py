@@ -1,177 +1,211 @@
-"""Compiles what `CudaKernels` launches for Llama-3.1-8B, for a card that is not there, and prints a report as JSON.
+"""Compiles what real models launch, for a GPU that is not there, and describes the machine code.
 
-Run as `python -m tests.kernels.cuda.compiling CAPABILITY`, without TRITON_INTERPRET. Tensors are on the meta device,
-where reading a value fails, and Triton's own launcher chooses each variant, so both are as they would be in service.
+    python -m tests.kernels.cuda.compiling sm_90 [--deployment REGEX] [--kernel REGEX] [--list]
+
+Each deployment of the matrix loads a layer or two on the meta device, warms up as a server does, and serves requests
+of awkward sizes. Triton's own launcher chooses every variant, so a new kernel is covered without being listed here.
+Variants are compiled afterwards, each only once. Put another Triton first on PYTHONPATH to check that compiler.
 """
 
+import argparse
+import functools
+import itertools
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
 
-import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from steadylm.kernels.cuda import linear, packing
-from steadylm.kernels.cuda.backend import CudaKernels
-from steadylm.kernels.cuda.options import KernelOptions
-from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads, Routing
-from steadylm.kernels.weights import Quantised
+from perf.gpu import sass, stub
+from perf.gpu.models import load_random
+from steadylm.core.request import Sampling, SequenceRequest
+from steadylm.runner.runner import Runner
+from tests.kernels.cuda.deployments import MATRICES
 
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-_PROCESSORS = {80: 108, 90: 132, 100: 148}
-_HEADS, _HIDDEN, _INNER, _VOCABULARY = Heads(32, 8, 128), 4096, 14336, 128256
-_LATENT = {80: (False, 128, torch.bfloat16), 90: (True, 16, FP8), 100: (True, 128, FP8)}
-"""Determinism, DeepSeek-V3's heads (all, or a rank's of eight) and the cache. They compile slowly: one a card."""
-_PRODUCTS = {80: ("fp8 in blocks", "nvfp4"), 90: ("nvfp4", "fp8"), 100: ("bfloat16", "fp8 in blocks")}
-"""The weights of DeepSeek-V3's experts, and of a dense product at one tile: likewise."""
-_META = torch.device("meta")
-
-
-def pretend(capability):
-    """Make launches compile and go no further. Returns the variants so far, each with its kernel's name."""
-    properties = {"multiprocessor_count": _PROCESSORS[capability], "max_shared_mem": SHARED_BYTES[capability]}
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        utils=SimpleNamespace(get_device_properties=lambda device: properties),
-    )
-    triton.runtime.driver.set_active(driver)
-    variants, run = {}, triton.JITFunction.run
-
-    def compile_only(function, *arguments, grid, warmup, **options):
-        assert all(size < 2**16 for size in grid[1:])
-        variants[run(function, *arguments, grid=grid, warmup=True, **options)] = function.__name__
-
-    triton.JITFunction.run = compile_only
-    return variants
+_PROMPT_BATCHES = [(1, 1), (3, 2), (48, 48), (255, 255), (700, 33), (9000, 256), (20_001, 1)]
+"""Prompt tokens in all, and the number of requests that share them."""
+_SAMPLINGS = [
+    {},
+    {"temperature": 0.7, "top_p": 0.9, "return_log_probs": True},
+    {"temperature": 1, "top_k": 40, "presence_penalty": 0.5, "return_token_scores": True, "num_top_tokens": 5},
+    {"min_tokens": 2, "return_prompt_scores": True, "num_top_tokens": 15},
+]
+_MATRIX_INSTRUCTION = re.compile(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\b")
+_WIDE_LOAD = re.compile(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32|v4\.b64)")
 
 
-def _empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device=_META)
+class Recorder:
+    """Notes the variant behind every launch, and puts off compiling it."""
+
+    def __init__(self, capability):
+        compile_now, run = triton.JITFunction._do_compile, triton.JITFunction.run
+        triton.JITFunction._do_compile = lambda *arguments: functools.partial(compile_now, *arguments)
+        self.stub = stub.install(capability, compiles=True)
+        self.variants = {}
+        """The stub's record of each variant, by the handle that Triton keeps for it. Its `kernel()` compiles it."""
+        self.functions = {}
+        """Each kernel's `JITFunction`, by name."""
+        self.requested = set()
+        """The handles that Triton would have had to compile."""
+        self.launched = set()
+        """Those of them that ran on a grid that was not empty."""
+
+        def recording_run(function, *arguments, grid, **options):
+            handle = run(function, *arguments, grid=grid, **options)
+            if handle not in self.variants:
+                self.variants[handle] = self.stub.variants[-1]
+                self.functions[function.__name__] = function
+            self.requested.add(handle)
+            if math.prod(grid):
+                self.launched.add(handle)
+            return handle
+
+        triton.JITFunction.run = recording_run
+
+    def deploy(self, deployment):
+        """Returns the handles of the variants that ran, and of those that start-up had not compiled."""
+        self.requested, self.launched = set(), set()
+        loaded = load_random(
+            deployment.config(),
+            stub.META,
+            layers=deployment.layers,
+            weight_format=deployment.weight_format,
+            deterministic=deployment.deterministic,
+            **deployment.settings,
+        )
+        # Scoring prompts would take most of the time on the meta device. Skipping it can only add late compiles.
+        with mock.patch.object(Runner, "_score_prompts", return_value=()):
+            engine = loaded.start()
+        warmed = set(self.requested)
+        _serve(engine)
+        return self.launched, self.requested - warmed
 
 
-def _staged(count, offset, dtype=torch.int64):
-    """As a slice of a staging buffer would be."""
-    return _empty(offset + count, dtype=dtype)[offset:]
+def _serve(engine):
+    """Each batch arrives while the one before is decoding, so there are prefill, mixed and decode steps."""
+    ids, samplings = itertools.count(), itertools.cycle(_SAMPLINGS)
+    for tokens, requests in _PROMPT_BATCHES:
+        sampling = Sampling(seed=0, max_tokens=4, **next(samplings))
+        for index in range(requests):
+            length = min((tokens + index) // requests, engine.scheduler.capacity.max_seq_len - 5)
+            request_id = next(ids)
+            prompt = (8 + request_id, *[7] * (length - 1))  # the stub samples 7, so prompt lookup finds drafts
+            engine.scheduler.add(SequenceRequest(request_id, request_id, 0, prompt, sampling))
+        engine.step()
+        engine.step()
+    while engine.has_work:
+        engine.step()
 
 
-def attention(kernels, tokens, sequences, offset, cache_dtype, window):
-    cache = kernels.kv_cache(_empty(2, 80_000, 32 * 8 * 128, dtype=cache_dtype), 32, _HEADS)
-    indices = (_staged(count, offset) for count in (tokens, tokens, sequences + 1, sequences))
-    batch = Batch(*indices, _empty(1024, 4096 - offset, dtype=torch.int64), 131_072 if offset else tokens)
-    qkv = _empty(tokens, 48 * 128, dtype=kernels.dtype)
-    kernels.rope_and_store(qkv, _empty(131_072, 128, dtype=torch.float32), batch, cache, _HEADS)
-    kernels.attend(qkv, batch, cache, _HEADS, 128**-0.5, window)
-
-
-def latent_attention(kernels, tokens, sequences, offset, heads, cache_dtype):
-    cache = kernels.kv_cache(_empty(1, 80_000, 32 * 576, dtype=cache_dtype), 32, Heads(heads, 1, 576))
-    indices = (_staged(count, offset) for count in (tokens, tokens, sequences + 1, sequences))
-    batch = Batch(*indices, _empty(1024, 4096 - offset, dtype=torch.int64), 131_072 if offset else tokens)
-    rotation = _empty(131_072, 64, dtype=torch.float32), batch.positions, True
-    kernels.store_latent(kernels.split_and_rotate(_empty(tokens, 576), *rotation), batch, cache)
-    queries = kernels.split_and_rotate(_empty(tokens * heads, 192), *rotation)
-    kernels.attend_latent(queries._replace(plain=_empty(tokens * heads, 512)), batch, cache, 192**-0.5)
-
-
-def layers(kernels, tokens):
-    x = _empty(tokens, _HIDDEN, dtype=kernels.dtype)
-    qkv, out, gate_up, head = (kernels.pack(_empty(size, _HIDDEN)) for size in (6144, _HIDDEN, 2 * _INNER, _VOCABULARY))
-    kernels.add_rms_norm(x, x.float(), _empty(_HIDDEN, dtype=torch.float32), 1e-5)
-    kernels.linear(x, qkv)
-    kernels.linear(x, out)
-    kernels.linear(kernels.activate(kernels.linear(x, gate_up), "silu", True), kernels.pack(_empty(_HIDDEN, _INNER)))
-    kernels.logits(x, head)
-
-
-def weights(kind, out_features=4096, in_features=7168):
-    if kind == "bfloat16":
-        return _empty(out_features, in_features)
-    group, nvfp4 = {"fp8": in_features, "fp8 in blocks": 128, "nvfp4": 16}[kind], kind == "nvfp4"
-    codes = _empty(out_features, in_features // (1 + nvfp4), dtype=torch.uint8)
-    scales = _empty(out_features, in_features // group, dtype=torch.uint8 if nvfp4 else torch.float32)
-    return Quantised(kind.split()[0], codes, scales, group, _empty(out_features, dtype=torch.float32))
-
-
-def other_products(kernels, tokens, offset, of_experts, of_dense):
-    x, group = _empty(tokens, 7168), kernels.pack_group([weights(of_experts)] * 32, 32)
-    grouping = kernels.group(_staged(tokens * 8, offset).view(tokens, 8), 32)
-    kernels.grouped_linear(x, group, grouping)
-    kernels.grouped_linear(_empty(tokens * 8, 7168), group, grouping)
-    dense = packing.member(packing.blank(weights(of_dense), 1, x.dtype, _META), 0)  # `pack` would compile every tile
-    plan = kernels.plan(dense)
-    linear.multiply(x, dense, x.dtype, plan, plan.defaults[-1], kernels.card)
-
-
-def other_families(kernels, tokens):
-    """What Gemma 3, GPT-2 and DeepSeek-V3's router add."""
-    x, gains = _empty(tokens, _HIDDEN, dtype=kernels.dtype), _empty(_HIDDEN, dtype=torch.float32)
-    kernels.add_layer_norm(x, x.float(), gains, gains, 1e-5)
-    kernels.rms_norm(x, gains.view(-1, 128), 1e-6)
-    kernels.activate(x, "gelu", True)
-    routing = Routing(8, scale=2.5, sigmoid=True, groups=8, open_groups=4)
-    _, shares = kernels.route(_empty(tokens, 256, dtype=torch.float32), gains[:256], routing)
-    kernels.mix(_empty(8 * tokens, _HIDDEN, dtype=kernels.dtype), shares)
-
-
-def sampling(kernels, rows, offset, scored):
-    logits, ids = _empty(rows, _VOCABULARY, dtype=torch.float32), _staged(rows, offset)
-    floats = _staged(rows, offset, torch.float32)
-    adjustments = Adjustments(
-        _empty(1024, _VOCABULARY, dtype=torch.float32),
-        _empty(1024, _VOCABULARY, dtype=torch.int32),
-        _empty(1024, 3, dtype=torch.float32),
-        _empty(1024, _VOCABULARY // 8, dtype=torch.uint8),
-    )
-    kernels.adjust(logits, ids, ids, adjustments)
-    kernels.sample(logits, Draws(floats, ids, floats, floats, kernels.uniforms(ids, ids, ids)))
-    kernels.log_probs(logits, _staged(rows * scored, offset).view(rows, scored))
-
-
-def describe(name, kernel):
+def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    ptx = kernel.asm["ptx"]
+    registers, stack, local = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL"))
+    instructions = sorted(set(_MATRIX_INSTRUCTION.findall(kernel.asm["ptx"])))
+    findings = sass.Findings([], [])
+    if stack + local or "wgmma.mma_async" in instructions:  # disassembling is slow, and other kernels have no finding
+        findings = sass.scan(sass.disassemble(kernel.asm["cubin"]))
     return {
-        "name": name,
+        "cubin": kernel.metadata_group[f"{kernel.name}.cubin"],
         "shared_bytes": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "products": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\b", ptx))),
-        "fuses": kernel.metadata.enable_fp_fusion,
-        "wide_loads": bool(re.search(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32|v4\.b64)", ptx)),
+        "registers": registers,
+        "spilled_bytes": stack + local,
+        "matrix_instructions": instructions,
+        "has_wide_loads": bool(_WIDE_LOAD.search(kernel.asm["ptx"])),
+        "is_serialized": findings.is_serialized,
+        "hazards": [str(hazard) for hazard in findings.hazards],
+        "inner_loop_spills": [str(instruction) for instruction in findings.inner_loop_spills],
     }
 
 
-def main(capability):
-    variants = pretend(capability)
-    backends = [CudaKernels(_META, torch.bfloat16, KernelOptions(deterministic)) for deterministic in (True, False)]
+def _called_by(function):
+    """The Triton functions of ours that this one names."""
+    named = (function.__globals__.get(name) for name in set(re.findall(r"\w+", function.src)))
+    return {each for each in named if isinstance(each, triton.JITFunction) and each is not function}
 
-    def step(tokens, sequences, offset):
-        for kernels in backends:
-            attention(kernels, tokens, sequences, offset, torch.bfloat16, 0)
-            attention(kernels, tokens, sequences, offset, FP8, 4096)
-            layers(kernels, tokens)
-            sampling(kernels, sequences, offset, 1 + offset * 5)
-        deterministic, *latent = _LATENT[capability]
-        latent_attention(backends[not deterministic], tokens, sequences, offset, *latent)
-        other_families(backends[0], tokens)
-        other_products(backends[1], tokens, offset, *_PRODUCTS[capability])
 
-    step(2, 1, 0)
-    warmed = len(variants)
-    for tokens, sequences, offset in [(1, 1, 1), (3, 2, 3), (48, 48, 2), (255, 255, 1), (700, 33, 4), (8192, 256, 3)]:
-        step(tokens, sequences, offset)
-    report = [describe(name, kernel) for kernel, name in variants.items()]
-    print(json.dumps({"warmed": report[:warmed], "late": report[warmed:]}))
+def _has_dot(function):
+    return "tl.dot" in function.src or any(map(_has_dot, _called_by(function)))
+
+
+def _all_kernels():
+    """The names of the backend's Triton functions that no other calls, and that are therefore meant to be launched."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("steadylm.kernels.cuda.")]
+    functions = {each for module in modules for each in vars(module).values() if isinstance(each, triton.JITFunction)}
+    return sorted(each.__name__ for each in functions.difference(*map(_called_by, functions)))
+
+
+def _label(variant):
+    """Enough to tell a variant from the others of its kernel."""
+    pointers = ",".join(kind for kind in variant.signature.values() if isinstance(kind, str) and kind.startswith("*"))
+    constants = (f"{name}={value}" for name, value in variant.constants.items() if name.isupper())
+    options = f"num_warps={variant.options.num_warps}", f"num_stages={variant.options.num_stages}"
+    return " ".join((variant.name, pointers, *constants, *options))
+
+
+def report(matrix, deployment_pattern="", kernel_pattern="", compiles=True):
+    recorder, users, late = Recorder(matrix.capability), defaultdict(list), []
+    for deployment in matrix.deployments:
+        if re.search(deployment_pattern, deployment.name):
+            launched, unwarmed = recorder.deploy(deployment)
+            late += [f"{deployment.name}: {_label(recorder.variants[handle])}" for handle in unwarmed]
+            for handle in launched:
+                users[handle].append(deployment)
+
+    variants = []
+    for handle, variant in recorder.variants.items():
+        has_dot = _has_dot(recorder.functions[variant.name])
+        if handle not in users or not re.search(kernel_pattern, variant.name):
+            continue
+        if matrix.only_matrix_kernels and not has_dot:
+            continue
+        entry = {
+            "name": variant.name,
+            "label": _label(variant),
+            "deployments": [deployment.name for deployment in users[handle]],
+            "deterministic": any(deployment.deterministic for deployment in users[handle]),
+            "float32": any(deployment.dtype == "float32" for deployment in users[handle]),
+            "has_dot": has_dot,
+            "fuses": variant.options.enable_fp_fusion,
+        }
+        entry |= describe(variant.kernel()) if compiles else {}
+        print(_summary(entry), flush=True)
+        variants.append(entry)
+    for line in late:
+        print("Compiled after start-up:", line)
+    return {"triton": triton.__version__, "kernels": _all_kernels(), "variants": variants, "late": late}
+
+
+def _summary(entry):
+    if "registers" not in entry:
+        return entry["label"]
+    return (
+        f"{len(entry['hazards'])} hazards, {len(entry['inner_loop_spills'])} spills in inner loops,"
+        f" {entry['spilled_bytes']} bytes spilled, {entry['registers']} registers"
+        f"{', wgmmas serialized' if entry['is_serialized'] else ''}: {entry['label']}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("matrix", choices=MATRICES)
+    parser.add_argument("--deployment", default="", metavar="REGEX", help="only these, such as 'deepseek.*default'")
+    parser.add_argument("--kernel", default="", metavar="REGEX", help="compile only these, such as attend")
+    parser.add_argument("--list", action="store_true", help="name the variants without compiling them")
+    parser.add_argument("--json", type=Path, help="write the whole report here")
+    arguments = parser.parse_args()
+    result = report(MATRICES[arguments.matrix], arguments.deployment, arguments.kernel, compiles=not arguments.list)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

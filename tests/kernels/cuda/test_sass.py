@@ -124,6 +124,12 @@ def test_operands_in_shared_memory_hold_no_register():
     assert hazards("HGMMA.64x16x16.F32.BF16 R24, gdesc[UR48], R24, gsb0", OVERWRITE) == []
 
 
+def test_a_kernel_is_serialized_if_no_two_wgmmas_overlap():
+    assert sass.scan(listing(COMMITTED, WAIT_FOR_ALL, OTHER_GROUP, WAIT_FOR_ALL)).is_serialized
+    assert not sass.scan(listing(WGMMA, OTHER_GROUP, WAIT_FOR_ALL)).is_serialized
+    assert not sass.scan(listing(OVERWRITE)).is_serialized
+
+
 def test_spills_count_in_inner_loops_only():
     inner = ".L_x_1:", "LDL.LU R2, [R1]", "STL.64 [R1+0x8], R4", "@P0 BRA `(.L_x_1)"
     outer = ".L_x_0:", "LDL R3, [R1]", *inner, "STL [R1], R3", "@P1 BRA `(.L_x_0)"

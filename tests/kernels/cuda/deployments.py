@@ -1,0 +1,89 @@
+"""The models and settings whose kernels are compiled without a GPU."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from perf.gpu.shapes import real_config
+
+_GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}
+"""No other family has LayerNorm."""
+_FP8_KV = {"kv_cache_dtype": "fp8"}
+_EIGHT_RANKS = {"tp_size": 8}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: str
+    weight_format: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    dtype: str = "bfloat16"
+    deterministic: bool = False
+
+    @property
+    def name(self):
+        words = [self.model, self.weight_format or self.dtype, "deterministic" if self.deterministic else "default"]
+        return " ".join([*words, *(f"{name}={value}" for name, value in self.settings.items())])
+
+    @property
+    def layers(self):
+        """Gemma has layers with and without a window, and DeepSeek with and without experts."""
+        return 2 if self.model in ("gemma-3-27b", "deepseek-v3") else 1
+
+    def config(self):
+        return (_GPT2 if self.model == "gpt2" else real_config(self.model)) | {"dtype": self.dtype}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    capability: int
+    deployments: list[Deployment]
+    only_matrix_kernels: bool = False
+    """Whether to compile only the kernels that hold a `tl.dot`."""
+
+
+def _both_modes(*arguments, **named):
+    return [Deployment(*arguments, **named, deterministic=deterministic) for deterministic in (True, False)]
+
+
+# The KV cache's type matters only to attention, and the weights' format only to matmuls, so they are varied together.
+MATRICES = {
+    "quick": Matrix(
+        90,
+        [Deployment("llama-3.1-8b", "fp8", deterministic=True), Deployment("deepseek-v3", "nvfp4", _EIGHT_RANKS)],
+        only_matrix_kernels=True,
+    ),
+    "sm_90": Matrix(
+        90,
+        [
+            *_both_modes("llama-3.1-8b", None, {"speculative_decoding_type": "NGram"}),
+            *_both_modes("llama-3.1-8b", "fp8", _FP8_KV),
+            *_both_modes("llama-3.1-8b", dtype="float32"),
+            *_both_modes("gemma-3-27b"),
+            *_both_modes("gemma-3-27b", None, _FP8_KV),
+            *_both_modes("qwen3-30b-a3b"),
+            *_both_modes("qwen3-30b-a3b", "fp8-block", _FP8_KV),
+            *_both_modes("deepseek-v3", "fp8-block", _EIGHT_RANKS | _FP8_KV | {"speculative_decoding_type": "MTP"}),
+            *_both_modes("deepseek-v3", "nvfp4", _EIGHT_RANKS),
+            Deployment("gpt2"),
+        ],
+    ),
+    "sm_80": Matrix(
+        80,
+        [
+            *_both_modes("llama-3.1-8b"),
+            *_both_modes("gemma-3-27b", "nvfp4", _FP8_KV),
+            Deployment("qwen3-30b-a3b", "fp8-block", deterministic=True),
+            Deployment("deepseek-v3", "fp8-block"),
+            Deployment("gpt2"),
+        ],
+    ),
+    "sm_100": Matrix(
+        100,
+        [
+            *_both_modes("llama-3.1-8b"),
+            *_both_modes("gemma-3-27b", "fp8-block", _FP8_KV),
+            Deployment("deepseek-v3", None, _FP8_KV, deterministic=True),
+            Deployment("gpt2"),
+        ],
+    ),
+}
