@@ -1,62 +1,30 @@
-"""Runs the parts in a worker process, which is replaced after a failure: a CUDA fault spoils its process for good."""
+"""The command line of `scripts/gpu-check`. `stages` lists the work, and `workers` runs it."""
 
 import contextlib
 import dataclasses
-import multiprocessing
 import os
-import signal
-import time
-import traceback
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+import tempfile
 from pathlib import Path
 
 import click
 
-from perf.gpu.job import Job, finds_gpu, run_part
-
-PARTS = {  # each with its function, and its most seconds
-    "machine": ("speed:describe_machine", 60),
-    "logits": ("checks:logits_equal_transformers", 90),
-    "invariance": ("checks:answer_is_a_function_of_the_request", 90),
-    "graphs": ("checks:graphs_change_nothing", 45),
-    "overlap": ("checks:overlap_changes_nothing", 45),
-    "speed": ("speed:measure_speed", 200),
-    "profile": ("speed:profile_kernels", 60),
-    "transformers": ("speed:measure_transformers", 60),
-    "kernels": ("checks:kernels_equal_the_reference", 200),
-}
-_TOTAL_S = 465
-
-
-class _Worker:
-    def __init__(self) -> None:
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.setsid)
-        self._pid = self._pool.submit(os.getpid).result()
-
-    def finds_gpu(self) -> bool:
-        return self._pool.submit(finds_gpu).result()
-
-    def run(self, function: str, job: Job, limit_s: float) -> str:
-        """What went wrong, if anything did."""
-        try:
-            self._pool.submit(run_part, function, dataclasses.replace(job, limit_s=limit_s)).result(limit_s)
-        except TimeoutError:
-            return f"It was stopped after {limit_s:.0f} s."
-        except BrokenProcessPool:
-            return "Its process died."
-        except Exception as error:
-            return f"```\n{str(error.__cause__ or traceback.format_exc())[-3000:]}\n```"
-        return ""
-
-    def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._pid, signal.SIGKILL)
-        self._pool.shutdown()
+from perf.gpu.job import Job
+from perf.gpu.report import Report
+from perf.gpu.stages import PARTS, STAGE_LIMIT_S, STAGES, estimated_duration_s, tasks_of
+from perf.gpu.workers import Workers
+from steadylm.core.host import allowed_cores
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.option("--part", "names", type=click.Choice(PARTS), multiple=True, help="Repeatable.  [default: all]")
+@click.option(
+    "--stage",
+    "stages",
+    type=click.IntRange(min(STAGES), max(STAGES)),
+    multiple=True,
+    help=f"1: kernels and logits. 2: families and features. 3: the tile sweep. 4: speed. Each ends within"
+    f" {STAGE_LIMIT_S} s. Repeatable.  [default: all, in turn]",
+)
+@click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, help="Run only this part. Repeatable.")
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -66,37 +34,52 @@ class _Worker:
     "--toy", is_flag=True, help="A few tokens of a tiny model, interpreted on the CPU. Its figures mean nothing."
 )
 @click.option(
+    "--dry-run", is_flag=True, help="The real sizes against a stub of the GPU. No value is computed or compared."
+)
+@click.option(
+    "--jobs",
+    type=click.IntRange(1),
+    help="Most tasks at once.  [default: one for each core on a card; 1 with --config, --toy or --dry-run]",
+)
+@click.option(
     "--report", type=click.Path(dir_okay=False, path_type=Path), default="gpu-check.md", help="Where to write."
 )
-def main(names: tuple[str, ...], config: Path | None, toy: bool, report: Path) -> None:
+def main(
+    stages: tuple[int, ...],
+    parts: tuple[str, ...],
+    config: Path | None,
+    toy: bool,
+    dry_run: bool,
+    jobs: int | None,
+    report: Path,
+) -> None:
     """Check and measure the GPU path. The exit status is 1 if any part fails, or is not reached in time."""
+    if stages and parts:
+        raise click.UsageError("Give --stage or --part, but not both.")
+    if toy and dry_run:
+        raise click.UsageError("Give --toy or --dry-run, but not both.")
+    os.environ.pop("TRITON_INTERPRET", None)
     if toy:
-        os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    job, deadline_s, outcomes = Job.of(config, toy, report.absolute()), time.monotonic() + _TOTAL_S, {}
-    worker: _Worker | None = None
-    try:
-        worker = _Worker()
-        if not toy and not worker.finds_gpu():
-            raise click.ClickException("This Python's torch finds no GPU; set PYTHON to one that does, or pass --toy.")
-        report.write_text("# GPU check\n")
-        for name in names or PARTS:
-            (function, limit_s), began_at_s = PARTS[name], time.monotonic()
-            job.say(f"\n## {name}\n")
-            failure = "There was no time left for it; run it with --part."
-            if deadline_s - began_at_s > 5:
-                worker = worker or _Worker()
-                failure = worker.run(function, job, min(limit_s, deadline_s - time.monotonic()))
-            if failure:
-                job.say(failure)
-                if worker:
-                    worker.close()
-                worker = None
-            outcomes[name] = f"{'FAILED' if failure else 'passed'} in {time.monotonic() - began_at_s:.0f} s"
-    finally:
-        if worker:
-            worker.close()
-    job.say("\n## Summary\n\n" + "\n".join(f"- {name}: {outcome}" for name, outcome in outcomes.items()))
-    raise SystemExit(any(outcome.startswith("FAILED") for outcome in outcomes.values()))
+        os.environ["TRITON_INTERPRET"] = "1"
+    if toy or dry_run:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    runs = [tasks_of(parts)] if parts else [STAGES[stage] for stage in stages or STAGES]
+    most_tasks = jobs or (1 if toy or dry_run or config else allowed_cores())  # claims of memory are for our shapes
+
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder, contextlib.closing(Workers(most_tasks)) as workers:
+        if not toy and not dry_run:
+            if not workers.finds_gpu():
+                raise click.ClickException(
+                    "This Python's torch finds no GPU; set PYTHON to one that does, or pass --toy."
+                )
+            print(f"The estimate is {sum(estimated_duration_s(tasks, most_tasks) for tasks in runs)} s.")
+        job = dataclasses.replace(Job.of(config, toy, report.absolute()), dry_run=dry_run, scratch=Path(folder))
+        job.report.parent.mkdir(parents=True, exist_ok=True)
+        results = Report(job.report, job.scratch)
+        for tasks in runs:
+            workers.run(tasks, job, results, STAGE_LIMIT_S)
+    print(f"\n{results.summary()}")
+    raise SystemExit(results.has_failures)
 
 
 if __name__ == "__main__":

@@ -1,61 +1,99 @@
-"""What every part is told: the model's shape, how much work to do, and where to report."""
+"""What every task is told: the model's shape, how much work to do, and where to report. This needs no torch."""
 
-import gc
+import contextlib
+import fcntl
 import json
 import math
-import pkgutil
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, TypeVar
 
-from perf.gpu.shapes import real_config
-from perf.workloads import Workload
+from perf.gpu.shapes import Config, real_config, toy_config
 
-_TOY_SHAPE = {"vocab_size": 70, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
-_TOY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 32}
+Value = TypeVar("Value")
+
+
+class Skipped(Exception):
+    """The machine lacks what the task needs. That is reported, and is neither a pass nor a failure."""
 
 
 @dataclass(frozen=True)
 class Job:
-    config: dict[str, Any]
+    config: Config
     toy: bool
+    """Whether a tiny model runs in Triton's interpreter, with real values."""
     report: Path
     limit_s: float = math.inf
-    """After which the part is stopped."""
+    """The time after which the task is stopped."""
+    dry_run: bool = False
+    """Whether the real sizes run against the stub launcher, without values."""
+    scratch: Path = field(default_factory=lambda: Path(tempfile.gettempdir()))
+    """A folder that all tasks share, and that is removed afterwards."""
+    section: Path | None = None
+    """The file that takes this task's lines, from which the report is put together."""
+    failures: list[str] = field(default_factory=list)
+    _locks: list[IO[bytes]] = field(default_factory=list)
 
     @classmethod
     def of(cls, config_file: Path | None, toy: bool, report: Path) -> "Job":
-        config = json.loads(config_file.read_bytes()) if config_file else real_config("llama-3.1-8b")
-        return cls(config | _TOY_SHAPE if toy and not config_file else config, toy, report)
+        if config_file:
+            return cls(json.loads(config_file.read_bytes()), toy, report)
+        llama = real_config("llama-3.1-8b")
+        return cls(toy_config(llama) if toy else llama, toy, report)
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.toy else "cuda"
 
     @property
     def tile_table(self) -> Path:
-        """Where the sweep writes the table that it tunes."""
-        return self.report.with_name("tile-table.json")
+        """Where the sweep writes its table. One from a run without a card must not be taken for a tuned one."""
+        return self.report.with_name("tile-table.mock.json" if self.toy or self.dry_run else "tile-table.json")
 
-    @property
-    def workloads(self) -> tuple[Workload, Workload]:
-        if self.toy:
-            return Workload("G1", 1, 1, 3, 2), Workload("G2", 3, 2, 3, 2)
-        return Workload("G1", 1, 1, 128, 512), Workload("G2", 1024, 256, 128, 512)
+    def size(self, real: Value, toy: Value) -> Value:
+        """Chooses a size. A dry run keeps the real one."""
+        return toy if self.toy else real
+
+    def steps(self, real: int, short: int) -> int:
+        """Chooses a number of steps, layers or other repetitions. Only a run on a card takes them all."""
+        return short if self.toy or self.dry_run else real
 
     def say(self, text: str) -> None:
-        """At once, so that a part that is stopped leaves what it had found."""
-        print(text, flush=True)
-        with self.report.open("a") as report:
-            print(text, file=report)
+        """Writes at once, so that a task that is stopped leaves what it had found."""
+        if self.section is None:
+            print(text, flush=True)
+        with (self.section or self.report).open("a") as file:
+            print(text, file=file)
 
+    def expect(self, holds: bool, finding: str, needs_values: bool = True) -> None:
+        """Reports a finding. If it does not hold, the task goes on and fails at its end.
 
-def finds_gpu() -> bool:
-    import torch  # in the worker alone
+        A dry run has no values, so it enforces only what follows from shapes and from the schedule.
+        """
+        if holds or (needs_values and self.dry_run):
+            self.say(f"- {finding}")
+        else:
+            self.say(f"- **WRONG:** {finding}")
+            self.failures.append(finding)
 
-    return torch.cuda.is_available()
+    @contextlib.contextmanager
+    def sharing_the_gpu(self) -> Iterator[None]:
+        """Every task runs within this. It lets the tasks that are in `wait_until_alone` go first."""
+        with (self.scratch / "queue.lock").open("ab") as queue, (self.scratch / "gpu.lock").open("ab") as gpu:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(gpu, fcntl.LOCK_SH)
+            fcntl.flock(queue, fcntl.LOCK_UN)
+            self._locks[:] = queue, gpu
+            yield
 
+    def wait_until_alone(self) -> None:
+        """Waits until no other task uses the GPU, and keeps it so until this one ends. Call it before timing.
 
-def run_part(function: str, job: Job) -> None:
-    import torch  # in the worker alone
-
-    torch.set_grad_enabled(False)
-    pkgutil.resolve_name(f"perf.gpu.{function}")(job)
-    gc.collect()
-    torch.cuda.empty_cache()
+        Tasks can thus compile side by side, and still measure one at a time.
+        """
+        queue, gpu = self._locks
+        fcntl.flock(gpu, fcntl.LOCK_UN)
+        fcntl.flock(queue, fcntl.LOCK_SH)
+        fcntl.flock(gpu, fcntl.LOCK_EX)

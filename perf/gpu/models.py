@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perf.gpu.job import Job
 from perf.gpu.random_weights import RandomWeights, WeightFormat
 from perf.gpu.shapes import Config, with_layers
 from steadylm.core.checkpoint import Checkpoint
@@ -95,7 +94,11 @@ def load_transformers(
         config["model_type"] = "gemma3_text"
     weights = RandomWeights(torch.device(device), weight_format)
     with torch.device(device), torch.no_grad():
-        model = library.AutoModelForCausalLM.from_config(library.AutoConfig.for_model(**config), dtype=dtype)
+        model = library.AutoModelForCausalLM.from_config(
+            library.AutoConfig.for_model(**config),
+            dtype=dtype,
+            experts_implementation="eager",  # it takes any type
+        )
         for name, tensor in _stored_tensors(model):
             tensor.copy_(weights.dequantized(name, *tensor.shape))
     model.generation_config = library.GenerationConfig(do_sample=False)
@@ -119,16 +122,3 @@ def _stored_tensors(model: Any) -> list[tuple[str, Tensor]]:
             names = (f"{experts}.{index}.{part}.weight" for part in parts)
             tensors += zip(names, matrix.chunk(len(parts)), strict=True)
     return tensors
-
-
-def device_of(job: Job) -> torch.device:
-    return torch.device("cpu" if job.toy else "cuda")
-
-
-def ours(job: Job, changes: dict[str, Any] | None = None, **settings: Any) -> Loaded:
-    small: dict[str, Any] = {"max_batch_size": 2, "max_num_tokens": 2, "kv_cache_tokens_per_block": 4}
-    return load_random(job.config | (changes or {}), device_of(job), **(small if job.toy else {}) | settings)
-
-
-def theirs(job: Job, dtype: torch.dtype, changes: dict[str, Any] | None = None) -> Any:
-    return load_transformers(job.config | (changes or {}), device_of(job), dtype)

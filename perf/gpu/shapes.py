@@ -10,6 +10,32 @@ Config = dict[str, Any]
 """The contents of a config.json."""
 
 REAL_MODELS = ("llama-3.1-8b", "gemma-3-27b", "qwen3-30b-a3b", "deepseek-v3")
+FAMILIES = ("deepseek_v3", "qwen3_moe", "gemma3_text", "mixtral", "qwen2", "mistral", "qwen3", "gpt2", "llama")
+"""The `model_type` of each architecture that steadylm has."""
+
+_GPT2 = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 12, "max_position_embeddings": 1024}
+_TOY_SIZES = {
+    "vocab_size": 70,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "max_position_embeddings": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "sliding_window": 4,
+    "moe_intermediate_size": 16,
+    "num_experts": 4,
+    "num_local_experts": 4,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+}
 
 
 def real_config(name: str) -> Config:
@@ -35,3 +61,48 @@ def with_layers(config: Config, layers: int) -> Config:
         kept = kinds[: layers - 1]
         config["layer_types"] = [*kept, next((kind for kind in kinds if kind not in kept), kinds[layers - 1])]
     return config
+
+
+def toy_config(config: Config) -> Config:
+    """Returns a model of the same family that is small enough for Triton's interpreter."""
+    config = with_layers(config, 1)
+    sizes = {key: size for key, size in _TOY_SIZES.items() if config.get(key)}
+    if "kv_lora_rank" in config:  # MLA has a key and a value for every head
+        sizes["num_key_value_heads"] = sizes["num_attention_heads"]
+    return config | sizes
+
+
+def family_config(family: str) -> Config:
+    """Returns one of `FAMILIES` at a real model's width, cut down so that many such models fit on a card together.
+
+    The vocabulary is smaller, and Mixtral and DeepSeek-V3 have the sizes of one tensor-parallel rank.
+    Each window is shorter than the longest prompt of the checks.
+    """
+    llama = real_config("llama-3.1-8b")
+    configs: dict[str, Config] = {
+        "llama": llama,
+        "mistral": llama | {"sliding_window": 512, "dtype": "float16"},
+        "mixtral": llama | {"intermediate_size": 3584, "num_local_experts": 8, "num_experts_per_tok": 2},
+        "qwen2": llama | _widths(3584, 18944, heads=28, kv_heads=4),
+        "qwen3": llama | _widths(1024, 3072, heads=16, kv_heads=8) | {"head_dim": 128, "tie_word_embeddings": True},
+        "qwen3_moe": real_config("qwen3-30b-a3b"),
+        "gemma3_text": real_config("gemma-3-27b"),
+        "deepseek_v3": real_config("deepseek-v3") | _widths(7168, 2304, 16, 16) | {"moe_intermediate_size": 256},
+        "gpt2": _GPT2,
+    }
+    vocab_size = 50_257 if family == "gpt2" else 32_000  # GPT-2's is odd, which no other family's is
+    return configs[family] | {"model_type": family, "vocab_size": vocab_size}
+
+
+def without_experts(deepseek: Config, layers: int) -> Config:
+    """Returns that many dense layers of DeepSeek-V3. A rounding error can then never change a token's experts."""
+    return deepseek | {"num_hidden_layers": layers, "first_k_dense_replace": layers}
+
+
+def _widths(hidden: int, intermediate: int, heads: int, kv_heads: int) -> Config:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }

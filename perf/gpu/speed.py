@@ -1,144 +1,255 @@
-"""The parts that measure."""
+"""Measures the whole model's speed, and prints each figure beside its target.
 
-import dataclasses
+The targets are for an H100 and Llama 3.1 8B's shape in bfloat16. A missed target is reported, and fails nothing.
+"""
+
 import gc
 import itertools
+import json
 import random
 import statistics
+import sys
 import time
-from collections.abc import Iterator
-from functools import cache
-from importlib import metadata
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from perf.gpu import compare
+from perf.gpu.ceilings import bandwidth
+from perf.gpu.engines import TOY_SETTINGS, new_engine, new_id, random_requests, run, uncached
 from perf.gpu.job import Job
-from perf.gpu.models import device_of, ours, theirs
-from perf.workloads import Workload
+from perf.gpu.launches import compiled_variants
+from perf.gpu.models import load_random, load_transformers
+from perf.gpu.shapes import Config, with_layers
+from perf.prompts import random_token_ids
 from steadylm.core.request import Sampling, SequenceRequest
 from steadylm.core.results import StepReport
 from steadylm.engine.engine import Engine
 from steadylm.engine.loading import Loaded
+from steadylm.kernels.cuda.tile_file import read_cards
+from steadylm.runner.estimates import weights_read
 
-_TARGETS = {"G1": "the target is 75%", "G2": "the target is 12,000", "deterministic": "the target is under 25%"}
-_THEIR_OUTPUT_TOKENS = 128
-_ids = itertools.count()
+_G1_BANDWIDTH_SHARE = 0.75
+_G2_TOKENS_PER_S = 16_000
+_DETERMINISTIC_COST = 0.2
+_FIRST_TOKEN_PROMPT, _FIRST_TOKEN_S = 8192, 0.25
+_TRANSFORMERS_OUTPUT_TOKENS = 128
+_PROFILE_ROWS = 14
+_CHECKED_REQUESTS = 6
 
 
-def describe_machine(job: Job) -> None:
-    name = "A toy run on the CPU, whose figures mean nothing" if job.toy else torch.cuda.get_device_name()
-    job.say(f"{name}; " + ", ".join(f"{each} {metadata.version(each)}" for each in ("torch", "triton", "transformers")))
-    job.say(f"A copy moves {_bandwidth(device_of(job)) / 1e9:,.0f} GB/s, counting reads and writes.")
+class Workload(NamedTuple):
+    """A closed loop of greedy requests: each one that ends is followed by the next."""
+
+    name: str
+    concurrency: int
+    lengths: Sequence[tuple[int, int]]
+    """Each request's prompt tokens and output tokens."""
 
 
-def measure_speed(job: Job) -> None:
-    """With default settings, and so after the profiling run, with graphs and with overlap."""
-    rates: dict[tuple[str, bool], float] = {}
-    for deterministic in (False, True):
-        loaded, began_at_s = ours(job, deterministic=deterministic), time.monotonic()
-        engine = loaded.start()
-        took_s, capacity = time.monotonic() - began_at_s, engine.scheduler.capacity
-        mode, pool_tokens = "deterministic" if deterministic else "default", capacity.num_blocks * capacity.block_size
-        job.say(f"- {mode}: started in {took_s:.0f} s, with a pool of {pool_tokens:,} tokens")
-        for workload in job.workloads:
-            runs = [_rate(job, engine, workload) for _ in range(3 if workload.concurrency == 1 and not job.toy else 1)]
-            rates[workload.name, deterministic] = rate = statistics.median(runs)
-            if deterministic:
-                verdict = f"a cost of {1 - rate / rates[workload.name, False]:.0%}; {_TARGETS['deterministic']}"
-            elif workload.concurrency == 1:
-                share = rate * _bytes_a_token(job, loaded, workload) / _bandwidth(device_of(job))
-                verdict = f"{share:.0%} of the bandwidth; {_TARGETS['G1']}"
-            else:
-                verdict = _TARGETS["G2"]
-            job.say(f"- {mode}, {workload.name}: {rate:,.1f} output tokens/s in {len(runs)} runs ({verdict})")
-        del engine, loaded
-        gc.collect()
-        torch.cuda.empty_cache()
+def g1(job: Job) -> Workload:
+    return Workload("G1", 1, [(job.size(128, 2), job.steps(512, 2))])
+
+
+def g2(job: Job, waves: int = 4) -> Workload:
+    concurrency = job.size(256, 2)
+    return Workload("G2", concurrency, [*g1(job).lengths] * job.steps(waves * concurrency, concurrency + 1))
+
+
+def ragged_g2(job: Job) -> Workload:
+    """Has G2's mean lengths. Requests end at different times, so most steps mix prefill with decoding."""
+    even, rng = g2(job), random.Random(0)
+
+    def around(mean: int) -> int:
+        return rng.randint(max(mean // 8, 1), mean + mean * 7 // 8)
+
+    return Workload(
+        "Ragged G2", even.concurrency, [(around(prompt), around(output)) for prompt, output in even.lengths]
+    )
+
+
+def tuned_table(job: Job) -> str:
+    """Returns the `tile_table` setting: the sweep's file, if it lies beside the report and was tuned on such a card."""
+    if job.tile_table.exists() and (job.toy or torch.cuda.get_device_name() in read_cards(job.tile_table)):
+        return str(job.tile_table)
+    return "builtin"
+
+
+def measure_quickly(job: Job) -> None:
+    """Gives the first figures early, from one run of G1 and a quarter of G2."""
+    loaded, engine, peak = _start(job, deterministic=False)
+    _report_g1(job, loaded, _rate(loaded, engine, g1(job)), peak)
+    _report_g2(job, "A quarter of G2", _rate(loaded, engine, g2(job, waves=1)))
+    _check_answers(job, loaded, engine)
+
+
+def measure_speed(job: Job, deterministic: bool) -> None:
+    loaded, engine, peak = _start(job, deterministic)
+    variants, default_figures = compiled_variants(), job.scratch / "default-mode.json"
+    default: dict[str, float] = json.loads(default_figures.read_text()) if default_figures.exists() else {}
+
+    def compare_modes(name: str, rate: float) -> None:
+        if not deterministic:
+            default[name] = rate
+            default_figures.write_text(json.dumps(default))
+        elif name in default:
+            cost = 1 - rate / default[name]
+            verdict = _verdict(cost < _DETERMINISTIC_COST, f"under {_DETERMINISTIC_COST:.0%}")
+            job.say(f"  - That is a cost of {cost:.0%} for deterministic mode ({verdict})")
+
+    rate = statistics.median(_rate(loaded, engine, g1(job)) for _ in range(job.steps(3, 1)))
+    _report_g1(job, loaded, rate, peak)
+    compare_modes("G1", rate)
+    rate = _rate(loaded, engine, g2(job))
+    _report_g2(job, "G2", rate)
+    compare_modes("G2", rate)
+    for prompt_tokens in job.size((_FIRST_TOKEN_PROMPT, 32768), (3,)):
+        if prompt_tokens < engine.scheduler.capacity.max_seq_len:
+            prefill = Workload("", 1, [(prompt_tokens, 1)])
+            rate = statistics.median(_rate(loaded, engine, prefill) for _ in range(job.steps(3, 1)))
+            verdict = _verdict(1 / rate <= _FIRST_TOKEN_S, f"{_FIRST_TOKEN_S} s")
+            target = f" ({verdict})" if prompt_tokens == _FIRST_TOKEN_PROMPT else ""
+            job.say(f"- First token of a {prompt_tokens:,}-token prompt: {1 / rate:.3f} s{target}")
+            compare_modes(f"{prompt_tokens} tokens", rate)
+    rate = _rate(loaded, engine, ragged_g2(job))
+    job.say(f"- Ragged G2: {rate:,.0f} output tokens/s (no target)")
+    compare_modes("Ragged G2", rate)
+    _check_answers(job, loaded, engine)
+    late = compiled_variants() - variants
+    job.expect(not late, f"Kernels that were compiled after start-up: {dict(late) or 'none'}", needs_values=False)
+
+
+def profile_kernels(job: Job) -> None:
+    """Lists the time by kernel of decode steps halfway through G1 and G2, and of a long prefill."""
+    concurrency, context, steps = g2(job).concurrency, job.size(128 + 512 // 2, 2), job.steps(10, 1)
+    few_graphs: dict[str, Any] = {"cuda_graph_batch_sizes": (1, concurrency), "cuda_graph_max_num_tokens": 0}
+    loaded = _load(job, **job.size(few_graphs | {"max_num_tokens": _FIRST_TOKEN_PROMPT}, {}))
+    output_tokens = steps + job.size(32, 6)  # the first requests decode while the last are prefilled
+    engine = new_engine(job, loaded, pool_tokens=concurrency * (context + 2 * output_tokens))
+    for name, batch_size in (("G1", 1), ("G2", concurrency)):
+        reports = _steps(loaded, engine, Workload(name, batch_size, [(context, output_tokens)] * batch_size))
+        next(report for report in reports if len(report.outputs) == batch_size and not report.stats.prefilling)
+        _profile(job, f"A decode step of {name}", itertools.islice(reports, steps), steps)
+        for number in list(engine.scheduler.sequences):
+            engine.scheduler.cancel(number)
+        list(reports)
+    prompt_tokens = min(job.size(_FIRST_TOKEN_PROMPT, 3), engine.scheduler.capacity.max_seq_len - 1)
+    prefill = Workload("", 1, [(prompt_tokens, 1)])
+    list(_steps(loaded, engine, prefill))  # this compiles its kernels
+    _profile(job, f"A prefill of {prompt_tokens:,} tokens", _steps(loaded, engine, prefill), 1)
 
 
 def measure_transformers(job: Job) -> None:
-    model, rng = theirs(job, torch.bfloat16), random.Random(0)
-    for workload in job.workloads:
-        batch = dataclasses.replace(workload, requests=workload.concurrency)
-        prompts = torch.tensor(batch.prompts(rng, job.config["vocab_size"]), device=device_of(job))
-        for count in (2, min(workload.output_tokens, _THEIR_OUTPUT_TOKENS)):  # the first is a warm-up
+    """Times `generate` on one static batch of each workload's requests."""
+    model = load_transformers(_whole_model(job), job.device, torch.bfloat16)
+    for workload in (g1(job), g2(job)):
+        prompt_tokens, output_tokens = workload.lengths[0]
+        prompts = torch.randint(model.config.vocab_size, (workload.concurrency, prompt_tokens), device=job.device)
+        for count in (2, min(output_tokens, _TRANSFORMERS_OUTPUT_TOKENS)):  # the first is a warm-up
             began_at_s = time.perf_counter()
             output = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=count).cpu()
-            assert output.shape[1] == workload.prompt_tokens + count
+            assert job.dry_run or output.shape[1] == prompt_tokens + count
         rate = len(prompts) * count / (time.perf_counter() - began_at_s)
         job.say(f"- {workload.name}, as one static batch of {count} output tokens: {rate:,.1f} output tokens/s")
 
 
-def profile_kernels(job: Job) -> None:
-    """Of decode steps at a context that is halfway through the workload."""
-    engine, steps = ours(job).start(), 1 if job.toy else 10
-    kinds = torch.profiler.ProfilerActivity
-    for workload in job.workloads:
-        middle = workload.prompt_tokens + workload.output_tokens // 2
-        reports = _steps(
-            job,
-            engine,
-            Workload("", workload.concurrency, workload.concurrency, middle, 4 * steps + 16),
-        )
-        next(
-            report for report in reports if len(report.outputs) == workload.concurrency and not report.stats.prefilling
-        )
-        with torch.profiler.profile(activities=[kinds.CPU if job.toy else kinds.CUDA]) as profile:
-            began_at_s = time.perf_counter()
-            list(itertools.islice(reports, steps))
-            step_ms = 1000 * (time.perf_counter() - began_at_s) / steps
-        for number in list(engine.scheduler.sequences):
-            engine.scheduler.cancel(number)
-        list(reports)
-        times = [
-            ((each.self_cpu_time_total if job.toy else each.self_device_time_total) / 1000 / steps, each)
-            for each in profile.key_averages()
-        ]
-        job.say(
-            f"\n{workload.name}: a step takes {step_ms:.2f} ms, and its kernels {sum(ms for ms, _ in times):.2f} ms.\n"
-        )
-        job.say("| Kernel | Launches | ms |\n|---|--:|--:|")
-        for ms, each in sorted(times, key=lambda pair: -pair[0])[:12]:
-            job.say(f"| `{each.key[:70]}` | {each.count / steps:.0f} | {ms:.3f} |")
+def _whole_model(job: Job) -> Config:
+    return with_layers(job.config, job.steps(sys.maxsize, 1))
 
 
-def _steps(job: Job, engine: Engine, workload: Workload) -> Iterator[StepReport]:
-    """A closed loop: each request that ends is followed by the next."""
-    prompts = iter(workload.prompts(random.Random(next(_ids)), job.config["vocab_size"]))
-    sampling, wanted = Sampling(max_tokens=workload.output_tokens, seed=0, detect_loops=False), workload.concurrency
-    while True:
-        for prompt in itertools.islice(prompts, wanted):
-            engine.scheduler.add(SequenceRequest(next(_ids), 0, 0, tuple(prompt), sampling))
-        if not engine.has_work:
-            return
-        yield (report := engine.step())
-        wanted = sum(output.finish_reason is not None for output in report.outputs)
+def _load(job: Job, **settings: Any) -> Loaded:
+    small = job.size({}, TOY_SETTINGS | {"max_num_tokens": 2})
+    return load_random(_whole_model(job), job.device, tile_table=tuned_table(job), **small | settings)
 
 
-def _rate(job: Job, engine: Engine, workload: Workload) -> float:
+def _start(job: Job, deterministic: bool) -> tuple[Loaded, Engine, float]:
+    """Starts as the server does with default settings. Also returns the card's bandwidth."""
+    peak = bandwidth(job)
+    loaded = _load(job, deterministic=deterministic)
+    torch.cuda.empty_cache()
+    began_at_s = time.monotonic()
+    engine = loaded.start()
+    took_s, pool_tokens = time.monotonic() - began_at_s, engine.scheduler.capacity.pool_tokens
+    job.say(f"- Started in {took_s:.0f} s, with a pool of {pool_tokens:,} tokens")
+    job.say(f"- The tile table is `{tuned_table(job)}`. {cast(Any, loaded.kernels).card.tiles.usage()}")
+    return loaded, engine, peak
+
+
+def _check_answers(job: Job, loaded: Loaded, engine: Engine) -> None:
+    """No other check has the model's full depth, the largest graphs and a pool that fills the card."""
+    longest = min(job.size(5000, 3), engine.scheduler.capacity.max_seq_len // 2)
+    requests = random_requests(
+        loaded.model.vocab_size, job.size((longest, *range(1, 200)), (longest,)), job.steps(8, 2)
+    )
+    requests, answers = requests[:_CHECKED_REQUESTS], run(engine, *requests)[0][:_CHECKED_REQUESTS]
+    subject = "The answers of a large batch, against each text as a prompt"
+    compare.expect_close(job, subject, requests, answers, engine, compare.rounding_limit(job, job.config))
+    if loaded.settings.deterministic:
+        alone = [run(engine, request)[0][0] for request in uncached(requests)]
+        compare.expect_same_bits(job, "In that batch against alone", answers, alone)
+
+
+def _verdict(is_met: bool, target: str) -> str:
+    return f"target {target}: {'met' if is_met else 'MISSED'}"
+
+
+def _report_g1(job: Job, loaded: Loaded, rate: float, peak: float) -> None:
+    """A decode step has to read every matrix but the embeddings, and the sequence's KV cache."""
+    prompt_tokens, output_tokens = g1(job).lengths[0]
+    blocks = (prompt_tokens + output_tokens / 2) / loaded.settings.kv_cache_tokens_per_block
+    share = rate * (weights_read(loaded.model) * loaded.kernels.dtype.itemsize + blocks * loaded.block_bytes) / peak
+    verdict = _verdict(share >= _G1_BANDWIDTH_SHARE, f"{_G1_BANDWIDTH_SHARE:.0%}")
+    job.say(f"- G1: {rate:,.1f} output tokens/s, {share:.0%} of the bandwidth of {peak / 1e9:,.0f} GB/s ({verdict})")
+
+
+def _report_g2(job: Job, name: str, rate: float) -> None:
+    job.say(f"- {name}: {rate:,.0f} output tokens/s ({_verdict(rate >= _G2_TOKENS_PER_S, f'{_G2_TOKENS_PER_S:,}')})")
+
+
+def _steps(loaded: Loaded, engine: Engine, workload: Workload) -> Iterator[StepReport]:
+    """Makes the requests at once, and runs a step whenever the next report is asked for."""
+    rng, requests = random.Random(new_id()), []
+    for prompt_tokens, output_tokens in workload.lengths:
+        prompt = random_token_ids(rng, loaded.model.vocab_size, prompt_tokens)
+        sampling = Sampling(max_tokens=output_tokens, seed=0, detect_loops=False)
+        requests.append(SequenceRequest(new_id(), 0, 0, prompt, sampling))
+
+    def closed_loop() -> Iterator[StepReport]:
+        waiting, room = iter(requests), workload.concurrency
+        while True:
+            for request in itertools.islice(waiting, room):
+                engine.scheduler.add(request)
+            if not engine.has_work:
+                return
+            yield (report := engine.step())
+            room = sum(output.finish_reason is not None for output in report.outputs)
+
+    return closed_loop()
+
+
+def _rate(loaded: Loaded, engine: Engine, workload: Workload) -> float:
+    """Returns output tokens a second. As in the engine process, old objects are kept from the garbage collector."""
+    reports = _steps(loaded, engine, workload)
+    gc.freeze()
     began_at_s = time.perf_counter()
-    tokens = sum(len(report.outputs) for report in _steps(job, engine, workload))
-    assert tokens == workload.counted_tokens
-    return tokens / (time.perf_counter() - began_at_s)
+    tokens = sum(len(report.outputs) for report in reports)
+    took_s = time.perf_counter() - began_at_s
+    gc.unfreeze()
+    assert tokens == sum(output_tokens for _, output_tokens in workload.lengths), "Some requests ended early."
+    return tokens / took_s
 
 
-def _bytes_a_token(job: Job, loaded: Loaded, workload: Workload) -> float:
-    """What one decode step has to read: every matrix but the embeddings, and the KV cache."""
-    config, heads = job.config, loaded.model.cache_layers[0].heads
-    widths = 2 * (heads.query + heads.kv) * heads.size + 3 * config["intermediate_size"]
-    weights = config["hidden_size"] * (config["num_hidden_layers"] * widths + config["vocab_size"])
-    blocks = (workload.prompt_tokens + workload.output_tokens / 2) / loaded.settings.kv_cache_tokens_per_block
-    return float(weights * loaded.kernels.dtype.itemsize + blocks * loaded.block_bytes)
-
-
-@cache
-def _bandwidth(device: torch.device) -> float:
-    source = torch.zeros(2**28 if device.type == "cuda" else 2**10, device=device)
-    target, times_s = source.clone(), []
-    for _ in range(5):
+def _profile(job: Job, subject: str, reports: Iterator[StepReport], count: int) -> None:
+    """Runs the steps under the profiler, and reports a `count`th of their time."""
+    activities, on_card = torch.profiler.ProfilerActivity, not job.toy and not job.dry_run
+    with torch.profiler.profile(activities=[activities.CUDA if on_card else activities.CPU]) as profile:
         began_at_s = time.perf_counter()
-        for _ in range(20):
-            target.copy_(source)
-        target[0].item()
-        times_s.append((time.perf_counter() - began_at_s) / 20)
-    return 2 * source.nbytes / min(times_s)
+        list(reports)
+        took_ms = 1000 * (time.perf_counter() - began_at_s) / count
+    kernels = sorted(profile.key_averages(), key=lambda each: -each.self_device_time_total)
+    times_ms = [each.self_device_time_total / 1000 / count for each in kernels]
+    job.say(f"\n{subject} takes {took_ms:.2f} ms, and its kernels take {sum(times_ms):.2f} ms.\n")
+    job.say("| Kernel | Launches | ms |\n|---|--:|--:|")
+    for kernel, time_ms in zip(kernels[:_PROFILE_ROWS], times_ms, strict=False):
+        job.say(f"| `{kernel.key[:70]}` | {kernel.count / count:.0f} | {time_ms:.3f} |")

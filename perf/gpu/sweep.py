@@ -58,6 +58,8 @@ class Scope:
     def of(cls, job: Job) -> "Scope":
         if job.toy:
             return cls(Case("toy", job.config).in_both_modes(), [Step(1, 1, 2), Step(1, 2, 0)], max_candidates=1)
+        if job.dry_run:  # the tests run every model against the stub
+            return cls(Case("the job's model", job.config).in_both_modes()[1:], [Step(4, 1, 511)], max_candidates=1)
         models = [
             Case("the job's model", job.config),
             Case("the job's model in FP8", job.config, "fp8"),
