@@ -127,7 +127,7 @@ class Loaded:
         """`capacity` is that of an earlier engine, whose requests this one must be able to take over."""
         if capacity and self.kernels.never_waits:  # the pool's size is known, so the profiling run is skipped
             engine = self.engine(capacity)
-            rehearse(engine, self.model.vocab_size, self._first_adapter, long_contexts=False)
+            self._rehearse(engine, long_contexts=False)
             return engine
         free, device = self._warm_up(), self.kernels.device
         if device.type == "cpu" and not capacity:
@@ -139,9 +139,9 @@ class Loaded:
         host_blocks = self.ranks.least(self.kernels, capacity.num_host_blocks)  # each has measured the host by itself
         return self.engine(dataclasses.replace(capacity, num_host_blocks=host_blocks))
 
-    @property
-    def _first_adapter(self) -> str:
-        return self.adapters.names[0] if self.adapters else ""
+    def _rehearse(self, engine: Engine, long_contexts: bool = True) -> None:
+        adapter = self.adapters.names[0] if self.adapters else ""
+        rehearse(engine, self.model.vocab_size, adapter, long_contexts, self.settings.attention_dp_size)
 
     def _block_bytes(self, model: Model, windows: tuple[int, ...]) -> int:
         """On all ranks together."""
@@ -154,12 +154,11 @@ class Loaded:
 
         On a GPU that is measured: after the largest steps that there can be, with the graphs and all rows' state held.
         """
-        adapter = self._first_adapter
         if not self.kernels.never_waits:
-            rehearse(self.engine(Capacity(1, 2, 4, 1, 4)), self.model.vocab_size, adapter)
+            self._rehearse(self.engine(Capacity(1, 2, 4, 1, 4)))
             return free_bytes(self.kernels.device)
         engine = self.engine(profiling_capacity(self.settings, self.model, self.kernels.device, self.windows))
-        rehearse(engine, self.model.vocab_size, adapter)
+        self._rehearse(engine)
         free = free_bytes(self.kernels.device)  # torch still holds all that those steps needed
         del engine
         gc.collect()

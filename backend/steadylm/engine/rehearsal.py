@@ -11,7 +11,9 @@ from steadylm.scheduling.drafting import ModelDrafter, Speculation
 from steadylm.scheduling.plan import Admission, Draft, PlanBuilder, StepPlan
 
 
-def rehearse(engine: Engine, vocab_size: int, adapter: str = "", long_contexts: bool = True) -> None:
+def rehearse(
+    engine: Engine, vocab_size: int, adapter: str = "", long_contexts: bool = True, attention_dp_size: int = 1
+) -> None:
     """The scheduler is passed by. No row is given a block, so all use the first, and the pool may be tiny.
 
     The engine can serve afterwards, as it assumes nothing of a free row or block. Without `long_contexts` the steps
@@ -32,8 +34,12 @@ def rehearse(engine: Engine, vocab_size: int, adapter: str = "", long_contexts: 
     )
     most_rows = min(capacity.max_batch_size, capacity.max_num_tokens)
     sizes = {min(2**power, capacity.max_num_tokens) for power in range(capacity.max_num_tokens.bit_length() + 1)}
-    shapes = {(tokens, rows) for tokens in sizes for rows in (1, min(tokens, most_rows))}
-    plans = [_step(capacity, sampling, *shape) for shape in sorted(shapes, reverse=True)]  # kernels vary by size
+    plans = []
+    for tokens in sorted(sizes, reverse=True):  # kernels vary by size
+        if (rows := min(tokens, most_rows)) > 1:
+            plans.append(_step(capacity, sampling, tokens, range(rows)))
+        # Under attention data parallelism only a row's own rank attends to it, so each rank gets the one long prompt.
+        plans += [_step(capacity, sampling, tokens, range(rank, rank + 1)) for rank in range(attention_dp_size)]
     if speculation := engine.scheduler.speculation:
         plans += [_drafting_step(capacity, speculation, sampling, tokens) for tokens in sorted(sizes, reverse=True)]
     for plan in [_adapted(plan, adapter) for plan in plans] if adapter else plans:
@@ -47,12 +53,13 @@ def _adapted(plan: StepPlan, adapter: str) -> StepPlan:
     return replace(plan, admissions=tuple(admissions))
 
 
-def _step(capacity: Capacity, sampling: Sampling, tokens: int, rows: int) -> StepPlan:
+def _step(capacity: Capacity, sampling: Sampling, tokens: int, rows: range) -> StepPlan:
     """The rows share the tokens, and those of the last are at the very end of the longest prompt."""
     plan, longest = PlanBuilder(), capacity.max_seq_len - 1
-    for row in range(rows):
-        count = min(tokens // rows + (tokens % rows if row == rows - 1 else 0), longest)
-        length = longest if row == rows - 1 else count
+    share, rest = divmod(tokens, len(rows))
+    for row in rows:
+        count = min(share + (rest if row == rows[-1] else 0), longest)
+        length = longest if row == rows[-1] else count
         request = SequenceRequest(row, row, 0, (0,) * length, sampling)
         plan.admissions.append(Admission(row, request, np.zeros(length, np.int32), length - count, None))
         plan.entries.append((row, row, length - count, count, True))
