@@ -17,7 +17,7 @@ def listings(compiler):
 
 
 def test_a_matmul_without_the_fence_is_flagged():
-    """Triton 3.9 copies the operand before each wgmma, which avoids the hazard in this kernel."""
+    """Later compilers may copy the operand before each wgmma, which avoids the hazard in this kernel."""
     hazards = sass.scan(listings(OLDEST)["unfenced"]).hazards
     assert {hazard.violation for hazard in hazards} == {"overwrites the register operand"}
 
