@@ -70,7 +70,8 @@ class Cost(NamedTuple):
 
 def _token_ids(scenario: Scenario, sequence_ids: Ints | int, positions: Ints) -> Ints:
     """The made-up text. A sequence that is to get drafts goes round 100 tokens, and the others never repeat one."""
-    return np.where(sequence_ids < scenario.drafting, positions % 100, positions) + 100 * (sequence_ids % 1000)
+    token_ids = np.where(sequence_ids < scenario.drafting, positions % 100, positions) + 100 * (sequence_ids % 1000)
+    return np.asarray(token_ids)
 
 
 def _downloads(scenario: Scenario, plan: StepPlan) -> list[Ints]:
@@ -165,7 +166,7 @@ def main(steps: int, graphs: bool, as_json: bool) -> None:
     stub = install()
     # Starting takes the stub long for each graph, and a step's cost does not depend on how many there are.
     limits = {"max_seq_len": 4096, "max_num_tokens": 1024, "max_batch_size": 260, "cuda_graph_batch_sizes": (256,)}
-    settings = limits | _DRAFTS | {"cuda_graph_max_num_tokens": None if graphs else 0}
+    settings: dict[str, Any] = limits | _DRAFTS | {"cuda_graph_max_num_tokens": None if graphs else 0}
     engine = stub.load(real_config("llama-3.1-8b"), **settings).start()
     scheduler = engine.scheduler
     assert isinstance(scheduler, Scheduler)

@@ -77,7 +77,7 @@ def _random_factors(config: Config, rank: int) -> Factors:
     generator = torch.Generator().manual_seed(rank)
 
     def normal(rows: int, columns: int, gain: float) -> Tensor:
-        return (torch.randn(rows, columns, generator=generator) * gain * columns**-0.5).bfloat16().float()
+        return torch.randn(rows, columns, generator=generator).mul(gain * columns**-0.5).bfloat16().float()
 
     return {
         f"model.layers.{layer}.{projection}": (normal(rank, inputs, 1), normal(outputs, rank, _STRENGTH))

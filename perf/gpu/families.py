@@ -32,6 +32,7 @@ from perf.gpu.models import load_transformers
 from perf.gpu.random_weights import WeightFormat
 from perf.gpu.shapes import Config, with_layers
 from steadylm.core.request import SequenceRequest
+from steadylm.core.results import Alternative, Score
 
 _TOP_TOKENS = 5
 _EXPERTS_SLACK = 2
@@ -111,9 +112,11 @@ def _inputs_in_fp8(model: Any) -> Iterator[None]:
 
 def own_logprobs(answers: Answers) -> NDArray[np.float32]:
     """Returns each position's logprobs end to end: its token's, and then those of the likeliest tokens."""
-    return np.array(
-        [each.log_prob for answer in answers for score in answer for each in (score, *score.top)], np.float32
-    )
+    return np.array([each.log_prob for answer in answers for score in answer for each in _entries(score)], np.float32)
+
+
+def _entries(score: Score) -> list[Score | Alternative]:
+    return [score, *score.top]
 
 
 def reference_logprobs(
@@ -123,7 +126,7 @@ def reference_logprobs(
     logprobs: list[float] = []
     for request, answer in zip(requests, answers, strict=True):
         tokens = torch.tensor([whole_text(request, answer)[:-1]], device=job.device)
-        columns = torch.tensor([[each.token for each in (score, *score.top)] for score in answer], device=job.device)
+        columns = torch.tensor([[each.token for each in _entries(score)] for score in answer], device=job.device)
         logits = model(tokens, use_cache=False).logits[0, -len(answer) :].float()
         logprobs += logits.log_softmax(1).gather(1, columns).flatten().tolist()
     return np.array(logprobs, np.float32)

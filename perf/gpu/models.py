@@ -56,7 +56,8 @@ def load_random(
     device = torch.device(device)
     if draft_config:
         settings = {"speculative_decoding_type": "DraftTarget", "speculative_model": "random"} | settings
-    chosen = Settings(**{"device": "cpu" if device.type == "cpu" else "cuda", "kernels": "triton"} | settings)
+    settings = {"device": "cpu" if device.type == "cpu" else "cuda", "kernels": "triton"} | settings
+    chosen = Settings(**settings)
     checkpoint = Checkpoint(Path(), with_layers(config, layers) if layers else text_config(config))
     kernels = gpu_kernels or _kernels_on(device, checkpoint, chosen)
     ranks = ALONE

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -44,7 +45,7 @@ def check_restart(job: Job, deterministic: bool) -> None:
         config["vocab_size"], job.size((2500, 1, 33, *range(100, 116, 2)), (3, 2)), output_tokens
     )
     requests = [dataclasses.replace(request, id=number, group=number) for number, request in enumerate(requests)]
-    small = job.size({}, {"max_num_tokens": 2})  # the interpreter is slow to warm up
+    small: dict[str, Any] = job.size({}, {"max_num_tokens": 2})  # the interpreter is slow to warm up
     settings = Settings(
         device=job.device,
         kernels="triton",
@@ -88,7 +89,7 @@ def write_checkpoint(folder: Path, config: Config, device: str, weight_format: W
     """Writes the weights that `load_random` would make on that device, as safetensors shards with an index."""
     weights = RandomWeights(torch.device(device), weight_format, keep=True)
     load_model(Checkpoint(folder, config), ReferenceKernels(torch.device(device)), weights, max_seq_len=2)  # reads each
-    names, shard_of = list(weights.kept), {}
+    names, shard_of = list(weights.kept), dict[str, str]()
     for index in range(_SHARDS):
         shard = f"model-{index + 1:05}-of-{_SHARDS:05}.safetensors"
         save_file({name: weights.kept.pop(name).cpu() for name in names[index::_SHARDS]}, folder / shard)

@@ -159,7 +159,7 @@ def _whole_model(job: Job) -> Config:
 
 
 def _load(job: Job, **settings: Any) -> Loaded:
-    small = job.size({}, TOY_SETTINGS | {"max_num_tokens": 2})
+    small: dict[str, Any] = job.size({}, TOY_SETTINGS | {"max_num_tokens": 2})
     return load_random(_whole_model(job), job.device, tile_table=tuned_table(job), **small | settings)
 
 

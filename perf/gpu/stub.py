@@ -363,7 +363,7 @@ class _TorchLaunches(TorchDispatchMode):
     """Tells the stub of each torch operation that would launch a kernel or a copy."""
 
     def __init__(self, stub: Stub) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._stub = stub
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -165,7 +165,7 @@ def pretend_cuda(stub: Stub) -> Iterator[Memory]:
         "synchronize": synchronize,
         "set_sync_debug_mode": set_sync_debug_mode,
     }
-    stand_ins = {name: _checked(getattr(torch.cuda, name), function) for name, function in functions.items()}
+    stand_ins: dict[str, Any] = {name: _checked(getattr(torch.cuda, name), each) for name, each in functions.items()}
     default_device = DeviceContext.__init__  # behind `with torch.device("cuda")`
     with (
         mock.patch.multiple(torch.cuda, Stream=Stream, Event=Event, CUDAGraph=CUDAGraph, **stand_ins),

@@ -158,7 +158,7 @@ class CudaOperations(TorchDispatchMode):
     """Checks each operation's devices, and computes it only if it is small and its values are known."""
 
     def __init__(self, memory: Memory) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._memory = memory
         self._meta_results: dict[tuple[Any, str], Any] = {}
 

@@ -99,7 +99,9 @@ class LogitAdjuster:
             self._device,
             np.array([admission.row for admission in admissions]),
             np.array(strengths, np.float32),
-            *map(np.concatenate, (bias_indices, bias_values, prompt_indices)),
+            np.concatenate(bias_indices),
+            np.concatenate(bias_values),
+            np.concatenate(prompt_indices),
             outputs,
             _increments(outputs),
         )

@@ -44,8 +44,8 @@ class Rows:
         if lengths:
             writes.append((self.lengths, np.array(list(lengths)), np.array(list(lengths.values()))))
         if len(plan.new_blocks):
-            *places, blocks = plan.new_blocks.T
-            writes.append((self._block_tables, np.ravel_multi_index(places, self._block_tables.shape), blocks))
+            *entries, blocks = plan.new_blocks.T
+            writes.append((self._block_tables, np.ravel_multi_index(entries, self._block_tables.shape), blocks))
         if runs := _new_tokens(plan):
             rows, starts, token_ids = zip(*runs, strict=True)
             layout = HostLayout.of(np.array(rows), np.array(list(map(len, token_ids))), np.array(starts))
@@ -53,8 +53,8 @@ class Rows:
             writes.append((self.tokens, indices, np.concatenate(token_ids, dtype=np.int32)))
         if writes:
             uploaded = upload_together(self._device, *(array for _, *arrays in writes for array in arrays))
-            for (table, _, _), indices, values in zip(writes, uploaded[0::2], uploaded[1::2], strict=True):
-                table.view(-1).index_copy_(0, indices, values)
+            for (table, _, _), places, values in zip(writes, uploaded[0::2], uploaded[1::2], strict=True):
+                table.view(-1).index_copy_(0, places, values)
 
     def advance(self, layout: DeviceLayout) -> Inputs:
         """The inputs of a pass whose tokens follow their rows' cached ones. The rows' lengths then include them."""

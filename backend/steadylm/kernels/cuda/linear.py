@@ -290,7 +290,7 @@ def multiply_groups(
     card: Card,
 ) -> Tensor:
     """`x` has a row for each token, or for each choice. `dtype` is the result's."""
-    (order, starts), count, tokens = grouping.order, plan.count, _tokens(x)
+    (order, starts), count, tokens = grouping.order, plan.num_matrices, _tokens(x)
     rows = order.shape[0]
     assert len(starts) == count + 3
     assert tokens in (rows, len(grouping.choices))

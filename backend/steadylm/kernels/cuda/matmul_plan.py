@@ -106,7 +106,7 @@ class MatmulPlan(NamedTuple):
     shape: str
     """With `kernel`, the key in the tile table."""
     out_features: int
-    count: int
+    num_matrices: int
     """The matrices of a group, and 0 for a single matrix."""
     splits: int
     split_size: int
@@ -128,9 +128,9 @@ class MatmulPlan(NamedTuple):
         return tiles
 
     def _default_tile(self, rows: int, card: Card) -> MatmulTile:
-        if self.count:
+        if self.num_matrices:
             # The smallest tile that holds a matrix's even share of the rows, so that most matrices are read once.
-            share = ceil_div(rows, self.count)
+            share = ceil_div(rows, self.num_matrices)
             tile = next((tile for tile in reversed(self.defaults) if tile.tokens >= share), self.defaults[0])
         else:
             # The fewest rows for the busiest processor to load. At these tiles, loading takes longer than multiplying.
@@ -144,7 +144,7 @@ class MatmulPlan(NamedTuple):
 
     def _programs(self, rows: int, tile: MatmulTile) -> int:
         """Without parallel splits. For a group this assumes that the rows are spread evenly over its matrices."""
-        token_tiles = max(ceil_div(rows, tile.tokens), min(rows, self.count))
+        token_tiles = max(ceil_div(rows, tile.tokens), min(rows, self.num_matrices))
         return token_tiles * ceil_div(self.out_features, tile.features)
 
 
@@ -219,7 +219,7 @@ def _plan(
         kernel=("grouped_" if count else "") + ("fp8_matmul" if fp8 else "matmul"),
         shape=" ".join(filter(None, words)),
         out_features=out_features,
-        count=count,
+        num_matrices=count,
         splits=splits,
         split_size=split_size,
         full_card=full_card,
