@@ -95,6 +95,8 @@ def capacity_of(job: Job, loaded: Loaded, step_tokens: int = 0, pool_tokens: int
 
 def new_engine(job: Job, loaded: Loaded, step_tokens: int = 0, pool_tokens: int = 0, host_tokens: int = 0) -> Engine:
     """Skips the profiling run, which would measure other tasks' memory too. Kernels compile when first launched."""
+    if not job.toy and not job.dry_run:
+        free_memory()  # an engine is a reference cycle, so earlier ones may still hold their pools
     with fewer_graphs() if job.dry_run else contextlib.nullcontext():
         return loaded.engine(capacity_of(job, loaded, step_tokens, pool_tokens, host_tokens))
 

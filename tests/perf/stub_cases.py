@@ -3,6 +3,7 @@
 Those named `test_planted_*` hold a mistake, and must fail with the words in their docstrings.
 """
 
+import gc
 import json
 from pathlib import Path
 
@@ -158,6 +159,12 @@ def test_cuda_device_captures_on_a_stream_and_in_a_pool_of_its_own(monkeypatch):
         device.capture(cleared)()
     for one, again, other in zip(*(graph.captured_on for graph in graphs), strict=True):
         _check((one is again, one is other), (True, False))
+
+
+def test_cuda_device_collects_no_garbage_while_it_captures():
+    enabled = []
+    CudaDevice(CUDA).capture(lambda: enabled.append(gc.isenabled()) or cleared())
+    _check([*enabled, gc.isenabled()], [True, False, True])
 
 
 def test_an_engine_on_cuda_device_never_waits_but_for_its_downloads(stub):

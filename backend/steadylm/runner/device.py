@@ -1,6 +1,7 @@
 """The traffic between the host and the device. On a GPU each call only queues work, unless it says that it waits."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -104,7 +105,7 @@ class CudaDevice(Device):
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         run()  # kernels are compiled and loaded at their first launch, which a capture cannot include
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capture_stream):
+        with _without_garbage_collection(), torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capture_stream):
             result = run()
 
         def replay() -> Tensor:
@@ -130,3 +131,15 @@ class CudaDevice(Device):
 
 def open_device(device: torch.device) -> Device:
     return CudaDevice(device) if device.type == "cuda" else Device()
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection could destroy a dead engine's graphs, and that invalidates a capture in progress."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
