@@ -57,6 +57,7 @@ def _sums(
     RAGGED: tl.constexpr,
     FOLD: tl.constexpr,
     STAGES: tl.constexpr,
+    MAY_BE_EMPTY: tl.constexpr,
 ) -> tl.tensor:
     """One tile, over the inputs before `end`. `row` is [1, tokens], of `x`, and `feature` is [features, 1].
 
@@ -73,6 +74,9 @@ def _sums(
     sums, total = zeros, zeros
     if FOLD and scales is not None:
         scale = tl.load(scales + feature, has_feature, 0.0)
+
+    if not FOLD and not MAY_BE_EMPTY:
+        tl.assume(first < split_end)  # a path around the loop would make ptxas wait after every wgmma
 
     # One loop runs through all of the splits, so that the loads stay pipelined across their edges.
     for start in tl.range(first, end if FOLD else split_end, DEPTH, num_stages=STAGES):
@@ -142,7 +146,7 @@ def _multiply(
     has_token, has_feature = token < tokens, feature < out_features
     sums = _sums(
         x, x_scales, token, has_token, weights, scales, group_scales, feature, has_feature,
-        in_features, in_features, split_steps, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES,
+        in_features, in_features, split_steps, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES, MAY_BE_EMPTY=False,
     )  # fmt: skip
     tl.store(_result_rows(out, token, out_features) + feature, sums, has_feature & has_token)
 
@@ -189,6 +193,7 @@ def _multiply_groups(
     sums = _sums(
         x, x_scales, row // repeats, has_row, weights, scales, group_scales, own, has_own,
         in_features, tl.where(chosen, in_features, 0), split_steps, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES,
+        MAY_BE_EMPTY=True,
     )  # fmt: skip
     tl.store(_result_rows(out, row, out_features) + feature, sums, has_feature & has_row)
 
