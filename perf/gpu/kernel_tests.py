@@ -1,6 +1,6 @@
 """Runs the project's own kernel tests, which add real sizes and types when they find a card.
 
-Every test under tests/kernels is selected unless its file is excluded here, so a new one cannot be missed.
+Every test under tests/kernels is selected unless it is excluded here, so a new one cannot be missed.
 """
 
 import signal
@@ -14,9 +14,8 @@ from steadylm.core.host import allowed_cores
 
 EXCLUDED = (
     "tests/kernels/test_cpu.py",
-    "tests/kernels/cuda/test_compiling.py",
     "tests/kernels/cuda/test_on_card.py",
-    "tests/kernels/cuda/test_sass.py",
+    "tests/kernels/machine_code",
 )
 """These launch nothing on a GPU."""
 _HUGE = "tests/kernels/cuda/test_offsets.py"

@@ -2,11 +2,10 @@
 
 import re
 
+from perf.gpu.kernel_tests import EXCLUDED
 from tests.support.on_stub import ROOT, pytest_on_stub
 
 _KERNELS = ROOT / "tests/kernels"
-_LAUNCH_NOTHING = ["test_on_card.py", "test_compiling.py", "test_sass.py"]
-"""They start processes with stubs of their own."""
 
 
 def _check_passes(*arguments):
@@ -17,7 +16,7 @@ def _check_passes(*arguments):
 
 def test_the_kernels_tests_run_as_gpu_check_runs_them():
     """Those that the interpreter runs are included: with a GPU, they too take other paths and move tensors."""
-    ignored = (f"--ignore={_KERNELS / 'cuda' / name}" for name in _LAUNCH_NOTHING)
+    ignored = (f"--ignore={ROOT / path}" for path in EXCLUDED)
     _check_passes(_KERNELS, f"--confcutdir={_KERNELS}", *ignored, "-k", "on_card or cuda or gpu or triton")
 
 

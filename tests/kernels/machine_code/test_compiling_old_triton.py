@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.kernels.cuda.compilers import OLDEST
-from tests.kernels.cuda.variant_checks import HopperChecks
+from tests.kernels.machine_code.compilers import OLDEST
+from tests.kernels.machine_code.variant_checks import HopperChecks
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.kernels.cuda.compilers import INSTALLED, OLDEST
-from tests.kernels.cuda.variant_checks import HopperChecks, VariantChecks
+from tests.kernels.machine_code.compilers import INSTALLED, OLDEST
+from tests.kernels.machine_code.variant_checks import HopperChecks, VariantChecks
 
 
 class TestQuickSubset(VariantChecks):

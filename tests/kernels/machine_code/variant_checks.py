@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from perf.gpu.stub import CARDS
-from tests.kernels.cuda.compilers import report_of
-from tests.kernels.cuda.deployments import MATRICES
+from tests.kernels.machine_code.compilers import report_of
+from tests.kernels.machine_code.deployments import MATRICES
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 MAX_SPILLED_BYTES = 512

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from perf.gpu import sass
-from tests.kernels.cuda.compilers import INSTALLED, OLDEST, report_of
+from tests.kernels.machine_code.compilers import INSTALLED, OLDEST, report_of
 
 both_compilers = pytest.mark.parametrize("compiler", sorted({OLDEST, INSTALLED}))
 
@@ -40,7 +40,7 @@ def test_a_loop_with_too_few_registers_is_flagged(compiler):
 @pytest.mark.parametrize("kernel", ["unfenced", "spilling"])
 def test_the_scan_and_nvdisasm_agree_on_what_each_instruction_writes(compiler, kernel):
     """Beside each instruction, nvdisasm draws a column for each register, with ^ or x where it is written."""
-    listing = listings(compiler)[kernel]
+    listing = listings(compiler)["charts"][kernel]
     charts = dict(re.findall(r"/\*([0-9a-f]{4,})\*/.*?// \| *\d+ ([ :^vx]*)\|", listing))
     instructions = sass.Program(listing).instructions
     assert len(charts) > len(instructions) * 0.8  # the padding at the end has no chart

@@ -1,10 +1,11 @@
 """Compiles small kernels with known faults for sm_90, and writes their listings. They show that the scan can fail.
 
-Run as `python -m tests.kernels.cuda.planted_faults --json FILE`, without TRITON_INTERPRET.
+Run as `python -m tests.kernels.machine_code.planted_faults --json FILE`, without TRITON_INTERPRET.
 """
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import triton
@@ -12,6 +13,7 @@ import triton.language as tl
 
 from perf.gpu import sass, stub
 from steadylm.kernels.cuda.language import dot
+from tests.kernels.machine_code.compilers import OLDEST_FOLDER
 
 
 @triton.jit
@@ -50,8 +52,11 @@ def main():
         "fenced": matmul(fenced=True),
         "spilling": _column_sums.warmup(float32, float32, 4096, COLUMNS=8192, maxnreg=32, grid=(1,)),
     }
-    listings = {name: sass.disassemble(each.asm["cubin"], "-plr", "-lrm", "narrow") for name, each in kernels.items()}
-    path.write_text(json.dumps({"triton": triton.__version__, **listings}))
+    report = {name: sass.disassemble(each.asm["cubin"]) for name, each in kernels.items()}
+    if OLDEST_FOLDER.is_dir():  # triton 3.7's nvdisasm cannot chart the registers of its own cubins for sm_90
+        os.environ["TRITON_NVDISASM_PATH"] = str(OLDEST_FOLDER / "triton/backends/nvidia/bin/nvdisasm")
+    charts = {name: sass.disassemble(each.asm["cubin"], "-plr", "-lrm", "narrow") for name, each in kernels.items()}
+    path.write_text(json.dumps({"triton": triton.__version__, "charts": charts, **report}))
 
 
 if __name__ == "__main__":

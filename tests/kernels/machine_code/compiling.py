@@ -1,6 +1,6 @@
 """Compiles what real models launch, for a GPU that is not there, and describes the machine code.
 
-    python -m tests.kernels.cuda.compiling sm_90 [--deployment REGEX] [--kernel REGEX] [--list]
+    python -m tests.kernels.machine_code.compiling sm_90 [--deployment REGEX] [--kernel REGEX] [--list]
 
 Each deployment of the matrix loads a layer or two on the meta device, warms up as a server does, and serves requests
 of awkward sizes. Triton's own launcher chooses every variant, so a new kernel is covered without being listed here.
@@ -26,7 +26,7 @@ from perf.gpu import sass, stub
 from perf.gpu.models import load_random
 from steadylm.core.request import Sampling, SequenceRequest
 from steadylm.runner.runner import Runner
-from tests.kernels.cuda.deployments import MATRICES
+from tests.kernels.machine_code.deployments import MATRICES
 
 _PROMPT_BATCHES = [(1, 1), (3, 2), (48, 48), (255, 255), (700, 33), (9000, 256), (20_001, 1)]
 """Prompt tokens in all, and the number of requests that share them."""

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.kernels.cuda.compilers import INSTALLED
-from tests.kernels.cuda.variant_checks import VariantChecks
+from tests.kernels.machine_code.compilers import INSTALLED
+from tests.kernels.machine_code.variant_checks import VariantChecks
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
