@@ -21,8 +21,8 @@ from steadylm.core.host import allowed_cores
     "stages",
     type=click.IntRange(min(STAGES), max(STAGES)),
     multiple=True,
-    help=f"1: kernels and logits. 2: families and features. 3: the tile sweep. 4: speed. Each ends within"
-    f" {STAGE_LIMIT_S} s. Repeatable.  [default: all, in turn]",
+    help="1: kernels and logits. 2: families and features. 3: the tile sweep. 4: speed."
+    " Repeatable.  [default: all, in turn]",
 )
 @click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, help="Run only this part. Repeatable.")
 @click.option(
@@ -41,6 +41,12 @@ from steadylm.core.host import allowed_cores
     type=click.IntRange(1),
     help="Most tasks at once.  [default: one for each core on a card; 1 with --config, --toy or --dry-run]",
 )
+@click.option("--time-limit", type=click.IntRange(60), default=STAGE_LIMIT_S, metavar="SECONDS", help="For each stage.")
+@click.option(
+    "--tile-table",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The table that stage 3 writes and stage 4 reads.  [default: tile-table.json, beside the report]",
+)
 @click.option(
     "--report", type=click.Path(dir_okay=False, path_type=Path), default="gpu-check.md", help="Where to write."
 )
@@ -51,6 +57,8 @@ def main(
     toy: bool,
     dry_run: bool,
     jobs: int | None,
+    time_limit: int,
+    tile_table: Path | None,
     report: Path,
 ) -> None:
     """Check and measure the GPU path. The exit status is 1 if any part fails, or is not reached in time."""
@@ -58,6 +66,10 @@ def main(
         raise click.UsageError("Give --stage or --part, but not both.")
     if toy and dry_run:
         raise click.UsageError("Give --toy or --dry-run, but not both.")
+    try:
+        job = Job.of(config, toy, report.absolute())
+    except ValueError as error:
+        raise click.BadParameter(f"{config} is not JSON: {error}", param_hint="--config") from None
     os.environ.pop("TRITON_INTERPRET", None)
     if toy:
         os.environ["TRITON_INTERPRET"] = "1"
@@ -73,14 +85,16 @@ def main(
                     "This Python's torch finds no GPU; set PYTHON to one that does, or pass --toy."
                 )
             print(f"The estimate is {sum(estimated_duration_s(tasks, most_tasks) for tasks in runs)} s.")
-        job = dataclasses.replace(Job.of(config, toy, report.absolute()), dry_run=dry_run, scratch=Path(folder))
+        job = dataclasses.replace(
+            job, dry_run=dry_run, scratch=Path(folder), table_file=tile_table and tile_table.absolute()
+        )
         job.report.parent.mkdir(parents=True, exist_ok=True)
         results = Report(job.report, job.scratch)
         for tasks in runs:
-            workers.run(tasks, job, results, STAGE_LIMIT_S)
+            workers.run(tasks, job, results, time_limit)
     print(f"\n{results.summary()}")
     raise SystemExit(results.has_failures)
 
 
 if __name__ == "__main__":
-    main()
+    main(prog_name="scripts/gpu-check")

@@ -11,13 +11,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
+
 from perf.gpu import compare
 from perf.gpu.drafts import NEARLY_UNIFORM, ONE_TOKEN, with_small_vocabulary
 from perf.gpu.engines import Answers, load, new_engine, random_requests, run, shape_of, uncached, with_sampling
-from perf.gpu.job import Job
+from perf.gpu.job import Job, Skipped
 from perf.gpu.launches import recording_launches
 from perf.gpu.shapes import Config, with_layers, without_experts
-from perf.gpu.speed import tuned_table
+from perf.gpu.speed import is_tuned, tuned_table
 from steadylm.core.request import SequenceRequest
 from steadylm.engine.engine import Engine
 
@@ -92,6 +94,8 @@ def compare_fast_path(job: Job, setting: str, deterministic: bool) -> None:
 
 def compare_tile_table(job: Job, deterministic: bool) -> None:
     """Takes the job's model, for which the table was tuned."""
+    if not job.toy and not job.dry_run and not is_tuned(job):
+        raise Skipped("No tile table has entries for this card. Run stage 3, or name its table with --tile-table.")
     job.say(f"- The table is `{tuned_table(job)}`")
     path = FastPath(tuned_table(job), "none", _MIXED, "other bits", limit=compare.rounding_limit(job, job.config))
     _compare(job, "tile_table", path, with_layers(job.config, job.steps(_LAYERS, 1)), deterministic)
@@ -115,9 +119,10 @@ def _compare(job: Job, setting: str, path: FastPath, config: Config, determinist
 
     if not job.toy:
         differs = on.launches != off.launches
-        # A card may lack FP8, or have no entry in the table. The stub is an H100, which takes every other path.
-        is_required = job.dry_run and setting != "tile_table"
-        is_right = not differs if is_unused else differs or not is_required
+        if is_unused:
+            is_right = not differs
+        else:  # an H100 takes every path, but another card may lack one, and a table may agree with the rules
+            is_right = differs or setting == "tile_table" or torch.cuda.get_device_capability() != (9, 0)
         job.expect(is_right, f"The setting changes {'the' if differs else 'NONE of the'} launches", needs_values=False)
     if is_unused:
         return

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from perf.gpu.shapes import Config, real_config, toy_config
 
@@ -33,8 +33,14 @@ class Job:
     """A folder that all tasks share, and that is removed afterwards."""
     section: Path | None = None
     """The file that takes this task's lines, from which the report is put together."""
+    table_file: Path | None = None
+    """The tile table that the user has named, if any."""
     failures: list[str] = field(default_factory=list)
     _locks: list[IO[bytes]] = field(default_factory=list)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A task's child process runs under its parent's locks, and open files cannot be pickled."""
+        return vars(self) | {"_locks": []}
 
     @classmethod
     def of(cls, config_file: Path | None, toy: bool, report: Path) -> "Job":
@@ -49,8 +55,9 @@ class Job:
 
     @property
     def tile_table(self) -> Path:
-        """Where the sweep writes its table. One from a run without a card must not be taken for a tuned one."""
-        return self.report.with_name("tile-table.mock.json" if self.toy or self.dry_run else "tile-table.json")
+        """The sweep writes this, and stage 4 reads it. One from a run without a card must not pass for a tuned one."""
+        table = self.table_file or self.report.with_name("tile-table.json")
+        return table.with_suffix(".mock.json") if self.toy or self.dry_run else table
 
     def size(self, real: Value, toy: Value) -> Value:
         """Chooses a size. A dry run keeps the real one."""

@@ -27,7 +27,7 @@ from steadylm.core.request import Sampling, SequenceRequest
 from steadylm.core.results import StepReport
 from steadylm.engine.engine import Engine
 from steadylm.engine.loading import Loaded
-from steadylm.kernels.cuda.tile_file import read_cards
+from steadylm.kernels.cuda.tile_file import BUILTIN, named_file, read_cards
 from steadylm.runner.estimates import weights_read
 
 _G1_BANDWIDTH_SHARE = 0.75
@@ -70,10 +70,16 @@ def ragged_g2(job: Job) -> Workload:
 
 
 def tuned_table(job: Job) -> str:
-    """Returns the `tile_table` setting: the sweep's file, if it lies beside the report and was tuned on such a card."""
+    """Returns the `tile_table` setting: the sweep's file, if it exists and was tuned on such a card."""
     if job.tile_table.exists() and (job.toy or torch.cuda.get_device_name() in read_cards(job.tile_table)):
         return str(job.tile_table)
     return "builtin"
+
+
+def is_tuned(job: Job) -> bool:
+    """Whether the table that `tuned_table` chooses has entries for this card."""
+    table = named_file(tuned_table(job)) or BUILTIN
+    return bool(read_cards(table).get(torch.cuda.get_device_name()))
 
 
 def measure_quickly(job: Job) -> None:

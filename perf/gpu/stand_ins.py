@@ -60,7 +60,7 @@ def _has_old_interpreter() -> bool:
 
 
 def _mend_interpreter() -> None:
-    """Triton 3.6 calls `int` on a loop's bound, an array of one element. NumPy 2.5 refuses that, and 3.9 avoids it."""
+    """Triton 3.6 calls `int` on a loop's bound, an array of one element. NumPy 2.5 refuses that."""
     from triton.runtime import interpreter
 
     patch_tensor = interpreter._patch_lang_tensor

@@ -149,6 +149,8 @@ class Sweep:
             for task in tasks:
                 self._tune_model(task)
         self._summarise(tasks, unplanned)
+        if not self._progress.outcomes:
+            self._fail("Time ran out before the first key was tuned.")
         if self._progress.failures:
             raise AssertionError("\n".join(self._progress.failures))
 
@@ -277,7 +279,7 @@ class Sweep:
                 rejected[f"**{_shown(tile)} fails with {_summary(error)}**"] += 1
         self._compilers.submit(itertools.chain(*variants.values()), urgent=True)
         if flaw := self._compilers.flaw(shared, self._progress.deadline_s):
-            rejected[f"**The default {flaw}**"] += 1
+            self._fail(f"{key}: the default tile {flaw}")
         for tile, own in variants.items():
             if (key, tuple(tile)) in self._progress.faulted:
                 rejected[f"**{_shown(tile)} causes a CUDA fault**"] += 1

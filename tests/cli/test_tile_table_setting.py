@@ -11,7 +11,7 @@ from steadylm.core.errors import SetupError
 from steadylm.core.hub import open_checkpoint
 from steadylm.core.settings import Settings
 from steadylm.engine.loading import load_engine
-from steadylm.kernels.cuda.tile_file import write_cards
+from steadylm.kernels.cuda.tile_file import checked_setting, write_cards
 from steadylm.kernels.cuda.tile_table import TileKey
 from steadylm.replicas.fingerprint import makings
 from tests.kernels.cuda.cases import kernels
@@ -52,6 +52,11 @@ def start(model, path, **settings):
     chosen = Settings(model=str(model), tile_table=str(path), kv_cache_max_tokens=64, **small, **settings)
     load_engine(open_checkpoint(str(model), weights=True), chosen, lines.append)
     return lines
+
+
+def test_an_empty_setting_is_refused_by_name():
+    with pytest.raises(SetupError, match="tile_table is empty"):
+        checked_setting("")
 
 
 def test_an_engine_without_the_gpu_kernels_says_that_it_ignores_a_named_file(path, tiny_model):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -107,14 +108,22 @@ def test_a_wrong_default_tile_fails_the_sweep(job, planted):
         run(job, False)
 
 
+def test_a_hazard_in_the_default_tile_fails_the_sweep(job, planted, monkeypatch):
+    monkeypatch.setattr(sweep.CompilerPool, "flaw", lambda *arguments: "has a wgmma hazard")
+    planted.kinds = [FASTER]
+    with pytest.raises(AssertionError, match="the default tile has a wgmma hazard"):
+        run(job, False)
+
+
 def test_after_a_cuda_fault_a_new_process_goes_on_without_that_tile(job, planted, monkeypatch):
     def process(target, args):
         planted.spoilt = False
-        return SimpleNamespace(start=lambda: target(*args), join=lambda: None, exitcode=0)
+        return SimpleNamespace(start=lambda: target(*pickle.loads(pickle.dumps(args))), join=lambda: None, exitcode=0)
 
     monkeypatch.setattr(sweep.multiprocessing, "get_context", lambda method: SimpleNamespace(Process=process))
     planted.kinds = [FAULTS, FASTER]
-    report, entries = run(job, False)
+    with job.sharing_the_gpu():
+        report, entries = run(job, False)
     assert (entries, f"kind={FAULTS} causes a CUDA fault" in report) == ({KEY: {"kind": FASTER}}, True)
 
 
@@ -127,8 +136,10 @@ def test_when_time_runs_out_it_says_what_was_not_reached(job, planted, monkeypat
 
     monkeypatch.setattr(sweep.Sweep, "_adopt_entries", plan_slowly)
     planted.kinds = [FASTER]
-    report, entries = run(job, False, True)
-    assert entries == {}
+    with pytest.raises(AssertionError, match="Time ran out"):
+        run(job, False, True)
+    report = job.report.read_text()
+    assert read_cards(job.tile_table)["interpreter"] == {}
     assert "Not reached in case False: 1 of activation" in report
     assert "Not reached: all of case True" in report
 

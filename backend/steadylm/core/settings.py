@@ -321,7 +321,8 @@ class Settings:
     cuda_graph_max_num_tokens: int | None = _setting(
         _whole(0),
         None,
-        "The largest prefill, mixed or verifying step to capture. 0 captures none. Default: `max_num_tokens`.",
+        "The largest prefill, mixed or verifying step to capture. 0 captures none. Default: `max_num_tokens`, or 512"
+        " with `enable_attention_dp`.",
     )
     enable_draft_graphs: bool = _setting(SWITCH, True, "On a GPU, replay the passes that make drafts from graphs too.")
     enable_parallel_verification: bool | None = _setting(
@@ -334,7 +335,9 @@ class Settings:
         " never done with `deterministic`.",
     )
     enable_split_k: bool = _setting(
-        SWITCH, True, "On a GPU, split a narrow matmul's inputs among programs, in a way that its shape alone fixes."
+        SWITCH,
+        True,
+        "On a GPU, split a narrow matmul's inputs among programs, in the same way for any batch.",
     )
     enable_split_kv_spans: bool = _setting(
         SWITCH, True, "On a GPU, split a long context among programs for a few query tokens, as is done for one."

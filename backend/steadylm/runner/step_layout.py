@@ -33,7 +33,7 @@ class HostLayout(NamedTuple):
 
 
 class DeviceLayout(NamedTuple):
-    """A `HostLayout` on the device, with the two fields of `Batch` that only the host knows."""
+    """A `HostLayout` on the device, with `max_length` and `padded`, which `Batch` needs and only the host knows."""
 
     rows: Tensor
     query_starts: Tensor

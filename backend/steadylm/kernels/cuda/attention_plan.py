@@ -256,12 +256,14 @@ class Planner:
         """
         room = SPAN_WORKSPACE_BYTES // partial_bytes if self.options.enable_split_kv_spans else 0
         key = span, window, room, id(skipped)
+        # Keeping `skipped` beside the plan stops another tensor from getting its id.
         return self.once(batch, key, lambda: (skipped, self._make(batch, span, window, room, skipped)))[1]
 
     def _make(self, batch: Batch, span: int, window: int, room: int, skipped: Tensor | None) -> Plan:
         sequences, spans, splits = len(batch.rows), _most_spans(batch, span), most_splits(batch.max_length, window)
         cut_singles, cut_spans = min(sequences, SHARES - 1), min(spans, SHARES - 1)
         span_splits = splits + 1 if window else splits  # a span's tokens see more than one window between them
+        # A token that is cut has at least two partial results.
         cut_span_tokens = min(len(batch.positions), cut_spans * span, room // 2) if span_splits > 1 else 0
         span_partials = min(cut_span_tokens * span_splits, room)
         capacities = (

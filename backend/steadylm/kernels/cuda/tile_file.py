@@ -60,6 +60,8 @@ def named_file(setting: str) -> Path | None:
     """The file that the `tile_table` setting names, unless the setting is `builtin` or `none`."""
     if setting.lower() in ("builtin", "none"):
         return None
+    if not setting.strip():
+        raise SetupError("tile_table is empty; set it to builtin, none or a file.")
     return Path(os.path.abspath(os.path.expanduser(setting)))
 
 
