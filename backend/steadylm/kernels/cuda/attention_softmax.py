@@ -138,7 +138,8 @@ def merge(cuts: Tensor, workspace: Tensor, out: Tensor, size: int, planner: Plan
     """Writes the results of the tokens whose context was cut. The tile changes no bit."""
     (_, heads, width), card = workspace.shape, planner.card
     shape = f"{heads}x{size} {type_name(out.dtype)}"
-    tile = card.tiles.choose("attention_merge", shape, None, _MERGE_TILES[0], lambda: _MERGE_TILES)
+    default = _MergeTile(4, 4 if size > 64 else 2, 4)  # each thread needs four features for a 16-byte load
+    tile = card.tiles.choose("attention_merge", shape, None, default, lambda: _MERGE_TILES)
     head_tiles = ceil_div(heads, tile.heads)
     _merge[head_tiles, min(len(cuts) - 1, filling(card, head_tiles))](
         *(cuts, workspace, out, heads, size, width - 4, tile.heads, tile.stages),

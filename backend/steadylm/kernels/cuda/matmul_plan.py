@@ -190,17 +190,21 @@ def _plan(
     else:
         family = _LEAN if count or quantization else _PLAIN
 
-    # Other cards than Hopper and data-centre Blackwell hold both operands in registers too. With quantized weights and
-    # two accumulators, a tile of 128 tokens spills there.
-    is_short_of_registers = bool(quantization) and (splits > 1 or fp8) and not 90 <= capability < 120
+    # Other cards than Hopper and data-centre Blackwell hold both operands in registers too. Larger tiles spill there.
+    most_tokens, most_depth = 256, 256
+    if not 90 <= capability < 120:
+        has_two_accumulators = splits > 1 or fp8
+        most_tokens = 64 if quantization and has_two_accumulators else 128
+        if count and quantization and splits > 1 and not fp8:
+            most_depth = 64
 
     def fitted(tiles: tuple[MatmulTile, ...]) -> tuple[MatmulTile, ...]:
         """Each tile cut down to the matrix's depth, and to the card's registers and shared memory."""
         kept = []
         for tile in tiles:
             if splits == 1 or tile.features * tile.tokens <= _MAX_FOLDING_TILE:
-                tokens = min(tile.tokens, 64) if is_short_of_registers else tile.tokens
-                depth = min(tile.depth, padded(max(in_features, 32 if fp8 else 16)))
+                tokens = min(tile.tokens, most_tokens)
+                depth = min(tile.depth, most_depth, padded(max(in_features, 32 if fp8 else 16)))
                 stage_bytes = (tile.features + tokens) * depth * (1 if fp8 else dtype.itemsize)
                 stages = min(tile.stages, shared_bytes // stage_bytes)
                 kept.append(tile._replace(tokens=tokens, depth=depth, stages=stages))

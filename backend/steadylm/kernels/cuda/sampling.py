@@ -198,8 +198,8 @@ def _tiles() -> list[LogitsTile]:
 
 
 def _tiling(kernel: str, vocabulary: int, card: Card) -> dict[str, int]:
-    """The fallback has 16 logits a thread, and as many threads as a program can have, since a row has one program."""
-    size = min(max(padded(vocabulary), 512), 16384)
+    """The fallback has 16 logits a thread, and many threads, since a row has one program. With 32 warps it spills."""
+    size = min(max(padded(vocabulary), 512), 8192)
     tile = card.tiles.choose(kernel, str(vocabulary), None, LogitsTile(size, warps=size // 512), _tiles)
     sizes = {"VOCABULARY": vocabulary, "TILE": tile.logits, "TILES": ceil_div(vocabulary, tile.logits)}
     return sizes | {"num_warps": tile.warps, "enable_fp_fusion": False}
