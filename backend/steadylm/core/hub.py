@@ -70,13 +70,32 @@ def _download(model: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download  # only hub names need it
 
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_late_bar()))
+        commit = _served_commit(model)
+        folder = snapshot_download(
+            model, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_late_bar()
+        )
+        return Path(folder)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise SetupError(
             f"The model {quoted(model, 120)} is not a folder and could not be fetched from the Hugging Face hub;"
             f" check the name, the connection and, for a gated model, HF_TOKEN ({cause})."
         ) from None
+
+
+def _served_commit(model: str) -> str | None:
+    """The commit that `config.json` is served from. None when offline, or without that file, as for a LoRA adapter.
+
+    `snapshot_download` would ask the hub's API for the commit. A mirror's API can name one whose files it lacks.
+    """
+    from huggingface_hub import file_exists, hf_hub_download
+
+    try:
+        if file_exists(model, "config.json"):  # fails at once without a connection, where a download would retry
+            return Path(hf_hub_download(model, "config.json", tqdm_class=_late_bar())).parent.name
+    except Exception:  # `snapshot_download` then uses the cache, or names the cause
+        pass
+    return None
 
 
 def _late_bar() -> Any:
