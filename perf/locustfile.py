@@ -10,9 +10,9 @@ import time
 import grpc.experimental.gevent
 from locust import User, task
 
-from perf.locust_report import FIRST, LATER, WHOLE, record
-from perf.prompts import random_text
-from perf.stream import RequestFailed, Stream
+from perf.load.grpc_client import RequestFailed, Stream
+from perf.load.locust_report import FIRST, LATER, WHOLE, record
+from tests.support.prompts import random_text
 
 # Locust's users are greenlets on one thread. Without this, the first to wait in gRPC's C core would block them all.
 grpc.experimental.gevent.init_gevent()

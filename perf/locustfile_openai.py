@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from locust import User, task
 
-from perf.locust_report import FIRST, LATER, WHOLE, record
-from perf.prompts import random_text
+from perf.load.locust_report import FIRST, LATER, WHOLE, record
+from tests.support.prompts import random_text
 
 _RECONNECT_DELAY_S, _SILENCE_TIMEOUT_S = 1, 300
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from perf.server import running_server
-from steadylm.core.hub import open_checkpoint
-from steadylm.core.settings import DEFAULT_MODEL
+from steadylm.checkpoint.hub import open_checkpoint
+from steadylm.config.settings import DEFAULT_MODEL
 from tests.support.on_card import pytest_runtest_setup  # noqa: F401
+from tests.support.server import running_server
 from tests.support.waiting import is_idle, wait_until
 
 if not torch.cuda.is_available():

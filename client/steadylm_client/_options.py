@@ -1,4 +1,7 @@
-"""What a caller can ask for. A tensor's name and type derive from `Options`, which a test holds to the server's."""
+"""The options of a request.
+
+Each tensor's name and type derive from `Options`, which a test compares with the server's.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, TypeAlias, TypedDict

@@ -1,4 +1,4 @@
-"""The blocking client. Its calls run on a thread of its own, where Ctrl-C cannot tear one half-way."""
+"""The blocking client. Its calls run on a separate thread, where Ctrl-C cannot interrupt one halfway."""
 
 import asyncio
 import queue
@@ -80,7 +80,9 @@ class Stream:
 
 
 class _Inbox:
-    """Apart from `Stream`, so that a running call does not keep an abandoned stream alive."""
+    """Holds a stream's events. It is separate from `Stream`, so that a running call does not keep an abandoned stream
+    alive.
+    """
 
     def __init__(self) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()

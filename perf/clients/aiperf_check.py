@@ -7,9 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from perf.server import Server, running_server
-from steadylm.core.hub import open_checkpoint
-from steadylm.core.settings import DEFAULT_MODEL
+from steadylm.checkpoint.hub import open_checkpoint
+from steadylm.config.settings import DEFAULT_MODEL
+from tests.support.server import Server, running_server
 
 _REQUESTS, _CONCURRENCY, _INPUT_TOKENS, _OUTPUT_TOKENS = 16, 4, 64, 32
 _TIMEOUT_S = 600

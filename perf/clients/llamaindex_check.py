@@ -8,9 +8,9 @@ import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from perf.server import Server, running_server
-from steadylm.core.settings import DEFAULT_MODEL
+from steadylm.config.settings import DEFAULT_MODEL
 from steadylm.serving.repository import write_repository
+from tests.support.server import Server, running_server
 
 _QUESTION = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
 _CONNECTOR_DEFAULTS: dict[str, Any] = {"tokens": 100, "top_k": 1, "temperature": 1.0, "seed": 0}

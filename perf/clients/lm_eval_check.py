@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from perf.clients.lm_eval_tasks import CHOOSING, GENERATING, NUM_QUESTIONS, write_tasks
-from perf.server import running_server
-from steadylm.core.hub import open_checkpoint
-from steadylm.core.settings import DEFAULT_MODEL
+from steadylm.checkpoint.hub import open_checkpoint
+from steadylm.config.settings import DEFAULT_MODEL
+from tests.support.server import running_server
 
 _TOLERANCE, _TIMEOUT_S = 1e-3, 900
 _BATCH_SIZES = (1, 8)

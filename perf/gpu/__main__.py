@@ -12,7 +12,7 @@ from perf.gpu.job import Job
 from perf.gpu.report import Report
 from perf.gpu.stages import PARTS, STAGE_LIMIT_S, STAGES, estimated_duration_s, tasks_of
 from perf.gpu.workers import Workers
-from steadylm.core.host import allowed_cores
+from steadylm.system.host import allowed_cores
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

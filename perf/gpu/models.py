@@ -9,31 +9,31 @@ from torch import Tensor
 
 from perf.gpu.random_weights import RandomWeights, WeightFormat
 from perf.gpu.shapes import Config, with_layers
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.families import text_config
-from steadylm.core.settings import Settings
+from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.checkpoint.model_types import normalize_config
+from steadylm.config.settings import Settings
+from steadylm.engine.builder import EngineBuilder
 from steadylm.engine.devices import choose_kernels, gpu_dtype
-from steadylm.engine.loading import Loaded
-from steadylm.kernels.cuda.options import KernelOptions
 from steadylm.kernels.interface import Kernels
-from steadylm.models.adapters import serving_adapters
+from steadylm.kernels.platform import KernelOptions
 from steadylm.models.architectures import load_model
-from steadylm.models.ranks import ALONE, Ranks
+from steadylm.models.lora import open_lora_manager
+from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 
 
-class LoneRank(Ranks):
+class LoneRank(TPGroup):
     """One tensor-parallel rank with no process group. Its shard and its launches are real, and its answers are not."""
 
-    def summed(self, kernels: Kernels, part: Tensor) -> Tensor:
-        return part
+    def all_reduce(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return x
 
-    def gathered(self, part: Tensor) -> Tensor:
-        return part.expand(self.size, *part.shape)
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.expand(self.size, *x.shape)
 
-    def from_first(self, values: Tensor) -> Tensor:
+    def broadcast(self, values: Tensor) -> Tensor:
         return values
 
-    def least(self, kernels: Kernels, number: int) -> int:
+    def all_reduce_min(self, kernels: Kernels, number: int) -> int:
         return number
 
 
@@ -46,7 +46,7 @@ def load_random(
     draft_config: Config | None = None,
     gpu_kernels: Kernels | None = None,
     **settings: Any,
-) -> Loaded:
+) -> EngineBuilder:
     """Loads a model on the GPU kernels. `settings` are fields of `Settings`.
 
     On `cpu` the kernels are interpreted, in float32. On `meta` they need a stub in place of Triton's driver.
@@ -58,20 +58,22 @@ def load_random(
         settings = {"speculative_decoding_type": "DraftTarget", "speculative_model": "random"} | settings
     settings = {"device": "cpu" if device.type == "cpu" else "cuda", "kernels": "triton"} | settings
     chosen = Settings(**settings)
-    checkpoint = Checkpoint(Path(), with_layers(config, layers) if layers else text_config(config))
+    checkpoint = Checkpoint(Path(), with_layers(config, layers) if layers else normalize_config(config))
     kernels = gpu_kernels or _kernels_on(device, checkpoint, chosen)
-    ranks = ALONE
+    ranks = SINGLE_RANK
     if chosen.tp_size > 1:
-        ranks = LoneRank(0, chosen.tp_size, chosen.deterministic, chosen.expert_groups, chosen.enable_attention_dp)
+        ranks = LoneRank(
+            0, chosen.tp_size, chosen.deterministic, chosen.expert_parallel_size, chosen.enable_attention_dp
+        )
 
-    weights, predicts = RandomWeights(device, weight_format), chosen.speculative_decoding_type == "MTP"
-    with serving_adapters(kernels, chosen) as adapters:
-        model = load_model(checkpoint, kernels, weights, chosen.max_seq_len, adapters, predicts, ranks)
-    loaded = Loaded(model, kernels, chosen, adapters=adapters, ranks=ranks)
+    weights, load_mtp = RandomWeights(device, weight_format), chosen.speculative_decoding_type == "MTP"
+    with open_lora_manager(kernels, chosen) as adapters:
+        model = load_model(checkpoint, kernels, weights, chosen.max_seq_len, adapters, load_mtp, ranks)
+    loaded = EngineBuilder(model, kernels, chosen, lora_manager=adapters, tp_group=ranks)
     if not draft_config:
         return loaded
-    draft = Checkpoint(Path(), text_config(draft_config))
-    draft_model = load_model(draft, kernels, RandomWeights(device), chosen.max_seq_len, ranks=ranks)
+    draft = Checkpoint(Path(), normalize_config(draft_config))
+    draft_model = load_model(draft, kernels, RandomWeights(device), chosen.max_seq_len, tp_group=ranks)
     return dataclasses.replace(loaded, draft_model=draft_model)
 
 
@@ -120,6 +122,6 @@ def _stored_tensors(model: Any) -> list[tuple[str, Tensor]]:
             continue
         parts = {"gate_up_proj": (gate, up), "down_proj": (down,)}[projection]
         for index, matrix in enumerate(tensor):
-            names = (f"{experts}.{index}.{part}.weight" for part in parts)
+            names = (f"{experts}.{index}.{x}.weight" for x in parts)
             tensors += zip(names, matrix.chunk(len(parts)), strict=True)
     return tensors

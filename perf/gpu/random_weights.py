@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from steadylm.core.quantisation import declared_quantisation
+from steadylm.checkpoint.quantization import parse_quant_config
 from steadylm.kernels.weights import Weight
-from steadylm.models.weights import Weights
+from steadylm.models.loader import WeightLoader
 
 WeightFormat = Literal["fp8", "fp8-block", "nvfp4"]
 """`fp8` has a scale for each output channel, and `fp8-block` one for each block of 128 by 128, as in DeepSeek-V3."""
@@ -32,7 +32,7 @@ _NEVER_QUANTIZED = re.compile(r"(lm_head|\.gate|\.eh_proj)$|^(transformer\.)?h\.
 _NORM_GAIN = re.compile(r"(norm|\.ln_\w+)\.weight$")
 
 
-class RandomWeights(Weights):
+class RandomWeights(WeightLoader):
     """Each tensor depends only on its name, its shape and the kind of device.
 
     Unquantized tensors are bfloat16, so every wider type holds the same values. A matrix keeps its input's variance.
@@ -41,7 +41,7 @@ class RandomWeights(Weights):
     def __init__(self, device: torch.device, weight_format: WeightFormat | None = None, keep: bool = False) -> None:
         """With `keep`, every tensor that is read stays in `kept`, as a checkpoint would store it."""
         config = {"quantization_config": QUANTIZATION_CONFIGS[weight_format]} if weight_format else {}
-        super().__init__({}, declared_quantisation(config, None))
+        super().__init__({}, parse_quant_config(config, None))
         self._device, self._format, self._keep = device, weight_format, keep
         self._current_matrix: dict[str, Tensor] = {}
         self.kept: dict[str, Tensor] = {}
@@ -50,14 +50,14 @@ class RandomWeights(Weights):
         """Optional tensors are absent, so tied embeddings have no head. The MTP layer is there for whoever asks."""
         return name in self._current_matrix or name.endswith(".eh_proj.weight")
 
-    def matrix(self, name: str, out_features: int, in_features: int) -> Weight:
+    def read_matrix(self, name: str, out_features: int, in_features: int) -> Weight:
         """Quantized tensors go through the loader's own reader."""
         self._current_matrix = self._quantized(name, out_features, in_features)
-        weight = super().matrix(name, out_features, in_features)
+        weight = super().read_matrix(name, out_features, in_features)
         self._current_matrix = {}
         return weight
 
-    def take(self, name: str, dtypes: Collection[str], shapes: list[tuple[int, ...]]) -> Tensor:
+    def read_as(self, name: str, dtypes: Collection[str], shapes: list[tuple[int, ...]]) -> Tensor:
         tensor = self._current_matrix[name] if name in self._current_matrix else self._unquantized(name, shapes[0])
         if self._keep:
             self.kept[name] = tensor

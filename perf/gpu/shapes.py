@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from steadylm.core.families import text_config
+from steadylm.checkpoint.model_types import normalize_config
 
 Config = dict[str, Any]
 """The contents of a config.json."""
@@ -46,7 +46,7 @@ def real_config(name: str) -> Config:
 
 def with_layers(config: Config, layers: int) -> Config:
     """Returns the config with at most that many layers. Two layers are enough to keep one of each kind."""
-    config = text_config(config)
+    config = normalize_config(config)
     config.pop("text_config", None)
     if layers >= config["num_hidden_layers"]:
         return config

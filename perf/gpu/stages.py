@@ -57,38 +57,48 @@ class Task(NamedTuple):
 
 def _stage_1() -> Iterator[Task]:
     """Is the path sound at all?"""
-    yield Task("machine", "perf.gpu.ceilings:describe_machine", 15, 60, WHOLE_CARD_GB)
-    yield Task("kernels", "perf.gpu.kernel_tests:run_kernel_tests", 160, 250, WHOLE_CARD_GB).given(tests="most")
+    yield Task("machine", "perf.gpu.checks.machine:describe_machine", 15, 60, WHOLE_CARD_GB)
+    yield Task("kernels", "perf.gpu.checks.kernel_tests:run_kernel_tests", 160, 250, WHOLE_CARD_GB).given(tests="most")
     for weight_format in ("fp8", "nvfp4", "fp8-block"):
-        yield Task("quantized", "perf.gpu.quantized:repeat_under_load", 60, 130, 4).given(weight_format=weight_format)
-    yield from Task("logits", "perf.gpu.families:check_logits", 60, 130, 14).given(dtype="bfloat16").in_both_modes()
-    yield Task("kernels", "perf.gpu.kernel_tests:run_kernel_tests", 40, 110, 32, in_toy_run=False).given(
+        yield Task("quantized", "perf.gpu.checks.quantized:repeat_under_load", 60, 130, 4).given(
+            weight_format=weight_format
+        )
+    yield from (
+        Task("logits", "perf.gpu.checks.families:check_logits", 60, 130, 14).given(dtype="bfloat16").in_both_modes()
+    )
+    yield Task("kernels", "perf.gpu.checks.kernel_tests:run_kernel_tests", 40, 110, 32, in_toy_run=False).given(
         tests="huge tensors"
     )
-    yield from Task("logits", "perf.gpu.families:check_logits", 60, 110, 14).given(dtype="float32").in_both_modes()
-    yield Task("quick_speed", "perf.gpu.speed:measure_quickly", 70, 180, WHOLE_CARD_GB)
+    yield from (
+        Task("logits", "perf.gpu.checks.families:check_logits", 60, 110, 14).given(dtype="float32").in_both_modes()
+    )
+    yield Task("quick_speed", "perf.gpu.checks.speed:measure_quickly", 70, 180, WHOLE_CARD_GB)
 
 
 def _stage_2() -> Iterator[Task]:
     """Is every family and every feature right, in both modes?"""
-    invariance = Task("invariance", "perf.gpu.invariance:check_invariance", 70, 180, 7)
+    invariance = Task("invariance", "perf.gpu.checks.invariance:check_invariance", 70, 180, 7)
     yield from invariance.given(kv_cache_dtype="auto").in_both_modes()
-    yield from Task("restart", "perf.gpu.restart:check_restart", 80, 200, 6).in_both_modes()
-    yield from Task("sanitizer", "perf.gpu.sanitizer:run_sanitizer", 130, 220, 4).in_both_modes()
-    family = Task("families", "perf.gpu.families:check_family", 70, 200, 7)
+    yield from Task("restart", "perf.gpu.checks.restart:check_restart", 80, 200, 6).in_both_modes()
+    yield from Task("sanitizer", "perf.gpu.checks.sanitizer:run_sanitizer", 130, 220, 4).in_both_modes()
+    family = Task("families", "perf.gpu.checks.families:check_family", 70, 200, 7)
     for name in FAMILIES:
         yield family._replace(gpu_gb=10 if name == "deepseek_v3" else 7).given(family=name)
     for name, weight_format in _QUANTIZED_FAMILIES:
         yield family._replace(gpu_gb=10 if name == "deepseek_v3" else 7).given(family=name, weight_format=weight_format)
     for drafter in ("MTP", "DraftTarget", "NGram"):
-        yield from Task("drafts", "perf.gpu.drafts:check_drafts", 30, 150, 6).given(drafter=drafter).in_both_modes()
-    yield from Task("adapters", "perf.gpu.adapters:check_adapters", 40, 150, 6).in_both_modes()
+        yield from (
+            Task("drafts", "perf.gpu.checks.speculation:check_drafts", 30, 150, 6)
+            .given(drafter=drafter)
+            .in_both_modes()
+        )
+    yield from Task("adapters", "perf.gpu.checks.lora:check_adapters", 40, 150, 6).in_both_modes()
     yield from invariance._replace(estimate_s=30).given(kv_cache_dtype="fp8").in_both_modes()
-    yield from Task("graphs", "perf.gpu.invariance:check_graphs", 15, 120, 7).in_both_modes()
-    yield from Task("overlap", "perf.gpu.invariance:check_overlap", 15, 120, 7).in_both_modes()
+    yield from Task("graphs", "perf.gpu.checks.invariance:check_graphs", 15, 120, 7).in_both_modes()
+    yield from Task("overlap", "perf.gpu.checks.invariance:check_overlap", 15, 120, 7).in_both_modes()
     for setting in FAST_PATHS:
         yield from (
-            Task("fast_paths", "perf.gpu.fast_paths:compare_fast_path", 35, 240, 12)
+            Task("fast_paths", "perf.gpu.checks.fast_paths:compare_fast_path", 35, 240, 12)
             .given(setting=setting)
             .in_both_modes()
         )
@@ -96,15 +106,15 @@ def _stage_2() -> Iterator[Task]:
 
 def _stage_3() -> Iterator[Task]:
     """Which tiles are fastest?"""
-    yield Task("sweep", "perf.gpu.sweep:sweep_tiles", 470, 490, WHOLE_CARD_GB, handles_faults=True)
+    yield Task("sweep", "perf.gpu.sweep.tuner:sweep_tiles", 470, 490, WHOLE_CARD_GB, handles_faults=True)
 
 
 def _stage_4() -> Iterator[Task]:
     """How fast is it? The first two tasks also compile the kernels of the next two, side by side."""
-    yield from Task("tile_table", "perf.gpu.fast_paths:compare_tile_table", 80, 130, 20).in_both_modes()
-    yield from Task("speed", "perf.gpu.speed:measure_speed", 120, 190, WHOLE_CARD_GB).in_both_modes()
-    yield Task("profile", "perf.gpu.speed:profile_kernels", 20, 90, WHOLE_CARD_GB)
-    yield Task("transformers", "perf.gpu.speed:measure_transformers", 30, 90, WHOLE_CARD_GB)
+    yield from Task("tile_table", "perf.gpu.checks.fast_paths:compare_tile_table", 80, 130, 20).in_both_modes()
+    yield from Task("speed", "perf.gpu.checks.speed:measure_speed", 120, 190, WHOLE_CARD_GB).in_both_modes()
+    yield Task("profile", "perf.gpu.checks.speed:profile_kernels", 20, 90, WHOLE_CARD_GB)
+    yield Task("transformers", "perf.gpu.checks.speed:measure_transformers", 30, 90, WHOLE_CARD_GB)
 
 
 STAGES = {1: list(_stage_1()), 2: list(_stage_2()), 3: list(_stage_3()), 4: list(_stage_4())}

@@ -20,13 +20,15 @@ def stand_in_for_a_card(toy: bool, dry_run: bool) -> None:
     if toy and _has_old_interpreter():
         _mend_interpreter()
     if dry_run:
-        from perf.gpu.stub import install
-        from perf.gpu.stub_cuda import pretend_cuda
-        from steadylm.engine import loading
+        from perf.gpu.stub.launcher import install
+        from perf.gpu.stub.torch_cuda import pretend_cuda
+        from steadylm.engine import builder
         from steadylm.runner.device import open_device
 
         _for_good.enter_context(pretend_cuda(install()))
-        vars(loading)["open_device"] = open_device  # the real `CudaDevice`, in place of the stub's own
+        vars(builder)["open_device"] = open_device  # the real `CudaDevice`, in place of the stub's own
+        # The stub skips host arithmetic on large tensors, so it cannot tell whether an adapter's values are finite.
+        _for_good.enter_context(mock.patch("steadylm.models.lora._check_finite"))
 
 
 @contextlib.contextmanager
@@ -44,15 +46,15 @@ def stand_in_for_children(job: Job) -> Iterator[None]:
 
 def fewer_graphs() -> contextlib.AbstractContextManager[object]:
     """Engines that are made within capture only their smallest and largest token buckets, to shorten a dry run."""
-    from steadylm.runner import graphs
+    from steadylm.runner import cuda_graphs
 
-    token_buckets = graphs.token_buckets
+    token_buckets = cuda_graphs.token_buckets
 
     def smallest_and_largest(*arguments: Any) -> list[int]:
         buckets = token_buckets(*arguments)
         return buckets[:1] + buckets[1:][-1:]
 
-    return mock.patch.object(graphs, "token_buckets", smallest_and_largest)
+    return mock.patch.object(cuda_graphs, "token_buckets", smallest_and_largest)
 
 
 def _has_old_interpreter() -> bool:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from perf.gpu.job import Job, Skipped
 from perf.gpu.report import Outcome, Report, Section
 from perf.gpu.stages import WHOLE_CARD_GB, Task, fits_beside
-from steadylm.core.processes import die_with_parent
+from steadylm.system.process import die_with_parent
 
 _POLL_S = 0.25
 _LEAST_USEFUL_S = 5

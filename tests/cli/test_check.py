@@ -3,10 +3,9 @@ import socket
 import subprocess
 import sys
 
-from steadylm.cli.check import check
 from steadylm.cli.options import given_settings
-from steadylm.cli.serve import serve
-from tests.support.configuring import repository_flags, yaml_flags
+from steadylm.cli.serve import check, serve
+from tests.support.settings import repository_flags, yaml_flags
 
 
 def run_check(*arguments):

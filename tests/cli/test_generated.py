@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from steadylm.cli.generated import generated_files
+from tools.generate import generated_files
 
 
 def test_the_committed_copies_are_fresh():

@@ -8,14 +8,14 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from steadylm.cli.top_live import Screen
-from steadylm.core.errors import SetupError
-from steadylm.serving.observation.findings import Finding
-from steadylm.serving.observation.status import Latency, RequestStatus, Status
-from tests.support.observing import run
+from steadylm.cli.top import TopScreen
+from steadylm.metrics.findings import Finding
+from steadylm.metrics.status import LatencyPercentiles, RequestStatus, ServerStatus
+from steadylm.system.errors import SetupError
+from tests.support.observing import run_cli
 
 HOSTILE = "[/b]\x1b]0;x\x07\x9b2J\r\n\u202e你好"
-SLOW = Latency(0.0005, 119, 7000)
+SLOW = LatencyPercentiles(0.0005, 119, 7000)
 REQUESTS = [
     RequestStatus(
         f"{n:08x}", HOSTILE, "preempted", "reservations", 3599, 1, 131072, 0, 131072, 1234.5, 8192, 0, "a", HOSTILE
@@ -23,7 +23,7 @@ REQUESTS = [
     for n in range(100)
 ]
 FINDINGS = [Finding("rule", HOSTILE + " word" * 40, "Do this.", "")] * 11
-STATUS = Status(
+STATUS = ServerStatus(
     HOSTILE,
     9e5,
     HOSTILE,
@@ -57,7 +57,7 @@ def shown(screen, width=80, height=24):
 
 @pytest.mark.parametrize("findings", [[], FINDINGS], ids=["well", "unwell"])
 def test_the_screen_fits_follows_the_selection_and_is_harmless(findings):
-    screen = Screen(replace(STATUS, findings=findings))
+    screen = TopScreen(replace(STATUS, findings=findings))
     for _ in range(61):
         screen.press("j")
     lines = shown(screen)
@@ -70,7 +70,7 @@ def test_the_screen_fits_follows_the_selection_and_is_harmless(findings):
 
 
 def test_a_cancel_needs_a_yes_and_stays_with_its_request_when_the_list_shifts():
-    screen = Screen(STATUS)
+    screen = TopScreen(STATUS)
     assert [screen.press(key) for key in "cyjjcny"] == [None] * 7
     screen.press("c")
     screen.status = replace(STATUS, requests=REQUESTS[2:])
@@ -81,7 +81,7 @@ def test_a_cancel_needs_a_yes_and_stays_with_its_request_when_the_list_shifts():
 @pytest.mark.parametrize("url", ["ftp://a:1", "http://", "a:port", "http://a:1/status", "http://me@a:1", "http://[::1"])
 def test_a_wrong_url_is_refused(url):
     with pytest.raises(SetupError, match="--url must be"):
-        run("top", "--url", url)
+        run_cli("top", "--url", url)
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
@@ -90,5 +90,5 @@ def test_a_server_that_is_not_there_is_named_and_no_file_is_left(scheme, tmp_pat
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         with pytest.raises(SetupError, match=f"Cannot ask {address}: "):
-            run("trace", tmp_path / "trace.json", "--url", f"{scheme}://{address}")
+            run_cli("trace", tmp_path / "trace.json", "--url", f"{scheme}://{address}")
     assert not list(tmp_path.iterdir())

@@ -3,8 +3,9 @@
 import subprocess
 import sys
 
-from steadylm.core import errors, request
-from steadylm.core.fields import Shape, fields_of
+from steadylm.protocol import request
+from steadylm.protocol.errors import Status as ServerStatus
+from steadylm.protocol.fields import Shape, input_fields
 from steadylm_client import Status
 from steadylm_client._tensors import FIELDS
 
@@ -29,8 +30,14 @@ GATEWAYS = (  # these ask for outputs that the client does not read
 
 
 def test_field_table_equals_the_servers():
-    sections = (request.Prompting, request.Sampling, request.Completion, request.Delivery, request.Control)
-    served = {name: (f.dtype, DEPTHS[f.shape]) for section in sections for name, f in fields_of(section).items()}
+    sections = (
+        request.PromptInputs,
+        request.SamplingParams,
+        request.GenerationOptions,
+        request.ResponseOptions,
+        request.ControlInputs,
+    )
+    served = {name: (f.dtype, DEPTHS[f.shape]) for section in sections for name, f in input_fields(section).items()}
     del served["acknowledge"]  # for models that call the ensemble
     for name in GATEWAYS:
         del served[name]
@@ -38,7 +45,7 @@ def test_field_table_equals_the_servers():
 
 
 def test_every_status_of_the_server_has_a_name():
-    assert set(errors.Status) <= set(Status)
+    assert set(ServerStatus) <= set(Status)
 
 
 def test_importing_loads_no_server_code_and_no_transport():

@@ -8,11 +8,11 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from steadylm.cli.options import read_configuration
+from steadylm.cli.options import resolve_options
 from steadylm.cli.serve import serve
-from steadylm.cli.triton_process import EXIT_TIMEOUT_S
-from steadylm.core.errors import SetupError
-from tests.support.openai import call
+from steadylm.launcher.triton_process import EXIT_TIMEOUT_S
+from steadylm.system.errors import SetupError
+from tests.support.openai import call_gateway
 
 ROOT = Path(__file__).parents[2]
 FILES = sorted((ROOT / "deploy/kubernetes").iterdir())
@@ -54,7 +54,7 @@ def test_pods_run_as_the_images_user():
 
 def test_the_grace_period_covers_the_drain():
     (container,) = POD["spec"]["containers"]
-    settings = read_configuration(serve.make_context("serve", list(container["args"])).params).settings
+    settings = resolve_options(serve.make_context("serve", list(container["args"])).params).settings
     _, sleep_s = container["lifecycle"]["preStop"]["exec"]["command"]
     assert POD["spec"]["terminationGracePeriodSeconds"] > int(sleep_s) + settings.drain_timeout_s + 3 * EXIT_TIMEOUT_S
 
@@ -62,8 +62,8 @@ def test_the_grace_period_covers_the_drain():
 def test_a_server_has_the_routes_and_metrics_that_they_go_by(tiny_server):
     (container,) = POD["spec"]["containers"]
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert call(tiny_server, container[probe]["httpGet"]["path"]).status == 200
-    series = call(tiny_server, "/prometheus/metrics").text
+        assert call_gateway(tiny_server, container[probe]["httpGet"]["path"]).status == 200
+    series = call_gateway(tiny_server, "/prometheus/metrics").text
     for metric in (each["pods"]["metric"] for each in SERVER["HorizontalPodAutoscaler"]["spec"]["metrics"]):
         labels = "".join(
             f'.*{key}="{value}"' for key, value in metric.get("selector", {}).get("matchLabels", {}).items()
@@ -89,7 +89,7 @@ def test_the_applications_settings_mean_what_they_do_in_a_file(monkeypatch):
     from steadylm.cli import ray_application
 
     built = []
-    monkeypatch.setattr(ray_application, "replicas_application", lambda settings, scale: built.append(settings))
+    monkeypatch.setattr(ray_application, "build_replicas_application", lambda settings, scale: built.append(settings))
     written = "lora: {sql: /adapters/sql}\ncuda_graph_config: null\nkv_cache_config: {dtype: fp8}\ntp_size: 2"
     ray_application.build({"settings": yaml.safe_load(written)})
     (settings,) = built

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.triton import answer
+from tests.support.triton import get_response
 from tests.support.waiting import wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -72,7 +72,7 @@ def test_the_configuration_is_valid_and_each_alert_fires_only_when_it_should():
 
 def test_promtool_passes_our_metrics(tiny_server):
     """Triton's own families are left out: their names break its conventions, and are not ours to change."""
-    answer(tiny_server, input_ids=[9], max_tokens=3)
+    get_response(tiny_server, input_ids=[9], max_tokens=3)
     lines = get(f"{tiny_server.metrics_address}/metrics").splitlines(keepends=True)
     ours = "".join(line for line in lines if re.match(r"(# \w+ )?(steadylm|nv_trt_llm|nv_llm)_", line))
     assert "steadylm_finding{" in ours
@@ -89,7 +89,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_data(tiny_server, que
     } | {selector for alert in alerts for selector in re.findall(r"\b(?:up|steadylm_\w+)(?:{.*?})?", alert)}
 
     def all_found():
-        answer(tiny_server, input_ids=[9] * 20, max_tokens=20, ignore_eos=True)
+        get_response(tiny_server, input_ids=[9] * 20, max_tokens=20, ignore_eos=True)
         pending.difference_update([expression for expression in pending if query(expression)])
         return not pending
 

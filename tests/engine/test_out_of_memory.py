@@ -7,16 +7,16 @@ from unittest import mock
 import pytest
 import torch
 
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.errors import SetupError
-from steadylm.core.settings import Settings
-from steadylm.engine import loading
-from steadylm.engine.supervisor import Supervisor
+from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.config.settings import Settings
+from steadylm.engine import builder
+from steadylm.frontend.engine_client import EngineClient
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.runner.device import Device
+from steadylm.runner.model_runner import ModelRunner
 from steadylm.runner.out_of_memory import AllocationError, Stage, allocating
-from steadylm.runner.runner import Runner
-from steadylm.scheduling.capacity import Capacity
+from steadylm.scheduler.capacity import Capacity
+from steadylm.system.errors import SetupError
 
 ALLOCATOR = torch.OutOfMemoryError(
     "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.10 GiB of which 1.20 GiB is free."
@@ -32,7 +32,7 @@ def cuda_error(text):
 
 def load(folder, capacity=None, **settings):
     settings = Settings(device="cpu", kernels="reference", threads=torch.get_num_threads(), **settings)
-    loading.load_engine(Checkpoint.open(folder), settings, print, capacity)
+    builder.load_engine(Checkpoint.open(folder), settings, print, capacity)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,13 @@ def test_a_failure_in_graph_capture_is_found_behind_the_error_from_ending_the_ca
     ("owner", "method", "error", "expected"),
     [
         (ReferenceKernels, "pack", ALLOCATOR, "loading the weights.*raise tp_size"),
-        (Runner, "forward", CUBLAS, "cuBLAS.*warming up.*lower max_num_tokens"),
-        (Device, "host_memory", cuda_error("invalid argument"), "pin host memory.*lower kv_cache_config.host_cache"),
+        (ModelRunner, "forward", CUBLAS, "cuBLAS.*warming up.*lower max_num_tokens"),
+        (
+            Device,
+            "allocate_host_memory",
+            cuda_error("invalid argument"),
+            "pin host memory.*lower kv_cache_config.host_cache",
+        ),
     ],
 )
 def test_each_stage_of_start_up_names_its_own_settings(tiny_model, owner, method, error, expected):
@@ -99,21 +104,21 @@ def test_each_stage_of_start_up_names_its_own_settings(tiny_model, owner, method
     ("blocks", "host_blocks", "setting"), [(2**45, 0, "free_gpu_memory_fraction"), (4, 1, "host_cache_size")]
 )
 def test_the_hosts_real_refusals_are_recognized(tiny_model, monkeypatch, blocks, host_blocks, setting):
-    monkeypatch.setattr(Device, "host_memory", lambda self, size: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Device, "allocate_host_memory", lambda self, size: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(SetupError, match=f"The host ran out of memory.*lower kv_cache_config.{setting}"):
         load(tiny_model, Capacity(1, 8, 64, blocks, 32, host_blocks))
 
 
 FAILING_ON_RANK_1 = f"""
 import torch
-from steadylm.runner.runner import Runner
+from steadylm.runner.model_runner import ModelRunner
 
-def forward(self, plan, working=Runner.forward):
+def forward(self, plan, working=ModelRunner.forward):
     if torch.distributed.get_rank() == 1:
         raise {CUBLAS!r}
     return working(self, plan)
 
-Runner.forward = forward
+ModelRunner.forward = forward
 """
 
 
@@ -121,7 +126,7 @@ def test_another_ranks_failure_reaches_the_supervisor_without_a_traceback(tiny_m
     (tmp_path / "sitecustomize.py").write_text(FAILING_ON_RANK_1)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with (
-        contextlib.closing(Supervisor(tiny_model, Settings(device="cpu", kernels="reference", tp_size=2))) as engine,
+        contextlib.closing(EngineClient(tiny_model, Settings(device="cpu", kernels="reference", tp_size=2))) as engine,
         pytest.raises(SetupError, match=r"^Rank 1: cuBLAS could not allocate.*lower max_num_tokens"),
     ):
         engine.wait_until_ready(print)

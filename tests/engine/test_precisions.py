@@ -4,20 +4,22 @@ import random
 
 import pytest
 
-from perf.perplexity import VARIANTS, passages, perplexity
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.errors import SetupError
-from steadylm.core.settings import Settings
+from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.config.settings import Settings
 from steadylm.engine.devices import choose_kernels
-from tests.support.engines import Engines, request, run
+from steadylm.system.errors import SetupError
+from tests.support.engines import EngineFactory, make_request, run_requests
+from tests.support.perplexity import VARIANTS, passages, perplexity
 
 
 @pytest.mark.parametrize("variant", ["--dtype bfloat16", "--quantization int8"])
 def test_the_bits_are_the_same_alone_and_chunked_in_a_batch(tiny_model, variant):
-    engines = Engines(tiny_model, choose_kernels(Checkpoint.open(tiny_model), VARIANTS[variant]))
+    engines = EngineFactory(tiny_model, choose_kernels(Checkpoint.open(tiny_model), VARIANTS[variant]))
     rng = random.Random(0)
-    requests = [request(rng.choices(range(10, 200), k=length), temperature=0.8) for length in (1, 9, 40, 77)]
-    assert run(engines.new(budget=13), *requests)[0] == [run(engines.new(), each)[0][0] for each in requests]
+    requests = [make_request(rng.choices(range(10, 200), k=length), temperature=0.8) for length in (1, 9, 40, 77)]
+    assert run_requests(engines.new(token_budget=13), *requests)[0] == [
+        run_requests(engines.new(), each)[0][0] for each in requests
+    ]
 
 
 @pytest.mark.long
@@ -30,6 +32,6 @@ def test_int8_raises_a_real_models_perplexity_by_under_two_percent(real_model):
 
 
 @pytest.mark.parametrize("kernels", ["reference", "triton"])
-def test_kernels_that_cannot_quantise_say_so(kernels):
+def test_kernels_that_cannot_quantize_say_so(kernels):
     with pytest.raises(SetupError, match="quantization int8 is for the CPU's own kernels"):
         Settings(quantization="int8", kernels=kernels)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from steadylm.kernels.interface import FP8
-from tests.support.engines import Engines, request, run
+from tests.support.engines import EngineFactory, make_request, run_requests
 
 SAMPLINGS = [
     {},
@@ -18,36 +18,38 @@ SAMPLINGS = [
 
 @pytest.fixture(scope="module", params=["tiny_model", "real_model"])
 def engines(request):
-    return Engines(request.getfixturevalue(request.param))
+    return EngineFactory(request.getfixturevalue(request.param))
 
 
 @pytest.fixture(scope="module")
 def requests():
     rng = random.Random(0)
     prompts = [rng.choices(range(3, 400), k=length) for length in (1, 33, 48, 20)]
-    return [request(prompt, max_tokens=100, **sampling) for prompt, sampling in zip(prompts, SAMPLINGS, strict=True)]
+    return [
+        make_request(prompt, max_tokens=100, **sampling) for prompt, sampling in zip(prompts, SAMPLINGS, strict=True)
+    ]
 
 
 @pytest.fixture(scope="module")
 def alone(engines, requests):
-    return [run(engines.new(), each)[0][0] for each in requests]
+    return [run_requests(engines.new(), each)[0][0] for each in requests]
 
 
 @pytest.mark.parametrize(("budget", "block_size"), [(256, 16), (4, 32), (7, 5), (33, 64)])
 def test_in_a_batch_at_any_chunk_and_block_size(engines, requests, alone, budget, block_size):
-    assert run(engines.new(budget=budget, block_size=block_size, blocks=128), *requests)[0] == alone
+    assert run_requests(engines.new(token_budget=budget, block_size=block_size, blocks=128), *requests)[0] == alone
 
 
 def test_from_the_prefix_cache(engines, requests, alone):
     engine = engines.new()
-    run(engine, *(request(each.prompt_ids, max_tokens=1) for each in requests))
-    outputs, stats = run(engine, *requests)
+    run_requests(engine, *(make_request(each.prompt_ids, max_tokens=1) for each in requests))
+    outputs, stats = run_requests(engine, *requests)
     assert stats.total_reused_blocks == 0 + 2 + 2 + 1
     assert outputs == alone
 
 
 def test_after_preemption(engines, requests, alone):
-    outputs, stats = run(engines.new(blocks=19), *requests)
+    outputs, stats = run_requests(engines.new(blocks=19), *requests)
     assert stats.total_preemptions > 0
     assert outputs == alone
 
@@ -57,29 +59,29 @@ def test_resumed_in_another_engine(engines, requests, alone):
         dataclasses.replace(each, output_ids=tuple(token for token, _ in output[:80]))
         for each, output in zip(requests, alone, strict=True)
     ]
-    assert run(engines.new(), *resumed)[0] == [output[80:] for output in alone]
+    assert run_requests(engines.new(), *resumed)[0] == [output[80:] for output in alone]
 
 
 @pytest.mark.parametrize("blocks", [64, 19], ids=["roomy", "preempted"])
 def test_with_cuda_style_overlap_and_padded_graphs(engines, requests, alone, blocks):
-    assert run(engines.new(blocks=blocks, overlap=True, graphs=(2, 8)), *requests)[0] == alone
+    assert run_requests(engines.new(blocks=blocks, overlap=True, graphs=(2, 8)), *requests)[0] == alone
 
 
 @pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["float32", "fp8"])
 def test_from_the_host_cache(engines, requests, kv_dtype):
     longest, engine = (
-        dataclasses.replace(requests[2], sampling=request([]).sampling),
-        engines.new(blocks=5, host_blocks=9, kv_dtype=kv_dtype),
+        dataclasses.replace(requests[2], sampling=make_request([]).sampling),
+        engines.new(blocks=5, cpu_blocks=9, kv_dtype=kv_dtype),
     )
-    cold, _ = run(engine, longest)
-    run(engine, request(range(100, 170), max_tokens=1))  # which takes every block
+    cold, _ = run_requests(engine, longest)
+    run_requests(engine, make_request(range(100, 170), max_tokens=1))  # which takes every block
     assert longest_prefix(engine, longest) == 0
-    warm, stats = run(engine, longest)
+    warm, stats = run_requests(engine, longest)
     assert (warm, stats.total_reused_blocks) == (cold, 2)
 
 
 def longest_prefix(engine, each):
     engine.scheduler.add(each)
-    blocks = engine.scheduler.pool.match([engine.scheduler.sequences[each.id].block_key(0)])
+    blocks = engine.scheduler.block_pool.lookup([engine.scheduler.sequences[each.id].block_key(0)])
     engine.scheduler.cancel(each.id)
     return len(blocks)

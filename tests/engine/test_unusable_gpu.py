@@ -8,18 +8,17 @@ from unittest import mock
 import pytest
 import torch
 
-from perf.server import running_server
-from steadylm.cli import replicas
-from steadylm.core import nvidia
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.errors import SetupError
-from steadylm.core.settings import Settings
-from steadylm.engine import inspection
-from steadylm.engine.devices import choose_kernels
-from steadylm.engine.protocol import Ready
-from steadylm.engine.supervisor import Supervisor
-from steadylm.engine.unusable_gpu import cpu_fallback_notice
-from steadylm.scheduling.capacity import Capacity
+from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.config.settings import Settings
+from steadylm.engine import dry_run
+from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
+from steadylm.engine.messages import EngineReady
+from steadylm.frontend.engine_client import EngineClient
+from steadylm.replicas.launch import warn_of_unreachable_gpu
+from steadylm.scheduler.capacity import Capacity
+from steadylm.system import host
+from steadylm.system.errors import SetupError
+from tests.support.server import running_server
 
 PCI = "sys/bus/pci/devices/0000:17:00.0"
 WITHOUT_DRIVER = {f"{PCI}/vendor": "0x10de\n", f"{PCI}/class": "0x030200\n"}
@@ -39,7 +38,7 @@ def pretend(tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        monkeypatch.setattr(nvidia, "ROOT", tmp_path)
+        monkeypatch.setattr(host, "ROOT", tmp_path)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(cuda_error)))
         monkeypatch.setattr(torch.version, "cuda", cuda_error and "13.0")
@@ -129,17 +128,17 @@ def test_one_of_several_engines_does_not_quote_its_part_of_the_list_as_the_users
 
 def test_checking_a_checkpoint_and_starting_replicas_warn_too(pretend, tiny_model, capsys):
     pretend(CONTAINER_WITHOUT_GPU)
-    assert "--gpus all" in dict(inspection.inspect(Settings(model=str(tiny_model))))["Device"]
+    assert "--gpus all" in dict(dry_run.check_checkpoint(Settings(model=str(tiny_model))))["Device"]
     for device in ("auto", "cpu"):
-        replicas._warn_of_unreachable_gpu(Settings(device=device))
+        warn_of_unreachable_gpu(Settings(device=device))
     assert capsys.readouterr().err.count("--gpus all") == 1
 
 
 def test_an_engine_that_replaces_one_on_a_gpu_may_not_take_the_cpu():
     capacity = Capacity(1, 8, 64, 4, 32)
-    with mock.patch.multiple(Supervisor, _start=mock.DEFAULT, _write=mock.DEFAULT, close=mock.DEFAULT) as calls:
-        engine = Supervisor(Path("model"), Settings())
-        engine.receive = lambda timeout_s: [Ready(capacity, pool_bytes=1, gpu_bytes=1, pinned_bytes=0)]
+    with mock.patch.multiple(EngineClient, _start=mock.DEFAULT, _write=mock.DEFAULT, close=mock.DEFAULT) as calls:
+        engine = EngineClient(Path("model"), Settings())
+        engine.receive = lambda timeout_s: [EngineReady(capacity, kv_cache_bytes=1, gpu_bytes=1, pinned_bytes=0)]
         engine.wait_until_ready(print)
         engine.restart(capacity)
     assert [call.args[0].settings.device for call in calls["_write"].mock_calls] == ["auto", "cuda"]
@@ -150,7 +149,7 @@ def test_an_engine_that_replaces_one_on_a_gpu_may_not_take_the_cpu():
 def test_the_launcher_shows_the_warning_once_before_the_weights_load(pretend, tiny_model, tmp_path, sizes):
     pretend(WORKING)
     (tmp_path / "sitecustomize.py").write_text(
-        f"import pathlib, steadylm.core.nvidia\nsteadylm.core.nvidia.ROOT = pathlib.Path({str(tmp_path)!r})\n"
+        f"import pathlib, steadylm.system.host\nsteadylm.system.host.ROOT = pathlib.Path({str(tmp_path)!r})\n"
     )
     with running_server(tiny_model, "--kernels=reference", *sizes, environment={"PYTHONPATH": str(tmp_path)}) as server:
         log = server.log()

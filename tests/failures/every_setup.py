@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from perf.setups.reported import SETUPS
 from tests.failures import test_five_failures as failures
 from tests.failures import test_through_openai as through_openai
 from tests.failures.test_ranks import assert_streams_outlive_a_rank
 from tests.support.faults import CANARY
-from tests.support.openai import client_of
+from tests.support.openai import openai_client
+from tests.support.reported_setups import SETUPS
 from tests.support.setups import running_setup
-from tests.support.triton import answer, trace
+from tests.support.triton import get_response, tokens_and_logprobs
 
 
 def slots(server):
@@ -24,7 +24,7 @@ def slots(server):
         else {"model": "any", "prompt": list(range(6 + index, 400)) * 4, "max_tokens": 12, "seed": 1, "logprobs": 2}
         for index in range(32)
     ]
-    with client_of(server) as client, ThreadPoolExecutor(len(requests)) as pool:
+    with openai_client(server) as client, ThreadPoolExecutor(len(requests)) as pool:
 
         def ask(fields):
             return through_openai.joined([client.completions.create(**fields)])
@@ -38,7 +38,7 @@ def slots(server):
 
 
 def cancels(server):
-    failures.assert_cancels_change_no_survivor(server, trace([answer(server, **CANARY)]), 200)
+    failures.assert_cancels_change_no_survivor(server, tokens_and_logprobs([get_response(server, **CANARY)]), 200)
 
 
 TRAFFIC = {

@@ -17,13 +17,13 @@ import pytest
 import tritonclient.grpc as grpc
 import tritonclient.http as http
 
-from perf.server import running_server
-from steadylm.core.errors import SetupError
-from steadylm.serving.observation.findings import RULES
+from steadylm.metrics.findings import RULES
+from steadylm.system.errors import SetupError
 from tests.support.faults import SLOW_TOKEN
-from tests.support.observing import finding, grpc_collector, run, status
-from tests.support.openai import call
-from tests.support.triton import Stream, answer, infer, tensors
+from tests.support.observing import get_status, grpc_collector, run_cli, wait_for_finding
+from tests.support.openai import call_gateway
+from tests.support.server import running_server
+from tests.support.triton import Stream, get_response, infer, make_inputs
 from tests.support.waiting import is_idle, wait_until
 
 KEY = "sk-s3cret"
@@ -41,7 +41,7 @@ def collector():
 @pytest.fixture(scope="module")
 def shared(tiny_model, tmp_path_factory, collector):
     folder = tmp_path_factory.mktemp("watched")
-    (folder / "sitecustomize.py").write_text("from tests.support.faults import plant\nplant()\n")
+    (folder / "sitecustomize.py").write_text("from tests.support.faults import install_faults\ninstall_faults()\n")
     flags = ["--kv_cache_max_tokens=2048", "--kv_cache_tokens_per_block=8", "--max_batch_size=8", "--stream_interval=1"]
     flags += ["--log_format=json", "--enable_iter_req_stats", "--api-key", KEY, "--trace_dir", folder / "traces"]
     environment = {"PYTHONPATH": f"{folder}:{os.getcwd()}", "OTEL_BSP_SCHEDULE_DELAY": "100"}
@@ -64,23 +64,23 @@ def logged(server, event, **fields):
 
 
 def get(server, path):
-    return call(server, path, **AUTHORIZED).json()
+    return call_gateway(server, path, **AUTHORIZED).json()
 
 
 def listed(server, count):
-    return wait_until(lambda: len(requests := status(server)["requests"]) == count and requests)
+    return wait_until(lambda: len(requests := get_status(server)["requests"]) == count and requests)
 
 
 def test_a_healthy_busy_server_has_no_finding_and_counts_its_tokens(watched):
     def request(index):
         prompt = [SLOW_TOKEN, *range(100, 115), 200 + index]
-        answer(watched, input_ids=prompt, max_tokens=20 + index, ignore_eos=True)
-        return status(watched)
+        get_response(watched, input_ids=prompt, max_tokens=20 + index, ignore_eos=True)
+        return get_status(watched)
 
     with ThreadPoolExecutor(8) as pool:
         seen = list(pool.map(request, range(48)))
     wait_until(lambda: watched.metrics()["steadylm_output_tokens_total"] == sum(range(20, 68)))
-    metrics, last = watched.metrics(), status(watched)
+    metrics, last = watched.metrics(), get_status(watched)
     assert max(each["running"] for each in seen) > 4
     assert [each["findings"] for each in (*seen, last)] == [[]] * 49
     assert [metrics[f"steadylm_finding{{{rule}}}"] for rule in RULES] == [0] * len(RULES)
@@ -91,12 +91,12 @@ def test_a_healthy_busy_server_has_no_finding_and_counts_its_tokens(watched):
     assert last["prefix_hit_rate"] == 47 * 16 / (48 * 17)
     assert 0 < last["first_token"]["p50_s"] < last["whole_request"]["p99_s"]
     assert (len(logged(watched, "request", outcome="length")), logged(watched, "finding")) == (48, [])
-    assert "steadylm_output_tokens_total{" in call(watched, "/prometheus/metrics", **AUTHORIZED).text
+    assert "steadylm_output_tokens_total{" in call_gateway(watched, "/prometheus/metrics", **AUTHORIZED).text
 
 
 def test_trtllm_serves_statistics_agree_with_the_tensors_and_the_log(watched):
     prompt = list(range(300, 330))
-    answer(watched, input_ids=prompt, max_tokens=1)
+    get_response(watched, input_ids=prompt, max_tokens=1)
     wait_until(lambda: is_idle(watched))
     get(watched, "/metrics"), get(watched, "/perf_metrics")
     result = infer(watched, input_ids=prompt, max_tokens=5, ignore_eos=True, return_perf_metrics=True)
@@ -134,12 +134,12 @@ def test_spans_continue_the_callers_trace_by_every_way_in_and_no_text_gets_out(w
         return {"Traceparent" if digit == "2" else "traceparent": f"00-{digit * 32}-{'b' * 16}-01"}
 
     fields = {"max_tokens": 3, "ignore_eos": True}
-    completion = call(
+    completion = call_gateway(
         watched, "/v1/completions", {"prompt": "my secret", **fields}, **headers("1"), **AUTHORIZED
     ).json()
     for digit, protocol, address in (("2", http, watched.http), ("3", grpc, watched.grpc)):
         with protocol.InferenceServerClient(address) as client:
-            client.infer("unary", tensors({"text_input": "my secret", **fields}, protocol), headers=headers(digit))
+            client.infer("unary", make_inputs({"text_input": "my secret", **fields}, protocol), headers=headers(digit))
     for digit in "321":
         spans = collector.trace(digit * 32)
         request = spans.pop("llm_request")
@@ -161,19 +161,19 @@ def test_top_and_cancel_work_by_every_address_whatever_the_clients_ids(watched):
     ids = [each["id"] for each in listed(watched, 4)]
     for command in (["top"], ["cancel", ids[0]], ["trace", "-"]):
         with pytest.raises(SetupError, match="API key is missing or wrong"):
-            run(*command, "--url", urls[0])
-    text = run("top", "--url", urls[0], "--api-key", KEY)
+            run_cli(*command, "--url", urls[0])
+    text = run_cli("top", "--url", urls[0], "--api-key", KEY)
     assert (text.count(r"[red]\x1b[2J"), "\x1b" in text, max(map(len, text.splitlines()))) == (2, False, 80)
     for index, url in enumerate(urls):
         options = ["--url", url, "--api-key", KEY]
-        assert [each["id"] for each in json.loads(run("top", "--json", *options))["requests"]] == ids[index:]
-        run("cancel", ids[index], *options)
+        assert [each["id"] for each in json.loads(run_cli("top", "--json", *options))["requests"]] == ids[index:]
+        run_cli("cancel", ids[index], *options)
         with pytest.raises(SetupError, match="No live request has the id"):
-            run("cancel", ids[index], *options)
+            run_cli("cancel", ids[index], *options)
     assert [list(stream)[-1]["finish_reason"].item() for stream in streams] == [b"cancelled"] * 4
     wait_until(lambda: len(logged(watched, "request", client_id=HOSTILE_ID)) == 2)
     with pytest.raises(SetupError, match="neither steadylm's gateway nor Triton's"):
-        run("top", "--url", watched.metrics_address)
+        run_cli("top", "--url", watched.metrics_address)
 
 
 @contextlib.contextmanager
@@ -206,8 +206,8 @@ def top_in_a_terminal(url):
 def test_f4_a_runaway_is_named_and_is_cancelled_from_the_terminal(watched):
     runaway = {"prompt": [SLOW_TOKEN, 9], "ignore_eos": True, "max_tokens": 100_000, "logit_bias": {"77": 100}}
     with ThreadPoolExecutor(1) as pool, top_in_a_terminal(watched.http) as type_and_see:
-        reply = pool.submit(call, watched, "/v1/completions", runaway, **AUTHORIZED)
-        found, (request,) = finding(watched, "runaway"), listed(watched, 1)
+        reply = pool.submit(call_gateway, watched, "/v1/completions", runaway, **AUTHORIZED)
+        found, (request,) = wait_for_finding(watched, "runaway"), listed(watched, 1)
         assert re.match(
             rf"Request {request['id']} has made .* its peers end after .* repeating itself every 1 token\."
             r" It has ignore_eos\. Memory ",
@@ -224,7 +224,7 @@ def test_f4_a_runaway_is_named_and_is_cancelled_from_the_terminal(watched):
 
 def test_a_pool_that_is_too_small_is_named(watched):
     streams = [Stream(watched, **ENDLESS | {"input_ids": [SLOW_TOKEN] + [100 + n] * 1000}) for n in range(2)]
-    found, seen = finding(watched, "kv_blocks"), status(watched)
+    found, seen = wait_for_finding(watched, "kv_blocks"), get_status(watched)
     assert "The pool of 2,048 tokens holds 1 sequence, with 1 more queued" in found["evidence"]
     assert "kv_cache_config.max_tokens" in found["remedy"]
     assert not {each["rule"] for each in seen["findings"]} & {"reservations", "batch_rows"}
@@ -246,7 +246,7 @@ def test_a_reader_that_has_stalled_is_named(watched):
         connection.connect((host, int(port)))
         head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
-        assert "for 1 stream that nobody has read" in finding(watched, "stalled_reader")["evidence"]
+        assert "for 1 stream that nobody has read" in wait_for_finding(watched, "stalled_reader")["evidence"]
 
 
 def test_a_frozen_engine_leaves_the_status_working_and_a_killed_one_leaves_a_finding_and_a_timeline(watched, tmp_path):
@@ -256,9 +256,9 @@ def test_a_frozen_engine_leaves_the_status_working_and_a_killed_one_leaves_a_fin
     (request,) = get(watched, "/status")["requests"]
     engine.kill()
     wait_until(lambda: listed(watched, 1)[0]["waiting_for"] == "engine")
-    evidence = finding(watched, "engine_restart")["evidence"]
+    evidence = wait_for_finding(watched, "engine_restart")["evidence"]
     assert "The engine was killed" in evidence
-    run("trace", tmp_path / "asked.json", "--url", watched.grpc)
+    run_cli("trace", tmp_path / "asked.json", "--url", watched.grpc)
     for path in (Path(re.search(r"steps are in (.*)\.$", evidence)[1]), tmp_path / "asked.json"):
         names = {event["name"] for event in json.loads(path.read_text())["traceEvents"]}
         assert {"prefill", "decode", "engine fault", "finding runaway", f"request {request['id']}"} <= names

@@ -7,15 +7,15 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from perf.server import running_server
 from steadylm_client import Client, ClientError
-from tests.support.faults import CANARY, DEADLY_TOKEN, GREEDY_TOKEN, NAN_TOKEN, SLOW_TOKEN
+from tests.support.faults import CANARY, CRASH_TOKEN, NAN_TOKEN, OUT_OF_MEMORY_TOKEN, SLOW_TOKEN
+from tests.support.server import running_server
 from tests.support.setups import running_setup
-from tests.support.triton import TRACED, Stream, answer, generate, infer, text_of, trace
+from tests.support.triton import WITH_LOGPROBS, Stream, generate, get_response, infer, text_of, tokens_and_logprobs
 from tests.support.waiting import wait_until
 
 ENGINE, RESTARTS = "steadylm.engine.process", "steadylm_engine_restarts_total"
-SLOW = {"input_ids": [SLOW_TOKEN, 9], "max_tokens": 150, "ignore_eos": True, "stream": True, **TRACED}
+SLOW = {"input_ids": [SLOW_TOKEN, 9], "max_tokens": 150, "ignore_eos": True, "stream": True, **WITH_LOGPROBS}
 
 
 @pytest.mark.parametrize("scheme", ["grpc", "http"])
@@ -26,14 +26,14 @@ def test_the_client_reports_a_stream_that_fails_after_acceptance_as_internal(fau
 
 
 def test_nan_logits_fail_that_request_only_and_spoil_no_shared_block(faulty_server, canary):
-    prefix, fields = list(range(100, 110)), {"max_tokens": 5, "ignore_eos": True, **TRACED}
+    prefix, fields = list(range(100, 110)), {"max_tokens": 5, "ignore_eos": True, **WITH_LOGPROBS}
     before = faulty_server.metrics()[RESTARTS]
     neighbour = Stream(faulty_server, **CANARY)
     with pytest.raises(InferenceServerException, match="INTERNAL: no token could be chosen"):
-        answer(faulty_server, input_ids=[*prefix, NAN_TOKEN], **fields)
-    sharer = answer(faulty_server, input_ids=prefix, return_num_input_tokens=True, **fields)
+        get_response(faulty_server, input_ids=[*prefix, NAN_TOKEN], **fields)
+    sharer = get_response(faulty_server, input_ids=prefix, return_num_input_tokens=True, **fields)
     assert (sharer["num_cached_tokens"].item(), sharer["finish_reason"].item()) == (8, b"length")
-    assert trace(neighbour) == canary
+    assert tokens_and_logprobs(neighbour) == canary
     assert faulty_server.metrics()[RESTARTS] == before
 
 
@@ -51,14 +51,19 @@ def test_every_request_goes_on_from_its_last_token_to_the_bit(faulty_server, fau
         wait_until(lambda: faulty_server.metrics()["steadylm_ready"] == 0)
     disturbed = [first + list(stream) for first, stream in zip(begun, streams, strict=True)]
 
-    assert [(trace(r), text_of(*r)) for r in disturbed] == [(trace(r), text_of(*r)) for r in undisturbed]
+    assert [(tokens_and_logprobs(r), text_of(*r)) for r in disturbed] == [
+        (tokens_and_logprobs(r), text_of(*r)) for r in undisturbed
+    ]
     assert (faulty_server.metrics()[RESTARTS], faulty_server.metrics()["steadylm_ready"]) == (before + 1, 1)
 
 
 def test_requests_survive_a_lack_of_cuda_memory(faulty_server, canary):
     before, neighbour = faulty_server.metrics()[RESTARTS], Stream(faulty_server, **CANARY)
-    assert generate(faulty_server, input_ids=[GREEDY_TOKEN], max_tokens=3, ignore_eos=True)["finish_reason"] == "length"
-    assert (trace(neighbour), faulty_server.metrics()[RESTARTS]) == (canary, before + 1)
+    assert (
+        generate(faulty_server, input_ids=[OUT_OF_MEMORY_TOKEN], max_tokens=3, ignore_eos=True)["finish_reason"]
+        == "length"
+    )
+    assert (tokens_and_logprobs(neighbour), faulty_server.metrics()[RESTARTS]) == (canary, before + 1)
     assert "OutOfMemoryError" in faulty_server.log()
 
 
@@ -71,12 +76,12 @@ def test_a_stall_is_noticed_even_if_every_client_gives_up_first(faulty_server):
 
 
 def test_a_request_that_keeps_crashing_the_engine_is_singled_out(faulty_server):
-    expected, before = trace(Stream(faulty_server, **SLOW)), faulty_server.metrics()[RESTARTS]
+    expected, before = tokens_and_logprobs(Stream(faulty_server, **SLOW)), faulty_server.metrics()[RESTARTS]
     others = [Stream(faulty_server, **SLOW) for _ in range(10)]  # more than the batch holds
     for _ in range(2):
         with pytest.raises(InferenceServerException, match="INTERNAL: this request crashed or stalled the engine"):
-            answer(faulty_server, input_ids=[DEADLY_TOKEN], ignore_eos=True, priority=1)
-    assert list(map(trace, others)) == [expected] * 10
+            get_response(faulty_server, input_ids=[CRASH_TOKEN], ignore_eos=True, priority=1)
+    assert list(map(tokens_and_logprobs, others)) == [expected] * 10
     assert faulty_server.metrics()[RESTARTS] == before + 3  # and none for the retry
 
 

@@ -5,9 +5,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.faults import CANARY
-from tests.support.observing import finding, status
+from tests.support.observing import get_status, wait_for_finding
 from tests.support.setups import running_setup
-from tests.support.triton import TRACED, Stream, answer, generate, joined, post, trace
+from tests.support.triton import WITH_LOGPROBS, Stream, concatenate, generate, get_response, post, tokens_and_logprobs
 from tests.support.waiting import is_idle, wait_until
 
 OUTCOMES = ("stop", "length", "repetition", "timeout", "cancelled", "error")
@@ -26,7 +26,9 @@ def test_f1_a_full_house_of_mixed_requests_means_waiting(tiny_server, canary):
         rng = random.Random(index)
         prompt, max_tokens = rng.choices(range(6, 400), k=rng.choice([1, 30, 900])), rng.choice([1, 2, 40])
         fields = {"input_ids": prompt, "max_tokens": max_tokens, "num_return_sequences": rng.choice([1, 3])}
-        return (answer(tiny_server, ignore_eos=True, **fields, **TRACED)["sequence_length"] == max_tokens).all()
+        return (
+            get_response(tiny_server, ignore_eos=True, **fields, **WITH_LOGPROBS)["sequence_length"] == max_tokens
+        ).all()
 
     def num_waited():
         metrics = tiny_server.metrics()
@@ -35,7 +37,7 @@ def test_f1_a_full_house_of_mixed_requests_means_waiting(tiny_server, canary):
     before = num_waited()
     with ThreadPoolExecutor(32) as pool:
         results = pool.map(request, range(150))
-        assert trace([answer(tiny_server, **CANARY)]) == canary
+        assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
         assert all(results)
     assert num_waited() > before
     assert_all_accounted_for(tiny_server)
@@ -66,7 +68,7 @@ def assert_cancels_change_no_survivor(server, canary, count):
     with ThreadPoolExecutor(8) as pool:
         aborts = [pool.submit(abort, index) for index in range(count)]
         while not all(each.done() for each in aborts):
-            assert trace([answer(server, **CANARY)]) == canary
+            assert tokens_and_logprobs([get_response(server, **CANARY)]) == canary
     assert [each.result() for each in aborts] == [None] * count
     assert_all_accounted_for(server)
 
@@ -97,9 +99,13 @@ def test_f3_the_reserving_policy_says_once_why_it_holds_requests_back(tmp_path):
     with running_setup("serial", tmp_path, *flags) as server:
         streams, states = start_three_without_max_tokens(server)
         assert states == (1, 2)
-        assert [each["waiting_for"] for each in status(server)["requests"]] == [None, "reservations", "reservations"]
-        assert [finding(server, "reservations")] == status(server)["findings"]
-        assert joined(map(next, streams), "finish_reason") == [b"timeout"] * 3
+        assert [each["waiting_for"] for each in get_status(server)["requests"]] == [
+            None,
+            "reservations",
+            "reservations",
+        ]
+        assert [wait_for_finding(server, "reservations")] == get_status(server)["findings"]
+        assert concatenate(map(next, streams), "finish_reason") == [b"timeout"] * 3
         assert server.log().count("GUARANTEED_NO_EVICT is holding back") == 1
         assert "Send max_tokens, or set scheduler_config.capacity_scheduler_policy" in server.log()
 
@@ -107,7 +113,7 @@ def test_f3_the_reserving_policy_says_once_why_it_holds_requests_back(tmp_path):
 def test_f4_a_runaway_is_ended_unless_it_is_wanted(faulty_server):
     def run(**fields):
         runaway = {"input_ids": [9], "logit_bias_ids": [77], "logit_bias_values": [100], "max_tokens": 100_000}
-        response = answer(faulty_server, return_num_output_tokens=True, **runaway, **fields)
+        response = get_response(faulty_server, return_num_output_tokens=True, **runaway, **fields)
         return response["finish_reason"].item(), response["num_output_tokens"].item()
 
     assert run() == (b"repetition", 1040)

@@ -8,10 +8,19 @@ import pytest
 from tritonclient.grpc import InferResult, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from perf.server import running_server
-from perf.stream import raw_request
 from tests.support.faults import CANARY, SLOW_TOKEN
-from tests.support.triton import TRACED, Stream, answer, infer, joined, post, text_of, trace
+from tests.support.raw_grpc import raw_request
+from tests.support.server import running_server
+from tests.support.triton import (
+    WITH_LOGPROBS,
+    Stream,
+    concatenate,
+    get_response,
+    infer,
+    post,
+    text_of,
+    tokens_and_logprobs,
+)
 from tests.support.waiting import is_idle, wait_until
 
 PREEMPTIONS = "steadylm_preemptions_total"
@@ -21,7 +30,7 @@ def test_a_27_mb_body_is_refused_before_tokenizing(tiny_server, canary):
     """It is labelled as a form, as `curl -d` labels it, which takes Triton the most stack."""
     with ThreadPoolExecutor(1) as pool:
         refusal = pool.submit(post, tiny_server, "ensemble/generate", {"text_input": "word " * 5_400_000})
-        assert trace([answer(tiny_server, **CANARY)]) == canary
+        assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
         assert tiny_server.metrics()["steadylm_ready"] == 1
     assert refusal.result()[0] == 400
     assert "27000000 bytes; the limit is 2097152" in refusal.result()[1]
@@ -40,7 +49,7 @@ def test_a_27_mb_body_is_refused_before_tokenizing(tiny_server, canary):
     ids=lambda fields: "-".join(fields),
 )
 def test_extreme_but_legal_values_give_sensible_text(server, fields):
-    assert text_of(answer(server, text_input="The capital of France is", max_tokens=2, **fields)) == " Paris."
+    assert text_of(get_response(server, text_input="The capital of France is", max_tokens=2, **fields)) == " Paris."
 
 
 def test_deadlines_swept_around_the_finishing_time_give_exactly_one_ending(tiny_server, canary):
@@ -50,8 +59,8 @@ def test_deadlines_swept_around_the_finishing_time_give_exactly_one_ending(tiny_
         responses = list(
             Stream(tiny_server, options=options, stream=True, time_limit_s=limit_s, **CANARY | {"max_tokens": 300})
         )
-        (reason,) = filter(None, joined(responses, "finish_reason"))
-        tokens, _ = trace(responses)
+        (reason,) = filter(None, concatenate(responses, "finish_reason"))
+        tokens, _ = tokens_and_logprobs(responses)
         assert (len(tokens) == 300, tokens[:30]) == (reason == b"length", canary[0][: len(tokens)])
         reasons.add(reason)
     assert reasons == {b"timeout", b"length"}
@@ -59,7 +68,7 @@ def test_deadlines_swept_around_the_finishing_time_give_exactly_one_ending(tiny_
 
 def test_a_cancel_while_queued_after_a_prefix_match_returns_all_references(server):
     prefix = list(range(2000, 2200))
-    answer(server, input_ids=prefix, max_tokens=1)
+    get_response(server, input_ids=prefix, max_tokens=1)
     hog = Stream(server, input_ids=list(range(3000, 11000)))
     wait_until(lambda: server.metrics()["steadylm_sequences{running}"] == 1)
     queued = Stream(server, input_ids=prefix, ignore_eos=True)
@@ -68,13 +77,15 @@ def test_a_cancel_while_queued_after_a_prefix_match_returns_all_references(serve
     wait_until(lambda: server.metrics()["steadylm_requests_live"] == 1)
     hog.cancel()
     wait_until(lambda: is_idle(server))
-    assert answer(server, input_ids=prefix, max_tokens=1, return_num_input_tokens=True)["num_cached_tokens"] == 192
+    assert (
+        get_response(server, input_ids=prefix, max_tokens=1, return_num_input_tokens=True)["num_cached_tokens"] == 192
+    )
 
 
 def test_a_prompt_within_the_context_but_over_the_pool_is_refused_and_the_next_served(tiny_server, canary):
     with pytest.raises(InferenceServerException, match="input_ids has 1500 tokens; the limit is 1023"):
-        answer(tiny_server, input_ids=[9] * 1500)
-    assert trace([answer(tiny_server, **CANARY)]) == canary
+        get_response(tiny_server, input_ids=[9] * 1500)
+    assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
 
 
 @pytest.mark.parametrize("lengths", [[512] * 4, [900, 200]], ids=["twice-the-pool", "90-percent-full"])
@@ -84,7 +95,7 @@ def test_prompts_that_do_not_fit_wait_without_a_cycle_of_preemption(tiny_server,
         Stream(tiny_server, input_ids=[20 + index] * length, max_tokens=60, ignore_eos=True)
         for index, length in enumerate(lengths)
     ]
-    assert joined(map(next, streams), "finish_reason") == [b"length"] * len(lengths)
+    assert concatenate(map(next, streams), "finish_reason") == [b"length"] * len(lengths)
     assert tiny_server.metrics()[PREEMPTIONS] == before
 
 
@@ -105,7 +116,7 @@ def test_streams_go_on_while_a_very_long_prompt_is_prefilled(server):
 
 
 def test_with_no_max_tokens_and_no_end_token_an_output_ends_at_the_limit(tiny_server):
-    response = answer(tiny_server, input_ids=[9] * 1000, ignore_eos=True, **TRACED)
+    response = get_response(tiny_server, input_ids=[9] * 1000, ignore_eos=True, **WITH_LOGPROBS)
     assert (response["finish_reason"].item(), response["sequence_length"].item()) == (b"length", 24)
 
 
@@ -124,21 +135,21 @@ def test_priority_goes_first_and_a_full_queue_refuses_at_once(faulty_server):
     post(faulty_server, "llm/generate_stream", {"stop": True, "ticket": "running"})
     assert next(urgent)["finish_reason"].item() == b"length"
     list(Stream(faulty_server, "llm", {"request_id": "filler", "enable_empty_final_response": True}, stop=True))
-    assert set(joined(map(next, [running, *fillers]), "finish_reason")) == {b"cancelled"}
+    assert set(concatenate(map(next, [running, *fillers]), "finish_reason")) == {b"cancelled"}
 
 
 def test_a_reader_that_pauses_loses_nothing_and_delays_nobody(tiny_server, canary):
-    fields = {"input_ids": [9], "max_tokens": 900, "ignore_eos": True, "stream": True, **TRACED}
+    fields = {"input_ids": [9], "max_tokens": 900, "ignore_eos": True, "stream": True, **WITH_LOGPROBS}
     request = raw_request("ensemble", fields)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     with grpc.insecure_channel(tiny_server.grpc, small_window) as channel:
         unread = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
         results = [InferResult(next(unread).infer_response)]
-        assert trace([answer(tiny_server, **CANARY)]) == canary
+        assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
         wait_until(lambda: is_idle(tiny_server))  # it has given back its row and blocks, still unread
         results += [InferResult(message.infer_response) for message in unread]
     responses = [{name: result.as_numpy(name) for name in ("output_ids", "output_log_probs")} for result in results]
-    assert trace(responses) == trace(Stream(tiny_server, **fields))
+    assert tokens_and_logprobs(responses) == tokens_and_logprobs(Stream(tiny_server, **fields))
 
 
 def test_cuda_style_caches_give_a_prompt_the_same_bits_cold_warm_and_back_from_the_host(tiny_model, canary):
@@ -150,8 +161,8 @@ def test_cuda_style_caches_give_a_prompt_the_same_bits_cold_warm_and_back_from_t
 
         def ask(start):
             fields = {"input_ids": list(range(start, start + 200)), "max_tokens": 8, "ignore_eos": True}
-            response = answer(server, return_num_input_tokens=True, **fields, **TRACED)
-            return trace([response]), response["num_cached_tokens"].item()
+            response = get_response(server, return_num_input_tokens=True, **fields, **WITH_LOGPROBS)
+            return tokens_and_logprobs([response]), response["num_cached_tokens"].item()
 
         cold = {start: ask(start) for start in range(10, 15)}
         assert {cached for _, cached in cold.values()} == {0}
@@ -163,5 +174,5 @@ def test_cuda_style_caches_give_a_prompt_the_same_bits_cold_warm_and_back_from_t
             post(server, "llm/generate_stream", {"stop": True, "ticket": "t"})
             list(aborted)
             assert ask(start) == (expected, 192)
-        assert trace([answer(server, **CANARY)])[1] != canary[1]  # so the cache really is narrower
+        assert tokens_and_logprobs([get_response(server, **CANARY)])[1] != canary[1]  # so the cache really is narrower
         wait_until(lambda: is_idle(server))

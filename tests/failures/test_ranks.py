@@ -8,11 +8,11 @@ import pytest
 from tests.failures.test_five_failures import assert_cancels_change_no_survivor
 from tests.support.faults import CANARY
 from tests.support.setups import running_setup
-from tests.support.triton import TRACED, Stream, answer, trace
+from tests.support.triton import WITH_LOGPROBS, Stream, get_response, tokens_and_logprobs
 from tests.support.waiting import wait_until
 
 RESTARTS = "steadylm_engine_restarts_total"
-SEEDED = {"max_tokens": 30, "ignore_eos": True, "stream": True, "temperature": 1.0, "seed": 3, **TRACED}
+SEEDED = {"max_tokens": 30, "ignore_eos": True, "stream": True, "temperature": 1.0, "seed": 3, **WITH_LOGPROBS}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def server(tmp_path_factory):
 
 
 def test_f2_cancels_leave_nothing_on_any_rank(server):
-    assert_cancels_change_no_survivor(server, trace([answer(server, **CANARY)]), 40)
+    assert_cancels_change_no_survivor(server, tokens_and_logprobs([get_response(server, **CANARY)]), 40)
 
 
 def test_the_ranks_listen_and_talk_on_loopback_alone(server):
@@ -38,13 +38,13 @@ def test_streams_end_as_they_would_have_when_a_rank_is_killed(server):
 
 def assert_streams_outlive_a_rank(server, fault, cause):
     requests = [SEEDED | {"input_ids": [9 + index]} for index in range(3)]
-    undisturbed = list(map(trace, [Stream(server, **fields) for fields in requests]))
+    undisturbed = list(map(tokens_and_logprobs, [Stream(server, **fields) for fields in requests]))
     before, ranks = server.metrics()[RESTARTS], server.ranks()
 
     streams = [Stream(server, **fields) for fields in requests]
     first = next(streams[0])
     ranks[2].send_signal(fault)
-    assert list(map(trace, [[first, *streams[0]], *streams[1:]])) == undisturbed
+    assert list(map(tokens_and_logprobs, [[first, *streams[0]], *streams[1:]])) == undisturbed
     assert (server.metrics()[RESTARTS], cause in server.log()) == (before + 1, True)
     assert not any(map(psutil.Process.is_running, ranks))
     assert len(server.ranks()) == 4

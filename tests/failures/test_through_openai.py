@@ -12,9 +12,9 @@ import pytest
 
 from tests.failures.test_five_failures import assert_all_accounted_for
 from tests.support.faults import CANARY, NAN_TOKEN, SLOW_TOKEN
-from tests.support.openai import HELLO, call, client_of, sent
-from tests.support.triton import answer, trace
-from tests.support.waiting import wait_until
+from tests.support.openai import HELLO, call_gateway, openai_client, send_without_reading
+from tests.support.triton import get_response, tokens_and_logprobs
+from tests.support.waiting import is_idle, wait_until
 
 PATTERN = r"([a-m][0-9]é){40}"
 
@@ -35,21 +35,20 @@ def test_f2_aborted_streams_leave_nothing_and_change_no_survivor(tiny_server, ca
         rng = random.Random(index)
         body = {"prompt": CANARY["text_input"] * rng.randint(1, 20), "stream": index % 4 > 0}
         guide = {"response_format": {"type": "regex", "regex": f"[a-z]{{{900 + index}}}"}}
-        with sent(tiny_server, "/v1/completions", body | (guide if index % 5 == 0 else {"ignore_eos": True})):
+        with send_without_reading(
+            tiny_server, "/v1/completions", body | (guide if index % 5 == 0 else {"ignore_eos": True})
+        ):
             time.sleep(rng.choice([0, 0.005, 0.05]))
 
     before = tiny_server.metrics()["steadylm_requests_ended_total{cancelled}"]
     with ThreadPoolExecutor(8) as pool:
         aborts = [pool.submit(abort, index) for index in range(200)]
         while not all(each.done() for each in aborts):
-            assert trace([answer(tiny_server, **CANARY)]) == canary
+            assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
     assert [each.result() for each in aborts] == [None] * 200
-    assert (
-        call(
-            tiny_server, "/v1/completions", {"prompt": "x", "response_format": {"type": "regex", "regex": "f2"}}
-        ).status
-        == 200
-    )
+    wait_until(lambda: is_idle(tiny_server))  # the clients can abort faster than a busy server empties its queue
+    structured = {"prompt": "x", "response_format": {"type": "regex", "regex": "f2"}}
+    assert call_gateway(tiny_server, "/v1/completions", structured).status == 200
     assert_all_accounted_for(tiny_server)
     assert tiny_server.metrics()["steadylm_requests_ended_total{cancelled}"] > before + 50
     assert "Traceback" not in tiny_server.log()
@@ -67,7 +66,7 @@ def test_f3_three_calls_all_begin_before_any_ends(server, limit):
             events.append(chunk.choices[0].delta.role or chunk.choices[0].finish_reason)
 
     async def ask_three():
-        async with client_of(server, openai.AsyncOpenAI) as client:
+        async with openai_client(server, openai.AsyncOpenAI) as client:
             await asyncio.gather(*(ask(client) for _ in range(3)))
 
     asyncio.run(ask_three())
@@ -81,7 +80,7 @@ def test_f5_max_tokens_0_gets_a_400_twice_and_the_server_lives(server):
         "temperature": 0.1,
         "extra_body": {"top_k": 1},
     }
-    with client_of(server) as client:
+    with openai_client(server) as client:
         for _ in range(2):
             with pytest.raises(openai.BadRequestError) as refusal:
                 client.chat.completions.create(max_tokens=0, **request)
@@ -91,11 +90,11 @@ def test_f5_max_tokens_0_gets_a_400_twice_and_the_server_lives(server):
 
 def test_guided_requests_are_the_same_alone_and_preempted_among_plain_ones(tiny_server, canary):
     requests = [guided(list(range(10 + index, 60 + index)), echo=True) for index in range(12)]
-    with client_of(tiny_server) as client, ThreadPoolExecutor(12) as pool:
+    with openai_client(tiny_server) as client, ThreadPoolExecutor(12) as pool:
         alone = [joined([client.completions.create(**each)]) for each in requests]
         before = tiny_server.metrics()["steadylm_preemptions_total"]
         together = pool.map(lambda each: joined([client.completions.create(**each)]), requests)
-        assert trace([answer(tiny_server, **CANARY)]) == canary
+        assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
         assert list(together) == alone
     assert all(re.search(f"{PATTERN}$", text) for text, _ in alone)
     assert tiny_server.metrics()["steadylm_preemptions_total"] > before
@@ -103,7 +102,7 @@ def test_guided_requests_are_the_same_alone_and_preempted_among_plain_ones(tiny_
 
 def test_a_guided_stream_outlives_its_engine_to_the_bit(faulty_server):
     request = guided([SLOW_TOKEN, 9], stream=True, logit_bias={NAN_TOKEN: -100})
-    with client_of(faulty_server) as client:
+    with openai_client(faulty_server) as client:
         undisturbed = joined(client.completions.create(**request))
         stream = client.completions.create(**request)
         begun = [next(stream) for _ in range(3)]
@@ -132,12 +131,15 @@ def test_hostile_grammars_are_refused_beside_an_undisturbed_stream(tiny_server, 
     with ThreadPoolExecutor() as pool:
         answers = [
             pool.submit(
-                call, tiny_server, "/v1/chat/completions", {"messages": HELLO, "max_tokens": 1, "response_format": each}
+                call_gateway,
+                tiny_server,
+                "/v1/chat/completions",
+                {"messages": HELLO, "max_tokens": 1, "response_format": each},
             )
             for each in hostile
         ]
         while not all(each.done() for each in answers):
-            assert trace([answer(tiny_server, **CANARY)]) == canary
+            assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
     assert [each.result().json().get("error", {}).get("param") for each in answers] == ["response_format"] * len(
         hostile
     )
@@ -147,7 +149,7 @@ def test_hostile_grammars_are_refused_beside_an_undisturbed_stream(tiny_server, 
 def test_health_fails_while_the_engine_is_stalled(faulty_server):
     faulty_server.find_process("steadylm.engine.process").suspend()
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(call, faulty_server, "/v1/completions", {"prompt": [9], "max_tokens": 1})
-        assert "no progress" in wait_until(lambda: call(faulty_server, "/health").text)
+        waiting = pool.submit(call_gateway, faulty_server, "/v1/completions", {"prompt": [9], "max_tokens": 1})
+        assert "no progress" in wait_until(lambda: call_gateway(faulty_server, "/health").text)
         assert waiting.result().status == 200
-    assert call(faulty_server, "/health").status == 200
+    assert call_gateway(faulty_server, "/health").status == 200

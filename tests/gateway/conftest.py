@@ -1,15 +1,15 @@
 import pytest
 
-from tests.support.openai import client_of
+from tests.support.openai import openai_client
 
 
 @pytest.fixture
 def client(server):
-    with client_of(server) as client:
+    with openai_client(server) as client:
         yield client
 
 
 @pytest.fixture
 def tiny_client(tiny_server):
-    with client_of(tiny_server) as client:
+    with openai_client(tiny_server) as client:
         yield client

@@ -10,12 +10,12 @@ import pytest
 from click.testing import CliRunner
 from tritonclient.utils import InferenceServerException
 
-from perf.server import running_server
-from steadylm.cli.talk import generate
+from steadylm.cli.chat import generate
 from steadylm_client import Client
-from tests.support.adapters import pefts_logits, write_adapter
-from tests.support.openai import HELLO, call
-from tests.support.triton import TRACED, Stream, answer, trace
+from tests.support.lora import peft_logits, write_lora_adapter
+from tests.support.openai import HELLO, call_gateway
+from tests.support.server import running_server
+from tests.support.triton import WITH_LOGPROBS, Stream, get_response, tokens_and_logprobs
 from tests.support.waiting import wait_until
 
 NAMES = ("sql", "team/poems:v2", "third")
@@ -26,7 +26,9 @@ GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
 @pytest.fixture(scope="module")
 def adapters(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
-    return {name: write_adapter(folder / str(seed), tiny_model, seed, r=2 + seed) for seed, name in enumerate(NAMES)}
+    return {
+        name: write_lora_adapter(folder / str(seed), tiny_model, seed, r=2 + seed) for seed, name in enumerate(NAMES)
+    }
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,7 @@ def test_the_list_of_models_has_each_adapter(client):
 def test_a_completion_equals_pefts(client, tiny_model, adapters, name):
     completion = complete(client, name, extra_body={"ignore_eos": True, "detokenize": False})
     (choice,) = completion.choices
-    expected = pefts_logits(tiny_model, adapters[name], PROMPT, choice.token_ids).log_softmax(1).max(1)
+    expected = peft_logits(tiny_model, adapters[name], PROMPT, choice.token_ids).log_softmax(1).max(1)
     assert (completion.model, choice.token_ids) == (name, expected.indices.tolist())
     assert choice.logprobs.token_logprobs == pytest.approx(expected.values.tolist(), abs=1e-4)
 
@@ -72,7 +74,7 @@ def test_every_way_in_reaches_the_adapter(server, client):
     body = {"messages": HELLO, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
     for naming, name in (({}, "base"), ({"lora_request": {"lora_name": "sql", "lora_int_id": 1}}, "sql")):
         assert (
-            call(server, "/v1/chat/completions", body | naming).json()["choices"][0]["message"]["content"]
+            call_gateway(server, "/v1/chat/completions", body | naming).json()["choices"][0]["message"]["content"]
             == texts[name]
         )
     with Client(f"grpc://{server.grpc}") as ours:
@@ -92,10 +94,12 @@ def test_a_name_that_is_not_served_never_falls_back_to_the_base(server, client, 
         "/tokenize": {"prompt": "Hi"},
         "/detokenize": {"tokens": [5]},
     }
-    assert {call(server, path, body | {"model": str(adapters["sql"])}).status for path, body in bodies.items()} == {404}
-    assert call(server, "/v1/models/other").status == 404
+    assert {
+        call_gateway(server, path, body | {"model": str(adapters["sql"])}).status for path, body in bodies.items()
+    } == {404}
+    assert call_gateway(server, "/v1/models/other").status == 404
     with pytest.raises(InferenceServerException, match="adapter 'base2' is not served here"):
-        answer(server, text_input="Hi", adapter="base2")
+        get_response(server, text_input="Hi", adapter="base2")
 
 
 @pytest.mark.parametrize(
@@ -107,7 +111,7 @@ def test_a_name_that_is_not_served_never_falls_back_to_the_base(server, client, 
     ],
 )
 def test_a_lora_request_may_only_name_what_is_served(server, fields, status, cause):
-    refusal = call(server, "/v1/completions", {"prompt": "Hi"} | fields)
+    refusal = call_gateway(server, "/v1/completions", {"prompt": "Hi"} | fields)
     assert (refusal.status, cause in refusal.text) == (status, True)
 
 
@@ -125,15 +129,24 @@ def test_more_adapters_than_slots_wait_and_keep_their_bits_and_are_counted(serve
 
 def test_each_batch_row_has_its_own_adapter(server):
     fields = {"max_tokens": np.full((2, 1), 6, np.int32), "input_ids": np.array([PROMPT, PROMPT], np.int32)}
-    rows = answer(server, "llm", adapter=np.array([["sql"], [""]], object), **fields)["output_ids"]
-    alone = [answer(server, "llm", adapter=name, input_ids=PROMPT, max_tokens=6)["output_ids"] for name in ("sql", "")]
+    rows = get_response(server, "llm", adapter=np.array([["sql"], [""]], object), **fields)["output_ids"]
+    alone = [
+        get_response(server, "llm", adapter=name, input_ids=PROMPT, max_tokens=6)["output_ids"] for name in ("sql", "")
+    ]
     assert rows.ravel().tolist() == np.concatenate(alone).ravel().tolist()
 
 
 def test_a_stream_goes_on_in_a_new_engine_with_the_same_bits(server):
-    fields = {"input_ids": PROMPT, "adapter": "third", "max_tokens": 600, "ignore_eos": True, "stream": True, **TRACED}
+    fields = {
+        "input_ids": PROMPT,
+        "adapter": "third",
+        "max_tokens": 600,
+        "ignore_eos": True,
+        "stream": True,
+        **WITH_LOGPROBS,
+    }
     engine, stream = server.find_process("steadylm.engine.process"), Stream(server, **fields)
     first = next(stream)
     engine.kill()
-    assert trace([first, *stream]) == trace(Stream(server, **fields))
+    assert tokens_and_logprobs([first, *stream]) == tokens_and_logprobs(Stream(server, **fields))
     assert "Starting another, for 1 live requests" in server.log()

@@ -9,12 +9,12 @@ import pytest
 from steadylm.gateway.chat import ChatRequest
 from steadylm.gateway.completions import CompletionRequest
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.generation import MAX_UNREAD_RESPONSES, Generation, Order
-from steadylm.gateway.responses.request import ResponseRequest
-from steadylm.gateway.tokens import DetokenizeRequest, TokenizeRequest
-from steadylm.gateway.triton import Origin
-from steadylm.gateway.wire import Deferred, json_response
-from tests.support.openai import HELLO, call
+from steadylm.gateway.generation import MAX_UNREAD_RESPONSES, GenerateRequest, Generation
+from steadylm.gateway.json_io import LazyList, json_response
+from steadylm.gateway.responses import ResponsesRequest
+from steadylm.gateway.tokenization import DetokenizeRequest, TokenizeRequest
+from steadylm.gateway.triton_client import RequestOrigin
+from tests.support.openai import HELLO, call_gateway
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MANY = 10**6
@@ -44,7 +44,7 @@ def test_a_crowded_body_costs_the_gateway_little(tiny_server, path, fields, caus
     body = json.dumps(({"prompt": "a"} if path == TEXT else {}) | fields(), separators=(",", ":")).encode()
     gateway = tiny_server.find_process("steadylm.gateway.process")
     before_s = gateway.cpu_times().user
-    assert cause in call(tiny_server, path, body).json()["error"]["message"]
+    assert cause in call_gateway(tiny_server, path, body).json()["error"]["message"]
     assert gateway.cpu_times().user - before_s < 1
 
 
@@ -57,7 +57,7 @@ def collections(schema):
         yield from collections(child)
 
 
-@pytest.mark.parametrize("body", [ChatRequest, CompletionRequest, ResponseRequest, TokenizeRequest, DetokenizeRequest])
+@pytest.mark.parametrize("body", [ChatRequest, CompletionRequest, ResponsesRequest, TokenizeRequest, DetokenizeRequest])
 def test_every_collection_stops_at_its_first_fault(body):
     assert {each.get("fail_fast") for each in collections(body.__pydantic_core_schema__)} == {True}
 
@@ -67,11 +67,11 @@ def test_others_have_their_turn_while_an_answer_is_written():
 
     def slowly(index):
         time.sleep(0.005)
-        return {"index": index, "turns": turns, "inner": Deferred(str, range(index))}
+        return {"index": index, "turns": turns, "inner": LazyList(str, range(index))}
 
     async def write():
         nonlocal turns
-        writing = asyncio.create_task(json_response({"items": Deferred(slowly, range(3))}))
+        writing = asyncio.create_task(json_response({"items": LazyList(slowly, range(3))}))
         while not writing.done():
             turns += 1
             await asyncio.sleep(0)
@@ -84,7 +84,7 @@ def test_others_have_their_turn_while_an_answer_is_written():
 
 def test_echoes_and_scores_are_limited_for_all_choices_together(tiny_server):
     def refusal(path, **body):
-        return call(tiny_server, path, body | {"n": 128}).json()["error"]["message"]
+        return call_gateway(tiny_server, path, body | {"n": 128}).json()["error"]["message"]
 
     long = "x" * 70_000
     said = [{"role": "assistant", "content": long}]
@@ -101,10 +101,10 @@ def test_a_stream_that_is_not_read_is_given_up():
                 await asyncio.sleep(0)
 
     async def leave_unread():
-        generation = Generation(Endless(), Order([{}], {}), Origin())
+        generation = Generation(Endless(), GenerateRequest([{}], {}), RequestOrigin())
         await asyncio.wait([generation.task], timeout=30)
         assert generation.task.cancelled()
-        await generation.begin()
+        await generation.wait_until_accepted()
 
     with pytest.raises(ApiError, match=f"over {MAX_UNREAD_RESPONSES} chunks behind"):
         asyncio.run(leave_unread())

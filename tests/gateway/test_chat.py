@@ -10,7 +10,7 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.support.openai import HELLO, call
+from tests.support.openai import HELLO, call_gateway
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 ASK = {"model": "any", "temperature": 0}
@@ -29,13 +29,13 @@ TOOLS = [openai.pydantic_function_tool(Capital), openai.pydantic_function_tool(A
 
 
 def prompt_of(server, **body):
-    tokens = call(server, "/tokenize", body).json()["tokens"]
-    return call(server, "/detokenize", {"tokens": tokens}).json()["prompt"]
+    tokens = call_gateway(server, "/tokenize", body).json()["tokens"]
+    return call_gateway(server, "/detokenize", {"tokens": tokens}).json()["prompt"]
 
 
 def test_answers_and_chunks_have_openais_shape(server):
     body = ASK | {"messages": FRANCE, "max_completion_tokens": 30, "logprobs": True, "top_logprobs": 2}
-    whole = ChatCompletion.model_validate(call(server, "/v1/chat/completions", body).json())
+    whole = ChatCompletion.model_validate(call_gateway(server, "/v1/chat/completions", body).json())
     choice, scores = whole.choices[0], whole.choices[0].logprobs.content
     assert (choice.message.content, choice.finish_reason) == ("The capital of France is Paris.", "stop")
     assert bytes(byte for score in scores for byte in score.bytes).decode() == choice.message.content
@@ -43,7 +43,9 @@ def test_answers_and_chunks_have_openais_shape(server):
     assert all(score.logprob == score.top_logprobs[0].logprob > score.top_logprobs[1].logprob for score in scores)
 
     options = {"include_usage": True, "continuous_usage_stats": True}
-    *events, done = call(server, "/v1/chat/completions", body | {"stream": True, "stream_options": options}).events()
+    *events, done = call_gateway(
+        server, "/v1/chat/completions", body | {"stream": True, "stream_options": options}
+    ).events()
     first, *chunks, last = map(ChatCompletionChunk.model_validate_json, events)
     assert (first.choices[0].delta.role, done, last.choices) == ("assistant", "[DONE]", [])
     assert [score for chunk in chunks for score in chunk.choices[0].logprobs.content] == scores
@@ -61,11 +63,13 @@ def test_the_streaming_helper_rebuilds_each_choice(client):
 
 
 def test_null_means_absent_and_parts_are_joined(tiny_server):
-    schema = call(tiny_server, "/openapi.json").json()["components"]["schemas"]["ChatRequest"]
+    schema = call_gateway(tiny_server, "/openapi.json").json()["components"]["schemas"]["ChatRequest"]
     plain = ASK | {"messages": HELLO, "max_tokens": 5}
     parts = [{"role": "user", "name": None, "content": [{"type": "text", "text": text} for text in ("Hel", "lo")]}]
     nulls = dict.fromkeys([*schema["properties"], "unheard_of"]) | plain | {"messages": parts}
-    first, second = (call(tiny_server, "/v1/chat/completions", body).json()["choices"] for body in (plain, nulls))
+    first, second = (
+        call_gateway(tiny_server, "/v1/chat/completions", body).json()["choices"] for body in (plain, nulls)
+    )
     assert first == second
 
 
@@ -134,16 +138,16 @@ def test_a_marker_stays_text_wherever_a_client_puts_it(server):
         {"role": "tool", "content": marker},
     ]
     tools = [{"type": "function", "function": {"name": "f", "description": marker}}]
-    tokens = call(server, "/tokenize", {"messages": messages, "tools": tools}).json()["tokens"]
+    tokens = call_gateway(server, "/tokenize", {"messages": messages, "tools": tools}).json()["tokens"]
     assert (tokens.count(1), tokens.count(2)) == (5, 4)  # four turns with the default system one, and the opening
     body = {"messages": HELLO, "chat_template": "{{ note }}<|im_end|>", "chat_template_kwargs": {"note": marker}}
-    assert [token for token in call(server, "/tokenize", body).json()["tokens"] if token in (1, 2)] == [2]
+    assert [token for token in call_gateway(server, "/tokenize", body).json()["tokens"] if token in (1, 2)] == [2]
 
 
 def test_a_clients_template_is_used_and_is_confined(tiny_server):
     def refusal(template=None, **variables):
         body = {"messages": HELLO, "chat_template": template, "chat_template_kwargs": variables}
-        answer = call(tiny_server, "/v1/chat/completions", body)
+        answer = call_gateway(tiny_server, "/v1/chat/completions", body)
         assert answer.status == 400
         return answer.json()["error"]["message"]
 
@@ -158,7 +162,7 @@ def test_a_template_that_spins_costs_its_limit_once(tiny_server):
     def refuse(content):
         spin = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
         body = {"messages": [{"role": "user", "content": content}], "chat_template": spin}
-        assert "chat_template is too complex" in call(tiny_server, "/v1/chat/completions", body).text
+        assert "chat_template is too complex" in call_gateway(tiny_server, "/v1/chat/completions", body).text
 
     refuse("first")
     began_at_s = time.monotonic()

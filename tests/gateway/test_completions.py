@@ -7,7 +7,7 @@ import torch
 from openai.types import Completion
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.openai import HELLO, call
+from tests.support.openai import HELLO, call_gateway
 from tests.support.triton import generate
 
 FRANCE = "The capital of France is"
@@ -20,7 +20,7 @@ def complete(client, prompt, *, extra=None, **fields):
 
 
 def test_the_answer_is_tritons_and_has_openais_shape(server, client):
-    body = call(server, "/v1/completions", {"prompt": FRANCE, "max_tokens": 8, "temperature": 0}).json()
+    body = call_gateway(server, "/v1/completions", {"prompt": FRANCE, "max_tokens": 8, "temperature": 0}).json()
     answer = Completion.model_validate(body)
     assert answer.choices[0].text == generate(server, text_input=FRANCE, max_tokens=8)["text_output"]
     assert answer.choices[0].text.startswith(" Paris")
@@ -35,7 +35,7 @@ def test_any_name_reaches_the_model_whose_own_is_its_folders(tiny_client, tiny_m
 
 def test_text_ids_and_lists_of_either_agree(tiny_server, tiny_client):
     texts = ["Hi", "The lazy dog sleeps"]
-    ids = [call(tiny_server, "/tokenize", {"prompt": text}).json()["tokens"] for text in texts]
+    ids = [call_gateway(tiny_server, "/tokenize", {"prompt": text}).json()["tokens"] for text in texts]
     alone = [complete(tiny_client, text).choices[0].text for text in texts]
     assert [complete(tiny_client, each).choices[0].text for each in ids] == alone
     for prompts in (texts, ids):
@@ -71,7 +71,7 @@ def test_it_samples_by_default_and_a_top_p_of_0_is_greedy(tiny_client):
 
 
 def test_echoed_log_probabilities_equal_transformers_cached_or_not(tiny_server, tiny_client, tiny_model):
-    ids = call(tiny_server, "/tokenize", {"prompt": LONG * 2}).json()["tokens"]
+    ids = call_gateway(tiny_server, "/tokenize", {"prompt": LONG * 2}).json()["tokens"]
     assert len(ids) > 80  # several steps
     model = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
     expected = model(torch.tensor([ids])).logits[0, :-1].log_softmax(1)
@@ -99,7 +99,7 @@ def test_offsets_count_a_special_token_that_the_prompt_spells(client):
 @pytest.mark.parametrize("stream", [False, True])
 def test_scoring_that_runs_out_of_time_is_an_error(server, stream, max_tokens):
     body = {"prompt": [9] * 600, "echo": True, "logprobs": 0, "time_limit_s": 1e-3}
-    answer = call(server, "/v1/completions", body | {"max_tokens": max_tokens, "stream": stream})
+    answer = call_gateway(server, "/v1/completions", body | {"max_tokens": max_tokens, "stream": stream})
     assert (answer.status, answer.json()["error"]["code"]) == (408, "timeout")
 
 
@@ -151,17 +151,17 @@ def test_truncating_keeps_the_end_and_ids_come_on_request(tiny_client):
 def test_tokens_are_those_of_transformers(server, real_model):
     tokenizer, text = AutoTokenizer.from_pretrained(real_model), "naïve 你好 🙂<|im_end|>"
     ids = tokenizer.encode(text)
-    assert call(server, "/tokenize", {"prompt": text}).json() == {
+    assert call_gateway(server, "/tokenize", {"prompt": text}).json() == {
         "tokens": ids,
         "count": len(ids),
         "max_model_len": 8192,
     }
-    assert call(server, "/detokenize", {"tokens": ids}).json() == {"prompt": text}
+    assert call_gateway(server, "/detokenize", {"tokens": ids}).json() == {"prompt": text}
     expected = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
-    assert call(server, "/tokenize", {"messages": HELLO}).json()["tokens"] == expected
+    assert call_gateway(server, "/tokenize", {"messages": HELLO}).json()["tokens"] == expected
 
 
 def test_the_probes_answer(tiny_server):
-    assert [call(tiny_server, path).status for path in ("/health", "/health_generate", "/version")] == [200] * 3
+    assert [call_gateway(tiny_server, path).status for path in ("/health", "/health_generate", "/version")] == [200] * 3
     with urllib.request.urlopen(urllib.request.Request(f"http://{tiny_server.gateway}/health", method="HEAD")) as head:
         assert head.status == 200

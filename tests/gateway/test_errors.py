@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.openai import HELLO, call, sent
+from tests.support.openai import HELLO, call_gateway, send_without_reading
 from tests.support.waiting import wait_until
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -87,7 +87,7 @@ REFUSED = [
 )
 def test_a_bad_field_is_named_in_a_400_even_for_a_stream(tiny_server, path, fields, param, cause):
     for stream in (False, True):
-        answer = call(tiny_server, path, VALID[path] | fields | {"stream": stream})
+        answer = call_gateway(tiny_server, path, VALID[path] | fields | {"stream": stream})
         error = answer.json()["error"]
         assert (answer.status, error["type"], error["param"]) == (400, "invalid_request_error", param)
         assert error["message"].startswith(param)
@@ -98,7 +98,7 @@ def test_a_bad_field_is_named_in_a_400_even_for_a_stream(tiny_server, path, fiel
     "body", [b"", b"{", b"[]", b"null", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 9999, b"1" * 9999], ids=range(8)
 )
 def test_a_body_that_is_no_json_object_gets_a_400(tiny_server, body):
-    answer = call(tiny_server, TEXT, body)
+    answer = call_gateway(tiny_server, TEXT, body)
     assert (answer.status, answer.json()["error"]["message"][:8]) == (400, "the body")
 
 
@@ -106,7 +106,8 @@ def test_a_body_that_is_no_json_object_gets_a_400(tiny_server, body):
 def test_a_body_as_windows_saves_it_reads_like_a_clean_one(tiny_server, encoding):
     body = json.dumps({"prompt": "café"}, ensure_ascii=False)
     assert (
-        call(tiny_server, "/tokenize", body.encode(encoding)).text == call(tiny_server, "/tokenize", body.encode()).text
+        call_gateway(tiny_server, "/tokenize", body.encode(encoding)).text
+        == call_gateway(tiny_server, "/tokenize", body.encode()).text
     )
 
 
@@ -117,7 +118,7 @@ def test_the_openai_package_raises_its_own_classes(tiny_server, tiny_client):
     with pytest.raises(openai.NotFoundError, match="lists the routes"):
         tiny_client.embeddings.create(model="any", input="x")
 
-    with sent(tiny_server, TEXT, {"prompt": [5], "n": 128, "ignore_eos": True}):
+    with send_without_reading(tiny_server, TEXT, {"prompt": [5], "n": 128, "ignore_eos": True}):
         wait_until(lambda: tiny_server.metrics()["steadylm_requests_live"])
         with pytest.raises(openai.RateLimitError, match="the queue is full") as refusal:
             tiny_client.completions.create(model="any", prompt=[5], n=100, stream=True)
@@ -128,14 +129,16 @@ def test_a_large_body_is_refused_unread_while_health_answers(tiny_server):
     body = json.dumps({"prompt": "x" * 27_000_000}).encode()
     chunked = (body[start : start + 2**16] for start in range(0, len(body), 2**16))
     with ThreadPoolExecutor() as pool:
-        answers = [pool.submit(call, tiny_server, TEXT, each) for each in (body, chunked, {"prompt": "x" * 3_000_000})]
+        answers = [
+            pool.submit(call_gateway, tiny_server, TEXT, each) for each in (body, chunked, {"prompt": "x" * 3_000_000})
+        ]
         while not all(answer.done() for answer in answers):
-            assert call(tiny_server, "/health").status == 200
+            assert call_gateway(tiny_server, "/health").status == 200
             time.sleep(0.01)
     assert [(each.result().status, each.result().json()["error"]["code"]) for each in answers] == [
         (413, "request_too_large")
     ] * 3
-    with sent(tiny_server, "/version", {}) as connection:  # the refusal needs none of the body
+    with send_without_reading(tiny_server, "/version", {}) as connection:  # the refusal needs none of the body
         connection.recv(4096)
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 27000000\r\n\r\n")
         wait_until(lambda: b"limit of 8388608" in connection.recv(4096))
@@ -143,5 +146,5 @@ def test_a_large_body_is_refused_unread_while_health_answers(tiny_server):
 
 def test_a_guided_request_with_no_token_left_is_told_each_possible_cause(tiny_server):
     body = {"prompt": "Hi", "response_format": {"type": "choice", "choice": ["!"]}, "stop_token_ids": [3 + ord("!")]}
-    message = call(tiny_server, TEXT, body).json()["error"]["message"]
+    message = call_gateway(tiny_server, TEXT, body).json()["error"]["message"]
     assert all(cause in message for cause in ("the guide allows no", "stop_token_ids", "not finite"))

@@ -10,10 +10,10 @@ import sys
 import openai
 import pytest
 
-from perf.server import Server, free_ports, running_server
-from perf.setups.reported import SLOTS
-from tests.support.models import write_reciting_model
-from tests.support.openai import HELLO, call, client_of
+from tests.support.models import write_scripted_model
+from tests.support.openai import HELLO, call_gateway, openai_client
+from tests.support.reported_setups import SLOTS
+from tests.support.server import Server, free_ports, running_server
 from tests.support.waiting import wait_until
 
 KEY = "sk-s3cret"
@@ -38,16 +38,16 @@ GATEWAY = "steadylm.gateway.process"
 @pytest.fixture(scope="module")
 def reciter(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reciter")
-    model = write_reciting_model(folder / "model", SCRIPT)
+    model = write_scripted_model(folder / "model", SCRIPT)
     (folder / "chat.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
-    flags = [*SLOTS.on_ranks(1).arguments(folder), "--stream_interval=1", "--chat_template", folder / "chat.jinja"]
+    flags = [*SLOTS.with_tp_size(1).arguments(folder), "--stream_interval=1", "--chat_template", folder / "chat.jinja"]
     with running_server(model, *flags, "--served-model-name=mine", "--api-key", KEY) as server:
         yield server
 
 
 @pytest.fixture
 def client(reciter):
-    with client_of(reciter, api_key=KEY) as client:
+    with openai_client(reciter, api_key=KEY) as client:
         yield client
 
 
@@ -58,12 +58,12 @@ def test_each_unusable_part_of_the_set_up_is_named_once(reciter):
 
 def test_the_set_ups_statistics_are_honoured(reciter, client):
     client.completions.create(model="any", prompt="Hi", max_tokens=3)
-    (*_, entry) = call(reciter, "/perf_metrics", **AUTHORIZED).json()
+    (*_, entry) = call_gateway(reciter, "/perf_metrics", **AUTHORIZED).json()
     line = (
         rf"iter = {entry['perf_metrics']['last_iter']}, .* num_scheduled_requests = 1, .* host_step_time = [\d.]+ms\n"
     )
     wait_until(lambda: re.search(line, reciter.log()))
-    assert call(reciter, "/metrics", **AUTHORIZED).json()[0]["requestStats"]
+    assert call_gateway(reciter, "/metrics", **AUTHORIZED).json()[0]["requestStats"]
 
 
 @pytest.mark.parametrize("opened", [False, True], ids=["by-the-model", "by-the-template"])
@@ -115,11 +115,11 @@ def test_a_response_has_an_item_for_each(client):
 
 
 def test_only_the_probes_need_no_key(reciter):
-    with pytest.raises(openai.AuthenticationError), client_of(reciter, api_key=KEY[:-1]) as stranger:
+    with pytest.raises(openai.AuthenticationError), openai_client(reciter, api_key=KEY[:-1]) as stranger:
         stranger.models.list()
-    paths = call(reciter, "/openapi.json", **AUTHORIZED).json()["paths"]
+    paths = call_gateway(reciter, "/openapi.json", **AUTHORIZED).json()["paths"]
     for header in ("", KEY, f"Basic {KEY}", f"Bearer {KEY}x", "Bearer \xff"):
-        open_paths = {path for path in paths if call(reciter, path, Authorization=header).status != 401}
+        open_paths = {path for path in paths if call_gateway(reciter, path, Authorization=header).status != 401}
         assert open_paths == {"/health", "/health_generate", "/version"}
     assert not any(KEY in " ".join(process.cmdline()) for process in reciter.processes()[1:])
     assert KEY not in reciter.log()
@@ -129,7 +129,7 @@ def test_a_gateway_that_dies_is_replaced_and_no_new_client_is_turned_away(recite
     gateway = reciter.find_process(GATEWAY)
     gateway.kill()
     wait_until(lambda: not gateway.is_running())
-    assert call(reciter, "/health_generate").status == 200
+    assert call_gateway(reciter, "/health_generate").status == 200
     assert "The gateway ended with status -9" in reciter.log()
 
 
@@ -150,18 +150,22 @@ def gateway_alone(triton_address):
 
 def test_a_gateway_given_tritons_http_port_says_so(reciter):
     with gateway_alone(reciter.http) as alone:
-        assert "give its gRPC port" in call(alone, "/health").text
+        assert "give its gRPC port" in call_gateway(alone, "/health").text
 
 
 def test_a_gateway_alone_follows_its_triton(reciter):
     """This stops the server, so it comes last."""
     with gateway_alone(reciter.grpc) as alone:
-        assert call(alone, "/v1/models").json()["data"][0]["id"] == "mine"
-        assert call(alone, "/status").json()["model"] == "mine"
-        assert "--triton-metrics-url" in call(alone, "/prometheus/metrics").text
+        assert call_gateway(alone, "/v1/models").json()["data"][0]["id"] == "mine"
+        assert call_gateway(alone, "/status").json()["model"] == "mine"
+        assert "--triton-metrics-url" in call_gateway(alone, "/prometheus/metrics").text
         reciter.process.send_signal(signal.SIGTERM)
         assert reciter.process.wait(30) == 0
         stream = {"prompt": "x", "stream": True}
-        for answer in (call(alone, "/health"), call(alone, "/health_generate"), call(alone, "/v1/completions", stream)):
+        for answer in (
+            call_gateway(alone, "/health"),
+            call_gateway(alone, "/health_generate"),
+            call_gateway(alone, "/v1/completions", stream),
+        ):
             assert (answer.status, answer.headers["Retry-After"]) == (503, "5")
             assert answer.json()["error"]["type"] == "server_error"

@@ -4,7 +4,7 @@ import pydantic
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.gateway.test_chat import ASK, FRANCE, Alarm, Capital
-from tests.support.openai import call
+from tests.support.openai import call_gateway
 
 TOOL = {"type": "function", "name": "set_alarm", "parameters": Alarm.model_json_schema(), "strict": True}
 
@@ -27,11 +27,11 @@ def test_every_event_has_openais_shape(tiny_server):
         ({"tools": [TOOL], "tool_choice": "required"}, "completed"),
     ):
         body = ASK | {"input": "Hi"} | extra
-        lines = call(tiny_server, "/v1/responses", body | {"stream": True}).events()
+        lines = call_gateway(tiny_server, "/v1/responses", body | {"stream": True}).events()
         events = list(map(pydantic.TypeAdapter(ResponseStreamEvent).validate_json, lines))
         assert [event.sequence_number for event in events] == list(range(len(events)))
         assert (events[0].type, events[-1].type) == ("response.created", f"response.{ending}")
-        assert Response.model_validate(call(tiny_server, "/v1/responses", body).json()).status == ending
+        assert Response.model_validate(call_gateway(tiny_server, "/v1/responses", body).json()).status == ending
 
 
 def test_structured_output_parses(client):

@@ -9,13 +9,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.cpu import team
+from steadylm.kernels.cpu import thread_pool
 from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels
-from steadylm.kernels.cpu.compiler import has_feature
-from steadylm.kernels.interface import FP8, Adjustments, Batch, Draws, Heads, Inputs
+from steadylm.kernels.cpu.simd import has_feature
+from steadylm.kernels.interface import FP8, AttentionMetadata, ForwardBatch, Heads, LogitsAdjustments, SamplingMetadata
 from steadylm.kernels.reference import ReferenceKernels
-from tests.support.waiting import wait_until
+from steadylm.protocol.outputs import NO_TOKEN
 
 CPU, REFERENCE = CpuKernels(threads=2), ReferenceKernels(torch.device("cpu"))
 INT8 = CpuKernels(2, "int8")
@@ -90,7 +89,7 @@ def test_a_replayed_pass_runs_no_python_and_gives_the_same_bits():
     cache, tables = cache_of_nans(CPU, 2, 40, heads, torch.float32), torch.tensor([[1], [0]])
 
     def forward(inputs):
-        token_ids, (batch,), wanted = inputs.token_ids, inputs.batches, inputs.wanted
+        token_ids, (batch,), wanted = inputs.token_ids, inputs.attention_metadata, inputs.logits_indices
         calls.append(len(token_ids))
         x = CPU.embed(embedding, token_ids)
         qkv = CPU.add_rms_norm(x, CPU.new_residual(x), bias, 1e-5)
@@ -98,21 +97,21 @@ def test_a_replayed_pass_runs_no_python_and_gives_the_same_bits():
         CPU.rope_and_store(qkv, rope, batch, cache, heads)
         return CPU.take(CPU.attend(qkv, batch, cache, heads, 0.4), wanted)
 
-    replaying, results = CPU.replaying(forward), []
+    replaying, results = CPU.with_graph_replay(forward), []
     for lengths in [(1, 19), (3, 4), (10, 10), (6, 1), (17, 3)]:
         positions, rows = torch.cat([torch.arange(length) for length in lengths]), torch.randperm(2)
         slots = tables[rows, 0].repeat_interleave(torch.tensor(lengths)) * 40 + positions
-        batch = Batch(positions, slots, torch.tensor([0, *lengths]).cumsum(0), rows, tables, 40)
-        inputs = Inputs(torch.randint(50, positions.shape), (batch,), torch.randperm(len(positions))[:5])
+        batch = AttentionMetadata(positions, slots, torch.tensor([0, *lengths]).cumsum(0), rows, tables, 40)
+        inputs = ForwardBatch(torch.randint(50, positions.shape), (batch,), torch.randperm(len(positions))[:5])
         results.append((replaying(inputs), forward(inputs)))
     assert calls == [20, 20, 7, 7, 20, 7, 20]
     assert all(torch.equal(*pair) for pair in results)
 
 
-def test_the_teams_helpers_compile_and_stay():
+def test_the_pools_workers_are_compiled_and_running():
     """Without them, every answer would be right and slow."""
-    wait_until(lambda: team._help.signatures, timeout_s=120)
-    assert any("_help" in thread.name for thread in threading.enumerate())
+    assert thread_pool._worker_loop.signatures
+    assert any("_worker_loop" in thread.name for thread in threading.enumerate())
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 1), (5, 16), (40, 75)])
@@ -143,7 +142,9 @@ def attention_in_steps(kernels, sequences, heads, block_size, chunk, rope, dtype
         positions = [torch.arange(start, start + len(part)) for part in parts]
         slots = [tables[i, p // block_size] * block_size + p % block_size for i, p in zip(live, positions, strict=True)]
         starts = torch.tensor([0, *map(len, parts)]).cumsum(0)
-        batch = Batch(torch.cat(positions), torch.cat(slots), starts, torch.tensor(live), tables, start + chunk)
+        batch = AttentionMetadata(
+            torch.cat(positions), torch.cat(slots), starts, torch.tensor(live), tables, start + chunk
+        )
         qkv = torch.cat(parts)
         kernels.rope_and_store(qkv, rope, batch, cache, heads)
         out = kernels.attend(qkv, batch, cache, heads, heads.size**-0.5, window)
@@ -194,7 +195,7 @@ def test_fp8_rounds_as_the_reference_does_and_is_read_back_exactly():
     qkv, heads = torch.zeros(len(points), 6), Heads(1, 1, 2)
     qkv[:, 4], qkv[:, 5] = points, -points
     tokens = torch.arange(len(points))  # each is a sequence, so its output is its own value
-    batch = Batch(tokens * 0, tokens, torch.arange(len(points) + 1), tokens, tokens[:, None], 1)
+    batch = AttentionMetadata(tokens * 0, tokens, torch.arange(len(points) + 1), tokens, tokens[:, None], 1)
     ours, theirs = (cache_of_nans(kernels, len(points), 1, heads, FP8) for kernels in (CPU, REFERENCE))
     CPU.rope_and_store(qkv, torch.ones(1, 2), batch, ours, heads)
     REFERENCE.rope_and_store(qkv, torch.ones(1, 2), batch, theirs, heads)
@@ -226,11 +227,11 @@ def test_adjustments_are_the_references_to_the_bit(vocabulary):
     bias[:, ::2], bias[:, 1::7] = 0, -torch.inf
     penalties = torch.tensor([[1.3, 0.7, 0.1], [1, 0, 0], [1e-30, -2, 1.9], [1e30, 0.3, -0.7], [0.9, 1.1, 0.3]])
     masks = torch.randint(256, (5, -(-vocabulary // 8)), dtype=torch.uint8) | 0x11
-    tables = Adjustments(bias, torch.randint(9, bias.shape, dtype=torch.int32), penalties, masks)
+    tables = LogitsAdjustments(bias, torch.randint(9, bias.shape, dtype=torch.int32), penalties, masks)
     entries, rows, ours = torch.tensor([5, 0, 2, 3]), torch.tensor([2, 3, 0, 2]), logits.clone()
     for count in (0, 4):
-        CPU.adjust(ours, entries[:count], rows[:count], tables)
-        REFERENCE.adjust(logits, entries[:count], rows[:count], tables)
+        CPU.adjust_logits(ours, entries[:count], rows[:count], tables)
+        REFERENCE.adjust_logits(logits, entries[:count], rows[:count], tables)
         assert_close(ours, logits, rtol=0, atol=0, equal_nan=True)
 
 
@@ -239,12 +240,14 @@ def test_penalties_tell_the_prompt_from_the_output(kernels):
     logits, first = torch.tensor([[4.0, 4.0, -4.0, 4.0, 4.0, 4.0]]), torch.tensor([0])
     bias, counts = torch.tensor([[1.0, 2, 0, 0, 0, 0]]), torch.tensor([[0, 1, 1, 2, 7, 0]], dtype=torch.int32)
     masks = torch.tensor([[0b011111]], dtype=torch.uint8)
-    kernels.adjust(logits, first, first, Adjustments(bias, counts, torch.tensor([[2, 0.5, 0.25]]), masks))
+    kernels.adjust_logits(logits, first, first, LogitsAdjustments(bias, counts, torch.tensor([[2, 0.5, 0.25]]), masks))
     assert logits.tolist() == [[5, 3, -8, 1.25, 0.75, -torch.inf]]
 
 
 def draws(uniform, temperature=1.0, top_k=0, top_p=0.0, min_p=0.0):
-    return Draws(*(torch.full(uniform.shape, value) for value in (temperature, top_k, top_p, min_p)), uniform)
+    return SamplingMetadata(
+        *(torch.full(uniform.shape, value) for value in (temperature, top_k, top_p, min_p)), uniform
+    )
 
 
 @pytest.mark.parametrize(
@@ -269,7 +272,7 @@ def test_sampling_matches_the_reference(settings):
     tokens = CPU.sample(logits, asked)
     assert torch.equal(tokens, REFERENCE.sample(logits, asked))
     columns = torch.stack([tokens, tokens.flip(0)], dim=1)
-    assert_close(CPU.log_probs(logits, columns), REFERENCE.log_probs(logits, columns))
+    assert_close(CPU.logprobs(logits, columns), REFERENCE.logprobs(logits, columns))
 
 
 @both
@@ -293,3 +296,12 @@ def test_all_of_this_holds_without_avx512():
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, "-k", "not avx512"]
     result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+def test_workers_start_compiled_so_that_a_process_can_exit_at_once():
+    program = (
+        "from steadylm.kernels.cpu import thread_pool as module;"
+        "module.threading.Thread.start = lambda self: print(len(module._worker_loop.signatures));"
+        "module.start_thread_pool(2)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "1\n"

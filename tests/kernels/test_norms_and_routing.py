@@ -5,17 +5,17 @@ import torch
 from torch.testing import assert_close
 
 from steadylm.kernels.cpu.backend import CpuKernels
-from steadylm.kernels.interface import Routing
+from steadylm.kernels.interface import MoERouting
 from tests.kernels.cuda import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value", "ignore:All-NaN")
 SHAPES = pytest.mark.parametrize(("tokens", "features"), [(0, 64), (19, 50), (3, 1025)])
 ROUTINGS = {
-    "mixtral": (8, Routing(2)),
-    "unnormalised": (37, Routing(5, normalise=False)),
-    "deepseek": (256, Routing(8, scale=2.5, sigmoid=True, groups=8, open_groups=4)),
-    "odd-groups": (15, Routing(3, sigmoid=True, groups=3, open_groups=2)),
-    "every-expert": (3, Routing(3)),
+    "mixtral": (8, MoERouting(2)),
+    "unnormalised": (37, MoERouting(5, renormalize=False)),
+    "deepseek": (256, MoERouting(8, scale=2.5, sigmoid=True, num_groups=8, top_k_groups=4)),
+    "odd-groups": (15, MoERouting(3, sigmoid=True, num_groups=3, top_k_groups=2)),
+    "every-expert": (3, MoERouting(3)),
 }
 
 
@@ -66,7 +66,7 @@ def test_gelu(kernels, tokens, features, gated):
 @SHAPES
 def test_sums_and_scaling(kernels, tokens, features):
     def call(of, x, choices, shares):
-        of.add(x, of.mix(choices.flatten(0, 1), shares))
+        of.add(x, of.moe_combine(choices.flatten(0, 1), shares))
         of.scale(x, 1.7)
         return [x]
 
@@ -76,19 +76,19 @@ def test_sums_and_scaling(kernels, tokens, features):
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_routing_takes_the_first_of_equals(kernels, name):
     count, routing = ROUTINGS[name]
-    logits, preferences = torch.randn(21, count), (torch.randn(count) - 1).round() / 4
+    logits, correction_bias = torch.randn(21, count), (torch.randn(count) - 1).round() / 4
     logits[0], logits[1] = 0, logits[1].round()
 
-    def call(of, logits, preferences):
-        return of.route(logits, preferences if routing.sigmoid else None, routing)
+    def call(of, logits, correction_bias):
+        return of.moe_route(logits, correction_bias if routing.sigmoid else None, routing)
 
-    check(kernels, call, logits, constants=[preferences])
+    check(kernels, call, logits, constants=[correction_bias])
 
 
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_logits_that_are_not_finite_still_choose_real_experts(kernels, name):
     count, routing = ROUTINGS[name]
     logits = torch.tensor([torch.nan, torch.inf, -torch.inf], device=kernels.device)[:, None].repeat(1, count)
-    chosen, shares = kernels.route(logits, None, routing)
-    assert [len(set(row) & set(range(count))) for row in chosen.tolist()] == [routing.per_token] * 3
+    chosen, shares = kernels.moe_route(logits, None, routing)
+    assert [len(set(row) & set(range(count))) for row in chosen.tolist()] == [routing.top_k] * 3
     assert shares[0].isnan().all()

@@ -8,11 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.kernels.cuda.backend import CudaKernels
-from steadylm.kernels.cuda.options import KernelOptions
+from steadylm.kernels.platform import KernelOptions
 from steadylm.kernels.reference import ReferenceKernels
-from steadylm.scheduling.drafting import NGramDrafter, Speculation
+from steadylm.scheduler.speculation import NGramPlanner, SpecDecodeConfig
 from tests.support.architectures import ARCHITECTURES, VARIANTS, WINDOW
-from tests.support.engines import Engines, request, run, run_with_logits
+from tests.support.engines import EngineFactory, make_request, run_requests, run_with_logits
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 KERNELS = {
@@ -29,8 +29,10 @@ CASES = [(name, kernels) for name in ARCHITECTURES for kernels in KERNELS] + [(n
 @pytest.mark.parametrize(("name", "kernels"), CASES)
 def test_logits_and_greedy_tokens_equal_transformers(checkpoint_of, name, kernels):
     folder, (prompt_length, max_tokens) = checkpoint_of(name), SIZES[kernels]
-    prompt, engines = list(range(5, 5 + prompt_length)), Engines(folder, KERNELS[kernels]())
-    tokens, logits = run_with_logits(engines.new(budget=32, block_size=8), request(prompt, max_tokens=max_tokens))
+    prompt, engines = list(range(5, 5 + prompt_length)), EngineFactory(folder, KERNELS[kernels]())
+    tokens, logits = run_with_logits(
+        engines.new(token_budget=32, block_size=8), make_request(prompt, max_tokens=max_tokens)
+    )
 
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     expected = theirs(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].detach()
@@ -40,22 +42,26 @@ def test_logits_and_greedy_tokens_equal_transformers(checkpoint_of, name, kernel
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_answers_keep_their_bits_under_any_load(checkpoint_of, name):
-    engines, rng = Engines(checkpoint_of(name)), random.Random(0)
+    engines, rng = EngineFactory(checkpoint_of(name)), random.Random(0)
     shared = rng.choices(range(3, 300), k=40)
     prompts = [shared[:length] + rng.choices(range(3, 300), k=own) for length in (0, 17, 40) for own in (1, 30)]
 
     def requests():
-        return [request(each, max_tokens=120, seed=seed, temperature=seed % 2) for seed, each in enumerate(prompts)]
+        return [
+            make_request(each, max_tokens=120, seed=seed, temperature=seed % 2) for seed, each in enumerate(prompts)
+        ]
 
-    alone = [run(engines.new(block_size=4), each)[0][0] for each in requests()]
-    windows = tuple(sorted({0, *(layer.window for layer in engines.model.cache_layers)}))  # a table has to grow
-    crowded = engines.new(rows=6, budget=13, blocks=56, block_size=4, host_blocks=200, overlap=True, windows=windows)
-    outputs, stats = run(crowded, *requests())
+    alone = [run_requests(engines.new(block_size=4), each)[0][0] for each in requests()]
+    windows = tuple(sorted({0, *(layer.group.window for layer in engines.model.kv_cache_specs)}))  # a table has to grow
+    crowded = engines.new(
+        batch_slots=6, token_budget=13, blocks=56, block_size=4, cpu_blocks=200, overlap=True, windows=windows
+    )
+    outputs, stats = run_requests(crowded, *requests())
     assert outputs == alone
     assert stats.total_preemptions
 
-    roomy = engines.new(blocks=400, block_size=4, speculation=Speculation(NGramDrafter(1, True), 3, 16, 0.01))
-    (cold, _), (warm, stats) = run(roomy, *requests()), run(roomy, *requests())
+    roomy = engines.new(blocks=400, block_size=4, speculation=SpecDecodeConfig(NGramPlanner(1, True), 3, 16, 0.01))
+    (cold, _), (warm, stats) = run_requests(roomy, *requests()), run_requests(roomy, *requests())
     assert cold == warm == alone
     assert stats.total_reused_blocks
 
@@ -63,7 +69,9 @@ def test_answers_keep_their_bits_under_any_load(checkpoint_of, name):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.long
 def test_the_gpu_kernels_keep_their_bits_in_a_batch_and_in_chunks(checkpoint_of, name):
-    engines, prompt = Engines(checkpoint_of(name), KERNELS["triton"]()), range(5, WINDOW + 9)
-    (alone,), _ = run(engines.new(), request(prompt, max_tokens=1))
-    (_, beside), _ = run(engines.new(budget=WINDOW), request([7, 8, 9], max_tokens=2), request(prompt, max_tokens=1))
+    engines, prompt = EngineFactory(checkpoint_of(name), KERNELS["triton"]()), range(5, WINDOW + 9)
+    (alone,), _ = run_requests(engines.new(), make_request(prompt, max_tokens=1))
+    (_, beside), _ = run_requests(
+        engines.new(token_budget=WINDOW), make_request([7, 8, 9], max_tokens=2), make_request(prompt, max_tokens=1)
+    )
     assert beside == alone

@@ -6,16 +6,17 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from perf import benchmark, report
-from perf.completions import run_load
-from perf.environment import Environment
-from perf.figures import Results, Run
-from perf.growth import multiplications
-from perf.loop import Counts, Load, Output, Request, RunFailed, Trace, drive
-from perf.rounds import turns
-from perf.workloads import WORKLOADS, Workload
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.errors import SetupError
+from perf.benchmark import __main__ as main
+from perf.benchmark import report
+from perf.benchmark.contenders.environment import Environment
+from perf.benchmark.growth import multiplications
+from perf.benchmark.results import Results, Run
+from perf.benchmark.rounds import turns
+from perf.load.closed_loop import Counts, Load, Output, Request, RunFailed, Trace, drive
+from perf.load.completions_client import run_load
+from perf.load.workloads import WORKLOADS, Workload
+from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.system.errors import SetupError
 
 TOY = Workload("W2", requests=5, concurrency=2, prompt_tokens=24, output_tokens=6)
 SHARING = Workload("W4", requests=3, concurrency=1, prompt_tokens=72, output_tokens=2, shared_tokens=64)
@@ -89,7 +90,7 @@ def test_the_benchmark_writes_a_table_the_raw_figures_and_a_plot(tiny_model, tmp
     for workload in (TOY, SHARING, INTERRUPTED):
         monkeypatch.setitem(WORKLOADS, workload.name, workload)
     arguments = f"--model {tiny_model} -o {tmp_path} -c engine -c steadylm -w W2 -w W4 -w W5 --runs 1 --no-memory"
-    output = CliRunner().invoke(benchmark.main, f"{arguments} --no-kernels", catch_exceptions=False).stdout
+    output = CliRunner().invoke(main.main, f"{arguments} --no-kernels", catch_exceptions=False).stdout
     assert len(re.findall(r"^\| \*steadylm / engine\*( \| [\d,.]+)+ \|$", output, re.MULTILINE)) == 3
     assert (tmp_path / "report.md").read_text() == output
     _, sharing, interrupted, *_ = json.loads((tmp_path / "speed.json").read_text())["runs"]

@@ -12,7 +12,9 @@ import pytest
 def costs():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return json.loads(
-        subprocess.check_output([sys.executable, "-m", "perf.host", "--steps=2", "--json"], env=environment)
+        subprocess.check_output(
+            [sys.executable, "-m", "perf.engine.host_overhead", "--steps=2", "--json"], env=environment
+        )
     )
 
 

@@ -4,13 +4,13 @@ from collections import Counter
 
 import pytest
 
-from perf.soak.verdict import Reading, judge
+from perf.reliability.soak.verdict import Reading, judge
 
 
 @pytest.mark.long
 def test_a_short_soak_loses_nothing_and_frees_everything(tiny_model, tmp_path):
     """Too short for the trends of memory and step time to mean anything, so those two are left to the long run."""
-    command = [sys.executable, "-m", "perf.soak", tiny_model, "--requests=1000", f"--out={tmp_path}"]
+    command = [sys.executable, "-m", "perf.reliability.soak", tiny_model, "--requests=1000", f"--out={tmp_path}"]
     result = subprocess.run(command, capture_output=True, text=True)
     checks = [line for line in result.stdout.splitlines() if line.startswith(("pass", "FAIL"))]
     lasting = [line[:4] for line in checks if "memory" not in line and "step time" not in line]

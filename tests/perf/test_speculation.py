@@ -2,7 +2,7 @@ import re
 
 from click.testing import CliRunner
 
-from perf import speculation
+from perf.engine import speculation
 
 
 def test_the_benchmark_compares_each_case_with_and_without_drafts(tiny_model):

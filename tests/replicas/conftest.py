@@ -5,16 +5,18 @@ import threading
 import pytest
 import uvicorn
 
-from perf.server import Server
 from steadylm.gateway.app import create_app
-from steadylm.replicas.fleet import Fleet
-from tests.support.wires import Wires
+from steadylm.replicas.pool import ReplicaPool
+from tests.support.fake_replicas import FakeReplicas
+from tests.support.server import Server
 
 
 @contextlib.contextmanager
-def gateway_for(wires):
+def gateway_for(fake_replicas):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        gateway = uvicorn.Server(uvicorn.Config(create_app(lambda: Fleet(wires.connect())), log_level="critical"))
+        gateway = uvicorn.Server(
+            uvicorn.Config(create_app(lambda: ReplicaPool(fake_replicas.connect())), log_level="critical")
+        )
         thread = threading.Thread(target=gateway.run, args=([listener],))
         thread.start()
         yield Server(None, None, "", "", "", f"127.0.0.1:{listener.getsockname()[1]}")
@@ -23,15 +25,15 @@ def gateway_for(wires):
 
 
 @pytest.fixture(scope="module")
-def shared_wires(shared_tiny_server):
-    wires = Wires(shared_tiny_server)
-    with gateway_for(wires) as wires.gateway:
-        assert wires.connected.wait(30)
-        yield wires
+def shared_fake_replicas(shared_tiny_server):
+    fake_replicas = FakeReplicas(shared_tiny_server)
+    with gateway_for(fake_replicas) as fake_replicas.gateway:
+        assert fake_replicas.connected.wait(30)
+        yield fake_replicas
 
 
 @pytest.fixture
-def wires(shared_wires, tiny_server):
-    """Three replicas, which are all the tiny server's Triton. `wires.gateway` stands in front of them."""
-    shared_wires.mend()
-    return shared_wires
+def fake_replicas(shared_fake_replicas, tiny_server):
+    """Three replicas, which are all the tiny server's Triton. `fake_replicas.gateway` stands in front of them."""
+    shared_fake_replicas.reset()
+    return shared_fake_replicas

@@ -6,16 +6,18 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from perf.server import free_ports
 from steadylm.cli.main import commands
-from steadylm.core.errors import SetupError
-from steadylm.core.settings import Settings
-from steadylm.replicas.environment import api_key_in, prepare_for_ray
-from steadylm.replicas.plan import most_calls, placed, resources
+from steadylm.config.settings import Settings
+from steadylm.replicas.launch import prepare_for_ray
+from steadylm.replicas.placement import max_ongoing_requests, replica_resources, resolve_placement
+from steadylm.replicas.ray import read_api_key
+from steadylm.system.errors import SetupError
+from tests.support.server import free_ports
 
 
 def test_a_plain_server_never_imports_ray():
-    code = "import sys, steadylm.cli.main, steadylm.cli.keeper_process, steadylm.gateway.process; print(*sys.modules)"
+    modules = "steadylm.cli.main, steadylm.replicas.triton_supervisor, steadylm.gateway.process"
+    code = f"import sys, {modules}; print(*sys.modules)"
     assert "ray" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
@@ -54,8 +56,8 @@ def test_without_ray_the_extra_is_named(monkeypatch):
     ],
 )
 def test_a_replica_reserves_what_it_will_use(given, has_gpus, cores, gpus):
-    settings = placed(Settings(**given), has_gpus, default_cores=6)
-    assert resources(settings) == {"num_cpus": cores, "num_gpus": gpus}
+    settings = resolve_placement(Settings(**given), has_gpus, default_cores=6)
+    assert replica_resources(settings) == {"num_cpus": cores, "num_gpus": gpus}
     assert settings.device == ("cuda" if gpus else "cpu")
 
 
@@ -67,15 +69,15 @@ def test_a_port_that_would_wrap_round_to_another_is_refused(monkeypatch):
 
 def test_a_replica_whose_triton_is_full_can_still_be_asked_for_its_health():
     settings = Settings(dp_size=8, tp_size=8, enable_attention_dp=True, max_batch_size=256, max_queued_requests=1)
-    assert most_calls(settings) > 8 * 8 * 256 + 1
+    assert max_ongoing_requests(settings) > 8 * 8 * 256 + 1
 
 
 def test_a_gateway_on_ray_is_never_open_without_a_word(monkeypatch, capsys):
     monkeypatch.setenv("A_KEY", "secret\n")
-    assert (api_key_in("A_KEY"), capsys.readouterr().err) == ("secret", "")
+    assert (read_api_key("A_KEY"), capsys.readouterr().err) == ("secret", "")
     monkeypatch.setenv("A_KEY", "\n")
     with pytest.raises(SetupError, match="A_KEY is empty"):
-        api_key_in("A_KEY")
+        read_api_key("A_KEY")
     monkeypatch.delenv("A_KEY")
-    assert api_key_in("A_KEY") is None
+    assert read_api_key("A_KEY") is None
     assert "is open to all" in capsys.readouterr().err

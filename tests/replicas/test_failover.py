@@ -6,10 +6,10 @@ from collections import defaultdict
 
 import pytest
 
-from steadylm.core.errors import RequestError, Status
+from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.replicas import failover
-from steadylm.replicas.messages import Failed
-from tests.support.openai import HELLO, call, sent
+from steadylm.replicas.worker import RequestFailed
+from tests.support.openai import HELLO, call_gateway, send_without_reading
 from tests.support.waiting import is_idle, wait_until
 
 TEXT, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
@@ -31,7 +31,7 @@ def reciting(text):
 def answer(server, path, body):
     """All that a client makes of it, however it came in chunks. Each starts with a cold cache."""
     counted = {"stream_options": {"include_usage": True}} if body["stream"] and path != RESPONSES else {}
-    reply = call(server, path, body | counted | {"cache_salt": uuid.uuid4().hex})
+    reply = call_gateway(server, path, body | counted | {"cache_salt": uuid.uuid4().hex})
     assert reply.status == 200, reply.text
     events = [json.loads(event) for event in reply.events() if event != "[DONE]"] if body["stream"] else [reply.json()]
     if path == RESPONSES:
@@ -73,135 +73,140 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_stream_is_the_same_wherever_two_replicas_are_lost(wires, tiny_server, case):
+def test_a_stream_is_the_same_wherever_two_replicas_are_lost(fake_replicas, tiny_server, case):
     path, body = CASES[case][0], CASES[case][1] | {"stream": True}
     undisturbed = answer(tiny_server, path, body)
     for cut in range(100):
-        wires.mend()
-        wires.cuts += [cut, 1]
-        assert answer(wires.gateway, path, body) == undisturbed, cut
-        if len(wires.accepted) == 1:
+        fake_replicas.reset()
+        fake_replicas.cuts += [cut, 1]
+        assert answer(fake_replicas.gateway, path, body) == undisturbed, cut
+        if len(fake_replicas.accepted) == 1:
             break
     assert 2 < cut < 99
 
 
-def test_a_tool_call_is_made_once(wires, tiny_server):
+def test_a_tool_call_is_made_once(fake_replicas, tiny_server):
     tools = [{"type": "function", "function": {"name": "alarm", "parameters": ALARM, "strict": True}}]
     body = {"messages": HELLO, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1}
     undisturbed = answer(tiny_server, CHAT, body | {"stream": True})
     (made,) = undisturbed[0][0]["delta"]["tool_calls"].values()
     assert (made["name"], list(json.loads(made["arguments"]))) == ("alarm", ["hour"])
     for cuts in ([3, 9], [14, 6]):
-        wires.cuts += cuts
-        assert answer(wires.gateway, CHAT, body | {"stream": True}) == undisturbed
-    assert len(wires.accepted) == 6
+        fake_replicas.cuts += cuts
+        assert answer(fake_replicas.gateway, CHAT, body | {"stream": True}) == undisturbed
+    assert len(fake_replicas.accepted) == 6
 
 
 @pytest.mark.parametrize("more", [{}, {"n": 2, "best_of": 3, "prompt": [PROMPT, "Hi"], "echo": True, "logprobs": 1}])
-def test_an_unstreamed_answer_goes_on_too(wires, tiny_server, more):
+def test_an_unstreamed_answer_goes_on_too(fake_replicas, tiny_server, more):
     body = SAMPLED | more | {"stream": False}
-    wires.cuts += [1]
-    assert answer(wires.gateway, TEXT, body) == answer(tiny_server, TEXT, body)
-    assert wires.accepted[1][1].rows[0]["resumed_ids"]
+    fake_replicas.cuts += [1]
+    assert answer(fake_replicas.gateway, TEXT, body) == answer(tiny_server, TEXT, body)
+    assert fake_replicas.accepted[1][1].prompts[0]["resumed_ids"]
 
 
-def test_an_unstreamed_answer_costs_few_responses(wires):
-    wires.cuts += [30]
-    answer(wires.gateway, TEXT, SAMPLED | {"max_tokens": 60, "stream": False})
-    assert len(wires.accepted) == 1
+def test_an_unstreamed_answer_costs_few_responses(fake_replicas):
+    fake_replicas.cuts += [30]
+    answer(fake_replicas.gateway, TEXT, SAMPLED | {"max_tokens": 60, "stream": False})
+    assert len(fake_replicas.accepted) == 1
 
 
-def test_a_request_without_a_seed_keeps_the_one_that_it_is_given(wires, tiny_server):
+def test_a_request_without_a_seed_keeps_the_one_that_it_is_given(fake_replicas, tiny_server):
     body = SAMPLED | {"seed": None, "stream": True, "max_tokens": 12}
-    wires.cuts += [4]
-    resumed = answer(wires.gateway, TEXT, body)
-    assert answer(wires.gateway, TEXT, body) != resumed
-    assert answer(tiny_server, TEXT, body | {"seed": wires.accepted[0][1].rows[0]["seed"]}) == resumed
+    fake_replicas.cuts += [4]
+    resumed = answer(fake_replicas.gateway, TEXT, body)
+    assert answer(fake_replicas.gateway, TEXT, body) != resumed
+    assert answer(tiny_server, TEXT, body | {"seed": fake_replicas.accepted[0][1].prompts[0]["seed"]}) == resumed
 
 
-def test_usage_counts_the_cache_as_the_first_replica_found_it(wires):
+def test_usage_counts_the_cache_as_the_first_replica_found_it(fake_replicas):
     body = SAMPLED | {"cache_salt": uuid.uuid4().hex}
-    cold, warm = (call(wires.gateway, TEXT, body).json()["usage"] for _ in range(2))
-    wires.cuts += [1]
-    assert call(wires.gateway, TEXT, body).json()["usage"] == warm != cold
+    cold, warm = (call_gateway(fake_replicas.gateway, TEXT, body).json()["usage"] for _ in range(2))
+    fake_replicas.cuts += [1]
+    assert call_gateway(fake_replicas.gateway, TEXT, body).json()["usage"] == warm != cold
 
 
-def test_the_pause_counts_towards_the_time_limit(wires):
-    wires.cuts, wires.pause_s = [1], 2
-    (choice,) = call(wires.gateway, TEXT, SAMPLED | {"max_tokens": 100, "time_limit_s": 2}).json()["choices"]
+def test_the_pause_counts_towards_the_time_limit(fake_replicas):
+    fake_replicas.cuts, fake_replicas.pause_s = [1], 2
+    (choice,) = call_gateway(fake_replicas.gateway, TEXT, SAMPLED | {"max_tokens": 100, "time_limit_s": 2}).json()[
+        "choices"
+    ]
     assert (choice["finish_reason"], choice["stop_reason"]) == ("length", "timeout")
 
 
-def test_a_request_that_has_seen_three_replicas_die_goes_no_further(wires):
-    wires.cuts += [1, 1, 1]
-    reply = call(wires.gateway, TEXT, SAMPLED | {"stream": True})
+def test_a_request_that_has_seen_three_replicas_die_goes_no_further(fake_replicas):
+    fake_replicas.cuts += [1, 1, 1]
+    reply = call_gateway(fake_replicas.gateway, TEXT, SAMPLED | {"stream": True})
     assert "3 replicas were lost while they ran this request" in json.loads(reply.events()[-2])["error"]["message"]
-    assert [name for name, _ in wires.accepted] == ["a", "b", "c"]
+    assert [name for name, _ in fake_replicas.accepted] == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(
     ("error", "status", "attempts"),
     [
-        (RequestError("Triton cannot be reached", Status.UNAVAILABLE), 200, 2),
-        (RequestError("the server is down: The engine keeps failing.", Status.INTERNAL), 200, 2),
-        (RequestError("this request crashed or stalled the engine each time that it ran", Status.INTERNAL), 500, 1),
-        (RequestError.busy("the queue is full"), 429, 1),
+        (RequestError("Triton cannot be reached", ErrorCode.UNAVAILABLE), 200, 2),
+        (RequestError("the server is down: The engine keeps failing.", ErrorCode.SERVER_FAILED), 200, 2),
+        (RequestError("this request crashed or stalled the engine each time that it ran", ErrorCode.INTERNAL), 500, 1),
+        (RequestError.overloaded("the queue is full"), 429, 1),
     ],
 )
-def test_only_a_replicas_own_failure_leads_to_another(wires, error, status, attempts):
-    wires.cuts, wires.ending = [0], Failed(str(error), error.status)
-    assert (call(wires.gateway, TEXT, SAMPLED).status, len(wires.accepted)) == (status, attempts)
+def test_only_a_replicas_own_failure_leads_to_another(fake_replicas, error, status, attempts):
+    fake_replicas.cuts, fake_replicas.ending = [0], RequestFailed(error)
+    assert (call_gateway(fake_replicas.gateway, TEXT, SAMPLED).status, len(fake_replicas.accepted)) == (
+        status,
+        attempts,
+    )
 
 
-def test_a_refusal_is_the_same_as_from_one_server(wires, tiny_server):
+def test_a_refusal_is_the_same_as_from_one_server(fake_replicas, tiny_server):
     body = {"prompt": [5] * 2000}
-    assert call(wires.gateway, TEXT, body).json() == call(tiny_server, TEXT, body).json()
-    assert len(wires.accepted) == 1
+    assert call_gateway(fake_replicas.gateway, TEXT, body).json() == call_gateway(tiny_server, TEXT, body).json()
+    assert len(fake_replicas.accepted) == 1
 
 
-def test_replicas_that_differ_never_share_an_answer(wires):
-    wires.stations[1].fingerprint = "other"
-    wires.cuts += [2]
-    answer(wires.gateway, TEXT, SAMPLED | {"stream": True})
-    assert [name for name, _ in wires.accepted] == ["a", "c"]
+def test_replicas_that_differ_never_share_an_answer(fake_replicas):
+    fake_replicas.workers[1].fingerprint = "other"
+    fake_replicas.cuts += [2]
+    answer(fake_replicas.gateway, TEXT, SAMPLED | {"stream": True})
+    assert [name for name, _ in fake_replicas.accepted] == ["a", "c"]
 
-    wires.cuts += [0]  # nothing has been said yet, so any will do
-    answer(wires.gateway, TEXT, SAMPLED | {"stream": True})
-    assert [name for name, _ in wires.accepted[2:]] == ["a", "b"]
+    fake_replicas.cuts += [0]  # nothing has been said yet, so any will do
+    answer(fake_replicas.gateway, TEXT, SAMPLED | {"stream": True})
+    assert [name for name, _ in fake_replicas.accepted[2:]] == ["a", "b"]
 
 
-def test_a_request_that_no_replica_can_go_on_with_ends_with_the_reason(wires, monkeypatch):
-    monkeypatch.setattr(failover, "PATIENCE_S", 1)
-    run = wires.run
+def test_a_request_that_no_replica_can_go_on_with_ends_with_the_reason(fake_replicas, monkeypatch):
+    monkeypatch.setattr(failover, "MAX_WAIT_S", 1)
+    run = fake_replicas.run
 
     def run_after_an_update(job):
-        for station in wires.stations:
-            station.fingerprint = "new" if job.avoided else "old"
+        for station in fake_replicas.workers:
+            station.fingerprint = "new" if job.tried_replicas else "old"
         return run(job)
 
-    monkeypatch.setattr(wires, "run", run_after_an_update)
-    wires.cuts += [1]
-    reply = call(wires.gateway, TEXT, SAMPLED)
-    assert (reply.status, len(wires.accepted)) == (503, 1)
+    monkeypatch.setattr(fake_replicas, "run", run_after_an_update)
+    fake_replicas.cuts += [1]
+    reply = call_gateway(fake_replicas.gateway, TEXT, SAMPLED)
+    assert (reply.status, len(fake_replicas.accepted)) == (503, 1)
     assert "no other took it" in reply.text
     assert "model or settings differ" in reply.text
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_hang_up_stops_the_work_on_the_replica_that_has_taken_over(wires, tiny_server, stream):
+def test_a_hang_up_stops_the_work_on_the_replica_that_has_taken_over(fake_replicas, tiny_server, stream):
     before = tiny_server.metrics()[CANCELLED]
-    wires.cuts += [1]
-    with sent(wires.gateway, TEXT, SAMPLED | {"max_tokens": 900, "n": 8, "stream": stream}):
-        wait_until(lambda: len(wires.accepted) == 2 and tiny_server.metrics()[CANCELLED] == before + 1)
+    fake_replicas.cuts += [1]
+    with send_without_reading(fake_replicas.gateway, TEXT, SAMPLED | {"max_tokens": 900, "n": 8, "stream": stream}):
+        wait_until(lambda: len(fake_replicas.accepted) == 2 and tiny_server.metrics()[CANCELLED] == before + 1)
         wait_until(lambda: tiny_server.metrics()["steadylm_requests_live"])
     wait_until(lambda: is_idle(tiny_server))
-    assert (tiny_server.metrics()[CANCELLED], len(wires.accepted)) == (before + 2, 2)
+    assert (tiny_server.metrics()[CANCELLED], len(fake_replicas.accepted)) == (before + 2, 2)
 
 
-def test_tokenizing_goes_to_another_replica_too(wires, tiny_server):
-    wires.cuts += [0]
+def test_tokenizing_goes_to_another_replica_too(fake_replicas, tiny_server):
+    fake_replicas.cuts += [0]
     assert (
-        call(wires.gateway, "/tokenize", {"prompt": PROMPT}).json()
-        == call(tiny_server, "/tokenize", {"prompt": PROMPT}).json()
+        call_gateway(fake_replicas.gateway, "/tokenize", {"prompt": PROMPT}).json()
+        == call_gateway(tiny_server, "/tokenize", {"prompt": PROMPT}).json()
     )
-    assert len(wires.accepted) == 2
+    assert len(fake_replicas.accepted) == 2

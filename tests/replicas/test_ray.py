@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from perf.prompts import random_text
-from perf.replicas.running import running_replicas
-from tests.support.openai import call, sent
+from tests.support.openai import call_gateway, send_without_reading
+from tests.support.prompts import random_text
+from tests.support.replicas import running_replicas
 from tests.support.waiting import wait_until
 
 TEXT = "/v1/completions"
@@ -69,10 +69,10 @@ def test_all_listen_on_loopback_and_nothing_reports_usage(replicas):
 def test_prompts_spread_and_each_returns_to_its_cache(replicas):
     prompts, before = [f"{number} {random_text(70)}" for number in range(6)], replicas.series(ACCEPTED)
     for prompt in prompts:
-        assert call(replicas, TEXT, {"prompt": prompt, "max_tokens": 1}).status == 200
+        assert call_gateway(replicas, TEXT, {"prompt": prompt, "max_tokens": 1}).status == 200
     assert len(replicas.series(ACCEPTED) - before) == 2
     for prompt in reversed(prompts):
-        usage = call(replicas, TEXT, {"prompt": prompt + " and", "max_tokens": 1}).json()["usage"]
+        usage = call_gateway(replicas, TEXT, {"prompt": prompt + " and", "max_tokens": 1}).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] > usage["prompt_tokens"] - 40
 
 
@@ -81,14 +81,14 @@ def test_affinity_yields_to_load_and_hang_ups_stop_the_work(replicas):
     with engines_held(replicas):
         with contextlib.ExitStack() as connections:
             for _ in range(12):
-                connections.enter_context(sent(replicas, TEXT, body))
+                connections.enter_context(send_without_reading(replicas, TEXT, body))
             wait_until(lambda: replicas.status()["num_requests"] == 12)
             assert min(each["num_requests"] for each in replicas.status()["replicas"].values()) >= 4
         wait_until(lambda: replicas.status()["num_requests"] == 0)
 
 
 def test_a_stream_outlives_its_replica_which_leaves_nothing_behind(replicas):
-    undisturbed = call(replicas, TEXT, LONG).json()
+    undisturbed = call_gateway(replicas, TEXT, LONG).json()
     body = LONG | {"stream": True, "stream_options": {"include_usage": True}}
     with urllib.request.urlopen(f"http://{replicas.gateway}{TEXT}", json.dumps(body).encode(), 120) as stream:
         first = stream.readline()
@@ -117,7 +117,9 @@ def test_scaling_down_lets_a_replica_finish_its_requests(replicas, tiny_model):
     actors = {name: replicas.actor(name) for name in replicas.status()["replicas"]}
     failovers = replicas.series(FAILOVERS)
     with ThreadPoolExecutor(2) as clients, engines_held(replicas):
-        answers = [clients.submit(call, replicas, TEXT, LONG | {"max_tokens": 20}) for _ in range(2)]
+        answers = [clients.submit(call_gateway, replicas, TEXT, LONG | {"max_tokens": 20})]
+        wait_until(lambda: replicas.status()["requests"])  # so that the router counts it when it places the second
+        answers.append(clients.submit(call_gateway, replicas, TEXT, LONG | {"max_tokens": 20}))
         wait_until(lambda: {each["replica"] for each in replicas.status()["requests"]} == set(actors))
         scaling = replicas.deploy(tiny_model, *FLAGS, "--replicas=1")
         wait_until(lambda: len(replicas.status()["replicas"]) == 1, 100)

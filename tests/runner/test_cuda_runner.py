@@ -9,28 +9,27 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.settings import Settings
-from steadylm.engine.loading import Loaded, load_engine
+from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.config.settings import Settings
+from steadylm.engine.builder import EngineBuilder, load_engine
 from steadylm.kernels.reference import ReferenceKernels
-from steadylm.runner import pool
+from steadylm.runner import kv_cache
 from steadylm.runner.device import Device
-from steadylm.scheduling.capacity import Capacity
-from steadylm.scheduling.drafting import ModelDrafter, NGramDrafter, Speculation
-from steadylm.text.guides.matching import Compiler
-from steadylm.text.guides.translation import translate
-from steadylm.text.language import Language
-from tests.support.engines import Engines, request, run
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.speculation import DraftModelPlanner, NGramPlanner, SpecDecodeConfig
+from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.tokenizer import ModelTokenizer
+from tests.support.engines import EngineFactory, make_request, run_requests
 
 
 @pytest.fixture(scope="module")
 def compiler(tiny_model):
-    return Compiler(Language.load(Settings(model=str(tiny_model))).lexicon())
+    return GrammarCompiler(ModelTokenizer.load(Settings(model=str(tiny_model))).tokenizer_info())
 
 
 @pytest.fixture(scope="module")
 def engines(tiny_model):
-    return Engines(tiny_model)
+    return EngineFactory(tiny_model)
 
 
 def every_feature(compiler, max_tokens):
@@ -42,8 +41,8 @@ def every_feature(compiler, max_tokens):
         "logit_bias_values": (9.0, 8.0),
     }
     return [
-        request(range(20, 31), max_tokens=max_tokens, return_prompt_scores=True),
-        request(
+        make_request(range(20, 31), max_tokens=max_tokens, return_prompt_scores=True),
+        make_request(
             [7],
             max_tokens=max_tokens - 1,
             bad_words=((4, 4),),
@@ -52,7 +51,9 @@ def every_feature(compiler, max_tokens):
             **sampled,
             **penalised,
         ),
-        request([8, 9], max_tokens=max_tokens, grammar=translate(compiler, "regex", "[0-9]{2}"), stop_token_ids=(2,)),
+        make_request(
+            [8, 9], max_tokens=max_tokens, grammar=build_grammar(compiler, "regex", "[0-9]{2}"), stop_token_ids=(2,)
+        ),
     ]
 
 
@@ -68,22 +69,22 @@ def test_a_tiny_model_generates_the_references_tokens_through_the_whole_gpu_path
     )
     assert (ours._overlap, reference._overlap) == (True, False)
     assert [(shape.tokens, shape.is_decode) for shape in ours.runner._passes[None]._graphs] == [(4, False), (3, True)]
-    expected = run(reference, *requests, compiler=compiler)[0]
-    approximate = [[(token, pytest.approx(log_prob, abs=1e-3)) for token, log_prob in each] for each in expected]
-    assert run(ours, *requests, compiler=compiler)[0] == approximate
+    expected = run_requests(reference, *requests, compiler=compiler)[0]
+    approximate = [[(token, pytest.approx(logprob, abs=1e-3)) for token, logprob in each] for each in expected]
+    assert run_requests(ours, *requests, compiler=compiler)[0] == approximate
 
 
 @pytest.mark.long
 def test_drafts_change_no_bit_through_the_whole_gpu_path(tiny_model):
     """Without the profiling run, which takes the interpreter long."""
     biased = {"logit_bias_ids": (4,), "logit_bias_values": (30.0,)}
-    requests = [request([4, 4], max_tokens=4, **biased), request([7], max_tokens=3, temperature=0.9)]
+    requests = [make_request([4, 4], max_tokens=4, **biased), make_request([7], max_tokens=3, temperature=0.9)]
     settings = Settings(device="cpu", kernels="triton", deterministic=True, use_cuda_graph=False)
     answers = []
     for kind in (None, "NGram", "DraftTarget"):
         chosen = dataclasses.replace(settings, speculative_decoding_type=kind, speculative_model=str(tiny_model))
-        engine = Loaded.load(Checkpoint.open(tiny_model), chosen).engine(Capacity(2, 16, 8, 64, 4))
-        outputs, stats = run(engine, *requests)
+        engine = EngineBuilder.load(Checkpoint.open(tiny_model), chosen).build(Capacity(2, 16, 8, 64, 4))
+        outputs, stats = run_requests(engine, *requests)
         answers.append(outputs)
         assert (engine._overlap, stats.total_accepted_tokens > 0) == (True, kind is not None)
     assert answers[1:] == [answers[0]] * 2
@@ -91,16 +92,19 @@ def test_drafts_change_no_bit_through_the_whole_gpu_path(tiny_model):
 
 def test_overlap_changes_no_bit_of_any_feature(engines, compiler):
     requests = every_feature(compiler, max_tokens=30)
-    plain, overlapped = engines.new(budget=5), engines.new(budget=5, overlap=True, graphs=(4,))
-    assert run(overlapped, *requests, compiler=compiler)[0] == run(plain, *requests, compiler=compiler)[0]
+    plain, overlapped = engines.new(token_budget=5), engines.new(token_budget=5, overlap=True, graphs=(4,))
+    assert (
+        run_requests(overlapped, *requests, compiler=compiler)[0]
+        == run_requests(plain, *requests, compiler=compiler)[0]
+    )
 
 
 def test_padding_touches_no_block_of_the_pool_and_no_row(engines):
-    engine = engines.new(rows=4, blocks=4, block_size=8, graphs=(4,))
-    run(engine, request([5, 6], max_tokens=5))
-    written = [each.flatten(1).any(1).tolist() for place in engine.runner.pool.places for each in place.cache]
+    engine = engines.new(batch_slots=4, blocks=4, block_size=8, graphs=(4,))
+    run_requests(engine, make_request([5, 6], max_tokens=5))
+    written = [each.flatten(1).any(1).tolist() for place in engine.runner.kv_cache.layer_caches for each in place.cache]
     assert written == [[True, False, False, False, True]] * len(written)  # the request's, and the spare one
-    assert engine.runner.rows.lengths.tolist() == [6, 0, 0, 0, 0]
+    assert engine.runner.input_batch.lengths.tolist() == [6, 0, 0, 0, 0]
 
 
 class Blind(Device):
@@ -141,32 +145,32 @@ class NoStrayCopies(TorchDispatchMode):
 
 
 def test_a_step_waits_for_nothing_and_moves_only_what_is_new(tiny_model, compiler):
-    engines, device = Engines(tiny_model, ShapesOnly(torch.device("meta"))), Blind()
+    engines, device = EngineFactory(tiny_model, ShapesOnly(torch.device("meta"))), Blind()
     with NoStrayCopies():
-        run(
-            engines.new(budget=5, overlap=True, graphs=(2,), device=device),
+        run_requests(
+            engines.new(token_budget=5, overlap=True, graphs=(2,), device=device),
             *every_feature(compiler, 4),
             compiler=compiler,
         )
 
     engine = engines.new(overlap=True, graphs=(4,), device=device, block_size=64)
     for fields in ({}, {"temperature": 1.0}, {"presence_penalty": 1.0}):
-        engine.scheduler.add(request([5], return_log_probs=False, **fields))
+        engine.scheduler.add(make_request([5], return_log_probs=False, **fields))
     for _ in range(3):
         device.uploaded, device.downloaded = [], []
         engine.step()
     assert (device.uploaded, device.downloaded) == ([], [3 * 8])
 
 
-@pytest.mark.parametrize("drafter", [NGramDrafter(2, True), ModelDrafter(512)], ids=["NGram", "DraftTarget"])
+@pytest.mark.parametrize("drafter", [NGramPlanner(2, True), DraftModelPlanner(512)], ids=["NGram", "DraftTarget"])
 def test_drafts_reach_the_host_only_by_downloads(tiny_model, compiler, drafter):
-    engines = Engines(tiny_model, ShapesOnly(torch.device("meta")))
-    draft_model = engines.model if isinstance(drafter, ModelDrafter) else None
+    engines = EngineFactory(tiny_model, ShapesOnly(torch.device("meta")))
+    draft_model = engines.model if isinstance(drafter, DraftModelPlanner) else None
     engine = engines.new(
-        overlap=True, device=Blind(), speculation=Speculation(drafter, 2, 4, 0.2), draft_model=draft_model
+        overlap=True, device=Blind(), speculation=SpecDecodeConfig(drafter, 2, 4, 0.2), draft_model=draft_model
     )
     with NoStrayCopies():
-        _, stats = run(engine, *every_feature(compiler, 6), compiler=compiler)
+        _, stats = run_requests(engine, *every_feature(compiler, 6), compiler=compiler)
     assert stats.total_accepted_tokens > 0
 
 
@@ -176,12 +180,12 @@ class SlowBus(Device):
     def __init__(self):
         self.pending, self._rng, self._aside = deque(), random.Random(0), False
 
-    def host_memory(self, size):
+    def allocate_host_memory(self, size):
         return torch.full([size], 255, dtype=torch.uint8)  # NaN
 
-    def mark(self):
+    def record_event(self):
         if not self._aside:
-            return super().mark()
+            return super().record_event()
         bus, passed = self, []
         self.pending.append(lambda: passed.append(True))
 
@@ -197,11 +201,11 @@ class SlowBus(Device):
 
         return Mark()
 
-    def after(self, mark):
+    def wait_event(self, mark):
         mark.synchronize()
 
     @contextlib.contextmanager
-    def aside(self):
+    def copy_stream(self):
         pending = self.pending
 
         class Deferring(TorchDispatchMode):
@@ -218,15 +222,15 @@ class SlowBus(Device):
 
 
 def test_late_copies_through_a_small_staging_buffer_spoil_nothing(engines, monkeypatch):
-    monkeypatch.setattr(pool, "_STAGING_BYTES", 2 * 4 * 704)  # two blocks
-    monkeypatch.setattr(pool, "_SLAB_BYTES", 5 * 4 * 704)
+    monkeypatch.setattr(kv_cache, "_STAGING_BYTES", 2 * 4 * 704)  # two blocks
+    monkeypatch.setattr(kv_cache, "_SLAB_BYTES", 5 * 4 * 704)
     rng = random.Random(0)
     prefixes = [rng.choices(range(3, 400), k=21) for _ in range(5)]
-    requests = [request(rng.choice(prefixes) + rng.choices(range(3, 400), k=2), max_tokens=3) for _ in range(40)]
-    expected, _ = run(engines.new(), *requests)
-    _, without = run(engines.new(blocks=16, block_size=4, overlap=True), *requests)
-    outputs, stats = run(
-        engines.new(blocks=16, block_size=4, overlap=True, host_blocks=22, device=SlowBus()), *requests
+    requests = [make_request(rng.choice(prefixes) + rng.choices(range(3, 400), k=2), max_tokens=3) for _ in range(40)]
+    expected, _ = run_requests(engines.new(), *requests)
+    _, without = run_requests(engines.new(blocks=16, block_size=4, overlap=True), *requests)
+    outputs, stats = run_requests(
+        engines.new(blocks=16, block_size=4, overlap=True, cpu_blocks=22, device=SlowBus()), *requests
     )
     assert outputs == expected
     assert stats.total_reused_blocks > without.total_reused_blocks + 20

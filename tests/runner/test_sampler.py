@@ -10,11 +10,11 @@ from transformers import generation
 
 from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.runner.device import Device
-from steadylm.runner.rows import Rows
+from steadylm.runner.input_batch import InputBatch
 from steadylm.runner.sampler import Sampler
-from steadylm.scheduling.capacity import Capacity
-from steadylm.scheduling.plan import Admission, PlanBuilder
-from tests.support.engines import request
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.output import Admission, SchedulerOutputBuilder
+from tests.support.engines import make_request
 
 KERNELS = CpuKernels(threads=2)
 
@@ -22,9 +22,9 @@ KERNELS = CpuKernels(threads=2)
 def sample(logits, requests):
     """Each request's output so far is in the request. The logits are adjusted in place."""
     histories = [np.array(each.prompt_ids + each.output_ids, np.int32) for each in requests]
-    lengths, plan = np.array(list(map(len, histories))), PlanBuilder()
+    lengths, plan = np.array(list(map(len, histories))), SchedulerOutputBuilder()
     plan.admissions += [Admission(row, each, histories[row], lengths[row], None) for row, each in enumerate(requests)]
-    rows = Rows(KERNELS, Device(), Capacity(len(requests), 1, lengths.max() + 1, 1, 4096))
+    rows = InputBatch(KERNELS, Device(), Capacity(len(requests), 1, lengths.max() + 1, 1, 4096))
     rows.update(plan.build())
     sampler = Sampler(KERNELS, Device(), rows, logits.shape[1])
     sampler.admit(plan.admissions)
@@ -33,13 +33,13 @@ def sample(logits, requests):
 
 def adjusted(logits, prompt, output, **fields):
     logits = logits.clone()
-    sample(logits, [dataclasses.replace(request(prompt, **fields), output_ids=tuple(output))])
+    sample(logits, [dataclasses.replace(make_request(prompt, **fields), output_ids=tuple(output))])
     return logits
 
 
 def test_a_seed_draws_what_it_always_has():
     result = sample(
-        torch.zeros(3, 1000), [request([0] * length, temperature=1, seed=2**64 - 1) for length in (1, 2, 3)]
+        torch.zeros(3, 1000), [make_request([0] * length, temperature=1, seed=2**64 - 1) for length in (1, 2, 3)]
     )
     keys = [struct.pack("<QII", 2**64 - 1, 0, position) for position in (1, 2, 3)]
     assert result.tokens == [
@@ -49,8 +49,8 @@ def test_a_seed_draws_what_it_always_has():
 
 def test_ties_among_the_likeliest_go_to_the_lower_id_whatever_the_neighbours_ask_for():
     logits = torch.tensor([[-1.0, 2, -0.5, 2, -1, 2]]).repeat(3, 1)
-    result = sample(logits, [request([0], return_token_scores=True, num_top_tokens=count) for count in (2, 0, 5)])
-    assert [[each.token for each in result.tops[row]] for row in range(3)] == [[1, 3], [], [1, 3, 5, 2, 0]]
+    result = sample(logits, [make_request([0], return_token_scores=True, num_top_tokens=count) for count in (2, 0, 5)])
+    assert [[each.token for each in result.top_logprobs[row]] for row in range(3)] == [[1, 3], [], [1, 3, 5, 2, 0]]
 
 
 def test_the_repetition_penalty_and_bad_words_equal_transformers():
@@ -89,11 +89,11 @@ def test_draws_follow_the_distribution_that_transformers_gives(varied):
         expected = warper(None, expected)
     fields = {"temperature": 1.5, "top_k": 9, "top_p": 0.9, "min_p": 0.27}
     requests = [
-        request([0] * (1 + i), **fields) if varied == "position" else request([0], **fields, **{varied: i})
+        make_request([0] * (1 + i), **fields) if varied == "position" else make_request([0], **fields, **{varied: i})
         for i in range(count)
     ]
     result = sample(logits.repeat(count, 1), requests)
     counts = Counter(result.tokens)
     assert set(counts) == set(expected[0].isfinite().nonzero().ravel().tolist())
     assert [counts[token] / count for token in range(12)] == pytest.approx(expected.softmax(1)[0].tolist(), abs=0.025)
-    assert result.log_probs == pytest.approx(logits.log_softmax(1)[0, result.tokens].tolist(), abs=1e-6)
+    assert result.logprobs == pytest.approx(logits.log_softmax(1)[0, result.tokens].tolist(), abs=1e-6)

@@ -1,4 +1,4 @@
-from steadylm.serving.backlog import Backlog, Receipts
+from steadylm.serving.triton_workarounds import Backlog, Receipts
 
 
 def sent_until_full(backlog, now_s):
@@ -13,8 +13,8 @@ def test_replies_wait_for_receipts_but_not_for_ever_and_not_if_none_has_ever_com
     unchecked = sent_until_full(backlog, 0)
     assert len(unchecked) == 164
     for number in unchecked[:72]:
-        receipts.took(number)
+        receipts.on_reply(number)
     assert sent_until_full(backlog, 0.1) == [165, 166, 167, 168]
-    receipts.took(96)
+    receipts.on_reply(96)
     assert len(sent_until_full(backlog, 0.2)) == 24
     assert [len(sent_until_full(backlog, now_s)) for now_s in (1.1, 1.3, 1.4)] == [0, 8, 0]

@@ -9,7 +9,7 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
-from tests.support.triton import Stream, post, tensors
+from tests.support.triton import Stream, make_inputs, post
 from tests.support.waiting import is_idle, wait_until
 
 ENDLESS = {"input_ids": [100, 200], "ignore_eos": True}
@@ -56,7 +56,7 @@ def test_hanging_up_on_generate_stream_stops_the_work(server):
 
 def test_cancelling_a_unary_call_stops_the_work(server):
     with grpc.InferenceServerClient(server.grpc) as client:
-        call = client.async_infer("unary", tensors(ENDLESS), lambda result, error: None)
+        call = client.async_infer("unary", make_inputs(ENDLESS), lambda result, error: None)
         wait_for(server, "nv_trt_llm_request_metrics{active}", 1)
         call.cancel()
         wait_until(lambda: is_idle(server), timeout_s=5)
@@ -95,8 +95,8 @@ def test_a_stop_reaches_a_request_that_waits_for_its_guide_however_many_others_c
         client.start_stream(lambda result, error: responses.put(error or result.as_numpy("finish_reason")))
         for ticket, guide in (("slow", "(" * 40_000 + ")" * 40_000), ("held", "([a-z]+[0-9]){3000}")):
             fields = {"ticket": ticket, "guided_decoding_guide_type": "regex", "guided_decoding_guide": guide}
-            client.async_stream_infer("llm", tensors(fields | {"input_ids": [100]}))
+            client.async_stream_infer("llm", make_inputs(fields | {"input_ids": [100]}))
         for ticket in ["other"] * 1100 + ["held"]:
-            client.async_stream_infer("llm", tensors({"stop": True, "ticket": ticket}))
+            client.async_stream_infer("llm", make_inputs({"stop": True, "ticket": ticket}))
         assert isinstance(responses.get(timeout=60), InferenceServerException)
         assert responses.get(timeout=60).tolist() == [b"cancelled"]

@@ -2,17 +2,16 @@
 
 import json
 
-from perf.server import running_server
-from perf.setups.reported import SLOTS, Setup
-from steadylm.core.settings import Settings
+from steadylm.config.settings import Settings
 from steadylm.kernels.interface import FP8
-from steadylm.text.guides.matching import Compiler
-from steadylm.text.guides.translation import translate
-from steadylm.text.language import Language
+from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.tokenizer import ModelTokenizer
 from tests.support.deepseek import write_deepseek
-from tests.support.engines import Engines, request, run
-from tests.support.quantised import write_quantised
-from tests.support.triton import TRACED, Stream, text_of, trace
+from tests.support.engines import EngineFactory, make_request, run_requests
+from tests.support.quantized import write_quantized
+from tests.support.reported_setups import SLOTS, Setup
+from tests.support.server import running_server
+from tests.support.triton import WITH_LOGPROBS, Stream, text_of, tokens_and_logprobs
 from tests.support.waiting import is_idle, wait_until
 
 SCHEMA = json.dumps(
@@ -21,38 +20,40 @@ SCHEMA = json.dumps(
 
 
 def test_f1s_yaml_with_fp4_weights_fp8_kv_mtp_and_guides_answers_as_without_mtp(tmp_path):
-    model = write_quantised(write_deepseek(tmp_path / "floats", predictable=True), tmp_path, "modelopt-nvfp4").folder
+    model = write_quantized(write_deepseek(tmp_path / "floats", predictable=True), tmp_path, "modelopt-nvfp4").folder
     schemas = {first: SCHEMA if first % 2 else "" for first in range(5, 25)}
-    compiler = Compiler(Language.load(Settings(model=str(model))).lexicon())
+    compiler = GrammarCompiler(ModelTokenizer.load(Settings(model=str(model))).tokenizer_info())
     requests = [
-        request(
+        make_request(
             range(first, first + 70),
             max_tokens=60,
             stop_token_ids=(2,),
-            grammar=schema and translate(compiler, "json_schema", schema),
+            grammar=schema and build_grammar(compiler, "json_schema", schema),
         )
         for first, schema in schemas.items()
     ]
-    plain, _ = run(Engines(model).new(kv_dtype=FP8), *requests, compiler=compiler)
+    plain, _ = run_requests(EngineFactory(model).new(kv_dtype=FP8), *requests, compiler=compiler)
     expected = [([t for t, _ in each if t >= 0], [p.hex() for t, p in each if t >= 0]) for each in plain]
 
     def start(first):
         guide = {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": SCHEMA} if schemas[first] else {}
-        return Stream(server, input_ids=[*range(first, first + 70)], max_tokens=60, stream=True, **guide, **TRACED)
+        return Stream(
+            server, input_ids=[*range(first, first + 70)], max_tokens=60, stream=True, **guide, **WITH_LOGPROBS
+        )
 
     def counts():
         wait_until(lambda: is_idle(server))
         return [server.metrics()[f"steadylm_draft_tokens{each}_total"] for each in ("", "_accepted")]
 
     with running_server(model, *Setup("--max_batch_size 16", SLOTS.yaml).arguments(tmp_path)) as server:
-        assert trace(start(6)) == expected[1]
+        assert tokens_and_logprobs(start(6)) == expected[1]
         drafted, accepted = counts()
         assert accepted > 0.6 * drafted > 10
 
         guided = list(start(5))
-        assert trace(guided) == expected[0]
+        assert tokens_and_logprobs(guided) == expected[0]
         assert len(json.loads(text_of(*guided))) == 4
         assert counts()[0] > drafted
 
-        assert [trace(each) for each in list(map(start, schemas))] == expected
+        assert [tokens_and_logprobs(each) for each in list(map(start, schemas))] == expected
         assert "MTP" not in server.log()

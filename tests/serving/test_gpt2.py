@@ -5,9 +5,9 @@ import re
 import openai
 import pytest
 
-from perf.real_models import TOLERANCE, compare
-from perf.server import running_server
-from steadylm.core.hub import open_checkpoint
+from steadylm.checkpoint.hub import open_checkpoint
+from tests.support.server import running_server
+from tests.support.transformers_comparison import TOLERANCE, compare_with_transformers
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def gpt2_server(folder):
 
 @pytest.mark.long
 def test_completions_equal_transformers(gpt2_server, folder):
-    result = compare(gpt2_server, folder, max_tokens=12)
+    result = compare_with_transformers(gpt2_server, folder, max_tokens=12)
     assert result.ours == result.theirs
     assert result.largest_difference < TOLERANCE
 

@@ -7,7 +7,17 @@ import torch
 import tritonclient.grpc as grpc
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.triton import TRACED, Stream, answer, generate, generate_stream, infer, joined, text_of, trace
+from tests.support.triton import (
+    WITH_LOGPROBS,
+    Stream,
+    concatenate,
+    generate,
+    generate_stream,
+    get_response,
+    infer,
+    text_of,
+    tokens_and_logprobs,
+)
 
 PROMPTS = [
     "The capital of France is",
@@ -39,7 +49,7 @@ def test_greedy_text_equals_transformers_on_every_route(server, transformers_gre
     fields = {"text_input": prompt, "max_tokens": 24}
     texts = {
         "gRPC stream": text_of(*Stream(server, stream=True, **fields)),
-        "gRPC, not streamed": text_of(answer(server, **fields)),
+        "gRPC, not streamed": text_of(get_response(server, **fields)),
         "/generate": generate(server, **fields)["text_output"],
         "/generate_stream": "".join(event["text_output"] for event in generate_stream(server, **fields)),
         "/infer": infer(server, **fields).as_numpy("text_output")[0].decode(),
@@ -74,32 +84,38 @@ def test_a_stop_string_is_cut_and_usage_ends_with_it(server):
         "text_input": "Counting to 100: 1, 2, 3, 4,",
         "max_tokens": 30,
         "return_num_output_tokens": True,
-        **TRACED,
+        **WITH_LOGPROBS,
     }
     responses = list(Stream(server, stream=True, stop_words=[", 7", "6; x"], **fields))
     assert text_of(*responses) == " 5, 6"
     assert responses[-1]["finish_reason"].tolist() == [b"stop"]
-    assert sum(joined(responses, "num_output_tokens")) == len(joined(responses, "output_log_probs")) == 8
-    assert text_of(answer(server, stop_words=[", 7"], **fields | {"max_tokens": 7})) == " 5, 6, "
-    assert text_of(answer(server, stop_words=[","], min_tokens=4, **fields)) == " 5, 6"
+    assert sum(concatenate(responses, "num_output_tokens")) == len(concatenate(responses, "output_log_probs")) == 8
+    assert text_of(get_response(server, stop_words=[", 7"], **fields | {"max_tokens": 7})) == " 5, 6, "
+    assert text_of(get_response(server, stop_words=[","], min_tokens=4, **fields)) == " 5, 6"
 
 
 def test_words_can_be_banned_and_favoured(server):
     fields = {"text_input": "The capital of France is", "max_tokens": 8}
-    assert "Paris" in text_of(answer(server, **fields))
-    assert "Paris" not in text_of(answer(server, bad_words=["Paris", "two words"], **fields))
-    favoured = answer(server, embedding_bias_words=[" cheese"], embedding_bias_weights=[100], **fields)
+    assert "Paris" in text_of(get_response(server, **fields))
+    assert "Paris" not in text_of(get_response(server, bad_words=["Paris", "two words"], **fields))
+    favoured = get_response(server, embedding_bias_words=[" cheese"], embedding_bias_weights=[100], **fields)
     assert text_of(favoured) == " cheese" * 8
 
 
 def test_the_bits_are_the_same_cold_warm_and_among_others(server):
-    fields = {"text_input": "A tale of a lighthouse. " * 20, "max_tokens": 20, "temperature": 0.9, "seed": 5, **TRACED}
-    cold = answer(server, return_num_input_tokens=True, **fields)
+    fields = {
+        "text_input": "A tale of a lighthouse. " * 20,
+        "max_tokens": 20,
+        "temperature": 0.9,
+        "seed": 5,
+        **WITH_LOGPROBS,
+    }
+    cold = get_response(server, return_num_input_tokens=True, **fields)
     others = [Stream(server, text_input=prompt, max_tokens=30) for prompt in PROMPTS]
     warm = list(Stream(server, stream=True, return_num_input_tokens=True, **fields))
     assert all(map(list, others))
     assert (cold["num_cached_tokens"].item(), warm[0]["num_cached_tokens"].item()) == (0, 96)
-    assert trace(warm) == trace([cold])
+    assert tokens_and_logprobs(warm) == tokens_and_logprobs([cold])
 
 
 def test_an_arrival_joins_a_running_generation_at_the_next_step(server):
@@ -108,7 +124,7 @@ def test_an_arrival_joins_a_running_generation_at_the_next_step(server):
     next(first)
     before = server.metrics()
     for _ in range(8):
-        answer(server, text_input="In a far land", max_tokens=2)
+        get_response(server, text_input="In a far land", max_tokens=2)
     second = Stream(server, text_input="In a far land", **endless)
     for _ in range(4):
         next(second)

@@ -5,9 +5,9 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
-from tests.support.triton import TRACED, Stream, answer, infer, post, trace
+from tests.support.triton import WITH_LOGPROBS, Stream, get_response, infer, post, tokens_and_logprobs
 
-CANARY = {"text_input": "The quick brown fox", "max_tokens": 30, "ignore_eos": True, **TRACED}
+CANARY = {"text_input": "The quick brown fox", "max_tokens": 30, "ignore_eos": True, **WITH_LOGPROBS}
 REFUSALS = [
     ({"max_tokens": 0}, "max_tokens must be at least 1, not 0"),
     ({"request_output_len": -5}, "request_output_len must be at least 1, not -5"),
@@ -48,7 +48,7 @@ REFUSALS = [
 
 @pytest.fixture(scope="module")
 def canary(shared_tiny_server):
-    return trace([answer(shared_tiny_server, **CANARY)])
+    return tokens_and_logprobs([get_response(shared_tiny_server, **CANARY)])
 
 
 @pytest.mark.parametrize(("fields", "message"), REFUSALS, ids=[message[:40] for _, message in REFUSALS])
@@ -56,13 +56,13 @@ def test_a_bad_field_gets_invalid_arg_with_its_name_and_limit(tiny_server, canar
     fields = {name: value for name, value in ({"text_input": "Hello"} | fields).items() if value is not None}
     neighbour = Stream(tiny_server, stream=True, **CANARY)
     with pytest.raises(InferenceServerException, match=f"INVALID_ARG: .*{message}"):
-        answer(tiny_server, **fields)
+        get_response(tiny_server, **fields)
     with pytest.raises(InferenceServerException, match=message) as over_grpc:
         infer(tiny_server, grpc, **fields)
     with pytest.raises(InferenceServerException, match=message) as over_http:
         infer(tiny_server, **fields)
     assert (over_grpc.value.status(), over_http.value.status()) == ("StatusCode.INVALID_ARGUMENT", "400")
-    assert trace(neighbour) == canary
+    assert tokens_and_logprobs(neighbour) == canary
 
 
 @pytest.mark.parametrize("route", ["ensemble/generate", "ensemble/generate_stream", "unary/generate", "llm/generate"])
@@ -80,7 +80,7 @@ def test_a_field_sent_as_a_parameter_is_refused(tiny_server):
 
 def test_an_undeclared_tensor_is_refused_by_name(tiny_server):
     with pytest.raises(InferenceServerException, match="mrope_position_deltas"):
-        answer(tiny_server, "llm", input_ids=[5], mrope_position_deltas=np.zeros((1, 1), np.int64))
+        get_response(tiny_server, "llm", input_ids=[5], mrope_position_deltas=np.zeros((1, 1), np.int64))
 
 
 def test_unary_refuses_to_stream(tiny_server):
@@ -93,5 +93,5 @@ def test_a_request_left_with_no_token_to_choose_fails_alone(tiny_server, canary,
     guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "!"}
     neighbour = Stream(tiny_server, stream=True, **CANARY)
     with pytest.raises(InferenceServerException, match="no token could be chosen"):
-        answer(tiny_server, model, input_ids=[5], stop_token_ids=[3 + ord("!")], num_return_sequences=2, **guide)
-    assert trace(neighbour) == canary
+        get_response(tiny_server, model, input_ids=[5], stop_token_ids=[3 + ord("!")], num_return_sequences=2, **guide)
+    assert tokens_and_logprobs(neighbour) == canary

@@ -3,15 +3,15 @@
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.support.triton import TRACED, Stream, trace
+from tests.support.triton import WITH_LOGPROBS, Stream, tokens_and_logprobs
 
 ASKED = {"text_input": "The quick brown fox", "max_tokens": 12, "ignore_eos": True, "temperature": 1, "seed": 5}
 
 
 def test_a_stream_goes_on_from_the_ids_that_it_is_given(tiny_server):
-    ids, bits = trace(Stream(tiny_server, **ASKED, **TRACED, stream=True))
-    rest = Stream(tiny_server, **ASKED, **TRACED, stream=True, resumed_ids=ids[:5], resumed_lengths=[5])
-    assert trace(rest) == (ids[5:], bits[5:])
+    ids, bits = tokens_and_logprobs(Stream(tiny_server, **ASKED, **WITH_LOGPROBS, stream=True))
+    rest = Stream(tiny_server, **ASKED, **WITH_LOGPROBS, stream=True, resumed_ids=ids[:5], resumed_lengths=[5])
+    assert tokens_and_logprobs(rest) == (ids[5:], bits[5:])
 
 
 @pytest.mark.parametrize(

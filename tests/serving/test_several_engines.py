@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from perf.server import running_server
-from tests.support.triton import TRACED, Stream, answer, text_of, trace
+from tests.support.server import running_server
+from tests.support.triton import WITH_LOGPROBS, Stream, get_response, text_of, tokens_and_logprobs
 from tests.support.waiting import is_idle, wait_until
 
-LONG = {"max_tokens": 500, "ignore_eos": True, "stream": True, "temperature": 1.0, **TRACED}
+LONG = {"max_tokens": 500, "ignore_eos": True, "stream": True, "temperature": 1.0, **WITH_LOGPROBS}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_each_turn_of_a_conversation_finds_its_cache(pair):
     for length in (65, 129, 193):
         for first in (10, 20, 30):
             prompt = list(range(first, first + length))
-            cached.append(answer(pair, input_ids=prompt, **fields)["num_cached_tokens"].item())
+            cached.append(get_response(pair, input_ids=prompt, **fields)["num_cached_tokens"].item())
     assert cached == [0] * 3 + [64] * 3 + [128] * 3
 
 
@@ -52,7 +52,9 @@ def test_streams_of_a_killed_engine_end_as_they_would_have(pair, loaded):
     begun = [next(stream) for stream in streams]
     victim.send_signal(signal.SIGKILL)
     disturbed = [[first, *stream] for first, stream in zip(begun, streams, strict=True)]
-    assert [(trace(r), text_of(*r)) for r in disturbed] == [(trace(r), text_of(*r)) for r in undisturbed]
+    assert [(tokens_and_logprobs(r), text_of(*r)) for r in disturbed] == [
+        (tokens_and_logprobs(r), text_of(*r)) for r in undisturbed
+    ]
 
     wait_until(lambda: not victim.is_running() and pair.metrics()["steadylm_engines"] == loaded, timeout_s=120)
     assert "Starting another, for 2 live requests" in pair.log()

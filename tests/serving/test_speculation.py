@@ -1,17 +1,20 @@
 import pytest
 
-from perf.server import running_server
-from tests.support.triton import TRACED, Stream, text_of, trace
+from tests.support.server import running_server
+from tests.support.triton import WITH_LOGPROBS, Stream, text_of, tokens_and_logprobs
 from tests.support.waiting import is_idle, wait_until
 
 DRAFTED, ACCEPTED = "steadylm_draft_tokens_total", "steadylm_draft_tokens_accepted_total"
-PLAIN = {"text_input": "The quick brown fox", "max_tokens": 60, "ignore_eos": True, "stream": True, **TRACED}
+PLAIN = {"text_input": "The quick brown fox", "max_tokens": 60, "ignore_eos": True, "stream": True, **WITH_LOGPROBS}
 
 
 @pytest.mark.long
 def test_a_server_that_drafts_answers_alike_across_a_cancel_and_a_restart(tiny_server, tiny_model):
     def answers(server, requests):
-        return [(trace(each), text_of(*each)) for each in map(list, [Stream(server, **each) for each in requests])]
+        return [
+            (tokens_and_logprobs(each), text_of(*each))
+            for each in map(list, [Stream(server, **each) for each in requests])
+        ]
 
     ((_, text),) = answers(tiny_server, [PLAIN])
     stop = next(text[at : at + 2] for at in range(20, len(text)) if text[at : at + 2].isascii())
@@ -33,6 +36,6 @@ def test_a_server_that_drafts_answers_alike_across_a_cancel_and_a_restart(tiny_s
         first, _ = next(survivor), next(cancelled)
         server.find_process("steadylm.engine.process").kill()
         cancelled.cancel()
-        assert trace([first, *survivor]) == trace(Stream(tiny_server, **long))
+        assert tokens_and_logprobs([first, *survivor]) == tokens_and_logprobs(Stream(tiny_server, **long))
         wait_until(lambda: server.metrics()["steadylm_engine_restarts_total"] == 1 and is_idle(server))
         assert server.metrics()[ACCEPTED] > before[ACCEPTED] + 400

@@ -7,7 +7,16 @@ import pytest
 import tritonclient.grpc as grpc
 from transformers import AutoTokenizer
 
-from tests.support.triton import TRACED, Stream, answer, infer, joined, tensors, text_of, trace
+from tests.support.triton import (
+    WITH_LOGPROBS,
+    Stream,
+    concatenate,
+    get_response,
+    infer,
+    make_inputs,
+    text_of,
+    tokens_and_logprobs,
+)
 
 PROMPT = {"input_ids": [1, 300, 310, 320], "ignore_eos": True}
 TENSORRT_LLM_INPUTS = {
@@ -42,10 +51,10 @@ def test_inputs_have_tensorrt_llms_names_types_and_shapes(tiny_server, model):
 
 
 def test_llm_takes_token_ids_in_tensorrt_llms_spelling(tiny_server):
-    through_ensemble = answer(tiny_server, max_tokens=9, top_k=20, top_p=0.9, seed=4, **PROMPT, **TRACED)
+    through_ensemble = get_response(tiny_server, max_tokens=9, top_k=20, top_p=0.9, seed=4, **PROMPT, **WITH_LOGPROBS)
     old = {"request_output_len": 9, "runtime_top_k": 20, "runtime_top_p": 0.9, "random_seed": 4, "end_id": -1}
     padded = {"input_ids": [*PROMPT["input_ids"], -1], "input_lengths": 4, "return_log_probs": True}
-    direct = answer(tiny_server, "llm", beam_width=1, len_penalty=1.0, **old, **padded)
+    direct = get_response(tiny_server, "llm", beam_width=1, len_penalty=1.0, **old, **padded)
     assert {name: array.shape for name, array in direct.items()} == {
         "output_ids": (1, 1, 9),
         "sequence_length": (1, 1),
@@ -56,12 +65,12 @@ def test_llm_takes_token_ids_in_tensorrt_llms_spelling(tiny_server):
     assert direct["cum_log_probs"].item() == pytest.approx(direct["output_log_probs"].sum())
     streamed = list(Stream(tiny_server, "llm", streaming=True, **old, **padded))
     assert len(streamed) == 9
-    assert trace([direct]) == trace(streamed) == trace([through_ensemble])
+    assert tokens_and_logprobs([direct]) == tokens_and_logprobs(streamed) == tokens_and_logprobs([through_ensemble])
 
 
 def test_token_level_stops_bans_and_biases(tiny_server):
     def tokens(**fields):
-        return joined([answer(tiny_server, "llm", max_tokens=8, **PROMPT, **fields)], "output_ids")
+        return concatenate([get_response(tiny_server, "llm", max_tokens=8, **PROMPT, **fields)], "output_ids")
 
     usual = tokens()
     assert tokens(stop_words_list=[[9, *usual[2:4]], [1, 3, -1]]) == usual[:4]
@@ -74,7 +83,7 @@ def test_token_level_stops_bans_and_biases(tiny_server):
 
 def test_requests_are_greedy_unless_asked_and_unseeded_ones_differ(tiny_server):
     def tokens(**fields):
-        return tuple(joined([answer(tiny_server, "llm", max_tokens=20, **PROMPT, **fields)], "output_ids"))
+        return tuple(concatenate([get_response(tiny_server, "llm", max_tokens=20, **PROMPT, **fields)], "output_ids"))
 
     assert (
         tokens()
@@ -97,11 +106,11 @@ def test_rows_and_samples_come_in_one_response_or_as_tagged_streams(tiny_server)
     }
     batch |= {"text_input": np.array(prompts, object)[:, None], "max_tokens": np.array([[12], [5]], np.int32)}
 
-    whole = answer(tiny_server, **batch)
+    whole = get_response(tiny_server, **batch)
     assert whole["sequence_length"].tolist() == [[12] * 3, [5] * 3]
     assert (whole["output_ids"][1, :, 5:] == -1).all()
     assert len(set(whole["text_output"])) == 6
-    alone = answer(tiny_server, text_input=prompts[1], max_tokens=5, **shared)
+    alone = get_response(tiny_server, text_input=prompts[1], max_tokens=5, **shared)
     assert whole["text_output"][3:].tolist() == alone["text_output"].tolist()
     assert infer(tiny_server, **batch).as_numpy("text_output").tolist() == whole["text_output"].tolist()
 
@@ -113,17 +122,20 @@ def test_rows_and_samples_come_in_one_response_or_as_tagged_streams(tiny_server)
 
 def test_the_prompt_is_echoed_only_on_request_and_never_in_a_stream(tiny_server, tiny_model):
     fields = {"text_input": "naïve café", "max_tokens": 6, "ignore_eos": True, "return_output_ids": True}
-    plain, echoed = answer(tiny_server, **fields), answer(tiny_server, exclude_input_in_output=False, **fields)
+    plain, echoed = (
+        get_response(tiny_server, **fields),
+        get_response(tiny_server, exclude_input_in_output=False, **fields),
+    )
     assert text_of(echoed) == "naïve café" + text_of(plain)
     prompt_ids = AutoTokenizer.from_pretrained(tiny_model).encode("naïve café")
-    assert joined([echoed], "output_ids") == prompt_ids + joined([plain], "output_ids")
+    assert concatenate([echoed], "output_ids") == prompt_ids + concatenate([plain], "output_ids")
     assert text_of(*Stream(tiny_server, stream=True, exclude_input_in_output=False, **fields)) == text_of(plain)
 
 
 def test_only_requested_outputs_come_and_the_final_flag_rides_on_data(tiny_server):
     options = {"outputs": [grpc.InferRequestedOutput("text_output")]}
     for _ in range(20):
-        responses = list(Stream(tiny_server, options=options, stream=True, max_tokens=3, **PROMPT, **TRACED))
+        responses = list(Stream(tiny_server, options=options, stream=True, max_tokens=3, **PROMPT, **WITH_LOGPROBS))
         assert [set(response) for response in responses] == [{"text_output"}] * 3
 
 
@@ -132,10 +144,10 @@ def test_the_bits_are_the_same_after_queueing_and_preemption(tiny_server):
         {"input_ids": [5 + index] * 30, "max_tokens": 300, "ignore_eos": True, "temperature": index % 2, "seed": index}
         for index in range(12)
     ]
-    alone = [trace([answer(tiny_server, **fields, **TRACED)]) for fields in requests]
+    alone = [tokens_and_logprobs([get_response(tiny_server, **fields, **WITH_LOGPROBS)]) for fields in requests]
     before = tiny_server.metrics()["steadylm_preemptions_total"]
-    crowd = [Stream(tiny_server, **fields, **TRACED) for fields in requests]
-    assert list(map(trace, crowd)) == alone
+    crowd = [Stream(tiny_server, **fields, **WITH_LOGPROBS) for fields in requests]
+    assert list(map(tokens_and_logprobs, crowd)) == alone
     assert tiny_server.metrics()["steadylm_preemptions_total"] > before
 
 
@@ -157,7 +169,7 @@ def test_a_rush_of_unary_requests_does_not_corrupt_its_stub(tiny_server):
 
     def calls(_):
         with grpc.InferenceServerClient(tiny_server.grpc) as client:
-            inputs = tensors({"max_tokens": 2, **PROMPT, **TRACED})
+            inputs = make_inputs({"max_tokens": 2, **PROMPT, **WITH_LOGPROBS})
             return {client.infer("unary", inputs).as_numpy("output_ids").tobytes() for _ in range(100)}
 
     with ThreadPoolExecutor(16) as pool:

@@ -15,10 +15,10 @@ import tritonclient.http as http
 from transformers import AutoTokenizer
 from tritonclient.utils import InferenceServerException
 
-from perf.server import running_server
-from steadylm.serving.contract import MODELS
-from tests.support.repositories import contents, released_repository
-from tests.support.triton import Stream, answer, generate, infer, joined, post, tensors, text_of
+from steadylm.serving.model_config import SIGNATURES
+from tests.support.repositories import copy_released_repository, read_files
+from tests.support.server import running_server
+from tests.support.triton import Stream, concatenate, generate, get_response, infer, make_inputs, post, text_of
 from tests.support.waiting import is_idle, wait_until
 
 NAMES = ("preprocessing", "tensorrt_llm", "postprocessing", "tensorrt_llm_bls")
@@ -42,7 +42,7 @@ ENDLESS = {"input_ids": [5], "num_return_sequences": 128, "end_id": -1}
 def repository(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trtllm")
     subprocess.run([sys.executable, "-m", "steadylm", "init", folder / "new", tiny_model, "--trtllm-names"], check=True)
-    repository = released_repository(folder)
+    repository = copy_released_repository(folder)
     for name in NAMES:
         shutil.copytree(folder / "new" / name, repository / name)
     theirs = shutil.copytree(repository / "ensemble", repository / "theirs") / "config.pbtxt"
@@ -52,14 +52,14 @@ def repository(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def module_server(repository, tiny_model):
-    before = contents(repository)
+    before = read_files(repository)
     flags = ["--kv_cache_max_tokens=4096", "--max_batch_size=2", "--max_prompt_bytes=20000"]
     with running_server(tiny_model, "--model-repository", repository, *flags) as server:
         yield server
         log = server.log_file.open()
     with log:
         assert "Exit timeout expired" not in log.read(), "Triton has leaked a request"
-    assert contents(repository) == before
+    assert read_files(repository) == before
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def server(module_server):
 
 def call(server, model, protocol=http, **arrays):
     with protocol.InferenceServerClient(server.http if protocol is http else server.grpc) as client:
-        return client.infer(model, tensors(arrays, protocol))
+        return client.infer(model, make_inputs(arrays, protocol))
 
 
 def rows(*values, dtype=object):
@@ -95,15 +95,15 @@ def metadata(server, model):
 
 
 def test_the_released_repository_is_served_in_full_with_the_operators_own_models(server):
-    for name, spec in MODELS.items():
+    for name, spec in SIGNATURES.items():
         served = metadata(server, name)
         assert {tensor["name"] for tensor in served["inputs"]} >= {tensor.name for tensor in spec.inputs}
         assert {tensor["name"] for tensor in served["outputs"]} >= {tensor.name for tensor in spec.outputs}
     request = {"text_input": PROMPT, "max_tokens": 8}
-    text = text_of(answer(server, "theirs", **request))
+    text = text_of(get_response(server, "theirs", **request))
     assert generate(server, **request, cache_salt="a later input")["text_output"] == text
     assert infer(server, **request, cache_salt="a later input").as_numpy("text_output")[0].decode() == text
-    assert answer(server, "llm", input_ids=[5], max_tokens=3, end_id=-1)["output_ids"].shape == (1, 1, 3)
+    assert get_response(server, "llm", input_ids=[5], max_tokens=3, end_id=-1)["output_ids"].shape == (1, 1, 3)
 
 
 def test_the_four_names_cost_one_process(server):
@@ -117,8 +117,8 @@ def test_the_chain_by_hand_gives_the_ensembles_answer(server, protocol, echo):
     none = rows("")
     inputs = preprocess(server, PROMPT, protocol=protocol, BAD_WORDS_DICT=none, STOP_WORDS_DICT=none)
     options = {"return_log_probs": True, "exclude_input_in_output": not echo}
-    response = answer(server, "tensorrt_llm", **inputs, **options)
-    expected = answer(server, text_input=PROMPT, max_tokens=12, **options)
+    response = get_response(server, "tensorrt_llm", **inputs, **options)
+    expected = get_response(server, text_input=PROMPT, max_tokens=12, **options)
     assert postprocess(server, response, protocol) == [text_of(expected)]
     assert response["output_log_probs"].tolist() == expected["output_log_probs"].tolist()
 
@@ -141,7 +141,7 @@ def test_each_sample_of_each_row_has_a_response_of_its_own(server):
     options = {"num_return_sequences": rows(2, 2, dtype=np.int32), "seed": rows(1, 1, dtype=np.uint64)}
     options["temperature"] = rows(1, 1, dtype=np.float32)
     request = {"text_input": rows(PROMPT, "The"), "max_tokens": rows(12, 12, dtype=np.int32), **options}
-    together = answer(server, **request, return_output_ids=rows(True, True, dtype=bool))
+    together = get_response(server, **request, return_output_ids=rows(True, True, dtype=bool))
     texts = [text.decode() for text in together["text_output"]]
     assert postprocess(server, together) == texts
 
@@ -150,7 +150,10 @@ def test_each_sample_of_each_row_has_a_response_of_its_own(server):
     assert [text_of(response) for response in of_bls] == texts
     assert [postprocess(server, response) for response in of_llm] == [[text] for text in texts]
     for responses in (of_bls, of_llm):
-        assert (joined(responses, "batch_index"), joined(responses, "sequence_index")) == ([0, 0, 1, 1], [0, 1, 0, 1])
+        assert (concatenate(responses, "batch_index"), concatenate(responses, "sequence_index")) == (
+            [0, 0, 1, 1],
+            [0, 1, 0, 1],
+        )
 
 
 def test_words_go_through_the_chain_and_a_stream_keeps_its_spaces(server):
@@ -176,10 +179,10 @@ def test_a_long_prompt_is_preprocessed_and_comes_back_whole(server):
 def test_a_stop_with_its_request_id_ends_a_request(server):
     """As TensorRT-LLM's example client sends it: on the same stream, with dummy inputs and a parameter."""
     results = queue.SimpleQueue()
-    stop = tensors({"input_ids": [-7], "input_lengths": 0, "request_output_len": 0, "stop": True})
+    stop = make_inputs({"input_ids": [-7], "input_lengths": 0, "request_output_len": 0, "stop": True})
     with grpc.InferenceServerClient(server.grpc) as client:
         client.start_stream(lambda result, error: results.put(error or result))
-        client.async_stream_infer("tensorrt_llm", tensors(ENDLESS), request_id="7")
+        client.async_stream_infer("tensorrt_llm", make_inputs(ENDLESS), request_id="7")
         wait_until(lambda: not is_idle(server))
         for request_id in ("unknown", "7"):
             client.async_stream_infer("tensorrt_llm", stop, request_id=request_id, parameters={"Streaming": False})
@@ -224,9 +227,9 @@ def test_a_failure_in_mid_stream_comes_with_its_cause(server, tiny_model):
 def test_bls_answers_as_the_ensemble_does(server):
     request = {"text_input": PROMPT, "max_tokens": 12, "temperature": 0.9, "random_seed": 3, "beam_width": 1}
     expected = generate(server, **request)["text_output"]
-    assert text_of(answer(server, "tensorrt_llm_bls", **request)) == expected
+    assert text_of(get_response(server, "tensorrt_llm_bls", **request)) == expected
     responses = list(Stream(server, "tensorrt_llm_bls", **request, stream=True))
-    assert (text_of(*responses), joined(responses, "finish_reason")[-1]) == (expected, b"length")
+    assert (text_of(*responses), concatenate(responses, "finish_reason")[-1]) == (expected, b"length")
 
     request |= {"num_draft_tokens": 0, "use_draft_logits": False}
     assert json.loads(post(server, "tensorrt_llm_bls/generate", request)[1])["text_output"] == expected

@@ -9,28 +9,29 @@ from click.testing import CliRunner
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from steadylm.cli.init import upgrade
-from steadylm.cli.stand_in import loadable
-from steadylm.core.errors import SetupError
-from steadylm.core.settings import DEFAULT_MODEL
-from steadylm.serving.blueprint import Blueprint, Step
-from steadylm.serving.contract import ModelSpec, TensorSpec
-from steadylm.serving.repository import repository_files, write_repository
-from steadylm.serving.upgrade import upgrade_config, upgraded_configs
-from tests.support.repositories import contents, released_repository
+from steadylm.cli.repository import upgrade
+from steadylm.config.settings import DEFAULT_MODEL
+from steadylm.launcher.tritonserver import stage_repository
+from steadylm.serving.model_config import EnsembleStep, ModelConfigSpec, ModelSignature, TensorSpec
+from steadylm.serving.repository import plan_upgrade, repository_files, upgrade_config, write_repository
+from steadylm.system.errors import SetupError
+from tests.support.repositories import copy_released_repository, read_files
 
 OLD, NEW, ANSWER, SCORE = (TensorSpec(name, "INT32", (1,)) for name in ("old", "new", "answer", "score"))
-PIPELINE = Blueprint(
-    ModelSpec([OLD, NEW], [ANSWER, SCORE], decoupled=True),
+PIPELINE = ModelConfigSpec(
+    ModelSignature([OLD, NEW], [ANSWER, SCORE], decoupled=True),
     [
-        Step("first", {"old": "old", "new": "new"}, {"a": "_a", "b": "_b"}),
-        Step("second", {"a": "_a", "b": "_b"}, {"answer": "answer", "score": "score"}),
+        EnsembleStep("first", {"old": "old", "new": "new"}, {"a": "_a", "b": "_b"}),
+        EnsembleStep("second", {"a": "_a", "b": "_b"}, {"answer": "answer", "score": "score"}),
     ],
 )
 EARLIER = replace(
     PIPELINE,
-    spec=ModelSpec([OLD], [ANSWER], decoupled=True),
-    steps=[Step("first", {"old": "old"}, {"a": "_a"}), Step("second", {"a": "_a"}, {"answer": "answer"})],
+    signature=ModelSignature([OLD], [ANSWER], decoupled=True),
+    steps=[
+        EnsembleStep("first", {"old": "old"}, {"a": "_a"}),
+        EnsembleStep("second", {"a": "_a"}, {"answer": "answer"}),
+    ],
 )
 
 
@@ -51,19 +52,19 @@ def run_upgrade(*arguments):
 
 @pytest.fixture
 def repository(tmp_path):
-    return released_repository(tmp_path)
+    return copy_released_repository(tmp_path)
 
 
 @pytest.mark.parametrize("trtllm_names", [False, True])
 def test_an_upgraded_release_means_what_a_new_repository_does(repository, trtllm_names):
     flags = ["--trtllm-names"] * trtllm_names
     assert "Upgraded" in run_upgrade(repository, *flags)
-    files, expected = contents(repository), repository_files({"model": DEFAULT_MODEL}, trtllm_names)
+    files, expected = read_files(repository), repository_files({"model": DEFAULT_MODEL}, trtllm_names)
     assert files.keys() == expected.keys()
     for path in filter(lambda path: path.endswith(".pbtxt"), files):
         assert meaning(files[path].decode()) == meaning(expected[path]), path
     assert run_upgrade(repository, *flags) == f"{repository} is up to date.\n"
-    assert contents(repository) == files
+    assert read_files(repository) == files
 
 
 def test_an_operators_lines_links_and_modes_are_kept(repository, tmp_path):
@@ -72,13 +73,13 @@ def test_an_operators_lines_links_and_modes_are_kept(repository, tmp_path):
     llm.chmod(0o640)
     ensemble.write_text(ensemble.read_text().replace("  step {", "  # a step { of ours\n  step {"))
     ensemble.symlink_to(ensemble.rename(tmp_path / "elsewhere.pbtxt"))
-    before = contents(repository)
+    before = read_files(repository)
     run_upgrade(repository)
-    for path, data in contents(repository).items():
+    for path, data in read_files(repository).items():
         changes = difflib.SequenceMatcher(None, before[path].splitlines(), data.splitlines(), autojunk=False)
         assert {kind for kind, *_ in changes.get_opcodes()} <= {"equal", "insert"}
     assert (llm.stat().st_mode & 0o777, ensemble.is_symlink()) == (0o640, True)
-    assert not upgraded_configs(repository)
+    assert not plan_upgrade(repository)
 
 
 @pytest.mark.parametrize(
@@ -120,32 +121,32 @@ def test_somebody_elses_model_with_one_of_our_names_is_left_alone(repository):
     (repository / "unary/1/model.py").write_text("class TritonPythonModel: ...\n")
     (repository / "tensorrt_llm").mkdir()
     (repository / "tensorrt_llm/config.pbtxt").write_text('backend: "tensorrtllm"\n')
-    assert not upgraded_configs(repository).keys() & {"unary", "tensorrt_llm"}
-    before = contents(repository)
+    assert not plan_upgrade(repository).keys() & {"unary", "tensorrt_llm"}
+    before = read_files(repository)
     with pytest.raises(SetupError, match="tensorrt_llm is not steadylm's"):
         run_upgrade(repository, "--trtllm-names")
-    assert contents(repository) == before
+    assert read_files(repository) == before
 
 
 def test_a_wrong_folder_or_a_broken_config_gets_one_sentence_and_changes_nothing(repository, tmp_path):
     with pytest.raises(SetupError, match="has no llm model"):
         run_upgrade(tmp_path / "missing")
     (repository / "unary/config.pbtxt").write_text("input [")
-    before = contents(repository)
+    before = read_files(repository)
     with pytest.raises(SetupError, match=r"unary/config\.pbtxt cannot be parsed"):
         run_upgrade(repository)
-    assert contents(repository) == before
+    assert read_files(repository) == before
 
 
 def test_only_a_repository_that_lacks_something_gets_a_stand_in(repository, tmp_path):
     write_repository(tmp_path / "new", {}, trtllm_names=True)
-    with loadable(tmp_path / "new") as folder:
+    with stage_repository(tmp_path / "new") as folder:
         assert folder == tmp_path / "new"
 
     shutil.copytree(repository / "unary", repository / "theirs")
-    before = contents(repository)
-    with loadable(repository) as folder:
-        assert not upgraded_configs(folder)
+    before = read_files(repository)
+    with stage_repository(repository) as folder:
+        assert not plan_upgrade(folder)
         assert (folder / "theirs").resolve() == repository / "theirs"
     assert not folder.exists()
-    assert contents(repository) == before
+    assert read_files(repository) == before

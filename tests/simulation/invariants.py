@@ -4,70 +4,79 @@ import math
 from collections import Counter
 from collections.abc import Sized
 
-from steadylm.scheduling.scheduler import HEADROOM_TOKENS
-from steadylm.scheduling.sequence import State
+from steadylm.scheduler.scheduler import HEADROOM_TOKENS
+from steadylm.scheduler.sequence import SequenceStatus
 
 
 def check_conservation(scheduler, plans_in_flight):
-    pool, sequences = scheduler.pool, scheduler.sequences
-    references, rows = [0] * pool.num_blocks, list(scheduler.free_rows)
+    pool, sequences = scheduler.block_pool, scheduler.sequences
+    references, batch_slots = [0] * pool.num_blocks, list(scheduler.free_batch_slots)
     in_flight = {sequence_id for plan in plans_in_flight for sequence_id in plan.sequence_ids.tolist()}
     assert in_flight <= sequences.keys(), "a sequence was forgotten while a step referred to it"
     for sequence_id, sequence in sequences.items():
-        holds = sequence.state is State.RUNNING or sequence_id in in_flight
-        assert (sequence.row is not None) == bool(sequence.tables) == holds, "held too long, or given back too soon"
-        assert holds or sequence.state is State.WAITING, "an ended sequence lingers"
+        holds = sequence.status is SequenceStatus.RUNNING or sequence_id in in_flight
+        assert (sequence.batch_slot is not None) == bool(sequence.block_tables) == holds, (
+            "held too long, or given back too soon"
+        )
+        assert holds or sequence.status is SequenceStatus.WAITING, "an ended sequence lingers"
         if holds:
-            rows.append(sequence.row)
-            for table in sequence.tables:
+            batch_slots.append(sequence.batch_slot)
+            for table in sequence.block_tables:
                 for block in table.blocks[table.first :]:
                     references[block] += 1
-    for each in scheduler.host_cache.in_flight.values():
+    for each in scheduler.cpu_cache.in_flight.values():
         for block in each.held_blocks:
             references[block] += 1
-    assert sorted(rows) == list(range(scheduler.capacity.max_batch_size)), "a row is lost or given twice"
-    assert references == pool._references, "reference counts are wrong"
+    assert sorted(batch_slots) == list(range(scheduler.capacity.max_batch_size)), "a batch slot is lost or given twice"
+    assert references == pool._ref_counts, "reference counts are wrong"
     assert references.count(0) == pool.num_free, "a block is lost or given twice"
 
 
 def check_windows(scheduler, plan_in_flight):
     """A table holds all that a step in flight or the next one sees, and under two blocks before that."""
-    size, cached = scheduler.capacity.block_size, scheduler.pool._evictable
-    assert scheduler.pool._passed.keys() <= cached.keys(), "a block is in use, and first in line for eviction"
+    size, cached = scheduler.capacity.block_size, scheduler.block_pool._evictable
+    assert scheduler.block_pool._out_of_window.keys() <= cached.keys(), (
+        "a block is in use, and first in line for eviction"
+    )
     starts = dict(zip(plan_in_flight.sequence_ids.tolist(), plan_in_flight.starts.tolist(), strict=True))
     for sequence_id, sequence in scheduler.sequences.items():
         position = starts.get(sequence_id, sequence.num_computed)
-        for window, table in zip(scheduler.capacity.windows, sequence.tables, strict=False):
+        for (_, window), table in zip(scheduler.capacity.groups, sequence.block_tables, strict=False):
             first_seen = max(position + 1 - window, 0) if window else 0
             assert table.first * size <= first_seen, "a block in sight was given back"
-            if sequence.state is State.RUNNING:
+            if sequence.status is SequenceStatus.RUNNING:
                 assert first_seen - table.first * size < 2 * size, "a block out of sight is still held"
 
 
 def check_adapters(scheduler, plan):
-    """Whoever has a row holds a slot. Only one that lacks a slot is passed, and never for the oldest slot."""
-    slots = scheduler.adapter_slots._slots
-    holders = Counter(each.request.adapter for each in scheduler.sequences.values() if each.row is not None)
+    """Whoever has a batch slot holds a LoRA slot.
+
+    Only one that lacks a slot is passed, and never for the oldest slot.
+    """
+    slots = scheduler.lora_slots._slots
+    holders = Counter(each.request.lora_name for each in scheduler.sequences.values() if each.batch_slot is not None)
     del holders[""]
-    assert +Counter({slot.adapter: slot.holders for slot in slots}) == holders, "a slot is lost, or free while in use"
+    assert +Counter({slot.adapter: slot.ref_count for slot in slots}) == holders, "a slot is lost, or free while in use"
     for admission in plan.admissions:
-        if scheduler.waiting and (first := scheduler.waiting[0]).rank < admission.request.rank:
-            assert first.request.adapter not in ("", *holders), "passed though it needed no slot"
+        if scheduler.waiting and (first := scheduler.waiting[0]).priority_key < admission.request.priority_key:
+            assert first.request.lora_name not in ("", *holders), "passed though it needed no slot"
             assert len(holders) == len(slots), "passed though a slot is free"
-            assert admission.adapter_slot != min(slots, key=lambda slot: slot.loaded_at).index, "it may starve"
+            assert admission.lora_slot != min(slots, key=lambda slot: slot.loaded_at).index, "it may starve"
 
 
 def check_copies(scheduler):
     """What is being copied is neither free nor readable."""
-    pool, slots = scheduler.pool, scheduler.host_cache.slots
-    copies = [each.copy for each in scheduler.host_cache.in_flight.values()]
+    pool, slots = scheduler.block_pool, scheduler.cpu_cache.cpu_blocks
+    copies = [each.copy for each in scheduler.cpu_cache.in_flight.values()]
     if not copies:
         return
-    users = Counter(slot for copy in copies for slot in copy.slots)
-    assert [users[slot] for slot in range(slots.num_blocks)] == slots._references, "a slot is free while it is copied"
-    assert not {slot for copy in copies if copy.to_host for slot in copy.slots} & slots._key_of.keys(), "read too soon"
-    arriving = {block for copy in copies if not copy.to_host for block in copy.blocks}
-    assert all(pool.references(block) == 1 for block in arriving), "a block is free or shared while it is copied"
+    users = Counter(slot for copy in copies for slot in copy.cpu_blocks)
+    assert [users[slot] for slot in range(slots.num_blocks)] == slots._ref_counts, "a slot is free while it is copied"
+    assert not {slot for copy in copies if copy.to_cpu for slot in copy.cpu_blocks} & slots._key_of.keys(), (
+        "read too soon"
+    )
+    arriving = {block for copy in copies if not copy.to_cpu for block in copy.blocks}
+    assert all(pool.ref_count(block) == 1 for block in arriving), "a block is free or shared while it is copied"
     assert not arriving & pool._key_of.keys(), "a block can be found before it has arrived"
 
 
@@ -75,17 +84,19 @@ def check_drafts(scheduler, plan, earlier):
     assert not (earlier.verifies and len(plan)), "planned on lengths that are not known yet"
     if not plan.drafts:
         return
-    speculation, unread = scheduler.speculation, sum(len(draft.unread) for draft in plan.drafts.values())
+    speculation, prefill_tokens = scheduler.speculation, sum(len(draft.prefill) for draft in plan.drafts.values())
     assert len(scheduler.running) <= speculation.max_concurrency, "drafts in a large batch"
-    assert plan.counts.sum() + unread <= scheduler.capacity.max_num_tokens, "drafts put the step over its budget"
+    assert plan.counts.sum() + prefill_tokens <= scheduler.capacity.max_num_tokens, (
+        "drafts put the step over its budget"
+    )
     for entry, draft in plan.drafts.items():
         sequence, end = scheduler.sequences[plan.sequence_ids[entry]], plan.starts[entry] + plan.counts[entry]
         assert draft.size <= speculation.max_draft_len, "a draft is too long"
         assert end < sequence.max_length, "a draft passes its sequence's limit"
-        for table in sequence.tables:
+        for table in sequence.block_tables:
             assert end <= len(table.blocks) * sequence.block_size, "a draft has no block"
             for block in table.blocks[plan.ends[entry] // sequence.block_size :]:
-                assert block not in scheduler.pool._key_of, "a draft goes into a block that others can find"
+                assert block not in scheduler.block_pool._key_of, "a draft goes into a block that others can find"
 
 
 def check_progress(scheduler, plan, never_evict):
@@ -94,11 +105,11 @@ def check_progress(scheduler, plan, never_evict):
     assert plan.counts.sum() <= capacity.max_num_tokens, "the step is over its budget"
     if scheduler.sequences:
         veterans = [
-            sequence for sequence in running if sequence.request.id not in {s.sequence_id for s in plan.started()}
+            sequence for sequence in running if sequence.request.id not in {s.sequence_id for s in plan.admitted()}
         ]
         assert running, "nothing runs"
         assert (veterans or running)[0].request.id in plan.sequence_ids.tolist(), "the oldest did not advance"
-    if scheduler.waiting and scheduler.free_rows and plan.counts.sum() + len(running) < capacity.max_num_tokens:
+    if scheduler.waiting and scheduler.free_batch_slots and plan.counts.sum() + len(running) < capacity.max_num_tokens:
         entries = zip(plan.sequence_ids.tolist(), plan.starts.tolist(), plan.ends.tolist(), strict=True)
         prefill = sum(
             end - start
@@ -106,21 +117,21 @@ def check_progress(scheduler, plan, never_evict):
             if end - start > 1 or start < len(scheduler.sequences[each].request.prompt_ids)
         )
         streaming = any(sequence.length > len(sequence.request.prompt_ids) for sequence in running)
-        lacks_slot = not scheduler.adapter_slots.has_room_for(scheduler.waiting[0].request.adapter)
-        if never_evict or lacks_slot or (streaming and prefill >= (capacity.max_prefill_beside_streams or math.inf)):
+        lacks_slot = not scheduler.lora_slots.has_room_for(scheduler.waiting[0].request.lora_name)
+        if never_evict or lacks_slot or (streaming and prefill >= (capacity.max_prefill_while_decoding or math.inf)):
             return
         # A generous bound on what the first in the queue and a little output for everyone could need.
         headroom = capacity.blocks_for(HEADROOM_TOKENS) + 1
         enough = capacity.blocks_for(scheduler.waiting[0].length) + headroom * (len(running) + 1)
-        if any(capacity.windows):  # a prompt has yet to be given its windows' blocks
+        if any(group.window for group in capacity.groups):  # a prompt has yet to be given its windows' blocks
             enough += sum(capacity.blocks_for(sequence.tokens_due) for sequence in running)
-        enough *= len(capacity.windows)
-        assert scheduler.pool.num_free < enough, "a sequence waits though there is plenty of room"
+        enough *= len(capacity.groups)
+        assert scheduler.block_pool.num_free < enough, "a sequence waits though there is plenty of room"
 
 
 def check_nothing_is_left(*owners):
     """Of objects that are idle. Any collection counts, so that a new side list cannot hide."""
     for owner in owners:
         for name, value in vars(owner).items():
-            if isinstance(value, Sized) and name not in ("free_rows", "_remembered"):
+            if isinstance(value, Sized) and name not in ("free_batch_slots", "_remembered"):
                 assert not len(value), f"{type(owner).__name__}.{name} still holds {len(value)} items"

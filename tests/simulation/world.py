@@ -9,21 +9,22 @@ import math
 import random
 from collections import Counter, deque
 
-from steadylm.core.errors import RequestError
-from steadylm.core.request import Delivery, Sampling, SequenceRequest
-from steadylm.core.results import Admitted, Wait
-from steadylm.core.settings import Settings
+from steadylm.config.settings import Settings
 from steadylm.engine.engine import Engine
-from steadylm.scheduling.capacity import Capacity
-from steadylm.scheduling.drafting import ModelDrafter, NGramDrafter, PredictionDrafter, Speculation
-from steadylm.scheduling.scheduler import Scheduler
-from steadylm.serving.call import Call, Sample
-from steadylm.serving.calls import Calls
-from steadylm.text.stream import StopStrings, TextStream
-from tests.simulation import invariants, stand_in
+from steadylm.frontend.request_manager import RequestManager
+from steadylm.frontend.request_state import RequestState, SequenceState
+from steadylm.protocol.errors import RequestError
+from steadylm.protocol.outputs import Admissions, WaitReason
+from steadylm.protocol.request import ResponseOptions, SamplingParams, SequenceRequest
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.kv_cache.spec import attention_groups
+from steadylm.scheduler.scheduler import Scheduler
+from steadylm.scheduler.speculation import DraftModelPlanner, MTPPlanner, NGramPlanner, SpecDecodeConfig
+from steadylm.text.detokenizer import IncrementalDetokenizer, StopStrings
+from tests.simulation import fake_runner, invariants
 
 TICK_S = 0.02
-NO_STOPS, STOP_STRING = StopStrings(()), StopStrings([chr(97 + stand_in.STOP_TOKEN)])
+NO_STOPS, STOP_STRING = StopStrings(()), StopStrings([chr(97 + fake_runner.STOP_TOKEN)])
 
 
 class Letters:
@@ -31,7 +32,7 @@ class Letters:
 
     drops_first_space = False
 
-    def piece(self, token_id, skip_special_tokens=False):
+    def token_bytes(self, token_id, skip_special_tokens=False):
         return b"%c" % (97 + token_id)
 
 
@@ -41,10 +42,10 @@ class Ledger:
     def __init__(self):
         self.counts = Counter()
 
-    def accepted(self, live):
+    def on_request_accepted(self, live):
         self.counts["accepted"] += 1
 
-    def ended(self, call, outcome, live, now_s):
+    def on_request_finished(self, request, outcome, live, now_s):
         self.counts["ended"] += 1
         self.counts[outcome.value] += 1
         assert self.counts["accepted"] == live + self.counts["ended"], "accepted is not live plus ended"
@@ -52,7 +53,7 @@ class Ledger:
     def _ignore(self, *_):
         pass
 
-    started = preempted = first_token = token_gap = _ignore
+    on_sequence_started = on_preemption = on_first_token = on_token_gap = _ignore
 
 
 class Client:
@@ -68,7 +69,7 @@ class Client:
     @property
     def conversation(self):
         """What its next turn would start with."""
-        return [token % stand_in.VOCAB_SIZE for token in self.requests[0].prompt_ids] + self._outputs[0]
+        return [token % fake_runner.VOCAB_SIZE for token in self.requests[0].prompt_ids] + self._outputs[0]
 
     def probe(self, heartbeat):
         assert not self.ended, "probed after its end"
@@ -87,10 +88,10 @@ class Client:
     def _check(self, error):
         prompt = self.requests[0].prompt_ids
         if error:
-            assert stand_in.DEADLY_TOKEN in prompt or stand_in.NAN_TOKEN in prompt, f"an innocent failed: {error}"
+            assert fake_runner.DEADLY_TOKEN in prompt or fake_runner.NAN_TOKEN in prompt, f"an innocent failed: {error}"
             return
         for request, output, reason in zip(self.requests, self._outputs, self._reasons, strict=True):
-            alone, alone_reason = stand_in.run_alone(request, self._max_seq_len, self._has_stop_string)
+            alone, alone_reason = fake_runner.run_alone(request, self._max_seq_len, self._has_stop_string)
             if reason in ("cancelled", "timeout"):
                 assert self.has_deadline if reason == "timeout" else self.gone or self.stopped, f"{reason} unasked"
                 alone, alone_reason = alone[: len(output)], reason
@@ -105,41 +106,45 @@ class EngineProcess:
     def __init__(self, capacity, rng, counts, reuse, never_evict, overlap, speculation=None, adapter_slots=0):
         self.scheduler = Scheduler(capacity, reuse, never_evict, speculation, adapter_slots)
         self.engine = Engine(
-            self.scheduler, stand_in.Runner(capacity, rng, bool(speculation and speculation.lookahead)), overlap
+            self.scheduler,
+            fake_runner.Runner(capacity, rng, bool(speculation and speculation.planner.lookahead)),
+            overlap,
         )
-        self._never_evict, self._counts, self._fetches = never_evict, counts, capacity.num_host_blocks > 0
+        self._never_evict, self._counts, self._fetches = never_evict, counts, capacity.num_cpu_blocks > 0
         self.inbox, self.outbox = deque(), deque()
         self.cancel, self.stats = self.scheduler.cancel, None
 
     def add(self, request):
-        self.scheduler.add(request, stand_in.Matcher(request.output_ids) if request.grammar else None)
+        self.scheduler.add(request, fake_runner.Matcher(request.output_ids) if request.grammar else None)
 
     def step(self):
-        plan, (earlier, _) = self.engine.plan(), self.engine.in_flight
-        if not len(earlier) and not self.scheduler.host_cache.in_flight:
+        plan, (earlier, _) = self.engine.schedule(), self.engine.in_flight
+        if not len(earlier) and not self.scheduler.cpu_cache.in_flight:
             invariants.check_progress(self.scheduler, plan, self._never_evict)
         invariants.check_copies(self.scheduler)
         invariants.check_adapters(self.scheduler, plan)
         if self.scheduler.waiting:
-            first = self.scheduler.waiting[0].rank
-            self._counts["passed for want of a slot"] += any(first < each.request.rank for each in plan.admissions)
+            first = self.scheduler.waiting[0].priority_key
+            self._counts["passed for want of a slot"] += any(
+                first < each.request.priority_key for each in plan.admissions
+            )
         invariants.check_drafts(self.scheduler, plan, earlier)
         if admitted := plan.announcement():
             self.outbox.append(admitted)
-        self._counts.update("saves" if copy.to_host else "restores" for copy in plan.copies)
+        self._counts.update("saves" if copy.to_cpu else "restores" for copy in plan.copies)
         self._counts["overlapped steps"] += bool(len(plan) and len(earlier))
         self._counts["overlapped drafts"] += bool(plan.verifies and len(earlier))
         if plan.verifies and self.scheduler.speculation.parallel_verification:
             self._counts["drafts verified in parallel" if plan.verifies_in_parallel else "drafts behind a mask"] += 1
         self._counts["drafts in a full house"] += bool(
-            plan.verifies and self.scheduler.waiting and not self.scheduler.free_rows
+            plan.verifies and self.scheduler.waiting and not self.scheduler.free_batch_slots
         )
-        self._counts["draft model's reads"] += any(draft.unread for draft in plan.drafts.values())
-        if any(self.scheduler.capacity.windows):
+        self._counts["draft model's reads"] += any(draft.prefill for draft in plan.drafts.values())
+        if any(group.window for group in self.scheduler.capacity.groups):
             self._count_windows(plan)
-        self.outbox.append(report := self.engine.run(plan))
+        self.outbox.append(report := self.engine.execute(plan))
         self.stats = report.stats
-        self._counts["waits for an adapter slot"] += self.stats.waiting_for is Wait.ADAPTER
+        self._counts["waits for an adapter slot"] += self.stats.waiting_for is WaitReason.LORA_SLOT
         assert not (self._never_evict and self.stats.total_preemptions), "evicted despite the policy"
         assert not (self._never_evict and self.stats.starved and not self._fetches), "a reservation was not kept"
         invariants.check_conservation(self.scheduler, [self.engine.in_flight[0]])
@@ -147,12 +152,14 @@ class EngineProcess:
 
     def _count_windows(self, plan):
         capacity, counts, sequences = self.scheduler.capacity, self._counts, self.scheduler.sequences
-        slid = {each for each, sequence in sequences.items() if sequence.tables and sequence.tables[-1].first}
+        slid = {
+            each for each, sequence in sequences.items() if sequence.block_tables and sequence.block_tables[-1].first
+        }
         counts["hits past a window"] += sum(each.request.id in slid for each in plan.admissions)
         counts["drafts past a window"] += sum(plan.sequence_ids[entry] in slid for entry in plan.drafts)
-        counts["restores of windows"] += sum(not copy.to_host for copy in plan.copies)
+        counts["restores of windows"] += sum(not copy.to_cpu for copy in plan.copies)
         counts["preemptions with windows"] += len(plan.preempted)
-        counts["longer than the pool"] += any(sequences[each].length > capacity.pool_tokens for each in slid)
+        counts["longer than the pool"] += any(sequences[each].length > capacity.kv_cache_tokens for each in slid)
 
 
 class World:
@@ -161,8 +168,8 @@ class World:
         block_size, pool_tokens = rng.choice([1, 2, 3, 5, 8, 16, 33]), rng.choice([8, 40, 150, 220, 220, 400])
         num_blocks = -(-pool_tokens // block_size)
         max_seq_len = min(num_blocks * block_size, rng.choice([24, 60, 200, 200]))
-        rows, budget = rng.choice([1, 2, 4, 8, 16]), rng.choice([3, 9, 32, 100, 500])
-        self._capacity = Capacity(rows, budget, max_seq_len, num_blocks, block_size)
+        batch_slots, budget = rng.choice([1, 2, 4, 8, 16]), rng.choice([3, 9, 32, 100, 500])
+        self._capacity = Capacity(batch_slots, budget, max_seq_len, num_blocks, block_size)
         self._modes = {"reuse": rng.random() < 0.8, "never_evict": rng.random() < 0.2, "overlap": rng.random() < 0.5}
         self._cancel_rate, self._kill_rate = rng.choice([0, 0.03, 0.3]), rng.choice([0, 0.003, 0.02])
         self._long_share = rng.choice([0, 0, 0.03])
@@ -174,17 +181,19 @@ class World:
         if full_house:  # sixteen rows that a queue keeps full, with overlap and three draft tokens
             self._capacity = Capacity(16, 500, 200, -(-3000 // block_size), block_size)
             self._modes["overlap"], self._crowd, max_seq_len = True, 24, 200
-            self._modes["speculation"] = Speculation(self._drafter(), 3, 16, 0.2, parallel_verification=True)
+            self._modes["speculation"] = SpecDecodeConfig(self._drafter(), 3, 16, 0.2, parallel_verification=True)
         elif rng.random() < 0.4:
             limits = rng.choice([1, 3, 7]), rng.choice([1, 4, 16]), rng.choice([0.05, 0.2, 0.6])
-            self._modes["speculation"] = Speculation(self._drafter(), *limits, parallel_verification=seed % 2 == 0)
+            self._modes["speculation"] = SpecDecodeConfig(self._drafter(), *limits, parallel_verification=seed % 2 == 0)
         host_blocks = rng.choice([0, 0, 2, self._capacity.num_blocks, 20 * self._capacity.num_blocks])
         self._capacity = dataclasses.replace(
-            self._capacity, num_host_blocks=host_blocks, max_prefill_beside_streams=rng.choice([None, None, 2, 20])
+            self._capacity, num_cpu_blocks=host_blocks, max_prefill_while_decoding=rng.choice([None, None, 2, 20])
         )
         if seed % PRESSED_EVERY == 11:  # most windowed models' sequences grow too little to be preempted
             self._modes["never_evict"], blocks = False, self._capacity.blocks_for(900)
-            self._capacity = dataclasses.replace(self._capacity, windows=(0, 7, 7), num_blocks=blocks, max_seq_len=200)
+            self._capacity = dataclasses.replace(
+                self._capacity, groups=attention_groups(0, 7, 7), num_blocks=blocks, max_seq_len=200
+            )
         elif seed % 5 in (1, 4) and seed % 3:
             max_seq_len = self._add_windows(max_seq_len)
         self._adapters = [""]
@@ -196,40 +205,40 @@ class World:
         self._ledger, self._ids, self._now_s = Ledger(), itertools.count(), 0.0
         self.counts = self._ledger.counts
         settings = Settings(max_queued_requests=rng.choice([4, 20]), stream_interval=rng.choice(["auto", 1, 4]))
-        self._calls = Calls(
+        self._requests = RequestManager(
             settings,
             self._capacity,
             self._ledger,
             [lambda message: self._engine.inbox.append(message)],
             lambda now_s: rng.random() < 0.3,
         )
-        (self._feed,) = self._calls._feeds._feeds
+        (self._detector,) = self._requests.router.detectors
         self._engine, self._clients = None, {}
 
     def run(self, requests):
         """Returns how often each kind of thing happened."""
         quiet_ticks = 0
-        while self.counts["accepted"] < requests or self._calls or not self._engine_is_idle():
+        while self.counts["accepted"] < requests or self._requests or not self._engine_is_idle():
             ended_before = self.counts["ended"]
             self._now_s += TICK_S
             while self.counts["accepted"] < requests and self._rng.random() < (
-                0.02 if len(self._calls) > self._crowd else 0.6
+                0.02 if len(self._requests) > self._crowd else 0.6
             ):
                 self._arrive()
             if self._rng.random() < self._cancel_rate:
                 self._cancel()
             self._turn_engine()
-            self._calls.tick(self._now_s)
+            self._requests.tick(self._now_s)
             quiet_ticks = 0 if self.counts["ended"] > ended_before else quiet_ticks + 1
             assert quiet_ticks < 20_000, "no request ends any more"
 
         assert all(client.ended for client in self._clients.values()), "a request never ended"
-        assert self._engine.scheduler.pool.num_free == self._capacity.num_blocks
-        assert self._calls._queued_tokens == 0
-        assert self._calls.load(0) == 0
-        host_cache = self._engine.scheduler.host_cache
-        assert host_cache.slots.num_free == host_cache.slots.num_blocks
-        invariants.check_nothing_is_left(self._engine.scheduler, host_cache, self._calls, self._feed)
+        assert self._engine.scheduler.block_pool.num_free == self._capacity.num_blocks
+        assert self._requests._queued_tokens == 0
+        assert self._requests.load(0) == 0
+        cpu_cache = self._engine.scheduler.cpu_cache
+        assert cpu_cache.cpu_blocks.num_free == cpu_cache.cpu_blocks.num_blocks
+        invariants.check_nothing_is_left(self._engine.scheduler, cpu_cache, self._requests, self._detector)
         self._count_engines_work()
         return self.counts
 
@@ -237,15 +246,15 @@ class World:
         """The pool may be too small for the context in every layer. Returns a new limit for prefixes."""
         rng, capacity = self._rng, self._capacity
         windows = rng.choice([[1], [1], [0, 1], [0, 1, 1, 1], [0, 0, 1], [0, 1, 3], [1, 2]])
-        if isinstance(getattr(self._modes.get("speculation"), "drafter", None), ModelDrafter) and windows[0]:
+        if isinstance(getattr(self._modes.get("speculation"), "planner", None), DraftModelPlanner) and windows[0]:
             windows = [0, *windows]
         window = rng.choice([1, 2, 5, 8, 17, 40])
         self._capacity = dataclasses.replace(
             capacity,
-            windows=tuple(window * each for each in windows),
+            groups=attention_groups(*(window * each for each in windows)),
             num_blocks=max(int(capacity.num_blocks * rng.choice([0.3, 0.6, 1])), 2) * len(windows),
             max_seq_len=max(capacity.max_seq_len, 60),
-        ).fitted()
+        ).fit_max_seq_len()
         return rng.choice([longest_prefix, max(self._capacity.max_seq_len, 4)])
 
     def _engine_is_idle(self):
@@ -256,32 +265,32 @@ class World:
         rng = self._rng
         return rng.choice(
             [
-                NGramDrafter(rng.choice([1, 2, 8]), rng.random() < 0.5),
-                ModelDrafter(rng.choice([30, 200])),
-                PredictionDrafter(),
+                NGramPlanner(rng.choice([1, 2, 8]), rng.random() < 0.5),
+                DraftModelPlanner(rng.choice([30, 200])),
+                MTPPlanner(),
             ]
         )
 
     def _tokens(self, count):
-        return self._rng.choices(range(1, stand_in.VOCAB_SIZE), k=count)
+        return self._rng.choices(range(1, fake_runner.VOCAB_SIZE), k=count)
 
     def _arrive(self):
         rng, max_seq_len = self._rng, self._capacity.max_seq_len
         prompt = rng.choice([[], [], *self._prefixes]) + self._tokens(rng.randint(0, 6)) or [1]
-        if any(self._capacity.windows) and self._clients and rng.random() < 0.2:
+        if any(group.window for group in self._capacity.groups) and self._clients and rng.random() < 0.2:
             prompt = self._clients[rng.choice(list(self._clients)[-12:])].conversation + prompt[-3:]
         prompt = prompt[: max_seq_len - 1]
         if rng.random() < 0.004:
-            prompt[-1] = rng.choice([stand_in.NAN_TOKEN, stand_in.DEADLY_TOKEN])
+            prompt[-1] = rng.choice([fake_runner.NAN_TOKEN, fake_runner.DEADLY_TOKEN])
         long = rng.random() < self._long_share
-        sampling = Sampling(
+        sampling = SamplingParams(
             max_tokens=None if long or rng.random() < 0.05 else rng.randint(1, 6),
-            stop_token_ids=() if long else (stand_in.END_TOKEN,),
+            stop_token_ids=() if long else (fake_runner.END_TOKEN,),
             stop_words_list=((5,),) if rng.random() < 0.1 and not long else (),
             seed=rng.randrange(4),
         )
         if "speculation" in self._modes and rng.random() < 0.3:
-            sampling = dataclasses.replace(sampling, seed=stand_in.REPETITIVE_SEED, max_tokens=rng.randint(5, 25))
+            sampling = dataclasses.replace(sampling, seed=fake_runner.REPETITIVE_SEED, max_tokens=rng.randint(5, 25))
         first = SequenceRequest(
             0, next(self._ids), 0, tuple(prompt), sampling, priority=rng.choice([50, 50, 50, 1, 99])
         )
@@ -289,18 +298,23 @@ class World:
             first, grammar=rng.choice(["", "", "", "", "thirds"]), cache_salt=rng.choice("aaab")
         )
         if self._adapters[1:]:
-            first = dataclasses.replace(first, adapter=rng.choice(self._adapters))
+            first = dataclasses.replace(first, lora_name=rng.choice(self._adapters))
         stops = STOP_STRING if rng.random() < 0.1 else NO_STOPS
         count = rng.choice([1, 1, 1, 1, 1, 1, 1, 3])
-        requests = [dataclasses.replace(first, id=next(self._ids), sample=index) for index in range(count)]
-        samples = [Sample(request, 0, TextStream(Letters(), stops, True), (), len(prompt)) for request in requests]
+        requests = [dataclasses.replace(first, id=next(self._ids), sample_index=index) for index in range(count)]
+        samples = [
+            SequenceState(request, 0, IncrementalDetokenizer(Letters(), stops, True), (), len(prompt))
+            for request in requests
+        ]
 
         client, ticket = Client(requests, max_seq_len, stops is STOP_STRING), str(first.group)
         client.has_deadline = rng.random() < 0.1
         deadline_s = self._now_s + rng.random() * 30 * TICK_S if client.has_deadline else math.inf
-        delivery = Delivery(stream=rng.random() < 0.5, num_return_sequences=count, ticket=ticket)
+        options = ResponseOptions(stream=rng.random() < 0.5, num_return_sequences=count, ticket=ticket)
         try:
-            self._calls.accept(Call(delivery, samples, client, str(first.group % 50), self._now_s, deadline_s))
+            self._requests.add_request(
+                RequestState(options, samples, client, str(first.group % 50), self._now_s, deadline_s)
+            )
         except RequestError:
             self.counts["refused"] += 1
             return
@@ -314,11 +328,11 @@ class World:
                     self._clients[ticket].gone = True
                 case 1:
                     self._clients[ticket].stopped = True
-                    self._calls.stop(self._now_s, ticket, "")
+                    self._requests.stop(self._now_s, ticket, "")
                 case 2:  # clients' ids repeat
                     for other, client in self._clients.items():
                         client.stopped |= int(other) % 50 == int(ticket) % 50
-                    self._calls.stop(self._now_s, "", str(int(ticket) % 50))
+                    self._requests.stop(self._now_s, "", str(int(ticket) % 50))
             return
 
     def _turn_engine(self):
@@ -326,26 +340,26 @@ class World:
         if engine is None:
             if rng.random() < 0.3:
                 self._engine = EngineProcess(self._capacity, rng, self.counts, **self._modes)
-                self._calls.engine_ready()
+                self._requests.engine_ready()
             return
         while engine.inbox and rng.random() < 0.9:
             engine.inbox.popleft().apply(engine)
         # Nothing can tell a request on trial from a kill that strikes just then, so kills spare trials.
-        died = rng.random() < self._kill_rate and self._feed._on_trial is None
+        died = rng.random() < self._kill_rate and self._detector.isolated is None
         try:
             engine.step()
-        except stand_in.Crash:
+        except fake_runner.Crash:
             died = True
         while engine.outbox and (died or rng.random() < 0.9):
             message = engine.outbox.popleft()
-            if isinstance(message, Admitted):
-                self._calls.take_admissions(message)
+            if isinstance(message, Admissions):
+                self._requests.process_admissions(message)
             else:
-                self._calls.take_report(message, self._now_s)
+                self._requests.process_outputs(message, self._now_s)
         if died:
             self._count_engines_work()
             self.counts["engine deaths"] += 1
-            self.counts["convicted"] += self._calls.engine_lost(self._now_s)
+            self.counts["convicted"] += self._requests.engine_lost(self._now_s)
             self._engine = None
 
     def _count_engines_work(self):

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.support.models import SIZES, sentencepiece_tokenizer, unsettle
+from tests.support.models import SIZES, perturb_norms_and_biases, sentencepiece_tokenizer
 
 WINDOW = 11
 LLAMA3_ROPE = {
@@ -94,6 +94,6 @@ def write_checkpoint(folder, model_type, dtype=torch.bfloat16, max_shard_size="1
         config = AutoConfig.for_model("gemma3", text_config=config, vision_config=vision, mm_tokens_per_image=4)
         config.initializer_range, kind = sizes["initializer_range"], AutoModelForImageTextToText
     torch.manual_seed(0)
-    unsettle(kind.from_config(config)).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    perturb_norms_and_biases(kind.from_config(config)).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     tokenizer.save_pretrained(folder)
     return Path(folder)

@@ -18,7 +18,7 @@ _SIZES = {
     "n_group": 4,
 }
 """Every matrix's inputs, and each head's share of them, are whole groups of NVFP4."""
-PREDICTOR = "model.layers.2"
+MTP_LAYER = "model.layers.2"
 
 
 def write_deepseek(folder, heads=8, predictable=False, **overrides):
@@ -47,7 +47,7 @@ def write_deepseek(folder, heads=8, predictable=False, **overrides):
     own["embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
     own["shared_head.head.weight"] = tensors["lm_head.weight"]
     dtype = tensors["lm_head.weight"].dtype
-    tensors |= {f"{PREDICTOR}.{name}": each.to(dtype, copy=True) for name, each in own.items()}
+    tensors |= {f"{MTP_LAYER}.{name}": each.to(dtype, copy=True) for name, each in own.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = {key: value for key, value in config.items() if key != "num_mtp_layers"}
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}))

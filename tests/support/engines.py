@@ -5,27 +5,31 @@ from unittest import mock
 
 import torch
 
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.request import Sampling, SequenceRequest
+from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.engine.engine import Engine
 from steadylm.models.architectures import load_model
+from steadylm.models.decoder import MTPModel
+from steadylm.protocol.request import SamplingParams, SequenceRequest
+from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig
 from steadylm.runner.device import open_device
-from steadylm.runner.graphs import NO_GRAPHS, GraphConfig
-from steadylm.runner.layout import table_windows
-from steadylm.runner.runner import Runner
-from steadylm.scheduling.capacity import Capacity
-from steadylm.scheduling.scheduler import Scheduler
-from tests.support.capturing import CapturableCpuKernels
+from steadylm.runner.kv_cache import choose_kv_cache_groups
+from steadylm.runner.model_runner import ModelRunner
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.kv_cache.spec import attention_groups
+from steadylm.scheduler.scheduler import Scheduler
+from steadylm.spec_decode.draft_model import DraftModelProposer
+from steadylm.spec_decode.mtp import MTPProposer
+from tests.support.capturable_kernels import CapturableCpuKernels
 
 _ids = itertools.count()
 
 
-def request(prompt_ids, sample=0, bad_words=(), grammar="", **sampling):
-    sampling = Sampling(**{"seed": 0, "max_tokens": 12, "return_log_probs": True} | sampling)
+def make_request(prompt_ids, sample=0, bad_words=(), grammar="", **sampling):
+    sampling = SamplingParams(**{"seed": 0, "max_tokens": 12, "return_log_probs": True} | sampling)
     return SequenceRequest(next(_ids), 0, sample, tuple(prompt_ids), sampling, bad_words, grammar=grammar)
 
 
-class Engines:
+class EngineFactory:
     """Makes engines that share one loaded model."""
 
     def __init__(self, folder, kernels=None, **options):
@@ -34,48 +38,54 @@ class Engines:
 
     def new(
         self,
-        rows=8,
-        budget=256,
+        batch_slots=8,
+        token_budget=256,
         blocks=64,
         block_size=16,
-        host_blocks=0,
+        cpu_blocks=0,
         overlap=False,
         graphs=(),
         kv_dtype=None,
         device=None,
         speculation=None,
         draft_model=None,
-        windows=None,
+        windows=(),
     ):
-        """`blocks` and `host_blocks` are for each block table.
+        """`blocks` and `cpu_blocks` are for each block table.
 
         `graphs` has the decode graphs' batch sizes. With any, other steps get two token buckets, and drafts get graphs.
         """
-        windows = windows or table_windows(self.model.cache_layers, draft_model.cache_layers if draft_model else ())
-        pool, host = blocks * len(windows), host_blocks * len(windows)
-        capacity = Capacity(rows, budget, 512, pool, block_size, host, windows=windows).fitted()
+        draft_specs = draft_model.kv_cache_specs if draft_model else ()
+        groups = attention_groups(*windows) or choose_kv_cache_groups(self.model.kv_cache_specs, draft_specs)
+        pool, host = blocks * len(groups), cpu_blocks * len(groups)
+        capacity = Capacity(batch_slots, token_budget, 512, pool, block_size, host, groups=groups).fit_max_seq_len()
+        proposer = DraftModelProposer(draft_model, self.model) if draft_model else None
+        if isinstance(self.model, MTPModel):
+            proposer = MTPProposer(self.model)
         device = device or open_device(self.kernels.device)
-        runner = Runner(
+        runner = ModelRunner(
             self.model,
             self.kernels,
             device,
             capacity,
             kv_dtype or self.kernels.kv_dtype,
-            GraphConfig(graphs, True, (min(budget // 2, 12), min(budget, 48)), rows, 48, rows) if graphs else NO_GRAPHS,
-            draft_model=draft_model,
+            GraphConfig(graphs, True, (min(token_budget // 2, 12), min(token_budget, 48)), batch_slots, 48, batch_slots)
+            if graphs
+            else NO_GRAPHS,
+            proposer,
         )
         return Engine(Scheduler(capacity, speculation=speculation), runner, overlap)
 
 
-def run(engine, *requests, compiler=None):
+def run_requests(engine, *requests, compiler=None):
     """Each request's tokens with their log-probabilities, and the last step's statistics."""
     outputs = {request.id: [] for request in requests}
     for each in requests:
-        engine.scheduler.add(each, compiler.matcher(each.grammar, each.output_ids) if each.grammar else None)
+        engine.scheduler.add(each, compiler.create_matcher(each.grammar, each.output_ids) if each.grammar else None)
     while engine.has_work:
         report = engine.step()
         for output in report.outputs:
-            outputs[output.sequence_id].append((output.token, output.log_prob))
+            outputs[output.sequence_id].append((output.token, output.logprob))
     return list(outputs.values()), report.stats
 
 
@@ -89,5 +99,5 @@ def run_with_logits(engine, request):
         return result
 
     with mock.patch.object(engine.runner, "forward", keeping):
-        (output,), _ = run(engine, request)
+        (output,), _ = run_requests(engine, request)
     return [token for token, _ in output], torch.stack(logits)

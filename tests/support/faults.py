@@ -1,10 +1,13 @@
-"""Faults to stage in a real engine process. A test's sitecustomize calls `plant` in every process of its server."""
+"""Faults to stage in a real engine process.
+
+A test's sitecustomize calls `install_faults` in every process of its server.
+"""
 
 import os
 import sys
 import time
 
-NAN_TOKEN, DEADLY_TOKEN, SLOW_TOKEN, GREEDY_TOKEN = 3, 4, 5, 6
+NAN_TOKEN, CRASH_TOKEN, SLOW_TOKEN, OUT_OF_MEMORY_TOKEN = 3, 4, 5, 6
 CANARY = {
     "text_input": "The quick brown fox",
     "max_tokens": 30,
@@ -14,27 +17,27 @@ CANARY = {
 }
 
 
-def plant():
+def install_faults():
     """A prompt that starts with DEADLY_TOKEN kills the engine as it decodes. SLOW_TOKEN delays its steps, and
     GREEDY_TOKEN exhausts the memory once."""
     if "steadylm.engine.process" not in sys.orig_argv:
         return
     import torch
 
-    from steadylm.runner.runner import Runner
+    from steadylm.runner.model_runner import ModelRunner
 
-    forward = Runner.forward
+    forward = ModelRunner.forward
 
     def faulty_forward(self, plan):
         result = forward(self, plan)
-        first_tokens = self.rows.tokens[:, 0].cpu().numpy()[plan.rows]
-        if ((first_tokens == DEADLY_TOKEN) & (plan.starts >= 10) & (plan.counts == 1)).any():
+        first_tokens = self.input_batch.tokens[:, 0].cpu().numpy()[plan.batch_slots]
+        if ((first_tokens == CRASH_TOKEN) & (plan.starts >= 10) & (plan.counts == 1)).any():
             os._exit(70)
-        if (first_tokens == GREEDY_TOKEN).any() and not os.path.exists(once := os.environ["OUT_OF_MEMORY_FLAG"]):
+        if (first_tokens == OUT_OF_MEMORY_TOKEN).any() and not os.path.exists(once := os.environ["OUT_OF_MEMORY_FLAG"]):
             open(once, "w").close()
             raise torch.OutOfMemoryError("CUDA out of memory")
         if (first_tokens == SLOW_TOKEN).any():
             time.sleep(0.01)
         return result
 
-    Runner.forward = faulty_forward
+    ModelRunner.forward = faulty_forward

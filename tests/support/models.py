@@ -51,7 +51,7 @@ def sentencepiece_tokenizer():
     return wrapped
 
 
-def unsettle(model):
+def perturb_norms_and_biases(model):
     """Norms and biases start as all ones or all zeros, which would hide a mistake."""
     for name, tensor in model.state_dict().items():
         if any(part in name for part in ("norm", "bias", "ln_")):
@@ -63,12 +63,12 @@ def write_tiny_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", **overr
     tokenizer = sentencepiece_tokenizer()
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(**{"vocab_size": len(tokenizer) + 3} | SIZES | overrides))
-    unsettle(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    perturb_norms_and_biases(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     tokenizer.save_pretrained(folder)
     return Path(folder)
 
 
-def write_reciting_model(folder, script):
+def write_scripted_model(folder, script):
     """A model that answers any prompt with the pieces of `script`, a token each, and then ends.
 
     Its layers add nothing, so each token alone decides the next. The pieces must all differ.

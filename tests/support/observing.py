@@ -10,23 +10,23 @@ import grpc
 from click.testing import CliRunner
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from steadylm.cli.admin import AdminClient
 from steadylm.cli.main import commands
-from steadylm.cli.remote import Remote
 from tests.support.waiting import wait_until
 
 
-def run(*arguments):
+def run_cli(*arguments):
     """A command's output. Its complaint is raised, as a SetupError."""
     return CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
-def status(server):
-    return json.loads(Remote(server.http, None).report("status"))
+def get_status(server):
+    return json.loads(AdminClient(server.http, None).report("status"))
 
 
-def finding(server, rule):
+def wait_for_finding(server, rule):
     """Waits for it."""
-    return wait_until(lambda: next((each for each in status(server)["findings"] if each["rule"] == rule), None))
+    return wait_until(lambda: next((each for each in get_status(server)["findings"] if each["rule"] == rule), None))
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):

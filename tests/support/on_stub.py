@@ -1,4 +1,4 @@
-"""Running tests against the stub of a GPU (perf/gpu/stub_pytest.py), which needs a process of its own."""
+"""Running tests against the stub of a GPU (perf/gpu/stub/pytest_plugin.py), which needs a process of its own."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 def pytest_on_stub(*arguments):
     """The finished process, with all of its output in `stdout`."""
-    options = ["-p", "perf.gpu.stub_pytest", "-p", "no:cacheprovider", "-q", "--tb=short"]
+    options = ["-p", "perf.gpu.stub.pytest_plugin", "-p", "no:cacheprovider", "-q", "--tb=short"]
     changes = {"TRITON_INTERPRET": "0", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the other plugins take seconds to load
     return subprocess.run(
         [sys.executable, "-m", "pytest", *options, *map(str, arguments)],

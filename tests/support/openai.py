@@ -11,11 +11,11 @@ import openai
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def client_of(server, kind=openai.OpenAI, api_key="unused"):
+def openai_client(server, kind=openai.OpenAI, api_key="unused"):
     return kind(base_url=server.openai_url, api_key=api_key, max_retries=0, timeout=120)
 
 
-class Answer(NamedTuple):
+class HttpResponse(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
     text: str
@@ -27,16 +27,16 @@ class Answer(NamedTuple):
         return [line.removeprefix("data: ") for line in self.text.splitlines() if line.startswith("data: ")]
 
 
-def call(server, path, body=None, **headers):
+def call_gateway(server, path, body=None, **headers):
     """A GET without a body. Bytes go as they are, and without a Content-Type."""
     data = json.dumps(body).encode() if isinstance(body, dict | list) else body
     with contextlib.closing(http.client.HTTPConnection(server.gateway, timeout=120)) as connection:
         connection.request("GET" if body is None else "POST", path, data, headers)
         response = connection.getresponse()
-        return Answer(response.status, response.headers, response.read().decode())
+        return HttpResponse(response.status, response.headers, response.read().decode())
 
 
-def sent(server, path, body):
+def send_without_reading(server, path, body):
     """A socket with the request written to it, and nothing read."""
     host, _, port = server.gateway.partition(":")
     connection, data = socket.create_connection((host, int(port))), json.dumps(body).encode()

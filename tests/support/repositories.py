@@ -3,13 +3,13 @@
 import shutil
 from pathlib import Path
 
-RELEASED = Path(__file__).parent.parent / "fixtures" / "repository_0.1.0"
+RELEASED = Path(__file__).parent.parent / "released" / "0.1.0-repository"
 """Never regenerate it: operators have such copies."""
 
 
-def released_repository(folder):
+def copy_released_repository(folder):
     return shutil.copytree(RELEASED, folder / "repository")
 
 
-def contents(folder):
+def read_files(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -2,16 +2,16 @@
 
 import contextlib
 
-from perf.server import running_server
-from perf.setups.reported import SETUPS
 from steadylm.serving.repository import write_repository
 from tests.support.architectures import ARCHITECTURES, VARIANTS, write_checkpoint
 from tests.support.deepseek import write_deepseek
-from tests.support.quantised import write_quantised
+from tests.support.quantized import write_quantized
+from tests.support.reported_setups import SETUPS
+from tests.support.server import running_server
 
 
 def _deepseek(scheme, **options):
-    return lambda folder: write_quantised(write_deepseek(folder / "plain", **options), folder, scheme).folder
+    return lambda folder: write_quantized(write_deepseek(folder / "plain", **options), folder, scheme).folder
 
 
 def _written(config, **options):

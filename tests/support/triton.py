@@ -10,12 +10,12 @@ import tritonclient.grpc as grpc
 import tritonclient.http as http
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
-from steadylm.serving.contract import MODELS
+from steadylm.serving.model_config import SIGNATURES
 
-_DTYPES = {spec.name: spec.dtype for model in MODELS.values() for spec in model.inputs}
+_DTYPES = {spec.name: spec.dtype for model in SIGNATURES.values() for spec in model.inputs}
 
 
-def tensors(fields, protocol=grpc):
+def make_inputs(fields, protocol=grpc):
     """Arrays go as they are; any other value is one batch row."""
     inputs = []
     for name, value in fields.items():
@@ -34,7 +34,7 @@ class Stream:
         self._responses = queue.SimpleQueue()
         self._client = grpc.InferenceServerClient(server.grpc)
         self._client.start_stream(lambda result, error: self._responses.put(error or result))
-        self._client.async_stream_infer(model, tensors(fields), **(options or {}))
+        self._client.async_stream_infer(model, make_inputs(fields), **(options or {}))
         self._ended = False
 
     def __iter__(self):
@@ -60,7 +60,7 @@ class Stream:
         self._client.close()
 
 
-def answer(server, model="ensemble", **fields):
+def get_response(server, model="ensemble", **fields):
     """The only response to an unstreamed request."""
     (response,) = Stream(server, model, **fields)
     return response
@@ -70,22 +70,22 @@ def text_of(*responses):
     return "".join(response["text_output"][0].decode() for response in responses)
 
 
-def joined(responses, name):
+def concatenate(responses, name):
     return [value for response in responses for value in response[name].ravel().tolist()]
 
 
-def trace(responses):
+def tokens_and_logprobs(responses):
     """Tokens and log-probability bits."""
     responses = list(responses)
-    return joined(responses, "output_ids"), [value.hex() for value in joined(responses, "output_log_probs")]
+    return concatenate(responses, "output_ids"), [value.hex() for value in concatenate(responses, "output_log_probs")]
 
 
-TRACED = {"return_output_ids": True, "return_log_probs": True}
+WITH_LOGPROBS = {"return_output_ids": True, "return_log_probs": True}
 
 
 def infer(server, protocol=http, **fields):
     with protocol.InferenceServerClient(server.http if protocol is http else server.grpc) as client:
-        return client.infer("unary", tensors(fields, protocol))
+        return client.infer("unary", make_inputs(fields, protocol))
 
 
 def post(server, route, body):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.settings import Settings
-from steadylm.engine.loading import load_engine
-from tests.support.ranks import WARMING_MODEL
+from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.config.settings import Settings
+from steadylm.engine.builder import load_engine
+from tests.support.tensor_parallel import WARMING_MODEL
 
 torch.set_grad_enabled(False)
 load_engine(Checkpoint.open(Path(os.environ[WARMING_MODEL])), Settings(device="cpu", threads=1), lambda text: None)

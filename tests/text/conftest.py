@@ -1,6 +1,7 @@
 import pytest
 
-from steadylm.text.vocabulary import Vocabulary, load_tokenizer
+from steadylm.text.tokenizer import load_tokenizer
+from steadylm.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="session", params=["real_model", "tiny_model"], ids=["byte-level", "sentencepiece"])

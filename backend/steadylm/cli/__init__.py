@@ -1,1 +1,1 @@
-"""The `steadylm` command: its options, and finding and supervising tritonserver."""
+"""The `steadylm` commands."""

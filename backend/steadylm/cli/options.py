@@ -1,128 +1,235 @@
-"""Settings from the command line, and from everything that it names."""
+"""Command-line options that several commands share, and the parsing of settings flags."""
 
+import contextlib
+import functools
 import os
 import shlex
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from steadylm.cli.yaml_file import yaml_source
-from steadylm.core.configuration import (
-    Configuration,
-    Given,
-    Source,
-    configure,
+from steadylm.config.settings import API_KEY_VARIABLE, BOOLEAN, NAMED_PATHS, SETTINGS, Setting
+from steadylm.config.sources import (
+    RawSetting,
+    ResolvedSettings,
+    SettingSource,
     environment_source,
-    kind_of,
     known_names,
+    option_type,
+    resolve_settings,
 )
-from steadylm.core.errors import quoted, suggestion
-from steadylm.core.fates import NULL_MEANS, SECTIONS, listed_name, plain_name
-from steadylm.core.settings import NAMED_PATHS, SETTINGS, SWITCH
-from steadylm.serving.parameters import parameter_source
+from steadylm.config.trtllm_compat import NULL_MEANS, SECTIONS, find_option, normalize_name
+from steadylm.config.yaml_file import yaml_source
+from steadylm.launcher.ports import OPENAI_PORT
+from steadylm.replicas.placement import REQUESTS_PER_REPLICA
+from steadylm.serving.repository import read_repository_settings
+from steadylm.system.errors import SetupError, did_you_mean, short_repr
 
-_REPEATED: dict[str, Any] = {
-    "metavar": "NAME=PATH",
-    "multiple": True,
-    "callback": lambda _context, _option, words: shlex.join(filter(None, words)),
-}
+Command = Callable[..., None]
+_PORT = click.IntRange(1, 65535)
+_COUNT = click.IntRange(1, 10_000)
 
 
-def setting_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add a flag for each setting but `model`, spelt with `_` or `-`, and one for the YAML file."""
-    for setting in reversed(SETTINGS.values()):
-        if setting.name == "model":
-            continue
-        flags = dict.fromkeys(f"--{name}" for name in (setting.name, setting.name.replace("_", "-")))
-        default = "" if setting.default is None else f"  [default: {setting.default}]"
-        bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if setting.kind is SWITCH else {}
-        form = _REPEATED if setting.kind is NAMED_PATHS else {"metavar": "VALUE"}
-        command = click.option(*flags, setting.name, help=setting.doc + default, **form, **bare)(command)
-    flags = dict.fromkeys(("--extra_llm_api_options", "--extra-llm-api-options", "--config"))
-    return click.option(*flags, "yaml_file", type=click.Path(path_type=Path), help="A YAML file of settings.")(command)
+def option(flag: str, *names: str, **attributes: Any) -> Callable[[Command], Command]:
+    """Like `click.option`, but the flag may be spelled with `-` or `_`."""
+    words = flag.removeprefix("--")
+    spellings = dict.fromkeys((flag, f"--{words.replace('-', '_')}", f"--{words.replace('_', '-')}"))
+    return click.option(*spellings, *names, **attributes)
+
+
+def option_group(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda decorated, add: add(decorated), reversed(options), command)
+
+
+def _setting_option(setting: Setting) -> Callable[[Command], Command]:
+    """The flag's value stays text, so that `resolve_settings` checks every source in the same way."""
+    attributes: dict[str, Any] = {"metavar": setting.value_type.metavar, "help": setting.doc}
+    if setting.default is not None:
+        attributes["help"] += f"  [default: {format_value(setting.default)}]"
+    if setting.value_type is BOOLEAN:
+        attributes |= {"is_flag": False, "flag_value": "true"}
+    elif setting.value_type is NAMED_PATHS:
+        attributes |= {"multiple": True, "callback": lambda _context, _option, words: shlex.join(filter(None, words))}
+    return option(f"--{setting.name}", setting.name, **attributes)
+
+
+def format_value(value: object) -> str:
+    if value is None:
+        return "unset"
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return text if text.isprintable() else short_repr(text)
 
 
 class SettingsCommand(click.Command):
-    """A command with `setting_options` that also takes TensorRT-LLM's flags, as the option `other_flags`.
-
-    They are taken out before click sees them, as click would stop at the first one that it does not know.
-    """
+    """A command with `setting_options` that also accepts TensorRT-LLM's flags, as the parameter `other_flags`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        own = {flag: p for p in self.get_params(ctx) if isinstance(p, click.Option) for flag in p.opts}
-        words, kept, others = deque(args), [], Source("flag")
-        while words and words[0] != "--":
-            word = words.popleft()
-            flag, equals, text = word.partition("=")
-            if not flag.startswith("--"):
-                kept.append(word)
-            elif flag not in own:
-                _add_flag(others, flag, text if equals else _take_value(flag, words), own)
-            elif not equals and _is_switch(flag):
-                kept.append(f"{flag}={_take_value(flag, words)}")
-            else:
-                takes_next = words and not equals and not own[flag].is_flag
-                kept += [word, words.popleft()] if takes_next else [word]
-        rest = super().parse_args(ctx, [*kept, *words])
-        ctx.params["other_flags"] = others
+        options = {flag: each for each in self.get_params(ctx) if isinstance(each, click.Option) for flag in each.opts}
+        flags = _SplitFlags(args, options, booleans_take_any_word=False)
+        if flags.num_positionals > sum(isinstance(each, click.Argument) for each in self.params):
+            flags = _SplitFlags(args, options, booleans_take_any_word=True)
+        rest = super().parse_args(ctx, flags.for_click)
+        ctx.params["other_flags"] = flags.others
         return rest
 
-    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                if setting := SETTINGS.get(str(parameter.name)):
+                    row = f"--{setting.name} {setting.value_type.metavar}", record[1]
+                    sections.setdefault(setting.topic, []).append(row)
+                else:
+                    sections["Options"].append(record)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows, col_max=44)
         formatter.write_paragraph()
-        formatter.write_text("trtllm-serve's other flags are known too. `steadylm check` says what becomes of each.")
+        formatter.write_text(
+            "Flags may be spelled with - or _, and a true/false flag without a value means true."
+            " trtllm-serve's other flags are recognized too: `steadylm check` shows how each is handled."
+        )
 
 
-def read_configuration(options: Mapping[str, Any], repository: Path | None = None) -> Configuration:
-    """Flags over variables over the YAML file over the repository."""
-    stored = [parameter_source(repository)] if repository else []
-    written = [yaml_source(options["yaml_file"])] if options["yaml_file"] else []
-    others = options.get("other_flags", Source("flag"))
-    own = [Given(name, options.get(name) or "", "MODEL" if name == "model" else f"--{name}") for name in SETTINGS]
-    flags = Source("flag", own + others.given, others.refusals)
-    return configure(*stored, *written, environment_source(os.environ), flags)
+class _SplitFlags:
+    """Separates the flags that click knows from the others, because click would stop at the first unknown one.
+
+    A boolean flag may stand alone before MODEL, as in `--trust_remote_code gpt2`. So `--enable_split_k maybe` is
+    ambiguous. The word is taken as a positional argument, with a notice, unless that would make too many of them.
+    """
+
+    def __init__(self, args: list[str], options: Mapping[str, click.Option], booleans_take_any_word: bool) -> None:
+        self._words, self._options, self._booleans_take_any_word = deque(args), options, booleans_take_any_word
+        self.for_click: list[str] = []
+        self.others = SettingSource("flag")
+        self.num_positionals = 0
+        while self._words and self._words[0] != "--":
+            word = self._words.popleft()
+            flag, equals, text = word.partition("=")
+            if not flag.startswith("--"):
+                self.for_click.append(word)
+                self.num_positionals += not word.startswith("-")
+            elif flag not in options:
+                self._add_other(flag, text if equals else self._take_value(flag))
+            elif not equals and _is_boolean(flag):
+                self.for_click.append(f"{flag}={self._take_value(flag)}")
+            else:
+                takes_next = self._words and not equals and not options[flag].is_flag
+                self.for_click += [word, self._words.popleft()] if takes_next else [word]
+        self.num_positionals += max(len(self._words) - 1, 0)  # those after `--`
+        self.for_click += self._words
+
+    def _take_value(self, flag: str) -> str | None:
+        if not _is_boolean(flag):
+            return self._words.popleft() if self._words and not self._words[0].startswith("--") else None
+        word = self._words[0] if self._words else ""
+        with contextlib.suppress(ValueError):
+            BOOLEAN.parse(word)
+            return self._words.popleft()
+        if word.isalnum() and not os.path.exists(word):
+            if self._booleans_take_any_word:
+                return self._words.popleft()  # it will be refused, under the flag's name
+            self.others.notices.append(
+                f"{flag} takes {BOOLEAN.description}, so it is set to true and {short_repr(word)} is read as"
+                " a separate argument, such as MODEL."
+            )
+        return "true"
+
+    def _add_other(self, flag: str, text: str | None) -> None:
+        name, source = normalize_name(flag[2:]), self.others
+        if name == "set":
+            key, equals, text = (text or "").partition("=")
+            if not equals:
+                source.refusals.append(f"--set takes KEY=VALUE, not {short_repr(key)}.")
+            elif text in ("null", "~"):
+                source.given.append(RawSetting(*NULL_MEANS.get(normalize_name(key), (key, "")), f"--set {key}"))
+            else:
+                source.given.append(RawSetting(key, text, f"--set {key}"))
+        elif not find_option(name):
+            names = {normalize_name(each[2:]) for each in self._options if each.startswith("--")} | set(known_names())
+            flags = sorted(f"--{each}" for each in names - SECTIONS if ("." in each) == ("." in name))
+            source.refusals.append(f"{short_repr(flag)} is not a flag{did_you_mean(f'--{name}', flags)}.")
+        elif text is None:
+            source.refusals.append(f"{flag} needs a value.")
+        else:  # the last of a repeated flag wins
+            source.given = [each for each in source.given if each.name != name] + [RawSetting(name, text, flag)]
+
+
+def _is_boolean(flag: str) -> bool:
+    name = find_option(flag[2:])
+    return name is not None and option_type(name) is BOOLEAN
+
+
+def resolve_options(options: Mapping[str, Any], repository: Path | None = None) -> ResolvedSettings:
+    """Flags override variables, which override the YAML file, which overrides the model repository."""
+    sources = [read_repository_settings(repository)] if repository else []
+    if options["yaml_file"]:
+        sources.append(yaml_source(options["yaml_file"]))
+    others = options.get("other_flags", SettingSource("flag"))
+    own = [RawSetting(name, options.get(name) or "", "MODEL" if name == "model" else f"--{name}") for name in SETTINGS]
+    return resolve_settings(*sources, environment_source(os.environ), replace(others, given=own + others.given))
 
 
 def given_settings(options: Mapping[str, Any], repository: Path | None = None) -> dict[str, Any]:
-    """What the operator has set, by name. The notices are printed."""
-    configuration = read_configuration(options, repository)
-    for notice in configuration.notices:
+    """Print the notices, and return the settings that the user gave."""
+    resolved = resolve_options(options, repository)
+    for notice in resolved.notices:
         click.echo(notice, err=True)
-    return dict(configuration.values)
+    return dict(resolved.values)
 
 
-def _is_switch(flag: str) -> bool:
-    name = listed_name(flag[2:])
-    return name is not None and kind_of(name) is SWITCH
+def api_key_option(help_text: str) -> Callable[[Command], Command]:
+    def check(context: click.Context, parameter: click.Parameter, key: str | None) -> str | None:
+        """A key from a secret's file often ends in a newline, and one from an unset shell variable is empty."""
+        if key is not None and not key.strip():
+            raise SetupError("--api-key is empty; give a key, or leave the flag out to serve without one.")
+        return key and key.strip()
+
+    return option("--api-key", envvar=API_KEY_VARIABLE, show_envvar=True, callback=check, help=help_text)
 
 
-def _take_value(flag: str, words: deque[str]) -> str | None:
-    """A switch may stand alone, even before MODEL."""
-    if not _is_switch(flag):
-        return words.popleft() if words and not words[0].startswith("--") else None
-    try:
-        SWITCH.read(words[0] if words else "")
-    except ValueError:
-        return "true"
-    return words.popleft()
-
-
-def _add_flag(source: Source, flag: str, text: str | None, own_flags: Iterable[str]) -> None:
-    name = plain_name(flag[2:])
-    if name == "set":
-        name, equals, text = (text or "").partition("=")
-        if equals:
-            meant = NULL_MEANS.get(plain_name(name), (name, "")) if text in ("null", "~") else (name, text)
-            source.given.append(Given(*meant, f"--set {name}"))
-        else:
-            source.refusals.append(f"--set takes KEY=VALUE, not {quoted(name)}.")
-    elif not listed_name(name):
-        names = {plain_name(each[2:]) for each in own_flags if each.startswith("--")} | set(known_names())
-        flags = sorted(f"--{each}" for each in names - SECTIONS if ("." in each) == ("." in name))
-        source.refusals.append(f"{quoted(flag)} is not a flag{suggestion(f'--{name}', flags)}.")
-    elif text is None:
-        source.refusals.append(f"{flag} needs a value.")
-    else:
-        source.given = [each for each in source.given if each.name != name] + [Given(name, text, flag)]
+setting_options = option_group(
+    option(
+        "--extra_llm_api_options",
+        "--config",
+        "yaml_file",
+        type=click.Path(path_type=Path),
+        help="A YAML file of settings.",
+    ),
+    *(_setting_option(setting) for setting in SETTINGS.values() if setting.name != "model"),
+)
+gateway_options = option_group(
+    option("--host", default="127.0.0.1", show_default=True, help="The address that the OpenAI API listens on."),
+    option("--port", type=_PORT, help=f"The OpenAI API's port.  [default: {OPENAI_PORT}]"),
+    api_key_option("The API key that OpenAI clients must send."),
+)
+triton_options = option_group(
+    option("--http-port", type=_PORT, help="Triton's HTTP port.  [default: 8000]"),
+    option("--grpc-port", type=_PORT, help="Triton's gRPC port.  [default: 8001]"),
+    option("--metrics-port", type=_PORT, help="Triton's metrics port.  [default: 8002]"),
+    option("--triton-host", default="127.0.0.1", show_default=True, help="The address that Triton listens on."),
+    option(
+        "--model-repository",
+        type=click.Path(path_type=Path),
+        envvar="STEADYLM_MODEL_REPOSITORY",
+        help="A model repository written by `steadylm init`.  [default: a temporary one]",
+    ),
+    option("--verbose", is_flag=True, help="Show all of Triton's log."),
+)
+ray_address_option = option(
+    "--ray-address", help="HOST:PORT of the head of the Ray cluster for the replicas. This machine must be a node."
+)
+scaling_options = option_group(
+    ray_address_option,
+    option("--replicas", type=_COUNT, help="Serve from this many Triton replicas on Ray Serve, with failover."),
+    option("--max-replicas", type=_COUNT, help="Let Ray autoscale up to this many replicas."),
+    option(
+        "--requests-per-replica",
+        type=_COUNT,
+        help=f"The requests in progress per replica that autoscaling aims for.  [default: {REQUESTS_PER_REPLICA}]",
+    ),
+)

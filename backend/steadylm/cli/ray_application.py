@@ -1,27 +1,29 @@
-"""Replicas and their gateways as one application, for a config file of Ray Serve's, such as KubeRay's."""
+"""The entry point for Ray Serve config files such as KubeRay's: replicas and their gateways as one application."""
 
 from typing import Any
 
 import click
 
-from steadylm.cli.server_options import API_KEY_VARIABLE
-from steadylm.cli.yaml_file import embedded_source
-from steadylm.core.configuration import configure
-from steadylm.core.errors import SetupError, quoted, suggestion
-from steadylm.replicas.on_ray.deployment import gateway_application, replicas_application
-from steadylm.replicas.plan import REQUESTS_PER_REPLICA, Scale, checked_count, placed
+from steadylm.config.settings import API_KEY_VARIABLE
+from steadylm.config.sources import resolve_settings
+from steadylm.config.yaml_file import parsed_yaml_source
+from steadylm.replicas.placement import REQUESTS_PER_REPLICA, ScalingConfig, check_count, resolve_placement
+from steadylm.replicas.ray.deployment import build_gateway_application, build_replicas_application
+from steadylm.system.errors import SetupError, did_you_mean, short_repr
 
 _ARGUMENTS = ("settings", "replicas", "max_replicas", "requests_per_replica", "gateways")
 
 
 def build(args: dict[str, Any]) -> Any:
-    """`settings` has the keys of a settings file. The cluster may have no workers yet, so a GPU must be asked for."""
+    """`args["settings"]` has the keys of a settings file."""
     for name in args.keys() - set(_ARGUMENTS):
-        raise SetupError(f"{quoted(name)} is not one of the application's args{suggestion(name, _ARGUMENTS)}.")
-    configuration = configure(embedded_source(args.get("settings"), "settings"))
-    for notice in configuration.notices:
+        raise SetupError(f"{short_repr(name)} is not one of the application's args{did_you_mean(name, _ARGUMENTS)}.")
+    resolved = resolve_settings(parsed_yaml_source(args.get("settings"), "settings"))
+    for notice in resolved.notices:
         click.echo(notice, err=True)
-    settings, least = placed(configuration.settings, has_gpus=False, default_cores=1), args.get("replicas", 1)
-    scale = Scale(least, args.get("max_replicas", least), args.get("requests_per_replica", REQUESTS_PER_REPLICA))
-    replicas, gateways = replicas_application(settings, scale), checked_count("gateways", args.get("gateways", 1))
-    return gateway_application(replicas, gateways, settings.drain_timeout_s, API_KEY_VARIABLE)
+    # The cluster may have no workers yet, so replicas get GPUs only with an explicit `device: cuda`.
+    settings = resolve_placement(resolved.settings, has_gpus=False, default_cores=1)
+    minimum, target = args.get("replicas", 1), args.get("requests_per_replica", REQUESTS_PER_REPLICA)
+    replicas = build_replicas_application(settings, ScalingConfig(minimum, args.get("max_replicas", minimum), target))
+    num_gateways = check_count("gateways", args.get("gateways", 1))
+    return build_gateway_application(replicas, num_gateways, settings.drain_timeout_s, API_KEY_VARIABLE)

@@ -1,26 +1,42 @@
-"""`steadylm serve` and `steadylm gateway`."""
+"""The commands that run a server or check its settings: `serve`, `gateway`, `deploy` and `check`."""
 
-import dataclasses
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from steadylm.cli.launcher import serve_repository, with_files_at_hand
-from steadylm.cli.options import SettingsCommand, given_settings, setting_options
-from steadylm.cli.ports import OPENAI_PORT, choose_ports, listen_for_gateway, local_address
-from steadylm.cli.replicas import gateway_to_replicas, given_scale, ray_address_option, scale_options, serve_replicas
-from steadylm.cli.server_options import gateway_options, server_options
-from steadylm.cli.tritonserver import find_tritonserver, warn_if_exposed
-from steadylm.core.errors import SetupError
-from steadylm.core.settings import Settings
+from steadylm.cli.options import (
+    SettingsCommand,
+    format_value,
+    gateway_options,
+    given_settings,
+    option,
+    ray_address_option,
+    resolve_options,
+    scaling_options,
+    setting_options,
+    triton_options,
+)
+from steadylm.config.settings import SETTINGS, Settings
+from steadylm.launcher.launcher import check_loadable, prepare_model_files, serve_repository
+from steadylm.launcher.ports import OPENAI_PORT, choose_ports, listen_for_gateway, local_address
+from steadylm.launcher.tritonserver import find_tritonserver, warn_if_exposed
+from steadylm.replicas.launch import deploy_replicas, remove_replicas, serve_existing_replicas, serve_replicas
+from steadylm.replicas.placement import REQUESTS_PER_REPLICA, ScalingConfig
+from steadylm.system.errors import SetupError
+
+_MAX_VALUE_WIDTH = 40  # in the table that `check` prints
 
 
 @click.command(cls=SettingsCommand)
 @click.argument("model", required=False)
-@server_options
-@scale_options
+@gateway_options
+@triton_options
+@scaling_options
 @setting_options
 def serve(
     host: str,
@@ -36,34 +52,27 @@ def serve(
 ) -> None:
     """Serve MODEL, a Hugging Face hub name or a folder. `steadylm MODEL` means the same."""
     settings = Settings(**given_settings(options, model_repository))
-    if scale := given_scale(options):
+    if scaling := _scaling_config(options):
         if http_port or grpc_port or metrics_port or model_repository or triton_host != "127.0.0.1":
             raise SetupError(
                 "Replicas are reached through the OpenAI API alone, so Triton's ports, --triton-host and"
                 " --model-repository cannot go with them."
             )
-        settings = dataclasses.replace(settings, log_level="debug") if verbose else settings
+        settings = replace(settings, log_level="debug") if verbose else settings
         with listen_for_gateway(host, port, api_key, taken=()) as listener:
-            serve_replicas(settings, scale, options["ray_address"], listener, api_key)
+            serve_replicas(settings, scaling, options["ray_address"], listener, api_key)
         return
     ports = choose_ports(triton_host, http_port, grpc_port, metrics_port, port or OPENAI_PORT)
     with listen_for_gateway(host, port, api_key, taken=(ports.http, ports.grpc, ports.metrics)) as listener:
         server = find_tritonserver()
         warn_if_exposed(server, [triton_host])
         verbose |= settings.log_level == "debug"
-        serve_repository(server, model_repository, with_files_at_hand(settings), ports, listener, api_key, verbose)
+        serve_repository(server, model_repository, prepare_model_files(settings), ports, listener, api_key, verbose)
 
 
 @click.command()
-@click.option(
-    "--triton-url", "--triton_url", "--url", default="127.0.0.1:8001", show_default=True, help="Triton's gRPC port."
-)
-@click.option(
-    "--triton-metrics-url",
-    "--triton_metrics_url",
-    "metrics_url",
-    help="Triton's metrics port, for /prometheus/metrics.",
-)
+@option("--triton-url", "--url", default="127.0.0.1:8001", show_default=True, help="Triton's gRPC address.")
+@option("--triton-metrics-url", "metrics_url", help="Triton's metrics address, for /prometheus/metrics.")
 @ray_address_option
 @gateway_options
 def gateway(
@@ -71,11 +80,11 @@ def gateway(
 ) -> None:
     """Serve the OpenAI API alone, for a Triton that is already running steadylm's models, or for replicas on Ray."""
     from steadylm.gateway.process import run_gateway  # FastAPI takes half a second to import
-    from steadylm.gateway.triton import Triton
+    from steadylm.gateway.triton_client import TritonClient
 
     if ray_address:
         with listen_for_gateway(host, port or OPENAI_PORT, api_key, taken=()) as listener:
-            gateway_to_replicas(ray_address, listener, api_key)
+            serve_existing_replicas(ray_address, listener, api_key)
         return
     address = triton_url.removeprefix("grpc://").rstrip("/")
     if not _is_host_and_port(address):
@@ -87,8 +96,83 @@ def gateway(
         click.echo(
             f"The OpenAI API is at http://{local_address(*listener.getsockname()[:2])}/v1, for Triton at {address}"
         )
-        run_gateway(listener, partial(Triton, address, metrics_address), api_key, Settings.drain_timeout_s)
+        run_gateway(listener, partial(TritonClient, address, metrics_address), api_key, Settings.drain_timeout_s)
 
 
 def _is_host_and_port(address: str) -> bool:
     return "/" not in address and address.rpartition(":")[2].isdigit()
+
+
+@click.command(cls=SettingsCommand)
+@click.argument("model", required=False)
+@scaling_options
+@option("--remove", is_flag=True, help="Drain and remove the replicas instead.")
+@setting_options
+def deploy(remove: bool, **options: Any) -> None:
+    """Start, scale or update replicas of MODEL on a Ray cluster, and leave them running.
+
+    Give all of the settings each time. If any has changed, the replicas are drained and replaced in turn.
+    """
+    if not options["ray_address"]:
+        raise click.UsageError("Give the cluster's --ray-address.")
+    if not (remove or options["replicas"] or options["max_replicas"]):
+        raise click.UsageError("Give --replicas, or --remove.")
+    settings, scaling = Settings(**given_settings(options)), _scaling_config(options)
+    assert scaling
+    if remove:
+        remove_replicas(options["ray_address"])
+    else:
+        deploy_replicas(settings, scaling, options["ray_address"])
+    click.echo("The replicas are gone." if remove else "The replicas are running.")
+
+
+def _scaling_config(options: dict[str, Any]) -> ScalingConfig | None:
+    """None for a single server without Ray."""
+    minimum, maximum, target = options["replicas"], options["max_replicas"], options["requests_per_replica"]
+    if not (minimum or maximum or target or options["ray_address"]):
+        return None
+    if target and not maximum:
+        raise SetupError("--requests-per-replica is for autoscaling, and so needs --max-replicas.")
+    return ScalingConfig(minimum or 1, maximum or minimum or 1, target or REQUESTS_PER_REPLICA)
+
+
+@click.command(cls=SettingsCommand)
+@click.argument("model", required=False)
+@option("--checkpoint", is_flag=True, help="Check the model's files instead, without loading the weights.")
+@gateway_options
+@triton_options
+@scaling_options
+@setting_options
+@click.pass_context
+def check(context: click.Context, /, checkpoint: bool, **options: Any) -> None:
+    """Show the settings that `serve` would use with the same arguments, and where each comes from.
+
+    Nothing is started, and the model is opened only with --checkpoint.
+    """
+    resolved = resolve_options(options, options["model_repository"])
+    settings = resolved.settings
+    _scaling_config(options)  # for its errors
+    if checkpoint:
+        check_loadable(settings)
+        return
+    rows = [("Setting", "Value", "From")]
+    for name in SETTINGS:
+        origins = resolved.origins.get(name, ["default"])
+        rows.append((name, format_value(getattr(settings, name)), "; over ".join(reversed(origins))))
+    rows += _given_server_options(context)
+    name_width = max(len(name) for name, _, _ in rows)
+    value_width = min(max(len(value) for _, value, _ in rows), _MAX_VALUE_WIDTH)
+    for name, value, origin in rows:
+        click.echo(f"{name:{name_width}}  {value:{value_width}}  {origin}")
+    if resolved.notices:
+        click.echo("\n".join(["", *resolved.notices]))
+
+
+def _given_server_options(context: click.Context) -> Iterator[tuple[str, str, str]]:
+    """Defaults are left out, because the default ports depend on which are free when the server starts."""
+    for flag in context.command.params:
+        name = str(flag.name)
+        source = context.get_parameter_source(name)
+        if name not in SETTINGS and name != "yaml_file" and source is not ParameterSource.DEFAULT:
+            origin = f"variable {flag.envvar}" if source is ParameterSource.ENVIRONMENT else f"flag {flag.opts[0]}"
+            yield name, "(hidden)" if name == "api_key" else format_value(context.params[name]), origin

@@ -1,2 +1,4 @@
-"""The step loop, the process that it runs in, and the supervisor that the `llm` model holds it by.
-`protocol` and `supervisor` are the parent's side, and load no torch."""
+"""The engine process, which joins a scheduler to a model runner. Start at `process.py`, and then read `engine.py`.
+
+The parent's end of the process is `frontend/engine_client.py`. Importing `messages.py` does not load torch.
+"""

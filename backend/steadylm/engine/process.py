@@ -1,6 +1,6 @@
-"""The engine process: `python -m steadylm.engine.process FD`, where FD is a socket to the parent.
+"""The engine process and its busy loop: `python -m steadylm.engine.process FD`, where FD is a socket to the parent.
 
-An exception from a step, such as a CUDA fault or a lack of memory, ends it, and the supervisor starts another.
+Any exception in a step, such as a CUDA fault or a lack of memory, ends the process. The parent then starts another.
 """
 
 import contextlib
@@ -9,104 +9,157 @@ import gc
 import importlib
 import os
 import signal
-import socket
 import sys
+import threading
 import time
 import traceback
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from steadylm.core.channel import Channel
-from steadylm.core.checkpoint import Checkpoint
-from steadylm.core.errors import EngineFault, SetupError
-from steadylm.engine.anteroom import Anteroom
+from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.engine.engine import Engine
-from steadylm.engine.inbox import Inbox
-from steadylm.engine.protocol import CODEC, Add, Cancel, Load, LoadFailed, Message, Progress, Ready
-from steadylm.scheduling.spread import of_each
-from steadylm.text.guides.lexicon import Lexicon
+from steadylm.engine.grammar_queue import GrammarQueue
+from steadylm.engine.messages import (
+    CODEC,
+    AddSequences,
+    CancelSequence,
+    EngineFailed,
+    EngineMessage,
+    EngineReady,
+    LoadEngine,
+    LoadProgress,
+)
+from steadylm.scheduler.dp_attention import rank_capacity
+from steadylm.system.errors import EngineFault, SetupError
+from steadylm.system.ipc import Channel
+from steadylm.system.process import parent_channel
+from steadylm.text.structured_output import TokenizerInfo
 
 if TYPE_CHECKING:
-    from steadylm.text.guides.matching import Compiler
+    from steadylm.text.structured_output.grammar import GrammarCompiler
 
 
-def run_steps(engine: Engine, anteroom: Anteroom, inbox: Inbox, channel: Channel[Message]) -> NoReturn:
+class Inbox:
+    """Receives the parent's messages.
+
+    A thread keeps reading, so that the parent's writes never wait for a step, and so that we exit when the parent does.
+    """
+
+    def __init__(self, channel: Channel[EngineMessage]) -> None:
+        self._channel = channel
+        self._messages: list[EngineMessage] = []
+        self._arrival = threading.Condition()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def wait(self) -> None:
+        with self._arrival:
+            self._arrival.wait_for(lambda: self._messages)
+
+    def take(self) -> list[EngineMessage]:
+        """Returns all messages so far.
+
+        It reads the socket too, because on busy cores the thread can be a step behind.
+        """
+        with self._arrival:
+            self._read()
+            messages, self._messages = self._messages, []
+        return messages
+
+    def _listen(self) -> NoReturn:
+        while True:
+            self._channel.wait()
+            with self._arrival:
+                self._read()
+                self._arrival.notify()
+
+    def _read(self) -> None:
+        try:
+            while messages := self._channel.receive(0):
+                self._messages += messages
+        except EOFError:
+            os._exit(0)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+
+def run_steps(engine: Engine, grammar_queue: GrammarQueue, inbox: Inbox, channel: Channel[EngineMessage]) -> NoReturn:
     while True:
-        if not engine.has_work and not anteroom:
+        if not engine.has_work and not grammar_queue:
             inbox.wait()
         began_at_s = time.monotonic()
         for message in inbox.take():
-            assert isinstance(message, Add | Cancel)
-            message.apply(anteroom)
-        anteroom.pass_on()
-        plan = engine.plan()
+            assert isinstance(message, AddSequences | CancelSequence)
+            message.apply(grammar_queue)
+        grammar_queue.promote_ready()
+        plan = engine.schedule()
         if admitted := plan.announcement(began_at_s):
             channel.send(admitted)
-        report = engine.run(plan)
-        stats = dataclasses.replace(report.stats, queued=report.stats.queued + len(anteroom))
-        channel.send(dataclasses.replace(report, stats=stats, began_at_s=began_at_s, ended_at_s=time.monotonic()))
+        outputs = engine.execute(plan)
+        stats = dataclasses.replace(outputs.stats, queued=outputs.stats.queued + len(grammar_queue))
+        channel.send(dataclasses.replace(outputs, stats=stats, began_at_s=began_at_s, ended_at_s=time.monotonic()))
 
 
-def _load(load: Load, channel: Channel[Message], lifetime: contextlib.ExitStack) -> tuple[Engine, Anteroom]:
+def _load(
+    load: LoadEngine, channel: Channel[EngineMessage], lifetime: contextlib.ExitStack
+) -> tuple[Engine, GrammarQueue]:
     import torch
 
-    from steadylm.engine.loading import load_engine
+    from steadylm.engine.builder import load_engine
 
     torch.set_grad_enabled(False)
-    compiler = _grammar_compiler(load.lexicon) if load.lexicon else None  # now, as it would stall the streams later
+    # Build the compiler now, because doing so on first use would stall the running streams.
+    compiler = _grammar_compiler(load.tokenizer_info) if load.tokenizer_info else None
     checkpoint = Checkpoint.open(Path(load.folder))
     if load.settings.tp_size > 1:
-        from steadylm.engine.ranks.group import lead
+        from steadylm.engine.distributed import start_tp_group
 
-        loaded, engine = lead(checkpoint, load, channel.send, partial(_give_up, channel), lifetime)
+        builder, engine = start_tp_group(checkpoint, load, channel.send, partial(_fail, channel), lifetime)
     else:
-        loaded, engine = load_engine(
-            checkpoint, load.settings, lambda text: channel.send(Progress(text)), load.capacity
+        builder, engine = load_engine(
+            checkpoint, load.settings, lambda text: channel.send(LoadProgress(text)), load.capacity
         )
     capacity = engine.scheduler.capacity
-    each = of_each(capacity, load.settings.attention_dp_size)
-    on_gpu = loaded.kernels.device.type == "cuda"
-    gpu_bytes, pinned_bytes = (
-        (torch.cuda.memory_reserved() * loaded.ranks.size, each.num_host_blocks * loaded.block_bytes)
-        if on_gpu
-        else (0, 0)
-    )
-    gc.freeze()  # or each full collection would walk all that the imports made, and hold up a step
-    pool_bytes = each.num_blocks * (loaded.block_bytes + loaded.draft_block_bytes)
-    channel.send(Ready(capacity, pool_bytes, gpu_bytes, pinned_bytes))
-    return engine, Anteroom(engine.scheduler, compiler)
+    per_rank = rank_capacity(capacity, load.settings.attention_dp_size)
+    platform = builder.kernels.platform
+    gpu_bytes = platform.reserved_gpu_memory() * builder.tp_group.size
+    pinned_bytes = per_rank.num_cpu_blocks * builder.block_bytes if platform.is_gpu else 0
+    gc.freeze()  # otherwise each full collection walks every imported object, and holds up a step
+    kv_cache_bytes = per_rank.num_blocks * (builder.block_bytes + builder.draft_block_bytes)
+    channel.send(EngineReady(capacity, kv_cache_bytes, gpu_bytes, pinned_bytes))
+    return engine, GrammarQueue(engine.scheduler, compiler)
 
 
-def _grammar_compiler(lexicon: Lexicon) -> "Compiler | None":
-    from steadylm.text.guides.matching import Compiler
+def _grammar_compiler(tokenizer_info: TokenizerInfo) -> "GrammarCompiler | None":
+    from steadylm.text.structured_output.grammar import GrammarCompiler
 
     try:
-        return Compiler(lexicon)
-    except ValueError as error:  # the check of each guide fails likewise, so none will get here
+        return GrammarCompiler(tokenizer_info)
+    except ValueError as error:  # the frontend's check of each grammar fails in the same way, so none arrives here
         print(f"Guided decoding is off, as llguidance cannot use this tokenizer: {error}", file=sys.stderr)
         return None
 
 
-def _give_up(channel: Channel[Message], cause: str) -> NoReturn:
+def _fail(channel: Channel[EngineMessage], cause: str) -> NoReturn:
     with contextlib.suppress(OSError):
-        channel.send(LoadFailed(cause))
+        channel.send(EngineFailed(cause))
     os._exit(1)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])), CODEC)
+    channel = parent_channel(CODEC)
     inbox = Inbox(channel)
-    importlib.import_module("steadylm.engine.loading")  # this takes seconds, while the parent loads the tokenizer
+    importlib.import_module("steadylm.engine.builder")  # this takes seconds, while the parent loads the tokenizer
     inbox.wait()
     (load,) = inbox.take()
-    assert isinstance(load, Load)
+    assert isinstance(load, LoadEngine)
     try:
         with contextlib.ExitStack() as lifetime:
             run_steps(*_load(load, channel, lifetime), inbox, channel)
     except (SetupError, EngineFault) as error:
-        _give_up(channel, str(error))
+        _fail(channel, str(error))
     except Exception:
         traceback.print_exc()
         os._exit(1)  # after a CUDA fault, tidying up can hang

@@ -1,2 +1,6 @@
-"""The OpenAI API, as a thin asynchronous gRPC client of the ensemble. It has no tokenizer and no settings.
-`app` has the routes; `completions`, `chat` and `responses` each put one API's requests and answers into shape."""
+"""The OpenAI-compatible HTTP server. It is an asynchronous gRPC client of Triton, with no tokenizer and no settings.
+
+A request passes through `middleware` and a route in `app` to its API's handler in `completions`, `chat` or `responses`.
+The handler builds a `GenerateRequest`, which a `Generation` runs through `triton_client`. The handler then formats each
+`OutputDelta`.
+"""

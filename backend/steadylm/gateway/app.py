@@ -1,6 +1,7 @@
-"""The routes."""
+"""The FastAPI application and its routes. A route's docstring is its description in /openapi.json."""
 
 import contextlib
+import json
 from collections.abc import AsyncIterator, Callable
 from importlib import metadata
 from typing import Protocol
@@ -9,22 +10,19 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
-from steadylm.core.request import MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
-from steadylm.gateway import operating, tokens
+from steadylm.gateway import tokenization
 from steadylm.gateway.backend import Backend
-from steadylm.gateway.bodies import Object
-from steadylm.gateway.chat import ChatExchange, ChatRequest
-from steadylm.gateway.completions import CompletionExchange, CompletionRequest
+from steadylm.gateway.chat import ChatHandler, ChatRequest
+from steadylm.gateway.completions import CompletionHandler, CompletionRequest
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.generation import Generation, Order
-from steadylm.gateway.guard import Guard, on_exit
-from steadylm.gateway.model_names import model_card, model_cards
-from steadylm.gateway.responses.answer import ResponseExchange
-from steadylm.gateway.responses.request import ResponseRequest
-from steadylm.gateway.triton import Origin
-from steadylm.gateway.upstream import Upstream
-from steadylm.gateway.wire import JsonRoute, event_stream, json_response
-from steadylm.serving.observation.records import MAX_CLIENT_ID_LENGTH
+from steadylm.gateway.generation import GenerateRequest, Generation
+from steadylm.gateway.json_io import JsonRoute, event_stream, json_response
+from steadylm.gateway.middleware import RequestGuard, on_exit
+from steadylm.gateway.request_body import JsonObject, model_card, model_cards
+from steadylm.gateway.responses import ResponsesHandler, ResponsesRequest
+from steadylm.gateway.triton_client import RequestOrigin, Upstream
+from steadylm.protocol.request import MAX_CLIENT_ID_LENGTH, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
+from steadylm.system.errors import short_repr
 
 _VERSION = metadata.version("steadylm")
 _routes = APIRouter(route_class=JsonRoute, responses={"4XX": {"description": "Refused, in OpenAI's shape of error"}})
@@ -37,11 +35,10 @@ def create_app(connect: Callable[[], Upstream], api_key: str | None = None) -> F
         yield
         await app.state.backend.close()
 
-    # The two pages of docs would load scripts from elsewhere.
+    # FastAPI's two documentation pages are off, because they load scripts from a CDN.
     app = FastAPI(title="steadylm", version=_VERSION, lifespan=lifespan, docs_url=None, redoc_url=None)
     app.include_router(_routes)
-    app.include_router(operating.routes)
-    app.add_middleware(Guard, api_key=api_key)
+    app.add_middleware(RequestGuard, api_key=api_key)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     return app
@@ -59,67 +56,67 @@ def _backend(request: Request) -> Backend:
     return backend
 
 
-class _Exchange(Protocol):
-    """One request of one API."""
+class _Handler(Protocol):
+    """Translates one request of one API: its body into a `GenerateRequest`, and the outputs into its response."""
 
     id: str
 
-    def order(self) -> Order: ...
+    def generate_request(self) -> GenerateRequest: ...
 
-    async def whole(self, generation: Generation) -> Object: ...
+    async def full_response(self, generation: Generation) -> JsonObject: ...
 
-    def events(self, generation: Generation) -> AsyncIterator[Object | str]: ...
+    def stream_events(self, generation: Generation) -> AsyncIterator[JsonObject | str]: ...
 
 
-def _origin(request: Request, exchange: _Exchange) -> Origin:
+def _origin(request: Request, handler: _Handler) -> RequestOrigin:
     headers = Headers(scope=request.scope)
     context = tuple((name, headers[name][:MAX_TRACE_HEADER_BYTES]) for name in TRACE_HEADERS if name in headers)
-    return Origin(headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or exchange.id, context)
+    return RequestOrigin(headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or handler.id, context)
 
 
-async def _generate(request: Request, exchange: _Exchange, stream: bool) -> Response:
-    generation = _backend(request).start(exchange.order(), _origin(request, exchange))
-    on_exit(request, generation.abandon)
-    await generation.begin()
+async def _generate(request: Request, handler: _Handler, stream: bool) -> Response:
+    generation = _backend(request).start(handler.generate_request(), _origin(request, handler))
+    on_exit(request, generation.abort)
+    await generation.wait_until_accepted()
     if stream:
-        return event_stream(exchange.events(generation))
-    return await json_response(await exchange.whole(generation))
+        return event_stream(handler.stream_events(generation))
+    return await json_response(await handler.full_response(generation))
 
 
 @_routes.post("/v1/completions")
 async def completions(body: CompletionRequest, request: Request) -> Response:
-    return await _generate(request, CompletionExchange(body, await _backend(request).description()), body.stream)
+    return await _generate(request, CompletionHandler(body, await _backend(request).server_info()), body.stream)
 
 
 @_routes.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
-    return await _generate(request, ChatExchange(body, await _backend(request).description()), body.stream)
+    return await _generate(request, ChatHandler(body, await _backend(request).server_info()), body.stream)
 
 
 @_routes.post("/v1/responses")
-async def responses(body: ResponseRequest, request: Request) -> Response:
-    return await _generate(request, ResponseExchange(body, await _backend(request).description()), body.stream)
+async def responses(body: ResponsesRequest, request: Request) -> Response:
+    return await _generate(request, ResponsesHandler(body, await _backend(request).server_info()), body.stream)
 
 
 @_routes.post("/tokenize")
-async def tokenize(body: tokens.TokenizeRequest, request: Request) -> Response:
-    return await json_response(await tokens.tokenize(_backend(request), body))
+async def tokenize(body: tokenization.TokenizeRequest, request: Request) -> Response:
+    return await json_response(await tokenization.tokenize(_backend(request), body))
 
 
 @_routes.post("/detokenize")
-async def detokenize(body: tokens.DetokenizeRequest, request: Request) -> Response:
-    return await json_response(await tokens.detokenize(_backend(request), body))
+async def detokenize(body: tokenization.DetokenizeRequest, request: Request) -> Response:
+    return await json_response(await tokenization.detokenize(_backend(request), body))
 
 
 @_routes.get("/v1/models")
-async def models(request: Request) -> Object:
-    return {"object": "list", "data": model_cards(await _backend(request).description())}
+async def models(request: Request) -> JsonObject:
+    return {"object": "list", "data": model_cards(await _backend(request).server_info())}
 
 
 @_routes.get("/v1/models/{name:path}")
-async def model(name: str, request: Request) -> Object:
-    """An adapter, or the model. With no adapters, any name will do."""
-    return model_card(name, await _backend(request).description())
+async def model(name: str, request: Request) -> JsonObject:
+    """The card of a LoRA adapter or of the base model. Without adapters, any name gives the base model's."""
+    return model_card(name, await _backend(request).server_info())
 
 
 @_routes.head("/health", include_in_schema=False)
@@ -139,5 +136,51 @@ async def health_generate(request: Request) -> Response:
 
 
 @_routes.get("/version")
-async def version() -> Object:
+async def version() -> JsonObject:
     return {"version": _VERSION}
+
+
+async def _report(request: Request, name: str) -> Response:
+    """`llm` writes the reports. They pass through the gateway unparsed."""
+    return Response(await _backend(request).control({"inspect": name}), media_type="application/json")
+
+
+@_routes.get("/status")
+async def status(request: Request) -> Response:
+    """What `steadylm top` shows: rates, latencies, findings and the live requests."""
+    return await _report(request, "status")
+
+
+@_routes.get("/trace")
+async def trace(request: Request) -> Response:
+    """The latest steps and requests, as a timeline that Perfetto opens."""
+    return await _report(request, "trace")
+
+
+@_routes.get("/metrics")
+async def iterations(request: Request) -> Response:
+    """The engine steps since the last call, with trtllm-serve's keys."""
+    return await _report(request, "iterations")
+
+
+@_routes.get("/perf_metrics")
+async def perf_metrics(request: Request) -> Response:
+    """The requests that have ended since the last call, with trtllm-serve's keys."""
+    return await _report(request, "perf_metrics")
+
+
+@_routes.post("/requests/{request_id}/cancel")
+async def cancel(request_id: str, request: Request) -> Response:
+    """Cancel the request that has this `id` in `/status`."""
+    answer = await _backend(request).control({"cancel": request_id})
+    if not json.loads(answer)["cancelled"]:
+        raise ApiError(404, f"no live request has the id {short_repr(request_id)}; /status lists them")
+    return Response(answer, media_type="application/json")
+
+
+@_routes.get("/prometheus/metrics")
+async def prometheus_metrics(request: Request) -> Response:
+    """The contents of Triton's metrics port."""
+    if (text := await _backend(request).metrics()) is None:
+        raise ApiError(404, "this gateway does not know Triton's metrics port; start it with --triton-metrics-url")
+    return Response(text, media_type="text/plain; version=0.0.4")

@@ -1,4 +1,4 @@
-"""The gateway's view of its upstream: what it serves, whether it is well, and the requests that it has from us."""
+"""The gateway's state: what the server serves, whether it is healthy, and the generations in progress."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,12 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
-from steadylm.core.errors import RequestError
 from steadylm.gateway.errors import ApiError, from_triton
-from steadylm.gateway.generation import Generation, Order
-from steadylm.gateway.triton import ANONYMOUS, Inputs, Origin, Outputs, is_outdated
-from steadylm.gateway.upstream import Upstream
-from steadylm.serving.description import Description
-from steadylm.serving.observation.findings import STALLED_READER_S
+from steadylm.gateway.generation import GenerateRequest, Generation
+from steadylm.gateway.triton_client import ANONYMOUS, InputValues, OutputValues, RequestOrigin, Upstream
+from steadylm.protocol.errors import ErrorCode, RequestError
+from steadylm.protocol.request import STALLED_READER_S
+from steadylm.protocol.response import ServerInfo
 
 _DESCRIBE_TIMEOUT_S, _GENERATE_TIMEOUT_S, _CONTROL_TIMEOUT_S = 5, 30, 15
 _STALE_S = 5
@@ -26,38 +25,43 @@ class Backend:
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._describing, self._probing = _Shared(self._describe), _Shared(self._generate_a_token)
+        self._describe_call, self._generation_probe = (
+            _SingleFlight(self._describe),
+            _SingleFlight(self._generate_one_token),
+        )
         self._described_at_s = -math.inf
-        self.last_description: Description | None = None
+        self.last_server_info: ServerInfo | None = None
         self._generations: set[Generation] = set()
         self._closing = asyncio.Event()
-        self._keep(asyncio.create_task(self._report_stalled_readers()))
+        self._track(asyncio.create_task(self._report_stalled_readers()))
 
-    def start(self, order: Order, origin: Origin = ANONYMOUS) -> Generation:
-        """The caller must abandon it in the end."""
-        generation = Generation(self._upstream, order, origin)
+    def start(self, request: GenerateRequest, origin: RequestOrigin = ANONYMOUS) -> Generation:
+        """The caller must call `abort` on the result once it is done with it."""
+        generation = Generation(self._upstream, request, origin)
         self._generations.add(generation)
-        self._keep(generation.task)
+        self._track(generation.task)
         return generation
 
-    async def tokenize(self, order: Order, output: str) -> Outputs:
-        task = asyncio.create_task(self._upstream.ask("tokenizer", order.rows[0], [output]))
-        self._keep(task)
+    async def tokenize(self, request: GenerateRequest, output: str) -> OutputValues:
+        task = asyncio.create_task(self._upstream.ask("tokenizer", request.rows[0], [output]))
+        self._track(task)
         try:
             return await asyncio.shield(task)
         except RequestError as error:
-            raise from_triton(error, order.fields) from None
+            raise from_triton(error, request.fields) from None
 
-    async def control(self, inputs: Inputs) -> str:
-        """`llm`'s answer to an operator, as the JSON that it wrote."""
+    async def control(self, inputs: InputValues) -> str:
+        """Send a control request to `llm`, and return the JSON that it answers."""
         task = asyncio.create_task(self._upstream.ask("llm", inputs))
-        self._keep(task)
+        self._track(task)
         try:
             answer: str = (await asyncio.wait_for(asyncio.shield(task), _CONTROL_TIMEOUT_S))["description"][0]
         except TimeoutError:
             raise ApiError(503, f"the model has not answered for {_CONTROL_TIMEOUT_S} s") from None
         except RequestError as error:
-            raise ApiError(503, _OUTDATED) if is_outdated(error, inputs) else from_triton(error, {}) from None
+            raise (
+                ApiError(503, _OUTDATED) if error.code is ErrorCode.OUTDATED_REPOSITORY else from_triton(error, {})
+            ) from None
         return answer
 
     async def metrics(self) -> str | None:
@@ -66,21 +70,21 @@ class Backend:
         except RequestError as error:
             raise from_triton(error, {}) from None
 
-    async def description(self) -> Description:
-        """The last one at once, if there is one: a request should not wait for a second call."""
-        if self.last_description is None:
-            return await self._describing.result(_DESCRIBE_TIMEOUT_S)
+    async def server_info(self) -> ServerInfo:
+        """Return the cached copy and refresh it in the background, so that requests do not wait for a second call."""
+        if self.last_server_info is None:
+            return await self._describe_call.result(_DESCRIBE_TIMEOUT_S)
         if time.monotonic() - self._described_at_s > _STALE_S:
-            self._describing.start()
-        return self.last_description
+            self._describe_call.start()
+        return self.last_server_info
 
     async def check_health(self) -> None:
-        """Triton 2.51 says that it is ready whatever has become of its models, so `llm` itself is asked."""
-        if trouble := (await self._describing.result(_DESCRIBE_TIMEOUT_S)).trouble:
+        """Ask `llm` itself, because Triton 2.51 reports ready even if a model has died."""
+        if trouble := (await self._describe_call.result(_DESCRIBE_TIMEOUT_S)).trouble:
             raise ApiError(503, trouble)
 
     async def check_generation(self) -> None:
-        await self._probing.result(_GENERATE_TIMEOUT_S)
+        await self._generation_probe.result(_GENERATE_TIMEOUT_S)
 
     async def close(self) -> None:
         self._closing.set()
@@ -88,34 +92,35 @@ class Backend:
             await asyncio.wait(self._tasks, timeout=1)
         await self._upstream.close()
 
-    def _keep(self, task: asyncio.Task[Any]) -> None:
+    def _track(self, task: asyncio.Task[Any]) -> None:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(_ignore_refusal)
+        task.add_done_callback(_raise_if_bug)
 
     async def _report_stalled_readers(self) -> None:
-        """Triton hides from `llm` whether anybody reads, so only we can tell."""
+        """Tell `llm` how many clients have stopped reading. Triton's buffers hide that from it."""
         while not self._closing.is_set():
-            self._generations = {each for each in self._generations if not each.is_abandoned}
+            self._generations = {each for each in self._generations if not each.is_aborted}
             if count := sum(generation.unread_s >= STALLED_READER_S for generation in self._generations):
                 with contextlib.suppress(RequestError):
                     await self._upstream.ask("llm", {"stalled_readers": count})
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), 1)
 
-    async def _describe(self) -> Description:
+    async def _describe(self) -> ServerInfo:
         try:
             outputs = await self._upstream.ask("llm", {"describe": True})
         except RequestError as error:
-            self.last_description = None
-            raise ApiError(503, _OUTDATED if is_outdated(error, ["describe"]) else str(error)) from None
-        self.last_description = Description.from_json(outputs["description"][0])
+            self.last_server_info = None
+            raise ApiError(503, _OUTDATED if error.code is ErrorCode.OUTDATED_REPOSITORY else str(error)) from None
+        self.last_server_info = ServerInfo.from_json(outputs["description"][0])
         self._described_at_s = time.monotonic()
-        return self.last_description
+        return self.last_server_info
 
-    async def _generate_a_token(self) -> None:
+    async def _generate_one_token(self) -> None:
         generation = self.start(
-            Order([{"text_input": "Hi", "max_tokens": 1, "priority": 1}], {}), Origin("health_generate")
+            GenerateRequest([{"text_input": "Hi", "max_tokens": 1, "priority": 1}], {}),
+            RequestOrigin("health_generate"),
         )
         try:
             async for _ in generation:
@@ -123,11 +128,11 @@ class Backend:
         except ApiError as error:
             raise ApiError(503, str(error)) from None
         finally:
-            generation.abandon()
+            generation.abort()
 
 
-class _Shared(Generic[Result]):
-    """One call at a time, for all who ask meanwhile. Probes need no key, so a flood of them must cost Triton little."""
+class _SingleFlight(Generic[Result]):
+    """Concurrent callers share one call. Health probes need no API key, so a flood of them must cost Triton little."""
 
     def __init__(self, call: Callable[[], Coroutine[Any, Any, Result]]) -> None:
         self._call = call
@@ -136,7 +141,7 @@ class _Shared(Generic[Result]):
     def start(self) -> asyncio.Task[Result]:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._call())
-            self._task.add_done_callback(_ignore_refusal)
+            self._task.add_done_callback(_raise_if_bug)
         return self._task
 
     async def result(self, timeout_s: float) -> Result:
@@ -146,7 +151,7 @@ class _Shared(Generic[Result]):
         return done.pop().result()
 
 
-def _ignore_refusal(task: asyncio.Task[Any]) -> None:
-    """Whoever asked may have gone. Any other exception is a bug, and so reaches the log."""
+def _raise_if_bug(task: asyncio.Task[Any]) -> None:
+    """An expected error may have nobody left to await it. Any other exception is a bug, and should reach the log."""
     if not task.cancelled() and not isinstance(task.exception(), ApiError | RequestError):
         task.result()

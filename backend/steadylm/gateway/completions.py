@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""The /v1/completions API."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -6,19 +6,19 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Field, StrictInt, Tag
 
-from steadylm.core.request import MAX_ROWS
-from steadylm.gateway.bodies import INT32_MAX, Items, Object, lacking, like
-from steadylm.gateway.choices import ChoicesBody, choice, chunks, envelope, whole
+from steadylm.gateway.choices import ChoicesBody, choice, full_response, response_header, stream_chunks
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.generation import Generation, Order, Piece
-from steadylm.gateway.logprobs import TextLogprobs, output_scores
-from steadylm.serving.description import Description
+from steadylm.gateway.generation import GenerateRequest, Generation, OutputDelta
+from steadylm.gateway.logprobs import TextLogprobs, output_logprobs
+from steadylm.gateway.request_body import INT32_MAX, FailFastList, JsonObject, bounded_like, unsupported
+from steadylm.protocol.request import MAX_ROWS
+from steadylm.protocol.response import ServerInfo
 
-TokenIds = Items[Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]]
+TokenIds = FailFastList[Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]]
 
 
-def _form(prompt: Any) -> str | None:
-    """A list's first item says what the others must be."""
+def _prompt_kind(prompt: Any) -> str | None:
+    """A list's first item decides the type of the others."""
     if not isinstance(prompt, list):
         return "text" if isinstance(prompt, str) else None
     first = prompt[0] if prompt else None
@@ -27,30 +27,32 @@ def _form(prompt: Any) -> str | None:
 
 Prompt = Annotated[
     Annotated[str, Tag("text")]
-    | Annotated[Items[str], Tag("texts")]
+    | Annotated[FailFastList[str], Tag("texts")]
     | Annotated[TokenIds, Tag("ids")]
-    | Annotated[Items[TokenIds], Tag("rows")],
-    Discriminator(_form, custom_error_type="prompt", custom_error_message="be text, token ids or a list of either"),
+    | Annotated[FailFastList[TokenIds], Tag("rows")],
+    Discriminator(
+        _prompt_kind, custom_error_type="prompt", custom_error_message="be text, token ids or a list of either"
+    ),
 ]
 
 
 class CompletionRequest(ChoicesBody):
     prompt: Prompt
     max_tokens: int | None = Field(None, ge=0, le=INT32_MAX, description="0 only with `echo`, to score a prompt.")
-    max_completion_tokens: int | None = like("max_tokens")
+    max_completion_tokens: int | None = bounded_like("max_tokens")
     echo: bool = False
-    logprobs: int | None = like("num_top_tokens")
-    suffix: Annotated[str, lacking("filling in the middle")] = ""
+    logprobs: int | None = bounded_like("num_top_tokens")
+    suffix: Annotated[str, unsupported("filling in the middle")] = ""
     add_special_tokens: bool = True
     detokenize: bool = Field(True, description="False gives `token_ids` instead of text.")
-    return_context_logits: Annotated[bool, lacking("returning logits")] = False
+    return_context_logits: Annotated[bool, unsupported("returning logits")] = False
 
 
-class CompletionExchange:
-    def __init__(self, body: CompletionRequest, description: Description) -> None:
-        self._body, self._adapter = body, body.chosen_adapter(description)
-        self._head = envelope("cmpl", "text_completion", self._adapter or description.model_name)
-        self.id: str = self._head["id"]
+class CompletionHandler:
+    def __init__(self, body: CompletionRequest, server_info: ServerInfo) -> None:
+        self._body, self._adapter = body, body.chosen_adapter(server_info)
+        self._header = response_header("cmpl", "text_completion", self._adapter or server_info.model_name)
+        self.id: str = self._header["id"]
         prompt: Any = body.prompt
         self._prompts: list[Any] = (
             [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
@@ -59,18 +61,18 @@ class CompletionExchange:
         self._logprobs: dict[int, TextLogprobs] = defaultdict(lambda: TextLogprobs(body.skip_special_tokens))
         self._echoed: set[int] = set()
 
-    def order(self) -> Order:
+    def generate_request(self) -> GenerateRequest:
         body = self._body
         if self._max_tokens == 0 and not body.echo:
-            raise ApiError.about("max_tokens", "must be at least 1, not 0, unless echo is true")
+            raise ApiError.invalid("max_tokens", "must be at least 1, not 0, unless echo is true")
         if len(self._prompts) > MAX_ROWS:
-            raise ApiError.about("prompt", f"has {len(self._prompts)} prompts; the limit is {MAX_ROWS}")
+            raise ApiError.invalid("prompt", f"has {len(self._prompts)} prompts; the limit is {MAX_ROWS}")
         if not all(self._prompts):
-            raise ApiError.about("prompt", "is empty; a prompt needs at least 1 token")
+            raise ApiError.invalid("prompt", "is empty; a prompt needs at least 1 token")
         if body.echo:
             is_text = isinstance(self._prompts[0], str)
             if is_text and not body.detokenize:
-                raise ApiError.about("echo", "needs the prompt as token ids when detokenize is false")
+                raise ApiError.invalid("echo", "needs the prompt as token ids when detokenize is false")
             body.check_echo(sum(map(len, self._prompts)), "characters" if is_text else "tokens")
         shared = body.choices_inputs(body.logprobs) | {
             "adapter": self._adapter,
@@ -86,31 +88,32 @@ class CompletionExchange:
             for prompt in self._prompts
         ]
         names = {"text_input": "prompt", "input_ids": "prompt", "return_prompt_scores": "logprobs"}
-        return Order(rows, body.field_names() | names, scores_only=self._max_tokens == 0)
+        return GenerateRequest(rows, body.field_names() | names, prompt_logprobs_only=self._max_tokens == 0)
 
-    async def whole(self, generation: Generation) -> Object:
-        return await whole(generation, self._body, self._head, self._choice)
+    async def full_response(self, generation: Generation) -> JsonObject:
+        return await full_response(generation, self._body, self._header, self._choice)
 
-    def events(self, generation: Generation) -> AsyncIterator[Object | str]:
-        return chunks(generation, self._body, self._head, lambda piece: [self._choice(piece)])
+    def stream_events(self, generation: Generation) -> AsyncIterator[JsonObject | str]:
+        return stream_chunks(generation, self._body, self._header, lambda output: [self._choice(output)])
 
-    def _choice(self, piece: Piece) -> Object:
-        body, echo, echoed_ids = self._body, *self._echo(piece)
+    def _choice(self, output: OutputDelta) -> JsonObject:
+        body, echo, echoed_ids = self._body, *self._echo(output)
         logprobs = None
         if body.logprobs is not None:
-            # Scoring clients ask for one token and drop the last entry, so with an echo an end token has one too.
-            output = piece.scores if body.echo else output_scores(piece)
-            logprobs = self._logprobs[piece.index].of(piece.prompt_scores, echo, output)
+            # Evaluation clients ask for one token and drop the last entry. So with `echo`, a stop token gets an entry
+            # too.
+            generated = output.logprobs if body.echo else output_logprobs(output)
+            logprobs = self._logprobs[output.index].format(output.prompt_logprobs, echo, generated)
         if not body.detokenize:
-            return choice(piece, text="", logprobs=logprobs, token_ids=echoed_ids + piece.token_ids)
-        return choice(piece, text=echo + piece.text, logprobs=logprobs)
+            return choice(output, text="", logprobs=logprobs, token_ids=echoed_ids + output.token_ids)
+        return choice(output, text=echo + output.text, logprobs=logprobs)
 
-    def _echo(self, piece: Piece) -> tuple[str, list[int]]:
-        """What comes before the piece, as text and, if the prompt came so, as token ids."""
-        if not self._body.echo or piece.index in self._echoed:
+    def _echo(self, output: OutputDelta) -> tuple[str, list[int]]:
+        """The prompt, for a choice's first delta: as text and, if it was sent as token ids, as those too."""
+        if not self._body.echo or output.index in self._echoed:
             return "", []
-        self._echoed.add(piece.index)
-        prompt, kept = self._prompts[piece.index // self._body.num_drawn], self._body.truncate_prompt_tokens
+        self._echoed.add(output.index)
+        prompt, kept = self._prompts[output.index // self._body.num_samples], self._body.truncate_prompt_tokens
         if isinstance(prompt, str):
-            return piece.prompt_text if kept else prompt, []
-        return piece.prompt_text, prompt[-(kept or 0) :]
+            return output.prompt_text if kept else prompt, []
+        return output.prompt_text, prompt[-(kept or 0) :]

@@ -1,4 +1,4 @@
-"""A chat with tools, as both /v1/chat/completions and /v1/responses ask for one."""
+"""A chat with tools: what /v1/chat/completions and /v1/responses have in common."""
 
 import json
 import secrets
@@ -8,52 +8,59 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from steadylm.gateway.bodies import Items, Object, Part, guide_inputs, json_text
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.generation import Piece
-from steadylm.serving.description import Description
-from steadylm.text.tools.events import Arguments, CallStart, Content, Event, Parser, Reasoning
-from steadylm.text.tools.formats import FORMATS
-from steadylm.text.tools.parsers import (
+from steadylm.gateway.generation import OutputDelta
+from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text, structured_output_inputs
+from steadylm.protocol.response import ServerInfo
+from steadylm.text.tool_parsers.base import (
+    ArgumentsDelta,
+    ContentDelta,
+    OutputParser,
+    ParserEvent,
+    ReasoningDelta,
+    ToolCallStart,
+)
+from steadylm.text.tool_parsers.formats import TOOL_PARSERS
+from steadylm.text.tool_parsers.parsers import (
     END_THINK,
     THINK,
-    forced_parser,
-    plain_parser,
-    prompt_is_thinking,
-    reasoning_parser,
-    tool_parser,
+    create_forced_parser,
+    create_plain_parser,
+    create_reasoning_parser,
+    create_tool_parser,
+    prompt_opens_reasoning,
 )
-from steadylm.text.tools.schema import Tool, forced_schema
+from steadylm.text.tool_parsers.tool_choice import ToolDefinition, build_tool_choice_schema
 
 MAX_TOOLS = 512
 ToolName = Annotated[str, Field(pattern=r"^[^\s\"\\]{1,128}$")]
 ToolMode = Literal["none", "auto", "required"]
-_PROMPT_ENDING_TOKENS = 8  # enough for `<think>` and a line break
+_PROMPT_TAIL_TOKENS = 8  # enough for `<think>` and a line break
 
 
-class Function(Part):
+class Function(RequestPart):
     name: ToolName
     description: str | None = None
-    parameters: Object | None = None
+    parameters: JsonObject | None = None
     strict: bool = False
 
-    def for_template(self) -> Object:
+    def for_template(self) -> JsonObject:
         return {
             "type": "function",
             "function": self.model_dump(include={"name", "description", "parameters"}, exclude_none=True),
         }
 
 
-class TemplateFields(Part):
-    """trtllm-serve's ways to steer the chat template."""
+class TemplateFields(RequestPart):
+    """trtllm-serve's fields for controlling the chat template."""
 
     model_config = ConfigDict(extra="forbid")
 
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = None
     chat_template: str | None = None
-    chat_template_kwargs: Object = {}
-    documents: Items[Object] | None = None
+    chat_template_kwargs: JsonObject = {}
+    documents: FailFastList[JsonObject] | None = None
 
     def template_inputs(self, **variables: Any) -> dict[str, Any]:
         given = {name: value for name, value in {"documents": self.documents, **variables}.items() if value is not None}
@@ -68,22 +75,21 @@ class TemplateFields(Part):
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[Object]
+    messages: list[JsonObject]
     functions: list[Function]
     mode: ToolMode
     name: str | None
     """The function that must be called, if one is named. The mode is then `required`."""
     parallel: bool
-    guided: bool
-    """Whether the request has a format for its answer."""
-    description: Description
+    has_response_format: bool
+    server_info: ServerInfo
 
     def __post_init__(self) -> None:
         names = [function.name for function in self.functions]
         if len(set(names)) < len(names):
-            raise ApiError.about("tools", "has two functions of one name")
+            raise ApiError.invalid("tools", "has two functions of one name")
         if self.mode == "required" and (not names or self.name not in (None, *names)):
-            raise ApiError.about("tool_choice", "asks for a function that is not in tools")
+            raise ApiError.invalid("tool_choice", "asks for a function that is not in tools")
 
     def prompt_inputs(self) -> dict[str, Any]:
         tools = [function.for_template() for function in self.functions] if self.mode != "none" else []
@@ -92,16 +98,18 @@ class Conversation:
             "tools": json_text(tools) if tools else None,
         }
 
-    def answer_inputs(self) -> dict[str, Any]:
-        """What the parsers need of the output. These overrule the request's own."""
+    def output_inputs(self) -> dict[str, Any]:
+        """The tensors that make the output fit the parser. They override the request's own."""
         if self.mode == "required":
-            tools = [Tool(each.name, each.parameters or {}, each.strict) for each in self.functions]
-            guide = guide_inputs(("json_schema", json_text(forced_schema(tools, self.name, self.parallel))))
-            return guide | {"stop_words": None, "stop_token_ids": None}  # they could only break a call
-        markers = FORMATS[self.description.tool_format].MARKUP if self._may_call else ()
+            tools = [ToolDefinition(each.name, each.parameters or {}, each.strict) for each in self.functions]
+            schema_inputs = structured_output_inputs(
+                ("json_schema", json_text(build_tool_choice_schema(tools, self.name, self.parallel)))
+            )
+            return schema_inputs | {"stop_words": None, "stop_token_ids": None}  # a stop could only break a call
+        markers = TOOL_PARSERS[self.server_info.tool_format].MARKUP if self._may_call else ()
         return {
-            "kept_special_tokens": [*markers, *((THINK, END_THINK) if self.description.reasons else ())],
-            "prompt_text_tokens": _PROMPT_ENDING_TOKENS if self.description.reasons else None,
+            "kept_special_tokens": [*markers, *((THINK, END_THINK) if self.server_info.reasons else ())],
+            "prompt_text_tokens": _PROMPT_TAIL_TOKENS if self.server_info.reasons else None,
         }
 
     def field_names(self) -> dict[str, str]:
@@ -111,53 +119,55 @@ class Conversation:
             else {}
         )
 
-    def parser(self, prompt_ending: str) -> Parser:
+    def parser(self, prompt_ending: str) -> OutputParser:
         if self.mode == "required":
-            return forced_parser(self.name)
+            return create_forced_parser(self.name)
         names = [function.name for function in self.functions]
-        parser = tool_parser(self.description.tool_format, names) if self._may_call else plain_parser()
-        if self.description.reasons and not self.guided:  # a grammar holds from the first token
-            return reasoning_parser(parser, prompt_is_thinking(prompt_ending))
+        parser = create_tool_parser(self.server_info.tool_format, names) if self._may_call else create_plain_parser()
+        if self.server_info.reasons and not self.has_response_format:  # a grammar applies from the first token
+            return create_reasoning_parser(parser, prompt_opens_reasoning(prompt_ending))
         return parser
 
     def new_call_id(self) -> str:
-        """It comes back in later messages, and Mistral's templates insist on nine letters or digits."""
-        prefix, length = ("", 9) if self.description.tool_format == "mistral" else ("call_", 24)
+        """The id comes back in later messages, where Mistral's templates require nine letters or digits."""
+        prefix, length = ("", 9) if self.server_info.tool_format == "mistral" else ("call_", 24)
         return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
 
     @property
     def _may_call(self) -> bool:
-        return self.mode == "auto" and bool(self.functions) and not self.guided
+        return self.mode == "auto" and bool(self.functions) and not self.has_response_format
 
 
-class Turn:
-    """One answer of the assistant, read piece by piece."""
+class AssistantTurn:
+    """Parses one answer, delta by delta, into content, reasoning and tool calls."""
 
-    def __init__(self, conversation: Conversation, first: Piece) -> None:
-        self._parser, self._parallel = conversation.parser(first.prompt_text), conversation.parallel
+    def __init__(self, conversation: Conversation, first_output: OutputDelta) -> None:
+        self._parser, self._parallel = conversation.parser(first_output.prompt_text), conversation.parallel
         self._num_calls = 0
         self._arguments: list[str] = []  # of the latest call
-        self.cut = False
-        """Whether one of the client's stops has ended it in the middle of a call."""
+        self.was_cut_in_call = False
+        """Whether a stop string or stop token ended the answer in the middle of a tool call."""
 
-    def read(self, piece: Piece) -> list[Event]:
-        events = list(filter(self._take, self._parser.feed(piece.text)))
-        if piece.finish_reason:
-            # A parser makes the best of an open call, so one that is not whole by now was not written whole.
-            whole = not self._num_calls or _is_json("".join(self._arguments))
-            held = list(filter(self._take, self._parser.finish()))
-            self.cut = piece.stop_reason is not None and (not whole or CallStart in map(type, held))
+    def read(self, output: OutputDelta) -> list[ParserEvent]:
+        events = list(filter(self._accept, self._parser.feed(output.text)))
+        if output.finish_reason:
+            # `finish` completes an open call as best it can, so check the arguments before calling it.
+            is_complete = not self._num_calls or _is_json("".join(self._arguments))
+            held = list(filter(self._accept, self._parser.finish()))
+            self.was_cut_in_call = output.stop_reason is not None and (
+                not is_complete or ToolCallStart in map(type, held)
+            )
             events += held
         return events
 
-    def _take(self, event: Event) -> bool:
-        """False if it belongs to a call too many."""
-        self._num_calls += isinstance(event, CallStart)
+    def _accept(self, event: ParserEvent) -> bool:
+        """Return False for the events of a second call if `parallel_tool_calls` is off."""
+        self._num_calls += isinstance(event, ToolCallStart)
         if not (self._parallel or self._num_calls <= 1):
-            return isinstance(event, Content | Reasoning)
-        if isinstance(event, CallStart):
+            return isinstance(event, ContentDelta | ReasoningDelta)
+        if isinstance(event, ToolCallStart):
             self._arguments.clear()
-        elif isinstance(event, Arguments):
+        elif isinstance(event, ArgumentsDelta):
             self._arguments.append(event.text)
         return True
 

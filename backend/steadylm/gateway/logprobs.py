@@ -1,69 +1,77 @@
-"""Scores in OpenAI's two forms."""
+"""Logprobs in OpenAI's two formats: one for chat and responses, and one for completions."""
 
 import codecs
 
-from steadylm.gateway.bodies import Object
-from steadylm.gateway.generation import Piece, Scores
-from steadylm.gateway.wire import Deferred
-from steadylm.serving.scores import ScoredToken
+from steadylm.gateway.generation import Logprobs, OutputDelta
+from steadylm.gateway.json_io import LazyList
+from steadylm.gateway.request_body import JsonObject
+from steadylm.protocol.logprobs import LogprobEntry
 
 
-def output_scores(piece: Piece) -> Scores:
-    """Without the end token, which is not part of the output."""
-    return piece.scores[: piece.num_tokens]
+def output_logprobs(output: OutputDelta) -> Logprobs:
+    """Without the entry of a final stop token, which is not part of the output."""
+    return output.logprobs[: output.num_tokens]
 
 
-def chat_logprobs(scores: Scores) -> Deferred:
-    def entry(score: ScoredToken) -> Object:
-        return {"token": score.data.decode(errors="replace"), "bytes": list(score.data), "logprob": score.log_prob}
+def chat_logprobs(logprobs: Logprobs) -> LazyList:
+    def to_json(entry: LogprobEntry) -> JsonObject:
+        return {
+            "token": entry.token_bytes.decode(errors="replace"),
+            "bytes": list(entry.token_bytes),
+            "logprob": entry.logprob,
+        }
 
-    return Deferred(lambda score: entry(score) | {"top_logprobs": list(map(entry, score.top()))}, scores)
+    return LazyList(lambda entry: to_json(entry) | {"top_logprobs": list(map(to_json, entry.top_logprobs()))}, logprobs)
 
 
 class TextLogprobs:
-    """The form of /v1/completions, for one choice. It counts the characters so far, for `text_offset`."""
+    """The /v1/completions format, for one choice. It counts the characters so far, for `text_offset`."""
 
     def __init__(self, skip_special_tokens: bool) -> None:
         self._skip_special_tokens = skip_special_tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def of(self, prompt: Scores, prompt_text: str, output: Scores) -> Object:
+    def format(self, prompt: Logprobs, prompt_text: str, output: Logprobs) -> JsonObject:
         offsets = self._prompt_offsets(prompt, prompt_text) if prompt else []
-        offsets += [self._advance(score, hidden=score.special and self._skip_special_tokens) for score in output]
-        scores = prompt + output
+        offsets += [self._advance(entry, hidden=entry.special and self._skip_special_tokens) for entry in output]
+        logprobs = prompt + output
         return {
-            "tokens": list(map(_label, scores)),
-            "token_logprobs": [score.log_prob for score in scores],
-            "top_logprobs": Deferred(_likeliest, scores),
+            "tokens": list(map(_token_text, logprobs)),
+            "token_logprobs": [entry.logprob for entry in logprobs],
+            "top_logprobs": LazyList(_top_logprobs, logprobs),
             "text_offset": offsets,
         }
 
-    def _prompt_offsets(self, prompt: Scores, text: str) -> list[int]:
-        """A tokenizer can add to the start of a text, so these are reckoned from its end."""
-        unwritten = {data for data in {score.data for score in prompt if score.special} if data.decode() not in text}
-        offsets = [self._advance(score, hidden=score.special and score.data in unwritten) for score in prompt]
+    def _prompt_offsets(self, prompt: Logprobs, text: str) -> list[int]:
+        """A tokenizer may add to the start of a text, so the offsets are aligned to its end."""
+        not_in_text = {
+            token_bytes
+            for token_bytes in {entry.token_bytes for entry in prompt if entry.special}
+            if token_bytes.decode() not in text
+        }
+        offsets = [self._advance(entry, hidden=entry.special and entry.token_bytes in not_in_text) for entry in prompt]
         added, self._offset = self._offset - len(text), len(text)
         return [max(offset - added, 0) for offset in offsets]
 
-    def _advance(self, score: ScoredToken, hidden: bool) -> int:
+    def _advance(self, entry: LogprobEntry, hidden: bool) -> int:
         start = self._offset
-        self._offset += 0 if hidden else len(self._decoder.decode(score.data))
+        self._offset += 0 if hidden else len(self._decoder.decode(entry.token_bytes))
         return start
 
 
-def _likeliest(score: ScoredToken) -> Object | None:
-    """With the token itself, as OpenAI has it. Where two tokens have one text, the likelier stands."""
-    if score.log_prob is None:
+def _top_logprobs(entry: LogprobEntry) -> JsonObject | None:
+    """As in OpenAI's API, this includes the chosen token. Of two tokens with the same text, the likelier is kept."""
+    if entry.logprob is None:
         return None
-    likeliest: Object = {}
-    for each in (*score.top(), score):
-        likeliest.setdefault(_label(each), each.log_prob)
-    return likeliest
+    top_by_text: JsonObject = {}
+    for each in (*entry.top_logprobs(), entry):
+        top_by_text.setdefault(_token_text(each), each.logprob)
+    return top_by_text
 
 
-def _label(score: ScoredToken) -> str:
+def _token_text(entry: LogprobEntry) -> str:
     try:
-        return score.data.decode()
+        return entry.token_bytes.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in score.data)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token_bytes)

@@ -1,4 +1,4 @@
-"""The gateway process: `python -m steadylm.gateway.process FD GRPC METRICS`: a listening socket, and Triton's ports."""
+"""The gateway's process: `python -m steadylm.gateway.process SOCKET_FD GRPC_ADDRESS METRICS_ADDRESS`."""
 
 import contextlib
 import os
@@ -13,22 +13,21 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from steadylm.gateway.app import create_app
-from steadylm.gateway.triton import Triton
-from steadylm.gateway.upstream import Upstream
+from steadylm.gateway.triton_client import TritonClient, Upstream
 
-_KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they close it and not we
+_KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they are the ones to close it
 _BACKLOG = 4096
-_MAX_EARLY_BYTES = 2**16
+_MAX_PIPELINED_BYTES = 2**16
 
 
-class _Attentive(H11Protocol):
-    """uvicorn stops reading when bytes come ahead of an answer, and so would not see a hang-up behind them."""
+class _DisconnectAwareProtocol(H11Protocol):
+    """uvicorn stops reading when a client pipelines a request, and would then miss a disconnect behind it."""
 
     def data_received(self, data: bytes) -> None:
         if self.conn.their_state in (h11.DONE, h11.MUST_CLOSE):
-            self.cycle.keep_alive &= len(self.conn.trailing_data[0]) + len(data) <= _MAX_EARLY_BYTES
+            self.cycle.keep_alive &= len(self.conn.trailing_data[0]) + len(data) <= _MAX_PIPELINED_BYTES
             if not self.cycle.keep_alive:
-                return  # the connection ends with this answer, which tells a client to send the rest again
+                return  # the connection closes after this response, which tells the client to resend the rest
         super().data_received(data)
 
     def handle_events(self) -> None:
@@ -41,12 +40,12 @@ def run_gateway(
     listener: socket.socket, connect: Callable[[], Upstream], api_key: str | None, drain_timeout_s: int
 ) -> None:
     """Returns after a signal, once the requests in progress have ended or the timeout has passed."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # often 1,024, and a connection is a file
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # the soft limit is often 1,024 connections
     config = uvicorn.Config(
         create_app(connect, api_key),
-        http=_Attentive,  # the faster parser has no limit on headers
-        loop="asyncio",  # not uvloop, merely because Ray has brought it
+        http=_DisconnectAwareProtocol,  # h11, because httptools has no limit on headers
+        loop="asyncio",  # uvicorn would pick uvloop whenever Ray has installed it
         ws="none",
         log_level="warning",
         server_header=False,
@@ -61,5 +60,5 @@ def run_gateway(
 
 if __name__ == "__main__":
     # The launcher has drained the requests by the time that it signals us.
-    triton = partial(Triton, *sys.argv[2:])
+    triton = partial(TritonClient, *sys.argv[2:])
     run_gateway(socket.socket(fileno=int(sys.argv[1])), triton, os.environ.get("STEADYLM_API_KEY"), 2)

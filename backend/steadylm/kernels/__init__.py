@@ -1,2 +1,4 @@
-"""The arithmetic, behind one small interface: `reference` in plain torch, and `cpu` in numba.
-Nothing here knows of requests or of any one architecture."""
+"""The kernels, behind the `Kernels` protocol in `interface.py`. Nothing here knows of requests or of architectures.
+
+There are three implementations: `reference.py` in plain torch, `cpu/` in numba and `cuda/` in Triton.
+"""

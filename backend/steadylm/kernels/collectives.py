@@ -1,37 +1,40 @@
-"""What ranks do together, over torch.distributed's default group. Every rank makes the same calls in the same order."""
+"""Collectives over torch.distributed's default group. Every rank must make the same calls in the same order."""
 
 import torch
 from torch import Tensor, distributed
 
 
-def gathered(part: Tensor) -> Tensor:
-    """[ranks, the part's shape]."""
-    parts = part.new_empty(distributed.get_world_size(), *part.shape)
+def all_gather(shard: Tensor) -> Tensor:
+    """Returns [ranks, *shard.shape]."""
+    shards = shard.new_empty(distributed.get_world_size(), *shard.shape)
     gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor  # its older name
-    gather(parts.flatten(0, 1), part)
-    return parts
+    gather(shards.flatten(0, 1), shard)
+    return shards
 
 
-def summed_in_order(part: Tensor) -> Tensor:
-    """Reduction order: by rank, in float32. That of a backend's own sum depends on an element's place in the batch."""
-    first, *others = gathered(part)
+def all_reduce_in_rank_order(shard: Tensor) -> Tensor:
+    """A batch-invariant sum. NCCL's and gloo's own order depends on an element's place in the batch.
+
+    Reduction order: by rank, in float32.
+    """
+    first, *others = all_gather(shard)
     total: Tensor = first.float()
     for other in others:
         total += other
-    return total.to(part.dtype)
+    return total.to(shard.dtype)
 
 
-def summed(part: Tensor) -> Tensor:
-    """In place, and in any order."""
-    distributed.all_reduce(part)
-    return part
+def all_reduce(shard: Tensor) -> Tensor:
+    """Sums in place, in the backend's own order."""
+    distributed.all_reduce(shard)
+    return shard
 
 
-def from_first(values: Tensor) -> Tensor:
-    """In place."""
+def broadcast(values: Tensor) -> Tensor:
+    """Overwrites `values` with rank 0's."""
     distributed.broadcast(values, 0)
     return values
 
 
-def least(number: int, device: torch.device) -> int:
-    return int(gathered(torch.tensor([number], device=device)).min())
+def all_reduce_min(number: int, device: torch.device) -> int:
+    return int(all_gather(torch.tensor([number], device=device)).min())

@@ -1,8 +1,8 @@
-"""What models and the sampler may ask of a device.
+"""The `Kernels` protocol, through which models and the sampler do all of their arithmetic, and its argument types.
 
 Activations are contiguous, [tokens, features], in the kernels' `dtype`. The residual stream, the norms' weights, the
-RoPE table and logits are float32. A batch-invariant implementation gives each token the same bits whatever other
-tokens are in the call.
+RoPE table and logits are float32. A batch-invariant implementation gives a token the same bits whatever other tokens
+are in the call.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,24 +13,57 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from steadylm.kernels.weights import Weight
+from steadylm.kernels.platform import Platform
+from steadylm.kernels.weights import QuantFormat, QuantizedWeight, Weight
+from steadylm.system.errors import SetupError
 
 FP8 = torch.uint8
-"""How a cache of 8-bit floats is typed. They are E4M3 with a scale of 1, rounded to nearest even, and saturating."""
+"""The dtype of an FP8 KV cache. Values are E4M3 with a scale of 1, rounded to nearest even, and saturating."""
 
 
-class Matrix(NamedTuple):
-    """A weight matrix, in the layout of the kernels that packed it."""
+class PackedMatrix(NamedTuple):
+    """A weight matrix, or a group of same-shaped matrices, in the layout of the kernels that packed it."""
 
     data: Tensor
     out_features: int
     in_features: int
     scales: Tensor | None = None
-    """float32, for each output feature, if `data` is quantised."""
+    """A float32 scale for each output feature, if `data` is quantized."""
     group_scales: Tensor | None = None
     group_size: int = 0
-    """A `Quantised` weight's `group`, and 0 for any other."""
+    """The inputs that share one of `group_scales`, as in `QuantizedWeight`. It is 0 for any other weight."""
     exact: bool = False
+    """See `Kernels.pack`."""
+    format: QuantFormat | None = None
+    """Set if the matrix was packed from a `QuantizedWeight`."""
+
+    def check_accepts(self, weight: Weight) -> None:
+        """Raises unless `weight` can be one of this group's matrices."""
+        assert tuple(weight.shape) == (self.out_features, self.in_features)
+        quantization = (weight.format, weight.group_size) if isinstance(weight, QuantizedWeight) else (None, 0)
+        if quantization != (self.format, self.group_size):
+            raise SetupError(
+                "The experts of one layer are quantized in different ways; use a checkpoint in which they share a"
+                " format and a group size."
+            )
+
+
+def fill_group(
+    allocate: Callable[[Weight], PackedMatrix],
+    write: Callable[[PackedMatrix, int, Weight], None],
+    weights: Iterable[Weight],
+    count: int,
+) -> PackedMatrix:
+    """Packs a group with a backend's `allocate` and `write`. Each weight is freed before the next one is read."""
+    group, remaining = None, iter(weights)
+    for index in range(count):
+        weight = next(remaining)
+        group = group or allocate(weight)
+        write(group, index, weight)
+        del weight
+    assert group is not None
+    assert next(remaining, None) is None
+    return group
 
 
 class KVCache(NamedTuple):
@@ -40,11 +73,11 @@ class KVCache(NamedTuple):
     values: Tensor
 
 
-class Parts(NamedTuple):
-    """Of latent attention's vectors, a row for each: the features that know no position, and those that do."""
+class MLAVectors(NamedTuple):
+    """MLA queries or latent vectors, one in each row, split into the part without RoPE and the part with it."""
 
-    plain: Tensor
-    rotated: Tensor
+    nope: Tensor
+    rope: Tensor
 
 
 class Heads(NamedTuple):
@@ -54,95 +87,96 @@ class Heads(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Where the tokens of one step belong. Sequences lie end to end; all tensors are int64."""
+class AttentionMetadata:
+    """Where one step's tokens belong. The sequences' tokens lie end to end. All tensors are int64."""
 
     positions: Tensor
     """[tokens]: each token's position in its sequence."""
-    slots: Tensor
-    """[tokens]: where its key and value go, as block * block_size + offset."""
+    slot_mapping: Tensor
+    """[tokens]: the cache slot of each token's key and value, as block * block_size + offset."""
     query_starts: Tensor
-    """[sequences + 1]: each sequence's first token, then the number of tokens."""
-    rows: Tensor
+    """[sequences + 1]: the index of each sequence's first token, followed by the number of tokens."""
+    batch_slots: Tensor
     """[sequences]: each sequence's row of `block_tables`."""
     block_tables: Tensor
-    """[rows, blocks]. Entries past a sequence's end name some block of the pool, which may hold anything."""
-    max_length: int
-    """No sequence is longer. In a captured step this is the longest there can be, however short they are."""
-    own: "Batch | None" = None
-    """Under attention data parallelism, the part that is in this rank's cache. The rest has no slots or blocks here."""
-    places: Tensor | None = None
-    """In that part, [tokens]: each one's index in the whole batch, or that batch's length if it is padding."""
+    """[batch slots, blocks]. Entries past a sequence's end are valid block ids, but their blocks may hold anything."""
+    max_seq_len: int
+    """An upper bound on the sequences' lengths. In a CUDA graph it is the longest that the server allows."""
+    local: "AttentionMetadata | None" = None
+    """Under DP attention, the sequences that this rank caches. The others have no slots or blocks here."""
+    token_indices: Tensor | None = None
+    """Set in `local`. [tokens]: each token's index in the whole batch. Padding gets that batch's length."""
     padded: bool = False
-    """Whether a ragged step was padded to a CUDA graph's shape, which only kernels that never wait are given.
+    """Whether a prefill or mixed step was padded to a CUDA graph's shape. Needs `Platform.supports_cuda_graphs`.
 
-    Any sequence may then have no tokens, and tokens may follow the last sequence's. Those have position 0 and a spare
-    slot, and their results may be anything. So the shapes do not tell whether some sequence has several tokens.
+    Any sequence may then be empty, so the shapes do not tell whether some sequence has several tokens. Padding tokens
+    follow the last sequence. They have position 0 and a spare slot, and their results are undefined.
     """
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """Of one forward pass."""
+class ForwardBatch:
+    """The inputs of one forward pass."""
 
     token_ids: Tensor
-    batches: tuple[Batch, ...]
-    """One for each block table that the model's layers use. They differ only in `slots` and `block_tables`."""
-    wanted: Tensor
-    """The indices of the tokens whose final states are wanted."""
-    adapter_slots: Tensor | None = None
+    attention_metadata: tuple[AttentionMetadata, ...]
+    """One for each block table that the model's layers use. They differ only in `slot_mapping` and `block_tables`."""
+    logits_indices: Tensor
+    """The indices of the tokens whose final hidden states are returned."""
+    lora_slots: Tensor | None = None
     """[tokens, 1] int64: the slot of each token's LoRA adapter, or -1. None if no token has one."""
-    wanted_adapter_slots: Tensor | None = None
-    """Those of the `wanted` tokens."""
+    logits_lora_slots: Tensor | None = None
+    """`lora_slots[logits_indices]`."""
 
 
-ForwardPass = Callable[[Inputs], Tensor]
+ForwardPass = Callable[[ForwardBatch], Tensor]
 
 Activation = Literal["silu", "gelu"]
-"""GELU is its tanh approximation."""
+"""GELU means the tanh approximation."""
 
 
-class Routing(NamedTuple):
-    """How a router's logits choose a token's experts. Of equals, the first is chosen."""
+class MoERouting(NamedTuple):
+    """How a router's logits choose a token's experts. A tie goes to the lower index."""
 
-    per_token: int
-    normalise: bool = True
-    """Whether the chosen experts' scores are made to add up to 1."""
+    top_k: int
+    renormalize: bool = True
+    """Whether the chosen experts' weights are divided by their sum, before `scale` multiplies them."""
     scale: float = 1.0
     sigmoid: bool = False
-    """Whether scores are each logit's sigmoid, and not their softmax."""
-    groups: int = 1
-    """Of neighbouring experts. A group is as good as its two best together."""
-    open_groups: int = 1
-    """The best groups, from which alone experts are chosen."""
+    """Whether the scores are the logits' sigmoids instead of their softmax."""
+    num_groups: int = 1
+    """Experts form this many groups of neighbors. A group's score is the sum of its two best experts' scores."""
+    top_k_groups: int = 1
+    """Experts are chosen only from this many best groups."""
 
 
 class Grouping(NamedTuple):
-    """Which matrix of a group each row of a product takes, in the form of the kernels that sorted them."""
+    """The matrix that each row of a grouped matmul uses: its expert, its LoRA adapter or its head. See `group_rows`."""
 
     choices: Tensor
-    """[tokens, choices a token] int64. Flattened, it has an entry for each row."""
+    """[tokens, top_k] int64. Flattened, it has an entry for each row of the result."""
     order: tuple[Tensor, ...] = ()
+    """The rows sorted by matrix, in a form that is private to the kernels."""
 
 
-class Adjustments(NamedTuple):
-    """What changes the logits of each batch row before a draw, in this order."""
+class LogitsAdjustments(NamedTuple):
+    """The changes made to each batch slot's logits before sampling. They apply in the order of the fields."""
 
     bias: Tensor
-    """[rows, vocabulary] float32, added. It may be minus infinity."""
+    """[batch slots, vocabulary] float32, added to the logits. It may be minus infinity."""
     counts: Tensor
-    """[rows, vocabulary] int32: twice the token's count in the output, plus 1 if it is in the prompt."""
+    """[batch slots, vocabulary] int32: twice the token's count in the output, plus 1 if it is in the prompt."""
     penalties: Tensor
-    """[rows, 3] float32: repetition, presence and frequency."""
+    """[batch slots, 3] float32: repetition, presence and frequency."""
     masks: Tensor
-    """[rows, ceil(vocabulary / 8)] uint8: bit `token % 8` of byte `token // 8` is set if the token is allowed."""
+    """[batch slots, ceil(vocabulary / 8)] uint8: bit `token % 8` of byte `token // 8` is set for an allowed token."""
 
 
-class Draws(NamedTuple):
-    """How to choose a token from each row of logits: [rows] each, float32 but for `top_k`."""
+class SamplingMetadata(NamedTuple):
+    """The sampling parameters of each row of logits. Each tensor is [rows], and float32 except for `top_k`."""
 
     temperature: Tensor
-    """0 takes the first of the likeliest tokens."""
+    """0 is greedy. A tie goes to the lowest token id."""
     top_k: Tensor
     """Off when 0 or less. Here and in `top_p`, tokens tied with the last one kept are kept too."""
     top_p: Tensor
@@ -155,151 +189,166 @@ class Draws(NamedTuple):
 class MLADecompressor(Protocol):
     """One layer's MLA over per-head keys and values, which is cheaper than the absorbed form for a long prefill.
 
-    It takes some of a batch's sequences, and only the device knows which. So a step calls both of its ways to attend.
+    Only some of a batch's sequences are decompressed, and the GPU decides which. So a step calls both `attend_absorbed`
+    and `attend`, and each computes its own sequences' rows.
     """
 
-    def may_take(self, batch: Batch) -> bool:
+    def may_take(self, batch: AttentionMetadata) -> bool:
         """Whether a batch of this shape can have a sequence that is worth decompressing."""
 
-    def attend_absorbed(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
-        """`Kernels.attend_latent` for the sequences that are not taken. The other rows may be anything."""
+    def attend_absorbed(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+        """Runs `Kernels.attend_mla` for the sequences that stay absorbed. The other rows are undefined."""
 
-    def attend(self, queries: Parts, batch: Batch, cache: KVCache, scale: float, out: Tensor) -> None:
-        """Writes the rows of the sequences that are taken. `out` is [tokens * heads, value size].
+    def attend(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float, out: Tensor) -> None:
+        """Writes the decompressed sequences' rows of `out`, which is [tokens * heads, value size].
 
-        These queries are not absorbed: their plain part is as wide as a head's key.
+        These queries are not absorbed: their `nope` part is as wide as a head's key.
         """
 
 
 class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
-    """Of activations."""
+    """The dtype of activations."""
     kv_dtype: torch.dtype
-    """Of the KV cache, unless that is `FP8`."""
-    never_waits: bool
-    """Whether every call only launches work, by its arguments' shapes alone, so that a step can be captured."""
+    """The dtype of the KV cache, unless the settings choose `FP8`."""
+    platform: Platform
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Zeros, for state that lasts."""
+        """Returns zeros for long-lived state, such as the KV cache."""
 
-    def replaying(self, forward: ForwardPass) -> ForwardPass:
-        """The same function, which may skip its Python when it has seen its inputs' shapes before.
+    def with_graph_replay(self, forward: ForwardPass) -> ForwardPass:
+        """Wraps `forward` so that, for input shapes seen before, its kernels may be replayed without running its
+        Python.
 
-        So `forward` must do all of its work through these kernels, and branch on nothing but shapes.
+        `forward` must therefore do all of its work through these kernels, and branch on nothing but shapes.
         """
 
-    def through_torch(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`function(*inputs)`, also in a replayed pass. Its result's shape may depend on theirs alone."""
+    def call_torch(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Calls `function(*inputs)`, in a replayed pass too.
 
-    def pack(self, weight: Weight, exact: bool = False) -> Matrix:
-        """Loses no precision beyond `dtype` unless told to. Quantised weights stay as narrow as they are.
-
-        `exact` keeps a small, sensitive matrix and its inputs out of the rounding that the kernels were told to do.
+        The result's shape may depend only on the inputs' shapes.
         """
 
-    def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> Matrix:
-        """`count` matrices of one shape and kind, for `grouped_linear`. They are taken one at a time."""
+    def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
+        """Copies a weight into the kernels' layout. Quantized weights stay quantized.
 
-    def repack(self, group: Matrix, index: int, weight: Weight) -> None:
-        """Overwrite one matrix of a group, in line with the steps. Floats are rounded to the type of its first."""
+        Weights lose no precision beyond `dtype`, unless the settings ask for int8, bfloat16 or FP8 matmuls. `exact`
+        exempts a small, sensitive matrix and its inputs from that rounding.
+        """
+
+    def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
+        """Packs `count` matrices of one shape and format for `grouped_linear`. It reads one weight at a time."""
+
+    def repack(self, group: PackedMatrix, index: int, weight: Weight) -> None:
+        """Overwrites one matrix of a group, in order with the queued steps. Floats are rounded to the group's dtype."""
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
-        """Views of one layer's [2, blocks, elements of a block], which is of `kv_dtype` or `FP8`.
+        """Views one layer's storage, [2, blocks, elements per block] in `kv_dtype` or `FP8`, as keys and values.
 
-        A latent layer has one plane instead of two, which the latent kernels take as its `values`.
+        An MLA layer's storage has one plane instead of two. The MLA kernels use it as `values`.
         """
 
-    def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
-        """The matrix's rows, so that tied embeddings are held once. It was not `Quantised`."""
+    def embed(self, matrix: PackedMatrix, token_ids: Tensor) -> Tensor:
+        """Looks up rows of a packed matrix, so that tied embeddings are stored once. It must not be quantized."""
 
     def new_residual(self, x: Tensor) -> Tensor:
-        """Zeros of the same shape."""
+        """Returns float32 zeros in the shape of `x`."""
 
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
-        """Some rows of activations or of the residual stream."""
+        """Returns `x[indices]`, for activations or the residual stream."""
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
-        """In place. The bias is float32."""
+        """Adds a float32 bias to each row, in place."""
 
     def add(self, x: Tensor, other: Tensor) -> None:
-        """In place."""
+        """Adds `other` to `x`, in place."""
 
     def scale(self, x: Tensor, factor: float) -> None:
-        """In place."""
+        """Multiplies `x` by `factor`, in place."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor: ...
 
-    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """`linear`, with a float32 result."""
+    def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        """Like `linear`, but the result is float32."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Add `x` to `residual` in place, and return the sum normalised."""
+        """Adds `x` to `residual` in place, and returns the RMSNorm of the sum."""
 
     def add_layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        """Likewise, about the mean."""
+        """Adds `x` to `residual` in place, and returns the LayerNorm of the sum."""
 
     def rms_norm(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        """Normalise the runs that each row begins with, in place. `weights` is [runs, size]."""
+        """Normalizes each row's leading heads in place, as QK-norm does. `weights` is [heads, head size]."""
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        """If `gated`, that of each row's first half, times its second half."""
+        """If `gated`, returns the activation of each row's first half, times its second half."""
 
-    def route(self, logits: Tensor, preferences: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each token's experts, the best first, and their float32 shares: [tokens, per_token] each.
+    def moe_route(self, logits: Tensor, correction_bias: Tensor | None, routing: MoERouting) -> tuple[Tensor, Tensor]:
+        """Returns each token's expert ids, the best first, and their float32 weights. Both are [tokens, top_k].
 
-        `preferences` are added to the scores for choosing only. A token whose logits are NaN still gets real experts.
+        `correction_bias` affects the choice but not the weights. A token whose logits are NaN still gets valid ids.
         """
 
-    def group(self, choices: Tensor, count: int) -> Grouping:
-        """`choices` is [tokens, choices a token], among `count` matrices. Any other number chooses none."""
+    def group_rows(self, choices: Tensor, count: int) -> Grouping:
+        """Sorts rows by matrix. `choices` is [tokens, top_k]. A choice outside `range(count)` selects no matrix."""
 
-    def grouped_linear(self, x: Tensor, group: Matrix, grouping: Grouping) -> Tensor:
-        """A row for each choice: its matrix's product, or zeros. `x` has a row for each token, or for each choice."""
+    def grouped_linear(self, x: Tensor, group: PackedMatrix, grouping: Grouping) -> Tensor:
+        """Returns a row for each choice: its input times the chosen matrix, or zeros if it selects no matrix.
 
-    def mix(self, x: Tensor, shares: Tensor) -> Tensor:
-        """From a row for each choice to one for each token: their sum by `shares`, in the order of the choices."""
-
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads) -> None:
-        """Rotate queries and keys in place, and store keys and values. `rope` is [positions, cosines + sines]."""
-
-    def sharing_attention_plans(self) -> AbstractContextManager[None]:
-        """A block around one forward pass, in which attention may divide up a batch's work once for all layers.
-
-        No batch's values may change inside it. A graph must capture all of the block, or none of it.
+        `x` has either a row for each token or a row for each choice.
         """
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
-        """Causal attention of the queries in `qkv`. Keys and values always come from the cache.
+    def moe_combine(self, x: Tensor, expert_weights: Tensor) -> Tensor:
+        """Reduces a row for each choice to a row for each token: the weighted sum, in the order of the choices."""
 
-        With a window, a token sees that many positions, its own included. What it does not see may be NaN.
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads) -> None:
+        """Applies RoPE to queries and keys in place, and caches keys and values. `rope` is [positions, cos + sin]."""
+
+    def share_attention_plans(self) -> AbstractContextManager[None]:
+        """Encloses one forward pass, so that attention can plan a batch's work once for all layers.
+
+        No batch's values may change inside the block. A CUDA graph must capture all of the block or none of it.
         """
 
-    def split_and_rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> Parts:
-        """`x` has as many rows for each position. Their last features are rotated, and come out paired by halves.
+    def attend(
+        self, qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+    ) -> Tensor:
+        """Causal paged attention of the queries in `qkv`. Keys and values are always read from the cache.
 
-        They go in paired by halves too, or as neighbours if `interleaved`.
+        With a sliding `window`, a token sees that many positions, including its own. Slots that it does not see may
+        hold NaN.
         """
 
-    def store_latent(self, latent: Parts, batch: Batch, cache: KVCache) -> None: ...
+    def split_and_rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> MLAVectors:
+        """Splits each row into its `nope` and `rope` parts, and rotates the latter. `x` is [tokens * heads, features].
 
-    def attend_latent(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
-        """Causal attention of a row for each token and head. A key is a stored vector; a value, its plain part."""
+        RoPE pairs feature `i` with `i + half` in the result. The input is paired likewise, or by neighbors if
+        `interleaved`.
+        """
+
+    def store_latent(self, latent: MLAVectors, batch: AttentionMetadata, cache: KVCache) -> None: ...
+
+    def attend_mla(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+        """Absorbed MLA, with a row for each token and head.
+
+        A key is a cached vector, and a value is its `nope` part.
+        """
 
     def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
-        """None if these kernels keep MLA absorbed. Each head has its key's rows of the matrix, then its value's."""
+        """Returns None if MLA always stays absorbed. For each head, `kv_b_proj` has key rows and then value rows."""
 
-    def adjust(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments) -> None:
-        """Change `logits[entries[i]]` in place, by the adjustments of `rows[i]`."""
+    def adjust_logits(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: LogitsAdjustments) -> None:
+        """Applies the adjustments of batch slot `rows[i]` to `logits[entries[i]]`, in place."""
 
     def uniforms(self, seeds: Tensor, samples: Tensor, positions: Tensor) -> Tensor:
-        """For `Draws`. Counter-based, so that a resumed sequence draws what it would have, with no state to restore.
+        """Returns `SamplingMetadata.uniform`. It is counter-based, so a resumed sequence has no RNG state to restore.
 
-        Each is the 3-byte BLAKE2b digest of its three numbers, packed as `<qII`, read little-endian and over 2**24.
+        A value is the 3-byte BLAKE2b digest of its three numbers packed as `<qII`, read little-endian, over 2**24.
         """
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        """One token for each row, or NO_TOKEN where a logit is NaN or the largest is infinite."""
+    def sample(self, logits: Tensor, params: SamplingMetadata) -> Tensor:
+        """Returns a token for each row, or NO_TOKEN where a logit is NaN or the largest logit is infinite."""
 
-    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
-        """The log-softmax of each row at its tokens, which are [rows, any number]."""
+    def logprobs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+        """Returns each row's log-softmax at its `token_ids`, which are [rows, any number]."""

@@ -1,6 +1,6 @@
-"""The kernels in plain torch, on any device: the definition that faster ones are tested against.
+"""The kernels in plain torch, on any device. They are the definition that the faster kernels are tested against.
 
-torch chooses its reduction order by shape, so these are not batch-invariant.
+torch chooses its reduction order by shape, so these kernels are not batch-invariant.
 """
 
 import hashlib
@@ -15,37 +15,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steadylm.core.results import NO_TOKEN
 from steadylm.kernels.interface import (
     FP8,
     Activation,
-    Adjustments,
-    Batch,
-    Draws,
+    AttentionMetadata,
     ForwardPass,
     Grouping,
     Heads,
     KVCache,
-    Matrix,
+    LogitsAdjustments,
     MLADecompressor,
-    Parts,
-    Routing,
+    MLAVectors,
+    MoERouting,
+    PackedMatrix,
+    SamplingMetadata,
 )
-from steadylm.kernels.weights import Weight, widened
+from steadylm.kernels.platform import platform_class
+from steadylm.kernels.weights import Weight, dequantize
+from steadylm.protocol.outputs import NO_TOKEN
 
 _MAX_GATHERED_TOKENS = 2**16
 
 
-class TorchPlumbing:
-    """What involves no reduction, and so is left to torch wherever its dispatch costs little."""
+class TorchOps:
+    """The operations without a reduction. The reference and the Triton kernels both leave them to torch."""
 
-    def replaying(self, forward: ForwardPass) -> ForwardPass:
+    def with_graph_replay(self, forward: ForwardPass) -> ForwardPass:
         return forward
 
-    def through_torch(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def call_torch(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         return function(*inputs)
 
-    def sharing_attention_plans(self) -> AbstractContextManager[None]:
+    def share_attention_plans(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def new_residual(self, x: Tensor) -> Tensor:
@@ -64,9 +65,9 @@ class TorchPlumbing:
         x.mul_(factor)
 
 
-class ReferenceKernels(TorchPlumbing):
+class ReferenceKernels(TorchOps):
     def __init__(self, device: torch.device) -> None:
-        self.device, self.never_waits = device, False
+        self.device, self.platform = device, platform_class(device)(device)
         self.dtype = self.kv_dtype = torch.float32
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -74,25 +75,25 @@ class ReferenceKernels(TorchPlumbing):
             return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(*shape)
         return torch.zeros(*shape, dtype=dtype, device=self.device)
 
-    def pack(self, weight: Weight, exact: bool = False) -> Matrix:
-        plain = weight if isinstance(weight, Tensor) else widened(weight)
-        return Matrix(plain.to(self.device, copy=True), *plain.shape)
+    def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
+        plain = weight if isinstance(weight, Tensor) else dequantize(weight)
+        return PackedMatrix(plain.to(self.device, copy=True), *plain.shape)
 
-    def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> Matrix:
+    def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         data = torch.stack([self.pack(weight).data for weight in weights])
-        return Matrix(data, *data.shape[1:])
+        return PackedMatrix(data, *data.shape[1:])
 
-    def repack(self, group: Matrix, index: int, weight: Weight) -> None:
+    def repack(self, group: PackedMatrix, index: int, weight: Weight) -> None:
         group.data[index] = self.pack(weight).data
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
         planes = storage.unflatten(2, (block_size, heads.kv, heads.size))
         return KVCache(planes[0], planes[-1])
 
-    def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
+    def embed(self, matrix: PackedMatrix, token_ids: Tensor) -> Tensor:
         return matrix.data[token_ids].float()
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return functional.linear(x, matrix.data.float())
 
     logits = linear
@@ -106,27 +107,32 @@ class ReferenceKernels(TorchPlumbing):
         return functional.layer_norm(residual, weight.shape, weight, bias, eps)
 
     def rms_norm(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        runs = x[:, : weights.numel()].unflatten(1, weights.shape)
-        runs.copy_(functional.rms_norm(runs, weights.shape[1:], eps=eps) * weights)
+        heads = x[:, : weights.numel()].unflatten(1, weights.shape)
+        heads.copy_(functional.rms_norm(heads, weights.shape[1:], eps=eps) * weights)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         gate, up = x.chunk(2, dim=1) if gated else (x, 1)
         return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
 
-    def route(self, logits: Tensor, preferences: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    def moe_route(self, logits: Tensor, correction_bias: Tensor | None, routing: MoERouting) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
-        merits = (scores if preferences is None else scores + preferences).unflatten(1, (routing.groups, -1))
-        group_merits = merits.sort(descending=True).values[:, :, :2].sum(2)
-        closed = group_merits.argsort(descending=True, stable=True)[:, routing.open_groups :, None]
-        merits = merits.scatter(1, closed.expand(-1, -1, merits.shape[2]), -torch.inf).flatten(1)
-        chosen = merits.argsort(descending=True, stable=True)[:, : routing.per_token].contiguous()
-        shares = scores.gather(1, chosen)
-        return chosen, shares / (shares.sum(1, keepdim=True) + 1e-20 if routing.normalise else 1) * routing.scale
+        choice_scores = scores if correction_bias is None else scores + correction_bias
+        choice_scores = choice_scores.unflatten(1, (routing.num_groups, -1))
+        group_scores = choice_scores.sort(descending=True).values[:, :, :2].sum(2)
+        dropped_groups = group_scores.argsort(descending=True, stable=True)[:, routing.top_k_groups :, None]
+        choice_scores = choice_scores.scatter(
+            1, dropped_groups.expand(-1, -1, choice_scores.shape[2]), -torch.inf
+        ).flatten(1)
+        expert_ids = choice_scores.argsort(descending=True, stable=True)[:, : routing.top_k].contiguous()
+        expert_weights = scores.gather(1, expert_ids)
+        if routing.renormalize:
+            expert_weights = expert_weights / (expert_weights.sum(1, keepdim=True) + 1e-20)
+        return expert_ids, expert_weights * routing.scale
 
-    def group(self, choices: Tensor, count: int) -> Grouping:
+    def group_rows(self, choices: Tensor, count: int) -> Grouping:
         return Grouping(choices)
 
-    def grouped_linear(self, x: Tensor, group: Matrix, grouping: Grouping) -> Tensor:
+    def grouped_linear(self, x: Tensor, group: PackedMatrix, grouping: Grouping) -> Tensor:
         choices = grouping.choices.flatten()
         x = x.repeat_interleave(len(choices) // max(len(x), 1), dim=0)
         out = x.new_zeros(len(choices), group.out_features)
@@ -134,63 +140,66 @@ class ReferenceKernels(TorchPlumbing):
             out[choices == index] = functional.linear(x[choices == index], group.data[index].float())
         return out
 
-    def mix(self, x: Tensor, shares: Tensor) -> Tensor:
-        return torch.sum(x.unflatten(0, shares.shape) * shares[:, :, None], 1)
+    def moe_combine(self, x: Tensor, expert_weights: Tensor) -> Tensor:
+        return torch.sum(x.unflatten(0, expert_weights.shape) * expert_weights[:, :, None], 1)
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, heads: Heads) -> None:
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads) -> None:
         rotated, values = qkv.view(len(qkv), -1, heads.size).split([heads.query + heads.kv, heads.kv], dim=1)
         cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
         first, second = rotated.chunk(2, dim=-1)
         rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-        cache.keys.flatten(0, 1)[batch.slots] = _narrowed(rotated[:, heads.query :], cache.keys.dtype)
-        cache.values.flatten(0, 1)[batch.slots] = _narrowed(values, cache.values.dtype)
+        cache.keys.flatten(0, 1)[batch.slot_mapping] = _to_cache_dtype(rotated[:, heads.query :], cache.keys.dtype)
+        cache.values.flatten(0, 1)[batch.slot_mapping] = _to_cache_dtype(values, cache.values.dtype)
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
+    def attend(
+        self, qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+    ) -> Tensor:
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query].unflatten(1, (heads.kv, -1))
         out = torch.empty(queries.shape, device=self.device)
-        for sequences, count, length in _groups(batch):
+        for sequences, count, length in _similar_sequences(batch):
             chosen = torch.tensor(sequences, device=self.device)
             tokens = batch.query_starts[chosen, None] + torch.arange(count, device=self.device)
-            tables = batch.block_tables[batch.rows[chosen], : -(-length // cache.keys.shape[1])]
-            keys, values = (_widened(stored[tables]).flatten(1, 2) for stored in cache)
+            tables = batch.block_tables[batch.batch_slots[chosen], : -(-length // cache.keys.shape[1])]
+            keys, values = (_from_cache_dtype(stored[tables]).flatten(1, 2) for stored in cache)
             distances = batch.positions[tokens, None] - torch.arange(keys.shape[1], device=self.device)
-            hidden = (distances < 0) | (distances >= (window or length))
-            # A weight of 0 would not keep NaN or infinity from the tokens that do not see it, so it moves to the score.
-            spoilt = ~values.isfinite().all(3)
+            masked = (distances < 0) | (distances >= (window or length))
+            # 0 * NaN is NaN, so masking cannot hide a non-finite value. Zero it and make its score NaN instead.
+            non_finite = ~values.isfinite().all(3)
             values.nan_to_num_(0, 0, 0)
-            # Sequence, token, KV head, query head within it, position, feature.
+            # s: sequence, t: token, h: KV head, g: query head in its group, p: position, f: feature
             scores = torch.einsum("sthgf,sphf->sthgp", queries[tokens], keys).mul_(scale)
-            scores.masked_fill_(spoilt.transpose(1, 2)[:, None, :, None], torch.nan)
-            weights = scores.masked_fill_(hidden[:, :, None, None], -torch.inf).softmax(-1)
+            scores.masked_fill_(non_finite.transpose(1, 2)[:, None, :, None], torch.nan)
+            weights = scores.masked_fill_(masked[:, :, None, None], -torch.inf).softmax(-1)
             out[tokens] = torch.einsum("sthgp,sphf->sthgf", weights, values)
         return out.flatten(1)
 
-    def split_and_rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> Parts:
-        plain, pairs = x.tensor_split([-rope.shape[1]], dim=1)
+    def split_and_rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> MLAVectors:
+        nope, pairs = x.tensor_split([-rope.shape[1]], dim=1)
         cos, sin = rope[positions].repeat_interleave(len(x) // max(len(positions), 1), dim=0).chunk(2, dim=1)
         first, second = (pairs[:, 0::2], pairs[:, 1::2]) if interleaved else pairs.chunk(2, dim=1)
-        return Parts(plain.contiguous(), torch.cat([first * cos - second * sin, second * cos + first * sin], dim=1))
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=1)
+        return MLAVectors(nope.contiguous(), rotated)
 
-    def store_latent(self, latent: Parts, batch: Batch, cache: KVCache) -> None:
-        cache.values.flatten(0, 2)[batch.slots] = _narrowed(torch.cat(latent, dim=1), cache.values.dtype)
+    def store_latent(self, latent: MLAVectors, batch: AttentionMetadata, cache: KVCache) -> None:
+        cache.values.flatten(0, 2)[batch.slot_mapping] = _to_cache_dtype(torch.cat(latent, dim=1), cache.values.dtype)
 
-    def attend_latent(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+    def attend_mla(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
         whole, size = torch.cat(queries, dim=1), cache.values.shape[3]
         if len(whole):
             heads = Heads(len(whole) // len(batch.positions), 1, size)
             whole = self.attend(whole.view(len(batch.positions), -1), batch, cache, heads, scale).view(-1, size)
-        return whole[:, : queries.plain.shape[1]].contiguous()
+        return whole[:, : queries.nope.shape[1]].contiguous()
 
     def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
         return None
 
-    def adjust(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: Adjustments) -> None:
-        """Each operation is elementwise, so this one is batch-invariant."""
+    def adjust_logits(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: LogitsAdjustments) -> None:
+        """Every operation is elementwise, so this kernel is batch-invariant."""
         bias, counts, penalties, masks = (table[rows] for table in adjustments)
         repetition, presence, frequency = penalties.split(1, dim=1)
         values, largest = logits[entries] + bias, torch.finfo(torch.float32).max
-        penalised = torch.where(values > 0, values / repetition, values * repetition).clamp(-largest, largest)
-        values = torch.where((counts > 0) & values.isfinite(), penalised, values)
+        penalized = torch.where(values > 0, values / repetition, values * repetition).clamp(-largest, largest)
+        values = torch.where((counts > 0) & values.isfinite(), penalized, values)
         values = torch.where(counts > 1, values - ((counts >> 1) * frequency + presence), values)
         allowed = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
         logits[entries] = values.masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
@@ -200,37 +209,37 @@ class ReferenceKernels(TorchPlumbing):
         digests = (hashlib.blake2b(key, digest_size=3).digest() for key in keys)
         return torch.tensor([int.from_bytes(digest, "little") / 2**24 for digest in digests], device=self.device)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        settings = zip(*(column.tolist() for column in draws), strict=True)
+    def sample(self, logits: Tensor, params: SamplingMetadata) -> Tensor:
+        settings = zip(*(column.tolist() for column in params), strict=True)
         tokens = [_sample_row(row, *setting) for row, setting in zip(logits, settings, strict=True)]
         return torch.tensor(tokens, dtype=torch.int64, device=self.device)
 
-    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+    def logprobs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         return logits.log_softmax(dim=1).gather(1, token_ids)
 
 
-def _narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+def _to_cache_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(torch.float8_e4m3fn).max
     return values.clamp(-largest, largest).to(torch.float8_e4m3fn).view(FP8) if dtype == FP8 else values
 
 
-def _widened(stored: Tensor) -> Tensor:
+def _from_cache_dtype(stored: Tensor) -> Tensor:
     return stored.view(torch.float8_e4m3fn).float() if stored.dtype == FP8 else stored
 
 
-def _groups(batch: Batch) -> Iterator[tuple[list[int], int, int]]:
-    """Sequences with as many queries and about as long a context: their indices, that count and the longest length.
+def _similar_sequences(batch: AttentionMetadata) -> Iterator[tuple[list[int], int, int]]:
+    """Groups the sequences that have as many query tokens and similar lengths, to save a GPU's launches.
 
-    One by one, a GPU would spend a decode step on launches.
+    Yields each group's sequence indices, its number of query tokens per sequence, and its longest length.
     """
     counts, lengths = batch.query_starts.diff().tolist(), (batch.positions[batch.query_starts[1:] - 1] + 1).tolist()
-    alike = defaultdict(list)
+    buckets = defaultdict(list)
     for sequence, (count, length) in enumerate(zip(counts, lengths, strict=True)):
-        alike[count, length.bit_length()].append(sequence)
-    for (count, bits), sequences in alike.items():
-        most = max(_MAX_GATHERED_TOKENS >> bits, 1)
-        for start in range(0, len(sequences), most):
-            group = sequences[start : start + most]
+        buckets[count, length.bit_length()].append(sequence)
+    for (count, bits), sequences in buckets.items():
+        group_size = max(_MAX_GATHERED_TOKENS >> bits, 1)
+        for start in range(0, len(sequences), group_size):
+            group = sequences[start : start + group_size]
             yield group, count, max(lengths[sequence] for sequence in group)
 
 

@@ -1,2 +1,1 @@
-"""Architectures and weight loading, written once against the kernel interface.
-`architectures/` puts each family together from the shared parts in `layers/`."""
+"""The model architectures and their weight loading, written once against the kernel interface."""

@@ -1,2 +1,5 @@
-"""Several Tritons behind one gateway. Ray Serve places, watches and scales them, and a request outlives any one.
-Only `on_ray/` imports Ray."""
+"""Several Triton servers behind one gateway. Ray Serve places, watches and scales them, and a request survives the loss
+of any one.
+
+A request goes from the gateway through `pool.py` and `failover.py` to a replica's `worker.py`. Only `ray/` imports Ray.
+"""

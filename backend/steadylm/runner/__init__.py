@@ -1,2 +1,4 @@
-"""From a step plan to sampled tokens: the KV pool, each batch row's state, CUDA graphs, sampling and drafts.
-All state is on the device, and only `device` moves data to or from it, or waits for it."""
+"""Turns the scheduler's plans into sampled tokens. Start at `model_runner.py`.
+
+All per-sequence state lives on the device. Only `device.py` copies data to or from the device, or waits for it.
+"""

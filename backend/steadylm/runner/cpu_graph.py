@@ -52,7 +52,7 @@ class _Node(NamedTuple):
             output.copy_(value)
 
 
-class Recorder(TorchDispatchMode):
+class GraphRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[_Node] = []
@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _involves_the_host(func, args):
-            raise _host_traffic(str(func))
+            raise _host_transfer_error(str(func))
         result = func(*args, **kwargs)
         if func.namespace == "c10d":
             self.add(partial(_run_collective, func), args, kwargs)
@@ -75,18 +75,18 @@ class Recorder(TorchDispatchMode):
         self.nodes.append(_Node(function, tree_map_only(Tensor, _Operand, (args, kwargs)), outputs))
 
 
-class _RefusingReads(TorchFunctionMode):
+class _RefuseHostReads(TorchFunctionMode):
     """`tolist` reads a CPU tensor's memory without going through the dispatcher."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.tolist:
-            raise _host_traffic(func.__name__)
+            raise _host_transfer_error(func.__name__)
         return func(*args, **kwargs or {})
 
 
 class CpuGraph(Generic[Result]):
     def __init__(self, run: Callable[[], Result]) -> None:
-        with Recorder() as recorder, _RefusingReads(), _recording_triton_launches(recorder):
+        with GraphRecorder() as recorder, _RefuseHostReads(), _recording_triton_launches(recorder):
             self._result = run()
         self._nodes = recorder.nodes
 
@@ -97,7 +97,7 @@ class CpuGraph(Generic[Result]):
 
 
 @contextlib.contextmanager
-def _recording_triton_launches(recorder: Recorder) -> Iterator[None]:
+def _recording_triton_launches(recorder: GraphRecorder) -> Iterator[None]:
     """The kernels do not run during the capture, as they would not on a GPU. The interpreter has no hook for this."""
     interpreter = sys.modules.get("triton.runtime.interpreter")
     if interpreter is None:
@@ -111,7 +111,7 @@ def _recording_triton_launches(recorder: Recorder) -> Iterator[None]:
         interpreter.InterpretedFunction.run = launch
 
 
-def _host_traffic(name: str) -> CaptureError:
+def _host_transfer_error(name: str) -> CaptureError:
     return CaptureError(f"{name} moves values between the host and the device, so it cannot be captured.")
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from steadylm.core.errors import SetupError
+from steadylm.system.errors import SetupError
 
 _MAX_QUOTED_CHARS = 200
 

@@ -1,100 +1,151 @@
-"""From logits to tokens. A draw depends on the request, the tokens before it and nothing else."""
+"""Samples tokens and computes logprobs. A sampled token depends only on its request and on the tokens before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from steadylm.kernels.interface import Draws, Kernels
-from steadylm.models.ranks import ALONE, Ranks
-from steadylm.runner.device import Device
-from steadylm.runner.logit_adjuster import LogitAdjuster
-from steadylm.runner.rows import Rows
-from steadylm.runner.scoring import ROWS_AT_ONCE, Scoring
-from steadylm.runner.step_layout import Ints
-from steadylm.runner.transfers import CachedUpload
-from steadylm.scheduling.plan import Admission, StepResult
+from steadylm.kernels.interface import Kernels, SamplingMetadata
+from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
+from steadylm.protocol.outputs import TokenLogprobs, TopLogprob
+from steadylm.runner.device import CachedUpload, Device
+from steadylm.runner.input_batch import InputBatch
+from steadylm.runner.logits_processor import LogitsProcessor
+from steadylm.scheduler.output import Admission, IntArray, ModelRunnerOutput
 
-_UNSCORED = -1
+LOGPROBS_CHUNK_SIZE = 64
+"""How many rows of logits to hold at once. The logits of a whole prompt would take gigabytes."""
+
+
+class PendingLogprobs:
+    """Logprobs that are being computed and downloaded. Each chunk is a pair of logits and the tokens to look up."""
+
+    def __init__(self, kernels: Kernels, device: Device, chunks: Iterable[tuple[Tensor, Tensor]], num_top: int) -> None:
+        self._downloads = []
+        for logits, token_ids in chunks:
+            columns = (
+                torch.cat([token_ids[:, None], _top_token_ids(logits, num_top)], 1) if num_top else token_ids[:, None]
+            )
+            self._downloads.append((device.download(columns), device.download(kernels.logprobs(logits, columns))))
+
+    def wait(self) -> Iterator[TokenLogprobs]:
+        for columns, logprobs in self._downloads:
+            for ids, values in zip(columns.wait(), logprobs.wait(), strict=True):
+                yield TokenLogprobs(
+                    ids[0], values[0], tuple(map(TopLogprob, ids[1:], values[1:])) if len(ids) > 1 else ()
+                )
+
+
+def _top_token_ids(logits: Tensor, count: int) -> Tensor:
+    """Top-k in which the lower id wins a tie. torch breaks ties by the batch's shape, so the id is part of the key."""
+    bits = logits.view(torch.int32)
+    ordered = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # these sort as their floats do
+    keys = (ordered.long() << 32).sub_(torch.arange(logits.shape[1], device=logits.device))
+    return keys.topk(count).indices
+
+
+_NO_LOGPROBS = -1
 
 
 class Sampler:
-    """An entry is one row of logits. Entries' parameters are uploaded together, and only when the batch has changed."""
+    """Holds each batch slot's sampling parameters, and uploads them only when the batch has changed."""
 
-    def __init__(self, kernels: Kernels, device: Device, rows: Rows, vocab_size: int, ranks: Ranks = ALONE) -> None:
-        """All `ranks` take the tokens of the first, which alone knows the requests' parameters."""
-        self._kernels, self._device, self._rows, self._vocab_size = kernels, device, rows, vocab_size
-        self._ranks = ranks
-        self.adjuster = LogitAdjuster(kernels, device, rows, vocab_size)
-        self._floats = np.zeros((3, rows.spare_row), np.float32)  # temperature, top_p and min_p, by batch row
-        self._ints = np.zeros((3, rows.spare_row), np.uint64)  # top_k, seed and the sample's index
-        self._num_top = np.full(rows.spare_row, _UNSCORED)
-        self._parameters, self._scored = CachedUpload(device), CachedUpload(device)
+    def __init__(
+        self,
+        kernels: Kernels,
+        device: Device,
+        input_batch: InputBatch,
+        vocab_size: int,
+        tp_group: TPGroup = SINGLE_RANK,
+    ) -> None:
+        """Under tensor parallelism, only rank 0 knows the parameters, and it broadcasts its tokens."""
+        self._kernels, self._device, self._input_batch, self._vocab_size = kernels, device, input_batch, vocab_size
+        self._tp_group = tp_group
+        self.logits_processor = LogitsProcessor(kernels, device, input_batch, vocab_size)
+        num_slots = input_batch.padding_slot
+        self._floats = np.zeros((3, num_slots), np.float32)  # temperature, top_p and min_p
+        self._ints = np.zeros((3, num_slots), np.uint64)  # top_k, seed and sample index
+        self._num_top = np.full(num_slots, _NO_LOGPROBS)
+        self._parameters, self._logprob_rows = CachedUpload(device), CachedUpload(device)
 
     def admit(self, admissions: tuple[Admission, ...]) -> None:
         for admission in admissions:
-            row, sampling = admission.row, admission.request.sampling
-            self._floats[:, row] = sampling.temperature, sampling.top_p, sampling.min_p
-            self._ints[:, row] = np.array((max(sampling.top_k, 0), sampling.seed, admission.request.sample), np.uint64)
-            is_scored = sampling.return_log_probs or sampling.return_token_scores
-            self._num_top[row] = sampling.num_top_tokens if is_scored else _UNSCORED
-        self.adjuster.admit(admissions)
+            batch_slot, sampling = admission.batch_slot, admission.request.sampling
+            self._floats[:, batch_slot] = sampling.temperature, sampling.top_p, sampling.min_p
+            self._ints[:, batch_slot] = np.array(
+                (max(sampling.top_k, 0), sampling.seed, admission.request.sample_index), np.uint64
+            )
+            has_logprobs = sampling.return_log_probs or sampling.return_token_scores
+            self._num_top[batch_slot] = sampling.num_top_tokens if has_logprobs else _NO_LOGPROBS
+        self.logits_processor.admit(admissions)
 
-    def sample(self, logits: Tensor, rows: Ints, lengths: Ints, depths: Ints | None = None) -> Callable[[], StepResult]:
-        """Draw a token for each entry, and write it into its batch row. Returns the wait for the result.
+    def sample(
+        self, logits: Tensor, batch_slots: IntArray, lengths: IntArray, depths: IntArray | None = None
+    ) -> Callable[[], ModelRunnerOutput]:
+        """Samples one token for each row of `logits` into the input batch. Returns a function that waits for the
+        result.
 
-        The result of the step before must have been waited for. Logprobs are of the logits before bias, penalties and
-        temperature, and 0 where they were not asked for.
+        The caller must have waited for the previous step's result. Logprobs are those of the raw logits, before bias,
+        penalties and temperature. They are 0 for requests that do not ask for them.
 
-        A step that verifies drafts gives `depths`: how many tokens before each entry are drafts that the host has yet
-        to check. Entries of depth 0 come first.
+        A step that verifies drafts passes `depths`: for each row, how many unverified draft tokens precede it. Rows of
+        depth 0 come first.
         """
-        scored = np.flatnonzero(self._num_top[rows] != _UNSCORED)
-        num_top = self._num_top[rows[scored]]
-        raw_logits = logits[self._scored.of(scored)[0]] if len(scored) else None
-        self.adjuster.adjust(logits, rows, lengths, depths)
+        logprob_rows = np.flatnonzero(self._num_top[batch_slots] != _NO_LOGPROBS)
+        num_top = self._num_top[batch_slots[logprob_rows]]
+        raw_logits = logits[self._logprob_rows.of(logprob_rows)[0]] if len(logprob_rows) else None
+        self.logits_processor.adjust(logits, batch_slots, lengths, depths)
 
         # Outside verification the device has the lengths already, so that steady decoding uploads nothing.
-        tokens, written = self._draw(logits, rows, None if depths is None else lengths)
-        certain = rows if depths is None else rows[depths == 0]
-        self.adjuster.count_drawn(certain, written)
-        download, masks = self._device.download(tokens), self.adjuster.masks_that_follow_tokens(certain)
+        tokens, written = self._sample_tokens(logits, batch_slots, None if depths is None else lengths)
+        committed_slots = batch_slots if depths is None else batch_slots[depths == 0]
+        self.logits_processor.count_sampled(committed_slots, written)
+        download, masks = self._device.download(tokens), self.logits_processor.stateful_masks(committed_slots)
 
-        scoring = None
+        pending = None
         if raw_logits is not None:
-            most_top, scored_tokens = int(num_top.max()), written[self._scored.of(scored)[0]]
-            size = ROWS_AT_ONCE if most_top else len(scored)  # only the search for the likeliest takes more memory
-            pieces = zip(raw_logits.split(size), scored_tokens.split(size), strict=True)
-            scoring = Scoring(self._kernels, self._device, pieces, most_top)
+            max_top, logprob_tokens = int(num_top.max()), written[self._logprob_rows.of(logprob_rows)[0]]
+            size = LOGPROBS_CHUNK_SIZE if max_top else len(logprob_rows)  # only top-k needs extra memory
+            chunks = zip(raw_logits.split(size), logprob_tokens.split(size), strict=True)
+            pending = PendingLogprobs(self._kernels, self._device, chunks, max_top)
 
-        def wait() -> StepResult:
-            token_ids, log_probs, tops = download.wait(), [0.0] * len(rows), {}
+        def wait() -> ModelRunnerOutput:
+            token_ids, logprobs, top_logprobs = download.wait(), [0.0] * len(batch_slots), {}
             for entry, mask in masks:
                 mask.history.append(max(token_ids[entry], 0))
-            if scoring:
-                for entry, count, score in zip(scored.tolist(), num_top.tolist(), scoring.wait(), strict=True):
-                    log_probs[entry], tops[entry] = score.log_prob, score.top[:count]
-            return StepResult(token_ids, log_probs, tops)
+            if pending:
+                for entry, count, result in zip(logprob_rows.tolist(), num_top.tolist(), pending.wait(), strict=True):
+                    logprobs[entry], top_logprobs[entry] = result.logprob, result.top_logprobs[:count]
+            return ModelRunnerOutput(token_ids, logprobs, top_logprobs)
 
         return wait
 
-    def guess(self, logits: Tensor, rows: Ints, positions: Ints) -> None:
-        """Put draft tokens there. They get the random numbers that the real draws will, so that like logits agree."""
-        self._draw(logits[:, : self._vocab_size].contiguous(), rows, positions)  # a draft model's padding may be longer
+    def sample_drafts(self, logits: Tensor, batch_slots: IntArray, positions: IntArray) -> None:
+        """Samples draft tokens at `positions`. They use the target's random numbers, so similar logits give the same
+        token.
+        """
+        # A draft model's vocabulary may be padded further than the target's.
+        self._sample_tokens(logits[:, : self._vocab_size].contiguous(), batch_slots, positions)
 
-    def _draw(self, logits: Tensor, host_rows: Ints, host_positions: Ints | None) -> tuple[Tensor, Tensor]:
-        """The tokens as drawn, and as written to the rows. Without positions, each goes at its row's end."""
-        floats, ints = self._floats[:, host_rows], self._ints[:, host_rows].view(np.int64)
-        given = host_rows[:0] if host_positions is None else host_positions
-        rows, positions, temperature, top_p, min_p, top_k, seeds, samples = self._parameters.of(
-            host_rows, given, *floats, *ints
+    def _sample_tokens(
+        self, logits: Tensor, host_slots: IntArray, host_positions: IntArray | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the tokens as sampled, where -1 is a failure, and as stored. By default each goes at its sequence's
+        end.
+        """
+        floats, ints = self._floats[:, host_slots], self._ints[:, host_slots].view(np.int64)
+        given = host_slots[:0] if host_positions is None else host_positions
+        batch_slots, positions, temperature, top_p, min_p, top_k, seeds, samples = self._parameters.of(
+            host_slots, given, *floats, *ints
         )
         if host_positions is None:
-            positions = self._rows.lengths[rows]
-        uniform = (
-            self._kernels.uniforms(seeds, samples, positions) if floats[0].any() else temperature
-        )  # all zeros then
-        tokens = self._ranks.from_first(self._kernels.sample(logits, Draws(temperature, top_k, top_p, min_p, uniform)))
-        written = tokens.clamp(min=0)  # a row that has failed may be in the next step already
-        self._rows.tokens.index_put_((rows, positions), written.int())
+            positions = self._input_batch.lengths[batch_slots]
+        # If every row is greedy, the random numbers are not read, and any tensor of the right shape will do.
+        uniform = self._kernels.uniforms(seeds, samples, positions) if floats[0].any() else temperature
+        tokens = self._tp_group.broadcast(
+            self._kernels.sample(logits, SamplingMetadata(temperature, top_k, top_p, min_p, uniform))
+        )
+        written = tokens.clamp(min=0)  # a failed sequence may already be in the next step
+        self._input_batch.tokens.index_put_((batch_slots, positions), written.int())
         return tokens, written

@@ -1,2 +1,5 @@
-"""The Triton models, and the repository that holds them.
-The only package that imports triton_python_backend_utils; `contract`, `repository` and `link` load without it."""
+"""The Triton Python models, and the files of the model repository that holds them.
+
+Stored repositories import `llm`, `tokenizer`, `detokenizer`, `unary` and `trtllm.preprocessing` by name, so those
+modules must not move. They and `base_model` load only inside Triton. The other modules load anywhere.
+"""

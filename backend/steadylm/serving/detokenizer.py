@@ -1,66 +1,46 @@
-"""The `detokenizer` model: replies to text. It keeps no text between them, so it has none to leak.
+"""The `detokenizer` model: turns each reply from `llm` into text and the other output tensors.
 
-It also relays cancellation. Triton tells a running decoupled step nothing when its ensemble is cancelled, but
-it does flag the steps that start afterwards, and each reply from `llm` starts one here.
+It keeps no state for a request, so it has none to leak. It also relays cancels to `llm`: see `StopRelay`.
 """
 
 from dataclasses import replace
 
-from steadylm.core.errors import RequestError
-from steadylm.core.settings import Settings
-from steadylm.serving.backlog import Receipts
-from steadylm.serving.contract import REPLY, TEXT_OUTPUT
-from steadylm.serving.model import Model
-from steadylm.serving.reply import CODEC, output_arrays, strings
-from steadylm.serving.tensors import FINAL, Request, Sender, read_rows, send_arrays, stop_generation
-from steadylm.serving.trtllm.blueprints import APART
-from steadylm.serving.worker import Worker
-from steadylm.text.language import Language
-
-_MAX_QUEUED_STOPS = 4096
+from steadylm.config.settings import Settings
+from steadylm.protocol.errors import RequestError
+from steadylm.protocol.fields import string_array
+from steadylm.serving.base_model import InferenceRequest, Model, Responder, read_rows
+from steadylm.serving.model_config import REPLY, SPLIT_RESPONSES, TEXT_OUTPUT
+from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays
+from steadylm.serving.triton_workarounds import Receipts, StopRelay
+from steadylm.text.tokenizer import ModelTokenizer
 
 
 class TritonPythonModel(Model):
     def load(self, settings: Settings) -> None:
-        self._vocabulary = Language.load(settings).vocabulary
-        self._relay = Worker(_MAX_QUEUED_STOPS)
-        self._stopping: set[str] = set()  # the tickets in the relay
-        self._receipts = Receipts()
+        self._vocabulary = ModelTokenizer.load(settings).vocabulary
+        self._stop_relay, self._receipts = StopRelay(), Receipts()
 
-    def handle(self, request: Request, sender: Sender) -> None:
+    def handle(self, request: InferenceRequest, responder: Responder) -> None:
         row = read_rows(request)[0]
         try:
-            reply = CODEC.decode(row[REPLY.name][0])
+            reply = REPLY_CODEC.decode(row[REPLY.name][0])
         except (ValueError, TypeError, KeyError):
-            raise RequestError(f"{REPLY.name} must be an output of llm; call ensemble instead") from None
-        self._receipts.took(reply.number)
+            raise RequestError.invalid(REPLY.name, "must be an output of llm; call ensemble instead") from None
+        self._receipts.on_reply(reply.number)
         if reply.error:
-            raise RequestError.from_labelled(reply.error)
-        cancelled = reply.probing and not reply.last and request.is_cancelled()
+            raise RequestError.from_wire(reply.error)
+        cancelled = reply.check_cancel and not reply.last and request.is_cancelled()
         if cancelled:
-            self._relay_stop(reply.delivery.ticket)
-        if cancelled or not reply.updates:
-            sender.send(flags=FINAL)
+            self._stop_relay.stop(reply.options.ticket)
+        if cancelled or not reply.updates:  # heartbeats end here, unseen by the client
+            responder.close()
             return
 
         requested = request.requested_output_names()
-        parts = [replace(reply, updates=(update,)) for update in reply.updates] if APART.name in row else [reply]
+        parts = [replace(reply, updates=(each,)) for each in reply.updates] if SPLIT_RESPONSES.name in row else [reply]
         for part in parts:
             arrays = output_arrays(part, requested, self._vocabulary)
             if TEXT_OUTPUT.name in requested:
-                arrays[TEXT_OUTPUT.name] = strings([self._vocabulary.text(update.text) for update in part.updates])
-            send_arrays(sender, arrays, final=part is parts[-1])
-
-    def _relay_stop(self, ticket: str) -> None:
-        """Replies keep coming until the stop is through. A stop for each would hold up other requests' first."""
-
-        def stop() -> None:
-            try:
-                stop_generation(ticket)
-            finally:
-                self._stopping.discard(ticket)
-
-        if ticket not in self._stopping:
-            self._stopping.add(ticket)
-            if not self._relay.offer(stop):
-                self._stopping.discard(ticket)  # the next reply tries again
+                texts = [self._vocabulary.decode_span(update.text) for update in part.updates]
+                arrays[TEXT_OUTPUT.name] = string_array(texts)
+            responder.send(arrays, final=part is parts[-1])

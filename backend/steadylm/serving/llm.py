@@ -1,4 +1,4 @@
-"""The `llm` model: checks requests, hands them to the engine and sends its tokens back."""
+"""The `llm` model: starts the engines, hands requests to the frontend, and sends its replies through Triton."""
 
 import dataclasses
 import itertools
@@ -8,50 +8,43 @@ import secrets
 import time
 import weakref
 
-from steadylm.core.adapters import open_adapters, with_adapters_copied
-from steadylm.core.draft import with_draft_folder
-from steadylm.core.errors import RequestError
-from steadylm.core.fields import Row, parse
-from steadylm.core.hub import open_checkpoint, short_name
-from steadylm.core.request import Control, Delivery
-from steadylm.core.sandbox import MAX_QUEUE_WAIT_S
-from steadylm.core.settings import Settings
-from steadylm.engine.fleet import Fleet, together
-from steadylm.serving.backlog import Backlog
-from steadylm.serving.call import Call
-from steadylm.serving.contract import DESCRIPTION, REPLY
-from steadylm.serving.description import Description
-from steadylm.serving.dispatcher import Dispatcher
-from steadylm.serving.intake import Intake
-from steadylm.serving.metrics import Metrics
-from steadylm.serving.model import Model, answer_later
-from steadylm.serving.observation.observer import Observer
-from steadylm.serving.observation.reports import Reports
-from steadylm.serving.reply import CODEC, Reply, output_arrays, strings
-from steadylm.serving.tensors import (
-    FINAL,
-    Request,
-    Sender,
-    read_rows,
-    refuse_parameters,
-    send_arrays,
-    send_error,
-    trace_context,
-)
-from steadylm.serving.trtllm.lacking import refuse_lacking
-from steadylm.serving.worker import Worker
-from steadylm.text.guides.grammars import Grammars
-from steadylm.text.language import Language
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from steadylm.checkpoint.hub import open_checkpoint, resolve_draft_folder, short_name
+from steadylm.checkpoint.lora import open_lora_adapters, snapshot_lora_adapters
+from steadylm.config.settings import Settings
+from steadylm.engine.messages import EngineReady
+from steadylm.frontend.dispatcher import Dispatcher
+from steadylm.frontend.engine_client import EnginePool, total_capacity
+from steadylm.frontend.input_processor import InputProcessor
+from steadylm.frontend.request_state import Caller, RequestState
+from steadylm.metrics.collector import MetricsCollector
+from steadylm.metrics.prometheus import PrometheusMetrics
+from steadylm.metrics.status import StatusReporter
+from steadylm.protocol.errors import RequestError
+from steadylm.protocol.fields import InputRow, parse_inputs, string_array
+from steadylm.protocol.request import ControlInputs, ResponseOptions
+from steadylm.protocol.response import Reply, ServerInfo
+from steadylm.serving.base_model import InferenceRequest, Model, Responder, check_parameters, read_rows, trace_context
+from steadylm.serving.launcher_link import Drained, Failed
+from steadylm.serving.model_config import DESCRIPTION, REPLY, SIGNATURES
+from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays
+from steadylm.serving.triton_workarounds import Backlog
+from steadylm.system.worker import BackgroundWorker
+from steadylm.text.sandbox import MAX_QUEUE_WAIT_S
+from steadylm.text.structured_output.validator import GrammarValidator
+from steadylm.text.tokenizer import ModelTokenizer
 from steadylm.text.vocabulary import Vocabulary
 
-_MAX_QUEUED_GUIDED = 1024
-"""For requests with a guide that has not been seen lately."""
-_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S = 32, 5
+_MAX_QUEUED_GRAMMARS = 1024
+_MAX_QUEUED_REPORTS = 32
+_MAX_REPORT_WAIT_S = 5
 
 
 @dataclasses.dataclass(eq=False)
-class _Held:
-    """A request in the grammar lane, where the dispatcher cannot find it."""
+class _AwaitingGrammar:
+    """A request whose grammar is being validated. The dispatcher does not have it yet, so a stop is noted here."""
 
     ticket: str
     client_id: str
@@ -59,152 +52,182 @@ class _Held:
 
 
 class TritonPythonModel(Model):
-    beats_by_itself = True
+    sends_own_heartbeats = True
 
     def load(self, settings: Settings) -> None:
-        settings = with_adapters_copied(settings)
-        adapters = []
-        for adapter in open_adapters(settings):
+        settings = snapshot_lora_adapters(settings)
+        lora_names = []
+        for adapter in open_lora_adapters(settings):
             self.announce(adapter.summary())
-            adapters.append(adapter.name)
-        checkpoint = open_checkpoint(settings.model, weights=True)
-        fleet = Fleet(checkpoint.folder, with_draft_folder(checkpoint, settings))
-        language = Language.load(settings)  # while the engine starts
-        lexicon = language.lexicon()
-        each = fleet.wait_until_ready(self.announce, lexicon)
-        ready = together(each, settings.dp_size)
-        capacity = ready.capacity
-        host_tokens = capacity.num_host_blocks // len(capacity.windows) * capacity.block_size
-        self.announce(
-            f"The KV pool holds {capacity.pool_tokens:,} tokens in up to {ready.pool_bytes / 1e6:,.0f} MB"
-            + (f", and more of sequences past the window of {window:,}" if (window := capacity.windows[-1]) else "")
-            + f"; a request may have {capacity.max_seq_len:,}"
-            + (f". The host cache holds {host_tokens:,} tokens" if host_tokens else "")
-        )
-        self._timeout_s = settings.request_timeout_s
-        self._vocabulary = language.vocabulary
-        self._intake = Intake(language, Grammars(lexicon) if lexicon else None, settings, capacity.max_seq_len)
-        self._grammar_lane = Worker(_MAX_QUEUED_GUIDED, MAX_QUEUE_WAIT_S)
-        self._held: weakref.WeakSet[_Held] = weakref.WeakSet()  # each lives as long as its job
-        self._description = Description(
-            settings.served_model_name or short_name(settings.model),
-            capacity.max_seq_len,
-            settings.max_prompt_bytes,
-            language.tool_format,
-            language.reasons,
-            adapters,
-        )
-        metrics = Metrics(self.name, self.version, ready, fleet.resident_bytes, adapters)
-        self._backlog = Backlog()
-        self._observer = Observer(
-            settings, self._description.model_name, ready, metrics, self._vocabulary, fleet.resident_bytes
-        )
-        self._dispatcher = Dispatcher(settings, fleet, each, metrics, self._observer, self.link, self._backlog)
-        self._reports = Reports(settings, ready, self._observer, self._dispatcher.live, self._dispatcher.trouble)
-        self._report_lane = Worker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
-        self._numbers = itertools.count(secrets.randbits(32))  # so that an id from before a restart names nothing
-        self.link.on_drain(self._dispatcher.drain)
+            lora_names.append(adapter.name)
 
-    def handle(self, request: Request, sender: Sender) -> None:
+        checkpoint = open_checkpoint(settings.model, weights=True)
+        pool = EnginePool(checkpoint.folder, resolve_draft_folder(checkpoint, settings))
+        tokenizer = ModelTokenizer.load(settings)  # while the engine processes start
+        tokenizer_info = tokenizer.tokenizer_info()
+        one_engine = pool.wait_until_ready(self.announce, tokenizer_info)
+        all_engines = total_capacity(one_engine, settings.dp_size)
+        self.announce(_describe_capacity(all_engines))
+
+        name, max_seq_len = settings.served_model_name or short_name(settings.model), all_engines.capacity.max_seq_len
+        self._server_info = ServerInfo(
+            name, max_seq_len, settings.max_prompt_bytes, tokenizer.tool_format, tokenizer.has_reasoning, lora_names
+        )
+        self._vocabulary, self._request_timeout_s = tokenizer.vocabulary, settings.request_timeout_s
+        validator = GrammarValidator(tokenizer_info) if tokenizer_info else None
+        self._input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len)
+        self._grammar_worker = BackgroundWorker(_MAX_QUEUED_GRAMMARS, MAX_QUEUE_WAIT_S)
+        self._awaiting_grammar: weakref.WeakSet[_AwaitingGrammar] = weakref.WeakSet()  # each lives as long as its job
+        self._request_numbers = itertools.count(secrets.randbits(32))  # an id from before a restart matches nothing
+        self._backlog = Backlog()
+
+        metrics = PrometheusMetrics(self.name, self.version, all_engines, pool.resident_bytes, lora_names)
+        self._collector = MetricsCollector(settings, name, all_engines, metrics, self._vocabulary, pool.resident_bytes)
+        self._dispatcher = dispatcher = Dispatcher(settings, pool, one_engine, self, self._collector, metrics)
+        self._reporter = StatusReporter(
+            settings, all_engines, self._collector, dispatcher.live, dispatcher.why_not_ready
+        )
+        self._report_worker = BackgroundWorker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
+        self.link.on_drain(dispatcher.drain)
+
+    def handle(self, request: InferenceRequest, responder: Responder) -> None:
         arrived_at_s = time.monotonic()
-        refuse_parameters(request, "llm")
+        check_parameters(request, SIGNATURES["llm"])
         rows = read_rows(request)
-        control = parse(Control, rows[0], 0)
-        wanted = DESCRIPTION.name in request.requested_output_names()
+        control = parse_inputs(ControlInputs, rows[0])
+        wants_description = DESCRIPTION.name in request.requested_output_names()
 
         def answer(text: str) -> None:
-            send_arrays(sender, {DESCRIPTION.name: strings([text])[None]} if wanted else {})
+            responder.send({DESCRIPTION.name: string_array([text])[None]} if wants_description else {})
 
         if control.stop:
-            self._stop(rows[0], request.request_id(), arrived_at_s)
-            sender.send(flags=FINAL)
+            self._stop(parse_inputs(ResponseOptions, rows[0]).ticket, request.request_id(), arrived_at_s)
+            responder.close()
         elif control.describe:
-            answer(dataclasses.replace(self._description, trouble=self._dispatcher.trouble()).to_json())
-        elif control.inspect:
-            answer_later(self._report_lane, sender, lambda: answer(self._reports.write(control.inspect)), "reports")
+            answer(dataclasses.replace(self._server_info, trouble=self._dispatcher.why_not_ready()).to_json())
+        elif report := control.inspect:
+            responder.run_in_background(self._report_worker, lambda: answer(self._reporter.write(report)), "reports")
         elif control.cancel:
             answer(json.dumps({"cancelled": self._dispatcher.cancel(control.cancel)}))
         elif control.stalled_readers:
-            self._observer.readers_stalled(arrived_at_s, control.stalled_readers)
-            sender.send(flags=FINAL)
+            self._collector.on_stalled_readers(arrived_at_s, control.stalled_readers)
+            responder.close()
         else:
-            self._generate(request, sender, rows, arrived_at_s)
-
-    def _generate(self, request: Request, sender: Sender, rows: list[Row], arrived_at_s: float) -> None:
-        requested, client_id = set(request.requested_output_names()), request.request_id()
-        caller = (
-            _Ensemble(sender, self._backlog)
-            if requested == {REPLY.name}
-            else _DirectCaller(sender, requested, self._vocabulary)
-        )
-        tritons_timeout_s = request.timeout() / 1e6
-        call_id, context = f"{next(self._numbers) % 2**32:08x}", trace_context(request)
-
-        def accept() -> str:
-            refuse_lacking(rows)
-            delivery, samples = self._intake.read(rows)
-            timeout_s = min(filter(None, (delivery.time_limit_s, tritons_timeout_s, self._timeout_s)), default=math.inf)
-            deadline_s = arrived_at_s + timeout_s
-            self._dispatcher.accept(
-                Call(delivery, samples, caller, client_id, arrived_at_s, deadline_s, call_id, context)
-            )
-            return delivery.ticket
-
-        def accept_held() -> None:
-            ticket = accept()
-            if held.stopped:
-                self._dispatcher.stop(ticket, client_id, math.inf)
-
-        if self._intake.is_slow(rows):
-            self._held.add(held := _Held(parse(Delivery, rows[0], 0).ticket, client_id))
-            answer_later(self._grammar_lane, sender, accept_held, "new guides")
-        else:
-            accept()
+            self._generate(request, responder, rows, arrived_at_s)
 
     def is_ready(self) -> bool:
-        """Triton asks this from release 26.03 on."""
+        """Triton calls this from release 26.03 on."""
         return self._dispatcher.is_ready()
 
     def finalize(self) -> None:
         self._dispatcher.close()
+        self._collector.close()
 
-    def _stop(self, row: Row, client_id: str, asked_at_s: float) -> None:
-        ticket = parse(Delivery, row, 0).ticket
+    def _generate(
+        self, request: InferenceRequest, responder: Responder, rows: list[InputRow], arrived_at_s: float
+    ) -> None:
+        requested, client_id = set(request.requested_output_names()), request.request_id()
+        caller: Caller
+        if requested == {REPLY.name}:
+            caller = _EnsembleCaller(responder, self._backlog)
+        else:
+            caller = _DirectCaller(responder, requested, self._vocabulary)
+        triton_timeout_s = request.timeout() / 1e6
+        request_id, trace = f"{next(self._request_numbers) % 2**32:08x}", trace_context(request)
+
+        def add_request() -> str:
+            options, sequences = self._input_processor.process(rows)
+            timeouts_s = filter(None, (options.time_limit_s, triton_timeout_s, self._request_timeout_s))
+            deadline_s = arrived_at_s + min(timeouts_s, default=math.inf)
+            state = RequestState(options, sequences, caller, client_id, arrived_at_s, deadline_s, request_id, trace)
+            self._dispatcher.add_request(state)
+            return options.ticket
+
+        if not self._input_processor.needs_grammar_compile(rows):
+            add_request()
+            return
+
+        waiting = _AwaitingGrammar(parse_inputs(ResponseOptions, rows[0]).ticket, client_id)
+        self._awaiting_grammar.add(waiting)
+
+        def compile_and_add() -> None:
+            ticket = add_request()
+            if waiting.stopped:
+                self._dispatcher.stop(ticket, client_id, math.inf)
+
+        responder.run_in_background(self._grammar_worker, compile_and_add, "new guides")
+
+    def _stop(self, ticket: str, client_id: str, asked_at_s: float) -> None:
         if not ticket and not client_id:
-            raise RequestError("stop needs the ticket or the request id of the request to end")
-        for held in self._held:  # first, or one could be accepted in between and miss both
-            held.stopped |= held.ticket == ticket if ticket else held.client_id == client_id
+            raise RequestError.invalid("stop", "needs the ticket or the request id of the request to end")
+        # In this order, a request that reaches the dispatcher in the meantime cannot miss both.
+        for waiting in self._awaiting_grammar:
+            if waiting.ticket == ticket if ticket else waiting.client_id == client_id:
+                waiting.stopped = True
         self._dispatcher.stop(ticket, client_id, asked_at_s)
 
+    # The dispatcher's `Host` interface.
 
-class _Ensemble:
-    """Replies go to `detokenizer`. Errors too: on Triton 2.51, one raised here in mid-stream leaks the request."""
+    def is_congested(self, now_s: float) -> bool:
+        return self._backlog.is_full(now_s)
+
+    def log_warning(self, text: str) -> None:
+        pb_utils.Logger.log_warn(text)
+
+    def log_error(self, text: str) -> None:
+        pb_utils.Logger.log_error(text)
+
+    def on_alive(self) -> None:
+        self.link.beat()
+
+    def on_drained(self) -> None:
+        self.link.send(Drained())
+
+    def on_fatal_error(self, cause: str) -> None:
+        self.link.send(Failed(cause))
+
+
+class _EnsembleCaller:
+    """Every reply, even an error, goes whole to `detokenizer`. That model sends a stop if the client has cancelled."""
 
     probed_by_replies = True
 
-    def __init__(self, sender: Sender, backlog: Backlog) -> None:
-        self._sender, self._backlog = sender, backlog
+    def __init__(self, responder: Responder, backlog: Backlog) -> None:
+        self._responder, self._backlog = responder, backlog
 
     def send(self, reply: Reply) -> None:
-        text = CODEC.encode(dataclasses.replace(reply, number=self._backlog.next_number())).decode()
-        send_arrays(self._sender, {REPLY.name: strings([text])[None]}, reply.last)
+        data = REPLY_CODEC.encode(dataclasses.replace(reply, number=self._backlog.next_number()))
+        self._responder.send({REPLY.name: np.array([[data]], dtype=object)}, reply.last)
 
     def probe(self, heartbeat: Reply) -> bool:
-        self.send(heartbeat)  # if the client is gone, `detokenizer` will tell us
+        self.send(heartbeat)
         return True
 
 
 class _DirectCaller:
+    """A client that calls `llm` itself. It gets output tensors, and must never see a heartbeat."""
+
     probed_by_replies = False
 
-    def __init__(self, sender: Sender, requested: set[str], vocabulary: Vocabulary) -> None:
-        self._sender, self._requested, self._vocabulary = sender, requested, vocabulary
+    def __init__(self, responder: Responder, requested: set[str], vocabulary: Vocabulary) -> None:
+        self._responder, self._requested, self._vocabulary = responder, requested, vocabulary
 
     def send(self, reply: Reply) -> None:
         if reply.error:
-            send_error(self._sender, RequestError.from_labelled(reply.error))
+            self._responder.send_error(RequestError.from_wire(reply.error))
         else:
-            send_arrays(self._sender, output_arrays(reply, self._requested, self._vocabulary), reply.last)
+            self._responder.send(output_arrays(reply, self._requested, self._vocabulary), reply.last)
 
     def probe(self, heartbeat: Reply) -> bool:
-        return not self._sender.is_cancelled()
+        return not self._responder.is_cancelled()
+
+
+def _describe_capacity(ready: EngineReady) -> str:
+    capacity = ready.capacity
+    text = f"The KV pool holds {capacity.kv_cache_tokens:,} tokens in up to {ready.kv_cache_bytes / 1e6:,.0f} MB"
+    if window := capacity.groups[-1].window:
+        text += f", and more of sequences past the window of {window:,}"
+    text += f"; a request may have {capacity.max_seq_len:,}"
+    if capacity.cpu_cache_tokens:
+        text += f". The host cache holds {capacity.cpu_cache_tokens:,} tokens"
+    return text

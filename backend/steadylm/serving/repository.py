@@ -1,38 +1,56 @@
-"""Writing a model repository."""
+"""The files of a model repository: writing them, reading the settings in them, and upgrading stored ones."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from steadylm.serving.blueprint import Blueprint, generating_ensemble
-from steadylm.serving.contract import MODELS, REPLY
-from steadylm.serving.trtllm import blueprints as trtllm
+from steadylm.config.sources import UNFILLED_PLACEHOLDER, RawSetting, SettingSource
+from steadylm.serving.model_config import (
+    REPLY,
+    SIGNATURES,
+    TRTLLM_CONFIGS,
+    TRTLLM_EXTRA_INPUTS,
+    EnsembleStep,
+    ModelConfigSpec,
+    generation_ensemble,
+)
+from steadylm.system.errors import SetupError
+
+ModelConfig = Any
+"""Triton's protobuf message for a config.pbtxt. It is slow to import, so only `_parse_config` does."""
+
+_BACKEND_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
+_PBTXT_TOKEN = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|[{}<>]""")
+"""A comment, a string, a word or a brace."""
+_UPGRADE_COMMENT = "# Added by `steadylm upgrade`.\n"
 
 
-def blueprints(parameters: Mapping[str, str], trtllm_names: bool) -> dict[str, Blueprint]:
-    """By name, with each ensemble after the models that are its steps."""
-    more_inputs = trtllm.MORE_INPUTS if trtllm_names else {}
+def model_configs(parameters: Mapping[str, str], trtllm_names: bool) -> dict[str, ModelConfigSpec]:
+    """All models by name. Each ensemble comes after the models that are its steps."""
+    extra_inputs = TRTLLM_EXTRA_INPUTS if trtllm_names else {}
 
-    def python_model(name: str) -> Blueprint:
-        spec = MODELS[name]._replace(inputs=MODELS[name].inputs + more_inputs.get(name, []))
-        return Blueprint(spec, module=f"steadylm.serving.{name}")
+    def python_model(name: str) -> ModelConfigSpec:
+        signature = SIGNATURES[name]._replace(inputs=SIGNATURES[name].inputs + extra_inputs.get(name, []))
+        return ModelConfigSpec(signature, module=f"steadylm.serving.{name}")
 
     return {
         # The tokenizer declares its batch axis itself. Otherwise Triton would look for it in the first input, and
         # answer a request without a prompt with an index error before we could say what is missing.
         "tokenizer": replace(python_model("tokenizer"), max_batch_size=0),
         "llm": replace(python_model("llm"), parameters=parameters),
-        "detokenizer": replace(python_model("detokenizer"), required=[REPLY.name]),
-        "ensemble": generating_ensemble(MODELS["ensemble"], tokenizes=True),
+        "detokenizer": replace(python_model("detokenizer"), required_inputs=[REPLY.name]),
+        "ensemble": generation_ensemble(SIGNATURES["ensemble"], tokenizes=True),
         "unary": python_model("unary"),
-        **(trtllm.BLUEPRINTS if trtllm_names else {}),
+        **(TRTLLM_CONFIGS if trtllm_names else {}),
     }
 
 
 def repository_files(parameters: Mapping[str, str], trtllm_names: bool = False) -> dict[str, str]:
-    """Each file's text, by its path in the repository."""
-    models = blueprints(parameters, trtllm_names)
-    return {path: text for name, blueprint in models.items() for path, text in blueprint.files(name).items()}
+    """The text of each file, by its path in the repository."""
+    models = model_configs(parameters, trtllm_names)
+    return {path: text for name, spec in models.items() for path, text in spec.files(name).items()}
 
 
 def write_repository(folder: Path, parameters: Mapping[str, str], trtllm_names: bool = False) -> None:
@@ -43,3 +61,167 @@ def write_files(folder: Path, files: Mapping[str, str]) -> None:
     for path, text in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text, encoding="utf-8")
+
+
+def read_repository_settings(repository: Path) -> SettingSource:
+    """All models read their settings from llm/config.pbtxt, so they cannot disagree about the tokenizer."""
+    from google.protobuf.text_format import ParseError
+
+    path, source = repository / "llm" / "config.pbtxt", SettingSource("repository")
+    try:
+        text = path.read_text("utf-8-sig")  # Triton reads no other encoding
+        parameters = _parse_config(text).parameters
+    except OSError as error:
+        source.refusals.append(f"{path} cannot be read ({error.strerror}); `steadylm init` writes a repository.")
+    except (ParseError, UnicodeDecodeError) as error:
+        source.refusals.append(f"{path} cannot be parsed: {error}")
+    else:
+        for line, name in sorted((_line_of_key(text, name), name) for name in parameters):
+            value = parameters[name].string_value
+            # TensorRT-LLM's templates leave dozens of placeholders such as ${max_beam_width} unfilled.
+            if name not in _BACKEND_PARAMETERS and not UNFILLED_PLACEHOLDER.fullmatch(value):
+                source.given.append(RawSetting(name, value, name, f"{path}, line {line}" if line else str(path)))
+    return source
+
+
+def _line_of_key(text: str, name: str) -> int:
+    """Protobuf keeps no line numbers. Find the last line with this key, as the last one wins. 0 if there is none."""
+    key = re.compile(rf"""^[^#]*["']{re.escape(name)}["']""")
+    return max((number for number, line in enumerate(text.split("\n"), 1) if key.match(line)), default=0)
+
+
+def plan_upgrade(repository: Path, trtllm_names: bool = False) -> dict[str, str]:
+    """The new text of each config.pbtxt that lacks tensors which steadylm has gained since it was written, by model.
+
+    Text is only inserted, so an operator's parameters, edits and comments stay. If the files are written in this order,
+    the repository is loadable after each one. `trtllm_names` also adds the inputs that TensorRT-LLM's models need.
+    """
+    ours = find_steadylm_models(repository)
+    trtllm_names = trtllm_names or not set(ours) <= set(model_configs({}, trtllm_names=False))
+    current, upgraded = model_configs({}, trtllm_names), {}
+    for name in ours:
+        text = _read_verbatim(repository / name / "config.pbtxt")
+        steps = [step for step in current[name].steps if step.model in ours]
+        if (new_text := upgrade_config(text, replace(current[name], steps=steps))) != text:
+            upgraded[name] = new_text
+    return upgraded
+
+
+def find_steadylm_models(repository: Path) -> list[str]:
+    """Judged by what each model runs, because TensorRT-LLM's or an operator's models can have the same names."""
+    ours: list[str] = []
+    for name, spec in model_configs({}, trtllm_names=True).items():
+        path = repository / name / "config.pbtxt"
+        if not path.is_file():
+            continue
+        steps = {step.model_name for step in _load_config(path).ensemble_scheduling.step}
+        runs_ours = any(step.model in steps and step.model in ours for step in spec.steps)
+        sources = path.parent.glob("*/model.py") if spec.module else ()
+        if runs_ours or any(spec.module in _read_verbatim(source) for source in sources):
+            ours.append(name)
+    return ours
+
+
+def upgrade_config(text: str, wanted: ModelConfigSpec) -> str:
+    """Add to a config.pbtxt the inputs, outputs and step maps of `wanted` that it lacks."""
+    config = _parse_config(text)
+    newline = "\r\n" if "\r\n" in text else "\n"
+    inputs = [spec for spec in wanted.signature.inputs if spec.name not in {each.name for each in config.input}]
+    outputs = [spec for spec in wanted.signature.outputs if spec.name not in {each.name for each in config.output}]
+    if stored_steps := config.ensemble_scheduling.step:
+        additions = _missing_map_entries(stored_steps, wanted)
+        for end, addition in reversed(list(zip(_step_ends(text), additions, strict=True))):
+            text = _insert_before_brace(text, end, addition.map_lines(), newline)
+        # Triton refuses a tensor that no step uses. That would happen if the operator has renamed one.
+        consumed, produced = _mapped_tensors([*stored_steps, *additions])
+        inputs = [spec for spec in inputs if spec.name in consumed and spec.name not in produced]
+        outputs = [spec for spec in outputs if spec.name in produced]
+    if not inputs and not outputs:
+        return text
+    # In protobuf's text format, a second `input [...]` list extends the first.
+    missing = replace(
+        wanted,
+        signature=wanted.signature._replace(inputs=inputs, outputs=outputs),
+        max_batch_size=config.max_batch_size,
+    )
+    gap = "\n" if text.endswith("\n") else "\n\n"
+    return text + (gap + _UPGRADE_COMMENT + missing.tensor_declarations()).replace("\n", newline)
+
+
+def _missing_map_entries(stored_steps: Sequence[Any], wanted: ModelConfigSpec) -> list[EnsembleStep]:
+    """For each stored step, the map entries to add: those that it lacks, and whose other end will exist."""
+    wanted_steps = {step.model: step for step in wanted.steps}
+    _, produced = _mapped_tensors(stored_steps)
+    missing = []
+    for stored in stored_steps:
+        step = wanted_steps.pop(stored.model_name, EnsembleStep(stored.model_name, {}, {}))
+        inputs = {key: name for key, name in step.input_map.items() if key not in stored.input_map}
+        outputs = {
+            key: name for key, name in step.output_map.items() if key not in stored.output_map and name not in produced
+        }
+        missing.append(EnsembleStep(step.model, inputs, outputs))
+
+    consumed, produced = _mapped_tensors([*stored_steps, *missing])
+    sources = produced | {spec.name for spec in wanted.signature.inputs}
+    sinks = consumed | {spec.name for spec in wanted.signature.outputs}
+    return [
+        EnsembleStep(
+            step.model,
+            {key: name for key, name in step.input_map.items() if name in sources},
+            {key: name for key, name in step.output_map.items() if name in sinks},
+        )
+        for step in missing
+    ]
+
+
+def _mapped_tensors(steps: Sequence[Any]) -> tuple[set[str], set[str]]:
+    """The ensemble's names for the tensors that the steps consume, and for those that they produce."""
+    consumed = {name for step in steps for name in step.input_map.values()}
+    return consumed, {name for step in steps for name in step.output_map.values()}
+
+
+def _step_ends(text: str) -> Iterator[int]:
+    """The offset of each step's closing brace. Steps are the only messages directly inside `ensemble_scheduling`."""
+    depth, field = 0, ""
+    for token in _PBTXT_TOKEN.finditer(text):
+        if token[0] in "{<":
+            depth += 1
+        elif token[0] in "}>":
+            depth -= 1
+            if depth == 1 and field == "ensemble_scheduling":
+                yield token.start()
+        elif depth == 0 and token[0].isidentifier():
+            field = token[0]
+
+
+def _insert_before_brace(text: str, brace: int, lines: list[str], newline: str) -> str:
+    if not lines:
+        return text
+    before = text[text.rfind("\n", 0, brace) + 1 : brace]
+    indent = before[: len(before) - len(before.lstrip())]
+    opening = "  " if before == indent else f"{newline}{indent}  "
+    return text[:brace] + opening + f"{newline}{indent}  ".join(lines) + newline + indent + text[brace:]
+
+
+def _read_verbatim(path: Path) -> str:
+    try:
+        return path.read_bytes().decode(errors="surrogateescape")
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _load_config(path: Path) -> ModelConfig:
+    from google.protobuf.text_format import ParseError
+
+    try:
+        return _parse_config(_read_verbatim(path))
+    except ParseError as error:
+        raise SetupError(f"{path} cannot be parsed: {error}") from None
+
+
+def _parse_config(text: str) -> ModelConfig:
+    from google.protobuf import text_format
+    from tritonclient.grpc import model_config_pb2
+
+    text = text.removeprefix("\N{BYTE ORDER MARK}")
+    return text_format.Parse(text, model_config_pb2.ModelConfig(), allow_unknown_field=True)

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizing, chat templates, incremental decoding and stop strings."""
+"""Everything between text and tokens: the tokenizer, chat templates, the detokenizer, grammars and tool parsers."""

@@ -1,65 +1,22 @@
-"""The bytes that each token stands for. With them, decoding is concatenation, and so can be done in pieces."""
+"""The bytes of each token. With these, decoding is plain concatenation, so it can be done incrementally."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from steadylm.core.checkpoint import read_json
-from steadylm.core.errors import SetupError
+from steadylm.protocol.response import TextSpan
+from steadylm.system.errors import SetupError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_TEKKEN = "tekken.json"
-
-
-class TextSpan(NamedTuple):
-    """Bytes `start` to `end` of some tokens' bytes, joined. It begins and ends between characters."""
-
-    token_ids: tuple[int, ...] = ()
-    start: int = 0
-    end: int = 0
-    skip_special_tokens: bool = True
-
-
-def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
-    """Through transformers, which amends some tokenizer.json files: our ids must be the ones that it gives."""
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    usual = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    if not usual and not (folder / _TEKKEN).exists():
-        raise SetupError(f"{folder} has no tokenizer.json.")
-    try:
-        if usual:  # where mistral-common is installed, transformers would rather have that read tekken.json
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-        else:
-            tokenizer = _from_tekken(folder)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise SetupError(f"The tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())[:300]}") from None
-    if not isinstance(tokenizer, PreTrainedTokenizerFast):
-        raise SetupError(f"The tokenizer in {folder} has no tokenizer.json form.")
-    tokenizer.backend_tokenizer.no_truncation()  # some files keep these from training
-    tokenizer.backend_tokenizer.no_padding()
-    return tokenizer
-
-
-def _from_tekken(folder: Path) -> Any:
-    """The file says nothing of a first token, and Mistral's models always have one."""
-    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
-
-    config = folder / "tokenizer_config.json"
-    tokenizer: Any = convert_tekken_tokenizer(str(folder / _TEKKEN))
-    tokenizer.add_bos_token = True
-    tokenizer.chat_template = (config.exists() and read_json(config).get("chat_template")) or tokenizer.chat_template
-    return tokenizer
 
 
 class Vocabulary:
     def __init__(self, tokenizer: "PreTrainedTokenizerFast", size: int) -> None:
-        """`size` is the model's, which may exceed the tokenizer's; the tokens beyond are empty."""
+        """`size` is the model's vocabulary size. Tokens beyond the tokenizer's own have no bytes."""
         backend = tokenizer.backend_tokenizer
         steps = {
             step["type"]: step
@@ -71,28 +28,30 @@ class Vocabulary:
         self.drops_first_space = (
             "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         )
-        """Whether encoding puts a space before a text, which is not part of it."""
+        """Whether the tokenizer puts a space before the text, which decoding must remove."""
 
         added = backend.get_added_tokens_decoder()
-        self.added = {token.content: index for index, token in added.items() if index < size}
-        self.special = {token.content: index for index, token in added.items() if index < size and token.special}
+        self.added_tokens = {token.content: index for index, token in added.items() if index < size}
+        self.special_tokens = {token.content: index for index, token in added.items() if index < size and token.special}
         self._pieces = [b""] * size
         for token, index in backend.get_vocab().items():
             if index < size:
-                raw = index in added and "ByteLevel" in steps  # Gemma's runs of spaces are added tokens, with markers
+                # only with ByteLevel are added tokens literal text. Gemma's spell spaces as SentencePiece does
+                raw = index in added and "ByteLevel" in steps
                 self._pieces[index] = token.encode() if raw else _token_bytes(token, steps)
-        self.special_ids = frozenset(self.special.values())
+        self.special_ids = frozenset(self.special_tokens.values())
 
-    def piece(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
+    def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
         return b"" if skip_special_tokens and token_id in self.special_ids else self._pieces[token_id]
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool) -> str:
-        """The text of tokens that nothing comes before."""
-        text = b"".join(self.piece(token_id, skip_special_tokens) for token_id in token_ids).decode(errors="replace")
+        """Decode tokens that begin a text."""
+        data = b"".join(self.token_bytes(token_id, skip_special_tokens) for token_id in token_ids)
+        text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.drops_first_space else text
 
-    def text(self, span: TextSpan) -> str:
-        data = b"".join(self.piece(token_id, span.skip_special_tokens) for token_id in span.token_ids)
+    def decode_span(self, span: TextSpan) -> str:
+        data = b"".join(self.token_bytes(token_id, span.skip_special_tokens) for token_id in span.token_ids)
         return data[span.start : span.end].decode(errors="replace")
 
 
@@ -104,7 +63,7 @@ def _decoder_steps(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Printable bytes stand for themselves, and the others, in order, for the characters from U+0100."""
+    """GPT-2's byte encoding: a printable byte stands for itself, and the others are numbered from U+0100."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}

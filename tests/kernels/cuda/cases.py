@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from steadylm.kernels.cuda.backend import CudaKernels
-from steadylm.kernels.cuda.options import KernelOptions
-from steadylm.kernels.interface import FP8, Batch, Heads, KVCache
+from steadylm.kernels.interface import FP8, AttentionMetadata, Heads, KVCache
+from steadylm.kernels.platform import KernelOptions
 from steadylm.kernels.reference import ReferenceKernels
 
 ON_CARD = torch.cuda.is_available()
@@ -74,13 +74,13 @@ class Pool:
 
     def step(self, chunks, max_length=None):
         """The queries and the batch for chunks that are each a row, a start and an end."""
-        batch = Batch(
+        batch = AttentionMetadata(
             positions=integers(position for _, start, end in chunks for position in range(start, end)),
-            slots=self._slots(chunks),
+            slot_mapping=self._slots(chunks),
             query_starts=integers(accumulate((end - start for _, start, end in chunks), initial=0)),
-            rows=integers(row for row, _, _ in chunks),
+            batch_slots=integers(row for row, _, _ in chunks),
             block_tables=self.tables,
-            max_length=max_length or max(end for _, _, end in chunks),
+            max_seq_len=max_length or max(end for _, _, end in chunks),
         )
         return torch.cat([self._qkv[row][start:end] for row, start, end in chunks]), batch
 

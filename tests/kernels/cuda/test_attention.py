@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from steadylm.kernels.cuda import attention_plan
-from steadylm.kernels.cuda.attention_plan import MAX_CUT_TOKENS, SHARES, SPAN_WORKSPACE_BYTES, Planner, most_splits
-from steadylm.kernels.interface import Batch, Heads
+from steadylm.kernels.cuda.attention_plan import MAX_SPLIT_KV_TOKENS, SHARES, SPAN_WORKSPACE_BYTES, Planner, max_splits
+from steadylm.kernels.interface import AttentionMetadata, Heads
 from tests.kernels.cuda.cases import (
     DTYPES,
     LLAMA,
@@ -130,8 +130,8 @@ def test_a_replayed_graph_follows_the_lengths_of_the_moment(deterministic):
 def padded_to(tokens, batch, max_length=131_072):
     """As the runner pads a ragged step for a graph. The padding tokens belong to no sequence."""
     padding = (0, tokens - len(batch.positions))
-    positions, slots = (torch.nn.functional.pad(each, padding) for each in (batch.positions, batch.slots))
-    return replace(batch, positions=positions, slots=slots, max_length=max_length, padded=True)
+    positions, slots = (torch.nn.functional.pad(each, padding) for each in (batch.positions, batch.slot_mapping))
+    return replace(batch, positions=positions, slot_mapping=slots, max_seq_len=max_length, padded=True)
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
@@ -159,14 +159,16 @@ def test_a_step_padded_for_a_graph_gives_its_tokens_the_same_bits(chunks, tokens
 @pytest.mark.parametrize("span", [1, 4, 32])
 def test_the_lists_of_a_padded_step_hold_its_worst_case(counts, span):
     positions, rows = integers(range(sum(counts))), integers(range(len(counts)))
-    batch = Batch(positions, positions, integers([0, *counts]).cumsum(0), rows, rows[:, None], 16, padded=True)
+    batch = AttentionMetadata(
+        positions, positions, integers([0, *counts]).cumsum(0), rows, rows[:, None], 16, padded=True
+    )
     work = plan(batch, span, 0)
     assert sum(item[1] for item in _listed(work.spans) + _listed(work.singles)) == sum(counts)
 
 
 def plan(batch, span, window, partial_bytes=1, **options):
     backend = kernels(**options)
-    return Planner(backend.card, backend.options).plan(batch, span, window, partial_bytes)
+    return Planner(backend.gpu, backend.options).plan(batch, span, window, partial_bytes)
 
 
 def _listed(work):
@@ -187,7 +189,9 @@ def _listed(work):
 )
 def test_long_sequences_are_cut_into_splits_within_a_bounded_workspace(lengths, window, cut):
     positions, rows = integers(lengths) - 1, integers(range(len(lengths)))
-    batch = Batch(positions, positions, integers(range(len(lengths) + 1)), rows, rows[:, None], max(lengths))
+    batch = AttentionMetadata(
+        positions, positions, integers(range(len(lengths) + 1)), rows, rows[:, None], max(lengths)
+    )
     work = plan(batch, 16, window)
     singles = _listed(work.singles)
     assert (len(_listed(work.spans)), len(_listed(work.cuts))) == (0, cut)
@@ -195,7 +199,7 @@ def test_long_sequences_are_cut_into_splits_within_a_bounded_workspace(lengths, 
         starts, ends = zip(*(item[4:6] for item in singles if item[0] == token), strict=True)
         assert (*starts, length) == (max(length - (window or length), 0), *ends)
         assert all(start % 256 == 0 for start in starts[1:])
-        assert len(starts) <= most_splits(length, window)
+        assert len(starts) <= max_splits(length, window)
     partials = [item[6] for item in singles if item[6] >= 0]
     assert partials == list(range(len(partials)))
     assert len(partials) <= work.partials < SHARES * 56
@@ -205,7 +209,9 @@ def _batch_of(chunks, max_length=None):
     """For planning alone. A chunk is a start and an end."""
     positions, rows = integers(each for chunk in chunks for each in range(*chunk)), integers(range(len(chunks)))
     query_starts = integers([0, *(end - start for start, end in chunks)]).cumsum(0)
-    return Batch(positions, positions, query_starts, rows, rows[:, None], max_length or max(end for _, end in chunks))
+    return AttentionMetadata(
+        positions, positions, query_starts, rows, rows[:, None], max_length or max(end for _, end in chunks)
+    )
 
 
 @pytest.mark.parametrize(
@@ -213,8 +219,8 @@ def _batch_of(chunks, max_length=None):
     [
         ([(32_000, 32_004)], 0, 4096, 4),
         ([(0, 512), (32_000, 32_032), (9000, 9001)], 0, 4096, 33),
-        ([(1000, 1000 + MAX_CUT_TOKENS)], 0, 4096, MAX_CUT_TOKENS),
-        ([(1000, 1001 + MAX_CUT_TOKENS)], 0, 4096, 0),
+        ([(1000, 1000 + MAX_SPLIT_KV_TOKENS)], 0, 4096, MAX_SPLIT_KV_TOKENS),
+        ([(1000, 1001 + MAX_SPLIT_KV_TOKENS)], 0, 4096, 0),
         ([(300, 302)] * 64, 0, 4096, 0),
         ([(32_000, 32_032), (32_000, 32_004), (32_000, 32_004), (32_000, 32_001)], 0, 300, 5),
         ([(1277, 1297)], 1024, 4096, 20),
@@ -233,7 +239,7 @@ def test_short_spans_are_cut_into_splits_within_a_bounded_workspace(chunks, wind
     assert written == merged
     partials = sorted(each for own in merged.values() for each in own)
     assert partials == list(range(len(partials)))
-    assert len(partials) <= work.partials <= room + len(chunks) * most_splits(batch.max_length, window)
+    assert len(partials) <= work.partials <= room + len(chunks) * max_splits(batch.max_seq_len, window)
 
     uncut = plan(batch, 32, window, enable_split_kv_spans=False)
     assert all(item[6] == -1 for item in _listed(uncut.spans))
@@ -280,7 +286,7 @@ def plans_made(monkeypatch):
 def test_a_pass_plans_once_for_each_window(plans_made, reuse, plans):
     pool, backend = Pool([6], Heads(2, 1, 16), 4, torch.float32), kernels(enable_attention_plan_reuse=reuse)
     qkv, batch = pool.step([(0, 2, 6)])
-    with backend.sharing_attention_plans():
+    with backend.share_attention_plans():
         for window in (0, 3, 0, 3):
             other_table = replace(batch, block_tables=batch.block_tables.clone())
             out = backend.attend(qkv, other_table, pool.cache, pool.heads, 0.25, window)
@@ -293,10 +299,10 @@ def test_a_plan_serves_neither_another_batch_nor_a_later_pass():
     pool, backend = Pool([6], Heads(2, 1, 16), 4, torch.float32), kernels()
     (qkv, batch), (later_qkv, later) = pool.step([(0, 0, 2)], 6), pool.step([(0, 4, 6)])
     expected = pool.expected([(0, 4, 6)])
-    with backend.sharing_attention_plans():
+    with backend.share_attention_plans():
         backend.attend(qkv, batch, pool.cache, pool.heads, 0.25)
         assert_close(backend.attend(later_qkv, later, pool.cache, pool.heads, 0.25), expected, torch.float32)
     batch.positions.copy_(later.positions)
     assert_close(backend.attend(later_qkv, batch, pool.cache, pool.heads, 0.25), expected, torch.float32)
-    with backend.sharing_attention_plans():
+    with backend.share_attention_plans():
         assert_close(backend.attend(later_qkv, batch, pool.cache, pool.heads, 0.25), expected, torch.float32)

@@ -43,14 +43,14 @@ def test_values_may_change_as_soon_as_their_upload_is_queued(device):
 
 @pytest.mark.usefixtures("_never_waiting")
 def test_a_copy_set_aside_follows_earlier_work_and_can_be_waited_for(device):
-    host, back = device.host_memory(16), torch.zeros(16, dtype=torch.uint8, device=DEVICE)
+    host, back = device.allocate_host_memory(16), torch.zeros(16, dtype=torch.uint8, device=DEVICE)
     _keep_the_gpu_busy()
     source = torch.full([16], 9, dtype=torch.uint8, device=DEVICE)
-    with device.aside():
+    with device.copy_stream():
         host.copy_(source, non_blocking=True)
         back.copy_(host, non_blocking=True)
-        copied = device.mark()
-    device.after(copied)
+        copied = device.record_event()
+    device.wait_event(copied)
     assert device.download(back).wait() == [9] * 16
     assert copied.query()
 

@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
-from steadylm.kernels.cuda import linear, matmul_fp8
-from steadylm.kernels.weights import widened
+from steadylm.kernels.cuda import matmul, matmul_fp8
+from steadylm.kernels.weights import dequantize
 from tests.kernels.cuda.cases import DEVICE, ON_CARD, assert_close, assert_same_bits, integers, kernels, normal, on_card
-from tests.kernels.test_products import random_weight
+from tests.kernels.test_grouped_and_quantized_matmul import random_weight
 
 E4M3 = torch.float8_e4m3fn
 
@@ -20,7 +20,7 @@ def seeded():
 
 def fp8_kernels(dtype=torch.float16):
     backend = kernels(dtype, deterministic=False)
-    if not backend.card.converts_fp8:
+    if not backend.gpu.converts_fp8:
         pytest.skip("the GPU has no FP8 tensor cores")
     return backend
 
@@ -34,7 +34,7 @@ def quantized(x):
 def expected(x, weight, rounded=True):
     codes, scales = quantized(x)
     inputs = codes.float().double() * scales if rounded else x.double()
-    return (inputs @ widened(weight).to(DEVICE).double().T).float()
+    return (inputs @ dequantize(weight).to(DEVICE).double().T).float()
 
 
 def assert_near(actual, wanted):
@@ -55,7 +55,7 @@ def test_activations_get_torchs_codes_and_a_scale_for_each_token(dtype, tokens, 
     x[2] = torch.arange(features, device=DEVICE) % 64
     x[2, 0] = 448  # a scale of 1, under which many of these are ties
     x = x.to(dtype)
-    for actual, wanted in zip(matmul_fp8.quantize(x, fp8_kernels(dtype).card), quantized(x), strict=True):
+    for actual, wanted in zip(matmul_fp8.quantize(x, fp8_kernels(dtype).gpu), quantized(x), strict=True):
         assert_same_bits(actual, wanted)
 
 
@@ -98,18 +98,18 @@ def test_a_grouped_matmul_is_that_of_the_rounded_activations(kind, count, tokens
     for index, weight in enumerate(weights):
         rows = (choices.flatten() == index).nonzero()[:, 0].to(DEVICE)
         wanted[rows] = expected(by_choice[rows], weight)
-    group, grouping = backend.pack_group(weights, count), backend.group(choices.to(DEVICE), count)
+    group, grouping = backend.pack_group(weights, count), backend.group_rows(choices.to(DEVICE), count)
     for inputs in (x, by_choice):
         assert_near(backend.grouped_linear(inputs, group, grouping), wanted)
 
 
 def test_every_tile_gives_that_result():
     backend, weight, x = fp8_kernels(), random_weight("fp8/128", 9, 1040), normal(2, 1040, dtype=torch.float16)
-    matrix, operand = backend.pack(weight), matmul_fp8.quantize(x, backend.card)
+    matrix, operand = backend.pack(weight), matmul_fp8.quantize(x, backend.gpu)
     plan = backend.plan(matrix, fp8=True)
     assert plan.splits == 2
     for tile in plan.candidates:
-        assert_near(linear.multiply(operand, matrix, x.dtype, plan, tile, backend.card), expected(x, weight))
+        assert_near(matmul.matmul(operand, matrix, x.dtype, plan, tile, backend.gpu), expected(x, weight))
 
 
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
@@ -124,7 +124,7 @@ def test_a_nan_or_an_outlier_stays_in_its_own_token(kind, tokens):
     assert_same_bits(out[4:], clean[4:])
     assert_close(out[1:3], torch.full((2, 16), torch.nan, device=DEVICE), x.dtype)
 
-    out = backend.grouped_linear(spoilt[:5], group, backend.group(integers([0, -1, -1, 0, 0])[:, None], 1))
+    out = backend.grouped_linear(spoilt[:5], group, backend.group_rows(integers([0, -1, -1, 0, 0])[:, None], 1))
     assert_same_bits(out[1:3].abs(), torch.zeros_like(out[1:3]))
     assert_near(out[[0, 4]], expected(x[[0, 4]], weight))
 
@@ -146,12 +146,12 @@ def test_a_nan_or_an_outlier_stays_in_its_own_token(kind, tokens):
 def test_activations_are_not_rounded_where_fp8_is_off_or_does_not_suit(change):
     case = {"dtype": torch.float16, "deterministic": False, "exact": False, "depth": 48, "kind": "fp8"} | change
     backend = kernels(case["dtype"], case["deterministic"], enable_fp8_matmul=case.get("enable_fp8_matmul", True))
-    backend.card = backend.card._replace(capability=case.get("capability", backend.card.capability))
+    backend.gpu = backend.gpu._replace(capability=case.get("capability", backend.gpu.capability))
     weight, x = random_weight(case["kind"], 9, case["depth"]), normal(3, case["depth"], dtype=case["dtype"])
     matrix, group = backend.pack(weight, case["exact"]), backend.pack_group([weight], 1, case["exact"])
     for out in (
         backend.linear(x, matrix),
-        backend.grouped_linear(x, group, backend.group(integers([0] * 3)[:, None], 1)),
+        backend.grouped_linear(x, group, backend.group_rows(integers([0] * 3)[:, None], 1)),
     ):
         assert_near(out, expected(x, weight, rounded=False))
 
@@ -178,8 +178,8 @@ def test_scaled_mm_is_called_only_within_its_constraints(change, is_called):
     """The layouts are those that torch's CUDA implementation demands, which is stricter than its CPU one."""
     case = {"tokens": 65, "capability": 90, "dtype": torch.bfloat16, "width": 32, "kind": "fp8"} | change
     backend = fp8_kernels(case["dtype"])
-    backend.card = backend.card._replace(capability=case["capability"])
-    with mock.patch.object(torch, "_scaled_mm") as scaled_mm, mock.patch.object(linear, "multiply"):
+    backend.gpu = backend.gpu._replace(capability=case["capability"])
+    with mock.patch.object(torch, "_scaled_mm") as scaled_mm, mock.patch.object(matmul, "matmul"):
         matrix = backend.pack(random_weight(case["kind"], case["width"], 144))
         backend.linear(normal(case["tokens"], 144, dtype=case["dtype"]), matrix)
     assert scaled_mm.called == is_called
@@ -199,12 +199,12 @@ def test_quantized_matmuls_repeat_their_bits_while_the_card_is_busy(kind, determ
     """A product that reads an overwritten register goes wrong only when it is held up, so another stream competes."""
     backend, weight = kernels(torch.bfloat16, deterministic), random_weight(kind, 4096, 7168)
     matrix, group = backend.pack(weight), backend.pack_group([weight] * 4, 4)
-    rounded = not deterministic and backend.card.converts_fp8
+    rounded = not deterministic and backend.gpu.converts_fp8
     other_stream, busy = torch.cuda.Stream(), normal(4096, 4096, dtype=torch.bfloat16)
     other_stream.wait_stream(torch.cuda.current_stream())
     for tokens in (1, 60, 256, 2048):
         x = normal(tokens, 7168, dtype=torch.bfloat16)
-        grouping = backend.group(integers(index % 4 for index in range(tokens))[:, None], 4)
+        grouping = backend.group_rows(integers(index % 4 for index in range(tokens))[:, None], 4)
         runs = []
         for _ in range(20):
             with torch.cuda.stream(other_stream):

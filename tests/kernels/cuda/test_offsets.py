@@ -7,7 +7,7 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
-from steadylm.kernels.interface import FP8, Batch, Heads, Matrix
+from steadylm.kernels.interface import FP8, AttentionMetadata, Heads, PackedMatrix
 from tests.kernels.cuda.cases import DEVICE, ON_CARD, assert_same_bits, integers, kernels, normal
 from tests.kernels.cuda.interpreting import program_order
 
@@ -31,7 +31,7 @@ def test_far_blocks_of_a_cache_serve_as_near_ones_do(deterministic):
         cache = backend.kv_cache(storage.view(2, -1, block_elements), block_size, heads)
         table, positions, qkv = integers(blocks), integers(range(12)), normal(12, 8 * 16, dtype=torch.float16)
         slots = table[positions // block_size] * block_size + positions % block_size
-        batch = Batch(positions, slots, integers([0, 11, 12]), integers([0, 0]), table[None], 12)
+        batch = AttentionMetadata(positions, slots, integers([0, 11, 12]), integers([0, 0]), table[None], 12)
         backend.rope_and_store(qkv, normal(12, 16), batch, cache, heads)
         return backend.attend(qkv, batch, cache, heads, 0.25), cache.keys[table], cache.values[table]
 
@@ -67,7 +67,7 @@ def test_far_rows_of_activations_and_weights_serve_as_near_ones_do():
 
     def last_results(x, residual):
         yield backend.linear(x, matrix)[-1].clone()
-        yield backend.logits(last, Matrix(x, *x.shape))[0, -1:].clone()
+        yield backend.logits(last, PackedMatrix(x, *x.shape))[0, -1:].clone()
         yield backend.activate(x, "silu", True)[-1].clone()
         yield backend.add_rms_norm(x, residual, weight, 1e-5)[-1].clone()
 

@@ -2,7 +2,7 @@
 
 import re
 
-from perf.gpu.kernel_tests import EXCLUDED
+from perf.gpu.checks.kernel_tests import EXCLUDED
 from tests.support.on_stub import ROOT, pytest_on_stub
 
 _KERNELS = ROOT / "tests/kernels"

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from steadylm.kernels.interface import Heads, Routing
+from steadylm.kernels.interface import Heads, MoERouting
 from tests.kernels.cuda.cases import ON_CARD, Pool, assert_same_bits, kernels, normal
 from tests.kernels.cuda.interpreting import BAD_INTEGER, program_order
 
@@ -58,10 +58,10 @@ def test_both_orders_give_the_same_bits(deterministic):
     x, weights = normal(40, 48), normal(3, 70, 48, seed=1)
 
     def results():
-        choices, shares = backend.route(normal(40, 3), None, Routing(2))
-        products = backend.grouped_linear(x, backend.pack_group(weights, 3), backend.group(choices, 3))
+        choices, shares = backend.moe_route(normal(40, 3), None, MoERouting(2))
+        products = backend.grouped_linear(x, backend.pack_group(weights, 3), backend.group_rows(choices, 3))
         attended = pool.attend(backend, [(0, 259, 260), (1, 0, 3)])
-        return backend.mix(products, shares), backend.linear(x, backend.pack(weights[0])), attended
+        return backend.moe_combine(products, shares), backend.linear(x, backend.pack(weights[0])), attended
 
     backwards = results()
     with program_order(reverse=False):

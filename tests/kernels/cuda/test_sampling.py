@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.interface import Adjustments, Draws
+from steadylm.kernels.interface import LogitsAdjustments, SamplingMetadata
 from steadylm.kernels.reference import ReferenceKernels
+from steadylm.protocol.outputs import NO_TOKEN
 from tests.kernels.cuda.cases import DEVICE, ON_CARD, kernels, on_card
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
@@ -40,15 +40,17 @@ def draws(uniform, *settings):
     """The rows take the settings in turn."""
     rows = [settings[row % len(settings)] for row in range(len(uniform))]
     defaults = {"temperature": 1.0, "top_k": 0, "top_p": 0.0, "min_p": 0.0}
-    return Draws(*(torch.tensor([row.get(*default) for row in rows]) for default in defaults.items()), uniform)
+    return SamplingMetadata(
+        *(torch.tensor([row.get(*default) for row in rows]) for default in defaults.items()), uniform
+    )
 
 
 def sample(logits, asked):
-    return kernels().sample(logits.to(DEVICE), Draws(*(column.to(DEVICE) for column in asked))).cpu()
+    return kernels().sample(logits.to(DEVICE), SamplingMetadata(*(column.to(DEVICE) for column in asked))).cpu()
 
 
 def log_probs(logits, token_ids):
-    return kernels().log_probs(logits.to(DEVICE), token_ids.to(DEVICE)).cpu()
+    return kernels().logprobs(logits.to(DEVICE), token_ids.to(DEVICE)).cpu()
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["distinct", "tied"])
@@ -132,10 +134,10 @@ def test_the_ends_of_the_float_range_are_usable():
 def test_a_row_gets_the_same_bits_alone_and_in_a_batch(vocabulary):
     rows = 256 if ON_CARD else 6
     logits, token_ids = torch.randn(rows, vocabulary).to(DEVICE), torch.randint(vocabulary, (rows, 3)).to(DEVICE)
-    asked = Draws(*(column.to(DEVICE) for column in draws(torch.rand(rows), *SETTINGS)))
+    asked = SamplingMetadata(*(column.to(DEVICE) for column in draws(torch.rand(rows), *SETTINGS)))
     tokens, scores = sample(logits, asked), log_probs(logits, token_ids)
     for part in (slice(1, 2), slice(3, None)):
-        assert torch.equal(sample(logits[part], Draws(*(column[part] for column in asked))), tokens[part])
+        assert torch.equal(sample(logits[part], SamplingMetadata(*(column[part] for column in asked))), tokens[part])
         assert torch.equal(log_probs(logits[part], token_ids[part, 1:2]), scores[part, 1:2])
 
 
@@ -144,7 +146,7 @@ def test_a_row_gets_the_same_bits_alone_and_in_a_batch(vocabulary):
 def test_log_probs_are_the_references(vocabulary, columns):
     logits, token_ids = torch.randn(5, vocabulary) * 5, torch.randint(vocabulary, (5, columns))
     logits[1, : vocabulary // 2], logits[2, -1], logits[3], logits[4, 0] = -torch.inf, torch.nan, -torch.inf, torch.inf
-    expected = REFERENCE.log_probs(logits.double(), token_ids).float()
+    expected = REFERENCE.logprobs(logits.double(), token_ids).float()
     assert_close(log_probs(logits, token_ids), expected, equal_nan=True)
 
 
@@ -168,17 +170,23 @@ def test_adjustments_are_the_references_to_the_bit(vocabulary):
     penalties = torch.tensor([[1.3, 0.7, 0.1], [1, 0, 0], [1e-30, -2, 1.9], [1e30, 0.3, -0.7], [0.9, 1.1, 0.3]])
     masks = torch.randint(256, (5, -(-vocabulary // 8)), dtype=torch.uint8) | 0x11
     entries, rows, ours = torch.tensor([5, 0, 2, 3]), torch.tensor([2, 3, 0, 2]), logits.to(DEVICE, copy=True)
-    tables = Adjustments(bias, counts, penalties, masks)
-    kernels().adjust(ours, entries.to(DEVICE), rows.to(DEVICE), Adjustments(*(table.to(DEVICE) for table in tables)))
-    REFERENCE.adjust(logits, entries, rows, tables)
+    tables = LogitsAdjustments(bias, counts, penalties, masks)
+    kernels().adjust_logits(
+        ours, entries.to(DEVICE), rows.to(DEVICE), LogitsAdjustments(*(table.to(DEVICE) for table in tables))
+    )
+    REFERENCE.adjust_logits(logits, entries, rows, tables)
     assert_close(ours.cpu(), logits, rtol=0, atol=0, equal_nan=True)
 
 
 def test_no_rows_is_no_work():
     logits, none = torch.empty(0, 8, device=DEVICE), torch.empty(0, dtype=torch.int64, device=DEVICE)
-    assert kernels().sample(logits, Draws(*[none] * 5)).shape == kernels().uniforms(none, none, none).shape == (0,)
-    assert kernels().log_probs(logits, none.view(0, 3)).shape == (0, 3)
-    kernels().adjust(logits, none, none, Adjustments(*[logits] * 4))
+    assert (
+        kernels().sample(logits, SamplingMetadata(*[none] * 5)).shape
+        == kernels().uniforms(none, none, none).shape
+        == (0,)
+    )
+    assert kernels().logprobs(logits, none.view(0, 3)).shape == (0, 3)
+    kernels().adjust_logits(logits, none, none, LogitsAdjustments(*[logits] * 4))
 
 
 def test_logits_that_are_not_whole_rows_are_refused():

@@ -3,23 +3,23 @@
 import pytest
 import torch
 
-from steadylm.kernels.cuda import linear
-from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda import matmul
 from steadylm.kernels.cuda.language import ceil_div
 from steadylm.kernels.cuda.matmul_plan import plan_matmul
 from steadylm.kernels.cuda.tile_table import TileTable
-from steadylm.kernels.interface import Matrix
-from steadylm.kernels.weights import widened
+from steadylm.kernels.interface import PackedMatrix
+from steadylm.kernels.platform import GpuInfo
+from steadylm.kernels.weights import dequantize
 from tests.kernels.cuda.cases import DEVICE, assert_close, assert_same_bits, integers, kernels, normal, on_card
-from tests.kernels.test_products import random_weight
+from tests.kernels.test_grouped_and_quantized_matmul import random_weight
 
-H100, L4 = Card(132, 227 * 1024, 90, TileTable()), Card(58, 99 * 1024, 89, TileTable())
+H100, L4 = GpuInfo(132, 227 * 1024, 90, TileTable()), GpuInfo(58, 99 * 1024, 89, TileTable())
 NARROW = [(4096, 4096), (4096, 14336), (1536, 7168), (576, 7168), (256, 7168), (2048, 4096)]
 """Llama 3.1 8B's output and down projections, DeepSeek-V3's first projections and router, and Qwen3's output."""
 
 
 def _plan(*shape, card=H100, split_k=True, group_size=0):
-    matrix = Matrix(torch.empty(shape, device="meta"), *shape[-2:], group_size=group_size)
+    matrix = PackedMatrix(torch.empty(shape, device="meta"), *shape[-2:], group_size=group_size)
     return plan_matmul(matrix, torch.bfloat16, card, split_k)
 
 
@@ -41,7 +41,7 @@ def test_wide_and_shallow_matrices_are_not_split():
 def test_the_rules_choose_only_tiles_that_packing_compiles_and_that_fit(shape, group_size, card):
     plan = _plan(*shape, card=card, group_size=group_size)
     chosen = {plan.tile(rows, card) for rows in [*range(300), *range(300, 70_000, 97)]}
-    assert chosen <= plan.tiles_in_service(card) <= set(plan.candidates)
+    assert chosen <= plan.possible_tiles(card) <= set(plan.candidates)
     assert len(plan.candidates) <= 12
     for tile in plan.candidates:
         assert plan.split_size % tile.depth == 0
@@ -60,9 +60,9 @@ def test_every_tile_adds_the_splits_in_the_same_order(kind, dtype, depth):
     whole, plan = backend.logits(x, matrix), backend.plan(matrix)
     assert plan.splits == 3
     assert {tile.parallel_splits for tile in plan.defaults + plan.candidates} == {0, 1}
-    assert_close(whole, x.float() @ widened(weight).to(DEVICE).T, torch.float32)
+    assert_close(whole, x.float() @ dequantize(weight).to(DEVICE).T, torch.float32)
     for tile in plan.candidates:
-        assert_same_bits(linear.multiply(x[1:].clone(), matrix, torch.float32, plan, tile, backend.card), whole[1:])
+        assert_same_bits(matmul.matmul(x[1:].clone(), matrix, torch.float32, plan, tile, backend.gpu), whole[1:])
 
 
 def test_splits_are_separate_sums_and_the_setting_turns_them_off():
@@ -83,9 +83,9 @@ def test_a_split_group_gives_zeros_for_no_choice(parallel_splits):
     expected = torch.zeros(4, 5, device=DEVICE)
     expected[0], expected[3] = weights[1].float() @ x[0].float(), weights[0].float() @ x[3].float()
     x[1:3] = torch.nan
-    plan, grouping = backend.plan(group), backend.group(integers([1, -1, 2, 0])[:, None], 2)
+    plan, grouping = backend.plan(group), backend.group_rows(integers([1, -1, 2, 0])[:, None], 2)
     tile = plan.defaults[-1]._replace(parallel_splits=parallel_splits)
-    assert_close(linear.multiply_groups(x, group, grouping, x.dtype, plan, tile, backend.card), expected, x.dtype)
+    assert_close(matmul.grouped_matmul(x, group, grouping, x.dtype, plan, tile, backend.gpu), expected, x.dtype)
 
 
 @pytest.mark.on_card

@@ -10,26 +10,25 @@ import torch
 
 import steadylm
 from perf.gpu.shapes import real_config
-from perf.gpu.sweep_calls import Case, Recording, Step
-from steadylm.kernels.cuda import rows
-from steadylm.kernels.cuda.card import Card
-from steadylm.kernels.cuda.tile_file import KERNELS, load_table, write_cards
-from steadylm.kernels.cuda.tile_table import TileTable, fields_of
+from perf.gpu.sweep.recording import ModelCase, Recording, StepShape
+from steadylm.kernels.cuda import elementwise
+from steadylm.kernels.cuda.tile_table import KERNELS, TileTable, fields_of, load_table, write_tile_file
+from steadylm.kernels.platform import GpuInfo
 
 NOTHING_TO_CHOOSE = {
-    "attention_decompressed._plan_decompression": "One program lists the work, once a step.",
-    "sampling_uniforms._uniforms": "One thread hashes one row in registers, and a batch fills two programs.",
+    "mla_prefill._plan_decompression": "One program lists the work, once a step.",
+    "rng._uniforms": "One thread hashes one row in registers, and a batch fills two programs.",
 }
-H100 = Card(132, 227 * 1024, 90, TileTable(), "H100")
-STEPS = [Step(4, 1, 500), Step(1, 1024, 0)]
+H100 = GpuInfo(132, 227 * 1024, 90, TileTable(), "H100")
+STEPS = [StepShape(4, 1, 500), StepShape(1, 1024, 0)]
 FEW_EXPERTS = {"n_routed_experts": 16, "num_experts": 8}
 GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_layer": 2, "n_head": 12, "n_embd": 768, "n_positions": 2048}
 MODELS = [
-    Case("llama in fp8", real_config("llama-3.1-8b"), "fp8"),
-    Case("gemma in nvfp4", real_config("gemma-3-27b"), "nvfp4", {"kv_cache_dtype": "fp8"}),
-    Case("qwen", real_config("qwen3-30b-a3b") | FEW_EXPERTS),
-    Case("deepseek", real_config("deepseek-v3") | FEW_EXPERTS, "fp8-block", {"tp_size": 8}),
-    Case("gpt2", GPT2),
+    ModelCase("llama in fp8", real_config("llama-3.1-8b"), "fp8"),
+    ModelCase("gemma in nvfp4", real_config("gemma-3-27b"), "nvfp4", {"kv_cache_dtype": "fp8"}),
+    ModelCase("qwen", real_config("qwen3-30b-a3b") | FEW_EXPERTS),
+    ModelCase("deepseek", real_config("deepseek-v3") | FEW_EXPERTS, "fp8-block", {"tp_size": 8}),
+    ModelCase("gpt2", GPT2),
 ]
 
 
@@ -42,7 +41,7 @@ def launches():
         scalars = [each for each in arguments if isinstance(each, int)]
         noted.append((f"{function.fn.__module__.rpartition('.')[2]}.{function.fn.__name__}", grid, scalars, options))
 
-    with mock.patch.object(type(rows.program_rows), "run", note):
+    with mock.patch.object(type(elementwise.program_rows), "run", note):
         yield noted
 
 
@@ -86,11 +85,9 @@ def test_in_deterministic_mode_only_matmuls_have_a_tile_for_each_bucket(recordin
 
 def test_an_entry_in_a_file_changes_the_launch_of_every_kernel(recordings, launches, tmp_path, monkeypatch):
     def launched_by(recording, call, entries):
-        write_cards(tmp_path / "tiles.json", {H100.name: entries})
+        write_tile_file(tmp_path / "tiles.json", {H100.name: entries})
         with monkeypatch.context() as patch:
-            patch.setattr(
-                recording.kernels.card.tiles, "choose", load_table(f"{tmp_path}/tiles.json", H100.name).choose
-            )
+            patch.setattr(recording.kernels.gpu.tiles, "choose", load_table(f"{tmp_path}/tiles.json", H100.name).choose)
             start = len(launches)
             recording.replay(call.method, call.arguments, {})
         return launches[start:]

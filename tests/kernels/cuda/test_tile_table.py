@@ -6,10 +6,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from steadylm.core.errors import SetupError
-from steadylm.kernels.cuda import tile_file
-from steadylm.kernels.cuda.tile_file import load_table, read_cards, write_cards
-from steadylm.kernels.cuda.tile_table import TileKey, TileTable
+from steadylm.kernels.cuda import tile_table
+from steadylm.kernels.cuda.tile_table import TileKey, TileTable, load_table, read_tile_file, write_tile_file
+from steadylm.system.errors import SetupError
 from tests.kernels.cuda.cases import kernels, normal
 
 
@@ -90,13 +89,13 @@ def test_a_tile_that_sets_a_reduction_order_cannot_be_given_by_bucket(path):
 
 def test_a_bad_entry_stops_a_real_kernel_and_names_the_file(path):
     key = TileKey("activation", "8 float32 silu gated", 0)
-    write_cards(path, {kernels().card.name: {key: {"rows": 1, "columns": 3, "warps": 4}}})
+    write_tile_file(path, {kernels().gpu.name: {key: {"rows": 1, "columns": 3, "warps": 4}}})
     with pytest.raises(SetupError, match=f"{path} gives activation at 8 float32 silu gated"):
         kernels(torch.float32, tile_table=str(path)).activate(normal(1, 16), "silu", True)
 
 
 def test_the_file_is_sorted_with_one_entry_a_line(tmp_path):
-    write_cards(tmp_path / "new.json", CARDS)
+    write_tile_file(tmp_path / "new.json", CARDS)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("new.json", TEXT)]
 
 
@@ -111,14 +110,14 @@ def test_the_file_is_sorted_with_one_entry_a_line(tmp_path):
 )
 def test_a_file_reads_the_same_however_it_was_saved(path, content):
     path.write_bytes(content)
-    assert read_cards(path) == CARDS
+    assert read_tile_file(path) == CARDS
 
 
 def test_a_file_that_is_cut_anywhere_is_refused(path):
     for length in range(len(TEXT) - 1):
         path.write_text(TEXT[:length])
         with pytest.raises(SetupError, match=r"is cut short|is empty"):
-            read_cards(path)
+            read_tile_file(path)
 
 
 @pytest.mark.parametrize(
@@ -157,11 +156,11 @@ def test_what_is_no_table_at_all_is_refused(path):
 def test_only_the_builtin_file_may_lack_the_card(path, monkeypatch):
     with pytest.raises(SetupError, match="tuned for 'A', 'B', and this GPU is 'C'"):
         load_table(str(path), "C")
-    monkeypatch.setattr(tile_file, "BUILTIN", path)
+    monkeypatch.setattr(tile_table, "BUILTIN", path)
     assert choose(load_table("builtin", "C"), 2) == choose(load_table("none", "B"), 2) == FALLBACK
     assert choose(load_table("builtin", "B"), 2) == WIDE
 
 
 def test_the_shipped_file_is_as_the_sweep_writes_it(tmp_path):
-    write_cards(tmp_path / "again.json", read_cards(tile_file.BUILTIN))
-    assert (tmp_path / "again.json").read_text() == tile_file.BUILTIN.read_text()
+    write_tile_file(tmp_path / "again.json", read_tile_file(tile_table.BUILTIN))
+    assert (tmp_path / "again.json").read_text() == tile_table.BUILTIN.read_text()

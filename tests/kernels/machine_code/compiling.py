@@ -22,10 +22,11 @@ from unittest import mock
 
 import triton
 
-from perf.gpu import sass, stub
+from perf.gpu import sass
 from perf.gpu.models import load_random
-from steadylm.core.request import Sampling, SequenceRequest
-from steadylm.runner.runner import Runner
+from perf.gpu.stub import launcher
+from steadylm.protocol.request import SamplingParams, SequenceRequest
+from steadylm.runner.model_runner import ModelRunner
 from tests.kernels.machine_code.deployments import MATRICES
 
 _PROMPT_BATCHES = [(1, 1), (3, 2), (48, 48), (255, 255), (700, 33), (9000, 256), (20_001, 1)]
@@ -46,7 +47,7 @@ class Recorder:
     def __init__(self, capability):
         compile_now, run = triton.JITFunction._do_compile, triton.JITFunction.run
         triton.JITFunction._do_compile = lambda *arguments: functools.partial(compile_now, *arguments)
-        self.stub = stub.install(capability, compiles=True)
+        self.stub = launcher.install(capability, compiles=True)
         self.variants = {}
         """The stub's record of each variant, by the handle that Triton keeps for it. Its `kernel()` compiles it."""
         self.functions = {}
@@ -73,14 +74,14 @@ class Recorder:
         self.requested, self.launched = set(), set()
         loaded = load_random(
             deployment.config(),
-            stub.META,
+            launcher.META,
             layers=deployment.layers,
             weight_format=deployment.weight_format,
             deterministic=deployment.deterministic,
             **deployment.settings,
         )
         # Scoring prompts would take most of the time on the meta device. Skipping it can only add late compiles.
-        with mock.patch.object(Runner, "_score_prompts", return_value=()):
+        with mock.patch.object(ModelRunner, "_compute_prompt_logprobs", return_value=()):
             engine = loaded.start()
         warmed = set(self.requested)
         _serve(engine)
@@ -91,7 +92,7 @@ def _serve(engine):
     """Each batch arrives while the one before is decoding, so there are prefill, mixed and decode steps."""
     ids, samplings = itertools.count(), itertools.cycle(_SAMPLINGS)
     for tokens, requests in _PROMPT_BATCHES:
-        sampling = Sampling(seed=0, max_tokens=4, **next(samplings))
+        sampling = SamplingParams(seed=0, max_tokens=4, **next(samplings))
         for index in range(requests):
             length = min((tokens + index) // requests, engine.scheduler.capacity.max_seq_len - 5)
             request_id = next(ids)

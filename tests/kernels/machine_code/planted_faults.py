@@ -11,7 +11,8 @@ from pathlib import Path
 import triton
 import triton.language as tl
 
-from perf.gpu import sass, stub
+from perf.gpu import sass
+from perf.gpu.stub import launcher
 from steadylm.kernels.cuda.language import dot
 from tests.kernels.machine_code.compilers import OLDEST_FOLDER
 
@@ -41,7 +42,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--json", type=Path, required=True)
     path = parser.parse_args().json
-    stub.install(90, compiles=True)
+    launcher.install(90, compiles=True)
     fp8, bfloat16, float32 = (triton.MockTensor(dtype) for dtype in (tl.float8e4nv, tl.bfloat16, tl.float32))
 
     def matmul(fenced):

@@ -4,13 +4,13 @@ from collections import Counter
 
 import pytest
 
-from perf.gpu.stub import CARDS
+from perf.gpu.stub.launcher import CARDS
 from tests.kernels.machine_code.compilers import report_of
 from tests.kernels.machine_code.deployments import MATRICES
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 MAX_SPILLED_BYTES = 512
-STREAMING_KERNELS = {"_multiply", "_multiply_groups", "_attend", "_merge", "_add_norm", "_activate", "_rope_and_store"}
+STREAMING_KERNELS = {"_matmul", "_grouped_matmul", "_attend", "_merge", "_add_norm", "_activate", "_rope_and_store"}
 """The memory's bandwidth bounds these."""
 
 
@@ -71,7 +71,7 @@ class VariantChecks:
 
     def test_deterministic_variants_all_use_the_cards_own_matrix_instruction(self, variants, matrix):
         """Another instruction may sum in another order, and then the tile would change the answer."""
-        names, expected = {"_multiply", "_multiply_groups", "_attend"}, [TENSOR_CORES[matrix.capability]]
+        names, expected = {"_matmul", "_grouped_matmul", "_attend"}, [TENSOR_CORES[matrix.capability]]
         matmuls = [each for each in variants if each["name"] in names and each["deterministic"] and not each["float32"]]
         assert_none(matmuls, lambda variant: variant["matrix_instructions"] != expected, "matrix_instructions")
         missing = names - {variant["name"] for variant in matmuls}
@@ -81,7 +81,7 @@ class VariantChecks:
         assert_none(variants, lambda variant: variant["deterministic"] and variant["fuses"], "fuses")
 
     def test_deterministic_attention_has_one_variant_for_each_kind_of_layer(self, variants, matrix):
-        attention = (variant for variant in variants if variant["name"] in ("_attend", "_attend_latent"))
+        attention = (variant for variant in variants if variant["name"] in ("_attend", "_attend_mla"))
         counts = Counter(name for variant in attention for name in variant["deployments"])
         for deployment in matrix.deployments:
             kinds = 2 if deployment.model == "gemma-3-27b" else 1  # with a window and without

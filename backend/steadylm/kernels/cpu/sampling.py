@@ -1,21 +1,65 @@
-"""Choosing a token from each row of logits, without sorting.
+"""Logit adjustments, sampling without a sort, and logprobs.
 
-Layout: [rows, vocabulary]. A token's gap is its distance below the row's largest logit; top-k and top-p each
-find the widest gap to keep by bisection. Reduction order: masses sum lane by lane in id order, then across the
-lanes; the draw walks the kept tokens in id order, in float64.
+Layout: [rows, vocabulary]. A token's gap is its distance below the row's largest logit. Top-k and top-p each find the
+widest gap to keep by bisection.
+
+Reduction order: probability masses sum lane by lane in id order, and then across the lanes. The final choice walks the
+kept tokens in id order, in float64. Adjustments round each operation to float32, so they equal the reference's bits.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
-from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.cpu.compiler import Floats, Ints, Pointer, at, compiled
-from steadylm.kernels.cpu.team import Team, work_item
-from steadylm.kernels.cpu.vectors import LANES, exp, if_greater, largest, load, splat, store, sum_lanes
+from steadylm.kernels.cpu.simd import (
+    LANES,
+    Floats,
+    Ints,
+    Pointer,
+    at,
+    compiled,
+    exp,
+    if_greater,
+    load,
+    max_value,
+    splat,
+    store,
+    sum_lanes,
+)
+from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
+from steadylm.protocol.outputs import NO_TOKEN
 
-Columns = tuple[Floats, Ints, Floats, Floats, Floats]
-"""The arrays of a `Draws`."""
+_Params = tuple[Floats, Ints, Floats, Floats, Floats]
+"""The arrays of a `SamplingMetadata`."""
 
 _INFINITY_BITS = 0x7F800000
+
+
+_Adjustments = tuple[Floats, NDArray[np.int32], Floats, NDArray[np.uint8]]
+"""The arrays of a `LogitsAdjustments`."""
+
+_FLOAT32_MAX, _FORBIDDEN = np.finfo(np.float32).max, np.float32(-np.inf)
+
+
+@work_item
+def _adjust_logits(item: int, logits: Floats, entries: Ints, batch_slots: Ints, adjustments: _Adjustments) -> None:
+    biases, all_counts, penalties, masks = adjustments
+    slot, values = batch_slots[item], at(logits, (entries[item], 0))
+    bias, counts, mask = at(biases, (slot, 0)), at(all_counts, (slot, 0)), at(masks, (slot, 0))
+    repetition, presence, frequency = penalties[slot, 0], penalties[slot, 1], penalties[slot, 2]
+    for token in range(logits.shape[1]):
+        value, count = values[token] + bias[token], counts[token]
+        if count > 0 and np.isfinite(value):
+            value = min(value / repetition, _FLOAT32_MAX) if value > 0 else max(value * repetition, -_FLOAT32_MAX)
+        if count > 1:
+            value -= np.float32(count >> 1) * frequency + presence
+        values[token] = value if mask[token >> 3] >> (token & 7) & 1 else _FORBIDDEN
+
+
+@compiled
+def adjust_logits(
+    pool: ThreadPool, logits: Floats, entries: Ints, batch_slots: Ints, adjustments: _Adjustments
+) -> None:
+    _adjust_logits(pool, len(entries), (logits, entries, batch_slots, adjustments))
 
 
 @compiled
@@ -39,7 +83,7 @@ def _mass_within(gaps: Floats, weights: Floats, cutoff: np.float32) -> np.float3
 
 @compiled
 def _cutoff_for(gaps: Floats, weights: Floats, mass: float) -> np.float32:
-    """The smallest gap within which `mass` lies. Non-negative floats are ordered as their bits are."""
+    """Returns the smallest gap within which `mass` lies. It bisects the bits, which order non-negative floats."""
     low, high = 0, _INFINITY_BITS
     while low < high:
         middle = (low + high) // 2
@@ -54,18 +98,18 @@ def _cutoff_for(gaps: Floats, weights: Floats, mass: float) -> np.float32:
 def _sample_row(
     logits: Pointer, size: int, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float
 ) -> int:
-    peak = largest(logits, size)
-    if _has_nan(logits, size) or not np.isfinite(peak):
+    row_max = max_value(logits, size)
+    if _has_nan(logits, size) or not np.isfinite(row_max):
         return NO_TOKEN
     if temperature == 0:
         token = 0
-        while logits[token] != peak:
+        while logits[token] != row_max:
             token += 1
         return token
 
     gaps, weights = np.empty(size, np.float32), np.empty(size, np.float32)
     for i in range(0, size, LANES):
-        gap = splat(peak) - load(logits, i, size, 0.0)
+        gap = splat(row_max) - load(logits, i, size, 0.0)
         store(at(gaps, (0,)), i, size, gap)
         store(at(weights, (0,)), i, size, exp(splat(0.0) - gap / splat(temperature)))
     cutoff = np.float32(np.inf)
@@ -79,15 +123,15 @@ def _sample_row(
         weights[token] *= (gaps[token] <= cutoff) & (weights[token] >= min_p)
         total += weights[token]
     token, reached = 0, np.float64(weights[0])
-    while reached <= uniform * total:  # ends within the row: `reached` rises to exactly `total`
+    while reached <= uniform * total:  # this ends within the row, because `reached` rises to exactly `total`
         token += 1
         reached += weights[token]
     return token
 
 
 @work_item
-def _sample(row: int, logits: Floats, draws: Columns, out: Ints) -> None:
-    temperature, top_k, top_p, min_p, uniform = draws
+def _sample(row: int, logits: Floats, params: _Params, out: Ints) -> None:
+    temperature, top_k, top_p, min_p, uniform = params
     size = logits.shape[1]
     out[row] = _sample_row(
         at(logits, (row, 0)), size, temperature[row], top_k[row], top_p[row], min_p[row], uniform[row]
@@ -95,21 +139,21 @@ def _sample(row: int, logits: Floats, draws: Columns, out: Ints) -> None:
 
 
 @compiled
-def sample(team: Team, logits: Floats, draws: Columns, out: Ints) -> None:
-    _sample(team, len(logits), (logits, draws, out))
+def sample(pool: ThreadPool, logits: Floats, params: _Params, out: Ints) -> None:
+    _sample(pool, len(logits), (logits, params, out))
 
 
 @work_item
-def _log_prob(row: int, logits: Floats, token_ids: Ints, out: Floats) -> None:
+def _logprobs(row: int, logits: Floats, token_ids: Ints, out: Floats) -> None:
     values, size = at(logits, (row, 0)), logits.shape[1]
-    peak, total = largest(values, size), splat(0.0)
+    row_max, total = max_value(values, size), splat(0.0)
     for i in range(0, size, LANES):
-        total = total + exp(load(values, i, size, -np.inf) - splat(peak))
+        total = total + exp(load(values, i, size, -np.inf) - splat(row_max))
     log_total = np.log(np.float64(sum_lanes(total)))
     for column in range(token_ids.shape[1]):
-        out[row, column] = values[token_ids[row, column]] - peak - log_total
+        out[row, column] = values[token_ids[row, column]] - row_max - log_total
 
 
 @compiled
-def log_probs(team: Team, logits: Floats, token_ids: Ints, out: Floats) -> None:
-    _log_prob(team, len(logits), (logits, token_ids, out))
+def logprobs(pool: ThreadPool, logits: Floats, token_ids: Ints, out: Floats) -> None:
+    _logprobs(pool, len(logits), (logits, token_ids, out))

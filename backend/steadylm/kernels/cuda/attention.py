@@ -32,21 +32,21 @@ from steadylm.kernels.cuda.attention_plan import (
     split_start,
 )
 from steadylm.kernels.cuda.attention_softmax import (
+    empty_softmax,
     finish,
     fold,
-    is_spoilt,
+    is_nonfinite,
     merge,
     new_workspace,
-    nothing_seen,
     partial_bytes,
-    put_aside,
-    take_in,
+    store_partial,
+    update_softmax,
     warp_uniform,
 )
-from steadylm.kernels.cuda.card import Card
-from steadylm.kernels.cuda.language import dot, padded, widened
-from steadylm.kernels.cuda.rows import type_name
-from steadylm.kernels.interface import FP8, Batch, Heads, KVCache
+from steadylm.kernels.cuda.elementwise import type_name
+from steadylm.kernels.cuda.language import dot, from_fp8, padded
+from steadylm.kernels.interface import FP8, AttentionMetadata, Heads, KVCache
+from steadylm.kernels.platform import GpuInfo
 
 
 @triton.jit
@@ -83,20 +83,20 @@ def _scan(
     STEP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The softmax over positions `start` to `end`, of queries whose own positions are `own`. No other slot is read."""
-    sums, peak, total = nothing_seen(queries.shape[0], queries.shape[1])
+    sums, peak, total = empty_softmax(queries.shape[0], queries.shape[1])
     for base in range(start // STEP * STEP, end, STEP):
         position = base + tl.arange(0, STEP)
         live = (position >= start) & (position < end)
         at, readable = _locate(table, position, live, BLOCK_SIZE, KV_HEADS, SIZE, queries.shape[1])
-        key = widened(tl.load(keys + at, readable, 0), queries.dtype)
-        value = widened(tl.load(values + at, readable, 0), queries.dtype)
+        key = from_fp8(tl.load(keys + at, readable, 0), queries.dtype)
+        value = from_fp8(tl.load(values + at, readable, 0), queries.dtype)
 
         scores = dot(queries, tl.trans(key), tl.zeros((queries.shape[0], STEP), tl.float32)) * scale
         sees = tl.arange(0, STEP)[None, :] <= (own - base)[:, None]
         if WINDOW:
             sees &= tl.arange(0, STEP)[None, :] > (own - base - WINDOW)[:, None]
         scores = tl.where(sees, scores, -float("inf"))
-        sums, peak, total = take_in(sums, peak, total, scores, value)
+        sums, peak, total = update_softmax(sums, peak, total, scores, value)
     return sums, peak, total
 
 
@@ -138,24 +138,24 @@ def _attend(
         queries = tl.load(qkv + ((token * (QUERY_HEADS + 2 * KV_HEADS) + head) * SIZE)[:, None] + feature, live, 0.0)
 
         # A weight of 0 would not keep a NaN from the tokens that do not see it. Such values lie at the two ends of
-        # the context, which is trimmed to leave them out. The tokens that lose positions by this are the ones spoilt.
+        # the context, which is trimmed to leave them out. The tokens that lose positions by this are the ones poisoned.
         if SPAN > 1:
             if tokens > 1:
                 offset = tl.arange(0, SPAN)
                 late = first + 1 + offset
                 at, readable = _locate(table, late, offset < tokens - 1, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
-                end = tl.min(tl.where(is_spoilt(widened(tl.load(values + at, readable, 0), tl.float32)), late, end))
+                end = tl.min(tl.where(is_nonfinite(from_fp8(tl.load(values + at, readable, 0), tl.float32)), late, end))
                 if WINDOW:
                     early = start + offset
                     is_early = early < first + tokens - WINDOW
                     at, readable = _locate(table, early, is_early, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
-                    is_bad = is_spoilt(widened(tl.load(values + at, readable, 0), tl.float32))
+                    is_bad = is_nonfinite(from_fp8(tl.load(values + at, readable, 0), tl.float32))
                     start = tl.max(tl.where(is_bad, early + 1, start))
             start, end = warp_uniform(start), warp_uniform(end)
 
         low, high = tl.maximum(start, tl.load(record + 4)), tl.minimum(end, tl.load(record + 5))
         if FOLDS:
-            sums, peak, total = nothing_seen(ROWS, WIDTH)
+            sums, peak, total = empty_softmax(ROWS, WIDTH)
             for split in range(split_of(low, WINDOW), split_of(high - 1, WINDOW) + 1):
                 begin = tl.maximum(low, split_start(split, WINDOW))
                 stop = tl.minimum(high, split_start(split + 1, WINDOW))
@@ -169,13 +169,13 @@ def _attend(
             )
 
         token, has_token = read_again(record, nth)
-        partial, spoilt = tl.load(record + 6), (own >= end) | (first_seen(own, WINDOW) < start)
+        partial, poisoned = tl.load(record + 6), (own >= end) | (first_seen(own, WINDOW) < start)
         if partial < 0:
             addresses = out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature
-            tl.store(addresses, finish(sums, total, spoilt), has_token[:, None] & (feature < SIZE))
+            tl.store(addresses, finish(sums, total, poisoned), has_token[:, None] & (feature < SIZE))
         else:
             target = (partial + nth * tl.load(record + 7)).to(tl.int64) * QUERY_HEADS + head
-            put_aside(sums, peak, total, spoilt, workspace, target, has_token)
+            store_partial(sums, peak, total, poisoned, workspace, target, has_token)
 
 
 class _Tile(NamedTuple):
@@ -186,57 +186,57 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _rule(rows: int, group: int, width: int, itemsize: int, fp8: bool, card: Card) -> _Tile:
+def _rule(rows: int, group: int, width: int, itemsize: int, fp8: bool, gpu: GpuInfo) -> _Tile:
     """With `rows` rows where heads are 128 features of 16 bits, and fewer where they take more room."""
     excess = max(width * itemsize // 256, 1)
     if itemsize == 4:  # without tensor cores, a product holds its operands in registers
         rows = max(min(rows, 64 // max(excess, 2)), padded(group), 16)
         return _Tile(rows, 16, 8 if rows * width > 16 * 128 else 4, 3)
     rows = max(rows // excess, padded(group), 16)
-    step = 32 if fp8 and not card.converts_fp8 else 64  # converting bit by bit takes registers
+    step = 32 if fp8 and not gpu.converts_fp8 else 64  # converting bit by bit takes registers
     warps = 8 if rows * width > 64 * 128 else 4
     # The block table's loads take half of the stages, so five keep two steps of keys and values in flight.
-    stages = 5 if card.shared_bytes > 160 * 1024 else 3
+    stages = 5 if gpu.shared_bytes > 160 * 1024 else 3
     return _Tile(rows, max(step // excess, 16), warps, stages)
 
 
-def _candidates(rule: _Tile, group: int, row_bytes: int, fewer_rows: bool, card: Card) -> Iterator[_Tile]:
-    """The rule's neighbours that fit in shared memory."""
+def _candidates(rule: _Tile, group: int, row_bytes: int, fewer_rows: bool, gpu: GpuInfo) -> Iterator[_Tile]:
+    """The rule's neighbors that fit in shared memory."""
     shapes = [(rule.rows, 4), (rule.rows, 8)]
     if fewer_rows and rule.rows // 2 >= max(group, 16):
         shapes = [(rule.rows, rule.warps), (rule.rows // 2, 4)]
     for (rows, warps), step, stages in product(shapes, (rule.step // 2, rule.step, rule.step * 2), (3, 5)):
         buffers = stages // 2 + 1
-        if step >= 16 and (rows + 2 * buffers * step) * row_bytes < card.shared_bytes:
+        if step >= 16 and (rows + 2 * buffers * step) * row_bytes < gpu.shared_bytes:
             yield _Tile(rows, step, warps, stages)
 
 
 def attend(
-    qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int, planner: Planner
+    qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int, planner: Planner
 ) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.query * heads.size)
     if not len(qkv):
         return out
-    card, deterministic = planner.card, planner.options.deterministic
+    gpu, deterministic = planner.gpu, planner.options.deterministic
     group, width = heads.query // heads.kv, max(padded(heads.size), 16)
     shape = f"{heads.query}/{heads.kv}x{heads.size} {type_name(qkv.dtype)} kv {type_name(cache.keys.dtype)}"
 
     def choose(kernel: str, rows: int, tokens: int | None) -> _Tile:
-        rule = _rule(rows, group, width, qkv.itemsize, cache.keys.dtype == FP8, card)
+        rule = _rule(rows, group, width, qkv.itemsize, cache.keys.dtype == FP8, gpu)
         fewer_rows = kernel == "attention_prefill"
-        return card.tiles.choose(
-            kernel, shape, tokens, rule, lambda: _candidates(rule, group, width * qkv.itemsize, fewer_rows, card)
+        return gpu.tiles.choose(
+            kernel, shape, tokens, rule, lambda: _candidates(rule, group, width * qkv.itemsize, fewer_rows, gpu)
         )
 
     if deterministic:  # 64 rows are the fewest that Hopper's matrix instruction takes
         span_tile = single_tile = choose("attention_deterministic", 64, None)
     else:
         span_tile = choose("attention_prefill", 128, len(qkv))
-        single_tile = choose("attention_decode", 16, len(batch.rows))
+        single_tile = choose("attention_decode", 16, len(batch.batch_slots))
     # A span is no longer than the window, so that all of its tokens see the first.
     span = min(span_tile.rows // group, window or span_tile.rows)
     work = planner.plan(batch, span, window, partial_bytes(heads.query, width))
-    span_programs, single_programs = grid_sizes(work, batch, span, filling(card, heads.kv))
+    span_programs, single_programs = grid_sizes(work, batch, span, filling(gpu, heads.kv))
     workspace = new_workspace(qkv, work.partials, heads.query, width)
 
     def launch(items: Tensor, programs: int, tile: _Tile, most_tokens: int) -> None:

@@ -12,7 +12,7 @@ deterministic mode it changes no bit.
 Splits are fixed by absolute position. They are 256 positions wide up to 4,096, and then there are eight to each
 doubling, so that 131,072 positions make only 56. Under a window they are all equally wide.
 
-A sequence is cut if each of its items is more than a 64th of its list's work, and would keep the card waiting. So fewer
+A sequence is cut if each of its items is more than a 64th of its list's work, and would keep the GPU waiting. So fewer
 than 64 singles are cut, which bounds their workspace whatever the batch. A sequence with several tokens needs a partial
 result for each token and split. It is cut only if it has at most MAX_CUT_TOKENS and fits the spans' workspace.
 """
@@ -26,19 +26,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import ceil_div
-from steadylm.kernels.cuda.options import KernelOptions
-from steadylm.kernels.interface import Batch
+from steadylm.kernels.interface import AttentionMetadata
+from steadylm.kernels.platform import GpuInfo, KernelOptions
 
 FIELDS = tl.constexpr(8)
 SHARES = 64
-MAX_CUT_TOKENS = 128
+MAX_SPLIT_KV_TOKENS = 128
 SPAN_WORKSPACE_BYTES = 128 * 2**20
 _MAX_GRID = 2**16 - 1
 _SPLIT = tl.constexpr(256)
 _WAVES = 4
-"""How many times a launch fills the card, if the host cannot tell how much work it has."""
+"""How many times a launch fills the GPU, if the host cannot tell how much work it has."""
 
 _Result = TypeVar("_Result")
 
@@ -79,8 +78,8 @@ def split_start(split: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return position
 
 
-def most_splits(max_length: int, window: int) -> int:
-    """That one token can see."""
+def max_splits(max_length: int, window: int) -> int:
+    """The most splits that one token can attend to."""
     width: int = _SPLIT.value
     if window:
         return ceil_div(min(max_length, window), width * (window // (64 * width) + 1)) + 1
@@ -152,7 +151,7 @@ def _plan(
     span_partials: tl.tensor,
     WINDOW: tl.constexpr,
     SHARES: tl.constexpr,
-    MAX_CUT_TOKENS: tl.constexpr,
+    MAX_SPLIT_KV_TOKENS: tl.constexpr,
     SEQUENCES: tl.constexpr,
 ) -> None:
     """Fills the three lists.
@@ -179,7 +178,7 @@ def _plan(
         first_split = split_of(first_seen(position, WINDOW), WINDOW)
         splits = split_of(position + tl.maximum(count - 1, 0), WINDOW) + 1 - first_split
         is_long = (splits > 1) & (_mean_context(position, count, WINDOW) > tl.where(is_span, span_share, single_share))
-        may_cut = is_long & is_span & (count <= MAX_CUT_TOKENS) & (count * splits <= span_partials)
+        may_cut = is_long & is_span & (count <= MAX_SPLIT_KV_TOKENS) & (count * splits <= span_partials)
         fits = span_partial_count + tl.cumsum(tl.where(may_cut, count * splits, 0)) <= span_partials
         span_partial_count += tl.sum(tl.where(may_cut & fits, count * splits, 0))
         is_cut = (may_cut & fits) | (is_long & (count == 1))
@@ -209,27 +208,27 @@ def _plan(
     tl.store(cuts, cut_count)
 
 
-def most_longer_than(batch: Batch, count: int) -> int:
+def max_sequences_longer_than(batch: AttentionMetadata, count: int) -> int:
     """The most sequences with more than `count` query tokens that a batch of this shape can have."""
-    tokens, sequences = len(batch.positions), len(batch.rows)
+    tokens, sequences = len(batch.positions), len(batch.batch_slots)
     if batch.padded:  # any sequence may be empty, and leave its token to another
         return min(sequences, tokens // (count + 1))
     return min(sequences, (tokens - sequences) // count)
 
 
-def _most_spans(batch: Batch, span: int) -> int:
+def _max_spans(batch: AttentionMetadata, span: int) -> int:
     """If no sequence is cut. A sequence's first token starts a span, and so does every `span`th after it."""
-    longer = most_longer_than(batch, 1)
-    first_tokens = longer if batch.padded else len(batch.rows)
+    longer = max_sequences_longer_than(batch, 1)
+    first_tokens = longer if batch.padded else len(batch.batch_slots)
     return longer + (len(batch.positions) - first_tokens) // span if longer else 0
 
 
 class Planner:
     """Makes plans, and lets the layers of one forward pass share them."""
 
-    def __init__(self, card: Card, options: KernelOptions) -> None:
-        self.card, self.options = card, options
-        self._shared: dict[Hashable, tuple[Batch, Any]] | None = None
+    def __init__(self, gpu: GpuInfo, options: KernelOptions) -> None:
+        self.gpu, self.options = gpu, options
+        self._shared: dict[Hashable, tuple[AttentionMetadata, Any]] | None = None
 
     @contextmanager
     def sharing(self) -> Iterator[None]:
@@ -240,16 +239,18 @@ class Planner:
         finally:
             self._shared = outer
 
-    def once(self, batch: Batch, key: Hashable, make: Callable[[], _Result]) -> _Result:
+    def once(self, batch: AttentionMetadata, key: Hashable, make: Callable[[], _Result]) -> _Result:
         """The result of `make`, which is shared by all batches that differ only in their slots and block tables."""
         if self._shared is None:
             return make()
-        key = key, id(batch.positions), id(batch.query_starts), id(batch.rows), batch.max_length, batch.padded
+        key = key, id(batch.positions), id(batch.query_starts), id(batch.batch_slots), batch.max_seq_len, batch.padded
         if key not in self._shared:
             self._shared[key] = batch, make()  # holding the batch keeps other tensors from getting those ids
         return cast(_Result, self._shared[key][1])
 
-    def plan(self, batch: Batch, span: int, window: int, partial_bytes: int, skipped: Tensor | None = None) -> Plan:
+    def plan(
+        self, batch: AttentionMetadata, span: int, window: int, partial_bytes: int, skipped: Tensor | None = None
+    ) -> Plan:
         """`span` is the most tokens in an item, and `partial_bytes` the workspace for one token and split.
 
         `skipped` is int32 [sequences]. A sequence gets no items if it is nonzero there.
@@ -259,8 +260,12 @@ class Planner:
         # Keeping `skipped` beside the plan stops another tensor from getting its id.
         return self.once(batch, key, lambda: (skipped, self._make(batch, span, window, room, skipped)))[1]
 
-    def _make(self, batch: Batch, span: int, window: int, room: int, skipped: Tensor | None) -> Plan:
-        sequences, spans, splits = len(batch.rows), _most_spans(batch, span), most_splits(batch.max_length, window)
+    def _make(self, batch: AttentionMetadata, span: int, window: int, room: int, skipped: Tensor | None) -> Plan:
+        sequences, spans, splits = (
+            len(batch.batch_slots),
+            _max_spans(batch, span),
+            max_splits(batch.max_seq_len, window),
+        )
         cut_singles, cut_spans = min(sequences, SHARES - 1), min(spans, SHARES - 1)
         span_splits = splits + 1 if window else splits  # a span's tokens see more than one window between them
         # A token that is cut has at least two partial results.
@@ -271,11 +276,13 @@ class Planner:
             1 + sequences + cut_singles * splits,
             1 + cut_singles + cut_span_tokens,
         )
-        lists = batch.rows.new_empty(sum(capacities), FIELDS.value, dtype=torch.int32).split_with_sizes(capacities)
-        tile = self.card.tiles.choose("attention_plan", "any", None, _TILES[0], lambda: _TILES)
+        lists = batch.batch_slots.new_empty(sum(capacities), FIELDS.value, dtype=torch.int32).split_with_sizes(
+            capacities
+        )
+        tile = self.gpu.tiles.choose("attention_plan", "any", None, _TILES[0], lambda: _TILES)
         _plan[(1,)](
-            *(batch.positions, batch.query_starts, batch.rows, skipped, *lists, sequences, span, span_partials),
-            *(window, SHARES, MAX_CUT_TOKENS, tile.sequences),
+            *(batch.positions, batch.query_starts, batch.batch_slots, skipped, *lists, sequences, span, span_partials),
+            *(window, SHARES, MAX_SPLIT_KV_TOKENS, tile.sequences),
             num_warps=tile.warps,
             enable_fp_fusion=False,
         )
@@ -283,12 +290,12 @@ class Planner:
         return Plan(lists[0], lists[1], lists[2], partials)
 
 
-def filling(card: Card, programs_per_item: int) -> int:
-    """The items in a grid that keeps the card busy with a long list, yet costs little if the list is empty."""
-    return ceil_div(_WAVES * card.processors, programs_per_item)
+def filling(gpu: GpuInfo, programs_per_item: int) -> int:
+    """The items in a grid that keeps the GPU busy with a long list, yet costs little if the list is empty."""
+    return ceil_div(_WAVES * gpu.processors, programs_per_item)
 
 
-def grid_sizes(work: Plan, batch: Batch, span: int, enough: int) -> tuple[int, int]:
+def grid_sizes(work: Plan, batch: AttentionMetadata, span: int, enough: int) -> tuple[int, int]:
     """How many programs take the spans, and how many the singles. `enough` is from `filling`.
 
     A program loops over its list, so any number gives the same result. A padded step's lists are mostly empty, and a
@@ -297,5 +304,5 @@ def grid_sizes(work: Plan, batch: Batch, span: int, enough: int) -> tuple[int, i
     if batch.padded:
         spans, singles = len(batch.positions) // span + enough, enough
     else:
-        spans, singles = _most_spans(batch, span) + enough, len(batch.rows) + SHARES
+        spans, singles = _max_spans(batch, span) + enough, len(batch.batch_slots) + SHARES
     return min(spans, len(work.spans) - 1, _MAX_GRID), min(singles, len(work.singles) - 1, _MAX_GRID)

@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling
+from steadylm.kernels.cuda.elementwise import type_name
 from steadylm.kernels.cuda.language import INTERPRETED, ceil_div, dot
-from steadylm.kernels.cuda.rows import type_name
 
 
 class _MergeTile(NamedTuple):
@@ -28,8 +28,11 @@ _MERGE_TILES = _MergeTile(4, 4, 4), _MergeTile(1, 1, 4), _MergeTile(2, 2, 4), _M
 
 
 @triton.jit
-def nothing_seen(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A softmax's sums, peak and total weight. The peak is finite, so that two such differ by 0 and not by NaN."""
+def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The initial sums, peak and total weight.
+
+    The peak is finite, so that two such peaks differ by 0 and not by NaN.
+    """
     return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS,), -1e38, tl.float32), tl.zeros((ROWS,), tl.float32)
 
 
@@ -48,7 +51,7 @@ def fold(
 
 
 @triton.jit
-def is_spoilt(tile: tl.tensor) -> tl.tensor:
+def is_nonfinite(tile: tl.tensor) -> tl.tensor:
     """Whether each row has a NaN or an infinity."""
     return tl.max(tl.where(tl.abs(tile.to(tl.float32)) < float("inf"), 0, 1), 1) > 0
 
@@ -67,13 +70,13 @@ def warp_uniform(bound: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(sums: tl.tensor, total: tl.tensor, spoilt: tl.tensor) -> tl.tensor:
+def finish(sums: tl.tensor, total: tl.tensor, poisoned: tl.tensor) -> tl.tensor:
     out = sums / total[:, None]
-    return tl.where((spoilt | is_spoilt(out))[:, None], float("nan"), out)
+    return tl.where((poisoned | is_nonfinite(out))[:, None], float("nan"), out)
 
 
 @triton.jit
-def take_in(
+def update_softmax(
     sums: tl.tensor, peak: tl.tensor, total: tl.tensor, scores: tl.tensor, values: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     top = tl.maximum(peak, tl.max(scores, 1))
@@ -83,21 +86,21 @@ def take_in(
 
 
 @triton.jit
-def put_aside(
+def store_partial(
     sums: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
-    spoilt: tl.tensor,
+    poisoned: tl.tensor,
     workspace: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
 ) -> None:
-    """Stores one split's partial result for `merge`. A spoilt row's total is NaN, which spoils its merged result."""
+    """Stores one split's partial result for `merge`. A poisoned row's total is NaN, which spoils its merged result."""
     WIDTH: tl.constexpr = sums.shape[1]
     target = workspace + row * (WIDTH + 4)
     tl.store(target[:, None] + tl.arange(0, WIDTH)[None, :], sums, live[:, None])
     tl.store(target + WIDTH, peak, live)
-    tl.store(target + WIDTH + 1, tl.where(spoilt, float("nan"), total), live)
+    tl.store(target + WIDTH + 1, tl.where(poisoned, float("nan"), total), live)
 
 
 @triton.jit
@@ -116,7 +119,7 @@ def _merge(
         token, first, splits = tl.load(record).to(tl.int64), tl.load(record + 1).to(tl.int64), tl.load(record + 2)
         head, feature = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
         live = head < QUERY_HEADS
-        sums, peak, total = nothing_seen(ROWS, WIDTH)
+        sums, peak, total = empty_softmax(ROWS, WIDTH)
         for split in tl.range(splits, num_stages=STAGES):
             source = workspace + ((first + split) * QUERY_HEADS + head) * (WIDTH + 4)
             more_sums = tl.load(source[:, None] + feature, live[:, None], 0.0)
@@ -136,12 +139,12 @@ def new_workspace(like: Tensor, partials: int, heads: int, width: int) -> Tensor
 
 def merge(cuts: Tensor, workspace: Tensor, out: Tensor, size: int, planner: Planner) -> None:
     """Writes the results of the tokens whose context was cut. The tile changes no bit."""
-    (_, heads, width), card = workspace.shape, planner.card
+    (_, heads, width), gpu = workspace.shape, planner.gpu
     shape = f"{heads}x{size} {type_name(out.dtype)}"
     default = _MergeTile(4, 4 if size > 64 else 2, 4)  # each thread needs four features for a 16-byte load
-    tile = card.tiles.choose("attention_merge", shape, None, default, lambda: _MERGE_TILES)
+    tile = gpu.tiles.choose("attention_merge", shape, None, default, lambda: _MERGE_TILES)
     head_tiles = ceil_div(heads, tile.heads)
-    _merge[head_tiles, min(len(cuts) - 1, filling(card, head_tiles))](
+    _merge[head_tiles, min(len(cuts) - 1, filling(gpu, head_tiles))](
         *(cuts, workspace, out, heads, size, width - 4, tile.heads, tile.stages),
         num_warps=tile.warps,
         enable_fp_fusion=False,

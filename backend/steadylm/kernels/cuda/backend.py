@@ -11,43 +11,52 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from steadylm.core.errors import SetupError
-from steadylm.kernels.cuda import attention, attention_latent, norms, router, rows, sampling
-from steadylm.kernels.cuda.attention_decompressed import Decompressor
+from steadylm.kernels.cuda import attention, elementwise, mla, moe, norms, rng, sampling
 from steadylm.kernels.cuda.attention_plan import Planner
-from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import INTERPRETED
 from steadylm.kernels.cuda.matmul_backend import CudaMatmuls
-from steadylm.kernels.cuda.options import KernelOptions
-from steadylm.kernels.interface import Batch, Heads, KVCache, MLADecompressor, Parts
-from steadylm.kernels.reference import TorchPlumbing
-from steadylm.kernels.weights import Weight, widened
+from steadylm.kernels.cuda.mla_prefill import Decompressor
+from steadylm.kernels.interface import AttentionMetadata, Heads, KVCache, MLADecompressor, MLAVectors
+from steadylm.kernels.platform import GpuInfo, KernelOptions, platform_class
+from steadylm.kernels.reference import TorchOps
+from steadylm.kernels.weights import Weight, dequantize
+from steadylm.system.errors import SetupError
 
 
-class CudaKernels(CudaMatmuls, TorchPlumbing):
+class CudaKernels(CudaMatmuls, TorchOps):
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, options: KernelOptions, card: Card | None = None
+        self, device: torch.device, dtype: torch.dtype, options: KernelOptions, gpu: GpuInfo | None = None
     ) -> None:
         if device.type == "cpu" and not INTERPRETED:
             raise SetupError("The GPU kernels run on a CPU only in Triton's interpreter. Set TRITON_INTERPRET=1.")
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # Triton launches on the current device, wherever the tensors are
-        super().__init__(device, dtype, options, card or Card.of(device, options.tile_table))
-        self.kv_dtype, self.never_waits = dtype, True
-        self._planner = Planner(self.card, options)
-        self.add_rms_norm = partial(norms.add_rms_norm, card=self.card)
-        self.add_layer_norm = partial(norms.add_layer_norm, card=self.card)
-        self.rms_norm = partial(norms.rms_norm, card=self.card)
-        self.activate = partial(rows.activate, card=self.card)
-        self.rope_and_store = partial(rows.rope_and_store, card=self.card)
-        self.split_and_rotate = partial(attention_latent.split_and_rotate, card=self.card)
-        self.store_latent = partial(attention_latent.store_latent, card=self.card)
-        self.route = partial(router.route, card=self.card)
-        self.mix = partial(router.mix, card=self.card)
-        self.adjust = partial(sampling.adjust, card=self.card)
-        self.sample = partial(sampling.sample, card=self.card)
-        self.log_probs = partial(sampling.log_probs, card=self.card)
-        self.uniforms = sampling.uniforms
+        super().__init__(device, dtype, options, gpu or GpuInfo.of(device, options.tile_table))
+        self.kv_dtype = dtype
+        self.platform = platform_class(device)(
+            device,
+            batch_invariant=options.deterministic,
+            supports_cuda_graphs=True,
+            overlap_by_default=True,
+            profiles_memory=True,
+            avoids_host_sync=True,
+            weight_itemsize=dtype.itemsize,
+            tile_table=self.gpu.tiles,
+        )
+        self._planner = Planner(self.gpu, options)
+        self.add_rms_norm = partial(norms.add_rms_norm, gpu=self.gpu)
+        self.add_layer_norm = partial(norms.add_layer_norm, gpu=self.gpu)
+        self.rms_norm = partial(norms.rms_norm, gpu=self.gpu)
+        self.activate = partial(elementwise.activate, gpu=self.gpu)
+        self.rope_and_store = partial(elementwise.rope_and_store, gpu=self.gpu)
+        self.split_and_rotate = partial(mla.split_and_rotate, gpu=self.gpu)
+        self.store_latent = partial(mla.store_latent, gpu=self.gpu)
+        self.moe_route = partial(moe.route, gpu=self.gpu)
+        self.moe_combine = partial(moe.combine, gpu=self.gpu)
+        self.adjust_logits = partial(sampling.adjust, gpu=self.gpu)
+        self.sample = partial(sampling.sample, gpu=self.gpu)
+        self.logprobs = partial(sampling.logprobs, gpu=self.gpu)
+        self.uniforms = rng.uniforms
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
@@ -56,17 +65,19 @@ class CudaKernels(CudaMatmuls, TorchPlumbing):
         planes = storage.unflatten(2, (block_size, heads.kv, heads.size))
         return KVCache(planes[0], planes[-1])
 
-    def sharing_attention_plans(self) -> AbstractContextManager[None]:
+    def share_attention_plans(self) -> AbstractContextManager[None]:
         return self._planner.sharing()
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, heads: Heads, scale: float, window: int = 0) -> Tensor:
+    def attend(
+        self, qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+    ) -> Tensor:
         return attention.attend(qkv, batch, cache, heads, scale, window, self._planner)
 
-    def attend_latent(self, queries: Parts, batch: Batch, cache: KVCache, scale: float) -> Tensor:
-        return attention_latent.attend_latent(queries, batch, cache, scale, self._planner)
+    def attend_mla(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+        return mla.attend_mla(queries, batch, cache, scale, self._planner)
 
     def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
         if self.options.deterministic or not self.options.enable_mla_decompression:
             return None
-        weights = widened(kv_b_proj).to(self.device, self.dtype, copy=True).contiguous()
+        weights = dequantize(kv_b_proj).to(self.device, self.dtype, copy=True).contiguous()
         return Decompressor(weights, heads, key_size, self._planner)

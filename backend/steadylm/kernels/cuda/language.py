@@ -1,7 +1,8 @@
-"""What the model's kernels share: the tile product and 8-bit floats.
+"""Helpers that the kernels share: the tile matmul, and FP8 conversions.
 
-Reduction order: `dot` adds to its accumulator in steps of 16 products, rising, as tensor cores do (float32 goes one
-product at a time). So an element depends neither on its place in a tile nor on how the depth is cut into tiles.
+Reduction order: `dot` adds to its accumulator in steps of 16 products, in rising order, as tensor cores do. In float32
+it adds one product at a time. An element therefore depends neither on its place in a tile nor on how the inner
+dimension is tiled.
 """
 
 import triton
@@ -39,7 +40,10 @@ def async_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """`dot`, which may overlap a loop's next turn. `a` must be as it was loaded, so that it is in shared memory."""
     if INTERPRETED:  # NumPy has no bfloat16, and its product chooses an order by shape
         if a.dtype.is_fp8():  # the interpreter's own cast takes NaN for 480
-            a, b = widened(a.to(tl.uint8, bitcast=True), tl.float32), widened(b.to(tl.uint8, bitcast=True), tl.float32)
+            a, b = (
+                from_fp8(a.to(tl.uint8, bitcast=True), tl.float32),
+                from_fp8(b.to(tl.uint8, bitcast=True), tl.float32),
+            )
         a = tl.permute(tl.reshape(a.to(tl.float32), (a.shape[0], a.shape[1] // 16, 16)), (1, 0, 2))
         b = tl.reshape(b.to(tl.float32), (b.shape[0] // 16, 16, b.shape[1]))
         steps = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
@@ -50,8 +54,8 @@ def async_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrowed(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Activations as a cache of `dtype` holds them, where uint8 stands for E4M3."""
+def to_fp8(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Converts activations to the KV cache's `dtype`, where uint8 stands for E4M3. Other dtypes are simply cast."""
     if dtype == tl.uint8:
         bits = values.to(tl.float32).to(tl.int32, bitcast=True)
         magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
@@ -65,8 +69,8 @@ def narrowed(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widened(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """What a cache holds, as activations of `dtype`. This is exact."""
+def from_fp8(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Converts KV cache values to activations of `dtype`. This is exact."""
     if stored.dtype == tl.uint8:
         if not INTERPRETED and cuda_capability_geq(8, 9):
             half = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)

@@ -16,27 +16,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steadylm.kernels.cuda import linear, matmul_fp8, packing
-from steadylm.kernels.cuda.card import Card
-from steadylm.kernels.cuda.linear import Activations
+from steadylm.kernels.cuda import matmul, matmul_fp8, packing
+from steadylm.kernels.cuda.matmul import Activations
 from steadylm.kernels.cuda.matmul_fp8 import Fp8Activations
 from steadylm.kernels.cuda.matmul_plan import MatmulPlan, plan_matmul
-from steadylm.kernels.cuda.options import KernelOptions
-from steadylm.kernels.groups import check_fits, filled
-from steadylm.kernels.interface import Grouping, Matrix
+from steadylm.kernels.interface import Grouping, PackedMatrix, fill_group
+from steadylm.kernels.platform import GpuInfo, KernelOptions
 from steadylm.kernels.weights import Weight
 
 
 class CudaMatmuls:
-    def __init__(self, device: torch.device, dtype: torch.dtype, options: KernelOptions, card: Card) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, options: KernelOptions, gpu: GpuInfo) -> None:
         if dtype == torch.float32:
             torch.set_float32_matmul_precision("highest")
         # By default, torch lets cuBLAS add up the partial sums of its own split-K in the result's 16-bit type.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-        self.device, self.dtype, self.options, self.card = device, dtype, options, card
+        self.device, self.dtype, self.options, self.gpu = device, dtype, options, gpu
 
-    def pack(self, weight: Weight, exact: bool = False) -> Matrix:
+    def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
         matrix = packing.member(self._load([weight], 1, exact), 0)
         if not self._uses_cublas(matrix):
             x = self._no_tokens(matrix)
@@ -45,79 +43,79 @@ class CudaMatmuls:
                 self._compile(x, self.plan(matrix), matrix, torch.float32)  # for `logits`
         return matrix
 
-    def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> Matrix:
+    def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         group = self._load(weights, count, exact)
         x, plan = self._operand(self._no_tokens(group), group)
-        grouping = self.group(group.data.new_empty(0, 1, dtype=torch.int64), count)
-        for tile in plan.tiles_in_service(self.card):
-            linear.multiply_groups(x, group, grouping, self.dtype, plan, tile, self.card)
+        grouping = self.group_rows(group.data.new_empty(0, 1, dtype=torch.int64), count)
+        for tile in plan.possible_tiles(self.gpu):
+            matmul.grouped_matmul(x, group, grouping, self.dtype, plan, tile, self.gpu)
         return group
 
-    def repack(self, group: Matrix, index: int, weight: Weight) -> None:
+    def repack(self, group: PackedMatrix, index: int, weight: Weight) -> None:
         """This runs between steps, so it copies through pinned memory, which does not make the host wait for them."""
         _write(group, index, weight, pin=self.device.type == "cuda")
 
-    def embed(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
+    def embed(self, matrix: PackedMatrix, token_ids: Tensor) -> Tensor:
         assert not matrix.group_size
         return functional.embedding(token_ids, matrix.data)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         if self._uses_cublas(matrix):
             return functional.linear(x, matrix.data)
         tokens, (operand, plan) = x.shape[0], self._operand(x, matrix)
-        if isinstance(operand, Fp8Activations) and matmul_fp8.suits_scaled_mm(tokens, matrix, self.dtype, self.card):
+        if isinstance(operand, Fp8Activations) and matmul_fp8.suits_scaled_mm(tokens, matrix, self.dtype, self.gpu):
             return matmul_fp8.scaled_mm(operand, matrix, self.dtype)
-        return linear.multiply(operand, matrix, self.dtype, plan, plan.tile(tokens, self.card), self.card)
+        return matmul.matmul(operand, matrix, self.dtype, plan, plan.tile(tokens, self.gpu), self.gpu)
 
-    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """The activations are never rounded to FP8 for these."""
+    def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        """The LM head's matmul. Its activations are never rounded to FP8."""
         if not self._uses_cublas(matrix):
             plan = self.plan(matrix)
-            return linear.multiply(x, matrix, torch.float32, plan, plan.tile(x.shape[0], self.card), self.card)
+            return matmul.matmul(x, matrix, torch.float32, plan, plan.tile(x.shape[0], self.gpu), self.gpu)
         if not len(x):
             return x.new_empty(0, matrix.out_features, dtype=torch.float32)
         if self.device.type != "cpu" and self.dtype != torch.float32:
             return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
         return functional.linear(x.float(), matrix.data.float())
 
-    def group(self, choices: Tensor, count: int) -> Grouping:
-        return linear.sort(choices, count)
+    def group_rows(self, choices: Tensor, count: int) -> Grouping:
+        return matmul.sort(choices, count)
 
-    def grouped_linear(self, x: Tensor, group: Matrix, grouping: Grouping) -> Tensor:
+    def grouped_linear(self, x: Tensor, group: PackedMatrix, grouping: Grouping) -> Tensor:
         operand, plan = self._operand(x, group)
-        tile = plan.tile(grouping.choices.numel(), self.card)
-        return linear.multiply_groups(operand, group, grouping, self.dtype, plan, tile, self.card)
+        tile = plan.tile(grouping.choices.numel(), self.gpu)
+        return matmul.grouped_matmul(operand, group, grouping, self.dtype, plan, tile, self.gpu)
 
-    def plan(self, matrix: Matrix, fp8: bool = False) -> MatmulPlan:
-        return plan_matmul(matrix, self.dtype, self.card, self.options.enable_split_k, fp8)
+    def plan(self, matrix: PackedMatrix, fp8: bool = False) -> MatmulPlan:
+        return plan_matmul(matrix, self.dtype, self.gpu, self.options.enable_split_k, fp8)
 
-    def _uses_cublas(self, matrix: Matrix) -> bool:
+    def _uses_cublas(self, matrix: PackedMatrix) -> bool:
         return not self.options.deterministic and not matrix.group_size
 
-    def _uses_fp8(self, matrix: Matrix) -> bool:
+    def _uses_fp8(self, matrix: PackedMatrix) -> bool:
         """Whoever asks for float32 activations wants them precise, so those are never rounded."""
         wanted = self.options.enable_fp8_matmul and not self.options.deterministic and self.dtype != torch.float32
-        return wanted and self.card.converts_fp8 and matmul_fp8.qualifies(matrix)
+        return wanted and self.gpu.converts_fp8 and matmul_fp8.qualifies(matrix)
 
-    def _operand(self, x: Tensor, matrix: Matrix) -> tuple[Activations, MatmulPlan]:
+    def _operand(self, x: Tensor, matrix: PackedMatrix) -> tuple[Activations, MatmulPlan]:
         """The activations as this matrix's matmul takes them, and its plan."""
         if self._uses_fp8(matrix):
-            return matmul_fp8.quantize(x, self.card), self.plan(matrix, fp8=True)
+            return matmul_fp8.quantize(x, self.gpu), self.plan(matrix, fp8=True)
         return x, self.plan(matrix)
 
-    def _load(self, weights: Iterable[Weight], count: int, exact: bool) -> Matrix:
-        """From pageable memory. torch keeps all that it has ever pinned, and nothing is waiting for the host yet."""
-        blank = partial(packing.blank, count=count, dtype=self.dtype, device=self.device)
-        return filled(blank, partial(_write, pin=False), weights, count)._replace(exact=exact)
+    def _load(self, weights: Iterable[Weight], count: int, exact: bool) -> PackedMatrix:
+        """Copies from pageable memory, because torch never frees pinned memory, and no step is waiting yet."""
+        allocate = partial(packing.allocate, count=count, dtype=self.dtype, device=self.device)
+        return fill_group(allocate, partial(_write, pin=False), weights, count)._replace(exact=exact)
 
-    def _no_tokens(self, matrix: Matrix) -> Tensor:
+    def _no_tokens(self, matrix: PackedMatrix) -> Tensor:
         return matrix.data.new_empty(0, matrix.in_features, dtype=self.dtype)
 
-    def _compile(self, x: Activations, plan: MatmulPlan, matrix: Matrix, result: torch.dtype) -> None:
-        for tile in plan.tiles_in_service(self.card):
-            linear.multiply(x, matrix, result, plan, tile, self.card)
+    def _compile(self, x: Activations, plan: MatmulPlan, matrix: PackedMatrix, result: torch.dtype) -> None:
+        for tile in plan.possible_tiles(self.gpu):
+            matmul.matmul(x, matrix, result, plan, tile, self.gpu)
 
 
-def _write(group: Matrix, index: int, weight: Weight, pin: bool) -> None:
-    check_fits(group, weight)
+def _write(group: PackedMatrix, index: int, weight: Weight, pin: bool) -> None:
+    group.check_accepts(weight)
     packing.write(packing.member(group, index), weight, pin)

@@ -19,10 +19,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from steadylm.kernels.cuda.card import Card
-from steadylm.kernels.cuda.language import INTERPRETED, ceil_div, narrowed
-from steadylm.kernels.cuda.rows import patch_tile, type_name
-from steadylm.kernels.interface import Matrix
+from steadylm.kernels.cuda.elementwise import patch_tile, type_name
+from steadylm.kernels.cuda.language import INTERPRETED, ceil_div, to_fp8
+from steadylm.kernels.interface import PackedMatrix
+from steadylm.kernels.platform import GpuInfo
 
 E4M3 = torch.float8_e4m3fn
 _BLOCK = 128
@@ -30,7 +30,7 @@ _BLOCK = 128
 _ALIGNMENT = 16
 """Bytes. Rows of codes must start at multiples of this, for wide loads and for cuBLAS."""
 _DECODE_TOKENS = 64
-"""Up to this many, our kernel's narrow tiles and split-K should fill the card better than torch's tiles do."""
+"""Up to this many, our kernel's narrow tiles and split-K should fill the GPU better than torch's tiles do."""
 _E4M3_MAX = tl.constexpr(448.0)
 _MIN_PEAK = tl.constexpr(1e-30)
 """Keeps the scale of a row of zeros, and its inverse, finite."""
@@ -42,7 +42,7 @@ class Fp8Activations(NamedTuple):
     """[tokens, 1], as `torch._scaled_mm` takes them."""
 
 
-def qualifies(matrix: Matrix) -> bool:
+def qualifies(matrix: PackedMatrix) -> bool:
     """Whether the matrix is FP8, in a layout that FP8 tensor cores can take. Others are dequantized."""
     if not matrix.group_size or matrix.exact or matrix.in_features % _ALIGNMENT:
         return False
@@ -81,21 +81,21 @@ def _quantize_fp8(
         if not INTERPRETED and cuda_capability_geq(9, 0):
             rounded = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
         else:  # the interpreter's own cast rounds ties away from zero and does not saturate
-            rounded = narrowed(values, tl.uint8)
+            rounded = to_fp8(values, tl.uint8)
         tl.store(codes + first + start, rounded, live)
 
 
-def quantize(x: Tensor, card: Card) -> Fp8Activations:
+def quantize(x: Tensor, gpu: GpuInfo) -> Fp8Activations:
     tokens, features = x.shape
     codes, scales = x.new_empty(tokens, features, dtype=torch.uint8), x.new_empty(tokens, 1, dtype=torch.float32)
-    tile = patch_tile("fp8_quantize", f"{features} {type_name(x.dtype)}", features, card)
+    tile = patch_tile("fp8_quantize", f"{features} {type_name(x.dtype)}", features, gpu)
     _quantize_fp8[(ceil_div(tokens, tile.rows),)](
         x, codes, scales, tokens, features, tile.rows, tile.columns, num_warps=tile.warps, enable_fp_fusion=False
     )
     return Fp8Activations(codes.view(E4M3), scales)
 
 
-def suits_scaled_mm(tokens: int, matrix: Matrix, dtype: torch.dtype, card: Card) -> bool:
+def suits_scaled_mm(tokens: int, matrix: PackedMatrix, dtype: torch.dtype, gpu: GpuInfo) -> bool:
     """Whether `torch._scaled_mm` takes this dense matmul. Our kernel takes the rest.
 
     torch wants both of the matrix's sides to be multiples of 16. Its row-wise scaling is used on Hopper alone, where
@@ -105,14 +105,14 @@ def suits_scaled_mm(tokens: int, matrix: Matrix, dtype: torch.dtype, card: Card)
     """
     return (
         tokens > _DECODE_TOKENS
-        and card.capability == 90
+        and gpu.capability == 90
         and dtype == torch.bfloat16
         and matrix.group_scales is None
         and matrix.out_features % _ALIGNMENT == 0
     )
 
 
-def scaled_mm(x: Fp8Activations, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def scaled_mm(x: Fp8Activations, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     """Without `use_fast_accum`, so that partial sums move to float32 as they do in our kernel."""
     assert matrix.scales is not None
     return torch._scaled_mm(x.codes, matrix.data.view(E4M3).T, x.scales, matrix.scales[None, :], out_dtype=dtype)

@@ -1,7 +1,7 @@
 """How a matmul is cut into programs: its split-K, which the matrix fixes, and its tile, which suits the batch.
 
-A narrow matrix has too few tiles to fill the card in a decode step, so its inputs are cut into splits. The splits set
-the reduction order, so they depend on the matrix and the card alone. The tile does not change any bit. It also says who
+A narrow matrix has too few tiles to fill the GPU in a decode step, so its inputs are cut into splits. The splits set
+the reduction order, so they depend on the matrix and the GPU alone. The tile does not change any bit. It also says who
 adds the splits up: one program in its registers, or a second kernel after a program for each split.
 
 The rules here are estimates that no GPU has timed. The tile table overrides the choice of tile.
@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.elementwise import type_name
 from steadylm.kernels.cuda.language import ceil_div, padded
-from steadylm.kernels.cuda.rows import type_name
-from steadylm.kernels.interface import Matrix
+from steadylm.kernels.interface import PackedMatrix
+from steadylm.kernels.platform import GpuInfo
 
 
 class MatmulTile(NamedTuple):
@@ -35,7 +35,7 @@ class _TileFamily(NamedTuple):
     """Those that only the tile table can choose."""
 
 
-# Every tile has 16 features or more for each warp. Triton then uses the card's own matrix instruction for all of them.
+# Every tile has 16 features or more for each warp. Triton then uses the GPU's own matrix instruction for all of them.
 _PLAIN = _TileFamily(
     defaults=(
         MatmulTile(128, 256, 64, warps=8, stages=4),
@@ -111,23 +111,23 @@ class MatmulPlan(NamedTuple):
     splits: int
     split_size: int
     """The inputs of each split but the last, which may have fewer."""
-    full_card: int
-    """The number of programs that keeps the card's memory busy."""
+    programs_to_fill_gpu: int
+    """The number of programs that keeps the GPU's memory busy."""
     defaults: tuple[MatmulTile, ...]
     candidates: tuple[MatmulTile, ...]
 
-    def tile(self, rows: int, card: Card) -> MatmulTile:
+    def tile(self, rows: int, gpu: GpuInfo) -> MatmulTile:
         """`rows` counts the result's: the tokens, or in a grouped matmul their choices."""
-        return card.tiles.choose(self.kernel, self.shape, rows, self._default_tile(rows, card), lambda: self.candidates)
+        return gpu.tiles.choose(self.kernel, self.shape, rows, self._default_tile(rows, gpu), lambda: self.candidates)
 
-    def tiles_in_service(self, card: Card) -> set[MatmulTile]:
+    def possible_tiles(self, gpu: GpuInfo) -> set[MatmulTile]:
         """Every tile that `tile` can return."""
         tiles = {*self.defaults, *(_with_parallel_splits(self.defaults) if self.splits > 1 else ())}
         for rows in _TOKEN_BUCKETS:
-            tiles.add(card.tiles.choose(self.kernel, self.shape, rows, self.defaults[0], lambda: self.candidates))
+            tiles.add(gpu.tiles.choose(self.kernel, self.shape, rows, self.defaults[0], lambda: self.candidates))
         return tiles
 
-    def _default_tile(self, rows: int, card: Card) -> MatmulTile:
+    def _default_tile(self, rows: int, gpu: GpuInfo) -> MatmulTile:
         if self.num_matrices:
             # The smallest tile that holds a matrix's even share of the rows, so that most matrices are read once.
             share = ceil_div(rows, self.num_matrices)
@@ -136,9 +136,9 @@ class MatmulPlan(NamedTuple):
             # The fewest rows for the busiest processor to load. At these tiles, loading takes longer than multiplying.
             tile = min(
                 self.defaults,
-                key=lambda tile: ceil_div(self._programs(rows, tile), card.processors) * (tile.features + tile.tokens),
+                key=lambda tile: ceil_div(self._programs(rows, tile), gpu.processors) * (tile.features + tile.tokens),
             )
-        if self.splits > 1 and 2 * self._programs(rows, tile) <= self.full_card:
+        if self.splits > 1 and 2 * self._programs(rows, tile) <= self.programs_to_fill_gpu:
             return next(each for each in _with_parallel_splits(self.defaults) if each.tokens <= tile.tokens)
         return tile
 
@@ -148,7 +148,7 @@ class MatmulPlan(NamedTuple):
         return token_tiles * ceil_div(self.out_features, tile.features)
 
 
-def plan_matmul(matrix: Matrix, dtype: torch.dtype, card: Card, split_k: bool, fp8: bool = False) -> MatmulPlan:
+def plan_matmul(matrix: PackedMatrix, dtype: torch.dtype, gpu: GpuInfo, split_k: bool, fp8: bool = False) -> MatmulPlan:
     """`dtype` is the activations'. `fp8` says that they are quantized, for FP8 tensor cores."""
     if not matrix.group_size:
         quantization = ""
@@ -158,7 +158,7 @@ def plan_matmul(matrix: Matrix, dtype: torch.dtype, card: Card, split_k: bool, f
         quantization = "nvfp4" if matrix.group_scales.dtype == torch.uint8 else f"fp8/{matrix.group_size}"
     count = matrix.data.shape[0] if matrix.data.ndim == 3 else 0
     sizes = count, matrix.out_features, matrix.in_features
-    return _plan(*sizes, quantization, dtype, split_k, fp8, card.processors, card.shared_bytes, card.capability)
+    return _plan(*sizes, quantization, dtype, split_k, fp8, gpu.processors, gpu.shared_bytes, gpu.capability)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -175,10 +175,10 @@ def _plan(
     capability: int,
 ) -> MatmulPlan:
     # A program with quantized weights waits for each of its products, so a processor needs two to stay busy.
-    full_card = processors * (2 if quantization else 1)
+    programs_to_fill_gpu = processors * (2 if quantization else 1)
     splits = 1
     if split_k:
-        wanted = full_card // ceil_div(out_features, _NARROWEST)
+        wanted = programs_to_fill_gpu // ceil_div(out_features, _NARROWEST)
         splits = max(min(wanted, in_features // _MIN_SPLIT_SIZE, _MAX_SPLITS), 1)
     split_size = ceil_div(in_features, splits * _SPLIT_UNIT) * _SPLIT_UNIT
     splits = ceil_div(in_features, split_size)
@@ -190,7 +190,7 @@ def _plan(
     else:
         family = _LEAN if count or quantization else _PLAIN
 
-    # Other cards than Hopper and data-centre Blackwell hold both operands in registers too. Larger tiles spill there.
+    # Other GPUs than Hopper and data-center Blackwell hold both operands in registers too. Larger tiles spill there.
     most_tokens, most_depth = 256, 256
     if not 90 <= capability < 120:
         has_two_accumulators = splits > 1 or fp8
@@ -199,7 +199,7 @@ def _plan(
             most_depth = 64
 
     def fitted(tiles: tuple[MatmulTile, ...]) -> tuple[MatmulTile, ...]:
-        """Each tile cut down to the matrix's depth, and to the card's registers and shared memory."""
+        """Each tile cut down to the matrix's depth, and to the GPU's registers and shared memory."""
         kept = []
         for tile in tiles:
             if splits == 1 or tile.features * tile.tokens <= _MAX_FOLDING_TILE:
@@ -226,7 +226,7 @@ def _plan(
         num_matrices=count,
         splits=splits,
         split_size=split_size,
-        full_card=full_card,
+        programs_to_fill_gpu=programs_to_fill_gpu,
         defaults=fitted(family.defaults),
         candidates=candidates,
     )

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.card import Card
+from steadylm.kernels.cuda.elementwise import RowTile, program_rows, row_tile, type_name
 from steadylm.kernels.cuda.language import ceil_div, padded
-from steadylm.kernels.cuda.rows import RowTile, program_rows, row_tile, type_name
+from steadylm.kernels.platform import GpuInfo
 
 
-def _tile(kernel: str, shape: str, features: int, card: Card) -> RowTile:
+def _tile(kernel: str, shape: str, features: int, gpu: GpuInfo) -> RowTile:
     """The fallback gives each thread of a long row 16 features."""
-    return row_tile(kernel, shape, features, card, warps=min(max(padded(features) // 512, 4), 16))
+    return row_tile(kernel, shape, features, gpu, warps=min(max(padded(features) // 512, 4), 16))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -49,10 +49,12 @@ def _add_norm(
     tl.store(out + at, values, live)
 
 
-def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, card: Card) -> Tensor:
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, gpu: GpuInfo
+) -> Tensor:
     (tokens, features), out = x.shape, torch.empty_like(x)
     shape = f"{features} {type_name(x.dtype)} {'rms' if bias is None else 'layer'}"
-    rows, warps = _tile("add_norm", shape, features, card)
+    rows, warps = _tile("add_norm", shape, features, gpu)
     _add_norm[(ceil_div(tokens, rows),)](
         x,
         residual,
@@ -70,8 +72,8 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | N
     return out
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, card: Card) -> Tensor:
-    return add_layer_norm(x, residual, weight, None, eps, card)
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, gpu: GpuInfo) -> Tensor:
+    return add_layer_norm(x, residual, weight, None, eps, gpu)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -96,9 +98,9 @@ def _rms_norm(
     tl.store(at, values * scale[:, None] * gain, live)
 
 
-def rms_norm(x: Tensor, weights: Tensor, eps: float, card: Card) -> None:
+def rms_norm(x: Tensor, weights: Tensor, eps: float, gpu: GpuInfo) -> None:
     (tokens, features), (runs, size) = x.shape, weights.shape
-    rows, warps = _tile("rms_norm", f"{runs}x{size} {type_name(x.dtype)}", size, card)
+    rows, warps = _tile("rms_norm", f"{runs}x{size} {type_name(x.dtype)}", size, gpu)
     _rms_norm[(ceil_div(tokens * runs, rows),)](
         x,
         weights,

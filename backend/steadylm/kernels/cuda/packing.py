@@ -1,46 +1,51 @@
-"""Weights onto the card, and tiles of them into a product.
+"""Copies weights to the GPU, and loads and dequantizes tiles of them for a matmul.
 
-Layout: as in a checkpoint, [out_features, in_features], with a first axis for the matrices of a group. Quantised
-weights keep their codes and scales, as `Quantised` has them, but for fp8's: its two kinds of scale become one.
+Layout: as in a checkpoint, [out_features, in_features], with a first axis for the matrices of a group. Quantized
+weights keep their codes and scales as `QuantizedWeight` has them, except that FP8's two kinds of scale are folded into
+one.
 
-A tile's codes are widened in registers and multiplied by their groups' scales. That is exact in 16 bits for nvfp4 and
-for fp8 without groups, whose other scale goes on the sums. fp8 in groups is rounded once, to the activations' type.
+A tile's codes are dequantized in registers and multiplied by their groups' scales. In 16 bits that is exact for NVFP4,
+and for FP8 without groups, whose other scale is applied to the sums. Block-scaled FP8 is rounded once, to the
+activations' dtype.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from steadylm.kernels.cuda.language import widened
-from steadylm.kernels.interface import Matrix
-from steadylm.kernels.weights import Quantised, Weight
+from steadylm.kernels.cuda.language import from_fp8
+from steadylm.kernels.interface import PackedMatrix
+from steadylm.kernels.weights import QuantizedWeight, Weight
 
 
-def blank(like: Weight, count: int, dtype: torch.dtype, device: torch.device) -> Matrix:
-    def room(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+def allocate(like: Weight, count: int, dtype: torch.dtype, device: torch.device) -> PackedMatrix:
+    def empty_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(count, *tensor.shape, dtype=dtype or tensor.dtype, device=device)
 
     out_features, in_features = like.shape
-    if not isinstance(like, Quantised):
-        return Matrix(room(like, dtype), out_features, in_features)
-    scales = room(like.row_scales) if like.format == "nvfp4" or like.group >= in_features else None
-    group_scales = room(like.group_scales) if like.format == "nvfp4" or like.group < in_features else None
-    return Matrix(room(like.codes), out_features, in_features, scales, group_scales, like.group)
+    if not isinstance(like, QuantizedWeight):
+        return PackedMatrix(empty_like(like, dtype), out_features, in_features)
+    keeps_both = like.format.scale_type != "float32"  # row scales can be folded only into float32 group scales
+    scales = empty_like(like.row_scales) if keeps_both or like.group_size >= in_features else None
+    group_scales = empty_like(like.group_scales) if keeps_both or like.group_size < in_features else None
+    return PackedMatrix(
+        empty_like(like.codes), out_features, in_features, scales, group_scales, like.group_size, format=like.format
+    )
 
 
-def member(group: Matrix, index: int) -> Matrix:
+def member(group: PackedMatrix, index: int) -> PackedMatrix:
     scales, group_scales = (None if each is None else each[index] for each in (group.scales, group.group_scales))
     return group._replace(data=group.data[index], scales=scales, group_scales=group_scales)
 
 
-def write(matrix: Matrix, weight: Weight, pin: bool) -> None:
+def write(matrix: PackedMatrix, weight: Weight, pin: bool) -> None:
     """On the steps' stream. A copy from pageable memory may make the host wait for that stream, and `pin` avoids this.
 
     torch's allocator of pinned memory does not reuse a buffer until the copy from it has ended.
     """
-    if not isinstance(weight, Quantised):
+    if not isinstance(weight, QuantizedWeight):
         sources = [weight]
-    elif weight.format == "nvfp4":
+    elif weight.format.scale_type != "float32":
         sources = [weight.codes, weight.row_scales, weight.group_scales]
     else:
         sources = [weight.codes, weight.group_scales * weight.row_scales[:, None]]
@@ -92,7 +97,7 @@ def load_weights(
 ) -> tl.tensor:
     """[features, DEPTH] from depth `start`, and zeros where there is none. RUN divides both GROUP and DEPTH."""
     if group_scales is None:
-        tile = widened(load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED), dtype)
+        tile = from_fp8(load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED), dtype)
     else:
         run = start + tl.arange(0, DEPTH // RUN)[None, :] * RUN
         has_scale = has_feature & (run < in_features) if RAGGED else has_feature
@@ -101,6 +106,6 @@ def load_weights(
             values = _e2m1(load_rows(weights, feature, has_feature, in_features // 2, start // 2, DEPTH // 2, RAGGED))
         else:
             values = load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED)
-        runs = tl.reshape(widened(values, tl.float32), (feature.shape[0], DEPTH // RUN, RUN))
-        tile = tl.reshape(runs * widened(scales, tl.float16)[:, :, None], values.shape).to(tl.float32).to(dtype)
+        runs = tl.reshape(from_fp8(values, tl.float32), (feature.shape[0], DEPTH // RUN, RUN))
+        tile = tl.reshape(runs * from_fp8(scales, tl.float16)[:, :, None], values.shape).to(tl.float32).to(dtype)
     return tile

@@ -1,26 +1,25 @@
-"""Choosing a token from each row of logits, without sorting, and scoring tokens.
+"""The kernels that work on logits: sampling without a sort, logprobs, and bias, penalties and token masks.
 
-Layout: [rows, vocabulary]. One program takes a row, a tile at a time. A greedy row is read once and a drawn one
-twice; top-k and top-p each add a search for the lowest logit to keep, which narrows eightfold or more with each pass.
+Layout: [rows, vocabulary]. For sampling and logprobs, one program takes a row, a tile at a time. A greedy row is read
+once and a random one twice. Top-k and top-p each add a search for the lowest logit to keep, which narrows at least
+eightfold with each pass.
 
-Reduction order: a tree within each tile, then over the tiles; a search sums lane by lane along the row, then across
-the lanes. A vocabulary has one tile, whatever the number of rows.
+Reduction order: a tree within each tile, then over the tiles. A search sums lane by lane along the row, then across the
+lanes. A vocabulary has one tile size, whatever the number of rows. The kernels ignore a tensor's alignment, because
+Triton would otherwise compile a variant for it that might sum in another order.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.core.results import NO_TOKEN
-from steadylm.kernels.cuda.card import Card
 from steadylm.kernels.cuda.language import ceil_div, padded
-from steadylm.kernels.cuda.sampling_adjust import adjust
-from steadylm.kernels.cuda.sampling_rows import LogitsTile, row_of, whole_rows
-from steadylm.kernels.cuda.sampling_uniforms import uniforms
-from steadylm.kernels.interface import Draws
-
-__all__ = ["adjust", "log_probs", "sample", "uniforms"]
+from steadylm.kernels.interface import LogitsAdjustments, SamplingMetadata
+from steadylm.kernels.platform import GpuInfo
+from steadylm.protocol.outputs import NO_TOKEN
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _INFINITY = tl.constexpr(float("inf"))
@@ -31,13 +30,34 @@ _HALVINGS = tl.constexpr(48.0)
 """A search drops weights below 2**-48. A whole vocabulary of them comes to less than one step of a uniform."""
 
 
+class LogitsTile(NamedTuple):
+    logits: int
+    """Those of one row that a program holds at a time."""
+    warps: int
+
+
+@triton.jit
+def _row_start(table: tl.tensor, row: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    start = table + row.to(tl.int64) * VOCABULARY
+    if VOCABULARY % 4 == 0:
+        start = tl.multiple_of(start, 16)
+    return start
+
+
+def _check_rows(table: Tensor) -> Tensor:
+    """Checks that the table is aligned as `_row_start` assumes, as any run of a new tensor's rows is."""
+    if not table.is_contiguous() or table.itemsize != 4 or (table.shape[1] % 4 == 0 and table.data_ptr() % 16):
+        raise ValueError(f"Expected whole, aligned rows of 4-byte elements, got {table.dtype} by {table.stride()}.")
+    return table
+
+
 @triton.jit
 def _load(logits: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     return tl.load(logits + tokens, mask=tokens < VOCABULARY, other=-_INFINITY)
 
 
 @triton.jit
-def _likeliest(
+def _argmax(
     logits: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The largest logit, NaN counting as infinite, and the first token that has it."""
@@ -51,7 +71,7 @@ def _likeliest(
 
 
 @triton.jit
-def _survey(
+def _measure_pivots(
     logits: tl.tensor,
     pivots: tl.tensor,
     low: tl.tensor,
@@ -95,7 +115,7 @@ def _cutoff(
     total = tl.full([], 0, tl.float32)
     while low < high:
         pivots = low + (high - low) * (tl.arange(0, _WAYS).to(tl.float32) * (1 / _WAYS))
-        masses, least, most = _survey(logits, pivots, low, beyond, peak, scale, WEIGHTED, VOCABULARY, TILE // 4)
+        masses, least, most = _measure_pivots(logits, pivots, low, beyond, peak, scale, WEIGHTED, VOCABULARY, TILE // 4)
         total = tl.maximum(total, tl.max(masses, 0))  # that of the first pass's first pivot
         needed = amount * total if WEIGHTED else amount
         low = tl.max(tl.where(masses >= needed, tl.maximum(pivots, least), least), 0)
@@ -137,9 +157,9 @@ def _sample(
     PADDED_TILES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    logits = row_of(logits, row, VOCABULARY)
+    logits = _row_start(logits, row, VOCABULARY)
     temperature = tl.load(temperatures + row)
-    peak, token = _likeliest(logits, VOCABULARY, TILE, TILES)
+    peak, token = _argmax(logits, VOCABULARY, TILE, TILES)
     usable = tl.abs(peak) < _INFINITY
     if usable & (temperature > 0):
         top_k, top_p, min_p = tl.load(top_ks + row), tl.load(top_ps + row), tl.load(min_ps + row)
@@ -164,7 +184,7 @@ def _sample(
 
 
 @triton.jit(do_not_specialize=["columns"], do_not_specialize_on_alignment=["logits", "token_ids", "out"])
-def _log_probs(
+def _logprobs(
     logits: tl.tensor,
     token_ids: tl.tensor,
     out: tl.tensor,
@@ -174,7 +194,7 @@ def _log_probs(
     TILES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    logits = row_of(logits, row, VOCABULARY)
+    logits = _row_start(logits, row, VOCABULARY)
     peak, total = tl.full([], _LOWEST, tl.float32), tl.full([], 0, tl.float32)
     for tile in range(TILES):
         x = _load(logits, tile * TILE + tl.arange(0, TILE), VOCABULARY)
@@ -187,8 +207,8 @@ def _log_probs(
     while start < end:
         places = start + tl.arange(0, 128)
         tokens = tl.load(token_ids + places, mask=places < end, other=0)
-        scored = tl.load(logits + tokens, mask=(tokens >= 0) & (tokens < VOCABULARY), other=-_INFINITY)
-        tl.store(out + places, scored - peak - tl.log(total), mask=places < end)
+        chosen_logits = tl.load(logits + tokens, mask=(tokens >= 0) & (tokens < VOCABULARY), other=-_INFINITY)
+        tl.store(out + places, chosen_logits - peak - tl.log(total), mask=places < end)
         start += 128
 
 
@@ -197,29 +217,90 @@ def _tiles() -> list[LogitsTile]:
     return [LogitsTile(32 * warps * per_thread, warps) for warps in (8, 16, 32) for per_thread in (8, 16)]
 
 
-def _tiling(kernel: str, vocabulary: int, card: Card) -> dict[str, int]:
+def _tiling(kernel: str, vocabulary: int, gpu: GpuInfo) -> dict[str, int]:
     """The fallback has 16 logits a thread, and many threads, since a row has one program. With 32 warps it spills."""
     size = min(max(padded(vocabulary), 512), 8192)
-    tile = card.tiles.choose(kernel, str(vocabulary), None, LogitsTile(size, warps=size // 512), _tiles)
+    tile = gpu.tiles.choose(kernel, str(vocabulary), None, LogitsTile(size, warps=size // 512), _tiles)
     sizes = {"VOCABULARY": vocabulary, "TILE": tile.logits, "TILES": ceil_div(vocabulary, tile.logits)}
     return sizes | {"num_warps": tile.warps, "enable_fp_fusion": False}
 
 
-def sample(logits: Tensor, draws: Draws, card: Card) -> Tensor:
+def sample(logits: Tensor, metadata: SamplingMetadata, gpu: GpuInfo) -> Tensor:
     rows, vocabulary = logits.shape
     out = torch.empty(rows, dtype=torch.int64, device=logits.device)
     if rows:
-        tiling = _tiling("sample", vocabulary, card)
+        tiling = _tiling("sample", vocabulary, gpu)
         tiles = max(padded(tiling["TILES"]), 32)
-        _sample[(rows,)](whole_rows(logits), *map(Tensor.contiguous, draws), out, PADDED_TILES=tiles, **tiling)
+        _sample[(rows,)](_check_rows(logits), *map(Tensor.contiguous, metadata), out, PADDED_TILES=tiles, **tiling)
     return out
 
 
-def log_probs(logits: Tensor, token_ids: Tensor, card: Card) -> Tensor:
+def logprobs(logits: Tensor, token_ids: Tensor, gpu: GpuInfo) -> Tensor:
     """An id outside the vocabulary, such as NO_TOKEN, reads no memory and has no probability."""
     rows, columns = token_ids.shape
     out = torch.empty(rows, columns, dtype=torch.float32, device=logits.device)
     if rows and columns:
-        tiling = _tiling("logprobs", logits.shape[1], card)
-        _log_probs[(rows,)](whole_rows(logits), token_ids.contiguous(), out, columns, **tiling)
+        tiling = _tiling("logprobs", logits.shape[1], gpu)
+        _logprobs[(rows,)](_check_rows(logits), token_ids.contiguous(), out, columns, **tiling)
     return out
+
+
+_LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+_ADJUST_FALLBACK = LogitsTile(2048, warps=8)
+
+
+@triton.jit(do_not_specialize_on_alignment=["logits", "entries", "rows", "biases", "counts", "penalties", "masks"])
+def _adjust(
+    logits: tl.tensor,
+    entries: tl.tensor,
+    rows: tl.tensor,
+    biases: tl.tensor,
+    counts: tl.tensor,
+    penalties: tl.tensor,
+    masks: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    entry, row = tl.load(entries + tl.program_id(0)), tl.load(rows + tl.program_id(0)).to(tl.int64)
+    tokens = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = tokens < VOCABULARY
+    targets = _row_start(logits, entry, VOCABULARY) + tokens
+    bias = tl.load(_row_start(biases, row, VOCABULARY) + tokens, mask=inside, other=0.0)
+    count = tl.load(_row_start(counts, row, VOCABULARY) + tokens, mask=inside, other=0)
+    bits = tl.load(masks + row * ((VOCABULARY + 7) // 8) + (tokens >> 3), mask=inside, other=0).to(tl.int32)
+    penalties += row * 3
+    repetition, presence, frequency = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
+
+    x = tl.load(targets, mask=inside, other=0.0) + bias
+    penalized = tl.where(x > 0, tl.div_rn(x, tl.broadcast_to(repetition, [TILE])), x * repetition)
+    penalized = tl.where(penalized > _LARGEST, _LARGEST, tl.where(penalized < -_LARGEST, -_LARGEST, penalized))
+    x = tl.where((count > 0) & (tl.abs(x) <= _LARGEST), penalized, x)
+    x = tl.where(count > 1, x - ((count >> 1).to(tl.float32) * frequency + presence), x)
+    tl.store(targets, tl.where(((bits >> (tokens & 7)) & 1) == 1, x, float("-inf")), mask=inside)
+
+
+def _adjust_tiles() -> list[LogitsTile]:
+    return [LogitsTile(size, size // (32 * per_thread)) for size in (1024, 2048, 4096) for per_thread in (4, 8, 16)]
+
+
+def adjust(logits: Tensor, entries: Tensor, rows: Tensor, adjustments: LogitsAdjustments, gpu: GpuInfo) -> None:
+    """Applies bias, penalties and masks in place. Each operation is rounded separately, so the bits equal the
+    reference's.
+    """
+    if len(entries):
+        bias, counts, penalties, masks = adjustments
+        vocabulary = logits.shape[1]
+        tile = gpu.tiles.choose("adjust_logits", str(vocabulary), None, _ADJUST_FALLBACK, _adjust_tiles)
+        _adjust[len(entries), triton.cdiv(vocabulary, tile.logits)](
+            _check_rows(logits),
+            entries.contiguous(),
+            rows.contiguous(),
+            _check_rows(bias),
+            _check_rows(counts),
+            penalties.contiguous(),
+            masks.contiguous(),
+            VOCABULARY=vocabulary,
+            TILE=tile.logits,
+            num_warps=tile.warps,
+            enable_fp_fusion=False,
+        )

@@ -1,12 +1,16 @@
 """The one place where kernels choose their tiles: a table of measured choices, with each kernel's rule as the fallback.
 
-`scripts/gpu-check --part sweep` writes the table, and `tile_file` reads it. Nothing is measured while serving.
+`scripts/gpu-check --part sweep` writes the table as JSON, one entry to a line. Nothing is measured while serving. This
+module imports neither torch nor Triton, so that the launcher can check a file before it starts an engine.
 """
 
+import json
+import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from steadylm.core.errors import SetupError
+from steadylm.system.errors import SetupError, did_you_mean, short_repr
 
 Tile = TypeVar("Tile", bound=tuple[int, ...])
 """A kernel's launch parameters, as a NamedTuple of integers: block sizes, warps and pipeline stages."""
@@ -15,7 +19,7 @@ Entry = Mapping[str, int] | tuple[int, ...]
 
 EVERY_COUNT = 0
 """The token bucket of an entry that holds for any number of tokens."""
-REMEDY = "tune the card again with `scripts/gpu-check --part sweep`, or set tile_table to none"
+REMEDY = "tune the GPU again with `scripts/gpu-check --part sweep`, or set tile_table to none"
 
 
 class TileKey(NamedTuple):
@@ -39,7 +43,7 @@ def fields_of(tile: Any) -> dict[str, int]:
 
 
 class TileTable:
-    """The entries of one card.
+    """The entries of one GPU.
 
     The first lookup of a kernel at a shape checks that shape's entries for all token buckets. Warm-up launches every
     kernel at each of the model's shapes, so a bad entry stops the start, even if no step has reached its bucket yet.
@@ -94,3 +98,187 @@ class TileTable:
                 )
             tiles[bucket] = matches[0]
         return tiles
+
+
+VERSION = 1
+"""Raise it when a kernel's shape text or the meaning of a tile's field changes, so that older files are refused."""
+BUILTIN = Path(__file__).with_name("tiles.json")
+KERNELS = frozenset(
+    {
+        "activation",
+        "add_norm",
+        "adjust_logits",
+        "attention_decode",
+        "attention_deterministic",
+        "attention_merge",
+        "attention_plan",
+        "attention_prefill",
+        "fp8_matmul",
+        "fp8_quantize",
+        "grouped_fp8_matmul",
+        "grouped_matmul",
+        "logprobs",
+        "matmul",
+        "mla_decode",
+        "mla_decompress",
+        "mla_decompressed_attention",
+        "mla_deterministic",
+        "mla_prefill",
+        "mla_rope",
+        "mla_store",
+        "moe_combine",
+        "moe_router",
+        "rms_norm",
+        "rope",
+        "sample",
+        "split_k_sum",
+    }
+)
+"""The names under which kernels ask for tiles. A test keeps this list equal to what the kernels ask."""
+_MAX_BYTES = 16 * 2**20
+
+Entries = dict[TileKey, dict[str, int]]
+
+
+class _Malformed(Exception):
+    """The message completes a sentence that begins with the file's name."""
+
+
+def custom_table_path(setting: str) -> Path | None:
+    """The file that the `tile_table` setting names, unless the setting is `builtin` or `none`."""
+    if setting.lower() in ("builtin", "none"):
+        return None
+    if not setting.strip():
+        raise SetupError("tile_table is empty; set it to builtin, none or a file.")
+    return Path(os.path.abspath(os.path.expanduser(setting)))
+
+
+def table_path(setting: str) -> Path | None:
+    """The file that the kernels read, if there is one."""
+    return BUILTIN if setting.lower() == "builtin" else custom_table_path(setting)
+
+
+def resolve_tile_table(setting: str) -> str:
+    """The setting as it holds in any working directory. A file that cannot be used is refused."""
+    if (path := custom_table_path(setting)) is None:
+        return setting
+    read_tile_file(path)
+    return str(path)
+
+
+def load_table(setting: str, card: str) -> TileTable:
+    """One GPU's table. The built-in file may lack the GPU, but a file that the operator named may not."""
+    if (path := table_path(setting)) is None:
+        return TileTable()
+    cards = read_tile_file(path)
+    if card not in cards and custom_table_path(setting):
+        others = ", ".join(map(short_repr, cards)) or "no GPU"
+        raise SetupError(f"The tile table {path} was tuned for {others}, and this GPU is {short_repr(card)}; {REMEDY}.")
+    return TileTable(cards.get(card), f"The tile table {path}")
+
+
+def read_tile_file(path: Path) -> dict[str, Entries]:
+    """Each GPU's entries, by the GPU's name."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise SetupError(
+            f"The tile table {path} cannot be read: {error.strerror}; set tile_table to builtin, none or a file."
+        ) from None
+    try:
+        return _parse_gpus(_decoded(content))
+    except _Malformed as fault:
+        raise SetupError(f"The tile table {path} {fault}; {REMEDY}.") from None
+
+
+def write_tile_file(path: Path, cards: Mapping[str, Entries]) -> None:
+    """Sorted, so that a diff shows what changed. A reader sees the old file or the new one, never a part."""
+    sections = []
+    for card, entries in sorted(cards.items()):
+        lines = [
+            json.dumps({"kernel": key.kernel, "shape": key.shape, "tokens": key.token_bucket, "tile": tile})
+            for key, tile in sorted(entries.items())
+        ]
+        sections.append(f"{json.dumps(card)}: [{_indented(lines, 4)}]")
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(f'{{\n  "version": {VERSION},\n  "cards": {{{_indented(sections, 2)}}}\n}}\n')
+    os.replace(draft, path)
+
+
+def _indented(items: list[str], margin: int) -> str:
+    """The inside of a JSON list or object whose brackets stand at `margin`."""
+    if not items:
+        return ""
+    return ",".join("\n" + " " * (margin + 2) + item for item in items) + "\n" + " " * margin
+
+
+def _decoded(content: bytes) -> Any:
+    if len(content) > _MAX_BYTES:
+        raise _Malformed(f"is larger than {_MAX_BYTES // 2**20} MiB, which no table is")
+    if not content.strip():
+        raise _Malformed("is empty")
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)  # from bytes, it takes a BOM and UTF-16 too
+    except json.JSONDecodeError as error:
+        if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated string"):
+            raise _Malformed(f"is cut short at line {error.lineno}") from None
+        raise _Malformed(f"is not JSON at line {error.lineno}, column {error.colno} ({error.msg})") from None
+    except (ValueError, RecursionError):
+        raise _Malformed("is not JSON text") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = {}
+    for name, value in pairs:
+        if name in fields:
+            raise _Malformed(f"has {short_repr(name)} twice in one object")
+        fields[name] = value
+    return fields
+
+
+def _parse_gpus(document: Any) -> dict[str, Entries]:
+    if not isinstance(document, dict) or "version" not in document:
+        raise _Malformed('has no "version", so it is some other file')
+    if type(document["version"]) is not int or document["version"] != VERSION:
+        raise _Malformed(f"has version {short_repr(document['version'])}, and this release reads version {VERSION}")
+    _check_fields(document, {"version": int, "cards": dict}, "at its top")
+    cards: dict[str, Entries] = {}
+    for card, listed in document["cards"].items():
+        if not isinstance(listed, list):
+            raise _Malformed(f"must give {short_repr(card)} a list of entries")
+        cards[card] = {}
+        for number, entry in enumerate(listed, 1):
+            key = _key(entry, f"in entry {number} of {short_repr(card)}")
+            if key in cards[card]:
+                raise _Malformed(f"has two entries for {key} on {short_repr(card)}")
+            cards[card][key] = entry["tile"]
+    return cards
+
+
+def _key(entry: Any, place: str) -> TileKey:
+    _check_fields(entry, {"kernel": str, "shape": str, "tokens": int, "tile": dict}, place)
+    kernel, shape, tokens = entry["kernel"], entry["shape"], entry["tokens"]
+    if kernel not in KERNELS:
+        raise _Malformed(f"names the unknown kernel {short_repr(kernel)} {place}{did_you_mean(kernel, KERNELS)}")
+    if shape.split() != shape.split(" "):  # it would match no launch, and look as if it should
+        raise _Malformed(f"has stray spaces in the shape {short_repr(shape)} {place}")
+    if tokens not in (EVERY_COUNT, token_bucket(tokens)):
+        raise _Malformed(f'has "tokens": {tokens} {place}, which must be {EVERY_COUNT} or a power of two')
+    if not entry["tile"] or any(type(value) is not int for value in entry["tile"].values()):
+        raise _Malformed(f"has the tile {short_repr(entry['tile'])} {place}, whose fields must be whole numbers")
+    return TileKey(kernel, shape, tokens)
+
+
+def _check_fields(given: Any, types: Mapping[str, type], place: str) -> None:
+    if not isinstance(given, dict):
+        raise _Malformed(f"has {short_repr(given)} {place}, where an object must be")
+    if unknown := [name for name in given if name not in types]:
+        raise _Malformed(f"has the unknown field {short_repr(unknown[0])} {place}{did_you_mean(unknown[0], types)}")
+    for name, kind in types.items():
+        if name not in given:
+            raise _Malformed(f'lacks "{name}" {place}')
+        if type(given[name]) is not kind:
+            wanted = {int: "a whole number", str: "text", dict: "an object"}[kind]
+            raise _Malformed(f'has "{name}": {short_repr(given[name])} {place}, which must be {wanted}')

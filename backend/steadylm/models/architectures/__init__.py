@@ -1,18 +1,21 @@
-"""Each family of models, as a function that puts its layers together. `core.families` has their configs' defaults."""
+"""The native architectures. Each is a function that builds a model from the shared layers.
+
+To add one, list it in `ARCHITECTURES`, and put its config defaults in `checkpoint/model_types.py`.
+"""
 
 from collections.abc import Callable
 
-from steadylm.core.checkpoint import Checkpoint
+from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.kernels.interface import Kernels
-from steadylm.models.adapters import Adapters
 from steadylm.models.architectures import deepseek, gemma3, gpt2, llama, mistral, qwen
-from steadylm.models.general.entry import general
-from steadylm.models.model import Model
-from steadylm.models.ranks import ALONE, Ranks
-from steadylm.models.source import Source
-from steadylm.models.weights import Weights
+from steadylm.models.context import BuildContext
+from steadylm.models.interface import Model
+from steadylm.models.loader import WeightLoader
+from steadylm.models.lora import LoRAManager
+from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
+from steadylm.models.transformers_backend import build_fallback_model
 
-ARCHITECTURES: dict[str, Callable[[Source], Model]] = {
+ARCHITECTURES: dict[str, Callable[[BuildContext], Model]] = {
     "deepseek_v3": deepseek.deepseek_v3,
     "gemma3": gemma3.gemma3,
     "gemma3_text": gemma3.gemma3,
@@ -29,11 +32,12 @@ ARCHITECTURES: dict[str, Callable[[Source], Model]] = {
 def load_model(
     checkpoint: Checkpoint,
     kernels: Kernels,
-    weights: Weights | None = None,
+    weights: WeightLoader | None = None,
     max_seq_len: int | None = None,
-    adapters: Adapters | None = None,
-    predicts: bool = False,
-    ranks: Ranks = ALONE,
+    lora_manager: LoRAManager | None = None,
+    load_mtp: bool = False,
+    tp_group: TPGroup = SINGLE_RANK,
 ) -> Model:
-    source = Source(checkpoint, kernels, weights or Weights.of(checkpoint), max_seq_len, adapters, predicts, ranks)
-    return ARCHITECTURES.get(checkpoint.config["model_type"], general)(source)
+    weights = weights or WeightLoader.from_checkpoint(checkpoint)
+    ctx = BuildContext(checkpoint, kernels, weights, max_seq_len, lora_manager, load_mtp, tp_group)
+    return ARCHITECTURES.get(checkpoint.config["model_type"], build_fallback_model)(ctx)

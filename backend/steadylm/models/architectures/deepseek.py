@@ -1,62 +1,63 @@
-"""DeepSeek-V3 and R1: latent attention, and after a few dense layers, experts in groups beside a shared one."""
+"""DeepSeek-V3 and R1: MLA, a few dense layers, then MoE layers with grouped routing and a shared expert, and MTP."""
 
 from dataclasses import replace
 
-from steadylm.core.errors import SetupError, quoted
-from steadylm.kernels.interface import Routing
-from steadylm.models.architectures.llama import dense_mlp, like_llama
-from steadylm.models.layers.experts import Experts
-from steadylm.models.layers.kinds import Sublayer
-from steadylm.models.layers.latent_attention import LatentAttention
-from steadylm.models.layers.mlp import MLP, activation
-from steadylm.models.model import Model
-from steadylm.models.predicting import PredictingModel
-from steadylm.models.rope import rope_parameters, rope_table, yarn_gain
-from steadylm.models.source import Source
+from steadylm.kernels.interface import MoERouting
+from steadylm.models.architectures.llama import llama_decoder, llama_mlp
+from steadylm.models.context import BuildContext
+from steadylm.models.decoder import MTPModel
+from steadylm.models.interface import Model
+from steadylm.models.layers import FeedForward
+from steadylm.models.layers.mla import MLAAttention
+from steadylm.models.layers.mlp import MLP, read_activation
+from steadylm.models.layers.moe import FusedMoE
+from steadylm.models.rope import rope_parameters, rope_table, yarn_mscale
+from steadylm.system.errors import SetupError, short_repr
 
-_ONLY = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+_REQUIRED_VALUES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
-def deepseek_v3(source: Source) -> Model:
-    config, depth = source.config, source.size("num_hidden_layers")
-    for key, only in _ONLY.items():
-        if config.get(key, only) != only:
-            raise SetupError(f"The model's {key} is {quoted(config[key])}, and steadylm has only {only}.")
-    rope = rope_parameters(config)
-    table = rope_table(rope, source.size("qk_rope_head_dim"), source.positions).to(source.kernels.device)
-    gain = yarn_gain(rope.get("factor", 1), rope.get("mscale_all_dim", 0)) ** 2
+def deepseek_v3(ctx: BuildContext) -> Model:
+    config, num_layers = ctx.config, ctx.num_layers
+    for key, required in _REQUIRED_VALUES.items():
+        if config.get(key, required) != required:
+            raise SetupError(f"The model's {key} is {short_repr(config[key])}; steadylm supports only {required}.")
+    parameters = rope_parameters(config)
+    rope = rope_table(parameters, ctx.size("qk_rope_head_dim"), ctx.max_positions).to(ctx.kernels.device)
+    scale_factor = yarn_mscale(parameters.get("factor", 1), parameters.get("mscale_all_dim", 0)) ** 2
 
-    def attention(name: str, _: int, source: Source = source) -> LatentAttention:
-        return LatentAttention(source, name, table, gain)
+    def attention(name: str, _: int) -> MLAAttention:
+        return MLAAttention(ctx, name, rope, scale_factor)
 
-    def mlp(name: str, index: int, source: Source = source) -> Sublayer:
-        return dense_mlp(source, name) if index < source.number("first_k_dense_replace") else _experts(source, name)
+    def mlp(name: str, index: int, ctx: BuildContext = ctx) -> FeedForward:
+        return llama_mlp(ctx, name) if index < ctx.number("first_k_dense_replace") else _moe(ctx, name)
 
-    source.weights.skip(*(f"model.layers.{depth + n}.*" for n in range(source.size("num_nextn_predict_layers", 1))))
-    if not source.predicts:
-        return like_llama(source, attention, mlp)
-    name = f"model.layers.{depth}"
-    if f"{name}.eh_proj.weight" not in source.weights:
+    ctx.weights.skip(*(f"model.layers.{num_layers + n}.*" for n in range(ctx.size("num_nextn_predict_layers", 1))))
+    if not ctx.load_mtp:
+        return llama_decoder(ctx, attention, mlp)
+    name = f"model.layers.{num_layers}"
+    if f"{name}.eh_proj.weight" not in ctx.weights:
         raise SetupError(
             f"speculative_config.decoding_type MTP needs a prediction layer, and the checkpoint has no"
             f" {name}.eh_proj.weight; use one that has it, or decoding_type NGram."
         )
-    unadapted = replace(source, adapters=None)
-    parts = attention(f"{name}.self_attn", depth, unadapted), mlp(f"{name}.mlp", depth, unadapted)
-    return PredictingModel(unadapted, like_llama(source, attention, mlp), name, *parts)
+    mtp_ctx = replace(ctx, lora_manager=None)  # LoRA adapters do not apply to the MTP layer
+    mtp_attention = MLAAttention(mtp_ctx, f"{name}.self_attn", rope, scale_factor)
+    mtp_mlp = mlp(f"{name}.mlp", num_layers, mtp_ctx)
+    return MTPModel(mtp_ctx, llama_decoder(ctx, attention, mlp), name, mtp_attention, mtp_mlp)
 
 
-def _experts(source: Source, name: str) -> Experts:
-    config, inner_size = source.config, source.size("moe_intermediate_size")
-    routing = Routing(
-        source.size("num_experts_per_tok"),
-        normalise=bool(config["norm_topk_prob"]),
-        scale=source.number("routed_scaling_factor"),
+def _moe(ctx: BuildContext, name: str) -> FusedMoE:
+    size = ctx.size("moe_intermediate_size")
+    routing = MoERouting(
+        ctx.size("num_experts_per_tok"),
+        renormalize=bool(ctx.config["norm_topk_prob"]),
+        scale=ctx.number("routed_scaling_factor"),
         sigmoid=True,
-        groups=source.size("n_group"),
-        open_groups=source.size("topk_group"),
+        num_groups=ctx.size("n_group"),
+        top_k_groups=ctx.size("topk_group"),
     )
     shared = None
-    if config["n_shared_experts"]:
-        shared = MLP(source, f"{name}.shared_experts", inner_size * source.size("n_shared_experts"), activation(source))
-    return Experts(source, name, source.size("n_routed_experts"), inner_size, routing, shared=shared)
+    if ctx.config["n_shared_experts"]:
+        shared = MLP(ctx, f"{name}.shared_experts", size * ctx.size("n_shared_experts"), read_activation(ctx))
+    return FusedMoE(ctx, name, ctx.size("n_routed_experts"), size, routing, shared_expert=shared)

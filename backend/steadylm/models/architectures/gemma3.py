@@ -1,70 +1,63 @@
-"""Gemma 3, and the text part of its multimodal checkpoints.
+"""Gemma 3, including the text model of its multimodal checkpoints.
 
-Most layers see a window and have a RoPE of their own. Every sublayer's output is normalised too.
+Most layers use sliding-window attention, with a RoPE of their own. Attention and the MLP each have a norm after them as
+well as before ("sandwich norms").
 """
 
 from torch import Tensor
 
-from steadylm.models.decoder import Decoder, Layer
+from steadylm.models.context import BuildContext
+from steadylm.models.decoder import Decoder, DecoderLayer
+from steadylm.models.layers import AddNorm
 from steadylm.models.layers.attention import Attention
 from steadylm.models.layers.embedding import Embedding
-from steadylm.models.layers.kinds import AddNorm
-from steadylm.models.layers.mlp import MLP, activation
+from steadylm.models.layers.mlp import MLP, read_activation
 from steadylm.models.layers.norms import AddRMSNorm, RMSNorm
 from steadylm.models.rope import rope_parameters, rope_table
-from steadylm.models.source import Source
 
-_OFFSET = 1
-_HEADS = {"model": "lm_head", "language_model.model": "language_model.lm_head", "model.language_model": "lm_head"}
-"""By the name of the stack, which transformers has changed over time."""
+_NORM_OFFSET = 1
+_LM_HEADS = {"model": "lm_head", "language_model.model": "language_model.lm_head", "model.language_model": "lm_head"}
+"""The LM head's name for each prefix that some release of transformers has given the decoder."""
 
 
-def gemma3(source: Source) -> Decoder:
-    config, count = source.config, source.size("num_hidden_layers")
-    source.refuse("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
-    source.weights.skip("*vision_tower.*", "*multi_modal_projector.*")
-    stack = next((name for name in _HEADS if f"{name}.norm.weight" in source.weights), "model")
-    local = source.windowed([(index + 1) % source.size("sliding_window_pattern") > 0 for index in range(count)])
-    windows, ropes = source.windows(local), _ropes(source)
-    bias, scale = bool(config.get("attention_bias")), source.number("query_pre_attn_scalar") ** -0.5
-    inner_size, gelu = source.size("intermediate_size"), activation(source, "hidden_activation")
+def gemma3(ctx: BuildContext) -> Decoder:
+    ctx.refuse_options("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+    ctx.weights.skip("*vision_tower.*", "*multi_modal_projector.*")
+    prefix = next((name for name in _LM_HEADS if f"{name}.norm.weight" in ctx.weights), "model")
+    names = [f"{prefix}.layers.{index}" for index in range(ctx.num_layers)]
+    is_local = ctx.sliding_layers([(index + 1) % ctx.size("sliding_window_pattern") > 0 for index in range(len(names))])
+    windows, (global_rope, local_rope) = ctx.sliding_windows(is_local), _rope_tables(ctx)
+    bias, scale = bool(ctx.config.get("attention_bias")), ctx.number("query_pre_attn_scalar") ** -0.5
+    options = {"qkv_bias": bias, "out_bias": bias, "scale": scale, "qk_norm_offset": _NORM_OFFSET}
+    intermediate_size, activation = ctx.size("intermediate_size"), read_activation(ctx, "hidden_activation")
 
-    def layer(index: int, norm: AddNorm) -> Layer:
-        name, rope = f"{stack}.layers.{index}", ropes[local[index]]
-        options = {"qkv_bias": bias, "out_bias": bias, "scale": scale, "norm_offset": _OFFSET}
-        return Layer(
-            norm,
-            Attention(source, f"{name}.self_attn", rope, windows[index], **options),
-            _sandwich(source, f"{name}.post_attention_layernorm", f"{name}.pre_feedforward_layernorm"),
-            MLP(source, f"{name}.mlp", inner_size, gelu),
-        )
-
-    embedding = Embedding(source, f"{stack}.embed_tokens", _HEADS[stack], scale=source.width**0.5)
-    entries = [*(f"{stack}.layers.{index}.input_layernorm" for index in range(count)), f"{stack}.norm"]
-    norm: AddNorm = AddRMSNorm(source, entries[0], _OFFSET)
+    embedding = Embedding(ctx, f"{prefix}.embed_tokens", _LM_HEADS[prefix], scale=ctx.hidden_size**0.5)
+    input_norms = [*(f"{name}.input_layernorm" for name in names), f"{prefix}.norm"]
+    norm: AddNorm = AddRMSNorm(ctx, input_norms[0], _NORM_OFFSET)
     layers = []
-    for index in range(count):
-        layers.append(layer(index, norm))
-        norm = _sandwich(source, f"{stack}.layers.{index}.post_feedforward_layernorm", entries[index + 1])
-    return Decoder(source, embedding, layers, norm)
+    for index, name in enumerate(names):
+        rope = local_rope if is_local[index] else global_rope
+        attention = Attention(ctx, f"{name}.self_attn", rope, windows[index], **options)
+        mlp_norm = _sandwich_norm(ctx, f"{name}.post_attention_layernorm", f"{name}.pre_feedforward_layernorm")
+        layers.append(DecoderLayer(norm, attention, mlp_norm, MLP(ctx, f"{name}.mlp", intermediate_size, activation)))
+        norm = _sandwich_norm(ctx, f"{name}.post_feedforward_layernorm", input_norms[index + 1])
+    return Decoder(ctx, embedding, layers, norm)
 
 
-def _sandwich(source: Source, after_last: str, before_next: str) -> AddNorm:
-    output_norm, add_norm = (
-        RMSNorm(source, source.width, {after_last: 1}, _OFFSET),
-        AddRMSNorm(source, before_next, _OFFSET),
-    )
+def _sandwich_norm(ctx: BuildContext, post_name: str, pre_name: str) -> AddNorm:
+    """Joins the norm after one sublayer, the residual add, and the norm before the next sublayer."""
+    post_norm = RMSNorm(ctx, ctx.hidden_size, {post_name: 1}, _NORM_OFFSET)
+    pre_norm = AddRMSNorm(ctx, pre_name, _NORM_OFFSET)
 
-    def normalise(x: Tensor, residual: Tensor) -> Tensor:
-        output_norm(x)
-        return add_norm(x, residual)
+    def add_norm(x: Tensor, residual: Tensor) -> Tensor:
+        post_norm(x)
+        return pre_norm(x, residual)
 
-    return normalise
+    return add_norm
 
 
-def _ropes(source: Source) -> list[Tensor]:
-    """The global layers', then the local layers', which are never scaled."""
-    config = source.config
-    unscaled = config | {"rope_theta": config["rope_local_base_freq"], "rope_scaling": None}
-    ropes = rope_parameters(config), rope_parameters(unscaled, "sliding_attention")
-    return [rope_table(rope, source.heads.size, source.positions).to(source.kernels.device) for rope in ropes]
+def _rope_tables(ctx: BuildContext) -> list[Tensor]:
+    """Returns the global layers' table, and then the local layers', to which `rope_scaling` does not apply."""
+    local_config = ctx.config | {"rope_theta": ctx.config["rope_local_base_freq"], "rope_scaling": None}
+    ropes = rope_parameters(ctx.config), rope_parameters(local_config, "sliding_attention")
+    return [rope_table(rope, ctx.heads.size, ctx.max_positions).to(ctx.kernels.device) for rope in ropes]

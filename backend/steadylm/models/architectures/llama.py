@@ -1,48 +1,48 @@
-"""Llama, and the layout that the families after it have kept."""
+"""Llama, and the decoder layout that most later architectures share with it."""
 
 from collections.abc import Callable
-from functools import partial
 
 from torch import Tensor
 
-from steadylm.models.decoder import Decoder, Layer
+from steadylm.models.context import BuildContext
+from steadylm.models.decoder import Decoder, DecoderLayer
+from steadylm.models.layers import FeedForward, TokenMixer
 from steadylm.models.layers.attention import Attention
 from steadylm.models.layers.embedding import Embedding
-from steadylm.models.layers.kinds import Mixer, Sublayer
-from steadylm.models.layers.mlp import MLP, activation
+from steadylm.models.layers.mlp import MLP, read_activation
 from steadylm.models.layers.norms import AddRMSNorm
 from steadylm.models.rope import rope_parameters, rope_table
-from steadylm.models.source import Source
+
+AttentionFactory = Callable[[str, int], TokenMixer]
+MLPFactory = Callable[[str, int], FeedForward]
+"""Both take the module's name in the checkpoint, and the layer's index."""
 
 
-def llama(source: Source) -> Decoder:
-    bias = bool(source.config.get("attention_bias"))
-    attention = partial(Attention, source, rope=rotations(source), qkv_bias=bias, out_bias=bias)
-    return like_llama(source, lambda name, _: attention(name), lambda name, _: dense_mlp(source, name))
+def llama(ctx: BuildContext) -> Decoder:
+    rope, bias = llama_rope(ctx), bool(ctx.config.get("attention_bias"))
+    return llama_decoder(ctx, lambda name, _: Attention(ctx, name, rope, qkv_bias=bias, out_bias=bias))
 
 
-def like_llama(
-    source: Source, attention: Callable[[str, int], Mixer], mlp: Callable[[str, int], Sublayer], mlp_name: str = "mlp"
+def llama_decoder(
+    ctx: BuildContext, attention: AttentionFactory, mlp: MLPFactory | None = None, mlp_name: str = "mlp"
 ) -> Decoder:
-    """`attention` and `mlp` make a part from its name and its layer's index."""
-
-    def layer(name: str, index: int) -> Layer:
-        return Layer(
-            AddRMSNorm(source, f"{name}.input_layernorm"),
+    def layer(name: str, index: int) -> DecoderLayer:
+        return DecoderLayer(
+            AddRMSNorm(ctx, f"{name}.input_layernorm"),
             attention(f"{name}.self_attn", index),
-            AddRMSNorm(source, f"{name}.post_attention_layernorm"),
-            mlp(f"{name}.{mlp_name}", index),
+            AddRMSNorm(ctx, f"{name}.post_attention_layernorm"),
+            mlp(f"{name}.{mlp_name}", index) if mlp else llama_mlp(ctx, f"{name}.{mlp_name}"),
         )
 
-    source.weights.skip("*.rotary_emb.inv_freq")
-    embedding = Embedding(source, "model.embed_tokens", "lm_head")
-    layers = [layer(f"model.layers.{index}", index) for index in range(source.size("num_hidden_layers"))]
-    return Decoder(source, embedding, layers, AddRMSNorm(source, "model.norm"))
+    ctx.weights.skip("*.rotary_emb.inv_freq")
+    embedding = Embedding(ctx, "model.embed_tokens", "lm_head")
+    layers = [layer(f"model.layers.{index}", index) for index in range(ctx.num_layers)]
+    return Decoder(ctx, embedding, layers, AddRMSNorm(ctx, "model.norm"))
 
 
-def rotations(source: Source) -> Tensor:
-    return rope_table(rope_parameters(source.config), source.heads.size, source.positions).to(source.kernels.device)
+def llama_rope(ctx: BuildContext) -> Tensor:
+    return rope_table(rope_parameters(ctx.config), ctx.heads.size, ctx.max_positions).to(ctx.kernels.device)
 
 
-def dense_mlp(source: Source, name: str) -> MLP:
-    return MLP(source, name, source.size("intermediate_size"), activation(source), bool(source.config.get("mlp_bias")))
+def llama_mlp(ctx: BuildContext, name: str) -> MLP:
+    return MLP(ctx, name, ctx.size("intermediate_size"), read_activation(ctx), bool(ctx.config.get("mlp_bias")))

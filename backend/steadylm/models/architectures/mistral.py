@@ -1,30 +1,28 @@
-"""Mistral and Mistral-Nemo, which are Llama with a window, and Mixtral, which has experts too."""
+"""Mistral and Mistral-Nemo, which are Llama with a sliding window, and Mixtral, which is also an MoE."""
 
-from collections.abc import Callable
-
-from steadylm.kernels.interface import Routing
-from steadylm.models.architectures.llama import dense_mlp, like_llama, rotations
+from steadylm.kernels.interface import MoERouting
+from steadylm.models.architectures.llama import AttentionFactory, llama_decoder, llama_rope
+from steadylm.models.context import BuildContext
 from steadylm.models.decoder import Decoder
 from steadylm.models.layers.attention import Attention
-from steadylm.models.layers.experts import Experts
-from steadylm.models.layers.mlp import Projections
-from steadylm.models.source import Source
+from steadylm.models.layers.mlp import MLPNames
+from steadylm.models.layers.moe import FusedMoE
 
 
-def mistral(source: Source) -> Decoder:
-    return like_llama(source, _attention(source), lambda name, _: dense_mlp(source, name))
+def mistral(ctx: BuildContext) -> Decoder:
+    return llama_decoder(ctx, _attention(ctx))
 
 
-def mixtral(source: Source) -> Decoder:
-    count, inner_size = source.size("num_local_experts"), source.size("intermediate_size")
-    routing, names = Routing(source.size("num_experts_per_tok")), Projections(("w1", "w3"), "w2")
+def mixtral(ctx: BuildContext) -> Decoder:
+    num_experts, intermediate_size = ctx.size("num_local_experts"), ctx.size("intermediate_size")
+    routing = MoERouting(ctx.size("num_experts_per_tok"))
 
-    def experts(name: str, _: int) -> Experts:
-        return Experts(source, name, count, inner_size, routing, names)
+    def moe(name: str, _: int) -> FusedMoE:
+        return FusedMoE(ctx, name, num_experts, intermediate_size, routing, MLPNames(("w1", "w3"), "w2"))
 
-    return like_llama(source, _attention(source), experts, "block_sparse_moe")
+    return llama_decoder(ctx, _attention(ctx), moe, mlp_name="block_sparse_moe")
 
 
-def _attention(source: Source) -> Callable[[str, int], Attention]:
-    rope, windows = rotations(source), source.windows([True] * source.size("num_hidden_layers"))
-    return lambda name, index: Attention(source, name, rope, windows[index])
+def _attention(ctx: BuildContext) -> AttentionFactory:
+    rope, windows = llama_rope(ctx), ctx.sliding_windows([True] * ctx.num_layers)
+    return lambda name, index: Attention(ctx, name, rope, windows[index])

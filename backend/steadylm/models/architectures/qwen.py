@@ -1,51 +1,45 @@
-"""Qwen 2, with biases on its queries, keys and values; Qwen 3, which normalises heads instead; and Qwen3-MoE."""
+"""Qwen2, which has QKV biases; Qwen3, which has QK norm instead; and Qwen3-MoE."""
 
-from collections.abc import Callable
 from typing import Any
 
-from steadylm.kernels.interface import Routing
-from steadylm.models.architectures.llama import dense_mlp, like_llama, rotations
+from steadylm.kernels.interface import MoERouting
+from steadylm.models.architectures.llama import AttentionFactory, llama_decoder, llama_mlp, llama_rope
+from steadylm.models.context import BuildContext
 from steadylm.models.decoder import Decoder
+from steadylm.models.layers import FeedForward
 from steadylm.models.layers.attention import Attention
-from steadylm.models.layers.experts import Experts
-from steadylm.models.layers.kinds import Sublayer
-from steadylm.models.source import Source
-
-_Attentions = Callable[[str, int], Attention]
+from steadylm.models.layers.moe import FusedMoE
 
 
-def qwen2(source: Source) -> Decoder:
-    attention = _attention(source, _first_windowed(source), qkv_bias=True)
-    return like_llama(source, attention, lambda name, _: dense_mlp(source, name))
+def qwen2(ctx: BuildContext) -> Decoder:
+    return llama_decoder(ctx, _attention(ctx, _first_sliding_layer(ctx), qkv_bias=True))
 
 
-def qwen3(source: Source) -> Decoder:
-    attention = _normalised_attention(source, _first_windowed(source))
-    return like_llama(source, attention, lambda name, _: dense_mlp(source, name))
+def qwen3(ctx: BuildContext) -> Decoder:
+    return llama_decoder(ctx, _qwen3_attention(ctx, _first_sliding_layer(ctx)))
 
 
-def qwen3_moe(source: Source) -> Decoder:
-    config = source.config
-    routing = Routing(source.size("num_experts_per_tok"), normalise=bool(config["norm_topk_prob"]))
+def qwen3_moe(ctx: BuildContext) -> Decoder:
+    routing = MoERouting(ctx.size("num_experts_per_tok"), renormalize=bool(ctx.config["norm_topk_prob"]))
 
-    def mlp(name: str, index: int) -> Sublayer:
-        if index in source.listed("mlp_only_layers") or (index + 1) % source.size("decoder_sparse_step"):
-            return dense_mlp(source, name)
-        return Experts(source, name, source.size("num_local_experts"), source.size("moe_intermediate_size"), routing)
+    def mlp(name: str, index: int) -> FeedForward:
+        if index in ctx.optional_list("mlp_only_layers") or (index + 1) % ctx.size("decoder_sparse_step"):
+            return llama_mlp(ctx, name)
+        return FusedMoE(ctx, name, ctx.size("num_local_experts"), ctx.size("moe_intermediate_size"), routing)
 
-    return like_llama(source, _normalised_attention(source, first_windowed=0), mlp)
-
-
-def _first_windowed(source: Source) -> int:
-    return int(source.number("max_window_layers")) if source.config["use_sliding_window"] else 0
+    return llama_decoder(ctx, _qwen3_attention(ctx, first_sliding_layer=0), mlp)
 
 
-def _normalised_attention(source: Source, first_windowed: int) -> _Attentions:
-    bias = bool(source.config.get("attention_bias"))
-    return _attention(source, first_windowed, qkv_bias=bias, out_bias=bias, norm_offset=0)
+def _first_sliding_layer(ctx: BuildContext) -> int:
+    return int(ctx.number("max_window_layers")) if ctx.config["use_sliding_window"] else 0
 
 
-def _attention(source: Source, first_windowed: int, **options: Any) -> _Attentions:
-    rope, used = rotations(source), bool(source.config["use_sliding_window"])
-    windows = source.windows([index >= first_windowed for index in range(source.size("num_hidden_layers"))])
-    return lambda name, index: Attention(source, name, rope, windows[index] if used else 0, **options)
+def _qwen3_attention(ctx: BuildContext, first_sliding_layer: int) -> AttentionFactory:
+    bias = bool(ctx.config.get("attention_bias"))
+    return _attention(ctx, first_sliding_layer, qkv_bias=bias, out_bias=bias, qk_norm_offset=0)
+
+
+def _attention(ctx: BuildContext, first_sliding_layer: int, **options: Any) -> AttentionFactory:
+    rope, slides = llama_rope(ctx), bool(ctx.config["use_sliding_window"])
+    windows = ctx.sliding_windows([index >= first_sliding_layer for index in range(ctx.num_layers)])
+    return lambda name, index: Attention(ctx, name, rope, windows[index] if slides else 0, **options)

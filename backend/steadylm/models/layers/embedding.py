@@ -1,4 +1,4 @@
-"""From token ids to states, and from states to logits. A rank has the rows of some of the tokens."""
+"""The token embedding and the LM head. Under tensor parallelism, both are sharded by vocabulary."""
 
 from dataclasses import replace
 
@@ -6,64 +6,65 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steadylm.core.errors import SetupError
-from steadylm.kernels.interface import Inputs
+from steadylm.kernels.interface import ForwardBatch
 from steadylm.kernels.weights import Weight
-from steadylm.models.layers.linear import read_fused, share_of
-from steadylm.models.ranks import Share
-from steadylm.models.source import Source
+from steadylm.models.context import BuildContext
+from steadylm.models.layers.linear import read_fused, shard_weight
+from steadylm.models.tensor_parallel import Shard
+from steadylm.system.errors import SetupError
 
 
 class Embedding:
-    def __init__(self, source: Source, name: str, head: str, scale: float = 1.0, positions: str | None = None) -> None:
-        """`positions` names a table of learnt position embeddings."""
-        kernels, weights, ranks, width = source.kernels, source.weights, source.ranks, source.width
-        self._kernels, self._ranks, self._scale = kernels, ranks, scale
-        if (vocab_size := source.size("vocab_size")) < ranks.size:
-            raise SetupError(f"The model's {vocab_size} tokens are too few for tp_size {ranks.size}.")
-        self._own = own = ranks.share(vocab_size)
-        self._sizes = [replace(ranks, index=index).share(vocab_size).size for index in range(ranks.size)]
-        table = share_of(weights.read(f"{name}.weight", vocab_size, width), own, Share.of(width))
-        is_tied = source.config.get("tie_word_embeddings") and (  # as in transformers, a head that differs outranks it
-            f"{head}.weight" not in weights or _is_copy(read_fused(source, width, {head: own}), table)
+    def __init__(self, ctx: BuildContext, name: str, lm_head: str, scale: float = 1.0, positions: str = "") -> None:
+        """`positions` names a table of learned position embeddings, if the model has one."""
+        kernels, weights, tp_group, hidden_size = ctx.kernels, ctx.weights, ctx.tp_group, ctx.hidden_size
+        self._kernels, self._tp_group, self._scale = kernels, tp_group, scale
+        if (vocab_size := ctx.size("vocab_size")) < tp_group.size:
+            raise SetupError(f"The model's {vocab_size} tokens are too few for tp_size {tp_group.size}.")
+        self._shard = shard = tp_group.shard(vocab_size)
+        self._shard_sizes = [replace(tp_group, rank=rank).shard(vocab_size).size for rank in range(tp_group.size)]
+        table = shard_weight(weights.read(f"{name}.weight", vocab_size, hidden_size), shard, Shard.of(hidden_size))
+        # As in transformers, a stored LM head that differs from the embedding overrides `tie_word_embeddings`.
+        is_tied = ctx.config.get("tie_word_embeddings") and (
+            f"{lm_head}.weight" not in weights or _is_copy(read_fused(ctx, hidden_size, {lm_head: shard}), table)
         )
-        self._tokens = kernels.pack(table)
-        del table  # and its mapping, before the head's is made
-        self._head = self._tokens if is_tied else kernels.pack(read_fused(source, width, {head: own}))
-        self._positions = None
+        self._table = kernels.pack(table)
+        del table  # unmaps it before the LM head is mapped
+        self._lm_head = self._table if is_tied else kernels.pack(read_fused(ctx, hidden_size, {lm_head: shard}))
+        self._position_table = None
         if positions:
-            self._positions = kernels.pack(weights.read(f"{positions}.weight", source.context_length, width))
+            self._position_table = kernels.pack(weights.read(f"{positions}.weight", ctx.context_length, hidden_size))
 
-    def __call__(self, inputs: Inputs) -> Tensor:
-        x = self._rows(inputs.token_ids)
+    def __call__(self, inputs: ForwardBatch) -> Tensor:
+        x = self._look_up(inputs.token_ids)
         if self._scale != 1:
             self._kernels.scale(x, self._scale)
-        if self._positions is not None:
-            self._kernels.add(x, self._kernels.embed(self._positions, inputs.batches[0].positions))
+        if self._position_table is not None:
+            self._kernels.add(x, self._kernels.embed(self._position_table, inputs.attention_metadata[0].positions))
         return x
 
-    def logits(self, states: Tensor) -> Tensor:
-        own = self._kernels.logits(states, self._head)
-        return own if self._ranks.size == 1 else self._kernels.through_torch(self._side_by_side, own)
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        logits = self._kernels.logits(hidden_states, self._lm_head)
+        return logits if self._tp_group.size == 1 else self._kernels.call_torch(self._all_gather_logits, logits)
 
-    def _rows(self, token_ids: Tensor) -> Tensor:
-        kernels, first, count = self._kernels, self._own.start, self._own.size
-        if self._ranks.size == 1:
-            return kernels.embed(self._tokens, token_ids)
+    def _look_up(self, token_ids: Tensor) -> Tensor:
+        kernels, start, size = self._kernels, self._shard.start, self._shard.size
+        if self._tp_group.size == 1:
+            return kernels.embed(self._table, token_ids)
 
-        def only_ours(x: Tensor, ids: Tensor) -> Tensor:
-            return x.masked_fill(((ids < first) | (ids >= first + count))[:, None], 0)
+        def zero_other_shards(x: Tensor, ids: Tensor) -> Tensor:
+            return x.masked_fill(((ids < start) | (ids >= start + size))[:, None], 0)
 
-        x = kernels.embed(self._tokens, kernels.through_torch(lambda ids: (ids - first).clamp(0, count - 1), token_ids))
-        return self._ranks.summed(kernels, kernels.through_torch(only_ours, x, token_ids))
+        x = kernels.embed(self._table, kernels.call_torch(lambda ids: (ids - start).clamp(0, size - 1), token_ids))
+        return self._tp_group.all_reduce(kernels, kernels.call_torch(zero_other_shards, x, token_ids))
 
-    def _side_by_side(self, own: Tensor) -> Tensor:
-        parts = self._ranks.gathered(functional.pad(own, (0, self._sizes[0] - self._own.size)))
-        return torch.cat([part[:, :size] for part, size in zip(parts, self._sizes, strict=True)], 1)
+    def _all_gather_logits(self, logits: Tensor) -> Tensor:
+        """An all-gather needs equal shapes, so each shard is padded to rank 0's size and cut back afterwards."""
+        shards = self._tp_group.all_gather(functional.pad(logits, (0, self._shard_sizes[0] - self._shard.size)))
+        return torch.cat([shard[:, :size] for shard, size in zip(shards, self._shard_sizes, strict=True)], 1)
 
 
-def _is_copy(head: Weight, table: Weight) -> bool:
-    """A dry run has no values, and expects the usual."""
-    if not isinstance(head, Tensor) or not isinstance(table, Tensor) or head.dtype != table.dtype:
+def _is_copy(lm_head: Weight, table: Weight) -> bool:
+    if not isinstance(lm_head, Tensor) or not isinstance(table, Tensor) or lm_head.dtype != table.dtype:
         return False
-    return head.is_meta or torch.equal(head, table)
+    return lm_head.is_meta or torch.equal(lm_head, table)  # a dry run has no values, and assumes a copy

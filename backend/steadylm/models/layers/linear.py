@@ -1,4 +1,4 @@
-"""Products with weight matrices, or with a rank's share of them."""
+"""Linear layers: fused, column-parallel or row-parallel, quantized or not, with optional LoRA adapters."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,63 +6,58 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from steadylm.kernels.weights import NVFP4_GROUP, Quantised, Weight, cut, joined, widened
-from steadylm.models.layers.kinds import Tokens
-from steadylm.models.ranks import Share
-from steadylm.models.source import Source
+from steadylm.kernels.weights import Weight, dequantize, fuse_weights, slice_weight
+from steadylm.models.context import BuildContext
+from steadylm.models.layers import BatchInfo
+from steadylm.models.tensor_parallel import Shard
 
-Features = int | Share
-"""All of so many, or this rank's share."""
-
-
-def share_of(weight: Weight, outputs: Share, inputs: Share) -> Weight:
-    if outputs.is_whole and inputs.is_whole:
-        return weight
-    (columns,) = (slice(run.start, run.stop) for run in inputs.runs)
-    pieces = [cut(weight, slice(run.start, run.stop)) for run in outputs.runs]
-    if (
-        isinstance(weight, Quantised)
-        and weight.format == "nvfp4"
-        and math.gcd(columns.start, inputs.size) % NVFP4_GROUP
-    ):
-        pieces = [widened(piece) for piece in pieces]  # only heads narrower than any real model's part a group
-    return joined([cut(piece, columns=columns) for piece in pieces])
-
-
-def read_fused(source: Source, in_features: Features, parts: Mapping[str, Features]) -> Weight:
-    """The projections named in `parts`, each with its outputs, as one matrix."""
-    inputs, matrix = Share.of(in_features), source.weights.matrix
-    shares = ((name, Share.of(outputs)) for name, outputs in parts.items())
-    return joined([share_of(matrix(name, share.total, inputs.total), share, inputs) for name, share in shares])
-
-
-def on_device(source: Source, pieces: Sequence[Tensor]) -> Tensor:
-    """Vectors end to end, as kernels take them."""
-    return torch.cat(list(pieces)).to(source.kernels.device, torch.float32)
+Projections = Mapping[str, int | Shard]
+"""Maps each projection's name in the checkpoint to its output size, or to this rank's shard of its outputs."""
 
 
 class Linear:
-    """One or more projections of the same input, fused into one product.
+    """One or more projections of the same input, fused into one matmul.
 
-    With a share of the inputs, the result is a term of the ranks' sum, and only the first term has the bias.
+    Sharded outputs make it column-parallel. Sharded inputs make it row-parallel: the caller must then all-reduce the
+    result, and only the first shard adds the bias.
     """
 
-    def __init__(
-        self, source: Source, in_features: Features, parts: Mapping[str, Features], bias: bool = False
-    ) -> None:
-        self._kernels = source.kernels
-        self._matrix = source.kernels.pack(read_fused(source, in_features, parts))
-        inputs, shares = Share.of(in_features), {name: Share.of(outputs) for name, outputs in parts.items()}
-        self._adaptation = source.adapters and source.adapters.adaptation(inputs, shares)
+    def __init__(self, ctx: BuildContext, in_features: int | Shard, projections: Projections, bias: bool = False):
+        self._kernels = ctx.kernels
+        self._weight = ctx.kernels.pack(read_fused(ctx, in_features, projections))
+        inputs, outputs = Shard.of(in_features), {name: Shard.of(each) for name, each in projections.items()}
+        self._lora = ctx.lora_manager and ctx.lora_manager.create_layer(inputs, outputs)
         self._bias = None
         if bias:
-            pieces = [own.taken_from(source.weights.read(f"{name}.bias", own.total)) for name, own in shares.items()]
-            self._bias = None if inputs.start else on_device(source, pieces)
+            biases = [shard.select(ctx.weights.read(f"{name}.bias", shard.total)) for name, shard in outputs.items()]
+            self._bias = to_device(ctx, biases) if inputs.start == 0 else None
 
-    def __call__(self, x: Tensor, tokens: Tokens) -> Tensor:
-        out = self._kernels.linear(x, self._matrix)
+    def __call__(self, x: Tensor, batch: BatchInfo) -> Tensor:
+        out = self._kernels.linear(x, self._weight)
         if self._bias is not None:
             self._kernels.add_bias(out, self._bias)
-        if self._adaptation and tokens.adapter_slots:
-            self._adaptation.add_to(out, x, tokens.adapter_slots)
+        if self._lora and batch.lora_slots:
+            self._lora.add_to(out, x, batch.lora_slots)
         return out
+
+
+def read_fused(ctx: BuildContext, in_features: int | Shard, projections: Projections) -> Weight:
+    """Reads this rank's shard of each projection, and concatenates them into one matrix."""
+    inputs, read = Shard.of(in_features), ctx.weights.read_matrix
+    outputs = ((name, Shard.of(each)) for name, each in projections.items())
+    return fuse_weights([shard_weight(read(name, rows.total, inputs.total), rows, inputs) for name, rows in outputs])
+
+
+def shard_weight(weight: Weight, outputs: Shard, inputs: Shard) -> Weight:
+    if outputs.is_whole and inputs.is_whole:
+        return weight
+    (columns,) = inputs.ranges
+    pieces = [slice_weight(weight, slice(rows.start, rows.stop)) for rows in outputs.ranges]
+    if not isinstance(weight, Tensor) and math.gcd(columns.start, inputs.size) % weight.format.input_alignment(weight):
+        pieces = [dequantize(piece) for piece in pieces]  # only for heads that are narrower than any real model's
+    return fuse_weights([slice_weight(piece, columns=slice(columns.start, columns.stop)) for piece in pieces])
+
+
+def to_device(ctx: BuildContext, tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenates biases or norm weights into one float32 tensor on the kernels' device."""
+    return torch.cat(list(tensors)).to(ctx.kernels.device, torch.float32)

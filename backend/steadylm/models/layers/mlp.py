@@ -1,4 +1,4 @@
-"""The feed-forward part of a dense layer. A rank has some of the inner features."""
+"""The dense MLP. Under tensor parallelism, it is sharded along its intermediate size."""
 
 import math
 from typing import NamedTuple
@@ -6,65 +6,63 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steadylm.core.errors import SetupError, quoted
 from steadylm.kernels.interface import Activation
-from steadylm.kernels.weights import Quantised
-from steadylm.models.layers.kinds import Tokens
+from steadylm.models.context import BuildContext
+from steadylm.models.layers import BatchInfo
 from steadylm.models.layers.linear import Linear
-from steadylm.models.ranks import Ranks, Share
-from steadylm.models.source import Source
+from steadylm.models.tensor_parallel import Shard, TPGroup
+from steadylm.system.errors import SetupError, short_repr
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
-_UNIT = 16
-"""Shares of whole vectors keep the kernels on their fast paths."""
+_SHARD_UNIT = 16  # shards of whole SIMD vectors keep the kernels on their fast paths
 
 
-class Projections(NamedTuple):
-    """What a family calls them."""
+class MLPNames(NamedTuple):
+    """The checkpoint's names for an MLP's projections. With two names in `up`, the first is the gate."""
 
-    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
-    """With two, the first is a gate on the second."""
-    output: str = "down_proj"
-
-
-def activation(source: Source, key: str = "hidden_act") -> Activation:
-    if (name := str(source.config[key])) not in _ACTIVATIONS:
-        raise SetupError(f"The model's activation is {quoted(name)}, and steadylm has {', '.join(_ACTIVATIONS)}.")
-    return _ACTIVATIONS[name]
-
-
-def inner_share(source: Source, ranks: Ranks, output: str, inner_size: int) -> Share:
-    """The features between two projections, cut between the scales of the second, `output`."""
-    if ranks.size == 1:
-        return Share.of(inner_size)
-    weight = source.weights.matrix(output, source.width, inner_size)
-    group = weight.group if isinstance(weight, Quantised) and weight.group < inner_size else 1
-    return ranks.share(inner_size, math.lcm(_UNIT, group))
+    up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
 
 
 class MLP:
     def __init__(
         self,
-        source: Source,
+        ctx: BuildContext,
         name: str,
-        inner_size: int,
+        intermediate_size: int,
         activation: Activation,
         bias: bool = False,
-        names: Projections = Projections(),
+        names: MLPNames = MLPNames(),
     ) -> None:
-        self._kernels, self._activation, self._gated = source.kernels, activation, len(names.inputs) > 1
-        inner = inner_share(source, source.ranks, f"{name}.{names.output}", inner_size)
-        self._ranks, self._is_padding = source.ranks, not inner.size
-        if self._is_padding:  # its tensors are checked as on any rank, and never used
-            inner = Share(inner_size, (range(min(_UNIT, inner_size)),))
-        self._up = Linear(source, source.width, {f"{name}.{each}": inner for each in names.inputs}, bias)
-        self._down = Linear(source, inner, {f"{name}.{names.output}": source.width}, bias)
+        self._kernels, self._tp_group = ctx.kernels, ctx.tp_group
+        self._activation, self._gated = activation, len(names.up) > 1
+        shard = shard_intermediate(ctx, ctx.tp_group, f"{name}.{names.down}", intermediate_size)
+        self._is_empty = shard.size == 0
+        if self._is_empty:  # loads a few unused features, so that the tensors are checked as on every other rank
+            shard = Shard(intermediate_size, (range(min(_SHARD_UNIT, intermediate_size)),))
+        self._up_proj = Linear(ctx, ctx.hidden_size, {f"{name}.{each}": shard for each in names.up}, bias)
+        self._down_proj = Linear(ctx, shard, {f"{name}.{names.down}": ctx.hidden_size}, bias)
 
-    def __call__(self, x: Tensor, tokens: Tokens) -> Tensor:
-        return self._ranks.summed(self._kernels, self.term(x, tokens))
+    def __call__(self, x: Tensor, batch: BatchInfo) -> Tensor:
+        return self._tp_group.all_reduce(self._kernels, self.partial_sum(x, batch))
 
-    def term(self, x: Tensor, tokens: Tokens) -> Tensor:
-        """This rank's."""
-        if self._is_padding:
-            return self._kernels.through_torch(torch.zeros_like, x)
-        return self._down(self._kernels.activate(self._up(x, tokens), self._activation, self._gated), tokens)
+    def partial_sum(self, x: Tensor, batch: BatchInfo) -> Tensor:
+        """Returns this rank's output, before the all-reduce."""
+        if self._is_empty:
+            return self._kernels.call_torch(torch.zeros_like, x)
+        return self._down_proj(self._kernels.activate(self._up_proj(x, batch), self._activation, self._gated), batch)
+
+
+def read_activation(ctx: BuildContext, key: str = "hidden_act") -> Activation:
+    if (name := str(ctx.config[key])) not in _ACTIVATIONS:
+        raise SetupError(f"The model's activation is {short_repr(name)}; steadylm supports {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+def shard_intermediate(ctx: BuildContext, tp_group: TPGroup, down_proj: str, intermediate_size: int) -> Shard:
+    """Returns this rank's intermediate features. The cuts fall between the quantization groups of `down_proj`."""
+    if tp_group.size == 1:
+        return Shard.of(intermediate_size)
+    weight = ctx.weights.read_matrix(down_proj, ctx.hidden_size, intermediate_size)
+    group_size = 1 if isinstance(weight, Tensor) or weight.group_size >= intermediate_size else weight.group_size
+    return tp_group.shard(intermediate_size, math.lcm(_SHARD_UNIT, group_size))

@@ -1,40 +1,43 @@
-"""Norms. `offset` is for checkpoints that store each gain's difference from 1."""
+"""RMSNorm and LayerNorm. `offset` is added to the weights: Gemma stores each weight minus 1."""
 
 from torch import Tensor
 
-from steadylm.models.layers.linear import on_device
-from steadylm.models.source import Source
+from steadylm.models.context import BuildContext
+from steadylm.models.layers.linear import to_device
 
 
-def _gains(source: Source, name: str, size: int, offset: float = 0) -> Tensor:
-    return on_device(source, [source.weights.read(f"{name}.weight", size)]) + offset
+def _read_weight(ctx: BuildContext, name: str, size: int, offset: float = 0) -> Tensor:
+    return to_device(ctx, [ctx.weights.read(f"{name}.weight", size)]) + offset
 
 
 class AddRMSNorm:
-    def __init__(self, source: Source, name: str, offset: float = 0) -> None:
-        self._kernels, self._eps = source.kernels, source.number("rms_norm_eps")
-        self._gains = _gains(source, name, source.width, offset)
+    def __init__(self, ctx: BuildContext, name: str, offset: float = 0) -> None:
+        self._kernels, self._eps = ctx.kernels, ctx.number("rms_norm_eps")
+        self._weight = _read_weight(ctx, name, ctx.hidden_size, offset)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self._kernels.add_rms_norm(x, residual, self._gains, self._eps)
+        return self._kernels.add_rms_norm(x, residual, self._weight, self._eps)
 
 
 class AddLayerNorm:
-    def __init__(self, source: Source, name: str, eps: float) -> None:
-        self._kernels, self._eps, self._gains = source.kernels, eps, _gains(source, name, source.width)
-        self._bias = on_device(source, [source.weights.read(f"{name}.bias", source.width)])
+    def __init__(self, ctx: BuildContext, name: str, eps: float) -> None:
+        self._kernels, self._eps, self._weight = ctx.kernels, eps, _read_weight(ctx, name, ctx.hidden_size)
+        self._bias = to_device(ctx, [ctx.weights.read(f"{name}.bias", ctx.hidden_size)])
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self._kernels.add_layer_norm(x, residual, self._gains, self._bias, self._eps)
+        return self._kernels.add_layer_norm(x, residual, self._weight, self._bias, self._eps)
 
 
 class RMSNorm:
-    """In place, on runs of `size` features from the first. `parts` has each norm's name, and how many runs it takes."""
+    """Normalizes the first segments of each row in place, `size` features at a time.
 
-    def __init__(self, source: Source, size: int, parts: dict[str, int], offset: float = 0, eps: float = 0) -> None:
-        self._kernels, self._eps = source.kernels, eps or source.number("rms_norm_eps")
-        gains = [_gains(source, name, size, offset).expand(runs, size) for name, runs in parts.items()]
-        self._gains = on_device(source, gains)
+    `segments` says how many each norm covers. {"q_norm": 8, "k_norm": 2} covers 10 heads of QKV, and leaves V alone.
+    """
+
+    def __init__(self, ctx: BuildContext, size: int, segments: dict[str, int], offset: float = 0, eps: float = 0):
+        self._kernels, self._eps = ctx.kernels, eps or ctx.number("rms_norm_eps")
+        weights = [_read_weight(ctx, name, size, offset).expand(count, size) for name, count in segments.items()]
+        self._weights = to_device(ctx, weights)
 
     def __call__(self, x: Tensor) -> None:
-        self._kernels.rms_norm(x, self._gains, self._eps)
+        self._kernels.rms_norm(x, self._weights, self._eps)

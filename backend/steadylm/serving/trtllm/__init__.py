@@ -1,2 +1,2 @@
-"""TensorRT-LLM's model names, for clients that call them: `preprocessing`, `tensorrt_llm`, `postprocessing` and
-`tensorrt_llm_bls`. Only the first is a process; the others are ensembles."""
+"""For clients that call TensorRT-LLM's model names. Only `preprocessing` is a Python model. `tensorrt_llm`,
+`tensorrt_llm_bls` and `postprocessing` are ensembles, which `model_config.py` defines."""

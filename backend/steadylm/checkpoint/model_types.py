@@ -1,0 +1,142 @@
+"""What each `model_type` means: the config defaults of the native architectures, and checks on all other types.
+
+Any other type runs on the transformers backend. The checks here refuse what its config.json already rules out, without
+torch or the weights. `models/transformers_backend` finds the remaining problems when it builds and tests the model.
+"""
+
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+from steadylm.system.errors import SetupError, short_repr
+
+_LLAMA = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
+_QWEN = _LLAMA | {"use_sliding_window": False, "sliding_window": 4096}
+_GEMMA3 = {
+    "vocab_size": 262_208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "tie_word_embeddings": True,
+}
+_DEEPSEEK_V3 = {
+    "attention_bias": False,
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_nextn_predict_layers": 1,
+    "q_lora_rank": 1536,
+    "rope_interleave": True,
+    "routed_scaling_factor": 2.5,
+}
+NATIVE_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
+    "deepseek_v3": _LLAMA | _DEEPSEEK_V3,
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "gpt2": {
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "scale_attn_weights": True,
+        "tie_word_embeddings": True,
+    },
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 4096},
+    "mixtral": _LLAMA | {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    "qwen2": _QWEN | {"max_window_layers": 28},
+    "qwen3": _QWEN | {"max_window_layers": 28, "head_dim": 128},
+    "qwen3_moe": _QWEN | {"decoder_sparse_step": 1, "norm_topk_prob": False},
+}
+"""Published configs omit keys and rely on transformers' defaults, so these repeat those defaults."""
+
+UNSTABLE_IN_FLOAT16 = ("gemma3", "gemma3_text", "glm4")
+"""Fine-tunes of these types are often saved in float16 anyway. Gemma's activations overflow it."""
+
+_KEY_ALIASES = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+    "num_experts": "num_local_experts",
+}
+_OUTER_KEYS = ("model_type", "eos_token_id", "tie_word_embeddings")
+"""For these keys, a multimodal config's top level overrides its `text_config`."""
+
+_RECURRENT_KEYS = re.compile(r"mamba_.*|ssm_.*|state_size|lru_width|linear_attn_config|full_attn_idxs")
+_SUPPORTED_LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
+_CAUSAL_LM_SUFFIXES = ("CausalLM", "LMHeadModel", "ForConditionalGeneration", "Decoder")
+_UNSUPPORTED_KEYS = {
+    "is_encoder_decoder": "it is an encoder-decoder",
+    "num_decoder_layers": "it is an encoder-decoder",
+    "encoder_layers": "it is an encoder-decoder, or half of one",
+    "add_cross_attention": "it attends to an encoder",
+    "alibi": "its attention has ALiBi",
+    "attn_logit_softcapping": "its attention has a soft cap",
+    "attention_chunk_size": "its attention is chunked",
+    "index_topk": "its attention is sparse",
+}
+
+
+def normalize_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Lifts `text_config` to the top level, adds the usual name of each aliased key, and fills in the defaults."""
+    model_type, text_config = str(config.get("model_type")), config.get("text_config")
+    if isinstance(text_config, dict):
+        config = config | text_config | {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+    renamed = {usual: config[alias] for alias, usual in _KEY_ALIASES.items() if alias in config}
+    return NATIVE_MODEL_DEFAULTS.get(model_type, {}) | renamed | config
+
+
+def check_fallback_config(config: dict[str, Any], has_quant_file: bool) -> None:
+    if not isinstance(model_type := config.get("model_type"), str):
+        raise SetupError("The model's config.json has no model_type.")
+    if has_quant_file or config.get("quantization_config"):
+        raise unsupported_model_error(model_type, "it is quantized, which only steadylm's own architectures may be")
+    if cause := _fallback_problem(config):
+        raise unsupported_model_error(model_type, cause)
+
+
+def unsupported_model_error(model_type: object, cause: str) -> SetupError:
+    return SetupError(f"The model's type is {short_repr(model_type)}, which steadylm cannot serve: {cause}.")
+
+
+def layer_types_problem(layer_types: object) -> str | None:
+    if not isinstance(layer_types, list | tuple):
+        return None
+    unsupported = [each for each in layer_types if each not in _SUPPORTED_LAYER_TYPES]
+    return f"it has layers of the type {short_repr(unsupported[0])}" if unsupported else None
+
+
+def _fallback_problem(config: dict[str, Any]) -> str | None:
+    if config.get("auto_map") and not _is_in_transformers(config["model_type"]):
+        return "it needs the code that comes with the checkpoint, which is never run"
+    for key, cause in _UNSUPPORTED_KEYS.items():
+        if config.get(key):
+            return f"{cause} ({key})"
+    if problem := layer_types_problem(config.get("layer_types")):
+        return problem
+    for key in filter(_RECURRENT_KEYS.fullmatch, config):
+        if config[key] and not config.get("layer_types"):  # a hybrid family's model may list only attention layers
+            return f"it has state-space or other recurrent layers ({key})"
+    classes = config.get("architectures")
+    if classes and isinstance(classes, list) and not str(classes[0]).endswith(_CAUSAL_LM_SUFFIXES):
+        return f"{short_repr(classes[0])} is not a causal language model"
+    return None
+
+
+def _is_in_transformers(model_type: str) -> bool:
+    """Looks for the model's folder, because importing transformers' models would load torch."""
+    package = importlib.util.find_spec("transformers")
+    name = model_type.replace("-", "_").removesuffix("_text")
+    return bool(package and name.isidentifier() and (Path(str(package.origin)).parent / "models" / name).is_dir())

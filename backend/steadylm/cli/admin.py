@@ -1,0 +1,170 @@
+"""`steadylm cancel` and `steadylm trace`, and the client that they share with `steadylm top`."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+from urllib.parse import quote, urlsplit
+
+import click
+
+from steadylm.cli.options import api_key_option, option, option_group
+from steadylm.protocol.errors import ErrorCode, RequestError
+from steadylm.system.errors import SetupError, short_repr
+
+_TIMEOUT_S = 20
+_OUTDATED = "its model repository predates this command; run `steadylm upgrade` on it"
+
+
+class AdminError(Exception):
+    """The message may quote the server, so escape it with `printable`."""
+
+
+class AdminClient:
+    """Reaches a server through the gateway, or through Triton's HTTP or gRPC port. Only the gateway gets the key."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            valid = parts.scheme in ("http", "https", "grpc") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid or parts.path.strip("/") not in ("", "v1") or "@" in parts.netloc or " " in url:
+            raise SetupError(f"--url must be http://HOST:PORT, grpc://HOST:PORT or HOST:PORT, not {short_repr(url)}.")
+        self._address, self._secure = parts.netloc, parts.scheme == "https"
+        self._auth_header = {"Authorization": f"Bearer {api_key}".encode(errors="surrogateescape")} if api_key else {}
+        self._port_kind = "grpc" if parts.scheme == "grpc" else None
+
+    def report(self, name: str) -> str:
+        """Fetch the report `status` or `trace`, as JSON."""
+        if self._detect_port() == "gateway":
+            return self._check_response(*self._http("GET", f"/{name}", headers=self._auth_header))
+        return self._call_llm({"inspect": name})
+
+    def cancel(self, request_id: str) -> bool:
+        """Return False if no live request has that id."""
+        if self._detect_port() == "gateway":
+            status, text = self._http(
+                "POST", f"/requests/{quote(request_id, safe='')}/cancel", headers=self._auth_header
+            )
+            return status != 404 and bool(json.loads(self._check_response(status, text)).get("cancelled"))
+        return bool(json.loads(self._call_llm({"cancel": request_id}))["cancelled"])
+
+    def _detect_port(self) -> str:
+        if self._port_kind is None:
+            try:
+                if '"extensions":' in self._http("GET", "/v2")[1]:
+                    self._port_kind = "triton"
+                elif self._http("GET", "/version")[1].startswith('{"version":'):
+                    self._port_kind = "gateway"
+                else:
+                    raise self._error("it is neither steadylm's gateway nor Triton's HTTP or gRPC port")
+            except AdminError as error:
+                if not isinstance(error.__cause__, http.client.BadStatusLine) or isinstance(error.__cause__, OSError):
+                    raise
+                # The port answered, but not in HTTP/1.
+                self._port_kind = "grpc"
+        return self._port_kind
+
+    def _call_llm(self, inputs: dict[str, str]) -> str:
+        if self._port_kind == "grpc":
+            return asyncio.run(self._grpc(inputs))
+        # `stop` is declared by every release. Without any declared input, Triton answers with an index error.
+        status, text = self._http("POST", "/v2/models/llm/generate", json.dumps({"stop": False, **inputs}))
+        if status != 200 and self._lacks_inputs(inputs):
+            raise self._error(_OUTDATED)
+        return str(json.loads(self._check_response(status, text))["description"])
+
+    def _lacks_inputs(self, names: Iterable[str]) -> bool:
+        status, metadata = self._http("GET", "/v2/models/llm")
+        return status == 200 and not set(names) <= {each["name"] for each in json.loads(metadata)["inputs"]}
+
+    async def _grpc(self, inputs: dict[str, str]) -> str:
+        from steadylm.gateway.triton_client import TritonClient  # grpc is slow to import
+
+        triton = TritonClient(self._address)
+        try:
+            return str((await asyncio.wait_for(triton.ask("llm", inputs), _TIMEOUT_S))["description"][0])
+        except TimeoutError:
+            raise self._error(f"it has not answered for {_TIMEOUT_S} s") from None
+        except RequestError as error:
+            raise self._error(_OUTDATED if error.code is ErrorCode.OUTDATED_REPOSITORY else str(error)) from None
+        finally:
+            await triton.close()
+
+    def _http(self, method: str, path: str, body: str | None = None, headers: Any = ()) -> tuple[int, str]:
+        connect = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        try:
+            with contextlib.closing(connect(self._address, timeout=_TIMEOUT_S)) as connection:
+                connection.request(method, path, body, dict(headers))
+                response = connection.getresponse()
+                return response.status, response.read().decode(errors="replace")
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise self._error(getattr(error, "strerror", None) or str(error)) from error
+
+    def _check_response(self, status: int, text: str) -> str:
+        if status == 200:
+            with contextlib.suppress(ValueError):
+                if isinstance(json.loads(text), dict):
+                    return text
+            raise self._error("its answer is not one of steadylm's")
+        if status == 401:
+            raise self._error("the API key is missing or wrong; give --api-key, or set STEADYLM_API_KEY")
+        try:
+            error = json.loads(text)["error"]
+            message = error["message"] if isinstance(error, dict) else error
+        except (ValueError, KeyError, TypeError):
+            message = f"it answered HTTP {status}"
+        raise self._error(message)
+
+    def _error(self, cause: str) -> AdminError:
+        return AdminError(f"Cannot ask {self._address}: {cause}.")
+
+
+def printable(text: str) -> str:
+    """Escape control characters, line breaks and bidirectional marks in text from the server."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+admin_options = option_group(
+    option(
+        "--url",
+        default="http://127.0.0.1:9000",
+        show_default=True,
+        envvar="STEADYLM_URL",
+        help="The gateway's address, or Triton's HTTP or gRPC address.",
+    ),
+    api_key_option("The gateway's API key."),
+)
+
+
+@contextlib.contextmanager
+def admin_client(url: str, api_key: str | None) -> Iterator[AdminClient]:
+    try:
+        yield AdminClient(url, api_key)
+    except AdminError as error:
+        raise SetupError(printable(str(error))) from None
+
+
+@click.command()
+@click.argument("request_id", metavar="ID")
+@admin_options
+def cancel(request_id: str, url: str, api_key: str | None) -> None:
+    """End the request that `steadylm top` shows with this ID."""
+    with admin_client(url, api_key) as client:
+        if not (request_id.isascii() and request_id.isalnum() and client.cancel(request_id)):
+            raise SetupError(f"No live request has the id {short_repr(request_id)}; `steadylm top` lists them.")
+    click.echo(f"Cancelled {request_id}.")
+
+
+@click.command()
+@click.argument("file", type=click.File("w", lazy=True), default="steadylm-trace.json")
+@admin_options
+def trace(file: TextIO, url: str, api_key: str | None) -> None:
+    """Write a running server's latest steps and requests to FILE, as a timeline that Perfetto opens."""
+    with admin_client(url, api_key) as client:
+        timeline = client.report("trace")
+    file.write(timeline)
+    click.echo(f"Wrote {file.name}; open it at https://ui.perfetto.dev.", err=True)

@@ -1,0 +1,1 @@
+"""Settings: their table, the sources that they are read from, and compatibility with TensorRT-LLM."""

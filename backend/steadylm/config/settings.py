@@ -1,0 +1,390 @@
+"""The table of settings, from which the flags, YAML keys, variables, config.pbtxt parameters and docs derive.
+
+TensorRT-LLM's other names are in `trtllm_compat.py`. After a change here, run `scripts/generate`.
+"""
+
+import dataclasses
+import math
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+from urllib.parse import urlsplit
+
+from steadylm.system.errors import SetupError
+
+API_KEY_VARIABLE = "STEADYLM_API_KEY"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_LORA_ADAPTERS = 256
+MAX_LORA_NAME_LENGTH = 128
+_LORA_NAME = re.compile(rf"[\w.:@/-]{{1,{MAX_LORA_NAME_LENGTH}}}", re.ASCII)  # safe in logs, metric labels and URLs
+_INT32_MAX = 2**31 - 1
+
+
+def parse_lora_setting(text: str | None) -> dict[str, str]:
+    """Map adapter names to paths. The text is shell-quoted, as in `sql=/a 'poems=/my b'`. Raises ValueError."""
+    paths: dict[str, str] = {}
+    for word in shlex.split(text or ""):
+        name, _, path = word.partition("=")
+        if not _LORA_NAME.fullmatch(name) or not path or name in paths or len(paths) == MAX_LORA_ADAPTERS:
+            raise ValueError
+        paths[name] = path
+    return paths
+
+
+def format_lora_setting(paths: Mapping[str, str]) -> str:
+    return shlex.join(f"{name}={path}" for name, path in paths.items())
+
+
+@dataclass(frozen=True)
+class SettingType:
+    """A setting's type and range. Every source supplies text, and `parse` raises ValueError if the text is invalid."""
+
+    metavar: str
+    description: str
+    parse: Callable[[str], Any]
+
+
+def _integer(low: int, high: int = _INT32_MAX) -> SettingType:
+    def parse(text: str) -> int:
+        value = float(text)  # accepts 6e5 and 512.0 too
+        if not (value.is_integer() and low <= value <= high):
+            raise ValueError
+        return int(value)
+
+    upper_limit = "up" if high >= _INT32_MAX else f"to {high:,}"
+    return SettingType("N", f"a whole number from {low:,} {upper_limit}", parse)
+
+
+def _keyword_or(keyword: int | str, other: SettingType) -> SettingType:
+    def parse(text: str) -> Any:
+        return keyword if text.lower() == str(keyword) else other.parse(text)
+
+    return SettingType(f"[{keyword}|{other.metavar}]", f"{keyword} or {other.description}", parse)
+
+
+def _choice(*choices: str) -> SettingType:
+    lowered = [choice.lower() for choice in choices]
+    metavar = f"[{'|'.join(choices)}]"
+    return SettingType(metavar, " or ".join(choices), lambda text: choices[lowered.index(text.lower())])
+
+
+def _parse_text(text: str) -> str:
+    if b"\0" in text.encode(errors="surrogateescape"):  # settings reach Triton in environment variables
+        raise ValueError
+    return text
+
+
+def _parse_number(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError
+    return float(text)
+
+
+def _parse_fraction(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise ValueError
+    return float(text)
+
+
+def _parse_boolean(text: str) -> bool:
+    is_true = text.lower() in ("true", "yes", "on", "1")
+    if not is_true and text.lower() not in ("false", "no", "off", "0"):
+        raise ValueError
+    return is_true
+
+
+def _parse_endpoint(text: str) -> str:
+    url = text if "://" in text else f"grpc://{text}"
+    parts = urlsplit(_parse_text(url))
+    if parts.scheme not in ("grpc", "http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError
+    return url
+
+
+def _parse_integers(text: str) -> tuple[int, ...]:
+    return tuple(map(_integer(1).parse, text.strip("[]()").replace(",", " ").split()))
+
+
+TEXT = SettingType("TEXT", "text", _parse_text)
+NUMBER = SettingType("X", "a number", _parse_number)
+BOOLEAN = SettingType("[true|false]", "true or false", _parse_boolean)
+INTEGER_LIST = SettingType("N,N,...", "a list of whole numbers from 1 up", _parse_integers)
+NAMED_PATHS = SettingType(
+    "NAME=PATH",
+    f"up to {MAX_LORA_ADAPTERS} words of the form NAME=PATH, whose names differ"
+    f" and have up to {MAX_LORA_NAME_LENGTH} ASCII letters, digits and marks of `._-:@/`",
+    lambda text: format_lora_setting(parse_lora_setting(_parse_text(text))),
+)
+_FRACTION = SettingType("FRACTION", "a number above 0 and at most 1", _parse_fraction)
+_ENDPOINT = SettingType("URL", "a grpc://, http:// or https:// URL", _parse_endpoint)
+_GROUP_SIZE = _integer(1, 64)
+_DECODING_TYPES = ("NGram", "DraftTarget", "MTP")
+
+
+class Topic(StrEnum):
+    """The heading that a setting is listed under."""
+
+    MODEL = "Model and tokenizer"
+    BATCHING = "Batching"
+    KV_CACHE = "KV cache"
+    LIMITS = "Limits and timeouts"
+    SPECULATION = "Speculative decoding"
+    LORA = "LoRA adapters"
+    DEVICE = "Device and precision"
+    PARALLELISM = "Parallelism"
+    CUDA_GRAPHS = "CUDA graphs"
+    GPU_KERNELS = "GPU kernels"
+    MONITORING = "Logs, statistics and traces"
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    topic: Topic
+    value_type: SettingType
+    default: Any
+    doc: str
+    key: str
+    """The setting's dotted path in a YAML file."""
+    affects_answers: bool
+    """Whether two replicas must agree on the value for one to continue the other's answer. If in doubt, True."""
+    decoding_types: tuple[str, ...] = ()
+    """If not empty, the setting has an effect only with these kinds of speculative decoding."""
+
+    @property
+    def variable(self) -> str:
+        return f"STEADYLM_{self.name.upper()}"
+
+
+def _setting(topic: Topic, value_type: SettingType, default: Any, **fields: Any) -> Any:
+    """Declare a field of `Settings`. The arguments are those of `Setting`, whose `key` defaults to its name."""
+    return dataclasses.field(default=default, metadata={"topic": topic, "value_type": value_type, **fields})
+
+
+@dataclass(frozen=True)
+class Settings:
+    # fmt: off
+    model: str = _setting(Topic.MODEL, TEXT, DEFAULT_MODEL, affects_answers=True,
+        doc="The model to serve: a Hugging Face hub name, or a folder.")
+    served_model_name: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
+        doc="The model's name in the OpenAI API. Default: its hub name, or its folder's name.")
+    tokenizer: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
+        doc="A hub name or a folder to load the tokenizer from. Default: the model's own tokenizer.")
+    chat_template: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
+        doc="A Jinja chat template to use instead of the model's: a file, or the template's text.")
+    tool_parser: str = _setting(
+        Topic.MODEL, _choice("auto", "hermes", "llama3", "mistral", "deepseek"), "auto", affects_answers=True,
+        doc="The format in which the model writes tool calls. `auto` detects it from the chat template.")
+    reasoning_parser: str = _setting(Topic.MODEL, _choice("auto", "think", "none"), "auto", affects_answers=True,
+        doc="`think` returns the text in `<think>` tags as `reasoning_content`. `auto` decides from the chat template.")
+    add_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,
+        doc="Add special tokens such as BOS when tokenizing `text_input`. A request can override this.")
+    skip_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,
+        doc="Leave special tokens out of the output text. A request can override this.")
+    exclude_input_in_output: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,
+        doc="Leave the prompt out of an unstreamed output. A request can override this.")
+
+    max_batch_size: int = _setting(Topic.BATCHING, _integer(1, 65536), 256, affects_answers=False,
+        doc="Maximum number of sequences that run at once.")
+    max_num_tokens: int | None = _setting(Topic.BATCHING, _integer(1), None, affects_answers=False,
+        doc="Maximum tokens in one step. Longer prompts are prefilled in chunks. Default: 8,192 on a GPU, 512 on a CPU."
+        " On a CPU with 512 or less, long prompts get only 64 tokens a step (128 with bfloat16 or int8 matmuls)"
+        " while any request is decoding.")
+    max_seq_len: int | None = _setting(Topic.BATCHING, _integer(2), None, affects_answers=True,
+        doc="Maximum tokens of prompt plus output. Default: the model's context length, or the KV cache if smaller.")
+    capacity_scheduler_policy: str = _setting(
+        Topic.BATCHING, _choice("MAX_UTILIZATION", "GUARANTEED_NO_EVICT"), "MAX_UTILIZATION", affects_answers=False,
+        key="scheduler_config.capacity_scheduler_policy",
+        doc="`MAX_UTILIZATION` preempts sequences when the KV cache is full. `GUARANTEED_NO_EVICT` never preempts,"
+        " because it reserves room for each request's longest possible output.")
+    disable_overlap_scheduler: bool | None = _setting(Topic.BATCHING, BOOLEAN, None, affects_answers=True,
+        doc="Schedule a step only after the previous one has finished. Default: true on a CPU, false on a GPU.")
+    stream_interval: int | str = _setting(
+        Topic.BATCHING, _keyword_or("auto", _integer(1)), "auto", affects_answers=False,
+        doc="Tokens in each streamed response after the first. `auto` raises this as the number of streams grows.")
+
+    kv_cache_max_tokens: int | None = _setting(Topic.KV_CACHE, _integer(2), None, affects_answers=False,
+        key="kv_cache_config.max_tokens", doc="An upper limit on the size of the KV cache, in tokens.")
+    kv_cache_free_gpu_memory_fraction: float | None = _setting(Topic.KV_CACHE, _FRACTION, None, affects_answers=False,
+        key="kv_cache_config.free_gpu_memory_fraction",
+        doc="The KV cache's fraction of the memory that is free after loading. Default: 0.5 on a CPU, 0.9 on a GPU.")
+    kv_cache_tokens_per_block: int = _setting(Topic.KV_CACHE, _integer(1, 1024), 32, affects_answers=True,
+        key="kv_cache_config.tokens_per_block", doc="The size of a KV cache block, in tokens.")
+    kv_cache_enable_block_reuse: bool = _setting(Topic.KV_CACHE, BOOLEAN, True, affects_answers=False,
+        key="kv_cache_config.enable_block_reuse", doc="Enable the prefix cache, which reuses blocks across requests.")
+    kv_cache_dtype: str = _setting(Topic.KV_CACHE, _choice("auto", "fp8"), "auto", affects_answers=True,
+        key="kv_cache_config.dtype",
+        doc="The KV cache's data type. `auto` is the activations' type, or float16 on a CPU with bfloat16 or int8"
+        " matmuls. `fp8` is E4M3 with a scale of 1, and changes answers slightly.")
+    kv_cache_host_cache_size: int = _setting(Topic.KV_CACHE, _integer(0, 2**53), 0, affects_answers=False,
+        key="kv_cache_config.host_cache_size", doc="Bytes of CPU memory that evicted prefixes are offloaded to.")
+
+    max_queued_requests: int = _setting(Topic.LIMITS, _integer(1), 4096, affects_answers=False,
+        doc="Maximum sequences accepted beyond `max_batch_size`. Further requests get UNAVAILABLE.")
+    max_queued_tokens: int = _setting(Topic.LIMITS, _integer(1), 4_000_000, affects_answers=False,
+        doc="Maximum tokens accepted beyond the KV cache's size, counting prompts, logit biases and word lists."
+        " Further requests get UNAVAILABLE.")
+    max_prompt_bytes: int = _setting(Topic.LIMITS, _integer(1), 2 * 2**20, affects_answers=True,
+        doc="Maximum bytes of text in one request. A larger request is refused before it is tokenized.")
+    request_timeout_s: int = _setting(Topic.LIMITS, _integer(0), 3600, affects_answers=False,
+        doc="Seconds after which a request ends with the finish reason `timeout`. 0 means no limit.")
+    stall_timeout_s: int = _setting(Topic.LIMITS, _integer(1), 120, affects_answers=False,
+        doc="Restart an engine that has work but completes no step for this many seconds.")
+    max_engine_restarts: int = _setting(Topic.LIMITS, _integer(0), 5, affects_answers=False,
+        doc="Maximum consecutive restarts of an engine that fails within a minute each time.")
+    drain_timeout_s: int = _setting(Topic.LIMITS, _integer(0), 30, affects_answers=False,
+        doc="Seconds that running requests get to finish after SIGTERM.")
+
+    speculative_decoding_type: str | None = _setting(
+        Topic.SPECULATION, _choice(*_DECODING_TYPES), None, affects_answers=False,
+        key="speculative_config.decoding_type",
+        doc="What proposes draft tokens: the sequence's own text (`NGram`), a smaller model (`DraftTarget`) or"
+        " DeepSeek's multi-token prediction layer (`MTP`). Answers stay the same. Default: no speculative decoding.")
+    speculative_max_draft_len: int = _setting(Topic.SPECULATION, _integer(0, 1024), 7, affects_answers=False,
+        key="speculative_config.max_draft_len", decoding_types=_DECODING_TYPES,
+        doc="Maximum draft tokens for a sequence in one step.")
+    speculative_max_concurrency: int | None = _setting(Topic.SPECULATION, _integer(0), None, affects_answers=False,
+        key="speculative_config.max_concurrency", decoding_types=_DECODING_TYPES,
+        doc="Propose no drafts while more sequences than this run. Default (also for 0): 4 on a CPU, 32 on a GPU.")
+    speculative_model: str | None = _setting(Topic.SPECULATION, TEXT, None, affects_answers=False,
+        key="speculative_config.speculative_model", decoding_types=("DraftTarget",),
+        doc="The draft model for `DraftTarget`: a hub name or a folder. It must have the served model's vocabulary.")
+    speculative_max_matching_ngram_size: int = _setting(Topic.SPECULATION, _integer(1, 64), 8, affects_answers=False,
+        key="speculative_config.max_matching_ngram_size", decoding_types=("NGram",),
+        doc="The longest suffix of a sequence that `NGram` looks up. The longest match wins.")
+    speculative_is_use_oldest: bool = _setting(Topic.SPECULATION, BOOLEAN, True, affects_answers=False,
+        key="speculative_config.is_use_oldest", decoding_types=("NGram",),
+        doc="Among equally long `NGram` matches, take the earliest instead of the latest.")
+    enable_parallel_verification: bool | None = _setting(Topic.SPECULATION, BOOLEAN, None, affects_answers=True,
+        doc="Sample all of a draft's positions at once instead of one by one. Default: true on a GPU, false on a CPU.")
+
+    lora: str | None = _setting(Topic.LORA, NAMED_PATHS, None, affects_answers=True,
+        doc="A PEFT LoRA adapter that requests can select by NAME. PATH is a folder or a hub name."
+        " For several adapters, repeat the flag or use a mapping in YAML.")
+    max_loras: int = _setting(Topic.LORA, _integer(1), 16, affects_answers=False,
+        key="lora_config.max_loras", doc="Maximum adapters on the device at once. Requests for other adapters wait.")
+
+    device: str = _setting(Topic.DEVICE, _choice("auto", "cpu", "cuda"), "auto", affects_answers=True,
+        doc="Where the model runs. `auto` uses a GPU if torch finds one.")
+    kernels: str = _setting(Topic.DEVICE, _choice("auto", "reference", "triton"), "auto", affects_answers=True,
+        doc="The kernels to use, for debugging. `reference` is plain torch. `triton` is the GPU kernels, which are"
+        " interpreted on a CPU.")
+    dtype: str = _setting(Topic.DEVICE, _choice("auto", "bfloat16"), "auto", affects_answers=True,
+        doc="The data type of matmuls. `auto` is float32 on a CPU and the checkpoint's type on a GPU. `bfloat16`"
+        " changes answers slightly, and has no effect on a CPU without AVX-512 BF16.")
+    quantization: str = _setting(Topic.DEVICE, _choice("none", "int8"), "none", affects_answers=True,
+        doc="`int8` quantizes the weights as they load, which changes answers slightly. CPU only.")
+    deterministic: bool = _setting(Topic.DEVICE, BOOLEAN, False, affects_answers=True,
+        doc="Make a GPU batch-invariant, so that answers have the same bits under any load. A CPU always is.")
+    threads: int | None = _setting(Topic.DEVICE, _integer(1, 1024), None, affects_answers=False,
+        doc="Threads for the CPU kernels, over all ranks. Default: the number of cores that the process may use.")
+
+    tp_size: int = _setting(Topic.PARALLELISM, _GROUP_SIZE, 1, affects_answers=True,
+        doc="Tensor-parallel size: the ranks that the model is sharded over. Each has a GPU or a share of the cores.")
+    ep_size: int = _setting(Topic.PARALLELISM, _keyword_or(-1, _GROUP_SIZE), -1, affects_answers=True,
+        doc="Expert-parallel size. -1 means `tp_size` divided by `moe_tensor_parallel_size` if that is set, or else 1.")
+    moe_tensor_parallel_size: int = _setting(Topic.PARALLELISM, _keyword_or(-1, _GROUP_SIZE), -1, affects_answers=True,
+        doc="The ranks that each MoE expert is sharded over. -1 means `tp_size` divided by `ep_size`.")
+    enable_attention_dp: bool = _setting(Topic.PARALLELISM, BOOLEAN, False, affects_answers=True,
+        doc="DP attention: divide requests among the ranks instead of attention heads."
+        " The batch size and the KV cache size then apply to each rank.")
+    dp_size: int = _setting(Topic.PARALLELISM, _GROUP_SIZE, 1, affects_answers=False,
+        doc="Data-parallel size: the number of engines, each with a whole model on its own GPUs or cores."
+        " The batch size and the KV cache size apply to each engine.")
+    gpus_per_node: int | None = _setting(Topic.PARALLELISM, _integer(1), None, affects_answers=False,
+        doc="The GPUs in one machine. A larger `tp_size` is refused, because ranks cannot span machines.")
+
+    use_cuda_graph: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, affects_answers=True,
+        doc="Replay steps from CUDA graphs on a GPU. `cuda_graph_config: null` also turns this off.")
+    cuda_graph_batch_sizes: tuple[int, ...] | None = _setting(
+        Topic.CUDA_GRAPHS, INTEGER_LIST, None, affects_answers=True, key="cuda_graph_config.batch_sizes",
+        doc="The decode batch sizes to capture. Default: about 30 sizes, up to `cuda_graph_max_batch_size`.")
+    cuda_graph_max_batch_size: int = _setting(Topic.CUDA_GRAPHS, _integer(0), 0, affects_answers=True,
+        key="cuda_graph_config.max_batch_size",
+        doc="The largest decode batch to capture. 0 means 512, or `max_batch_size` if that is smaller.")
+    cuda_graph_enable_padding: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, affects_answers=True,
+        key="cuda_graph_config.enable_padding", doc="Pad a batch to the next size that has a graph.")
+    cuda_graph_max_num_tokens: int | None = _setting(Topic.CUDA_GRAPHS, _integer(0), None, affects_answers=True,
+        doc="The largest prefill, mixed or verification step to capture, in tokens. 0 captures none."
+        " Default: `max_num_tokens`, or 512 with `enable_attention_dp`.")
+    enable_draft_graphs: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, affects_answers=True,
+        doc="Also replay the forward passes that propose draft tokens from CUDA graphs.")
+
+    enable_fp8_matmul: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+        doc="Multiply FP8 weights on FP8 tensor cores if the GPU has them. This quantizes the activations to FP8 too."
+        " `deterministic` turns it off.")
+    enable_split_k: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+        doc="Use split-K for matmuls with few outputs. The split is the same for every batch size.")
+    enable_split_kv_spans: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+        doc="Use split-KV attention over a long context for a few query tokens too, and not only for a single one.")
+    enable_mla_decompression: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+        doc="Decompress MLA's keys and values for prefill. `deterministic` turns this off.")
+    enable_attention_plan_reuse: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+        doc="Plan the attention kernel's work once a step instead of once a layer.")
+    tile_table: str = _setting(Topic.GPU_KERNELS, TEXT, "builtin", affects_answers=True,
+        doc="Tuned tile sizes for the GPU kernels: `builtin`, `none`, or a file written by `scripts/gpu-check`.")
+
+    log_level: str = _setting(Topic.MONITORING, _choice("info", "debug"), "info", affects_answers=False,
+        doc="`debug` shows all of Triton's log.")
+    log_requests: bool = _setting(Topic.MONITORING, BOOLEAN, True, affects_answers=False,
+        doc="Log a line for each finished request.")
+    log_format: str = _setting(Topic.MONITORING, _choice("text", "json"), "text", affects_answers=False,
+        doc="The format of the log lines about requests, findings and steps.")
+    show_text: bool = _setting(Topic.MONITORING, BOOLEAN, False, affects_answers=False,
+        doc="Include the last tokens of prompts and outputs in the status and the log.")
+    print_iter_log: bool = _setting(Topic.MONITORING, BOOLEAN, False, affects_answers=False,
+        doc="Log a line for each engine step.")
+    enable_iter_perf_stats: bool = _setting(Topic.MONITORING, BOOLEAN, True, affects_answers=False,
+        doc="List recent engine steps on the gateway's `/metrics`.")
+    enable_iter_req_stats: bool = _setting(Topic.MONITORING, BOOLEAN, False, affects_answers=False,
+        doc="Add per-request `requestStats` to each step on `/metrics`.")
+    iter_stats_max_iterations: int = _setting(Topic.MONITORING, _integer(-1), 1000, affects_answers=False,
+        doc="Maximum steps listed on `/metrics`. -1 lists all 4,096 that are kept.")
+    return_perf_metrics: bool = _setting(Topic.MONITORING, BOOLEAN, True, affects_answers=False,
+        doc="List finished requests on the gateway's `/perf_metrics`.")
+    perf_metrics_max_requests: int = _setting(Topic.MONITORING, _integer(-1), 1000, affects_answers=False,
+        doc="Maximum requests listed on `/perf_metrics`. -1 lists all 4,096 that are kept.")
+    otlp_traces_endpoint: str | None = _setting(Topic.MONITORING, _ENDPOINT, None, affects_answers=False,
+        doc="Where to send OpenTelemetry spans: `grpc://HOST:4317` or `http://HOST:4318/v1/traces`.")
+    trace_dir: str | None = _setting(Topic.MONITORING, TEXT, None, affects_answers=False,
+        doc="The folder for the timeline that is saved when an engine fails. Default: `~/.cache/steadylm/traces`.")
+    # fmt: on
+
+    @property
+    def expert_parallel_size(self) -> int:
+        if self.tp_size == 1:
+            return 1
+        if self.ep_size > 0 or self.moe_tensor_parallel_size < 0:
+            return max(self.ep_size, 1)
+        return max(self.tp_size // self.moe_tensor_parallel_size, 1)
+
+    @property
+    def attention_dp_size(self) -> int:
+        return self.tp_size if self.enable_attention_dp else 1
+
+    def __post_init__(self) -> None:
+        if self.tp_size % self.expert_parallel_size:
+            raise SetupError(f"ep_size {self.ep_size} must divide tp_size, which is {self.tp_size}.")
+        if self.tp_size > 1 and self.moe_tensor_parallel_size not in (-1, self.tp_size // self.expert_parallel_size):
+            raise SetupError(f"moe_tensor_parallel_size times ep_size must be tp_size, which is {self.tp_size}.")
+        if self.tp_size > (self.gpus_per_node or self.tp_size):
+            raise SetupError(
+                f"tp_size {self.tp_size} is more than gpus_per_node {self.gpus_per_node},"
+                " and ranks cannot span machines; lower tp_size."
+            )
+        if self.kv_cache_max_tokens is not None and self.kv_cache_max_tokens < self.kv_cache_tokens_per_block:
+            block_size = self.kv_cache_tokens_per_block
+            raise SetupError(f"kv_cache_config.max_tokens must be at least one block, which is {block_size} tokens.")
+        if self.speculative_decoding_type == "DraftTarget" and not self.speculative_model:
+            raise SetupError("DraftTarget needs speculative_config.speculative_model, a hub name or a folder.")
+        if self.quantization == "int8" and (self.device == "cuda" or self.kernels != "auto"):
+            raise SetupError("quantization int8 is for the CPU's own kernels; set device to cpu and kernels to auto.")
+
+
+SETTINGS = {
+    field.name: Setting(field.name, default=field.default, **{"key": field.name, **field.metadata})
+    for field in dataclasses.fields(Settings)
+}

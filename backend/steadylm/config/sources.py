@@ -1,0 +1,226 @@
+"""Merging flags, variables and files into settings. Every error in every source is reported at once."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from steadylm.config.settings import BOOLEAN, INTEGER_LIST, NUMBER, SETTINGS, TEXT, Setting, Settings, SettingType
+from steadylm.config.trtllm_compat import (
+    KNOWN_OPTIONS,
+    SECTIONS,
+    NeutralValue,
+    UnsupportedOptions,
+    ValueRule,
+    find_option,
+    find_value_rule,
+    normalize_name,
+)
+from steadylm.system.errors import SetupError, did_you_mean, short_repr
+
+UNFILLED_PLACEHOLDER = re.compile(r"\$\{[^{}]*\}")
+"""A template field that was never filled in, such as `${max_beam_width}` in TensorRT-LLM's config.pbtxt."""
+
+
+@dataclass(frozen=True)
+class RawSetting:
+    """A name and a value as the user wrote them. Empty text means unset."""
+
+    name: str
+    text: str
+    label: str
+    """The flag, variable or key, for messages."""
+    location: str = ""
+    """The file and line, if any."""
+    is_scalar: bool = True
+    """False for a YAML list or mapping. `text` then abbreviates the value, unless it is a list of scalars."""
+
+    def __str__(self) -> str:
+        return self.label + self.at
+
+    @property
+    def at(self) -> str:
+        return f" ({self.location})" if self.location else ""
+
+    @property
+    def label_and_value(self) -> str:
+        text = self.text.strip()
+        shown = text if text.isprintable() and len(text) <= 40 else short_repr(text, 40)
+        return f"{self.label} {shown}".rstrip()
+
+
+@dataclass
+class SettingSource:
+    """The command line, the environment or a file, with any errors and notices from reading it."""
+
+    kind: str
+    given: list[RawSetting] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ResolvedSettings:
+    values: Mapping[str, Any]
+    """Only the settings that the user gave, by name."""
+    origins: Mapping[str, list[str]]
+    """For each of them, every place where it was given. The last one wins."""
+    notices: list[str]
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.values)
+
+
+def resolve_settings(*sources: SettingSource) -> ResolvedSettings:
+    """A later source overrides an earlier one. A refused value raises SetupError even if it is overridden."""
+    resolver = _Resolver()
+    for source in sources:
+        resolver.add_source(source)
+    return resolver.finish()
+
+
+def environment_source(environment: Mapping[str, str]) -> SettingSource:
+    """Unknown STEADYLM_* variables are not errors: Kubernetes defines some for any service named steadylm."""
+    given = [RawSetting(each.name, environment.get(each.variable, ""), each.variable) for each in SETTINGS.values()]
+    return SettingSource("variable", given)
+
+
+def option_type(name: str) -> SettingType:
+    """The type of an entry of `KNOWN_OPTIONS`. An unsupported option has the type of its neutral value."""
+    option = KNOWN_OPTIONS[name]
+    if isinstance(option, Setting):
+        return option.value_type
+    if isinstance(option.names[name], bool):
+        return BOOLEAN
+    return NUMBER if isinstance(option.names[name], int | float) else TEXT
+
+
+def known_names() -> list[str]:
+    return sorted({name.removesuffix(".*") for name in KNOWN_OPTIONS} | SECTIONS)
+
+
+class _Resolver:
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._origins: dict[str, list[str]] = {}
+        self._ignored: dict[str, tuple[str, str]] = {}  # option name -> (what the user wrote, why it is ignored)
+        self._unsupported_sections: dict[str, RawSetting] = {}
+        self._notices: list[str] = []
+        self._refusals: list[str] = []
+
+    def add_source(self, source: SettingSource) -> None:
+        self._refusals += source.refusals
+        self._notices += source.notices
+        first_mentions: dict[str, RawSetting] = {}
+        for raw in source.given:
+            try:
+                name = _option_name(raw)
+                if UNFILLED_PLACEHOLDER.fullmatch(raw.text.strip()):
+                    self._notices.append(f"Ignoring {raw.label_and_value}: the template's field was never filled in.")
+                elif name and raw.text.strip():
+                    option = KNOWN_OPTIONS[name]
+                    if isinstance(option, Setting):
+                        self._add_setting(option, raw, first_mentions.setdefault(option.name, raw), source.kind)
+                    else:
+                        self._add_unsupported(option, name, raw)
+            except SetupError as error:
+                self._refusals.append(str(error))
+
+    def finish(self) -> ResolvedSettings:
+        try:
+            Settings(**self._values)
+        except SetupError as conflict:
+            self._refusals.append(str(conflict))
+        if refusals := list(dict.fromkeys(self._refusals)):
+            heading = [f"{len(refusals)} things are wrong with the settings:"] if len(refusals) > 1 else []
+            raise SetupError("\n  ".join(heading + refusals))
+        self._ignore_settings_without_effect()
+        ignored_by_reason: dict[str, list[str]] = {}
+        for written, reason in self._ignored.values():
+            ignored_by_reason.setdefault(reason, []).append(written)
+        notices = [f"Ignoring {', '.join(written)}: {reason}." for reason, written in ignored_by_reason.items()]
+        return ResolvedSettings(self._values, self._origins, self._notices + notices)
+
+    def _ignore_settings_without_effect(self) -> None:
+        decoding_type, tp_size = self._values.get("speculative_decoding_type"), self._values.get("tp_size", 1)
+        for name, value in self._values.items():
+            setting = SETTINGS[name]
+            if setting.decoding_types and decoding_type not in setting.decoding_types and value != setting.default:
+                types = " or ".join(f"`{each}`" for each in setting.decoding_types)
+                self._ignored[name] = setting.key, f"`speculative_config.decoding_type` is not {types}"
+            if name in ("ep_size", "moe_tensor_parallel_size") and value > 1 and tp_size == 1:
+                self._ignored[name] = setting.key, "`tp_size` is 1, so there are no ranks to divide experts among"
+
+    def _add_setting(self, setting: Setting, raw: RawSetting, first_mention: RawSetting, source_kind: str) -> None:
+        if not raw.is_scalar and setting.value_type is not INTEGER_LIST:
+            raise SetupError(f"{raw} takes a single value, not {raw.text if len(raw.text) < 40 else '[...]'}.")
+        rule = _check_value_rules(raw, setting.name, normalize_name(raw.name))
+        value = setting.value_type.parse(rule.used) if rule and rule.used else _parse(setting.value_type, raw)
+        if first_mention is not raw and self._values.get(setting.name, value) != value:
+            raise SetupError(f"{first_mention} and {raw} are one setting; give only one.")
+        self._values[setting.name] = value
+        self._origins.setdefault(setting.name, []).append(f"{source_kind} {raw.location or raw.label}")
+        self._update_notice(setting.name, raw, rule.reason if rule else "")
+
+    def _add_unsupported(self, option: UnsupportedOptions, name: str, raw: RawSetting) -> None:
+        _check_value_rules(raw, name)
+        is_neutral = _is_neutral(_parse(option_type(name), raw), option.names[name])
+        if name.endswith(".*"):
+            section = name.removesuffix(".*")
+            if any(setting.key.startswith(f"{section}.") for setting in SETTINGS.values()):
+                name = normalize_name(raw.name)  # part of the section is supported, so the message names the key
+            else:  # one message for the whole section
+                raw = self._unsupported_sections.setdefault(name, replace(raw, label=section, text=""))
+        if option.refused and not is_neutral:
+            raise SetupError(f"{raw.label_and_value}{raw.at} is refused: {option.reason}.")
+        self._update_notice(name, raw, "" if is_neutral else option.reason)
+
+    def _update_notice(self, name: str, raw: RawSetting, reason: str) -> None:
+        """An empty reason withdraws the notice about an earlier source's value."""
+        if reason:
+            self._ignored[name] = raw.label_and_value, reason
+        else:
+            self._ignored.pop(name, None)
+
+
+def _option_name(raw: RawSetting) -> str | None:
+    """The entry of `KNOWN_OPTIONS` that was meant, or None for an empty section."""
+    if name := find_option(raw.name):
+        return name
+    if normalize_name(raw.name) not in SECTIONS:
+        raise SetupError(f"{short_repr(raw.label)}{raw.at} is not a setting{_suggestion(normalize_name(raw.name))}.")
+    if raw.text.strip() and not UNFILLED_PLACEHOLDER.fullmatch(raw.text.strip()):
+        raise SetupError(f"{raw} is a section; put `key: value` lines under it, not {short_repr(raw.text)}.")
+    return None
+
+
+def _suggestion(name: str) -> str:
+    """Suggest the same key in another section, or else a similar key in the same section."""
+    section, _, key = name.rpartition(".")
+    names = known_names()
+    if elsewhere := [each for each in names if each.rpartition(".")[2] == key]:
+        return f" (did you mean {key if key in elsewhere else ' or '.join(elsewhere)}?)"
+    siblings = [each.rpartition(".")[2] for each in names if each.rpartition(".")[0] == section]
+    return did_you_mean(key, siblings) or ("" if section else did_you_mean(name, names))
+
+
+def _check_value_rules(raw: RawSetting, *names: str) -> ValueRule | None:
+    """Return the rule that translates this TensorRT-LLM value, if any. Raise SetupError if the rule refuses it."""
+    rule = find_value_rule(names, raw.text.strip())
+    if rule and rule.used is None:
+        raise SetupError(f"{raw.label_and_value}{raw.at} is refused: {rule.reason}.")
+    return rule
+
+
+def _parse(value_type: SettingType, raw: RawSetting) -> Any:
+    try:
+        return value_type.parse(raw.text.strip())
+    except ValueError:
+        raise SetupError(f"{raw} must be {value_type.description}, not {short_repr(raw.text)}.") from None
+
+
+def _is_neutral(value: Any, neutral: NeutralValue) -> bool:
+    if isinstance(neutral, str):
+        neutral = (neutral,)
+    return value.lower() in map(str.lower, neutral) if isinstance(neutral, tuple) else bool(value == neutral)

@@ -1,0 +1,249 @@
+"""Loads a checkpoint, sizes the KV cache, and builds an `Engine`."""
+
+import dataclasses
+import gc
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from steadylm.checkpoint.checkpoint import Checkpoint, TensorInfo, read_headers
+from steadylm.checkpoint.hub import draft_error, open_draft
+from steadylm.checkpoint.tensor_parallel import can_shard_draft
+from steadylm.config.settings import Settings
+from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
+from steadylm.engine.engine import Engine
+from steadylm.engine.warmup import warm_up
+from steadylm.kernels.cuda.tile_table import custom_table_path
+from steadylm.kernels.interface import FP8, Kernels
+from steadylm.models.architectures import load_model
+from steadylm.models.interface import Model
+from steadylm.models.loader import DryRun, WeightLoader
+from steadylm.models.lora import LoRAManager, open_lora_manager
+from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
+from steadylm.models.transformers_backend import FallbackModel
+from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig
+from steadylm.runner.device import Device, open_device
+from steadylm.runner.kv_cache import block_bytes, choose_kv_cache_groups
+from steadylm.runner.memory_plan import (
+    check_weights_fit,
+    first_engine_memory_budget,
+    plan_capacity,
+    profiling_capacity,
+)
+from steadylm.runner.model_runner import ModelRunner
+from steadylm.runner.out_of_memory import Stage, allocating
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.dp_attention import DPAttentionScheduler, runner_capacity
+from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup
+from steadylm.scheduler.scheduler import Scheduler
+from steadylm.spec_decode import create_proposer, mtp_fallback_notice, spec_decode_config
+from steadylm.system.errors import SetupError
+from steadylm.system.host import allowed_cores, release_freed_memory
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineBuilder:
+    """A model that is loaded on its device. It can build several engines, such as one to profile and one to serve."""
+
+    model: Model
+    kernels: Kernels
+    settings: Settings
+    draft_model: Model | None = None
+    lora_manager: LoRAManager | None = None
+    tp_group: TPGroup = SINGLE_RANK
+
+    @classmethod
+    @allocating(Stage.WEIGHTS)
+    def load(
+        cls,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        progress: Callable[[str], None] = lambda line: None,
+        tp_group: TPGroup = SINGLE_RANK,
+    ) -> "EngineBuilder":
+        kernels = choose_kernels(checkpoint, settings)
+        target = cls.dry_run(checkpoint, settings, read_headers(checkpoint.weight_files()), tp_group)
+        draft_checkpoint = open_draft(checkpoint, settings)
+        draft = (
+            dry_run_draft(draft_checkpoint, settings, read_headers(draft_checkpoint.weight_files()), tp_group)
+            if draft_checkpoint
+            else None
+        )
+        free = tp_group.pooled_memory(kernels, kernels.platform.free_memory())
+        check_weights_fit(held_bytes([target, draft], kernels) * tp_group.size, free)
+        draft_model = draft.load(kernels, "Loading the draft model", progress) if draft else None
+        builder = target.load(kernels, "Loading the weights", progress)
+        return dataclasses.replace(builder, draft_model=draft_model) if draft else builder
+
+    @classmethod
+    def dry_run(
+        cls,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        tensors: Mapping[str, TensorInfo] | None,
+        tp_group: TPGroup = SINGLE_RANK,
+    ) -> DryRun["EngineBuilder"]:
+        """Builds the model from the tensors' shapes alone, which checks the checkpoint and counts its bytes."""
+
+        def build(kernels: Kernels, weights: WeightLoader) -> EngineBuilder:
+            """Run twice: first on the meta device, with weights that have only their shapes."""
+            load_mtp = settings.speculative_decoding_type == "MTP"
+            with open_lora_manager(kernels, settings) as lora_manager:
+                model = load_model(checkpoint, kernels, weights, settings.max_seq_len, lora_manager, load_mtp, tp_group)
+            return cls(model, kernels, settings, lora_manager=lora_manager, tp_group=tp_group)
+
+        return DryRun(build, tensors, checkpoint.quant_config)
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return FP8 if self.settings.kv_cache_dtype == "fp8" else self.kernels.kv_dtype
+
+    @property
+    def kv_cache_groups(self) -> tuple[KVCacheGroup, ...]:
+        return choose_kv_cache_groups(
+            self.model.kv_cache_specs, self.draft_model.kv_cache_specs if self.draft_model else ()
+        )
+
+    @property
+    def block_bytes(self) -> int:
+        return self._block_bytes(self.model, self.kv_cache_groups)
+
+    @property
+    def draft_block_bytes(self) -> int:
+        return self._block_bytes(self.draft_model, (FULL_ATTENTION,)) if self.draft_model else 0
+
+    def build(self, capacity: Capacity, device: Device | None = None) -> Engine:
+        """Under attention data parallelism, `capacity` is each rank's."""
+        settings, kernels, platform = self.settings, self.kernels, self.kernels.platform
+        dp_size = settings.attention_dp_size
+        whole_batch = runner_capacity(capacity, dp_size)
+        proposer = create_proposer(settings, self.model, self.draft_model)
+        speculation = spec_decode_config(settings, platform, proposer) if proposer else None
+        graphs = NO_GRAPHS
+        if platform.supports_cuda_graphs and settings.use_cuda_graph and not isinstance(self.model, FallbackModel):
+            graphs = GraphConfig.of(settings, whole_batch, speculation)
+        device = device or open_device(kernels.device)
+        runner = ModelRunner(
+            self.model, kernels, device, whole_batch, self.kv_dtype, graphs, proposer, self.lora_manager, self.tp_group
+        )
+        never_evict = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        lora_slots = self.lora_manager.num_slots if self.lora_manager else 0
+
+        def new_scheduler(capacity: Capacity) -> Scheduler:
+            return Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_evict, speculation, lora_slots)
+
+        scheduler = DPAttentionScheduler(new_scheduler, capacity, dp_size) if dp_size > 1 else new_scheduler(capacity)
+        disabled = settings.disable_overlap_scheduler
+        return Engine(scheduler, runner, overlap=platform.overlap_by_default if disabled is None else not disabled)
+
+    @allocating(Stage.KV_POOL)
+    def start(self, capacity: Capacity | None = None, notify: Callable[[str], None] = lambda notice: None) -> Engine:
+        """Sizes, builds and warms up the engine that serves.
+
+        After a restart, `capacity` is that of the previous engine, whose requests this one must be able to take over.
+        """
+        if capacity and self.kernels.platform.profiles_memory:  # the size is known, so skip the profiling run
+            engine = self.build(capacity)
+            self._run_warmup_steps(engine, long_contexts=False)
+            return engine
+        free, platform = self._profile_free_memory(), self.kernels.platform
+        if not platform.is_gpu and not capacity:
+            free = first_engine_memory_budget(free, self.settings.dp_size, self.tp_group.size)
+        free = self.tp_group.pooled_memory(self.kernels, free)
+        capacity = capacity or plan_capacity(
+            self.settings,
+            self.model,
+            platform,
+            self.block_bytes,
+            free,
+            notify,
+            self.draft_block_bytes,
+            self.kv_cache_groups,
+        )
+        # Each rank has measured the host's free memory separately.
+        num_cpu_blocks = self.tp_group.all_reduce_min(self.kernels, capacity.num_cpu_blocks)
+        return self.build(dataclasses.replace(capacity, num_cpu_blocks=num_cpu_blocks))
+
+    def _run_warmup_steps(self, engine: Engine, long_contexts: bool = True) -> None:
+        adapter = self.lora_manager.names[0] if self.lora_manager else ""
+        warm_up(engine, self.model.vocab_size, adapter, long_contexts, self.settings.attention_dp_size)
+
+    def _block_bytes(self, model: Model, groups: tuple[KVCacheGroup, ...]) -> int:
+        """The size of one block, summed over all ranks."""
+        size = self.settings.kv_cache_tokens_per_block
+        return self.tp_group.size * block_bytes(model.kv_cache_specs, size, self.kv_dtype, groups)
+
+    @allocating(Stage.WARM_UP)
+    def _profile_free_memory(self) -> int:
+        """Runs every kernel, so that no request waits for the compiler. Returns the bytes left for the KV cache.
+
+        On a GPU that is measured after the largest possible steps, while the CUDA graphs and the input batch are
+        allocated.
+        """
+        platform = self.kernels.platform
+        if not platform.profiles_memory:
+            self._run_warmup_steps(self.build(Capacity(1, 2, 4, 1, 4)))
+            return platform.free_memory()
+        engine = self.build(profiling_capacity(self.settings, self.model, platform, self.kv_cache_groups))
+        self._run_warmup_steps(engine)
+        free = platform.free_memory()  # torch still holds all that those steps needed
+        del engine
+        gc.collect()
+        platform.empty_cache()
+        return free
+
+
+def load_engine(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    progress: Callable[[str], None],
+    capacity: Capacity | None = None,
+    tp_group: TPGroup = SINGLE_RANK,
+) -> tuple[EngineBuilder, Engine]:
+    if notice := cpu_fallback_notice(settings):
+        progress(notice)
+    builder = EngineBuilder.load(checkpoint, settings, progress, tp_group)
+    release_freed_memory()
+    if builder.lora_manager:
+        progress(f"Adapters: {len(builder.lora_manager.names)} served, {builder.lora_manager.num_slots} at a time")
+    platform = builder.kernels.platform
+    batch_invariant = platform.batch_invariant
+    if isinstance(builder.model, FallbackModel):
+        progress(builder.model.notice(batch_invariant))
+        batch_invariant = False  # torch's own GPU kernels depend on the batch
+    if platform.is_gpu:
+        invariant = "the same" if batch_invariant else "not the same"
+        progress(f"On {platform.device_name()}; answers are {invariant} under any load (deterministic)")
+    elif settings.dtype == "bfloat16" and builder.kernels.kv_dtype is torch.float32:
+        progress("Ignoring dtype bfloat16: it needs the CPU's own kernels, and a processor with a bfloat16 unit")
+    if not platform.is_gpu and tp_group.size > (cores := allowed_cores()):
+        progress(f"There are more ranks than cores ({tp_group.size} and {cores}), so they take turns; lower tp_size.")
+    if notice := mtp_fallback_notice(settings, builder.model):
+        progress(notice)
+    progress("Compiling the kernels (cached after the first start)")
+    engine = builder.start(capacity, progress)
+    if custom_table_path(settings.tile_table):
+        tiles = platform.tile_table
+        progress(tiles.usage() if tiles else "Ignoring tile_table: only the GPU kernels have tiles")
+    return builder, engine
+
+
+def dry_run_draft(
+    draft: Checkpoint, settings: Settings, tensors: Mapping[str, TensorInfo] | None, tp_group: TPGroup = SINGLE_RANK
+) -> DryRun[Model]:
+    try:
+        build = partial(
+            load_model,
+            draft,
+            max_seq_len=settings.max_seq_len,
+            tp_group=tp_group if can_shard_draft(draft, settings) else SINGLE_RANK,
+        )
+        return DryRun(build, tensors, draft.quant_config)
+    except SetupError as error:
+        raise draft_error(error) from None
+
+
+def held_bytes(dry_runs: Iterable[DryRun[Any] | None], kernels: Kernels) -> int:
+    return sum(dry_run.held_bytes(kernels.platform.weight_itemsize) for dry_run in dry_runs if dry_run)

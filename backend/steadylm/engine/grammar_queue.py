@@ -1,0 +1,63 @@
+"""Holds each structured output request until another thread has compiled its grammar. Others go straight through."""
+
+import heapq
+from concurrent import futures
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from steadylm.protocol.request import SequenceRequest
+from steadylm.scheduler.dp_attention import DPAttentionScheduler
+from steadylm.scheduler.scheduler import Scheduler
+
+if TYPE_CHECKING:  # a GPU machine may lack llguidance
+    from steadylm.text.structured_output.grammar import GrammarCompiler, GrammarMatcher
+
+_MATCHERS_PER_BATCH_SLOT = 2
+"""Bounds the compiled matchers, each of which can take megabytes."""
+
+
+@dataclass
+class _Pending:
+    request: SequenceRequest
+    matcher: "futures.Future[GrammarMatcher] | None" = None
+
+
+class GrammarQueue:
+    def __init__(self, scheduler: Scheduler | DPAttentionScheduler, compiler: "GrammarCompiler | None") -> None:
+        self._scheduler, self._compiler = scheduler, compiler
+        self._pending: dict[int, _Pending] = {}
+        self._thread = futures.ThreadPoolExecutor(1)
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def add(self, request: SequenceRequest) -> None:
+        if request.grammar:
+            self._pending[request.id] = _Pending(request)
+        else:
+            self._scheduler.add(request)
+
+    def cancel(self, sequence_id: int) -> None:
+        pending = self._pending.pop(sequence_id, None)
+        if pending is None:
+            self._scheduler.cancel(sequence_id)
+        elif pending.matcher is not None:
+            pending.matcher.cancel()
+
+    def promote_ready(self, idle_wait_s: float = 0.02) -> None:
+        """Moves requests whose grammar is compiled to the scheduler. It waits for one only if the scheduler is idle."""
+        if not self._pending:
+            return
+        assert self._compiler is not None
+        num_scheduled = sum(sequence.matcher is not None for sequence in self._scheduler.sequences.values())
+        room = _MATCHERS_PER_BATCH_SLOT * self._scheduler.capacity.max_batch_size - num_scheduled
+        for pending in heapq.nsmallest(room, self._pending.values(), key=lambda pending: pending.request.priority_key):
+            request = pending.request
+            pending.matcher = pending.matcher or self._thread.submit(
+                self._compiler.create_matcher, request.grammar, request.output_ids
+            )
+            if not self._scheduler.sequences:
+                futures.wait([pending.matcher], idle_wait_s)
+                idle_wait_s = 0
+            if pending.matcher.done():
+                self._scheduler.add(self._pending.pop(request.id).request, pending.matcher.result())

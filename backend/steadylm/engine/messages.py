@@ -1,0 +1,112 @@
+"""The messages between the engine process and its parent."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from steadylm.config.settings import Settings
+from steadylm.protocol.outputs import Admissions, EngineOutputs
+from steadylm.protocol.request import SequenceRequest
+from steadylm.scheduler.capacity import Capacity
+from steadylm.system.ipc import Codec
+from steadylm.text.structured_output import TokenizerInfo
+
+
+@dataclass(frozen=True)
+class LoadEngine:
+    """The first message to an engine."""
+
+    folder: str
+    settings: Settings
+    capacity: Capacity | None
+    tokenizer_info: TokenizerInfo | None
+
+
+class RequestQueue(Protocol):
+    """A scheduler, or the `GrammarQueue` in front of it."""
+
+    def add(self, request: SequenceRequest) -> None: ...
+
+    def cancel(self, sequence_id: int) -> None: ...
+
+
+class Sibling(NamedTuple):
+    id: int
+    sample_index: int
+    output_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class AddSequences:
+    """Adds the `n` sequences of one request. The prompt and parameters, which can be large, are sent only once."""
+
+    shared: SequenceRequest
+    siblings: tuple[Sibling, ...]
+
+    @classmethod
+    def of(cls, requests: list[SequenceRequest]) -> "AddSequences":
+        return cls(requests[0], tuple(Sibling(each.id, each.sample_index, each.output_ids) for each in requests))
+
+    def apply(self, queue: RequestQueue) -> None:
+        for sibling in self.siblings:
+            queue.add(replace(self.shared, **sibling._asdict()))
+
+
+@dataclass(frozen=True)
+class CancelSequence:
+    """Gets no reply. An id that has already finished is ignored."""
+
+    sequence_id: int
+
+    def apply(self, queue: RequestQueue) -> None:
+        queue.cancel(self.sequence_id)
+
+
+@dataclass(frozen=True)
+class LoadProgress:
+    text: str
+
+
+@dataclass(frozen=True)
+class WorkersForked:
+    """The process ids of tensor-parallel ranks 1 and up."""
+
+    pids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class EngineFailed:
+    """The engine cannot start, or has lost a rank."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class EngineReady:
+    capacity: Capacity
+    kv_cache_bytes: int
+    gpu_bytes: int
+    pinned_bytes: int
+
+
+EngineMessage = (
+    LoadEngine
+    | AddSequences
+    | CancelSequence
+    | LoadProgress
+    | WorkersForked
+    | EngineFailed
+    | EngineReady
+    | Admissions
+    | EngineOutputs
+)
+CODEC: Codec[EngineMessage] = Codec(
+    LoadEngine,
+    AddSequences,
+    CancelSequence,
+    LoadProgress,
+    WorkersForked,
+    EngineFailed,
+    EngineReady,
+    Admissions,
+    EngineOutputs,
+)

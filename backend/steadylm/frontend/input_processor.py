@@ -1,0 +1,277 @@
+"""Validates a request's tensors and resolves every default. No later stage looks at a tensor again."""
+
+import dataclasses
+import itertools
+import secrets
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+
+from steadylm.config.settings import Settings, parse_lora_setting
+from steadylm.frontend.request_state import SequenceState
+from steadylm.protocol.errors import ErrorCode, RequestError
+from steadylm.protocol.fields import InputRow, input_fields, parse_inputs
+from steadylm.protocol.request import (
+    DEFAULT_PRIORITY,
+    MAX_BIASES,
+    GenerationOptions,
+    ResponseOptions,
+    SamplingParams,
+    SequenceRequest,
+    TokenizedInputs,
+    strip_padding,
+)
+from steadylm.protocol.unsupported import check_supported
+from steadylm.system.errors import did_you_mean, short_repr
+from steadylm.text.detokenizer import IncrementalDetokenizer, StopStrings
+from steadylm.text.structured_output.validator import GrammarValidator, StructuredOutputSpec
+from steadylm.text.tokenizer import ModelTokenizer
+
+MAX_SEQUENCES = 1024
+"""The limit on a request's batch rows times `num_return_sequences`."""
+MAX_STRUCTURED_OUTPUT_SPECS = 8
+"""The limit on different schemas, regexes or grammars among a request's batch rows."""
+MAX_LOGPROBS = 2**19
+"""The limit on a request's prompt logprobs, and separately on its output logprobs. Top logprobs count."""
+
+
+class InputProcessor:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self, tokenizer: ModelTokenizer, validator: GrammarValidator | None, settings: Settings, max_seq_len: int
+    ) -> None:
+        self._vocabulary, self._eos_token_ids = tokenizer.vocabulary, tokenizer.eos_token_ids
+        self._validator, self._max_seq_len = validator, max_seq_len
+        self._server_defaults = {
+            "skip_special_tokens": [settings.skip_special_tokens],
+            "exclude_input_in_output": [settings.exclude_input_in_output],
+        }
+        self._lora_names = tuple(parse_lora_setting(settings.lora))
+        self._ids = itertools.count()
+
+    def needs_grammar_compile(self, rows: list[InputRow]) -> bool:
+        """Whether `process` would block while a new grammar is validated."""
+        structured_rows = (row for row in rows if "guided_decoding_guide_type" in row)
+        specs = {_structured_output_spec(self._generation_options(row)) for row in structured_rows}
+        if len(specs) > MAX_STRUCTURED_OUTPUT_SPECS:
+            problem = f"has {len(specs)} different values; the limit is {MAX_STRUCTURED_OUTPUT_SPECS}"
+            raise RequestError.invalid("guided_decoding_guide", problem)
+        return any(spec and self._validator and not self._validator.is_cached(spec) for spec in specs)
+
+    def process(self, rows: list[InputRow]) -> tuple[ResponseOptions, list[SequenceState]]:
+        """Raises a RequestError that names the field at fault and its limit."""
+        options = self._response_options(rows)
+        sequences: list[SequenceState] = []
+        for batch_index, row in enumerate(rows):
+            sequences += self._sequences(row, batch_index, len(rows), options)
+        if not sequences:
+            raise RequestError.invalid("resumed_lengths", "says that every sample has ended")
+        scored = (each.request for each in sequences if each.request.sampling.return_prompt_scores)
+        num_logprobs = sum(len(each.prompt_ids) * (1 + each.sampling.num_top_tokens) for each in scored)
+        if num_logprobs > MAX_LOGPROBS:
+            problem = f"asks for {num_logprobs} log-probabilities; the limit is {MAX_LOGPROBS}"
+            raise RequestError.invalid("return_prompt_scores", problem)
+        return options, sequences
+
+    def _response_options(self, rows: list[InputRow]) -> ResponseOptions:
+        first, *others = (parse_inputs(ResponseOptions, row) for row in rows)
+        for name in input_fields(ResponseOptions):
+            if any(getattr(other, name) != getattr(first, name) for other in others):
+                raise RequestError.invalid(name, "must be the same in every batch row")
+        if (count := len(rows) * first.num_return_sequences) > MAX_SEQUENCES:
+            problem = f"times the batch rows is {count}; the limit is {MAX_SEQUENCES}"
+            raise RequestError.invalid("num_return_sequences", problem)
+        skipped_tokenizer = "prompt_source" not in rows[0]  # a client that sends token ids gets token ids back
+        return dataclasses.replace(
+            first,
+            ticket=first.ticket or uuid.uuid4().hex,
+            return_output_ids=first.return_output_ids or skipped_tokenizer,
+        )
+
+    def _sequences(
+        self, row: InputRow, batch_index: int, num_rows: int, options: ResponseOptions
+    ) -> Iterator[SequenceState]:
+        """One for each sample of a batch row."""
+        check_supported(row)
+        tokenized = parse_inputs(TokenizedInputs, row, self._vocabulary.size)
+        generation = self._generation_options(row)
+        prompt_ids = self._prompt_ids(tokenized)
+        sampling = self._sampling_params(row, tokenized, generation)
+        if sampling.return_token_scores:
+            sampling = self._limit_output_logprobs(sampling, len(prompt_ids), num_rows * options.num_return_sequences)
+        shared = SequenceRequest(
+            id=0,
+            group=next(self._ids),
+            sample_index=0,
+            prompt_ids=prompt_ids,
+            sampling=sampling,
+            bad_words=tokenized.bad_words_list,
+            priority=options.priority or DEFAULT_PRIORITY,
+            lora_name=self._lora_name(generation.adapter),
+            grammar=self._grammar(generation),
+            cache_salt=generation.cache_salt,
+        )
+        # These take memory too. The samples share them, so they count toward `max_queued_tokens` only once.
+        shared_lists = (sampling.logit_bias_ids, *sampling.stop_words_list, *shared.bad_words, *generation.stop_words)
+        shared_size = sum(map(len, shared_lists)) + len(shared.grammar)
+
+        stops = StopStrings(generation.stop_words, generation.include_stop_str_in_output)
+        special = self._vocabulary.special_tokens
+        kept_ids = {special[token] for token in generation.kept_special_tokens if token in special}
+        echoed_ids = () if generation.exclude_input_in_output or options.stream else prompt_ids
+        prompt_tail_ids = prompt_ids[max(len(prompt_ids) - generation.prompt_text_tokens, 0) :]
+        client_stop_token_ids = tuple(row.get("stop_token_ids", ()))
+        max_output_len = min(sampling.max_tokens or self._max_seq_len, self._max_seq_len - len(prompt_ids))
+        for sample_index, resumed_ids in _resumed_outputs(generation, options, max_output_len).items():
+            detokenizer = IncrementalDetokenizer(self._vocabulary, stops, generation.skip_special_tokens, kept_ids)
+            detokenizer.echo(echoed_ids)
+            sequence = SequenceState(
+                dataclasses.replace(shared, id=next(self._ids), sample_index=sample_index),
+                batch_index,
+                detokenizer,
+                echoed_ids,
+                queue_tokens=len(prompt_ids) + len(resumed_ids) + shared_size,
+                prompt_tail_ids=prompt_tail_ids,
+                client_stop_token_ids=client_stop_token_ids,
+                ignores_eos=generation.ignores_eos,
+                num_rows=num_rows,
+            )
+            shared_size = 0
+            if resumed_ids:
+                sequence.resume_after(resumed_ids)
+            yield sequence
+
+    def _generation_options(self, row: InputRow) -> GenerationOptions:
+        return parse_inputs(GenerationOptions, {**self._server_defaults, **row}, self._vocabulary.size)
+
+    def _lora_name(self, name: str) -> str:
+        if not name or name in self._lora_names:
+            return name
+        hint = (
+            did_you_mean(name, self._lora_names) if self._lora_names else ", as the server was started without --lora"
+        )
+        raise RequestError.invalid("adapter", f"{short_repr(name)} is not served here{hint}")
+
+    def _grammar(self, generation: GenerationOptions) -> str:
+        if (spec := _structured_output_spec(generation)) is None:
+            return ""
+        if self._validator is None:
+            raise RequestError.invalid("guided_decoding_guide_type", "cannot be used, as the model has no end token")
+        if generation.ignores_eos:
+            message = "ignore_eos, or an end_id of -1, cannot go with a guide, which says where the output ends"
+            raise RequestError(message, field="ignore_eos")
+        return self._validator.get_grammar(spec)
+
+    def _prompt_ids(self, tokenized: TokenizedInputs) -> tuple[int, ...]:
+        field = tokenized.prompt_source or "input_ids"
+        prompt_ids = strip_padding(tokenized.input_ids or (), tokenized.input_lengths)
+        if not prompt_ids:
+            raise RequestError.invalid(field, "is missing or empty; a prompt needs at least 1 token")
+        if len(prompt_ids) >= self._max_seq_len:
+            problem = (
+                f"has {len(prompt_ids)} tokens; the limit is {self._max_seq_len - 1},"
+                f" as prompt and output together must fit in {self._max_seq_len} (max_seq_len)"
+            )
+            raise RequestError.invalid(field, problem, ErrorCode.CONTEXT_LENGTH_EXCEEDED)
+        return prompt_ids
+
+    def _sampling_params(
+        self, row: InputRow, tokenized: TokenizedInputs, generation: GenerationOptions
+    ) -> SamplingParams:
+        """Resolve every default, the seed included, so that any engine gives the same answer from the result."""
+        sampling = parse_inputs(SamplingParams, row, self._vocabulary.size)
+        if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+            fields = input_fields(SamplingParams)
+            min_name, max_name = (str(fields[name].spelling_in(row)) for name in ("min_tokens", "max_tokens"))
+            problem = f"must be at most {max_name}, which is {sampling.max_tokens}, not {sampling.min_tokens}"
+            raise RequestError.invalid(min_name, problem)
+        if sampling.min_tokens and len({*sampling.stop_token_ids, *self._eos_token_ids}) >= self._vocabulary.size:
+            raise RequestError.invalid("stop_token_ids", "and min_tokens together ban every token")
+        if sampling.num_top_tokens and not (sampling.return_token_scores or sampling.return_prompt_scores):
+            raise RequestError.invalid("num_top_tokens", "goes with return_token_scores or return_prompt_scores")
+        temperature = sampling.temperature
+        if sampling.top_k == 1:
+            temperature = 0.0
+        elif "temperature" not in row and (sampling.top_k > 0 or sampling.top_p > 0 or sampling.min_p > 0):
+            temperature = 1.0
+        bias = self._logit_bias(sampling, tokenized)
+        return dataclasses.replace(
+            sampling,
+            temperature=temperature,
+            seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
+            detect_loops=sampling.detect_loops and not generation.ignores_eos,
+            logit_bias_ids=tuple(bias),
+            logit_bias_values=tuple(bias.values()),
+            stop_token_ids=tuple(sorted(self._stop_token_ids(sampling, generation))),
+        )
+
+    def _limit_output_logprobs(self, sampling: SamplingParams, prompt_len: int, num_sequences: int) -> SamplingParams:
+        """Without `max_tokens`, the output ends where the request would exceed `MAX_LOGPROBS`."""
+        logprobs_per_step = num_sequences * (1 + sampling.num_top_tokens)
+        max_output_len = MAX_LOGPROBS // logprobs_per_step
+        output_len = min(sampling.max_tokens or sampling.min_tokens, self._max_seq_len - prompt_len)
+        if output_len > max_output_len:
+            problem = (
+                f"asks for {output_len * logprobs_per_step} log-probabilities; the limit is {MAX_LOGPROBS},"
+                f" which allows outputs of {max_output_len} tokens"
+            )
+            raise RequestError.invalid("return_token_scores", problem)
+        return dataclasses.replace(sampling, max_tokens=sampling.max_tokens or max_output_len)
+
+    def _logit_bias(self, sampling: SamplingParams, tokenized: TokenizedInputs) -> dict[int, float]:
+        """The sum of the sparse `logit_bias_*` inputs and TensorRT-LLM's dense `embedding_bias`."""
+        ids, values, dense = sampling.logit_bias_ids, sampling.logit_bias_values, tokenized.embedding_bias
+        if len(ids) != len(values):
+            raise RequestError.invalid("logit_bias_ids", f"has {len(ids)} items, but logit_bias_values {len(values)}")
+        if len(dense) not in (0, self._vocabulary.size):
+            problem = f"must have {self._vocabulary.size} items, one for each token, not {len(dense)}"
+            raise RequestError.invalid("embedding_bias", problem)
+        bias: dict[int, float] = defaultdict(float)
+        for token, value in itertools.chain(zip(ids, values, strict=True), enumerate(dense)):
+            if value:
+                bias[token] += value
+        if len(bias) > MAX_BIASES:
+            problem = f"brings the biased tokens to {len(bias)}; the limit is {MAX_BIASES}"
+            raise RequestError.invalid("embedding_bias", problem)
+        return bias
+
+    def _stop_token_ids(self, sampling: SamplingParams, generation: GenerationOptions) -> set[int]:
+        # Special tokens are left out of the text, so a stop string that names one has to become a stop token.
+        special = self._vocabulary.special_tokens
+        token_ids = {*sampling.stop_token_ids, *(special[word] for word in generation.stop_words if word in special)}
+        if not generation.ignores_eos:
+            token_ids |= self._eos_token_ids
+            if generation.end_id is not None:
+                token_ids.add(generation.end_id)
+        return token_ids
+
+
+def _structured_output_spec(generation: GenerationOptions) -> StructuredOutputSpec | None:
+    kind, text = generation.guided_decoding_guide_type, generation.guided_decoding_guide
+    if text and not kind:
+        raise RequestError.invalid("guided_decoding_guide", "needs a guided_decoding_guide_type")
+    if kind not in ("", "json") and not text:
+        raise RequestError.invalid("guided_decoding_guide", f"is missing or empty, and a {kind} needs one")
+    return StructuredOutputSpec(kind, text) if kind else None
+
+
+def _resumed_outputs(
+    generation: GenerationOptions, options: ResponseOptions, max_len: int
+) -> dict[int, tuple[int, ...]]:
+    """The output so far of each unfinished sample, by sample index. For a new request, all are empty."""
+    ids, lengths, count = generation.resumed_ids, generation.resumed_lengths, options.num_return_sequences
+    if not ids and not lengths:
+        return dict.fromkeys(range(count), ())
+    if not options.stream:
+        raise RequestError.invalid("resumed_ids", "and resumed_lengths need stream to be true")
+    ends = list(itertools.accumulate(max(length, 0) for length in lengths))
+    if len(lengths) != count:
+        problem = f"must have {count} items, one for each sample, not {len(lengths)}"
+    elif max(lengths) >= max_len:
+        problem = f"must be below {max_len}, where the output ends, not {max(lengths)}"
+    elif ends[-1] > len(ids):
+        problem = f"adds up to {ends[-1]}, and resumed_ids has {len(ids)} items"
+    else:
+        return {index: ids[ends[index] - length : ends[index]] for index, length in enumerate(lengths) if length >= 0}
+    raise RequestError.invalid("resumed_lengths", problem)

@@ -1,0 +1,337 @@
+"""The live requests: how they are accepted, when their replies are sent, and the one place where they finish."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from steadylm.config.settings import Settings
+from steadylm.frontend.dp_router import DPRouter, SendToEngine
+from steadylm.frontend.request_state import RequestState, SequenceState, SubmitState
+from steadylm.protocol.errors import ErrorCode, RequestError
+from steadylm.protocol.outputs import Admissions, EngineOutputs, FinishReason
+from steadylm.protocol.response import CANCELLED_BY_OPERATOR, Reply, SequenceUpdate
+from steadylm.scheduler.capacity import Capacity
+from steadylm.system.errors import short_repr
+
+_MAX_RESPONSES_PER_S = 768
+_MAX_BURST = 128
+_MAX_DEBT_S = 10  # first and last responses are never delayed, so a rush of requests can overdraw the budget
+_AUTO_RESPONSES_PER_S = 64
+_AUTO_MAX_GAP_S = 0.35
+
+_TICK_S = 0.04
+_PROBES_PER_S = 200  # a probe through the ensemble costs as much as a response
+_PROBE_AFTER_S = 0.5  # longer than the gaps of a busy stream, whose responses detect a cancel anyway
+
+_POISON_MESSAGE = "this request crashed or stalled the engine each time that it ran"
+
+
+class Pacer:
+    """Decides when a stream's next response is due.
+
+    A response costs Triton and the models over a millisecond of CPU. So all streams share a budget of responses per
+    second, and each response carries more tokens as the number of streams grows.
+    """
+
+    def __init__(self, stream_interval: int | str) -> None:
+        self._auto = not isinstance(stream_interval, int)
+        self._min_tokens = stream_interval if isinstance(stream_interval, int) else 1
+        self._paid_until_s = 0.0  # when the responses sent so far would have been sent at the maximum rate
+
+    def is_due(self, now_s: float, sent_at_s: float, num_unsent: int, num_streams: int, step_s: float = 0) -> bool:
+        gap_s = min(num_streams / _AUTO_RESPONSES_PER_S, _AUTO_MAX_GAP_S) if self._auto else 0
+        # Send early, by up to half the gap, if waiting for one more step would overshoot it. A lone stream never
+        # sends early: its rate bounds what Triton buffers for a reader that has stalled.
+        if num_streams > 1:
+            gap_s -= min(step_s, gap_s / 2)
+        if self._paid_until_s - now_s >= _MAX_BURST / _MAX_RESPONSES_PER_S:  # over budget: equal shares
+            gap_s = max(gap_s, num_streams / _MAX_RESPONSES_PER_S)
+        return num_unsent >= self._min_tokens and now_s - sent_at_s >= gap_s
+
+    def record_response(self, now_s: float) -> None:
+        paid_until_s = max(self._paid_until_s, now_s) + 1 / _MAX_RESPONSES_PER_S
+        self._paid_until_s = min(paid_until_s, now_s + _MAX_DEBT_S)
+
+
+class RequestObserver(Protocol):
+    """Receives the events of each request, for metrics and logs."""
+
+    def on_request_accepted(self, num_live: int, /) -> None: ...
+
+    def on_sequence_started(self, request: RequestState, sequence: SequenceState, began_at_s: float, /) -> None: ...
+
+    def on_preemption(self, request: RequestState, at_s: float, /) -> None: ...
+
+    def on_first_token(self, now_s: float, latency_s: float, /) -> None: ...
+
+    def on_token_gap(self, now_s: float, gap_s: float, /) -> None: ...
+
+    def on_request_finished(self, request: RequestState, why: FinishReason, num_live: int, now_s: float, /) -> None: ...
+
+
+class RequestManager:
+    """This class is not thread-safe and reads no clock. `Dispatcher` holds the lock and passes the time in.
+
+    An engine runs ahead of its reports, so they can mention sequences that have already finished here. Those
+    entries are ignored.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        observer: RequestObserver,
+        engines: Sequence[SendToEngine],
+        is_congested: Callable[[float], bool],
+    ) -> None:
+        """`is_congested(now_s)` says whether too many replies are still waiting inside Triton."""
+        self._settings, self._observer, self._is_congested = settings, observer, is_congested
+        self._block_size = capacity.block_size
+        self._max_sequences = capacity.max_batch_size + settings.max_queued_requests
+        self._max_tokens = capacity.max_total_tokens + settings.max_queued_tokens
+        self._requests: OrderedDict[str, RequestState] = OrderedDict()  # by ticket, least recently probed first
+        self._sequences: dict[int, tuple[RequestState, SequenceState]] = {}  # the unfinished ones, by id
+        self._due: OrderedDict[int, None] = OrderedDict()  # ids of sequences whose response is due, oldest first
+        self._pacer = Pacer(settings.stream_interval)
+        self._queued_tokens = self._step = 0
+        self._ticked_at_s = 0.0
+        self.router = DPRouter(lambda: (sequence for _, sequence in self._sequences.values()), engines)
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    @property
+    def has_delayed_responses(self) -> bool:
+        return bool(self._due)
+
+    def live(self) -> list[RequestState]:
+        """The live requests, oldest first. Any thread may call this, because `dict.copy` is atomic."""
+        return list(dict.fromkeys(request for request, _ in self._sequences.copy().values()))
+
+    def add_request(self, request: RequestState) -> None:
+        num_tokens = sum(sequence.queue_tokens for sequence in request.sequences)
+        self._check_admissible(request, num_tokens)
+        request.probed_at_s = request.arrived_at_s
+        self._requests[request.options.ticket] = request
+        self._sequences |= {sequence.request.id: (request, sequence) for sequence in request.sequences}
+        self._queued_tokens += num_tokens
+        self.router.add(request.sequences)
+        self._observer.on_request_accepted(len(self))
+        if request.options.acknowledge:
+            self._send(request, request.reply([SequenceUpdate()]), request.arrived_at_s)
+
+    def stop(self, now_s: float, ticket: str, client_id: str, asked_at_s: float = math.inf) -> None:
+        """Abort the request with this ticket or, without a ticket, all with this client id.
+
+        A stop does nothing to a request that has finished, or that arrived after the stop did.
+        """
+        if ticket:
+            requests = [self._requests[ticket]] if ticket in self._requests else []
+        else:
+            requests = [request for request in self._requests.values() if request.client_id == client_id]
+        for request in requests:
+            if request.arrived_at_s <= asked_at_s:
+                self._abort(request, now_s)
+
+    def cancel(self, now_s: float, request_id: str) -> bool:
+        """Cancel a request for an operator. Return False if no live request has that id."""
+        request = next((each for each in self._requests.values() if each.id == request_id), None)
+        if request is None:
+            return False
+        for sequence in request.sequences:
+            if not sequence.finish_reason:
+                sequence.stop_reason = CANCELLED_BY_OPERATOR
+        self._finish_request(request, FinishReason.CANCELLED, now_s)
+        return True
+
+    def end_all(self, now_s: float, error: RequestError | None = None) -> None:
+        for request in list(self._requests.values()):
+            self._finish_request(request, FinishReason.ERROR if error else FinishReason.CANCELLED, now_s, error)
+
+    def load(self, engine: int) -> int:
+        return self.router.load(engine)
+
+    def engine_ready(self, engine: int = 0) -> None:
+        self.router.engine_ready(engine)
+
+    def engine_lost(self, now_s: float, engine: int = 0) -> bool:
+        """The engine's requests continue in another, but a poison request fails. Return whether there was one."""
+        poison = self.router.engine_lost(engine)
+        if poison is not None:
+            request, _ = self._sequences[poison.request.id]
+            self._finish_request(request, FinishReason.ERROR, now_s, RequestError(_POISON_MESSAGE, ErrorCode.INTERNAL))
+        self.router.reassign_held()
+        return poison is not None
+
+    def process_admissions(self, admissions: Admissions) -> None:
+        for sequence_id in admissions.preempted:
+            if sequence_id in self._sequences:
+                request, sequence = self._sequences[sequence_id]
+                sequence.history.preemptions += 1
+                sequence.history.is_preempted = True
+                self._observer.on_preemption(request, admissions.began_at_s)
+        for sequence_id, cached_tokens in admissions.started:
+            if sequence_id in self._sequences:
+                request, sequence = self._sequences[sequence_id]
+                sequence.submit_state = SubmitState.STARTED
+                sequence.history.on_admitted(admissions.began_at_s, cached_tokens, self._block_size)
+                if sequence.cached_tokens is None:
+                    sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt_ids))
+                    self._observer.on_sequence_started(request, sequence, admissions.began_at_s)
+
+    def process_outputs(self, step: EngineOutputs, now_s: float) -> None:
+        """Give each sequence its new tokens from one engine step, and send the responses that are due."""
+        self._record_progress(step)
+        longest_gap_s, step_s = 0.0, step.ended_at_s - step.began_at_s
+        for output in step.outputs:
+            if output.sequence_id not in self._sequences:
+                continue
+            request, sequence = self._sequences[output.sequence_id]
+            if sequence.last_token_at_s is None:
+                sequence.history.first_token_at_s = step.ended_at_s
+                self._observer.on_first_token(now_s, now_s - request.arrived_at_s)
+            else:
+                longest_gap_s = max(longest_gap_s, step.ended_at_s - sequence.last_token_at_s)
+            sequence.last_token_at_s = step.ended_at_s
+            sequence.append_output(output)
+            self.router.on_output(sequence)
+
+            if sequence.finish_reason is FinishReason.ERROR:
+                self._finish_request(request, FinishReason.ERROR, now_s, _no_token_error(sequence))
+            elif sequence.finish_reason:
+                self._finish_sequence(request, sequence, now_s)
+            elif request.options.stream:
+                if not sequence.num_sent_tokens:  # the first token never waits
+                    self._stream(request, sequence, now_s)
+                elif now_s - sequence.sent_at_s >= request.options.stream_gap_s and self._pacer.is_due(
+                    now_s, sequence.sent_at_s, sequence.num_unsent_tokens, step.stats.running, step_s
+                ):
+                    self._due[output.sequence_id] = None
+        self._send_due(now_s)
+        if longest_gap_s:
+            self._observer.on_token_gap(now_s, longest_gap_s)
+
+    def tick(self, now_s: float) -> None:
+        """Send delayed responses, time out overdue requests, and probe quiet ones for a cancel."""
+        self._send_due(now_s)
+        elapsed_s = now_s - self._ticked_at_s
+        if elapsed_s < _TICK_S:
+            return
+        self._ticked_at_s = now_s
+        for request in [each for each in self._requests.values() if each.deadline_s <= now_s]:
+            self._finish_request(request, FinishReason.TIMEOUT, now_s)
+        self._probe_for_cancels(now_s, max_probes=int(min(elapsed_s, 0.25) * _PROBES_PER_S))
+
+    def _record_progress(self, step: EngineOutputs) -> None:
+        """Record what a step did besides generating tokens."""
+        self._step = step.stats.iteration
+        for sequence_id, position in step.prefilled:
+            if sequence_id in self._sequences:
+                history = self._sequences[sequence_id][1].history
+                history.first_step, history.prefilled_tokens = history.first_step or self._step, position
+        for sequence_id, draft_tokens, accepted_tokens in step.verified:
+            if sequence_id in self._sequences:
+                history = self._sequences[sequence_id][1].history
+                history.draft_tokens += draft_tokens
+                history.accepted_tokens += accepted_tokens
+        for sequence_id, position, logprobs in step.prompt_logprobs:
+            if sequence_id in self._sequences:
+                self._sequences[sequence_id][1].prompt_logprobs[position - 1 :] = logprobs
+
+    def _check_admissible(self, request: RequestState, num_tokens: int) -> None:
+        if (ticket := request.options.ticket) in self._requests:
+            problem = f"{short_repr(ticket)} belongs to a request in progress; it must be unique"
+            raise RequestError.invalid("ticket", problem)
+        for needed, used, limit, unit, setting in (
+            (len(request.sequences), len(self._sequences), self._max_sequences, "samples", "max_queued_requests"),
+            (num_tokens, self._queued_tokens, self._max_tokens, "tokens", "max_queued_tokens"),
+        ):
+            if needed > limit:
+                problem = f"and the batch rows make {needed} {unit}; the limit is {limit}"
+                raise RequestError.invalid("num_return_sequences", problem)
+            if used + needed > limit:
+                raise RequestError.overloaded(f"the queue is full ({setting} is {getattr(self._settings, setting)})")
+        if not self.router.crash_history.restore(request.sequences, request.arrived_at_s):
+            raise RequestError(_POISON_MESSAGE, ErrorCode.INTERNAL)
+
+    def _probe_for_cancels(self, now_s: float, max_probes: int) -> None:
+        for _ in range(max_probes):
+            request = next(iter(self._requests.values()), None)
+            if request is None or now_s - request.probed_at_s < _PROBE_AFTER_S:
+                return
+            self._mark_probed(request, now_s)
+            if not request.caller.probe(request.reply()):
+                self._abort(request, now_s)
+
+    def _send_due(self, now_s: float) -> None:
+        """While Triton is congested, tokens accumulate here. That keeps first and last responses from queueing."""
+        while self._due and not self._is_congested(now_s):
+            sequence_id, _ = self._due.popitem(last=False)
+            self._stream(*self._sequences[sequence_id], now_s)
+
+    def _stream(self, request: RequestState, sequence: SequenceState, now_s: float, last: bool = False) -> None:
+        sequence.sent_at_s = now_s
+        check_cancel = now_s >= request.next_cancel_check_s
+        if check_cancel:
+            request.next_cancel_check_s = now_s + len(self) / _PROBES_PER_S
+        reply = request.reply([request.take_update(sequence)], last=last, check_cancel=check_cancel)
+        self._send(request, reply, now_s)
+
+    def _abort(self, request: RequestState, now_s: float) -> None:
+        request.aborted = True
+        self._finish_request(request, FinishReason.CANCELLED, now_s)
+
+    def _finish_request(
+        self, request: RequestState, reason: FinishReason, now_s: float, error: RequestError | None = None
+    ) -> None:
+        for sequence in [each for each in request.sequences if each.request.id in self._sequences]:
+            sequence.finish_reason = reason
+            self._finish_sequence(request, sequence, now_s, error)
+
+    def _finish_sequence(
+        self, request: RequestState, sequence: SequenceState, now_s: float, error: RequestError | None = None
+    ) -> None:
+        """The only exit. It releases the sequence and, after a request's last sequence, the request."""
+        del self._sequences[sequence.request.id]
+        self._due.pop(sequence.request.id, None)
+        self._queued_tokens -= sequence.queue_tokens
+        self.router.remove(sequence, now_s)
+        sequence.history.last_step = self._step
+        request.num_finished += 1
+        last = request.num_finished == len(request.sequences)
+        if error:
+            if last:
+                self._send(request, request.error_reply(error), now_s)
+        elif request.options.stream:
+            self._stream(request, sequence, now_s, last)
+        elif last:
+            self._send(request, request.reply(map(request.take_update, request.sequences), last=True), now_s)
+        if last:
+            del self._requests[request.options.ticket]
+            assert sequence.finish_reason
+            self._observer.on_request_finished(request, sequence.finish_reason, len(self), now_s)
+
+    def _send(self, request: RequestState, reply: Reply, now_s: float) -> None:
+        if request.caller.probed_by_replies:
+            self._mark_probed(request, now_s)
+        self._pacer.record_response(now_s)
+        request.caller.send(reply)
+
+    def _mark_probed(self, request: RequestState, now_s: float) -> None:
+        request.probed_at_s = now_s
+        self._requests.move_to_end(request.options.ticket)
+
+
+def _no_token_error(sequence: SequenceState) -> RequestError:
+    """The sampler found no token to choose. It does not report why, so the message lists every possible cause."""
+    causes = []
+    if sequence.request.grammar:
+        causes.append("the guide allows no further token, or has become too costly to follow")
+        if sequence.client_stop_token_ids:
+            causes.append("stop_token_ids has a token that the guide needs")
+    if sequence.request.bad_words:
+        causes.append("bad words ban every token that is left")
+    code = ErrorCode.INVALID_INPUT if causes else ErrorCode.INTERNAL
+    causes.append("the model's logits are not finite")
+    return RequestError(f"no token could be chosen: {'; or '.join(causes)}", code)

@@ -1,0 +1,232 @@
+"""The request fields that all three APIs share, and the input tensors that they become."""
+
+import time
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic_core
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from steadylm.gateway.errors import ApiError
+from steadylm.gateway.triton_client import INPUT_FIELDS
+from steadylm.protocol.request import DEFAULT_PRIORITY
+from steadylm.protocol.response import ServerInfo
+from steadylm.system.errors import did_you_mean, short_repr
+
+_STARTED_AT = int(time.time())
+INT32_MAX = 2**31 - 1
+TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
+Count = Annotated[int, Field(ge=1, le=INT32_MAX)]
+JsonObject = dict[str, Any]
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+# A validation error costs far more than a valid item, so every collection stops at its first error.
+FailFastList = Annotated[list[Value], Field(fail_fast=True)]
+FailFastDict = Annotated[dict[Key, Value], Field(fail_fast=True)]
+
+_SMALLEST_TOP_P = 1e-30  # a smaller value would round to 0 in float32, which means "off"
+FIELD_NAMES = {
+    "adapter": "model",
+    "stop_words": "stop",
+    "num_return_sequences": "n",
+    "logit_bias_ids": "logit_bias",
+    "logit_bias_values": "logit_bias",
+    "guided_decoding_guide": "response_format",
+    "guided_decoding_guide_type": "response_format",
+}
+
+
+def json_text(value: Any) -> str:
+    return pydantic_core.to_json(value).decode()
+
+
+def bounded_like(tensor: str, default: Any = None) -> Any:
+    """A numeric field with the same range as an input tensor."""
+    field = INPUT_FIELDS[tensor]
+    return Field(default, ge=field.low, gt=field.above, le=field.high or INT32_MAX)
+
+
+def unsupported(feature: str, *neutral: Any) -> AfterValidator:
+    """For a field that is accepted only if it is empty, or has one of the `neutral` values."""
+
+    def check(value: Any) -> Any:
+        if value and value not in neutral:
+            raise ValueError(f"cannot be honoured, as {feature} is not supported; leave it out")
+        return value
+
+    return AfterValidator(check)
+
+
+class RequestPart(BaseModel):
+    """An object inside a request. Unknown keys are ignored, because clients send back objects that they received."""
+
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class RequestBody(RequestPart):
+    """A whole request. An unknown field is refused, because it is probably misspelled."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = Field(None, description="A LoRA adapter or the base model. Ignored if there are no adapters.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_first_unknown_field(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        unknown = next((key for key, value in given.items() if key not in known and value is not None), None)
+        return {key: given[key] for key in (*known, unknown) if key in given}
+
+
+class ResponseFormat(RequestPart):
+    type: Literal["text", "json_object", "json", "json_schema", "regex", "ebnf", "grammar", "choice"]
+    schema_: JsonObject | None = Field(None, alias="schema")
+    json_schema: JsonObject | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    grammar: str | None = None
+    choice: FailFastList[str] | None = None
+    choices: FailFastList[str] | None = None
+
+    def to_spec(self, param: str) -> tuple[str, str] | None:
+        """The kind of structured output and its text, or None for plain text."""
+        schema = self.schema_
+        if self.json_schema is not None:  # OpenAI wraps the schema with a name, and trtllm-serve also takes it bare
+            wrapped = "schema" in self.json_schema or self.json_schema.keys() <= {"name", "description", "strict"}
+            schema = self.json_schema.get("schema") if wrapped else self.json_schema
+        choices = self.choice or self.choices
+        match self.type:
+            case "text":
+                return None
+            case "json_object" | "json" if schema is None:
+                return "json", ""
+            case "json_object" | "json" | "json_schema":
+                key, kind, text = "schema", "json_schema", None if schema is None else json_text(schema)
+            case "regex":
+                key, kind, text = "regex", "regex", self.regex
+            case "choice":
+                key, kind, text = "choice", "choice", json_text(choices) if choices else None
+            case _:
+                key, kind, text = self.type, "ebnf_grammar", self.ebnf or self.grammar
+        if not text:
+            raise ApiError.invalid(param, f"has the type {self.type}, but no {key}")
+        return kind, text
+
+
+class StreamOptions(RequestPart):
+    include_usage: bool = True
+    continuous_usage_stats: bool = False
+
+
+class LoraRequest(RequestPart):
+    """trtllm-serve's way to choose an adapter."""
+
+    lora_name: str
+    lora_path: Annotated[str, unsupported("loading an adapter that the server was not started with")] = ""
+
+
+class SamplingBody(RequestBody):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    temperature: float = bounded_like("temperature", 1.0)
+    top_p: float | None = bounded_like("top_p")
+    presence_penalty: float | None = bounded_like("presence_penalty")
+    frequency_penalty: float | None = bounded_like("frequency_penalty")
+    seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
+    stop: str | FailFastList[str] = []
+    logit_bias: FailFastDict[TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] = {}
+    user: str | None = Field(None, description="No effect.")
+
+    # trtllm-serve's extensions
+    top_k: int | None = bounded_like("top_k")
+    min_p: float | None = bounded_like("min_p")
+    repetition_penalty: float | None = bounded_like("repetition_penalty")
+    min_tokens: int | None = bounded_like("min_tokens")
+    stop_token_ids: FailFastList[TokenId] = []
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Count | None = None
+    cache_salt: str | None = None
+    priority: float | None = Field(None, ge=0, le=1, description="1 is served first. The default is 0.5.")
+    use_beam_search: Annotated[bool, unsupported("beam search")] = False
+    lora_request: LoraRequest | None = None
+    disaggregated_params: Annotated[Any, unsupported("disaggregated serving")] = None
+    length_penalty: float | None = Field(None, description="No effect: it is for beam search.")
+    early_stopping: bool | None = Field(None, description="No effect: it is for beam search.")
+    top_p_min: float | None = Field(None, description="No effect: top_p does not decay.")
+    prompt_ignore_length: int | None = Field(None, description="No effect: those penalties never count the prompt.")
+    spaces_between_special_tokens: bool | None = Field(None, description="No effect: none are added.")
+
+    # steadylm's extensions
+    detect_loops: bool | None = None
+    time_limit_s: float | None = bounded_like("time_limit_s")
+
+    def chosen_adapter(self, server_info: ServerInfo) -> str | None:
+        adapter = adapter_named(self.model, server_info)
+        if self.lora_request is None:
+            return adapter
+        name = self.lora_request.lora_name
+        if name not in server_info.adapters:
+            raise not_served("lora_request.lora_name", name, server_info)
+        if adapter not in (None, name):
+            raise ApiError.invalid(
+                "lora_request", f"names the adapter {name}, and model names {adapter}; give only one"
+            )
+        return name
+
+    def sampling_inputs(self) -> dict[str, Any]:
+        greedy = self.top_p is not None and self.top_p < _SMALLEST_TOP_P
+        return {name: getattr(self, name) for name in _PASSED_THROUGH} | {
+            "top_k": 1 if greedy else self.top_k,
+            "seed": self.seed and self.seed % 2**64,
+            "stop_words": [self.stop] if isinstance(self.stop, str) else self.stop,
+            "logit_bias_ids": list(self.logit_bias),
+            "logit_bias_values": list(self.logit_bias.values()),
+            "priority": None if self.priority is None else max(round(2 * DEFAULT_PRIORITY * (1 - self.priority)), 1),
+        }
+
+    def field_names(self) -> dict[str, str]:
+        return {name: name for name in type(self).model_fields} | FIELD_NAMES
+
+
+# the `stop` tensor aborts a request
+_PASSED_THROUGH = (SamplingBody.model_fields.keys() & INPUT_FIELDS.keys()) - {"stop"}
+
+
+def structured_output_inputs(spec: tuple[str, str] | None) -> dict[str, str]:
+    return {"guided_decoding_guide_type": spec[0], "guided_decoding_guide": spec[1]} if spec else {}
+
+
+def adapter_named(name: str | None, server_info: ServerInfo) -> str | None:
+    """The LoRA adapter that a request's `model` selects, or None for the base model.
+
+    Without adapters, the name is ignored. With adapters, an unknown name gets 404.
+    """
+    if name in server_info.adapters:
+        return name
+    if name and server_info.adapters and name != server_info.model_name:
+        raise not_served("model", name, server_info)
+    return None
+
+
+def not_served(param: str, name: str, server_info: ServerInfo) -> ApiError:
+    hint = did_you_mean(name, (server_info.model_name, *server_info.adapters))
+    message = f"{param} {short_repr(name)} is not served here{hint}; /v1/models lists the model and its adapters"
+    return ApiError(404, message, param, "model_not_found")
+
+
+def model_cards(server_info: ServerInfo) -> list[JsonObject]:
+    return [model_card(name, server_info) for name in (server_info.model_name, *server_info.adapters)]
+
+
+def model_card(name: str, server_info: ServerInfo) -> JsonObject:
+    adapter, base = adapter_named(name, server_info), server_info.model_name
+    card = {"id": adapter or base, "object": "model", "created": _STARTED_AT, "owned_by": "steadylm"}
+    return card | {"max_model_len": server_info.max_seq_len} | ({"parent": base} if adapter else {})

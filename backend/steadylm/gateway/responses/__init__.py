@@ -1,1 +1,0 @@
-"""/v1/responses, without state: the client sends the whole conversation each time."""

@@ -1,0 +1,78 @@
+"""Conversions between float32 and the narrow float types that numba lacks.
+
+FP8 is E4M3: a sign, 4 exponent bits with a bias of 7, and 3 fraction bits. All ones after the sign is NaN.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic, overload
+from numpy.typing import NDArray
+
+from steadylm.kernels.cpu.simd import FLOATS, INTS, LANES, compiled
+
+KVArray = NDArray[np.float32 | np.int16 | np.uint8]
+"""A KV cache in float32, float16 (typed int16) or FP8 (typed uint8). numba compiles each kernel for each type."""
+
+_FLOAT16_MAX = 65504.0
+_FP8_MAX, _SMALLEST_NORMAL, _SUBNORMAL_STEP, _FP8_NAN = np.float32(448), 2.0**-6, 2.0**-9, 0x7F
+
+
+@compiled
+def _to_fp8(value: np.float32) -> int:
+    sign, magnitude = np.float32(value).view(np.int32) >> 24 & 0x80, np.float32(min(abs(value), _FP8_MAX))
+    if np.isnan(value):
+        return int(sign | _FP8_NAN)
+    if magnitude < _SMALLEST_NORMAL:
+        return int(sign | int(np.rint(magnitude / _SUBNORMAL_STEP)))
+    bits = magnitude.view(np.int32)
+    rounded = (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20  # to nearest even; a carry rightly enters the exponent
+    return int(sign | (rounded - ((127 - 7) << 3)))
+
+
+def load_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    """Emits an exact conversion of 32 FP8 values into two float32 vectors.
+
+    Each code is shifted into a float16. That type's exponent bias is 8 larger, so the float16 is the value divided by
+    256, subnormals included.
+    """
+    shorts, halves = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.HalfType(), 2 * LANES)
+    stored = b.load(b.bitcast(address, ir.VectorType(ir.IntType(8), 2 * LANES).as_pointer()), align=1)
+
+    def broadcast(constant: int) -> ir.Value:
+        return shorts([constant] * 2 * LANES)
+
+    moved = b.and_(b.shl(b.sext(stored, shorts), broadcast(7)), broadcast(~0x4000))
+    nan = b.and_(b.add(moved, broadcast(1 << 7)), broadcast(0x4000))  # only all ones carry into the exponent's top bit
+    both = b.bitcast(b.or_(moved, nan), halves)
+    parts = (b.shuffle_vector(both, both, INTS(list(range(start, start + LANES)))) for start in (0, LANES))
+    return [b.fmul(b.fpext(part, FLOATS), FLOATS([256.0] * LANES)) for part in parts]
+
+
+@intrinsic
+def _to_float16(_typing: Any, value: Any) -> Any:
+    """Rounds to nearest even, and saturates. NaN stays NaN."""
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        (value,) = args
+        for comparison, limit in ((">", _FLOAT16_MAX), ("<", -_FLOAT16_MAX)):
+            value = b.select(b.fcmp_ordered(comparison, value, value.type(limit)), value.type(limit), value)
+        return b.bitcast(b.fptrunc(value, ir.HalfType()), ir.IntType(16))
+
+    return types.int16(types.float32), emit
+
+
+def to_cache_dtype(value: np.float32, cache: KVArray) -> Any:
+    """Converts a value to the cache's element type. Only compiled code can call this."""
+
+
+@overload(to_cache_dtype)
+def _to_cache_dtype(value: Any, cache: Any) -> Any:
+    convert = {types.uint8: _to_fp8, types.int16: _to_float16, types.float32: np.float32}[cache.dtype]
+
+    def implementation(value: Any, cache: Any) -> Any:
+        return convert(value)
+
+    return implementation

@@ -1,0 +1,124 @@
+"""The elementwise kernels: activations, RoPE with the KV cache write, sums and copies.
+
+Layout: [tokens, features]. Nothing is reduced.
+"""
+
+import numpy as np
+
+from steadylm.kernels.cpu.conversions import KVArray, to_cache_dtype
+from steadylm.kernels.cpu.simd import LANES, Floats, Ints, Pointer, at, compiled, exp, fma, load, splat, store
+from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, work_item
+
+_GELU_LINEAR = 2 * (2 / np.pi) ** 0.5
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+@work_item
+def _activate(item: int, x: Floats, gelu: bool, out: Floats) -> None:
+    """SiLU and the tanh approximation of GELU are both `value * sigmoid(logit)`."""
+    (rows, size), gated = out.shape, x.shape[1] > out.shape[1]
+    for row in rows_of(item, rows):
+        for i in range(0, size, LANES):
+            value = load(at(x, (row, 0)), i, size, 0.0)
+            logit = value * fma(value * value, splat(_GELU_CUBIC), splat(_GELU_LINEAR)) if gelu else value
+            value = value / (splat(1.0) + exp(splat(0.0) - logit))
+            store(at(out, (row, 0)), i, size, value * load(at(x, (row, size)), i, size, 0.0) if gated else value)
+
+
+@compiled
+def activate(pool: ThreadPool, x: Floats, gelu: bool, out: Floats) -> None:
+    _activate(pool, num_items(len(out)), (x, gelu, out))
+
+
+@compiled
+def _rotate(firsts: Pointer, seconds: Pointer, cosines: Pointer, sines: Pointer, half: int) -> None:
+    for i in range(0, half, LANES):
+        cos, sin = load(cosines, i, half, 0.0), load(sines, i, half, 0.0)
+        first, second = load(firsts, i, half, 0.0), load(seconds, i, half, 0.0)
+        store(firsts, i, half, first * cos - second * sin)
+        store(seconds, i, half, second * cos + first * sin)
+
+
+@work_item
+def _rope_and_store(
+    item: int, qkv: Floats, rope: Floats, positions: Ints, slot_mapping: Ints, keys: KVArray, values: KVArray
+) -> None:
+    _, kv_heads, size, block_size = keys.shape
+    rows, width = qkv.shape
+    first_key, first_value, half = width - 2 * kv_heads * size, width - kv_heads * size, size // 2
+    for row in rows_of(item, rows):
+        cosines, sines = at(rope, (positions[row], 0)), at(rope, (positions[row], half))
+        for start in range(0, first_value, size):
+            _rotate(at(qkv, (row, start)), at(qkv, (row, start + half)), cosines, sines, half)
+        block, offset = divmod(slot_mapping[row], block_size)
+        for head in range(kv_heads):
+            for i in range(size):
+                keys[block, head, i, offset] = to_cache_dtype(qkv[row, first_key + head * size + i], keys)
+                values[block, head, offset, i] = to_cache_dtype(qkv[row, first_value + head * size + i], values)
+
+
+@compiled
+def rope_and_store(
+    pool: ThreadPool, qkv: Floats, rope: Floats, positions: Ints, slot_mapping: Ints, keys: KVArray, values: KVArray
+) -> None:
+    """`attention.py` describes the cache's layout."""
+    _rope_and_store(pool, num_items(len(qkv)), (qkv, rope, positions, slot_mapping, keys, values))
+
+
+@work_item
+def _add_bias(item: int, x: Floats, bias: Floats) -> None:
+    for row in rows_of(item, len(x)):
+        for i in range(len(bias)):
+            x[row, i] += bias[i]
+
+
+@compiled
+def add_bias(pool: ThreadPool, x: Floats, bias: Floats) -> None:
+    _add_bias(pool, num_items(len(x)), (x, bias))
+
+
+@work_item
+def _add(item: int, x: Floats, other: Floats) -> None:
+    for row in rows_of(item, len(x)):
+        for i in range(x.shape[1]):
+            x[row, i] += other[row, i]
+
+
+@compiled
+def add(pool: ThreadPool, x: Floats, other: Floats) -> None:
+    _add(pool, num_items(len(x)), (x, other))
+
+
+@work_item
+def _scale(item: int, x: Floats, factor: np.float32) -> None:
+    for row in rows_of(item, len(x)):
+        for i in range(x.shape[1]):
+            x[row, i] *= factor
+
+
+@compiled
+def scale(pool: ThreadPool, x: Floats, factor: np.float32) -> None:
+    _scale(pool, num_items(len(x)), (x, factor))
+
+
+@work_item
+def _take(item: int, x: Floats, indices: Ints, out: Floats) -> None:
+    for row in rows_of(item, len(out)):
+        source, target = at(x, (indices[row], 0)), at(out, (row, 0))
+        for i in range(out.shape[1]):
+            target[i] = source[i]
+
+
+@compiled
+def take(pool: ThreadPool, x: Floats, indices: Ints, out: Floats) -> None:
+    _take(pool, num_items(len(out)), (x, indices, out))
+
+
+@work_item
+def _clear(_item: int, out: Floats) -> None:
+    out.fill(0)
+
+
+@compiled
+def clear(pool: ThreadPool, out: Floats) -> None:
+    _clear(pool, 1, (out,))

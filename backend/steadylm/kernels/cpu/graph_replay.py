@@ -1,0 +1,113 @@
+"""The CPU's counterpart of CUDA graphs: a forward pass is replayed with no Python between its kernels.
+
+A pass makes about 300 kernel calls, whose dispatch would take as long as a small model's arithmetic. So the thread
+pool's jobs are recorded once for each shape of the inputs. The next pass of that shape replays them on the same memory.
+`call_torch`, as for an all-reduce, breaks the recording into segments, and its call is repeated between them.
+"""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from steadylm.kernels.cpu.memory import ScratchPool
+from steadylm.kernels.cpu.simd import Floats, Ints
+from steadylm.kernels.cpu.thread_pool import ThreadPool, record_jobs, replay
+from steadylm.kernels.interface import AttentionMetadata, ForwardBatch, ForwardPass
+
+_MAX_RECORDINGS = 128  # each takes about 3 KB per layer
+_Batch = TypeVar("_Batch", ForwardBatch, AttentionMetadata)
+
+
+class _Recording(NamedTuple):
+    inputs: list[NDArray[Any]]
+    """The static input buffers, which the jobs read."""
+    block_tables: list[Tensor]
+    """Held so that no other tensor gets their addresses."""
+    segments: list[tuple[Ints, Callable[[], object]]]
+    """Each run of jobs, with the torch call that follows it."""
+    last_jobs: Ints
+    result: Floats
+
+
+class GraphReplayer:
+    def __init__(self, pool: ThreadPool, scratch: ScratchPool) -> None:
+        self._pool, self._scratch = pool, scratch
+        self._add_break: Callable[[Callable[[], object]], None] | None = None
+
+    def with_graph_replay(self, forward: ForwardPass) -> ForwardPass:
+        # Each key gets a list, which is empty until its pass has been recorded.
+        return partial(self._run, forward, lru_cache(_MAX_RECORDINGS)(lambda key: []))
+
+    def call_torch(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        result = function(*inputs)
+        if self._add_break is None:
+            return result
+        out = torch.from_numpy(self._scratch.empty(result.shape, result.numpy().dtype)).copy_(result)
+        target, *sources = map(_by_address, (out, *inputs))
+        self._add_break(lambda: target.copy_(function(*sources)))
+        return out
+
+    def _run(
+        self, forward: ForwardPass, recordings: Callable[[object], list[_Recording]], inputs: ForwardBatch
+    ) -> Tensor:
+        tensors, tables = _all_step_tensors(inputs), [batch.block_tables for batch in inputs.attention_metadata]
+        key = (*((name, tensor.shape) for name, tensor in tensors), *map(Tensor.data_ptr, tables))
+        if recorded := recordings(key):
+            (recording,) = recorded
+            for copy, (_, tensor) in zip(recording.inputs, tensors, strict=True):
+                copy[...] = tensor.numpy()
+            for jobs, call in recording.segments:
+                replay(self._pool, jobs)
+                call()
+            replay(self._pool, recording.last_jobs)
+        else:
+            recording = self._record(forward, inputs, tables)
+            recorded.append(recording)
+        return torch.from_numpy(recording.result.copy())
+
+    def _record(self, forward: ForwardPass, inputs: ForwardBatch, tables: list[Tensor]) -> _Recording:
+        static_inputs = replace(_cloned(inputs), attention_metadata=tuple(map(_cloned, inputs.attention_metadata)))
+        breaks: list[tuple[int, Callable[[], object]]] = []
+        with self._scratch.persistent(), record_jobs(self._pool) as jobs:
+            self._add_break = lambda call: breaks.append((len(jobs()), call))
+            try:
+                result = self._scratch.untracked_view(forward(static_inputs).numpy())
+            finally:
+                self._add_break = None
+            *earlier, last_jobs = np.split(jobs(), [offset for offset, _ in breaks])
+        segments = [(each, call) for each, (_, call) in zip(earlier, breaks, strict=True)]
+        return _Recording(
+            [tensor.numpy() for _, tensor in _all_step_tensors(static_inputs)], tables, segments, last_jobs, result
+        )
+
+
+def _by_address(tensor: Tensor) -> Tensor:
+    """Returns an alias that owns nothing. A reference would keep other recordings from reusing the scratch buffer."""
+    assert tensor.is_contiguous()
+    memory = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return torch.from_numpy(np.ndarray(tensor.shape, tensor.numpy().dtype, memory))
+
+
+def _step_tensors(batch: ForwardBatch | AttentionMetadata) -> dict[str, Tensor]:
+    """Returns the tensors that are new in each step. The block tables keep their address, so they need no copy."""
+    return {name: each for name, each in vars(batch).items() if isinstance(each, Tensor) and name != "block_tables"}
+
+
+def _all_step_tensors(inputs: ForwardBatch) -> list[tuple[str, Tensor]]:
+    batches = (each for batch in inputs.attention_metadata for each in (batch, batch.local) if each)
+    parts: list[ForwardBatch | AttentionMetadata] = [inputs, *batches]
+    return [item for part in parts for item in _step_tensors(part).items()]
+
+
+def _cloned(batch: _Batch) -> _Batch:
+    copies: dict[str, Any] = {name: tensor.clone() for name, tensor in _step_tensors(batch).items()}
+    if isinstance(batch, AttentionMetadata) and batch.local:
+        copies["local"] = _cloned(batch.local)
+    return replace(batch, **copies)

@@ -1,0 +1,209 @@
+"""The `compiled` decorator, pointers, and a SIMD vector of 16 float32 lanes for numba code.
+
+The vector has the same width on every processor, so every sum has the same order too. LLVM splits it over narrower
+registers where it must.
+"""
+
+import hashlib
+import math
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import cgutils, types
+from numba.core.typing.templates import infer_global, make_concrete_template
+from numba.extending import intrinsic, lower_builtin, models, register_model
+from numpy.typing import NDArray
+
+from steadylm.system.host import cache_folder
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int64]
+Pointer = Any
+"""A C-style pointer to an array element. Kernels use these because each array view costs an atomic reference count.
+
+A pointer does not keep its array alive: numba frees a local array after its last use by name.
+"""
+
+
+# numba notices edits to a function's own file only, so the cache folder is named by a hash of this whole package.
+_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+numba.config.CACHE_DIR = str(cache_folder("kernels", hashlib.sha256(_SOURCE).hexdigest()[:16]))
+
+# No fastmath: it would let LLVM reorder sums differently in a loop's body and its remainder.
+compiled: Callable[[Callable[..., Any]], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+
+def has_feature(name: str) -> bool:
+    """Whether the target processor has a feature. `name` is LLVM's, such as "avx512f"."""
+    chosen = numba.config.CPU_FEATURES
+    return f"+{name}" in (binding.get_host_cpu_features().flatten() if chosen is None else chosen).split(",")
+
+
+@intrinsic
+def at(_typing: Any, array: Any, index: Any) -> Any:
+    """`at(array, (i, j))` is the Pointer to `array[i, j]`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        parts = zip(cgutils.unpack_tuple(builder, args[1]), index, strict=True)
+        indices = [context.cast(builder, value, kind, types.intp) for value, kind in parts]
+        view = context.make_array(array)(context, builder, args[0])
+        return cgutils.get_item_pointer(context, builder, array, view, indices)
+
+    return types.CPointer(array.dtype)(array, index), emit
+
+
+LANES = 16
+I32, I64 = ir.IntType(32), ir.IntType(64)
+FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+
+Vector = Any
+"""In compiled code, a vector of LANES float32 values. It supports + - * /."""
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("float32x16")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, FLOATS)
+
+
+VECTOR, _ADDRESS = _VectorType(), types.CPointer(types.float32)
+
+
+def _define(function: Any, signature: Any, emit: Callable[..., Any]) -> None:
+    """Teaches numba to compile a call of `function` into the LLVM IR that `emit` writes."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        value = emit(builder, *args)
+        return context.get_dummy_value() if value is None else value
+
+    infer_global(function, types.Function(make_concrete_template(function.__name__, function, [signature])))
+    lower_builtin(function, *signature.args)(lower)
+
+
+def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Declares a vector instruction. Compiled code calls it without the first argument, which is the IR builder."""
+
+    def declare(emit: Callable[..., Any]) -> Any:
+        _define(emit, signature, emit)
+        return emit
+
+    return declare
+
+
+for _operator, _emit in (
+    (operator.add, ir.IRBuilder.fadd),
+    (operator.sub, ir.IRBuilder.fsub),
+    (operator.mul, ir.IRBuilder.fmul),
+    (operator.truediv, ir.IRBuilder.fdiv),
+):
+    _define(_operator, VECTOR(VECTOR, VECTOR), _emit)
+
+
+@_instruction(VECTOR(types.float32))
+def splat(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return b.shuffle_vector(b.insert_element(FLOATS(None), value, I32(0)), FLOATS(None), INTS([0] * LANES))
+
+
+@_instruction(VECTOR(_ADDRESS, types.intp, types.intp, types.float32))
+def load(b: ir.IRBuilder, address: ir.Value, start: ir.Value, end: ir.Value, fill: ir.Value) -> ir.Value:
+    """Loads a vector from `address[start:]`. Lanes at index `end` and beyond are not read, and get `fill`."""
+    source, count = b.gep(address, [start]), b.sub(end, start)
+    result, partial = cgutils.alloca_once(b, FLOATS), cgutils.alloca_once(b, FLOATS)
+    with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, tail):
+        with whole:
+            b.store(b.load(b.bitcast(source, FLOATS.as_pointer()), align=4), result)
+        with tail:
+            b.store(splat(b, fill), partial)
+            cgutils.raw_memcpy(b, partial, source, count, 4)
+            b.store(b.load(partial), result)
+    return b.load(result)
+
+
+@_instruction(types.void(_ADDRESS, types.intp, types.intp, VECTOR))
+def store(b: ir.IRBuilder, address: ir.Value, start: ir.Value, end: ir.Value, vector: ir.Value) -> None:
+    """Stores a vector at `address[start:]`. Index `end` and beyond are left untouched."""
+    target, count = b.gep(address, [start]), b.sub(end, start)
+    partial = cgutils.alloca_once(b, FLOATS)
+    with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, tail):
+        with whole:
+            b.store(vector, b.bitcast(target, FLOATS.as_pointer()), align=4)
+        with tail:
+            b.store(vector, partial)
+            cgutils.raw_memcpy(b, target, partial, count, 4)
+
+
+@_instruction(VECTOR(VECTOR, VECTOR, VECTOR))
+def fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
+    """Returns `x * y + addend`, rounded once."""
+    function = cgutils.get_or_insert_function(b.module, ir.FunctionType(FLOATS, [FLOATS] * 3), f"llvm.fma.v{LANES}f32")
+    return b.call(function, [x, y, addend])
+
+
+@_instruction(VECTOR(VECTOR, VECTOR, VECTOR, VECTOR))
+def if_greater(b: ir.IRBuilder, x: ir.Value, y: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    """Returns `then if x > y else otherwise` in each lane. A comparison with NaN is false."""
+    return b.select(b.fcmp_ordered(">", x, y), then, otherwise)
+
+
+def _reduce_lanes(b: ir.IRBuilder, vector: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
+    for distance in (8, 4, 2, 1):
+        vector = combine(vector, b.shuffle_vector(vector, vector, INTS([lane ^ distance for lane in range(LANES)])))
+    return b.extract_element(vector, I32(0))
+
+
+@_instruction(types.float32(VECTOR))
+def sum_lanes(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """Reduction order: a binary tree, which first adds the lanes that are 8 apart."""
+    return _reduce_lanes(b, vector, b.fadd)
+
+
+@_instruction(types.float32(VECTOR))
+def max_lanes(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return _reduce_lanes(b, vector, lambda x, y: if_greater(b, x, y, x, y))
+
+
+_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's low bits
+_LN2_HIGH = 355 / 512  # it has so few bits that its multiples are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
+
+
+@_instruction(VECTOR(VECTOR))
+def _power_of_two(b: ir.IRBuilder, rounded: ir.Value) -> ir.Value:
+    exponent = b.add(b.bitcast(rounded, INTS), INTS([127] * LANES))
+    return b.bitcast(b.shl(exponent, INTS([23] * LANES)), FLOATS)
+
+
+@compiled
+def exp(x: Vector) -> Vector:
+    """Accurate to 2 ULP. It returns 0 below -80, where later products would become denormal and slow."""
+    ceiling = splat(88.0)
+    x = if_greater(x, ceiling, ceiling, x)
+    rounded = fma(x, splat(1 / math.log(2)), splat(_ROUNDER))
+    n = rounded - splat(_ROUNDER)
+    remainder = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
+    series = splat(0.0)
+    for coefficient in _TAYLOR:
+        series = fma(series, remainder, splat(coefficient))
+    return if_greater(splat(-80.0), x, splat(0.0), series * _power_of_two(rounded))
+
+
+@compiled
+def max_value(values: Pointer, count: int) -> np.float32:
+    """Returns the largest of `values[:count]`, ignoring NaN."""
+    best = splat(-np.inf)
+    for i in range(0, count, LANES):
+        x = load(values, i, count, -np.inf)
+        best = if_greater(x, best, x, best)
+    result: np.float32 = max_lanes(best)
+    return result

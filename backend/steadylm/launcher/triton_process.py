@@ -1,0 +1,176 @@
+"""One run of tritonserver: starts it, receives its models' messages, filters its log, and cleans up after it."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from steadylm.launcher.tritonserver import enlarge_stacks
+from steadylm.serving import launcher_link
+from steadylm.system.ipc import Channel
+from steadylm.system.process import adopt_orphans, die_with_parent
+
+TICK_S = 0.1
+EXIT_TIMEOUT_S = 8
+_STUCK_TICKS = 100
+
+
+def _prepare_child() -> None:
+    die_with_parent()
+    enlarge_stacks()
+
+
+def waits_for_a_child(pid: int, program: str) -> bool:
+    """Whether the process is `program` and is blocked in wait(). A wrapper's shell always is, so it does not count."""
+    process = Path(f"/proc/{pid}")
+    with contextlib.suppress(OSError):  # a thread has ended, or the kernel does not say
+        waits = (wchan.read_text() == "do_wait" for wchan in process.glob("task/*/wchan"))
+        return (process / "exe").readlink().name == program and any(waits)
+    return False
+
+
+class TritonFailure(Exception):
+    """tritonserver or one of its models has died or hangs. The message is a sentence."""
+
+
+class TritonStartupHang(TritonFailure):
+    """Triton hung while loading a model. Starting it again is likely to succeed."""
+
+
+class TritonProcess:
+    def __init__(
+        self, command: list[str], environment: dict[str, str], silence_timeout_s: float, verbose: bool
+    ) -> None:
+        self._events: SimpleQueue[launcher_link.Message | TritonFailure] = SimpleQueue()
+        self._channels: dict[str, Channel[launcher_link.Message]] = {}
+        # Count ticks instead of seconds, because seconds also pass while this process is suspended.
+        self._silent_ticks: Counter[str] = Counter()
+        self._silence_timeout_s, self._stuck_ticks = silence_timeout_s, 0
+        self._scratch = tempfile.TemporaryDirectory(prefix="steadylm-")
+        self._region_prefix = Path(self._scratch.name).name
+        self._listener = socket.create_server(f"{self._scratch.name}/link", family=socket.AF_UNIX)
+
+        adopt_orphans()  # so that we can reap the Python stubs if Triton dies
+        self._process = subprocess.Popen(
+            [*command, f"--backend-config=python,shm-region-prefix-name={self._region_prefix}"],
+            env=environment | {launcher_link.ADDRESS_VARIABLE: self._listener.getsockname()},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
+            preexec_fn=_prepare_child,
+        )
+        self._log = threading.Thread(target=forward_log, args=(self._process.stdout, verbose), daemon=True)
+        self._log.start()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def next_message(self) -> launcher_link.Message | None:
+        """Waits for at most one tick. Raises `TritonFailure` if Triton or one of its models has died or hangs."""
+        try:
+            event = self._events.get(timeout=TICK_S)
+        except Empty:
+            event = None
+            self._silent_ticks.update(list(self._silent_ticks))
+        if not isinstance(event, launcher_link.Failed) and self._process.poll() is not None:
+            raise TritonFailure(f"tritonserver ended with status {self._process.returncode}; --verbose shows its log.")
+        if isinstance(event, TritonFailure):
+            raise event
+        for model, ticks in list(self._silent_ticks.items()):
+            if ticks * TICK_S > self._silence_timeout_s:
+                raise TritonFailure(f"The {model} model has been silent for {self._silence_timeout_s} s.")
+        return event
+
+    def check_startup_hang(self) -> None:
+        """Call this at each tick until Triton is ready. Raises `TritonStartupHang`.
+
+        Triton gives up on a loading model whose process misses a one-second health check, as happens on a busy machine.
+        Triton then waits forever for that process to end, and logs nothing. Only the kernel's wait channel shows this.
+        """
+        self._stuck_ticks = self._stuck_ticks + 1 if waits_for_a_child(self._process.pid, "tritonserver") else 0
+        if self._stuck_ticks > _STUCK_TICKS:
+            raise TritonStartupHang(
+                "Triton gave up on a model that was too slow to answer while loading; is the machine busy?"
+            )
+
+    def drain(self, timeout_s: float) -> None:
+        with contextlib.suppress(OSError):  # `next_message` will report the failure
+            self._channels["llm"].send(launcher_link.Drain(timeout_s))
+
+    def terminate(self) -> None:
+        time.sleep(3 * TICK_S)  # for the last replies to pass through the detokenizer
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(EXIT_TIMEOUT_S)
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-self._process.pid, 0)
+        self._log.join(1)
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self._scratch.cleanup()
+        for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):  # left only if Triton was killed
+            region.unlink(missing_ok=True)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                channel = Channel(self._listener.accept()[0], launcher_link.CODEC)
+                threading.Thread(target=self._listen, args=(channel,), daemon=True).start()
+
+    def _listen(self, channel: Channel[launcher_link.Message]) -> None:
+        model = ""
+        with contextlib.closing(channel), contextlib.suppress(EOFError):
+            while True:
+                for message in channel.receive():
+                    match message:
+                        case launcher_link.Hello(model):
+                            self._channels[model] = channel
+                        case launcher_link.Beat():
+                            self._silent_ticks[model] = 0
+                        case _:
+                            self._events.put(message)
+        time.sleep(2 * TICK_S)  # give Triton time to log its own explanation
+        self._events.put(TritonFailure(f"The process of the {model} model has died."))
+
+
+_RECORD = re.compile(r"([IWEF])\d{4} [\d:.]+ +\d+ [\w.-]+:\d+\] ?(.*)", re.DOTALL)
+_NO_GPU = re.compile(r"cuda|nvml|dcgm|pinned (system )?memory|libnvidia|gpu metrics", re.IGNORECASE)
+
+
+def filter_log(lines: Iterable[str]) -> Iterable[str]:
+    """Keeps warnings, errors, and output that is not Triton's own, such as a traceback from the engine."""
+    hiding = False
+    for line in lines:
+        if record := _RECORD.match(line):
+            level, text = record.groups()
+            hiding = level == "I" or ("model.py:" not in line and bool(_NO_GPU.search(text)))
+            if not hiding:
+                yield text
+        elif not (hiding and (not line.strip() or line.startswith(("+-", "| ")))) and not _is_noise(line):
+            yield line
+
+
+def _is_noise(line: str) -> bool:
+    return line.startswith(("Signal (", "Error: Failed to initialize NVML", "Cleaning up"))
+
+
+def forward_log(stream: Iterable[str], verbose: bool) -> None:
+    for line in stream if verbose else filter_log(stream):
+        sys.stderr.write(line)

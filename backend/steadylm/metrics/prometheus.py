@@ -1,0 +1,235 @@
+"""Metrics on Triton's metrics port: TensorRT-LLM's families under their own names, and ours.
+
+Each update is a round trip to the server, so a gauge is set only when its value changes.
+"""
+
+import bisect
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from steadylm.engine.messages import EngineReady
+from steadylm.metrics.findings import RULES
+from steadylm.metrics.stats import RequestRecord, Totals
+from steadylm.protocol.outputs import EngineOutputs, FinishReason, SchedulerStats
+
+_PERIOD_S = 0.1
+"""How stale the iteration and draft counts, the timestamp and the memory may be while nothing else changes."""
+_MANY_SEQUENCES = 64
+"""With more running sequences, nearly every step changes a gauge, so all gauges update only every `_PERIOD_S`."""
+
+_GAUGE_FAMILIES = {  # name: (label, description)
+    "nv_trt_llm_request_metrics": ("request_type", "Sequences in the batch"),
+    "nv_trt_llm_runtime_memory_metrics": ("memory_type", "The engine's memory, in bytes"),
+    "nv_trt_llm_kv_cache_block_metrics": ("kv_cache_block_type", "KV cache blocks"),
+    "nv_trt_llm_inflight_batcher_metrics": ("inflight_batcher_specific_metric", "The last iteration's work"),
+    "nv_trt_llm_general_metrics": ("general_type", "The last iteration's number, and its time in microseconds"),
+    "steadylm_sequences": ("state", "Sequences in the engine"),
+    "steadylm_finding": ("rule", "1 while the status has that finding"),
+}
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60)
+_TOKENS = (10, 50, 100, 500, 1000)
+_STEPS = (0, 1, 2, 4, 8, 32, 128, 1024)
+
+
+class PrometheusMetrics:
+    def __init__(
+        self,
+        model: str,
+        version: str,
+        ready: EngineReady,
+        resident_bytes: Callable[[], int],
+        adapters: Sequence[str] = (),
+    ) -> None:
+        self._labels = {"model": model, "version": version}
+        self._ready, self._resident_bytes = ready, resident_bytes
+        self._families: dict[str, Any] = {}
+        self._gauges: dict[tuple[str, str], Any] = {}
+        self._gauge_values: dict[tuple[str, str], float] = {}
+        self._stats, self._published_at_s = SchedulerStats(), 0.0
+        self._steps_began_at_s: deque[float] = deque(maxlen=_STEPS[-1] + 1)
+
+        self._uncounted_steps_s: list[float] = []
+        self._steps = self._metric("COUNTER", "steadylm_steps_total", "Engine steps")
+        self._step_time = self._metric("COUNTER", "steadylm_step_seconds_total", "Time spent in engine steps")
+        self._was_ready, self._checked_at_s = False, 0.0
+        self._readiness = self._metric("GAUGE", "steadylm_ready", "1 if requests are accepted and make progress")
+        self._heartbeat = self._metric("GAUGE", "steadylm_heartbeat_seconds", "When steadylm_ready was last checked")
+        self._engines = self._metric("GAUGE", "steadylm_engines", "Engines that are loaded, of dp_size")
+        self._live = self._metric("GAUGE", "steadylm_requests_live", "Requests accepted and not yet ended")
+        self._accepted = self._metric("COUNTER", "steadylm_requests_accepted_total", "Requests accepted")
+        self._ended = {
+            reason: self._metric("COUNTER", "steadylm_requests_ended_total", "Requests ended", outcome=reason.value)
+            for reason in FinishReason
+        }
+        self._ended_by_adapter = {
+            name: self._metric("COUNTER", "steadylm_adapter_requests_total", "Requests ended, by adapter", adapter=name)
+            for name in adapters
+        }
+        self._preemptions = self._metric("COUNTER", "steadylm_preemptions_total", "Sequences preempted")
+        self._drafted = self._metric("COUNTER", "steadylm_draft_tokens_total", "Draft tokens checked")
+        self._drafts_accepted = self._metric("COUNTER", "steadylm_draft_tokens_accepted_total", "Draft tokens accepted")
+        self._restarts = self._metric("COUNTER", "steadylm_engine_restarts_total", "Engine processes replaced")
+        self._prompt_tokens = self._metric("COUNTER", "steadylm_prompt_tokens_total", "Tokens of the prompts begun")
+        self._cached_tokens = self._metric(
+            "COUNTER", "steadylm_cached_prompt_tokens_total", "Prompt tokens that came from the prefix cache"
+        )
+        self._output_tokens = self._metric("COUNTER", "steadylm_output_tokens_total", "Tokens generated")
+        self._queue_time = self._histogram(
+            "steadylm_queue_seconds", "From arrival to a sequence's first step", _SECONDS
+        )
+        self._queue_steps = self._histogram(
+            "steadylm_queue_steps", "Steps that began without a sequence after it had arrived", _STEPS
+        )
+        self._first_token = self._histogram(
+            "steadylm_time_to_first_token_seconds", "From arrival to a first token", _SECONDS
+        )
+        self._token_gap = self._histogram(
+            "steadylm_time_between_tokens_seconds", "For each step, the longest that one of its tokens took", _SECONDS
+        )
+        self._input_length = self._histogram(
+            "nv_llm_input_token_len", "Prompt tokens of a request", _TOKENS, response_metric_type="total_input_tokens"
+        )
+        self._output_length = self._histogram(
+            "nv_llm_output_token_len", "Output tokens of a request", _TOKENS, response_metric_type="total_output_tokens"
+        )
+        self.set_findings(())
+
+    def on_request_accepted(self, live: int) -> None:
+        self._accepted.increment(1)
+        self._live.set(live)
+
+    def on_step(self, outputs: EngineOutputs) -> None:
+        if outputs.stats.scheduled:
+            self._steps_began_at_s.append(outputs.began_at_s)
+            self._uncounted_steps_s.append(outputs.ended_at_s - outputs.began_at_s)
+
+    def on_sequence_started(self, arrived_at_s: float, began_at_s: float) -> None:
+        self._queue_time.observe(max(began_at_s - arrived_at_s, 0))
+        self._queue_steps.observe(len(self._steps_began_at_s) - bisect.bisect(self._steps_began_at_s, arrived_at_s))
+
+    def on_first_token(self, latency_s: float) -> None:
+        self._first_token.observe(latency_s)
+
+    def on_token_gap(self, gap_s: float) -> None:
+        self._token_gap.observe(gap_s)
+
+    def on_request_finished(self, record: RequestRecord, outcome: FinishReason, live: int) -> None:
+        self._input_length.observe(record.prompt_tokens)
+        self._output_length.observe(record.output_tokens)
+        self._ended[outcome].increment(1)
+        for adapter in record.adapters:
+            self._ended_by_adapter[adapter].increment(1)
+        self._live.set(live)
+
+    def heartbeat(self, ready: bool, now_s: float) -> None:
+        """Publishes readiness and the step counters, once a second and whenever readiness changes."""
+        if ready != self._was_ready or now_s - self._checked_at_s >= 1:
+            self._was_ready, self._checked_at_s = ready, now_s
+            self._readiness.set(ready)
+            self._heartbeat.set(time.time())
+            self._steps.increment(len(self._uncounted_steps_s))
+            self._step_time.increment(sum(self._uncounted_steps_s))
+            self._uncounted_steps_s.clear()
+
+    def count_tokens(self, new: Totals) -> None:
+        for counter, growth in (
+            (self._prompt_tokens, new.prompt_tokens),
+            (self._cached_tokens, new.cached_tokens),
+            (self._output_tokens, new.output_tokens),
+        ):
+            if growth:
+                counter.increment(growth)
+
+    def set_findings(self, rules: Collection[str]) -> None:
+        for rule in RULES:
+            self._set("steadylm_finding", rule, rule in rules)
+
+    def engines(self, loaded: int) -> None:
+        self._engines.set(loaded)
+
+    def on_engine_restart(self) -> None:
+        self._restarts.increment(1)
+
+    def update_gauges(self, stats: SchedulerStats, now_s: float) -> None:
+        if not stats.running and not stats.queued:  # no further step will come to clear this one's work
+            stats = dataclasses.replace(stats, scheduled=0, prefilling=0, prefill_tokens=0)
+        last = self._stats
+        unchanged = last == dataclasses.replace(
+            stats,
+            iteration=last.iteration,
+            total_new_blocks=last.total_new_blocks,
+            waiting_for=last.waiting_for,
+            starved=last.starved,
+            total_draft_tokens=last.total_draft_tokens,
+            total_accepted_tokens=last.total_accepted_tokens,
+        )
+        throttled = stats.running > _MANY_SEQUENCES or (unchanged and stats.running > 0)
+        if throttled and now_s - self._published_at_s < _PERIOD_S:
+            return
+        for counter, growth in (
+            (self._preemptions, stats.total_preemptions - last.total_preemptions),
+            (self._drafted, stats.total_draft_tokens - last.total_draft_tokens),
+            (self._drafts_accepted, stats.total_accepted_tokens - last.total_accepted_tokens),
+        ):
+            if growth > 0:  # a new engine counts from 0
+                counter.increment(growth)
+        self._stats, self._published_at_s = stats, now_s
+        for family, values in self._gauge_readings(stats).items():
+            for label, value in values.items():
+                self._set(family, label, value)
+
+    def _gauge_readings(self, stats: SchedulerStats) -> dict[str, dict[str, float]]:
+        capacity = self._ready.capacity
+        active = max(stats.running, stats.scheduled)  # includes the sequences that finished in this step
+        return {
+            "nv_trt_llm_request_metrics": {
+                "active": active,
+                "max": capacity.max_batch_size,
+                "scheduled": stats.scheduled,
+                "context": stats.prefilling,
+                "waiting": active - stats.scheduled,
+            },
+            "nv_trt_llm_runtime_memory_metrics": {
+                "cpu": self._resident_bytes(),
+                "gpu": self._ready.gpu_bytes,
+                "pinned": self._ready.pinned_bytes,
+            },
+            "nv_trt_llm_kv_cache_block_metrics": {
+                "max": capacity.num_blocks,
+                "free": capacity.num_blocks - stats.used_blocks,
+                "used": stats.used_blocks,
+                "reused": stats.total_reused_blocks,
+                "tokens_per": capacity.block_size,
+                "fraction": stats.used_blocks / capacity.num_blocks,
+            },
+            "nv_trt_llm_inflight_batcher_metrics": {
+                "total_context_tokens": stats.prefill_tokens,
+                "generation_requests": stats.scheduled - stats.prefilling,
+                "micro_batch_id": 0,
+                "paused_requests": stats.paused,
+            },
+            "steadylm_sequences": {"running": stats.running, "queued": stats.queued},
+            "nv_trt_llm_general_metrics": {"iteration_counter": stats.iteration, "timestamp": time.time_ns() // 1000},
+        }
+
+    def _set(self, family: str, label: str, value: float) -> None:
+        key = (family, label)
+        if key not in self._gauges:
+            label_name, description = _GAUGE_FAMILIES[family]
+            self._gauges[key] = self._metric("GAUGE", family, description, None, **{label_name: label})
+        if self._gauge_values.get(key) != value:
+            self._gauge_values[key] = value
+            self._gauges[key].set(value)
+
+    def _histogram(self, name: str, description: str, buckets: Sequence[float], **labels: str) -> Any:
+        return self._metric("HISTOGRAM", name, description, [float(bound) for bound in buckets], **labels)
+
+    def _metric(self, kind: str, name: str, description: str, buckets: list[float] | None = None, **labels: str) -> Any:
+        if name not in self._families:
+            self._families[name] = pb_utils.MetricFamily(name, description, getattr(pb_utils.MetricFamily, kind))
+        return self._families[name].Metric(labels=self._labels | labels, buckets=buckets)

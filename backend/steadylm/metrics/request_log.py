@@ -1,0 +1,113 @@
+"""Log lines about requests, findings and steps.
+
+They go to stderr, because Triton's logger would wrap and escape them. A thread writes them, because stderr can block.
+"""
+
+import json
+import re
+import time
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import Any, TextIO
+
+from steadylm.metrics.findings import Finding
+from steadylm.metrics.stats import RequestRecord, StepRecord
+from steadylm.system.worker import BackgroundWorker
+
+_MAX_QUEUED_LINES = 4096
+_QUIET_S = 60
+"""A finding that returns within this time is not logged again."""
+_PLAIN = re.compile(r"[\w.:/-]+", re.ASCII)
+
+Fields = Mapping[str, Any]
+
+
+def _as_logfmt(event: str, fields: Fields) -> str:
+    """Quotes unusual values as ASCII JSON strings, so that no value can start a line or control a terminal."""
+    given = ((name, value) for name, value in fields.items() if value not in (None, ""))
+    return " ".join([event, *(f"{k}={v if _PLAIN.fullmatch(str(v)) else json.dumps(v)}" for k, v in given)])
+
+
+def _as_trtllm(event: str, fields: Fields) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in fields.items()).replace("_ms = ", " = ") + "ms"
+
+
+class RequestLogger:
+    def __init__(self, stream: TextIO, as_json: bool) -> None:
+        self._stream, self._as_json = stream, as_json
+        self._writer = BackgroundWorker(_MAX_QUEUED_LINES)
+        self._num_dropped = 0
+        self._last_findings: dict[str, tuple[str, float]] = {}  # by rule: its subject, and when it last held
+
+    def request(self, record: RequestRecord, excerpts: Fields) -> None:
+        fields = {
+            "id": record.id,
+            "client_id": record.client_id,
+            "outcome": record.state,
+            "samples": record.num_samples,
+            "prompt_tokens": record.prompt_tokens,
+            "cached_tokens": record.cached_tokens,
+            "output_tokens": record.output_tokens,
+            "preemptions": record.preemptions,
+            "queue_s": round(record.queue_s, 3),
+            "first_token_s": record.first_token_s and round(record.first_token_s, 3),
+            "total_s": round(record.age_s, 3),
+        }
+        adapters = {"adapter": ",".join(record.adapters)} if record.adapters else {}
+        self._log("request", {**fields, **adapters, **excerpts})
+
+    def findings(self, findings: list[Finding], now_s: float) -> list[Finding]:
+        """Logs and returns the findings that are new."""
+        new_findings = []
+        for finding in findings:
+            subject, held_at_s = self._last_findings.get(finding.rule, (None, now_s))
+            self._last_findings[finding.rule] = finding.subject, now_s
+            if subject != finding.subject or now_s - held_at_s > _QUIET_S:
+                new_findings.append(finding)
+                self._log("finding", {"rule": finding.rule, "evidence": finding.evidence, "remedy": finding.remedy})
+        return new_findings
+
+    def step(self, step: StepRecord, num_blocks: int) -> None:
+        stats = step.stats
+        fields = {
+            "iter": stats.iteration,
+            "global_rank": 0,
+            "rank": 0,
+            "num_scheduled_requests": stats.scheduled,
+            "kv_cache_util": round(stats.used_blocks / num_blocks, 3),
+            "states": {
+                "num_ctx_requests": stats.prefilling,
+                "num_ctx_tokens": stats.prefill_tokens,
+                "num_generation_tokens": stats.scheduled - stats.prefilling + step.draft_tokens,
+            },
+            "host_step_time_ms": round((step.ended_at_s - step.began_at_s) * 1000, 3),
+        }
+        self._log("step", fields, _as_trtllm)
+
+    def warn(self, message: str) -> None:
+        self._log("warning", {"message": message})
+
+    def close(self) -> None:
+        self._writer.wait(timeout_s=1)
+
+    def _log(self, event: str, fields: Fields, as_text: Callable[[str, Fields], str] = _as_logfmt) -> None:
+        at_s, num_dropped = time.time(), self._num_dropped
+
+        def write() -> None:
+            if num_dropped:
+                self._write(at_s, "warning", {"message": f"{num_dropped} lines were dropped, as the log was not read"})
+            self._write(at_s, event, fields, as_text)
+
+        self._num_dropped = 0 if self._writer.try_submit(write) else num_dropped + 1
+
+    def _write(
+        self, at_s: float, event: str, fields: Fields, as_text: Callable[[str, Fields], str] = _as_logfmt
+    ) -> None:
+        stamp = datetime.fromtimestamp(at_s, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        line = (
+            json.dumps({"time": stamp, "event": event, **fields})
+            if self._as_json
+            else f"{stamp} {as_text(event, fields)}"
+        )
+        self._stream.write(line + "\n")
+        self._stream.flush()

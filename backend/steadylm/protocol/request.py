@@ -1,0 +1,330 @@
+"""Every input tensor, declared once, and the `SequenceRequest` that the engine receives.
+
+Input validation, the config.pbtxt files and docs/reference.md all derive from these declarations. After a change here,
+run `scripts/generate`.
+"""
+
+from dataclasses import dataclass
+
+from steadylm.config.settings import MAX_LORA_NAME_LENGTH
+from steadylm.protocol.errors import RequestError
+from steadylm.protocol.fields import Shape, tensor
+
+MAX_ROWS = 64
+"""The limit on batch rows in one request."""
+MAX_TENSOR_ITEMS = 2**22
+DEFAULT_PRIORITY = 50
+MAX_BIASES = 16384
+MAX_BIAS = 1e9
+MAX_WORD_TOKENS = 8192
+MAX_TOP_LOGPROBS = 20
+MAX_GUIDE_BYTES = 256 * 2**10
+TRACE_HEADERS = ("traceparent", "tracestate")
+MAX_TRACE_HEADER_BYTES = 512
+MAX_CLIENT_ID_LENGTH = 128
+STALLED_READER_S = 5
+"""A client that leaves responses unread for this long counts toward `stalled_readers`."""
+
+TokenSequences = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class PromptInputs:
+    """The inputs of `tokenizer`. Exactly one of `text_input`, `messages` and `input_ids` is required."""
+
+    text_input: str | None = tensor("STRING", None, "The prompt as text.")
+    messages: str | None = tensor(
+        "STRING", None, "The prompt as a JSON list of `{role, content}`, for the model's chat template."
+    )
+    input_ids: tuple[int, ...] | None = tensor(
+        "INT32", None, "The prompt as token ids. -1 may pad it.", shape=Shape.LIST, low=-1, tokens=True
+    )
+    input_lengths: int | None = tensor("INT32", None, "The length of a right-padded `input_ids` row.", low=1)
+    add_special_tokens: bool | None = tensor(
+        "BOOL", None, "Let the tokenizer add BOS and the like. Default: for `text_input`, not for `messages`."
+    )
+    add_generation_prompt: bool | None = tensor(
+        "BOOL", None, "End `messages` with the opening of the assistant's turn. Default: true."
+    )
+    tools: str | None = tensor("STRING", None, "For `messages`: a JSON list of functions, in OpenAI's form.")
+    chat_template_kwargs: str | None = tensor("STRING", None, "For `messages`: a JSON object of template variables.")
+    chat_template: str | None = tensor(
+        "STRING", None, "For `messages`: a Jinja template to use instead of the model's.", max_bytes=64 * 2**10
+    )
+    truncate_prompt_tokens: int | None = tensor("INT32", None, "Keep only the last N tokens of the prompt.", low=1)
+    bad_words: tuple[str, ...] = tensor(
+        "STRING",
+        (),
+        "Words whose tokens are never generated, with or without a leading space.",
+        shape=Shape.LIST,
+        max_items=1024,
+        max_bytes=256,
+    )
+    embedding_bias_words: tuple[str, ...] = tensor(
+        "STRING", (), "Words whose every token gets a logit bias.", shape=Shape.LIST, max_items=1024, max_bytes=256
+    )
+    embedding_bias_weights: tuple[float, ...] = tensor(
+        "FP32",
+        (),
+        "The bias for each of `embedding_bias_words`.",
+        shape=Shape.LIST,
+        max_items=1024,
+        low=-MAX_BIAS,
+        high=MAX_BIAS,
+    )
+
+
+@dataclass(frozen=True)
+class TokenizedInputs:
+    """The outputs of `tokenizer`, which `llm` takes. A client that calls `llm` directly sends them itself."""
+
+    input_ids: tuple[int, ...] | None = tensor(
+        "INT32", None, "The prompt. Required.", shape=Shape.LIST, low=-1, tokens=True
+    )
+    input_lengths: int | None = tensor("INT32", None, "The length of a right-padded `input_ids` row.", low=1)
+    bad_words_list: TokenSequences = tensor(
+        "INT32", (), "Token sequences never to generate.", shape=Shape.WORDS, max_items=MAX_WORD_TOKENS, tokens=True
+    )
+    embedding_bias: tuple[float, ...] = tensor(
+        "FP32", (), "A logit bias for every token of the vocabulary.", shape=Shape.LIST, low=-MAX_BIAS, high=MAX_BIAS
+    )
+    prompt_source: str = tensor(
+        "STRING", "", "Internal: the name of the input that held the prompt, for error messages.", max_bytes=32
+    )
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How tokens are sampled and when a sequence ends. The engine receives these with every default resolved."""
+
+    max_tokens: int | None = tensor(
+        "INT32",
+        None,
+        "The maximum number of tokens to generate. Default: until the context is full.",
+        aliases=("request_output_len",),
+        low=1,
+    )
+    min_tokens: int = tensor(
+        "INT32", 0, "The number of tokens to generate before any stop applies.", aliases=("min_length",), low=0
+    )
+    temperature: float = tensor(
+        "FP32", 0.0, "0 is greedy. The default becomes 1 if `top_k`, `top_p` or `min_p` is on.", low=0, high=100
+    )
+    top_k: int = tensor(
+        "INT32", 0, "Sample from the k likeliest tokens. 0 or -1 turns it off.", aliases=("runtime_top_k",), low=-1
+    )
+    top_p: float = tensor(
+        "FP32",
+        0.0,
+        "Sample from the likeliest tokens whose probabilities add up to p. 0 turns it off.",
+        aliases=("runtime_top_p",),
+        low=0,
+        high=1,
+    )
+    min_p: float = tensor(
+        "FP32", 0.0, "Drop tokens whose probability is below this fraction of the highest.", low=0, high=1
+    )
+    repetition_penalty: float = tensor(
+        "FP32", 1.0, "Scales down the logits of tokens in the prompt or the output.", above=0, high=100
+    )
+    presence_penalty: float = tensor(
+        "FP32", 0.0, "Subtracted from the logit of each token in the output.", low=-100, high=100
+    )
+    frequency_penalty: float = tensor(
+        "FP32", 0.0, "Subtracted from a token's logit once for each time that it is in the output.", low=-100, high=100
+    )
+    seed: int | None = tensor(
+        "UINT64", None, "Makes sampling repeatable. Default: a random seed.", aliases=("random_seed",)
+    )
+    logit_bias_ids: tuple[int, ...] = tensor(
+        "INT32", (), "Tokens that get a logit bias.", shape=Shape.LIST, max_items=MAX_BIASES, tokens=True
+    )
+    logit_bias_values: tuple[float, ...] = tensor(
+        "FP32",
+        (),
+        "The bias for each of `logit_bias_ids`.",
+        shape=Shape.LIST,
+        max_items=MAX_BIASES,
+        low=-MAX_BIAS,
+        high=MAX_BIAS,
+    )
+    stop_token_ids: tuple[int, ...] = tensor(
+        "INT32",
+        (),
+        "Tokens that end the output, besides EOS. They are not part of it.",
+        shape=Shape.LIST,
+        max_items=1024,
+        tokens=True,
+    )
+    stop_words_list: TokenSequences = tensor(
+        "INT32",
+        (),
+        "Token sequences that end the output and stay in it.",
+        shape=Shape.WORDS,
+        max_items=MAX_WORD_TOKENS,
+        tokens=True,
+    )
+    detect_loops: bool = tensor(
+        "BOOL", True, "End an output that keeps repeating itself exactly. Off with `ignore_eos`."
+    )
+    return_log_probs: bool = tensor("BOOL", False, "Return `output_log_probs` and `cum_log_probs`.")
+    return_token_scores: bool = tensor("BOOL", False, "Return `token_scores`.")
+    return_prompt_scores: bool = tensor("BOOL", False, "Return `prompt_scores`. The prefix cache is not used.")
+    num_top_tokens: int = tensor(
+        "INT32", 0, "The number of top logprobs in `token_scores` and `prompt_scores`.", low=0, high=MAX_TOP_LOGPROBS
+    )
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    """The options of one batch row that the `llm` process handles itself, rather than the engine."""
+
+    stop_words: tuple[str, ...] = tensor(
+        "STRING",
+        (),
+        "Strings that end the output and are cut from it.",
+        shape=Shape.LIST,
+        max_items=1024,
+        max_bytes=1024,
+    )
+    include_stop_str_in_output: bool = tensor("BOOL", False, "Leave the stop word at the end of the text.")
+    ignore_eos: bool = tensor("BOOL", False, "Treat the model's EOS tokens as ordinary tokens.")
+    end_id: int | None = tensor("INT32", None, "One more EOS token; -1 means `ignore_eos`.", low=-1, tokens=True)
+    pad_id: int | None = tensor(
+        "INT32", None, "The padding in `input_ids`, beyond `input_lengths`.", low=-1, tokens=True
+    )
+    exclude_input_in_output: bool = tensor("BOOL", True, "False starts an unstreamed output with the prompt.")
+    skip_special_tokens: bool = tensor("BOOL", True, "Leave special tokens out of the text.")
+    kept_special_tokens: tuple[str, ...] = tensor(
+        "STRING",
+        (),
+        "Special tokens to keep despite `skip_special_tokens`.",
+        shape=Shape.LIST,
+        max_items=64,
+        max_bytes=256,
+    )
+    prompt_text_tokens: int = tensor("INT32", 0, "Return the last N tokens of the prompt as `prompt_text`.", low=0)
+    cache_salt: str = tensor("STRING", "", "Only requests with equal salts share cached prefixes.", max_bytes=1024)
+    adapter: str = tensor(
+        "STRING",
+        "",
+        "The name of a [LoRA adapter](adapters.md). Default: the base model.",
+        max_bytes=MAX_LORA_NAME_LENGTH,
+    )
+    guided_decoding_guide_type: str = tensor(
+        "STRING",
+        "",
+        "The kind of structured output. `json` is any object, and needs no `guided_decoding_guide`.",
+        choices=("json", "json_schema", "regex", "ebnf_grammar", "choice"),
+    )
+    guided_decoding_guide: str = tensor(
+        "STRING",
+        "",
+        "The schema, the regex, a GBNF or Lark grammar, or a JSON list of strings.",
+        max_bytes=MAX_GUIDE_BYTES,
+    )
+    resumed_ids: tuple[int, ...] = tensor(
+        "INT32",
+        (),
+        "To resume a stream: the output tokens of all its samples so far, joined.",
+        shape=Shape.LIST,
+        tokens=True,
+    )
+    resumed_lengths: tuple[int, ...] = tensor(
+        "INT32",
+        (),
+        "How many of `resumed_ids` each sample has, or -1 if it has ended. They are not sent again.",
+        shape=Shape.LIST,
+        low=-1,
+    )
+
+    @property
+    def ignores_eos(self) -> bool:
+        return self.ignore_eos or self.end_id == -1
+
+
+@dataclass(frozen=True)
+class ResponseOptions:
+    """How the whole request is answered. These must be the same in every batch row."""
+
+    stream: bool = tensor("BOOL", False, "Send the output as it is generated.", aliases=("streaming",))
+    stream_gap_s: float = tensor(
+        "FP32", 0.0, "The minimum time between a sample's responses. The last one is never delayed.", low=0
+    )
+    num_return_sequences: int = tensor(
+        "INT32", 1, "The number of samples. They share the prompt's KV blocks.", low=1, high=128
+    )
+    return_output_ids: bool = tensor("BOOL", False, "Return `output_ids` and `sequence_length`, as `llm` always does.")
+    return_num_input_tokens: bool = tensor("BOOL", False, "Return `num_input_tokens` and `num_cached_tokens`.")
+    return_num_output_tokens: bool = tensor("BOOL", False, "Return `num_output_tokens`.")
+    return_stop_reason: bool = tensor("BOOL", False, "Return `stop_reason`.")
+    return_perf_metrics: bool = tensor("BOOL", False, "Return the outputs on KV blocks, timing and draft tokens.")
+    return_kv_cache_reuse_stats: bool = tensor("BOOL", False, "An older name for `return_perf_metrics`.")
+    priority: int = tensor(
+        "INT32", DEFAULT_PRIORITY, "1 is served first and preempted last. 0 means the default.", low=0, high=100
+    )
+    time_limit_s: float | None = tensor("FP32", None, "Seconds after which to end with `timeout`.", above=0, high=1e6)
+    ticket: str = tensor("STRING", "", "A unique name by which a `stop` request can end this one.", max_bytes=128)
+    acknowledge: bool = tensor("BOOL", False, "Send an empty response as soon as the request is accepted.")
+
+
+@dataclass(frozen=True)
+class ControlInputs:
+    """Inputs that make a request to `llm` a command rather than a generation."""
+
+    stop: bool = tensor(
+        "BOOL", False, "Abort the request with this `ticket` or, without one, all with this request id."
+    )
+    describe: bool = tensor("BOOL", False, "Return the model's name, limits and health, as JSON in `description`.")
+    inspect: str = tensor(
+        "STRING",
+        "",
+        "Return this [report](diagnosing.md#routes), as JSON in `description`.",
+        choices=("status", "iterations", "perf_metrics", "trace"),
+    )
+    cancel: str = tensor(
+        "STRING",
+        "",
+        "Cancel the request that has this `id` in the status report. `description` says whether there was one.",
+        max_bytes=64,
+    )
+    stalled_readers: int = tensor("INT32", 0, "Internal: how many of a gateway's clients have stopped reading.", low=0)
+
+
+@dataclass(frozen=True)
+class SequenceRequest:
+    """One output of one prompt, as the engine receives it. All of the engine's state for it derives from this."""
+
+    id: int
+    """Assigned by the server, in order of arrival."""
+    group: int
+    """Samples of one prompt have the same group. They share its KV blocks even with the prefix cache off."""
+    sample_index: int
+    prompt_ids: tuple[int, ...]
+    sampling: SamplingParams
+    bad_words: TokenSequences = ()
+    priority: int = DEFAULT_PRIORITY
+    output_ids: tuple[int, ...] = ()
+    """Tokens that an earlier engine generated before it failed."""
+    grammar: str = ""
+    """For structured output: an llguidance grammar that is known to compile."""
+    cache_salt: str = ""
+    lora_name: str = ""
+    """A LoRA adapter that the engine serves. Empty for the base model."""
+
+    @property
+    def priority_key(self) -> tuple[int, int]:
+        """The sequence with the lowest key is admitted first and preempted last."""
+        return self.priority, self.id
+
+
+def strip_padding(input_ids: tuple[int, ...], input_lengths: int | None) -> tuple[int, ...]:
+    if input_lengths is not None and input_lengths > len(input_ids):
+        problem = f"must be at most {len(input_ids)}, the length of input_ids, not {input_lengths}"
+        raise RequestError.invalid("input_lengths", problem)
+    prompt_ids = input_ids[:input_lengths]
+    if -1 in prompt_ids:
+        raise RequestError.invalid(
+            "input_ids", "must be at least 0, not -1, which is only for padding beyond input_lengths"
+        )
+    return prompt_ids

@@ -1,0 +1,110 @@
+"""What the `llm` model sends back: a `Reply` for each response to a generation, and `ServerInfo` for `describe`."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from steadylm.protocol.outputs import FinishReason, TokenLogprobs
+from steadylm.protocol.request import ResponseOptions
+
+CANCELLED_BY_OPERATOR = "operator"
+"""The `stop_reason` of a request that an operator has cancelled."""
+
+
+class TextSpan(NamedTuple):
+    """Text that is not decoded yet: join the tokens' bytes and take `[start:end]`. No character is split."""
+
+    token_ids: tuple[int, ...] = ()
+    start: int = 0
+    end: int = 0
+    skip_special_tokens: bool = True
+
+
+class PerfMetrics(NamedTuple):
+    """One sequence's statistics, named after TensorRT-LLM's output tensors."""
+
+    kv_cache_alloc_new_blocks: int
+    kv_cache_reused_blocks: int
+    arrival_time_ns: int
+    first_scheduled_time_ns: int
+    first_token_time_ns: int
+    last_token_time_ns: int
+    total_accepted_draft_tokens: int
+    total_draft_tokens: int
+
+    @property
+    def kv_cache_alloc_total_blocks(self) -> int:
+        return self.kv_cache_alloc_new_blocks
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.total_accepted_draft_tokens / max(self.total_draft_tokens, 1)
+
+
+class SequenceUpdate(NamedTuple):
+    """What one sequence has generated since its previous response."""
+
+    batch_index: int = 0
+    sequence_index: int = 0
+    token_ids: tuple[int, ...] = ()
+    log_probs: tuple[float, ...] = ()
+    cum_log_prob: float = 0.0
+    text: TextSpan = TextSpan()
+    finish_reason: FinishReason | None = None
+    num_input_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_output_tokens: int = 0
+    error_message: str = ""
+    stop_reason: str = ""
+    """As JSON, because it is either a stop string or a token id."""
+    token_logprobs: tuple[TokenLogprobs, ...] | None = None
+    prompt_logprobs: tuple[TokenLogprobs, ...] | None = None
+    prompt_tail_ids: tuple[int, ...] = ()
+    """The tokens to return as `prompt_text`."""
+    perf: PerfMetrics | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One response, before it becomes output tensors. A reply with neither updates nor an error is a heartbeat."""
+
+    options: ResponseOptions
+    num_rows: int
+    with_log_probs: bool
+    updates: tuple[SequenceUpdate, ...] = ()
+    last: bool = False
+    error: str = ""
+    """From `RequestError.to_wire`."""
+    check_cancel: bool = True
+    """Whether `detokenizer` should ask Triton if the client has cancelled. That costs a fifth of a response."""
+    number: int = 0
+    """Counts the replies of all requests, so that `llm` can tell how far `detokenizer` is behind."""
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """What a server tells a gateway about itself, so that the gateway needs no model files and no settings.
+
+    The field names are the JSON keys of the `description` output.
+    """
+
+    model_name: str
+    max_seq_len: int
+    max_prompt_bytes: int
+    tool_format: str
+    reasons: bool
+    """Whether an answer may begin with reasoning in `<think>` tags."""
+    adapters: Sequence[str] = ()
+    trouble: str = ""
+    """Why the server cannot serve requests now. Empty if it is healthy."""
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "ServerInfo":
+        """Unknown keys are ignored, because the server may be newer than the gateway."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in json.loads(text).items() if name in names})

@@ -1,0 +1,178 @@
+"""The KV cache's tensors on the device, its CPU blocks, and the copies between the two.
+
+All blocks have one size, so that one pool can serve both sliding-window and full attention layers. A block is divided
+into lanes. A lane holds one layer's keys and values, and each layer of a KV cache group has its own lane. For example,
+Gemma 3 27B gets blocks of 10 lanes, one group for its 10 full attention layers, and six groups for its 52
+sliding-window layers.
+
+For each `TokenShape`, the device has one tensor of [lanes, planes, blocks, elements]. A CPU block holds all lanes of
+one block contiguously, so that it crosses the bus in one copy. Blocks are gathered in a staging buffer for that.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadylm.kernels.interface import Heads, Kernels
+from steadylm.models.interface import LayerKVCache
+from steadylm.runner.device import Device, Event
+from steadylm.runner.out_of_memory import Stage, allocating
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup, KVCacheSpec, TokenShape
+from steadylm.scheduler.output import BlockCopy
+
+_MAX_GROUPS = 8
+"""More groups would waste less memory, but each costs the host time in every step."""
+
+
+class LayerPlacement(NamedTuple):
+    group: int
+    """The index of the layer's KV cache group, and so of its block table."""
+    shape: TokenShape
+    lane: int
+    """The index among the block's lanes of that shape."""
+
+
+def place_layers(specs: Sequence[KVCacheSpec], groups: Sequence[KVCacheGroup]) -> list[LayerPlacement]:
+    """Deals the layers of each kind round-robin to that kind's groups. A kind with no group uses full attention."""
+    placements, placed = [], Counter[tuple[KVCacheGroup, TokenShape]]()
+    for spec in specs:
+        group = spec.group if spec.group in groups else FULL_ATTENTION
+        lane, turn = divmod(placed[group, spec.token_shape], groups.count(group))
+        placed[group, spec.token_shape] += 1
+        placements.append(LayerPlacement(groups.index(group) + turn, spec.token_shape, lane))
+    return placements
+
+
+def count_lanes(specs: Sequence[KVCacheSpec], groups: Sequence[KVCacheGroup]) -> dict[TokenShape, int]:
+    """How many lanes of each shape a block has."""
+    return {each.shape: each.lane + 1 for each in sorted(place_layers(specs, groups), key=lambda each: each.lane)}
+
+
+def token_elements(specs: Sequence[KVCacheSpec], groups: Sequence[KVCacheGroup] = (FULL_ATTENTION,)) -> int:
+    """How many elements one token takes in one block."""
+    return sum(count * shape.num_planes * shape.num_features for shape, count in count_lanes(specs, groups).items())
+
+
+def choose_kv_cache_groups(
+    specs: Sequence[KVCacheSpec], draft_specs: Sequence[KVCacheSpec] = ()
+) -> tuple[KVCacheGroup, ...]:
+    """Chooses the groups that minimize the product of a short sequence's and a long sequence's memory per token.
+
+    A draft model has its own lanes in every block, and needs a full attention group even if the target has none.
+    """
+    counts = Counter(spec.group for spec in specs)
+    if draft_specs:
+        counts[FULL_ATTENTION] = max(counts[FULL_ATTENTION], 1)
+    draft_elements = token_elements(draft_specs)
+
+    def split(layers_per_group: int) -> tuple[KVCacheGroup, ...]:
+        return tuple(group for group in sorted(counts) for _ in range(-(-counts[group] // layers_per_group)))
+
+    def cost(groups: tuple[KVCacheGroup, ...]) -> tuple[int, int]:
+        size = token_elements(specs, groups) + draft_elements
+        return size * len(groups) * size * groups.count(FULL_ATTENTION), len(groups)
+
+    choices = {split(layers_per_group) for layers_per_group in range(1, len(specs) + 1)}
+    return min(sorted(groups for groups in choices if len(groups) <= max(_MAX_GROUPS, len(counts))), key=cost)
+
+
+_STAGING_BYTES = 128 * 2**20
+_SLAB_BYTES = 2**30  # torch rounds pinned memory up to a power of two, so a large cache is made of such pieces
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def block_bytes(
+    specs: Sequence[KVCacheSpec],
+    block_size: int,
+    dtype: torch.dtype,
+    groups: Sequence[KVCacheGroup] = (FULL_ATTENTION,),
+) -> int:
+    return token_elements(specs, groups) * block_size * dtype.itemsize
+
+
+class PagedKVCache:
+    def __init__(
+        self, kernels: Kernels, device: Device, capacity: Capacity, specs: Sequence[KVCacheSpec], dtype: torch.dtype
+    ) -> None:
+        self._device, size, groups = device, capacity.block_size, capacity.groups
+        storage = {
+            shape: kernels.allocate(
+                (count, shape.num_planes, capacity.num_blocks + 1, size * shape.num_features), dtype
+            )
+            for shape, count in count_lanes(specs, groups).items()
+        }
+        self.layer_caches = [
+            LayerKVCache(kernels.kv_cache(storage[place.shape][place.lane], size, Heads(*spec.heads)), place.group)
+            for spec, place in zip(specs, place_layers(specs, groups), strict=True)
+        ]
+        self.block_bytes = cpu_block_bytes = block_bytes(specs, size, dtype, groups)
+
+        # torch gathers one element at a time, so view the bytes as the widest integers that divide a lane.
+        word = _WORDS[math.gcd(8, *(size * shape.num_features * dtype.itemsize for shape in storage))]
+        self._storage = [each.flatten(0, 1).view(word) for each in storage.values()]
+        self._blocks_per_slab = per_slab = max(_SLAB_BYTES // cpu_block_bytes, 1)
+        counts = (
+            min(per_slab, capacity.num_cpu_blocks - start) for start in range(0, capacity.num_cpu_blocks, per_slab)
+        )
+        with allocating(Stage.HOST_CACHE):
+            self._slabs = [
+                device.allocate_host_memory(count * cpu_block_bytes).view(word).view(count, -1) for count in counts
+            ]
+        if self._slabs:
+            self._save_staging, self._restore_staging = kernels.allocate(
+                (2, max(_STAGING_BYTES // cpu_block_bytes, 1), cpu_block_bytes // word.itemsize), word
+            )
+        self._save_staging_free = device.record_event()
+        self._in_flight: deque[tuple[int, Event]] = deque()
+
+    def start_copy(self, copy: BlockCopy) -> None:
+        for blocks, cpu_blocks in self._chunks(copy):
+            (self._save if copy.to_cpu else self._restore)(blocks, cpu_blocks)
+        with self._device.copy_stream():
+            self._in_flight.append((copy.id, self._device.record_event()))
+
+    def ended_copies(self, wait: bool) -> Iterator[int]:
+        """Yields the ids of the copies that have completed. With `wait`, it first waits for the oldest copy."""
+        if wait and self._in_flight:
+            self._in_flight[0][1].synchronize()
+        while self._in_flight and self._in_flight[0][1].query():
+            yield self._in_flight.popleft()[0]
+
+    def _save(self, blocks: tuple[int, ...], cpu_blocks: list[Tensor]) -> None:
+        """Gathers the blocks on the main stream, so that the next step may overwrite them, and copies on the side."""
+        device, staging = self._device, self._save_staging[: len(blocks)]
+        device.wait_event(self._save_staging_free)
+        block_ids = device.upload(np.array(blocks))
+        for storage, part in self._parts(staging):
+            part.copy_(storage[:, block_ids])
+        with device.copy_stream():
+            for cpu_block, staged in zip(cpu_blocks, staging, strict=True):
+                cpu_block.copy_(staged, non_blocking=True)
+            self._save_staging_free = device.record_event()
+
+    def _restore(self, blocks: tuple[int, ...], cpu_blocks: list[Tensor]) -> None:
+        staging = self._restore_staging[: len(blocks)]
+        with self._device.copy_stream():
+            for cpu_block, staged in zip(cpu_blocks, staging, strict=True):
+                staged.copy_(cpu_block, non_blocking=True)
+            block_ids = self._device.upload(np.array(blocks))
+            for storage, part in self._parts(staging):
+                storage[:, block_ids] = part
+
+    def _parts(self, staging: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields each shape's storage tensor, with the matching view of the staging buffer."""
+        parts = staging.split([len(storage) * storage.shape[2] for storage in self._storage], dim=1)
+        for storage, part in zip(self._storage, parts, strict=True):
+            yield storage, part.unflatten(1, (len(storage), -1)).transpose(0, 1)
+
+    def _chunks(self, copy: BlockCopy) -> Iterator[tuple[tuple[int, ...], list[Tensor]]]:
+        size = len(self._save_staging)
+        for start in range(0, len(copy.blocks), size):
+            places = (divmod(cpu_block, self._blocks_per_slab) for cpu_block in copy.cpu_blocks[start : start + size])
+            yield copy.blocks[start : start + size], [self._slabs[slab][index] for slab, index in places]

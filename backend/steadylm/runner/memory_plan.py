@@ -1,0 +1,201 @@
+"""Decides what fits in memory: the weights before loading, and the KV cache and the step size after it."""
+
+import bisect
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from steadylm.config.settings import Settings
+from steadylm.kernels.platform import Platform
+from steadylm.models.interface import Model
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup, KVCacheSpec
+from steadylm.system.errors import SetupError
+from steadylm.system.host import allowed_cores, available_memory_bytes, resident_bytes
+
+_RESERVED_BYTES = 256 * 2**20
+"""Memory that is kept free for the compiler, for activations and for the growth of the other processes."""
+_PREFILL_WHILE_DECODING = 64  # in float32, enough arithmetic to hide the time that reading the weights takes
+_MIN_POOL_TOKENS = 256
+_SLOW_CORE_FLOPS = 20e9
+
+
+def check_weights_fit(weights_bytes: int, free: int) -> None:
+    if (needed := weights_bytes + _RESERVED_BYTES) > free:
+        raise SetupError(
+            f"The model needs {_megabytes(needed)} of memory and {_megabytes(free)} is available;"
+            " free some, raise the container's limit or choose a smaller model."
+        )
+
+
+def drafting_concurrency(settings: Settings, platform: Platform) -> int:
+    return min(
+        settings.speculative_max_concurrency or platform.default_speculative_max_concurrency, settings.max_batch_size
+    )
+
+
+def profiling_capacity(
+    settings: Settings, model: Model, platform: Platform, groups: tuple[KVCacheGroup, ...] = (FULL_ATTENTION,)
+) -> Capacity:
+    """The largest batch and step that the settings allow, with one block on the device and at most one on the CPU."""
+    context, block_size = _max_seq_len(settings, model), settings.kv_cache_tokens_per_block
+    max_num_tokens = settings.max_num_tokens or platform.default_max_num_tokens
+    num_cpu_blocks = min(settings.kv_cache_host_cache_size, 1)
+    return Capacity(settings.max_batch_size, max_num_tokens, context, 1, block_size, num_cpu_blocks, groups=groups)
+
+
+def plan_capacity(
+    settings: Settings,
+    model: Model,
+    platform: Platform,
+    block_bytes: int,
+    free: int,
+    notify: Callable[[str], None] = lambda notice: None,
+    draft_block_bytes: int = 0,
+    groups: tuple[KVCacheGroup, ...] = (FULL_ATTENTION,),
+) -> Capacity:
+    """Plans the largest KV cache that fits `free` bytes and that the settings can use, and the largest safe step."""
+    block_size, context = settings.kv_cache_tokens_per_block, _max_seq_len(settings, model)
+    if context < (settings.max_seq_len or 0):
+        notify(f"max_seq_len is lowered from {settings.max_seq_len:,} to the model's context, {context:,} tokens.")
+
+    cpu_block_bytes, block_bytes = block_bytes, block_bytes + draft_block_bytes
+    wanted_blocks = settings.max_batch_size * -(-context // block_size)
+    if settings.kv_cache_max_tokens is not None:
+        wanted_blocks = min(wanted_blocks, settings.kv_cache_max_tokens // block_size)
+    wanted_blocks *= len(groups)  # tokens are counted as if every layer kept them
+
+    fraction = settings.kv_cache_free_gpu_memory_fraction or platform.default_kv_cache_fraction
+    spare_bytes = max(free - _RESERVED_BYTES, 0)
+    pool_bytes = int(spare_bytes * fraction)
+    num_blocks = min(wanted_blocks, pool_bytes // block_bytes)
+    step_tokens = settings.max_num_tokens or platform.default_max_num_tokens
+    capacity = Capacity(
+        settings.max_batch_size, step_tokens, context, num_blocks, block_size, groups=groups
+    ).fit_max_seq_len()
+    if num_blocks < wanted_blocks and capacity.kv_cache_tokens < _MIN_POOL_TOKENS:
+        raise SetupError(
+            f"Only {_megabytes(pool_bytes)} is left for the KV cache, too little for {_MIN_POOL_TOKENS} tokens;"
+            " free some, or raise the container's limit or kv_cache_config.free_gpu_memory_fraction."
+        )
+    left_bytes = spare_bytes - num_blocks * block_bytes
+    if platform.is_gpu:  # profiling has already subtracted the activations from `free`
+        host_bytes = _host_cache_bytes(settings, available_memory_bytes(), notify)
+    else:
+        if num_blocks * block_bytes > spare_bytes * platform.default_kv_cache_fraction:
+            notify(
+                f"On a CPU, free_gpu_memory_fraction {fraction} lets the KV pool grow to"
+                f" {_megabytes(num_blocks * block_bytes)} of the {_megabytes(free)} that the whole machine has free;"
+                " lower it if other programs need memory."
+            )
+        host_bytes = _host_cache_bytes(settings, left_bytes, notify)
+        step_tokens = _safe_max_num_tokens(
+            settings, model, platform, capacity.max_seq_len, left_bytes - host_bytes, notify
+        )
+    prefill_while_decoding = None if platform.is_gpu else _prefill_while_decoding(settings, platform, step_tokens)
+    return replace(
+        capacity,
+        max_num_tokens=step_tokens,
+        num_cpu_blocks=host_bytes // cpu_block_bytes,
+        max_prefill_while_decoding=prefill_while_decoding,
+    )
+
+
+def _prefill_while_decoding(settings: Settings, platform: Platform, step_tokens: int) -> int | None:
+    if step_tokens > platform.default_max_num_tokens:  # the operator has chosen throughput
+        return None
+    low_precision = settings.quantization == "int8" or settings.dtype == "bfloat16"
+    return _PREFILL_WHILE_DECODING * (2 if low_precision else 1)
+
+
+def _max_seq_len(settings: Settings, model: Model) -> int:
+    return min(settings.max_seq_len or model.context_length, model.context_length)
+
+
+def _host_cache_bytes(settings: Settings, free: int, notify: Callable[[str], None]) -> int:
+    asked, most = settings.kv_cache_host_cache_size * settings.kv_cache_enable_block_reuse, free // 2
+    if asked > most:
+        notify(f"host_cache_size is lowered from {_megabytes(asked)} to {_megabytes(most)}, half of what is free.")
+    return min(asked, most)
+
+
+def _safe_max_num_tokens(
+    settings: Settings, model: Model, platform: Platform, context: int, spare_bytes: int, notify: Callable[[str], None]
+) -> int:
+    """Lowers `max_num_tokens` on a CPU, where a value meant for GPUs would exhaust memory or look like a stall.
+
+    The result is never below the default, whose activations are part of `_RESERVED_BYTES`.
+    """
+    default = platform.default_max_num_tokens
+    asked = settings.max_num_tokens or default
+    allowed_bytes = spare_bytes + step_bytes(model, default, Settings.max_batch_size)
+    draft_len = settings.speculative_max_draft_len if settings.speculative_decoding_type else 0
+    num_samples = max(settings.max_batch_size, drafting_concurrency(settings, platform) * (1 + draft_len))
+    copies = settings.tp_size * settings.attention_dp_size  # every rank has every rank's tokens
+    fitting = bisect.bisect_right(
+        range(1, asked + 1), allowed_bytes, key=lambda tokens: copies * step_bytes(model, tokens, num_samples)
+    )
+    flops = _SLOW_CORE_FLOPS * (settings.threads or allowed_cores()) * settings.stall_timeout_s
+    stalling = int(flops / token_flops(model, context) / settings.attention_dp_size)
+    limit, danger = min(
+        (fitting, "need more memory than the KV pool leaves"),
+        (stalling // 2, "outlast stall_timeout_s on this CPU"),
+    )
+    tokens = min(asked, max(limit, default))
+    if tokens < asked:
+        notify(f"max_num_tokens is lowered from {asked:,} to {tokens:,}: a larger step might {danger}.")
+    if tokens > stalling:
+        notify(
+            f"On this CPU, a step of {tokens:,} tokens late in a long prompt might outlast stall_timeout_s, and be"
+            f" taken for a fault; raise that, lower max_seq_len, or set max_num_tokens to {max(stalling, 1):,}."
+        )
+    return tokens
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+def first_engine_memory_budget(free: int, count: int, ranks: int) -> int:
+    """Returns each data-parallel engine's share of the host's free bytes. Only this engine has loaded its model yet."""
+    others = (count - 1) * ranks * resident_bytes(os.getpid())
+    if others > free:
+        raise SetupError(
+            f"The other {count - 1} engines need {others / 1e6:,.0f} MB of memory and {free / 1e6:,.0f} MB is"
+            " available; lower dp_size, or use tp_size, whose ranks share one model."
+        )
+    return (free - others) // count
+
+
+_LOGIT_COPIES = 3
+_MLP_MATRICES = 3
+
+
+def count_active_weights(model: Model) -> int:
+    """Estimates the weights that one token reads, counting only its own experts. A small step's time follows this."""
+    return sum(_layer_weights(model, spec) for spec in model.kv_cache_specs) + model.hidden_size * model.vocab_size
+
+
+def token_flops(model: Model, context: int) -> int:
+    """Estimates the FLOPs of one token at the end of the context."""
+    return sum(
+        2 * _layer_weights(model, spec) + 4 * spec.num_heads * spec.head_size * spec.attended_tokens(context)
+        for spec in model.kv_cache_specs
+    )
+
+
+def step_bytes(model: Model, tokens: int, max_samples: int) -> int:
+    """Estimates a step's memory: one layer's activations, as much again for smaller steps' buffers, and logits."""
+    width, (inner_size, count) = model.hidden_size, model.mlp_shape
+    features = (
+        3 * width + max(spec.activation_features for spec in model.kv_cache_specs) + count * (3 * inner_size + width)
+    )
+    logits = min(tokens, max_samples) * _LOGIT_COPIES * model.vocab_size
+    return (2 * tokens * features + logits) * torch.float32.itemsize
+
+
+def _layer_weights(model: Model, spec: KVCacheSpec) -> int:
+    mlp_weights = _MLP_MATRICES * model.mlp_shape.num_active * model.mlp_shape.intermediate_size * model.hidden_size
+    return spec.projection_weights(model.hidden_size) + mlp_weights

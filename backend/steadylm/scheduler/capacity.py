@@ -1,0 +1,56 @@
+"""The limits of one engine, and how many KV cache blocks a sequence takes under them."""
+
+import bisect
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from steadylm.scheduler.kv_cache.single_type_manager import MANAGERS, SingleTypeManager
+from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_batch_size: int
+    max_num_tokens: int
+    max_seq_len: int
+    num_blocks: int
+    block_size: int
+    num_cpu_blocks: int = 0
+    max_prefill_while_decoding: int | None = None
+    """The most tokens of long prompts in a step that also decodes. It bounds the gap between a stream's tokens."""
+    groups: tuple[KVCacheGroup, ...] = (FULL_ATTENTION,)
+    """Full attention comes first, then the windows in rising order. Any block of the pool can serve any group."""
+
+    @cached_property
+    def managers(self) -> tuple[SingleTypeManager, ...]:
+        sizes = self.block_size, self.max_num_tokens
+        return tuple(MANAGERS[group.kind](index, group, *sizes) for index, group in enumerate(self.groups))
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        """How many tokens the pool holds if every layer keeps them all."""
+        return self.num_blocks // len(self.groups) * self.block_size
+
+    @property
+    def cpu_cache_tokens(self) -> int:
+        return self.num_cpu_blocks // len(self.groups) * self.block_size
+
+    @property
+    def max_total_tokens(self) -> int:
+        """The most tokens that the running sequences can have together. Past a window, a token takes less room."""
+        return max(self.kv_cache_tokens, self.max_seq_len * self.num_blocks // self.blocks_held(self.max_seq_len))
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+    def blocks_held(self, length: int, num_computed: int | None = None) -> int:
+        computed = length if num_computed is None else num_computed
+        return sum(manager.blocks_held(length, computed) for manager in self.managers)
+
+    def blocks_needed(self, length: int) -> int:
+        return sum(manager.blocks_needed(length) for manager in self.managers)
+
+    def fit_max_seq_len(self) -> "Capacity":
+        """Returns a copy whose `max_seq_len` is lowered to the longest single sequence that the pool can hold."""
+        longest = bisect.bisect_right(range(1, self.max_seq_len + 1), self.num_blocks, key=self.blocks_needed)
+        return replace(self, max_seq_len=longest)

@@ -1,0 +1,154 @@
+"""Scheduling for DP attention, where each rank has its own sequences, batch slots and KV cache.
+
+Sequences wait in one shared queue until a rank has a free batch slot. A step is the ranks' plans concatenated, and all
+ranks run it. Batch slot `n` and block copy `n` belong to rank `n % num_ranks`. Block numbers are local to a rank.
+"""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from steadylm.protocol.outputs import EngineOutputs, SchedulerStats, WaitReason
+from steadylm.protocol.request import SequenceRequest
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.output import Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
+from steadylm.scheduler.prefix_affinity import PrefixAffinity, request_keys
+from steadylm.scheduler.scheduler import Scheduler
+
+_PER_RANK_LIMITS = ("max_batch_size", "max_num_tokens", "num_blocks", "num_cpu_blocks")
+_PLAN_ARRAYS = ("new_blocks", "sequence_ids", "batch_slots", "starts", "counts", "sampled", "draft_counts")
+
+
+def total_capacity(per_rank: Capacity, num_ranks: int) -> Capacity:
+    return replace(per_rank, **{name: getattr(per_rank, name) * num_ranks for name in _PER_RANK_LIMITS})
+
+
+def rank_capacity(total: Capacity, num_ranks: int) -> Capacity:
+    return replace(total, **{name: getattr(total, name) // num_ranks for name in _PER_RANK_LIMITS})
+
+
+def runner_capacity(per_rank: Capacity, num_ranks: int) -> Capacity:
+    """A rank's model runner sees the batch slots and tokens of all ranks, but only its own blocks."""
+    total = total_capacity(per_rank, num_ranks)
+    return replace(total, num_blocks=per_rank.num_blocks, num_cpu_blocks=per_rank.num_cpu_blocks)
+
+
+def with_own_copies(plan: SchedulerOutput, rank: int, num_ranks: int) -> SchedulerOutput:
+    """Empties the block copies of other ranks. They stay in the plan, so that all ranks see the same copy ids end."""
+    copies = (copy if copy.id % num_ranks == rank else copy._replace(blocks=(), cpu_blocks=()) for copy in plan.copies)
+    return replace(plan, copies=tuple(copies)) if plan.copies else plan
+
+
+@dataclass(frozen=True)
+class _JointPlan(SchedulerOutput):
+    rank_plans: tuple[SchedulerOutput, ...] = ()
+
+
+class _JointCPUCache:
+    def __init__(self, ranks: list[Scheduler]) -> None:
+        self._caches = [rank.cpu_cache for rank in ranks]
+
+    @property
+    def in_flight(self) -> bool:
+        return any(cache.in_flight for cache in self._caches)
+
+    def copy_ended(self, copy_id: int) -> None:
+        local_id, rank = divmod(copy_id, len(self._caches))
+        self._caches[rank].copy_ended(local_id)
+
+
+class DPAttentionScheduler:
+    """Has the interface of a `Scheduler`, and contains one for each rank.
+
+    The shared queue is one more `Scheduler`, with no batch slots. So every sequence has exactly one owner at any time.
+    """
+
+    def __init__(self, make_scheduler: Callable[[Capacity], Scheduler], per_rank: Capacity, num_ranks: int) -> None:
+        self.queue = make_scheduler(replace(per_rank, max_batch_size=0, num_cpu_blocks=0))
+        self.ranks = [make_scheduler(per_rank) for _ in range(num_ranks)]
+        for index, rank in enumerate(self.ranks):
+            rank.free_batch_slots[:] = (batch_slot * num_ranks + index for batch_slot in rank.free_batch_slots)
+            rank.lora_slots = self.queue.lora_slots  # shared, because every rank computes a shard of every token's MLP
+        self.capacity, self.speculation = total_capacity(per_rank, num_ranks), self.queue.speculation
+        self.sequences = ChainMap(self.queue.sequences, *(rank.sequences for rank in self.ranks))
+        self.cpu_cache = _JointCPUCache(self.ranks)
+        self._affinity, self._drafts_in_flight, self._num_steps = PrefixAffinity(), False, 0
+        self._empty_plan = SchedulerOutputBuilder().build()
+
+    def add(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
+        self.queue.add(request, matcher)
+
+    def cancel(self, sequence_id: int) -> None:
+        for scheduler in (self.queue, *self.ranks):
+            scheduler.cancel(sequence_id)
+
+    def schedule(self) -> SchedulerOutput:
+        if self._drafts_in_flight:
+            return self._empty_plan
+        while self.queue.waiting and (loads := self._open_ranks()):
+            sequence = self.queue.waiting[0]
+            self.queue.cancel(sequence.request.id)
+            chosen = self._affinity.choose(request_keys(sequence.request), loads)
+            self.ranks[chosen].add(sequence.request, sequence.matcher)
+        # The rank with the most urgent waiting sequence has the first pick of the LoRA slots.
+        by_urgency = sorted(self.ranks, key=lambda rank: rank.waiting[0].priority_key if rank.waiting else ())
+        plans = {rank: rank.schedule() for rank in by_urgency}
+        plan = _join([plans[rank] for rank in self.ranks])
+        self._drafts_in_flight = plan.verifies
+        return plan
+
+    def complete(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> EngineOutputs:
+        if plan.verifies:
+            self._drafts_in_flight = False
+        if len(plan):
+            self._num_steps += 1
+        plans = plan.rank_plans if isinstance(plan, _JointPlan) else (plan,) * len(self.ranks)
+        reports = list(map(Scheduler.complete, self.ranks, plans, _split(result, plans)))
+        queued = len(self.queue.waiting)
+        queue_stats = SchedulerStats(queued=queued, waiting_for=WaitReason.BATCH_SLOT if queued else None)
+        stats = sum((report.stats for report in reports), SchedulerStats()) + queue_stats
+        return EngineOutputs(
+            sum((report.outputs for report in reports), ()),
+            replace(stats, iteration=self._num_steps),
+            prompt_logprobs=result.prompt_logprobs,
+            prefilled=sum((report.prefilled for report in reports), ()),
+            verified=sum((report.verified for report in reports), ()),
+        )
+
+    def _open_ranks(self) -> dict[int, int]:
+        """Returns the number of sequences on each rank that can take another.
+
+        While a rank waits for a LoRA slot, no rank takes new sequences. They could keep every LoRA slot busy forever.
+        """
+        has_room_for = self.queue.lora_slots.has_room_for
+        if not all(has_room_for(rank.waiting[0].request.lora_name) for rank in self.ranks if rank.waiting):
+            return {}
+        loads = {index: len(rank.sequences) for index, rank in enumerate(self.ranks)}
+        return {index: load for index, load in loads.items() if load < self.ranks[index].capacity.max_batch_size}
+
+
+def _join(plans: list[SchedulerOutput]) -> _JointPlan:
+    drafts, copies, first_entry = {}, [], 0
+    for rank, plan in enumerate(plans):
+        drafts.update({first_entry + entry: draft for entry, draft in plan.drafts.items()})
+        copies += [copy._replace(id=copy.id * len(plans) + rank) for copy in plan.copies]
+        first_entry += len(plan)
+    return _JointPlan(
+        admissions=sum((plan.admissions for plan in plans), ()),
+        drafts=drafts,
+        copies=tuple(copies),
+        preempted=sum((plan.preempted for plan in plans), ()),
+        verifies_in_parallel=all(plan.verifies_in_parallel for plan in plans if plan.verifies),
+        rank_plans=tuple(plans),
+        **{name: np.concatenate([getattr(plan, name) for plan in plans]) for name in _PLAN_ARRAYS},
+    )
+
+
+def _split(result: ModelRunnerOutput, plans: tuple[SchedulerOutput, ...]) -> Iterator[ModelRunnerOutput]:
+    counts = (int(plan.sampled.sum()) for plan in plans)
+    for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0)):
+        top = {index - start: each for index, each in result.top_logprobs.items() if start <= index < end}
+        yield result._replace(tokens=result.tokens[start:end], logprobs=result.logprobs[start:end], top_logprobs=top)

@@ -1,0 +1,181 @@
+"""`KVCacheManager`: which blocks each sequence holds, and whether the pool has room for another sequence."""
+
+import itertools
+from functools import partial
+from typing import NamedTuple
+
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.kv_cache.block_pool import BlockPool
+from steadylm.scheduler.kv_cache.offload import CPUOffloadCache
+from steadylm.scheduler.output import SchedulerOutputBuilder
+from steadylm.scheduler.sequence import BlockTable, Sequence
+
+_NO_BLOCK = -1
+
+
+class PrefixHit(NamedTuple):
+    """The start of a sequence that is in the prefix cache, and need not be computed."""
+
+    num_blocks: int
+    keys: list[list[bytes]]
+    """For each group, the keys of the blocks that it needs. Some of those may be offloaded to the CPU."""
+    full_attention_blocks: int
+    """The length of the hit in the full-attention groups. It exceeds `num_blocks` if a window has been evicted."""
+
+
+class KVCacheManager:
+    """Allocates blocks for all groups from one pool, by the rules of each group's `SingleTypeManager`.
+
+    Every running sequence is promised the blocks for its next `headroom` tokens. Free blocks that are promised to
+    nobody are "spare". Admissions are paid from spare blocks, and so is a chunk or draft beyond a group's `max_blocks`.
+    """
+
+    def __init__(self, capacity: Capacity, num_cpu_blocks: int, running: list[Sequence], headroom: int) -> None:
+        self._capacity, self._running, self.headroom = capacity, running, headroom
+        self.block_pool = BlockPool(capacity.num_blocks)
+        self.cpu_cache = CPUOffloadCache(self.block_pool, num_cpu_blocks)
+        self._managers = capacity.managers
+        self._full = [manager for manager in self._managers if manager.keeps_all_tokens]
+        self._partial = [manager for manager in self._managers if not manager.keeps_all_tokens]
+        self.frees_early = bool(self._partial)  # whether `free_unneeded` has anything to do
+        self._num_spare: int | None = None
+
+    def begin_step(self) -> None:
+        self._num_spare = None
+
+    @property
+    def num_spare(self) -> int:
+        """Counting visits every running sequence, so it is done on demand and the result is kept for the step."""
+        if self._num_spare is None:
+            self._num_spare = self.count_spare(self.headroom)
+        return self._num_spare
+
+    def count_spare(self, headroom: int) -> int:
+        pool, running = self.block_pool, self._running
+        lengths = [sequence.expected_blocks(headroom) for sequence in running]
+        return pool.num_free - sum(manager.promised_blocks(pool, running, lengths) for manager in self._managers)
+
+    def find_prefix(self, sequence: Sequence) -> PrefixHit:
+        """Returns the longest prefix that is a hit in every group."""
+        length = sequence.max_reusable_blocks
+        for manager in self._full:
+            length = manager.longest_hit(partial(self._is_cached, sequence, manager.index), length)
+        full_length, checked = length, None
+        while length != checked:  # a shorter hit has another last window, which every group must check again
+            checked = length
+            for manager in self._partial:
+                length = manager.longest_hit(partial(self._is_cached, sequence, manager.index), length)
+        keys = []
+        for manager in self._managers:
+            first = manager.first_block(length * sequence.block_size)
+            keys.append([sequence.block_key(index, manager.index) for index in range(first, length)])
+        return PrefixHit(length, keys, full_length if self._full else length)
+
+    def admission_cost(self, sequence: Sequence, hit: PrefixHit, headroom: int) -> int:
+        """Returns the number of spare blocks that admitting the sequence would take."""
+        new_blocks = sequence.expected_blocks(headroom) - hit.num_blocks
+        tokens_due = sequence.length - hit.num_blocks * sequence.block_size
+        return sum(
+            manager.admission_cost(list(map(self.block_pool.ref_count_of_key, keys)), new_blocks, tokens_due)
+            for manager, keys in zip(self._managers, hit.keys, strict=True)
+        )
+
+    def restore(self, hit: PrefixHit) -> bool:
+        """Starts to copy the hit's offloaded blocks back from the CPU. Returns True while any has yet to arrive."""
+        is_pending = self.cpu_cache.restore(list(itertools.chain(*hit.keys)))
+        if is_pending:
+            self._num_spare = None
+        return is_pending
+
+    def admit(self, sequence: Sequence, hit: PrefixHit, cost: int, plan: SchedulerOutputBuilder) -> None:
+        """Starts the sequence's block tables with the hit. Call it before the sequence joins the running list."""
+        assert sequence.batch_slot is not None
+        self._num_spare = self.num_spare - cost
+        for group, keys in enumerate(hit.keys):
+            first, blocks = hit.num_blocks - len(keys), self.block_pool.lookup(keys)
+            for index, block in enumerate(blocks, first):
+                self.block_pool.acquire(block)
+                plan.new_blocks.append((group, sequence.batch_slot, index, block))
+            sequence.block_tables.append(BlockTable([_NO_BLOCK] * first + blocks, first))
+        sequence.num_cached_blocks = hit.num_blocks
+        sequence.num_computed = sequence.num_reused = sequence.num_allocated = hit.num_blocks * sequence.block_size
+        prompt_blocks = sequence.prompt_length // sequence.block_size
+        sequence.fork_points = (hit.full_attention_blocks, prompt_blocks - 1, prompt_blocks)
+
+    def limit_growth(self, sequence: Sequence, end: int) -> int:
+        """Lowers `end` to a position that every group can reach with its promised blocks and the spare ones.
+
+        With no step in flight, that always leaves at least one new token.
+        """
+        if not self._partial:
+            return end
+        tables = [(manager, sequence.block_tables[manager.index]) for manager in self._partial]
+        limits = [max(t.first + manager.max_blocks(sequence.tokens_due), len(t.blocks)) for manager, t in tables]
+        blocks = self._capacity.blocks_for(end)
+        if blocks > min(limits):
+            blocks = min(blocks, min(limits) + max(self.num_spare, 0) // len(limits))
+            self._num_spare = self.num_spare - sum(max(blocks - limit, 0) for limit in limits)
+        return min(end, blocks * sequence.block_size)
+
+    def num_missing_blocks(self, sequence: Sequence, end: int) -> int:
+        blocks = self._capacity.blocks_for(end)
+        return sum(max(blocks - len(table.blocks), 0) for table in sequence.block_tables)
+
+    def allocate(self, sequence: Sequence, end: int, plan: SchedulerOutputBuilder) -> None:
+        """Allocates blocks for the positions up to `end`. The caller has checked that enough are free."""
+        assert sequence.batch_slot is not None
+        for manager in self._managers:
+            blocks = sequence.block_tables[manager.index].blocks
+            while len(blocks) * sequence.block_size < (max(end, sequence.length) if manager.keeps_all_tokens else end):
+                blocks.append(self.block_pool.allocate())
+                plan.new_blocks.append((manager.index, sequence.batch_slot, len(blocks) - 1, blocks[-1]))
+        sequence.num_allocated = len(sequence.block_tables[-1].blocks) * sequence.block_size  # the shortest table
+
+    def cache_full_blocks(self, sequence: Sequence) -> None:
+        """Adds the sequence's newly filled blocks to the prefix cache, as soon as the step that fills them is planned.
+
+        Another sequence may use them in that very step, because each layer stores a whole step's KV before it attends.
+        """
+        needed = (sequence.num_cached_blocks + 1) * sequence.block_size + sequence.lookahead
+        while sequence.num_computed >= needed and len(sequence.tokens) >= needed:
+            index = sequence.num_cached_blocks
+            for group, table in enumerate(sequence.block_tables):
+                self.block_pool.cache(table.blocks[index], sequence.block_key(index, group))
+            sequence.num_cached_blocks += 1
+            needed += sequence.block_size
+
+    def free_unneeded(self, sequence: Sequence, position: int) -> None:
+        """Frees the blocks that no token from `position` on attends to. A hit at a fork point stays possible."""
+        size = sequence.block_size
+        if position // size == sequence.freed_for_block:
+            return
+        sequence.freed_for_block = position // size
+        self.cache_full_blocks(sequence)
+        for manager in self._partial:
+            table, first = sequence.block_tables[manager.index], manager.first_block(position)
+            if first > table.first:
+                for fork in sequence.fork_points:
+                    start = max(manager.first_block(fork * size), table.first)
+                    self._protect(sequence, manager.index, range(start, min(fork, first)))
+                self.block_pool.free(table.blocks[table.first : first], out_of_window=True)
+                table.first = first
+
+    def free(self, sequence: Sequence) -> None:
+        """Frees all blocks. Those of windows go first, and so are evicted first: full-attention blocks save more."""
+        self.cache_full_blocks(sequence)  # the last accepted draft may have filled one
+        for manager in self._partial:
+            table = sequence.block_tables[manager.index]
+            self._protect(sequence, manager.index, range(table.first, sequence.num_cached_blocks))
+            self.block_pool.free(table.blocks[table.first :])
+        by_position = zip(*(sequence.block_tables[manager.index].blocks for manager in self._full), strict=True)
+        self.block_pool.free(list(itertools.chain(*by_position)))
+        sequence.block_tables, sequence.num_allocated, sequence.freed_for_block = [], 0, 0
+        self._num_spare = None
+
+    def _is_cached(self, sequence: Sequence, group: int, index: int) -> bool:
+        key = sequence.block_key(index, group)
+        return key in self.block_pool or key in self.cpu_cache
+
+    def _protect(self, sequence: Sequence, group: int, indices: range) -> None:
+        for index in indices:
+            self.block_pool.protect(sequence.block_tables[group].blocks[index], sequence.block_key(index, group))

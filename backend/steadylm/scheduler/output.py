@@ -1,0 +1,145 @@
+"""What passes between the scheduler and the model runner in each step."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadylm.protocol.outputs import Admissions, AdmittedSequence, PromptLogprobs, TokenLogprobs, TopLogprob
+from steadylm.protocol.request import SequenceRequest
+
+IntArray = NDArray[np.int64]
+
+
+class Matcher(Protocol):
+    """A sequence's position in its structured output grammar. See `GrammarMatcher`."""
+
+    num_consumed: int
+
+    def consume(self, token_ids: list[int]) -> None: ...
+
+    def allowed_tokens(self) -> tuple[NDArray[np.bool_], bool]: ...
+
+
+class Admission(NamedTuple):
+    """A new or preempted sequence takes a batch slot."""
+
+    batch_slot: int
+    request: SequenceRequest
+    tokens: NDArray[np.int32]
+    cached_tokens: int
+    matcher: Matcher | None
+    lora_slot: int | None = None
+    """The slot of the request's LoRA adapter. The runner loads the adapter there if the slot holds another."""
+
+
+class BlockCopy(NamedTuple):
+    """A copy between device blocks and CPU blocks. It starts before its step, and may end many steps later.
+
+    A save to the CPU reads its blocks at once, so the step may overwrite them.
+    """
+
+    id: int
+    to_cpu: bool
+    blocks: tuple[int, ...]
+    cpu_blocks: tuple[int, ...]
+
+
+class Draft(NamedTuple):
+    """The draft tokens that one step is to verify for one sequence."""
+
+    size: int = 0
+    token_ids: tuple[int, ...] = ()
+    """Empty if the proposer computes the tokens on the device."""
+    prefill: range = range(0)
+    """The positions that a draft model must compute first. `size` is 0 until they reach the end of the sequence."""
+
+
+NO_DRAFT = Draft()
+
+
+@dataclass(frozen=True)
+class SchedulerOutput:
+    """The plan of one step. Entry `i` computes `counts[i]` tokens of `batch_slots[i]`, from position `starts[i]`.
+
+    The runner keeps each batch slot's tokens and block tables, so a plan carries only the changes. It does not contain
+    the last sampled tokens, and can therefore be made while the previous step is still running.
+    """
+
+    admissions: tuple[Admission, ...]
+    new_blocks: IntArray
+    """[n, 4]: the KV cache group, the batch slot, the index in the block table, and the block to write there."""
+    sequence_ids: IntArray
+    batch_slots: IntArray
+    starts: IntArray
+    counts: IntArray
+    sampled: NDArray[np.bool_]
+    """Whether the entry samples a token. Only an unfinished prefill does not."""
+    draft_counts: IntArray
+    """How many of the entry's last tokens are draft tokens."""
+    drafts: Mapping[int, Draft]
+    """Keyed by entry index."""
+    copies: tuple[BlockCopy, ...] = ()
+    preempted: tuple[int, ...] = ()
+    """The ids of the sequences that were preempted to make room for this step."""
+    verifies_in_parallel: bool = False
+    """Whether all draft positions are sampled at once. See `runner/verification.py`."""
+
+    def __len__(self) -> int:
+        return len(self.batch_slots)
+
+    @cached_property
+    def ends(self) -> IntArray:
+        """The position at which each entry ends, not counting its draft tokens."""
+        return self.starts + self.counts - self.draft_counts
+
+    @property
+    def verifies(self) -> bool:
+        """Whether the step has draft tokens. If so, its sequences' lengths are unknown until it has completed."""
+        return any(draft.size for draft in self.drafts.values())
+
+    def admitted(self) -> tuple[AdmittedSequence, ...]:
+        return tuple(AdmittedSequence(admission.request.id, admission.cached_tokens) for admission in self.admissions)
+
+    def announcement(self, began_at_s: float = 0.0) -> Admissions | None:
+        """The message that tells the frontend who was admitted and who was preempted, or None if nobody was."""
+        return Admissions(self.admitted(), began_at_s, self.preempted) if self.admissions or self.preempted else None
+
+
+class ModelRunnerOutput(NamedTuple):
+    """The result of one step: a token and its logprob for each sampled entry of the plan, in order."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_logprobs: Mapping[int, tuple[TopLogprob, ...]] = MappingProxyType({})
+    """Keyed by index into `tokens`, for the requests that ask for them."""
+    prompt_logprobs: tuple[PromptLogprobs, ...] = ()
+    extra_tokens: Mapping[int, list[TokenLogprobs]] = MappingProxyType({})
+    """Keyed by sequence id: the tokens that follow the one in `tokens`. Each accepted draft token yields one."""
+
+
+@dataclass
+class SchedulerOutputBuilder:
+    admissions: list[Admission] = field(default_factory=list)
+    new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)
+    entries: list[tuple[int, int, int, int, bool]] = field(default_factory=list)
+    """Each is (sequence id, batch slot, start, count without draft tokens, sampled)."""
+    drafts: dict[int, Draft] = field(default_factory=dict)
+    preempted: list[int] = field(default_factory=list)
+    verifies_in_parallel: bool = False
+
+    def build(self, copies: tuple[BlockCopy, ...] = ()) -> SchedulerOutput:
+        entries = np.fromiter(itertools.chain(*self.entries), np.int64).reshape(-1, 5)
+        ids, batch_slots, starts, counts, sampled = entries.T
+        draft_counts = np.zeros_like(counts)
+        for entry, draft in self.drafts.items():
+            draft_counts[entry] = draft.size
+        new_blocks = np.array(self.new_blocks, np.int64).reshape(-1, 4)
+        columns = ids, batch_slots, starts, counts + draft_counts, sampled.astype(bool), draft_counts
+        admissions, preempted, parallel = tuple(self.admissions), tuple(self.preempted), self.verifies_in_parallel
+        return SchedulerOutput(admissions, new_blocks, *columns, self.drafts, copies, preempted, parallel)

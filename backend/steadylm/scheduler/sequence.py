@@ -1,0 +1,177 @@
+"""`Sequence`: the engine's one record of a prompt, its output so far, and everything that it holds."""
+
+import hashlib
+import math
+from array import array
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from steadylm.protocol.outputs import NO_TOKEN, FinishReason, TokenOutput, TopLogprob
+from steadylm.protocol.request import SequenceRequest
+from steadylm.scheduler.output import Matcher
+
+_LOOP_CHECK_INTERVAL = 16
+_LOOP_LIMITS = ((1024, 512), (4096, 2048))  # each is (tokens that must repeat, longest period)
+_PRIOR_HITS, _PRIOR_MISSES = 2, 1
+_DECAY_PER_DRAFT = 0.9
+_MIN_PAUSE_STEPS, _MAX_PAUSE_STEPS = 4, 32
+
+
+class SequenceStatus(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """A sequence's blocks in one KV cache group, in the order of their positions."""
+
+    blocks: list[int]
+    first: int
+    """The entries before this index have been freed."""
+
+
+class Sequence:
+    """A request that is resumed after a restart is simply a sequence that already has output."""
+
+    def __init__(
+        self,
+        request: SequenceRequest,
+        matcher: Matcher | None,
+        max_seq_len: int,
+        block_size: int,
+        root_key: bytes,
+        lookahead: int = 0,
+    ) -> None:
+        self.request, self.priority_key = request, request.priority_key
+        self.matcher = matcher  # only the runner uses it, but it is kept here so that it survives a preemption
+        self.prompt_length = len(request.prompt_ids)
+        self.tokens = array("i", request.prompt_ids + request.output_ids)
+        self.length = len(self.tokens)  # also counts the tokens that steps in flight will sample
+        self.max_length = min(max_seq_len, self.prompt_length + (request.sampling.max_tokens or max_seq_len))
+        self.status = SequenceStatus.WAITING
+        self.is_preempted = False
+        self.steps_in_flight = 0
+        self.acceptance = AcceptanceRate()
+
+        self.batch_slot: int | None = None
+        self.block_tables: list[BlockTable] = []  # one for each KV cache group
+        self.num_allocated = 0  # the positions for which every table has a block
+        self.num_computed = 0  # the tokens that have KV once the steps in flight have run, without unverified drafts
+        self.num_reused = 0  # the tokens that came from the prefix cache at the last admission
+        self.num_lost = 0  # what `num_computed` was when the sequence was last preempted
+        self.num_draft_computed = 0  # the tokens for which a draft model has KV
+        self.num_cached_blocks = 0  # the leading blocks that have been added to the prefix cache
+        self.freed_for_block = 0  # the block of the position that `free_unneeded` last ran for
+        self.fork_points: tuple[int, ...] = ()  # lengths, in blocks, at which other prompts are likely to diverge
+
+        self.block_size, self.lookahead = block_size, lookahead  # see `DraftPlanner.lookahead`
+        self._keys = [root_key]  # followed by one key for each full block
+        self._end_tokens = frozenset(request.sampling.stop_token_ids)
+
+    @property
+    def tokens_due(self) -> int:
+        """The tokens to compute before the next one can be sampled: one in decode, and more in prefill."""
+        return self.length - self.num_computed if self.length < self.max_length else 0
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_computed >= max(self.length - 1, self.prompt_length)
+
+    @property
+    def max_reusable_blocks(self) -> int:
+        """The most blocks that may come from the prefix cache. A position whose logits are needed must be computed."""
+        needs_prompt_logprobs = self.request.sampling.return_prompt_scores and self.length == self.prompt_length
+        return 0 if needs_prompt_logprobs else (self.length - 1) // self.block_size
+
+    def expected_blocks(self, more_tokens: int) -> int:
+        """The sequence's length in blocks after up to `more_tokens` more tokens."""
+        return -(-min(self.length + more_tokens, self.max_length) // self.block_size)
+
+    def block_key(self, index: int, group: int = 0) -> bytes:
+        """The prefix cache key of a full block: a hash of all tokens so far, with one zero byte for each group."""
+        while len(self._keys) <= index + 1:
+            start = (len(self._keys) - 1) * self.block_size
+            contents = self.tokens[start : start + self.block_size + self.lookahead].tobytes()
+            self._keys.append(hashlib.sha256(self._keys[-1] + contents).digest())
+        return self._keys[index + 1] + bytes(group)
+
+    def mask_changes_within(self, draft_size: int) -> bool:
+        """Whether the allowed tokens may differ among the positions of a draft that starts at `num_computed`."""
+        request = self.request
+        if request.grammar or any(len(word) > 1 for word in request.bad_words):
+            return True
+        min_length = self.prompt_length + request.sampling.min_tokens
+        return self.num_computed < min_length <= self.num_computed + draft_size
+
+    def accept_draft(self, drafted: int, accepted: int) -> None:
+        """Each accepted draft token already has its KV, and has yielded one more sampled token."""
+        self.acceptance.record(drafted, accepted)
+        self.num_computed += accepted
+        self.length += accepted
+
+    def append_token(self, token: int, logprob: float, top_logprobs: tuple[TopLogprob, ...]) -> TokenOutput:
+        """Adds a sampled token, and returns the output for the frontend. An end token is not added."""
+        if token == NO_TOKEN:
+            return TokenOutput(self.request.id, NO_TOKEN, 0.0, FinishReason.ERROR)
+        if token in self._end_tokens:
+            return TokenOutput(self.request.id, NO_TOKEN, logprob, FinishReason.STOP, top_logprobs, end_token=token)
+        self.tokens.append(token)
+        return TokenOutput(self.request.id, token, logprob, self._finish_reason(), top_logprobs)
+
+    def _finish_reason(self) -> FinishReason | None:
+        sampling = self.request.sampling
+        num_output = len(self.tokens) - self.prompt_length
+        if num_output >= sampling.min_tokens:
+            for word in sampling.stop_words_list:
+                if word[-1] == self.tokens[-1] and len(word) <= num_output and tuple(self.tokens[-len(word) :]) == word:
+                    return FinishReason.STOP
+            if sampling.detect_loops and is_looping(self.tokens, num_output):
+                return FinishReason.REPETITION
+        return FinishReason.LENGTH if len(self.tokens) >= self.max_length else None
+
+
+def is_looping(tokens: "array[int]", num_output: int) -> bool:
+    """Whether the output, which is the last `num_output` tokens, ends in a long and exact repetition.
+
+    For example, it is looping if each of the last 1,024 tokens equals the token 7 places before it. Tables and code
+    look repetitive, but differ somewhere within that many tokens. The check has no state that a restart could lose.
+    """
+    if num_output % _LOOP_CHECK_INTERVAL:
+        return False
+    return any(
+        tokens[-run:].tobytes() in tokens[-min(num_output, run + period) : -1].tobytes()
+        for run, period in _LOOP_LIMITS
+        if num_output > run
+    )
+
+
+class AcceptanceRate:
+    """Chooses a sequence's draft length from its recent acceptance rate. It affects speed only, never the answer."""
+
+    def __init__(self) -> None:
+        self._hits = self._misses = 0.0
+        self._pause_steps = self._steps_paused = 0
+
+    def record(self, drafted: int, accepted: int) -> None:
+        """A draft counts as one miss at most, because the tokens after the first rejected one were never tried."""
+        self._hits = self._hits * _DECAY_PER_DRAFT + accepted
+        self._misses = self._misses * _DECAY_PER_DRAFT + (1 if accepted < drafted else 0)
+        if accepted:
+            self._pause_steps = 0
+        elif self._steps_paused:
+            self._pause_steps = min(max(2 * self._pause_steps, _MIN_PAUSE_STEPS), _MAX_PAUSE_STEPS)
+        self._steps_paused = 0
+
+    def next_draft_len(self, token_cost: float) -> int:
+        """The nth draft token saves a step with probability `rate ** n`, and is worth it if that exceeds `token_cost`.
+
+        If not even the first is worth it, drafting pauses. One token is tried after the pause, and a miss doubles it.
+        """
+        hits = self._hits + _PRIOR_HITS
+        rate = hits / (hits + self._misses + _PRIOR_MISSES)
+        if length := int(math.log(token_cost) / math.log(rate)):
+            return length
+        self._steps_paused += 1
+        return 1 if self._steps_paused > self._pause_steps else 0

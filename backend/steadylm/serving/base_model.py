@@ -1,0 +1,192 @@
+"""The base class of the Python models, and the wrapper through which they read and answer a Triton request."""
+
+import contextlib
+import gc
+import json
+import math
+import os
+import sys
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from numpy.typing import NDArray
+
+from steadylm.config.settings import Settings
+from steadylm.config.sources import environment_source, resolve_settings
+from steadylm.protocol.errors import JSON_ERRORS_PARAMETER, ErrorCode, RequestError
+from steadylm.protocol.fields import InputRow
+from steadylm.protocol.request import MAX_TENSOR_ITEMS, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
+from steadylm.serving.launcher_link import ADDRESS_VARIABLE, Failed, LauncherLink, Notice
+from steadylm.serving.model_config import ModelSignature
+from steadylm.serving.repository import read_repository_settings
+from steadylm.serving.triton_workarounds import check_numpy_compatible
+from steadylm.system.errors import SetupError, did_you_mean, short_repr
+from steadylm.system.worker import BackgroundJob, BackgroundWorker
+
+InferenceRequest = Any
+"""Triton supplies this class at run time, without type hints."""
+
+_FINAL: int = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+# TensorRT-LLM's example client sends "Streaming" with a stop, and TensorRT-LLM's own server ignores it too.
+_KNOWN_PARAMETERS = ("binary_data_output", "id", "timeout", "Streaming", JSON_ERRORS_PARAMETER, *TRACE_HEADERS)
+
+
+class Responder:
+    """Sends the responses to one request. Unlike the request, it may be used after `execute` has returned."""
+
+    def __init__(self, request: InferenceRequest) -> None:
+        self._sender = request.get_response_sender()
+        self.json_errors = False
+
+    def send(self, arrays: Mapping[str, NDArray[Any]], final: bool = True) -> None:
+        self._sender.send(pb_utils.InferenceResponse(to_tensors(arrays)), flags=_FINAL if final else 0)
+
+    def close(self) -> None:
+        """Complete the request without a response."""
+        self._sender.send(flags=_FINAL)
+
+    def send_error(self, error: RequestError) -> None:
+        status = getattr(pb_utils.TritonError, error.code.status)
+        triton_error = pb_utils.TritonError(error.to_wire(self.json_errors), status)
+        self._sender.send(pb_utils.InferenceResponse(error=triton_error), flags=_FINAL)
+
+    def is_cancelled(self) -> bool:
+        return bool(self._sender.is_cancelled())
+
+    @contextlib.contextmanager
+    def sending_errors(self) -> Iterator[None]:
+        """Turn any exception into this request's error response, so that it affects no other request."""
+        try:
+            yield
+        except RequestError as error:
+            self.send_error(error)
+        except Exception as error:
+            pb_utils.Logger.log_error(traceback.format_exc())
+            message = f"steadylm failed on this request with {type(error).__name__}"
+            self.send_error(RequestError(message, ErrorCode.INTERNAL))
+
+    def run_in_background(self, worker: BackgroundWorker, job: BackgroundJob, queued_things: str) -> None:
+        """The request is refused as overloaded if the worker's queue is full, or if it waits there too long."""
+
+        def refuse() -> None:
+            self.send_error(RequestError.overloaded(f"too many {queued_things} are waiting"))
+
+        if not worker.try_submit(self.sending_errors()(job), on_timeout=refuse):
+            refuse()
+
+
+class Model(ABC):
+    """Triton calls `initialize` and `execute`. A subclass implements `load` and `handle`."""
+
+    sends_own_heartbeats = False
+    """True for a model whose main loop calls `link.beat`, so that the launcher notices if that loop hangs."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        self.name, self.version = args["model_name"], args["model_version"]
+        self.link = LauncherLink(self.name)
+        _configure_transformers()
+        try:
+            check_numpy_compatible()
+            self.load(self._read_settings(Path(args["model_repository"]).parent))
+        except SetupError as error:
+            self.link.send(Failed(str(error)))
+            raise pb_utils.TritonModelException(str(error)) from None
+        gc.freeze()  # otherwise each full collection walks all of transformers' objects, and pauses every stream
+        if not self.sends_own_heartbeats:
+            self.link.beat_in_background()
+
+    def execute(self, requests: list[InferenceRequest]) -> None:
+        for request in requests:
+            responder = Responder(request)
+            with responder.sending_errors():
+                responder.json_errors = JSON_ERRORS_PARAMETER in _parameters(request)
+                self.handle(request, responder)
+
+    def announce(self, text: str) -> None:
+        """Write a line to Triton's log and to the output of `steadylm serve`."""
+        pb_utils.Logger.log_info(text)
+        self.link.send(Notice(text))
+
+    def _read_settings(self, repository: Path) -> Settings:
+        configuration = resolve_settings(read_repository_settings(repository), environment_source(os.environ))
+        if self.name == "llm" and ADDRESS_VARIABLE not in os.environ:  # `steadylm serve` prints the notices itself
+            for notice in configuration.notices:
+                pb_utils.Logger.log_warn(notice)
+        return configuration.settings
+
+    @abstractmethod
+    def load(self, settings: Settings) -> None: ...
+
+    @abstractmethod
+    def handle(self, request: InferenceRequest, responder: Responder) -> None:
+        """Answer through the responder, now or later. Raise only before the first response."""
+
+
+def read_rows(request: InferenceRequest) -> list[InputRow]:
+    """Copy the inputs out of shared memory, which Triton reclaims when `execute` returns."""
+    columns = {}
+    for tensor in request.inputs():
+        name, shape = tensor.name(), tensor.shape()
+        if math.prod(max(size, 1) for size in shape) > MAX_TENSOR_ITEMS:  # an empty row still becomes a list
+            raise RequestError.invalid(name, f"has the shape {shape}; the limit is {MAX_TENSOR_ITEMS} items")
+        columns[name] = (tensor.as_numpy() if all(shape) else np.empty(shape)).tolist()
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] or [{}]
+
+
+def check_request_size(rows: list[InputRow], max_bytes: int) -> int:
+    """Return the size of all inputs together, in which a number counts as one byte."""
+
+    def size_of(values: list[Any]) -> int:
+        return sum(map(len, values)) if values and isinstance(values[0], bytes | list) else len(values)
+
+    sizes = {name: sum(size_of(row[name]) for row in rows) for name in rows[0]}
+    if (total := sum(sizes.values())) > max_bytes:
+        problem = f"brings this request to {total} bytes; the limit is {max_bytes} (max_prompt_bytes)"
+        raise RequestError.invalid(max(sizes, key=sizes.__getitem__), problem, ErrorCode.REQUEST_TOO_LARGE)
+    return total
+
+
+def check_parameters(request: InferenceRequest, signature: ModelSignature) -> None:
+    """Refuse unknown request parameters. Triton's /generate turns any misspelled input into one, with no error."""
+    for name in _parameters(request):
+        if name.startswith("triton_") or name in _KNOWN_PARAMETERS:
+            continue
+        inputs = [spec.name for spec in signature.inputs]
+        if name in inputs:
+            raise RequestError.invalid(
+                name,
+                "is an input tensor, and cannot be sent as a request parameter;"
+                " if this model's config.pbtxt lacks it, `steadylm upgrade` adds it",
+            )
+        raise RequestError(f"{short_repr(name)} is not an input of this model{did_you_mean(name, inputs)}")
+
+
+def trace_context(request: InferenceRequest) -> dict[str, str]:
+    """The W3C trace headers, which Triton passes to every ensemble step as request parameters."""
+    parameters = _parameters(request)
+    return {name: str(parameters[name])[:MAX_TRACE_HEADER_BYTES] for name in TRACE_HEADERS if name in parameters}
+
+
+def to_tensors(arrays: Mapping[str, NDArray[Any]]) -> list[Any]:
+    return [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+
+
+def _parameters(request: InferenceRequest) -> dict[str, Any]:
+    try:
+        parameters = json.loads(request.parameters() or "{}")
+    except UnicodeDecodeError:
+        raise RequestError("a request parameter or a trace header is not UTF-8") from None
+    # Triton keeps the case in which a client wrote a header's name.
+    return {name.lower() if name.lower() in TRACE_HEADERS else name: value for name, value in parameters.items()}
+
+
+def _configure_transformers() -> None:
+    # transformers imports torch if it can, even for a tokenizer. That costs each model 240 MB and three seconds.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

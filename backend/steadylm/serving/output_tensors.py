@@ -1,0 +1,207 @@
+"""The table of output tensors, and how each is built from a `Reply`.
+
+The config.pbtxt files and docs/reference.md derive from this table. After a change here, run `scripts/generate`.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadylm.protocol.fields import pad_rows, string_array
+from steadylm.protocol.logprobs import encode_logprobs
+from steadylm.protocol.outputs import TokenLogprobs
+from steadylm.protocol.response import Reply, SequenceUpdate
+from steadylm.system.ipc import Codec
+from steadylm.text.vocabulary import Vocabulary
+
+REPLY_CODEC = Codec(Reply)
+
+
+@dataclass(frozen=True)
+class OutputTensor:
+    name: str
+    dtype: str
+    dims: tuple[int, ...]
+    """As config.pbtxt declares them. String tensors are sent with no batch axis, as TensorRT-LLM's clients expect."""
+    doc: str
+    value: Callable[[SequenceUpdate], Any]
+    is_present: Callable[[Reply], bool]
+    to_string: Callable[[Vocabulary, Any], str] = lambda vocabulary, text: text
+    """For string tensors whose value needs the vocabulary to become text."""
+
+    def array(self, reply: Reply, vocabulary: Vocabulary) -> NDArray[Any]:
+        values = [self.value(update) for update in reply.updates]
+        if self.dtype == "STRING":
+            return string_array([self.to_string(vocabulary, value) for value in values])
+        dtype = {"FP32": np.float32, "INT32": np.int32, "INT64": np.int64}[self.dtype]
+        num_rows = reply.num_rows if len(values) > 1 else 1  # a streamed reply has one update, of any row
+        if len(self.dims) == 1:
+            return np.array(values, dtype).reshape(num_rows, -1)
+        array = pad_rows(values, dtype, -1 if dtype is np.int32 else 0)
+        return array.reshape(num_rows, len(values) // num_rows, array.shape[1])
+
+
+def _logprobs_json(vocabulary: Vocabulary, logprobs: tuple[TokenLogprobs, ...]) -> str:
+    return encode_logprobs(logprobs, vocabulary.token_bytes, vocabulary.special_ids)
+
+
+def _complete_prompt_logprobs(update: SequenceUpdate) -> tuple[TokenLogprobs, ...]:
+    """All of the prompt's logprobs, or none if the sequence ended before its prefill did."""
+    logprobs = update.prompt_logprobs or ()
+    has_sampled = update.num_output_tokens or update.finish_reason == "stop"
+    return logprobs if has_sampled and len(logprobs) == update.num_input_tokens else ()
+
+
+def _perf_output(name: str, dtype: str, doc: str) -> OutputTensor:
+    doc += " With `return_perf_metrics`."
+    return OutputTensor(name, dtype, (-1,), doc, attrgetter(f"perf.{name}"), lambda reply: bool(reply.updates[0].perf))
+
+
+OUTPUT_TENSORS = (
+    OutputTensor(
+        "finish_reason",
+        "STRING",
+        (-1,),
+        "`stop`, `length`, `repetition`, `timeout` or `cancelled`; empty until a sample's last response.",
+        lambda update: update.finish_reason or "",
+        lambda reply: True,
+    ),
+    OutputTensor(
+        "stop_reason",
+        "STRING",
+        (-1,),
+        'As JSON, which of `stop_words` or `stop_token_ids` ended it, or null. `"operator"` goes with an'
+        " operator's cancel. With `return_stop_reason`.",
+        lambda update: update.stop_reason or "null",
+        lambda reply: reply.options.return_stop_reason and any(update.finish_reason for update in reply.updates),
+    ),
+    OutputTensor(
+        "error_message",
+        "STRING",
+        (-1,),
+        "With `acknowledge`, a later failure comes here, with the `finish_reason` `error`, and not as an error.",
+        lambda update: update.error_message,
+        lambda reply: bool(reply.updates[0].error_message),
+    ),
+    OutputTensor(
+        "output_ids",
+        "INT32",
+        (-1, -1),
+        "The new tokens, padded with -1. With `return_output_ids`.",
+        lambda update: update.token_ids,
+        lambda reply: reply.options.return_output_ids,
+    ),
+    OutputTensor(
+        "sequence_length",
+        "INT32",
+        (-1,),
+        "The length of `output_ids` without the padding. With `return_output_ids`.",
+        lambda update: len(update.token_ids),
+        lambda reply: reply.options.return_output_ids,
+    ),
+    OutputTensor(
+        "output_log_probs",
+        "FP32",
+        (-1, -1),
+        "The new tokens' logprobs, before bias, penalties and temperature. With `return_log_probs`.",
+        lambda update: update.log_probs,
+        lambda reply: reply.with_log_probs,
+    ),
+    OutputTensor(
+        "cum_log_probs",
+        "FP32",
+        (-1,),
+        "The sum of the logprobs of the whole output so far. With `return_log_probs`.",
+        lambda update: update.cum_log_prob,
+        lambda reply: reply.with_log_probs,
+    ),
+    OutputTensor(
+        "token_scores",
+        "STRING",
+        (-1,),
+        "As JSON, for each new token and any end token: `id`, `bytes` in hex, `log_prob`, `special` if so, and `top`,"
+        " a list of the same for the likeliest tokens. With `return_token_scores`.",
+        lambda update: update.token_logprobs or (),
+        lambda reply: any(update.token_logprobs is not None for update in reply.updates),
+        _logprobs_json,
+    ),
+    OutputTensor(
+        "prompt_scores",
+        "STRING",
+        (-1,),
+        "Like `token_scores`, for the prompt, sent once. The first `log_prob` is null. It is `[]` for a sample that"
+        " was ended before its first token. With `return_prompt_scores`.",
+        _complete_prompt_logprobs,
+        lambda reply: any(update.prompt_logprobs is not None for update in reply.updates),
+        _logprobs_json,
+    ),
+    OutputTensor(
+        "prompt_text",
+        "STRING",
+        (-1,),
+        "The end of the prompt, in a sample's first response. With `prompt_text_tokens`.",
+        lambda update: (update.prompt_tail_ids, update.text.skip_special_tokens),
+        lambda reply: any(update.prompt_tail_ids for update in reply.updates),
+        lambda vocabulary, arguments: vocabulary.decode(*arguments),
+    ),
+    OutputTensor(
+        "batch_index",
+        "INT32",
+        (-1,),
+        "The sample's batch row, if the request has several.",
+        lambda update: update.batch_index,
+        lambda reply: reply.num_rows > 1,
+    ),
+    OutputTensor(
+        "sequence_index",
+        "INT32",
+        (-1,),
+        "The sample's number, if `num_return_sequences` is above 1.",
+        lambda update: update.sequence_index,
+        lambda reply: reply.options.num_return_sequences > 1,
+    ),
+    OutputTensor(
+        "num_input_tokens",
+        "INT32",
+        (-1,),
+        "The prompt's length. With `return_num_input_tokens`.",
+        lambda update: update.num_input_tokens,
+        lambda reply: reply.options.return_num_input_tokens,
+    ),
+    OutputTensor(
+        "num_cached_tokens",
+        "INT32",
+        (-1,),
+        "How much of the prompt came from the prefix cache. With `return_num_input_tokens`.",
+        lambda update: update.num_cached_tokens,
+        lambda reply: reply.options.return_num_input_tokens,
+    ),
+    OutputTensor(
+        "num_output_tokens",
+        "INT32",
+        (-1,),
+        "Tokens generated for this response alone. With `return_num_output_tokens`.",
+        lambda update: update.num_output_tokens,
+        lambda reply: reply.options.return_num_output_tokens,
+    ),
+    _perf_output("kv_cache_alloc_new_blocks", "INT32", "The sample's KV blocks so far, without the reused ones."),
+    _perf_output("kv_cache_reused_blocks", "INT32", "The KV blocks that came from the prefix cache."),
+    _perf_output("kv_cache_alloc_total_blocks", "INT32", "Equal to the new blocks, because none is ever copied."),
+    _perf_output("arrival_time_ns", "INT64", "When `llm` received the request, on the machine's monotonic clock."),
+    _perf_output("first_scheduled_time_ns", "INT64", "When the sample's first step began, or 0."),
+    _perf_output("first_token_time_ns", "INT64", "When the step that made its first token ended, or 0."),
+    _perf_output("last_token_time_ns", "INT64", "When the step that made its latest token ended, or 0."),
+    _perf_output("acceptance_rate", "FP32", "The fraction of the draft tokens that were accepted."),
+    _perf_output("total_accepted_draft_tokens", "INT32", "The number of draft tokens accepted."),
+    _perf_output("total_draft_tokens", "INT32", "The number of draft tokens verified."),
+)
+
+
+def output_arrays(reply: Reply, requested: Collection[str], vocabulary: Vocabulary) -> dict[str, NDArray[Any]]:
+    """Build the requested outputs only. Sending any other is unsafe: see `triton_workarounds.py`."""
+    outputs = (output for output in OUTPUT_TENSORS if output.name in requested and output.is_present(reply))
+    return {output.name: output.array(reply, vocabulary) for output in outputs}

@@ -1,0 +1,1 @@
+"""Operating-system plumbing: child processes, IPC, host resources and the errors that all packages share."""

@@ -1,0 +1,144 @@
+"""Typed messages between steadylm's processes: dataclasses and named tuples, as msgpack over a stream socket.
+
+A message is `[class name, [field, ...]]`. Floats keep every bit, integers have any size, and strings may hold lone
+surrogates. Unlike with pickle, decoding builds only the types that a message's annotations name.
+"""
+
+import contextlib
+import dataclasses
+import select
+import socket
+import threading
+import time
+import types
+import typing
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import msgpack
+
+Message = TypeVar("Message")
+_Converter = Callable[[Any], Any]
+
+_BIG_INT = 0  # our msgpack extension type, for integers beyond 64 bits
+_UNPACK_OPTIONS = {
+    "use_list": False,
+    "strict_map_key": False,
+    "unicode_errors": "surrogatepass",
+    "ext_hook": lambda code, digits: int(digits),
+}
+
+
+class Codec(Generic[Message]):
+    """Encodes and decodes a closed set of message types."""
+
+    def __init__(self, *message_types: type[Message]) -> None:
+        self._types: dict[str, type] = {each.__name__: each for each in message_types}
+
+    def encode(self, message: Message) -> bytes:
+        packer = msgpack.Packer(default=_to_packable, unicode_errors="surrogatepass", buf_size=1024)
+        data: bytes = packer.pack((type(message).__name__, message))
+        return data
+
+    def decode(self, data: bytes) -> Message:
+        return self.from_unpacked(msgpack.unpackb(data, **_UNPACK_OPTIONS))
+
+    def from_unpacked(self, unpacked: Any) -> Message:
+        name, fields = unpacked
+        message: Message = _converter(self._types[name])(fields)
+        return message
+
+
+def _to_packable(value: Any) -> Any:
+    if isinstance(value, int):
+        return msgpack.ExtType(_BIG_INT, b"%d" % value)
+    return [getattr(value, field.name) for field in dataclasses.fields(value)]
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+@cache
+def _converter(annotation: Any) -> _Converter:
+    """Return a function that turns what msgpack has unpacked into a value of the annotated type."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is types.UnionType:
+        members = [argument for argument in arguments if argument is not types.NoneType]
+        convert = _converter(members[0]) if len(members) == 1 else _identity
+        return _identity if convert is _identity else lambda value: None if value is None else convert(value)
+    if origin is tuple:
+        convert_item = _converter(arguments[0])
+        return tuple if convert_item is _identity else lambda items: tuple(map(convert_item, items))
+    if dataclasses.is_dataclass(annotation) or hasattr(annotation, "_fields"):
+        return _record_converter(annotation)
+    return _identity if annotation in (int, float, str, bool) else annotation
+
+
+def _record_converter(record_type: Any) -> _Converter:
+    converters = [_converter(hint) for hint in typing.get_type_hints(record_type).values()]
+    # Every streamed token comes this way, so plain fields are skipped.
+    nested = [(index, convert) for index, convert in enumerate(converters) if convert is not _identity]
+
+    def convert_record(fields: Any) -> Any:
+        if not isinstance(fields, tuple) or len(fields) != len(converters):
+            raise ValueError(f"{record_type.__name__} has {len(converters)} fields")
+        values = list(fields)
+        for index, convert in nested:
+            values[index] = convert(values[index])
+        return record_type(*values)
+
+    return convert_record
+
+
+class Channel(Generic[Message]):
+    """One end of a connection. Any thread may send, but only one at a time may receive."""
+
+    def __init__(self, connection: socket.socket, codec: Codec[Message]) -> None:
+        self._connection, self._codec = connection, codec
+        self._send_lock = threading.Lock()
+        self._unpacker = msgpack.Unpacker(max_buffer_size=2**31 - 1, **_UNPACK_OPTIONS)
+
+    def send(self, message: Message) -> None:
+        self.send_to_all([self], message)
+
+    @staticmethod
+    def send_to_all(channels: "list[Channel[Message]]", message: Message) -> None:
+        """Encode the message only once. The channels must share a codec."""
+        data = channels[0]._codec.encode(message)
+        for channel in channels:
+            with channel._send_lock:
+                channel._connection.sendall(data)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Return whether there is something to read within the timeout. Any thread may call this."""
+        poller = select.poll()  # select.select fails for descriptors above 1023
+        poller.register(self._connection, select.POLLIN)
+        return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))
+
+    def receive(self, timeout_s: float | None = None) -> list[Message]:
+        """Return the messages that have arrived, or [] after the timeout. Raises EOFError once the peer is gone."""
+        deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
+        while self.wait(None if deadline_s is None else max(deadline_s - time.monotonic(), 0)):
+            try:
+                data = self._connection.recv(1 << 18)
+            except OSError as error:
+                raise EOFError from error
+            if not data:
+                raise EOFError
+            self._unpacker.feed(data)
+            if messages := list(map(self._codec.from_unpacked, self._unpacker)):
+                return messages
+        return []
+
+    def shutdown(self) -> None:
+        """Make `receive` raise EOFError at both ends, even in a thread that is already waiting."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._connection.close()

@@ -1,0 +1,41 @@
+"""A background thread for work that must not block its caller, such as a Triton model's execute thread."""
+
+import math
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+BackgroundJob = Callable[[], None]
+
+
+class BackgroundWorker:
+    """One thread with a bounded queue. It is a daemon, or Triton's Python process would outlive the server."""
+
+    def __init__(self, max_queued: int, max_wait_s: float = math.inf) -> None:
+        self._jobs: queue.Queue[BackgroundJob] = queue.Queue(max_queued)
+        self._max_wait_s = max_wait_s
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def try_submit(self, job: BackgroundJob, on_timeout: BackgroundJob = lambda: None) -> bool:
+        """Return False if the queue is full. If the job waits longer than `max_wait_s`, `on_timeout` runs instead."""
+        deadline_s = time.monotonic() + self._max_wait_s
+        try:
+            self._jobs.put_nowait(lambda: job() if time.monotonic() <= deadline_s else on_timeout())
+        except queue.Full:
+            return False
+        return True
+
+    def wait(self, timeout_s: float) -> None:
+        """Wait for the jobs submitted so far."""
+        done = threading.Event()
+        if self.try_submit(done.set, on_timeout=done.set):
+            done.wait(timeout_s)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._jobs.get()()  # a variable would keep the job's response sender alive until the next job
+            except Exception:
+                traceback.print_exc()

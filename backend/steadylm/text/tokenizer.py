@@ -1,0 +1,232 @@
+"""Loads the model's tokenizer, EOS tokens and chat template, and encodes a request's text inputs as tokens."""
+
+import bisect
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from steadylm.checkpoint.checkpoint import read_json
+from steadylm.checkpoint.hub import find_folder, open_checkpoint
+from steadylm.config.settings import Settings
+from steadylm.protocol.errors import RequestError
+from steadylm.protocol.request import MAX_WORD_TOKENS, PromptInputs, TokenizedInputs, TokenSequences, strip_padding
+from steadylm.system.errors import SetupError, short_repr
+from steadylm.system.text import decode_text
+from steadylm.text.chat_template import ChatTemplate, RenderedChat, check_template_syntax, run_template
+from steadylm.text.structured_output import TokenizerInfo
+from steadylm.text.tool_parsers.formats import detect_tool_format
+from steadylm.text.tool_parsers.parsers import END_THINK, THINK, detect_reasoning
+from steadylm.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+    from transformers import PreTrainedTokenizerFast
+
+
+_TEKKEN_FILE = "tekken.json"
+_PROBE_ANSWER = "An answer."
+_PROMPT_FIELDS = ("text_input", "messages", "input_ids")
+_REQUIRED_PROMPT_FIELD = {"input_lengths": "input_ids"} | dict.fromkeys(
+    ("add_generation_prompt", "tools", "chat_template_kwargs", "chat_template"), "messages"
+)
+
+
+def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
+    """Load through transformers, which patches some tokenizer.json files. Our token ids must equal its ids."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    has_hf_files = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    if not has_hf_files and not (folder / _TEKKEN_FILE).exists():
+        raise SetupError(f"{folder} has no tokenizer.json.")
+    try:
+        if has_hf_files:  # with mistral-common installed, transformers would otherwise prefer tekken.json
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        else:
+            tokenizer = _from_tekken(folder)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise SetupError(f"The tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())[:300]}") from None
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise SetupError(f"The tokenizer in {folder} has no tokenizer.json form.")
+    tokenizer.backend_tokenizer.no_truncation()  # some files keep these from training
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _from_tekken(folder: Path) -> Any:
+    """tekken.json does not say whether to add BOS. Mistral's models always have it."""
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    config = folder / "tokenizer_config.json"
+    tokenizer: Any = convert_tekken_tokenizer(str(folder / _TEKKEN_FILE))
+    tokenizer.add_bos_token = True
+    tokenizer.chat_template = (config.exists() and read_json(config).get("chat_template")) or tokenizer.chat_template
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class ModelTokenizer:
+    hf_tokenizer: "PreTrainedTokenizerFast"
+    vocabulary: Vocabulary
+    eos_token_ids: frozenset[int]
+    tool_format: str
+    has_reasoning: bool
+    """Whether an answer may begin with reasoning in `<think>` tags."""
+
+    @classmethod
+    def load(cls, settings: Settings) -> "ModelTokenizer":
+        checkpoint = open_checkpoint(settings.model, weights=False)
+        tokenizer = load_tokenizer(find_folder(settings.tokenizer) if settings.tokenizer else checkpoint.folder)
+        if settings.chat_template:
+            tokenizer.chat_template = _read_template(settings.chat_template)
+        size, template = checkpoint.size("vocab_size"), tokenizer.chat_template or ""
+        source = "\n".join(template.values()) if isinstance(template, dict) else template
+        vocabulary = Vocabulary(tokenizer, size)
+        end_tokens = checkpoint.eos_token_ids() | {tokenizer.eos_token_id, _end_of_turn_token(tokenizer, vocabulary)}
+        return cls(
+            tokenizer,
+            vocabulary,
+            frozenset(token for token in end_tokens if token is not None and 0 <= token < size),
+            detect_tool_format(source) if settings.tool_parser == "auto" else settings.tool_parser,
+            detect_reasoning(source) if settings.reasoning_parser == "auto" else settings.reasoning_parser == "think",
+        )
+
+    def tokenizer_info(self) -> TokenizerInfo | None:
+        """None if the model has no EOS token, with which a structured output could end."""
+        backend = self.hf_tokenizer.backend_tokenizer
+        size = max(self.vocabulary.size, backend.get_vocab_size())
+        if not self.eos_token_ids:
+            return None
+        return TokenizerInfo(self._tokenizer_json_for_grammars(), size, tuple(sorted(self.eos_token_ids)))
+
+    def _tokenizer_json_for_grammars(self) -> str:
+        """llguidance takes every added token in angle brackets for a special one, but Gemma's include HTML tags."""
+        backend, template = self.hf_tokenizer.backend_tokenizer, str(self.hf_tokenizer.chat_template)
+        plain = self.vocabulary.added_tokens.keys() - self.vocabulary.special_tokens.keys() - {THINK, END_THINK}
+        tags = {
+            token
+            for token in plain
+            if token.startswith("<") and token not in template and backend.model.token_to_id(token) is not None
+        }
+        if not tags:
+            return str(backend.to_str())
+        tokenizer_json = json.loads(backend.to_str())
+        tokenizer_json["added_tokens"] = [
+            each for each in tokenizer_json["added_tokens"] if each["content"] not in tags
+        ]
+        return json.dumps(tokenizer_json, ensure_ascii=False)
+
+
+def _end_of_turn_token(tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary) -> int | None:
+    """The special token with which the template ends an answer. Gemma's fine-tunes often list it in no config."""
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE_ANSWER}]
+    try:
+        text = run_template(tokenizer.get_chat_template(), tokenizer.special_tokens_map | {"messages": chat})
+    except (RequestError, ValueError):  # the template refuses this chat, or there is none
+        return None
+    after = text.partition(_PROBE_ANSWER)[2].lstrip()
+    return vocabulary.special_tokens.get(max(filter(after.startswith, vocabulary.special_tokens), key=len, default=""))
+
+
+def _read_template(setting: str) -> str:
+    source = setting
+    if os.path.exists(path := os.path.expanduser(setting)) or not ("{{" in setting or "{%" in setting):
+        try:
+            source = decode_text(Path(path).read_bytes())
+        except (OSError, UnicodeDecodeError) as error:
+            cause = getattr(error, "strerror", "it is not UTF-8")
+            raise SetupError(f"The chat_template file {short_repr(setting, 200)} cannot be read: {cause}.") from None
+    check_template_syntax(source)
+    return source
+
+
+class PromptEncoder:
+    """Safe to use from several threads."""
+
+    def __init__(self, model_tokenizer: ModelTokenizer, add_special_tokens: bool = True) -> None:
+        self._backend, self._vocabulary = model_tokenizer.hf_tokenizer.backend_tokenizer, model_tokenizer.vocabulary
+        self._template = ChatTemplate(
+            model_tokenizer.hf_tokenizer, model_tokenizer.vocabulary, model_tokenizer.tool_format
+        )
+        self._added_ids = frozenset(model_tokenizer.vocabulary.added_tokens.values())
+        self._add_special_tokens = add_special_tokens
+
+    def encode(self, inputs: PromptInputs) -> TokenizedInputs:
+        given = [name for name in _PROMPT_FIELDS if getattr(inputs, name) is not None]
+        if len(given) != 1:
+            raise RequestError(
+                f"send exactly one of {', '.join(_PROMPT_FIELDS)}; this request has {' and '.join(given) or 'none'}"
+            )
+        for name, source in _REQUIRED_PROMPT_FIELD.items():
+            if getattr(inputs, name) is not None and given[0] != source:
+                raise RequestError.invalid(name, f"goes with {source} only")
+        if inputs.add_special_tokens and inputs.input_ids is not None:
+            raise RequestError.invalid(
+                "add_special_tokens", "cannot be true with input_ids, which are taken as they are"
+            )
+        prompt_ids = self._prompt_ids(inputs) if getattr(inputs, given[0]) else ()
+        if not prompt_ids:
+            raise RequestError.invalid(given[0], "is empty; a prompt needs at least 1 token")
+        prompt_ids = prompt_ids[-(inputs.truncate_prompt_tokens or 0) :]
+        return TokenizedInputs(prompt_ids, len(prompt_ids), self._bad_words(inputs), self._bias(inputs), given[0])
+
+    def _prompt_ids(self, inputs: PromptInputs) -> tuple[int, ...]:
+        if inputs.input_ids is not None:
+            return strip_padding(inputs.input_ids, inputs.input_lengths)
+        if inputs.messages is not None:
+            return self._encode_chat(self._template.render(inputs), bool(inputs.add_special_tokens))
+        special = self._add_special_tokens if inputs.add_special_tokens is None else inputs.add_special_tokens
+        return tuple(self._encode(inputs.text_input or "", special).ids)
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> "Encoding":
+        encodings: list[Encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return encodings[0]  # only the batch method releases the GIL
+
+    def _encode_chat(self, chat: RenderedChat, add_special_tokens: bool) -> tuple[int, ...]:
+        encoding = self._encode(chat.text, add_special_tokens)
+        if not chat.literals:
+            return tuple(encoding.ids)
+        token_ids: list[int] = []
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            nearest = bisect.bisect_right(chat.literals, start, key=lambda literal: literal.stop)
+            is_literal = nearest < len(chat.literals) and chat.literals[nearest].start < end
+            if is_literal and token_id in self._added_ids:
+                token_ids += self._encode_as_plain_text(chat.text[start:end])
+            else:
+                token_ids.append(token_id)
+        return tuple(token_ids)
+
+    @cached_property
+    def _plain_tokens(self) -> dict[bytes, int]:
+        plain = (token_id for token_id in range(self._vocabulary.size) if token_id not in self._added_ids)
+        return {self._vocabulary.token_bytes(token_id): token_id for token_id in plain}
+
+    def _encode_as_plain_text(self, text: str) -> list[int]:
+        """Spell a marker with ordinary tokens, longest match first. A byte that has no token is dropped."""
+        data, token_ids = text.encode(), []
+        while data:
+            length = next((n for n in range(len(data), 0, -1) if data[:n] in self._plain_tokens), 0)
+            token_ids += [self._plain_tokens[data[:length]]] if length else []
+            data = data[max(length, 1) :]
+        return token_ids
+
+    def _bad_words(self, inputs: PromptInputs) -> TokenSequences:
+        words = {spelling for word in inputs.bad_words if word for spelling in (word, " " + word.lstrip(" "))}
+        encoded = {tuple(self._encode(word).ids) for word in words} - {()}
+        if (count := sum(map(len, encoded))) > MAX_WORD_TOKENS:
+            raise RequestError.invalid("bad_words", f"come to {count} tokens; the limit is {MAX_WORD_TOKENS}")
+        return tuple(sorted(encoded))
+
+    def _bias(self, inputs: PromptInputs) -> tuple[float, ...]:
+        words, weights = inputs.embedding_bias_words, inputs.embedding_bias_weights
+        if len(words) != len(weights):
+            problem = f"has {len(words)} items, but embedding_bias_weights {len(weights)}"
+            raise RequestError.invalid("embedding_bias_words", problem)
+        bias = [0.0] * self._vocabulary.size if words else []
+        for word, weight in zip(words, weights, strict=True):
+            for token_id in self._encode(word).ids:
+                if token_id < len(bias):
+                    bias[token_id] += weight
+        return tuple(bias)

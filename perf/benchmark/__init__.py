@@ -1,0 +1,1 @@
+"""The side-by-side benchmark of steadylm and other servers."""

@@ -1,0 +1,41 @@
+"""The benchmarks that `python -m perf` lists and runs."""
+
+from typing import NamedTuple
+
+
+class Benchmark(NamedTuple):
+    name: str
+    file: str
+    alias: str
+    """An earlier module name, which `python -m perf.ALIAS` still accepts."""
+    summary: str
+
+    @property
+    def module(self) -> str:
+        return "perf." + self.file.removesuffix(".py").replace("/", ".")
+
+
+# fmt: off
+BENCHMARKS = (
+    Benchmark("benchmark", "benchmark/__main__.py", "", "Throughput, latency and memory, beside other servers"),
+    Benchmark("cpu_kernels", "cpu/kernels.py", "kernels", "Each CPU kernel's time in a step, against the roofline"),
+    Benchmark("cpu_matmul", "cpu/matmul.py", "products", "One CPU matmul with each weight format"),
+    Benchmark("host_overhead", "engine/host_overhead.py", "host", "A GPU step's launches and host time, on a stub GPU"),
+    Benchmark("lora", "engine/lora.py", "adapters", "What LoRA adapters add to a step"),
+    Benchmark("scheduling", "engine/scheduling.py", "scheduling", "The scheduler's time for a step"),
+    Benchmark("speculation", "engine/speculation.py", "speculation", "The speedup of speculative decoding"),
+    Benchmark("tensor_parallel", "engine/tensor_parallel.py", "ranks", "The host time and memory of several ranks"),
+    Benchmark("transformers_backend", "engine/transformers_backend.py", "general", "The cost of the fallback models"),
+    Benchmark("weight_loading", "engine/weight_loading.py", "loading", "Peak memory while weights load"),
+    Benchmark("model_types", "accuracy/model_types.py", "model_types", "Every causal model type against transformers"),
+    Benchmark("perplexity", "accuracy/perplexity.py", "perplexity", "Perplexity at each precision"),
+    Benchmark("real_models", "accuracy/real_models.py", "real_models", "Real weights, served, against transformers"),
+    Benchmark("delivery", "serving/delivery/__main__.py", "delivery", "Tokens a second through Triton, with no model"),
+    Benchmark("gateway", "serving/gateway.py", "gateway", "The gateway's share of the server's CPU time"),
+    Benchmark("observability", "serving/observability.py", "observation", "The CPU time of metrics, logs and traces"),
+    Benchmark("slow_readers", "serving/slow_readers.py", "slow_readers", "What Triton holds for unread streams"),
+    Benchmark("replicas", "reliability/replicas/__main__.py", "replicas", "Failover, routing and scaling of replicas"),
+    Benchmark("setups", "reliability/setups/__main__.py", "setups", "TensorRT-LLM setups from public bug reports"),
+    Benchmark("soak", "reliability/soak/__main__.py", "soak", "20,000 requests with aborts and engine kills"),
+)
+# fmt: on

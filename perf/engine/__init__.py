@@ -1,0 +1,1 @@
+"""Benchmarks of the engine alone, in this process."""

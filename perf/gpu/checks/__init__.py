@@ -1,0 +1,1 @@
+"""The parts that `scripts/gpu-check` runs. `stages.py` groups them into stages."""

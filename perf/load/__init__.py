@@ -1,0 +1,1 @@
+"""Workloads and clients that the benchmarks share."""

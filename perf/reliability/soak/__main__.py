@@ -1,0 +1,85 @@
+"""`python -m perf.reliability.soak MODEL`"""
+
+import json
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+import psutil
+
+from perf.reliability.soak.verdict import Reading, judge, plot
+from tests.support.server import Server, running_server
+
+_CONTEXT, _USERS, _TIME_LIMIT_S = 2048, 24, 1800
+_KILLS_AT = (0.25, 0.33, 0.41)
+"""Shares of the run. A new engine would hide the old one's leak, so the last one serves most of the requests."""
+
+
+def _read(server: Server, began_at_s: float) -> Reading:
+    memory_bytes = 0
+    for process in server.processes():
+        try:
+            memory_bytes += process.memory_full_info().pss
+        except psutil.NoSuchProcess:  # a killed engine
+            continue
+    return Reading(time.monotonic() - began_at_s, memory_bytes, server.metrics())
+
+
+def soak(server: Server, requests: int, tally_file: Path) -> tuple[list[Reading], int]:
+    """The readings, and how many engines were killed."""
+    command = [sys.executable, "-m", "locust", "-f", str(Path(__file__).with_name("locustfile.py")), "--headless"]
+    command += ["--only-summary", f"--host={server.grpc}", f"--users={_USERS + 1}", "--spawn-rate=100"]
+    command += [
+        f"--run-time={_TIME_LIMIT_S}",
+        f"--requests={requests}",
+        f"--context={_CONTEXT}",
+        f"--tally-file={tally_file}",
+    ]
+    readings, kills, began_at_s = [], 0, time.monotonic()
+    with subprocess.Popen(command) as locust:
+        try:
+            while locust.poll() is None:
+                time.sleep(1)
+                readings.append(_read(server, began_at_s))
+                if kills < len(_KILLS_AT) and readings[-1].accepted >= _KILLS_AT[kills] * requests:
+                    server.find_process("steadylm.engine.process").kill()
+                    kills += 1
+        finally:
+            locust.terminate()
+    for _ in range(30):  # for the last hang-ups to be noticed
+        time.sleep(1)
+        if not server.metrics()["steadylm_requests_live"] + server.metrics()["steadylm_sequences{running}"]:
+            break
+    return [*readings, _read(server, began_at_s)], kills
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model")
+@click.option("--requests", default=20_000)
+@click.option("--out", type=click.Path(path_type=Path), default="build/soak", help="Where the plot and the log go.")
+def main(model: str, requests: int, out: Path) -> None:
+    """Soak a real server of MODEL. Memory and step time compare the last tenth of the run with the second."""
+    out.mkdir(parents=True, exist_ok=True)
+    tally_file = out / "tally.json"
+    tally_file.unlink(missing_ok=True)
+    with running_server(
+        model, f"--max_seq_len={_CONTEXT}", "--max_batch_size=16", "--kv_cache_max_tokens=4096"
+    ) as server:
+        try:
+            readings, kills = soak(server, requests, tally_file)
+        finally:
+            (out / "server.log").write_text(server.log())
+    plot(readings, out / "soak.png")
+    checks = judge(readings, Counter(json.loads(tally_file.read_text())), requests, kills)
+    for check in checks:
+        click.echo(f"{'pass' if check.passed else 'FAIL'}  {check.text}")
+    passed = all(check.passed for check in checks)
+    click.echo(f"The soak {'passed' if passed else 'FAILED'}. The plot is {out / 'soak.png'}.")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+import threading
+
+from steadylm.engine.grammar_queue import GrammarQueue
+from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.scheduler import Scheduler
+from tests.support.engines import make_request
+from tests.support.waiting import wait_until
+
+
+class SlowCompiler:
+    def __init__(self):
+        self.may_finish, self.compiled = threading.Event(), []
+
+    def create_matcher(self, grammar, output_ids):
+        self.may_finish.wait(30)
+        self.compiled.append(grammar)
+        return grammar
+
+
+def test_compiling_holds_up_no_other_request_and_few_matchers_exist_at_once():
+    scheduler, compiler = Scheduler(Capacity(2, 16, 16, 4, 4)), SlowCompiler()
+    queue, plain = GrammarQueue(scheduler, compiler), make_request([1])
+    guided = [make_request([1], grammar=str(index)) for index in range(10)]
+    for each in (*guided, plain):
+        queue.add(each)
+    queue.promote_ready()
+    assert list(scheduler.sequences) == [plain.id]
+
+    for each in (guided[0], guided[1], guided[9], guided[9]):
+        queue.cancel(each.id)
+    compiler.may_finish.set()
+    wait_until(lambda: queue.promote_ready() or len(queue) == 3)
+    assert [each.matcher for each in scheduler.waiting] == [None, "2", "3", "4", "5"]
+    assert not {"1", "6"} & set(compiler.compiled)
+
+    for each in guided:
+        queue.cancel(each.id)
+    assert (len(queue), list(scheduler.sequences)) == (0, [plain.id])

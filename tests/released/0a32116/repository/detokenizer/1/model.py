@@ -1,0 +1,3 @@
+from steadylm.serving.detokenizer import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

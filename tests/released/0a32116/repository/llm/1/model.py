@@ -1,0 +1,3 @@
+from steadylm.serving.llm import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

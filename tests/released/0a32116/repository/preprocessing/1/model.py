@@ -1,0 +1,3 @@
+from steadylm.serving.trtllm.preprocessing import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

@@ -1,0 +1,3 @@
+from steadylm.serving.tokenizer import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

@@ -1,0 +1,3 @@
+from steadylm.serving.unary import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

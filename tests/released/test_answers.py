@@ -1,0 +1,83 @@
+"""Requests keep the texts and logprob bits that the released commit gave them. See `record.py`."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests.released.stored_requests import (
+    OPENAI_REQUESTS,
+    TRITON_REQUESTS,
+    ask_all,
+    ask_gateway,
+    ask_triton,
+    rope_checksum,
+)
+from tests.support.server import Server, free_ports, running_server
+from tests.support.waiting import wait_until
+
+RELEASE = Path(__file__).parent / "0a32116"
+STORED = json.loads((RELEASE / "answers.json").read_text())
+TOLERANCE = 0 if rope_checksum() == STORED["rope"] else 1e-3
+"""The bits must be equal, unless torch gives this processor another RoPE table than the recording one's."""
+
+
+def assert_same(answer, stored, where):
+    """Later releases may add keys."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_same(answer[key], value, f"{where}: {key}")
+    elif isinstance(stored, list):
+        for index, (item, stored_item) in enumerate(zip(answer, stored, strict=True)):
+            assert_same(item, stored_item, f"{where}[{index}]")
+    elif isinstance(stored, float):
+        assert abs(answer - stored) <= TOLERANCE, where
+    else:
+        assert answer == stored, where
+
+
+def assert_stored_answers(server, ask, names):
+    for name, answer in ask_all(server, ask, names).items():
+        assert_same(answer, STORED[name], name)
+
+
+def test_the_committed_repository_gives_the_stored_answers(server):
+    assert_stored_answers(server, ask_triton, TRITON_REQUESTS)
+    assert_stored_answers(server, ask_gateway, OPENAI_REQUESTS)
+
+
+def test_the_stored_repository_and_settings_file_give_them_under_serve():
+    """The settings add speculation, small steps and a small batch."""
+    with running_server("--model-repository", RELEASE / "repository", "--config", RELEASE / "settings.yaml") as server:
+        assert_stored_answers(server, ask_triton, TRITON_REQUESTS)
+        assert_stored_answers(server, ask_gateway, OPENAI_REQUESTS)
+        assert server.metrics()["steadylm_draft_tokens_accepted_total"] > 0
+
+
+@pytest.fixture
+def plain_tritonserver(tmp_path):
+    """Triton alone on the stored repository: no launcher, no gateway and no upgraded copy."""
+    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+    flags = [flag for name, port in ports.items() for flag in (f"--{name}-port={port}", f"--{name}-address=127.0.0.1")]
+    command = [sys.executable, "-m", "steadylm", "tritonserver", f"--model-repository={RELEASE}/repository", *flags]
+    with (tmp_path / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        server = Server(process, tmp_path / "log", *(f"127.0.0.1:{port}" for port in ports.values()))
+        try:
+            # Triton announces a service just before it listens, and starts this one after the HTTP service.
+            wait_until(lambda: "Started Metrics Service" in server.log() or process.poll() is not None, timeout_s=280)
+            yield server
+        finally:
+            print(server.log())
+            process.send_signal(signal.SIGINT)
+
+
+def test_the_stored_repository_gives_them_under_a_plain_tritonserver(plain_tritonserver):
+    assert_stored_answers(plain_tritonserver, ask_triton, TRITON_REQUESTS)
+
+    body = {"text_input": TRITON_REQUESTS["greedy"]["text_input"], "max_tokens": 16}
+    url = f"http://{plain_tritonserver.http}/v2/models/tensorrt_llm_bls/generate"
+    assert requests.post(url, json=body, timeout=120).json()["text_output"] == STORED["greedy"]["text_output"]

@@ -1,0 +1,73 @@
+"""The CPU's kernels, made to look like a GPU's to a graph capture. They are far quicker than interpreted ones."""
+
+import dataclasses
+from functools import partial
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._pytree import tree_map_only
+
+from steadylm.kernels.cpu.backend import CpuKernels
+from steadylm.kernels.interface import MLAVectors
+from steadylm.runner.cpu_graph import GraphRecorder
+
+_LAUNCHES = (
+    "embed new_residual take add_bias add scale linear logits add_rms_norm add_layer_norm rms_norm activate"
+    " moe_route group_rows"
+    " grouped_linear moe_combine rope_and_store attend split_and_rotate store_latent attend_mla"
+)
+
+
+class CapturableCpuKernels(CpuKernels):
+    """A capture records each call as one launch. Attention takes padded batches, and gives padding tokens NaN."""
+
+    def __init__(self, threads):
+        super().__init__(threads)
+        for name in _LAUNCHES.split():
+            setattr(self, name, partial(_launch, getattr(self, name)))
+        taped = self.with_graph_replay
+        self.with_graph_replay = lambda forward: partial(_forward, forward, taped(forward))
+
+    def attend(self, qkv, batch, *others):
+        if not batch.padded:
+            return super().attend(qkv, batch, *others)
+        real = _without_padding(batch)
+        return _with_nan(super().attend(qkv[: len(real.positions)], real, *others), len(qkv))
+
+    def attend_mla(self, queries, batch, *others):
+        if not batch.padded:
+            return super().attend_mla(queries, batch, *others)
+        real, heads = _without_padding(batch), len(queries.nope) // len(batch.positions)
+        own = MLAVectors(*(part[: heads * len(real.positions)] for part in queries))
+        out = super().attend_mla(own, real, *others) if len(own.nope) else own.nope
+        return _with_nan(out, len(queries.nope))
+
+
+def _launch(kernel, *args, **kwargs):
+    if not isinstance(recorder := _get_current_dispatch_mode(), GraphRecorder):
+        return kernel(*args, **kwargs)
+    with _disable_current_modes():
+        result = tree_map_only(torch.Tensor, torch.clone, kernel(*args, **kwargs))
+    recorder.add(kernel, args, kwargs, result)
+    return result
+
+
+def _forward(plain, taped, inputs):
+    """A tape would hide the model from a capture, and repeats the kernels without `attend`'s care for padding."""
+    return (plain if inputs.attention_metadata[0].padded or _get_current_dispatch_mode() else taped)(inputs)
+
+
+def _without_padding(batch):
+    tokens, has_tokens = int(batch.query_starts[-1]), batch.query_starts.diff() > 0
+    return dataclasses.replace(
+        batch,
+        positions=batch.positions[:tokens],
+        slot_mapping=batch.slot_mapping[:tokens],
+        query_starts=batch.query_starts.unique(),
+        batch_slots=batch.batch_slots[has_tokens],
+        padded=False,
+    )
+
+
+def _with_nan(out, rows):
+    return torch.nn.functional.pad(out, (0, 0, 0, rows - len(out)), value=torch.nan)

@@ -1,0 +1,150 @@
+"""Small tokenizers that are laid out as Gemma's, Mistral's and Qwen's are, with templates in their manner."""
+
+import base64
+import json
+
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from steadylm.config.settings import Settings
+from steadylm.protocol.errors import RequestError
+from steadylm.protocol.request import PromptInputs
+from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.tokenizer import ModelTokenizer, PromptEncoder
+from tests.support.models import CORPUS, sentencepiece_tokenizer
+from tests.text.test_detokenizer import stream
+
+TEXT = "def f():\n\n    return  '<b>é你🙂</b>'   # done"
+
+
+def turns(opening, closing):
+    return "{% for m in messages %}" + opening + "{{ m.content }}" + closing + "{% endfor %}"
+
+
+def write_gemma(folder):
+    """Runs of spaces and HTML tags are added tokens, and no config says what ends a turn."""
+    added = ("\n\n", "▁▁", "▁▁▁▁", "<b>", "</b>")
+    layout = json.loads(sentencepiece_tokenizer().backend_tokenizer.to_str()) | {"added_tokens": []}
+    for token in added:
+        layout["model"]["vocab"].setdefault(token, len(layout["model"]["vocab"]))
+    backend = Tokenizer.from_str(json.dumps(layout))
+    backend.normalizer, backend.pre_tokenizer = normalizers.Replace(" ", "▁"), None
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_tokens([AddedToken(token, normalized=False) for token in added])
+    backend.add_special_tokens(["<start_of_turn>", "<end_of_turn>"])
+    template = "{{ bos_token }}" + turns("<start_of_turn>{{ m.role }}\n", "<end_of_turn>\n")
+    specials = {"bos_token": "<s>", "eos_token": "</s>"}
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **specials).save_pretrained(folder)
+
+
+def write_tekken(folder):
+    """Control tokens come first, and tekken.json is all that there is."""
+    pieces = [bytes([byte]) for byte in range(256)] + [b"  ", b"    ", b"re", b"tu", b"rn", "你".encode()[:2]]
+    controls = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
+    config = {"pattern": r" ?\p{L}+|\p{N}|\s+|[^\s\p{L}\p{N}]+", "default_num_special_tokens": 10, "version": "v7"}
+    tekken = {
+        "config": config | {"default_vocab_size": len(pieces) + 10},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(each).decode()} for rank, each in enumerate(pieces)],
+        "special_tokens": [{"rank": rank, "token_str": each, "is_control": True} for rank, each in enumerate(controls)],
+    }
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    closing = "{{ '[/INST]' if m.role == 'user' else eos_token }}"
+    (folder / "chat_template.jinja").write_text(
+        "{{ bos_token }}" + turns("{{ '[INST]' * (m.role == 'user') }}", closing)
+    )
+
+
+def write_qwen(folder):
+    """Byte-level, with no first token."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor, alphabet = processors.ByteLevel(trim_offsets=False), pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=330, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(CORPUS, trainer)
+    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    template = turns("<|im_start|>{{ m.role }}\n", "<|im_end|>\n")
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, eos_token="<|endoftext|>")
+    wrapped.save_pretrained(folder)
+
+
+WRITERS = {"gemma": write_gemma, "tekken": write_tekken, "qwen": write_qwen}
+
+
+def load(folder, **config):
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 512} | config))
+    return ModelTokenizer.load(Settings(model=str(folder)))
+
+
+@pytest.fixture(scope="module")
+def languages(tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp(name) for name in WRITERS}
+    return {name: WRITERS[name](folder) or load(folder) for name, folder in folders.items()}
+
+
+@pytest.fixture(params=WRITERS)
+def model_tokenizer(request, languages):
+    return languages[request.param]
+
+
+def chat_ids(model_tokenizer, content):
+    return (
+        PromptEncoder(model_tokenizer)
+        .encode(PromptInputs(messages=json.dumps([{"role": "user", "content": content}])))
+        .input_ids
+    )
+
+
+def test_every_token_reads_as_the_tokenizer_decodes_it(model_tokenizer):
+    tokenizer = model_tokenizer.hf_tokenizer
+    texts = [model_tokenizer.vocabulary.decode([token], skip_special_tokens=False) for token in range(len(tokenizer))]
+    assert texts == [tokenizer.decode([token]) for token in range(len(tokenizer))]
+
+
+def test_text_streams_whole_and_ends_before_a_stop_string(model_tokenizer):
+    token_ids = model_tokenizer.hf_tokenizer.encode(TEXT)
+    assert "".join(stream(model_tokenizer.vocabulary, token_ids)[0]) == TEXT
+    assert "".join(stream(model_tokenizer.vocabulary, token_ids, ["🙂</"])[0]) == TEXT.partition("🙂")[0]
+
+
+def test_a_chat_equals_transformers_and_its_text_cannot_spell_a_control_token(model_tokenizer):
+    plain, special = chat_ids(model_tokenizer, TEXT), model_tokenizer.vocabulary.special_tokens
+    assert (
+        list(plain)
+        == model_tokenizer.hf_tokenizer.apply_chat_template([{"role": "user", "content": TEXT}])["input_ids"]
+    )
+    spelt = chat_ids(model_tokenizer, "".join(special))
+    assert "".join(special) in model_tokenizer.hf_tokenizer.decode(spelt, skip_special_tokens=True)
+    assert [each for each in spelt if each in special.values()] == [each for each in plain if each in special.values()]
+
+
+def test_a_grammar_allows_its_own_text_in_the_usual_tokens(model_tokenizer):
+    compiler = GrammarCompiler(model_tokenizer.tokenizer_info())
+    matcher = compiler.create_matcher(build_grammar(compiler, "regex", r"def f\(\):\s+return +'[^']+' +# \w{4}"))
+    for token in model_tokenizer.hf_tokenizer.encode(TEXT, add_special_tokens=False):
+        assert matcher.allowed_tokens()[0][token], model_tokenizer.vocabulary.token_bytes(token)
+        matcher.consume([token])
+    assert matcher.allowed_tokens()[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [("gemma", {"</s>", "<end_of_turn>"}), ("tekken", {"</s>"}), ("qwen", {"<|endoftext|>", "<|im_end|>"})],
+)
+def test_what_closes_the_templates_answers_is_an_end_token(languages, name, ends):
+    assert set(languages[name].hf_tokenizer.convert_ids_to_tokens(list(languages[name].eos_token_ids))) == ends
+
+
+def test_an_end_token_in_any_one_config_counts(tmp_path):
+    write_tekken(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7]}')
+    assert load(tmp_path, eos_token_id=8, text_config={"eos_token_id": [9]}).eos_token_ids == {2, 7, 8, 9}
+
+
+def test_a_prompt_for_tekken_begins_with_its_first_token(languages):
+    assert PromptEncoder(languages["tekken"]).encode(PromptInputs(text_input="re")).input_ids == (1, 10 + 258)
+
+
+def test_an_image_is_refused_by_name(languages):
+    with pytest.raises(RequestError, match=r"messages\[0\].content has a part of the type 'image_url'"):
+        chat_ids(languages["gemma"], [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {}}])
