@@ -1,4 +1,7 @@
-"""Servers are slow to start, so the tests share two. Each test leaves them idle."""
+"""Fixtures for the whole suite.
+
+A server is slow to start, so the tests share two: `server` and `tiny_server`. Every test must leave them idle.
+"""
 
 import os
 from pathlib import Path
@@ -24,7 +27,7 @@ REPOSITORY = Path(__file__).parent.parent / "model_repository"
 
 @pytest.fixture(scope="session")
 def real_model():
-    """SmolLM2-135M-Instruct's folder."""
+    """The folder of the SmolLM2-135M-Instruct checkpoint."""
     return open_checkpoint(DEFAULT_MODEL, weights=True).folder
 
 
@@ -50,7 +53,10 @@ def shared_tiny_server(tiny_model):
 
 @pytest.fixture
 def server(shared_server):
-    """The committed repository with real weights. A token takes long enough to cancel in mid-generation."""
+    """A server that runs the committed model repository, with real weights.
+
+    Each token takes long enough that a test can cancel a request in mid-generation.
+    """
     yield shared_server
     print(shared_server.log())  # shown if the test has failed
     wait_until(lambda: is_idle(shared_server))
@@ -58,7 +64,10 @@ def server(shared_server):
 
 @pytest.fixture
 def tiny_server(shared_tiny_server):
-    """Random weights and a SentencePiece tokenizer, with so little room that requests queue and are preempted."""
+    """A server of a tiny model with random weights and a SentencePiece tokenizer.
+
+    Its batch and KV cache are so small that requests queue and are preempted.
+    """
     yield shared_tiny_server
     print(shared_tiny_server.log())
     wait_until(lambda: is_idle(shared_tiny_server))

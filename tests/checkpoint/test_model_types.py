@@ -44,7 +44,7 @@ def older_gemma(config):
 
 
 def sparse_gemma(config):
-    """As the multimodal ones were first published: sizes, a scaling, and nothing else."""
+    """Cuts a config down to what the first multimodal Gemmas had: sizes, a RoPE scaling, and nothing else."""
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "sliding_window", "model_type")
     text = {key: config["text_config"][key] for key in sizes} | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     return {key: config[key] for key in ("model_type", "vision_config", "mm_tokens_per_image")} | {"text_config": text}

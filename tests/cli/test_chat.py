@@ -1,4 +1,4 @@
-"""The real commands in a process of their own, on pipes and on a terminal."""
+"""The `chat` and `generate` commands, each in a process of its own, on pipes and on a terminal."""
 
 import contextlib
 import os
@@ -117,7 +117,7 @@ def test_an_answer_cannot_control_the_terminal(tiny_server, tiny_model, text, sh
     tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
     ids = [tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in text.encode()]
     # No flag can dictate an answer, hence the direct call. Each byte outweighs the next until it has been used.
-    biases = [50 * (len(ids) - place) for place in range(len(ids))]
+    biases = [50 * (len(ids) - position) for position in range(len(ids))]
     dictation = {"logit_bias_ids": ids, "logit_bias_values": biases, "repetition_penalty": 100, "max_tokens": len(ids)}
     screen, device = pty.openpty()
     with open(screen, "rb"), open(device, "w") as terminal, contextlib.redirect_stdout(terminal):

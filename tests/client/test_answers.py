@@ -38,21 +38,21 @@ def test_generate_gives_what_a_plain_http_request_gets(tiny_server, tiny_client,
         output.text = ""
 
 
-def test_streamed_pieces_join_into_the_unary_samples(tiny_client, tokenizer):
+def test_streamed_chunks_join_into_the_unary_samples(tiny_client, tokenizer):
     ends = range(3, tokenizer.get_vocab_size(), 6)  # so that the samples differ in length, and are padded
     options = Options(max_tokens=12, temperature=1, seed=7, num_return_sequences=4, stop_token_ids=ends)
     result = tiny_client.generate(PROMPT, return_log_probs=True, **options)
-    pieces = list(tiny_client.stream(PROMPT, return_log_probs=True, **options))
+    chunks = list(tiny_client.stream(PROMPT, return_log_probs=True, **options))
 
     assert [output.index for output in result.outputs] == [0, 1, 2, 3]
     assert len({len(output.token_ids) for output in result.outputs}) > 1
-    assert result.usage.output_tokens == sum(len(piece.token_ids) for piece in pieces)
+    assert result.usage.output_tokens == sum(len(chunk.token_ids) for chunk in chunks)
     for whole in result.outputs:
-        own = [piece for piece in pieces if piece.index == whole.index]
-        assert "".join(piece.text for piece in own) == whole.text
-        assert sum((piece.token_ids for piece in own), ()) == whole.token_ids
-        assert sum((piece.log_probs for piece in own), ()) == whole.log_probs
-        assert [piece.finish_reason for piece in own] == [None] * (len(own) - 1) + [whole.finish_reason]
+        own = [chunk for chunk in chunks if chunk.index == whole.index]
+        assert "".join(chunk.text for chunk in own) == whole.text
+        assert sum((chunk.token_ids for chunk in own), ()) == whole.token_ids
+        assert sum((chunk.log_probs for chunk in own), ()) == whole.log_probs
+        assert [chunk.finish_reason for chunk in own] == [None] * (len(own) - 1) + [whole.finish_reason]
         assert own[-1].usage.output_tokens == whole.usage.output_tokens
 
 
@@ -83,11 +83,11 @@ def test_odd_characters_survive_the_round_trip(tiny_client, tokenizer):
 def test_no_character_splits_an_event(tiny_client, tokenizer, character):
     ids = [byte_token(tokenizer, byte) for byte in character.encode()]
     # Each byte outweighs the next until the penalty for using it applies.
-    biases = [80 * (len(ids) - place) / 2 + 50 for place in range(len(ids))]
+    biases = [80 * (len(ids) - position) / 2 + 50 for position in range(len(ids))]
     stream = tiny_client.stream(
         PROMPT, max_tokens=len(ids), logit_bias_ids=ids, logit_bias_values=biases, repetition_penalty=100
     )
-    assert "".join(piece.text for piece in stream) == character
+    assert "".join(chunk.text for chunk in stream) == character
 
 
 def test_stop_sequences_and_a_lone_stop_string_end_the_answer(tiny_client, tokenizer):
@@ -158,7 +158,7 @@ def test_threads_and_tasks_share_a_client_and_get_their_own_answers(tiny_client,
         texts = list(pool.map(lambda own: tiny_client.generate(PROMPT, **own).text, options))
 
     async def both_ways(client, own):
-        streamed = "".join([piece.text async for piece in client.stream(PROMPT, **own)])
+        streamed = "".join([chunk.text async for chunk in client.stream(PROMPT, **own)])
         return streamed, (await client.generate(PROMPT, **own)).text
 
     async def all_at_once():

@@ -1,4 +1,4 @@
-"""Left alone, each request here would run for minutes."""
+"""Cancellation through the Python client. Each request here would run for minutes if it were not cancelled."""
 
 import asyncio
 import signal
@@ -23,12 +23,12 @@ def assert_freed(server):
 
 def test_cancel_ends_the_stream_with_its_reason_and_usage(server, client):
     stream = client.stream(PROMPT, **ENDLESS)
-    pieces = [next(stream)]
+    chunks = [next(stream)]
     stream.cancel()
     stream.cancel()
-    pieces += stream
-    assert pieces[-1].finish_reason == "cancelled"
-    assert pieces[-1].usage.output_tokens == sum(len(piece.token_ids) for piece in pieces)
+    chunks += stream
+    assert chunks[-1].finish_reason == "cancelled"
+    assert chunks[-1].usage.output_tokens == sum(len(chunk.token_ids) for chunk in chunks)
     assert_freed(server)
 
 
@@ -113,6 +113,6 @@ def test_leaving_an_async_with_block_cancels(server, url):
             async with client.stream(PROMPT, **ENDLESS) as stream:
                 await anext(stream)
             assert_freed(server)
-            assert [piece async for piece in stream][-1].finish_reason == "cancelled"
+            assert [chunk async for chunk in stream][-1].finish_reason == "cancelled"
 
     asyncio.run(scenario())

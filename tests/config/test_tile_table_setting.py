@@ -1,4 +1,4 @@
-"""The way of the setting `tile_table` from the command line to an engine's start."""
+"""The `tile_table` setting, from the command line to an engine's start-up."""
 
 import json
 

@@ -47,14 +47,14 @@ def test_a_reported_set_up_is_taken_whole_and_each_unused_part_is_named_once(tmp
     assert bool(notices) == bool(unused)
 
 
-def test_no_name_has_two_fates():
+def test_no_option_name_is_listed_twice():
     own = {name for setting in SETTINGS.values() for name in (setting.name, setting.key)}
     counts = Counter([*own, *ALIASES, *(name for option in UNSUPPORTED_OPTIONS for name in option.names)])
     assert [name for name, count in counts.items() if count > 1] == []
 
 
 @pytest.mark.parametrize("option", UNSUPPORTED_OPTIONS, ids=lambda option: next(iter(option.names)))
-def test_a_neutral_value_passes_in_silence_and_any_other_meets_the_fate(option):
+def test_a_neutral_value_passes_in_silence_and_any_other_is_ignored_or_refused(option):
     for name, neutral in option.names.items():
         flag = "--" + name.replace("*", "anything")
         for value in neutral if isinstance(neutral, tuple) else [] if neutral is None else [neutral]:
@@ -66,7 +66,7 @@ def test_a_neutral_value_passes_in_silence_and_any_other_meets_the_fate(option):
 
 
 @pytest.mark.parametrize("option", VALUE_RULES, ids=lambda option: option.values.split()[0])
-def test_each_of_tensorrt_llms_values_meets_its_fate(option):
+def test_each_of_tensorrt_llms_values_is_mapped_or_refused(option):
     for value in option.values.split():
         if option.used is None:
             assert setup_errors(f"--{option.name}", value) == [f"--{option.name} {value} is refused: {option.reason}."]

@@ -26,8 +26,8 @@ PROMETHEUS, PROMTOOL = (shutil.which(name, path=SEARCHED) for name in ("promethe
 pytestmark = pytest.mark.skipif(not (PROMETHEUS and PROMTOOL), reason="needs prometheus and promtool")
 
 
-def get(place):
-    with urllib.request.urlopen(f"http://{place}", timeout=10) as response:
+def get(address):
+    with urllib.request.urlopen(f"http://{address}", timeout=10) as response:
         return response.read().decode()
 
 

@@ -1,4 +1,4 @@
-"""A model spread over real processes gives what one rank gives, and the same bits under any load."""
+"""A tensor-parallel engine in real processes gives what one rank gives, and the same bits under any load."""
 
 import random
 from dataclasses import replace
@@ -97,7 +97,7 @@ def test_the_gpu_kernels_and_graphs_attend_to_a_ranks_own_sequences(checkpoint_o
     assert_close(reported, expected)
 
 
-def test_int8_shares_stay_as_near_to_the_exact_logits_as_the_whole(checkpoint_of):
+def test_int8_shards_stay_as_near_to_the_exact_logits_as_the_whole(checkpoint_of):
     folder, asked = checkpoint_of("llama"), make_request(PROMPT, max_tokens=1)
     exact, whole, shared = (
         run_in_tp_group(folder, run_with_logits_and_memory, asked, **settings)[1]
@@ -126,7 +126,7 @@ def test_a_collective_gives_up_on_a_stopped_rank_and_names_it(checkpoint_of):
 
 def assert_close(reported, expected):
     for own, theirs in zip(reported, expected, strict=True):
-        assert [each[:2] for each in own] == [(token, pytest.approx(score, abs=1e-4)) for token, score, _ in theirs]
+        assert [each[:2] for each in own] == [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob, _ in theirs]
 
 
 def mixed_requests(tokenizer_info):

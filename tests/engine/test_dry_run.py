@@ -1,4 +1,4 @@
-"""What is said when a machine has too few GPUs, cores or bytes for the ranks and engines."""
+"""The errors of the dry run when a machine has too few GPUs, cores or bytes for the ranks and engines."""
 
 import pytest
 import torch

@@ -20,19 +20,19 @@ class SlowCompiler:
 def test_compiling_holds_up_no_other_request_and_few_matchers_exist_at_once():
     scheduler, compiler = Scheduler(Capacity(2, 16, 16, 4, 4)), SlowCompiler()
     queue, plain = GrammarQueue(scheduler, compiler), make_request([1])
-    guided = [make_request([1], grammar=str(index)) for index in range(10)]
-    for each in (*guided, plain):
+    structured = [make_request([1], grammar=str(index)) for index in range(10)]
+    for each in (*structured, plain):
         queue.add(each)
     queue.promote_ready()
     assert list(scheduler.sequences) == [plain.id]
 
-    for each in (guided[0], guided[1], guided[9], guided[9]):
+    for each in (structured[0], structured[1], structured[9], structured[9]):
         queue.cancel(each.id)
     compiler.may_finish.set()
     wait_until(lambda: queue.promote_ready() or len(queue) == 3)
     assert [each.matcher for each in scheduler.waiting] == [None, "2", "3", "4", "5"]
     assert not {"1", "6"} & set(compiler.compiled)
 
-    for each in guided:
+    for each in structured:
         queue.cancel(each.id)
     assert (len(queue), list(scheduler.sequences)) == (0, [plain.id])

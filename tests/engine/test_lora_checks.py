@@ -1,4 +1,4 @@
-"""What is wrong with an adapter is said at the start, and what happens to its files later changes nothing."""
+"""A bad LoRA adapter is refused at start-up, and later changes to an adapter's files have no effect."""
 
 import json
 import shutil

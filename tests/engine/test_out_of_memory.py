@@ -122,7 +122,7 @@ ModelRunner.forward = forward
 """
 
 
-def test_another_ranks_failure_reaches_the_supervisor_without_a_traceback(tiny_model, tmp_path, monkeypatch, capfd):
+def test_another_ranks_failure_reaches_the_engine_client_without_a_traceback(tiny_model, tmp_path, monkeypatch, capfd):
     (tmp_path / "sitecustomize.py").write_text(FAILING_ON_RANK_1)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with (

@@ -1,4 +1,4 @@
-"""Narrower products change the answers a little, and keep them a function of the request."""
+"""Lower-precision matmuls change the answers a little, and keep them a function of the request."""
 
 import random
 

@@ -12,7 +12,7 @@ from tests.support.waiting import is_idle, wait_until
 
 @pytest.fixture(scope="session")
 def canary(shared_tiny_server):
-    """What every server of the tiny model must answer to CANARY, whatever else goes on."""
+    """The tokens and logprobs that any server of the tiny model must return for `CANARY`, under any load or fault."""
     return tokens_and_logprobs([get_response(shared_tiny_server, **CANARY)])
 
 
@@ -32,6 +32,6 @@ def shared_faulty_server(tiny_model, tmp_path_factory):
 
 @pytest.fixture
 def faulty_server(shared_faulty_server):
-    """The tiny model, with a token that makes NaN, one that crashes the engine and one that slows it down."""
+    """A server of the tiny model in which certain prompt tokens trigger faults. `tests/support/faults.py` has them."""
     yield shared_faulty_server
     wait_until(lambda: is_idle(shared_faulty_server))

@@ -17,9 +17,9 @@ from tests.support.triton import get_response, tokens_and_logprobs
 
 
 def slots(server):
-    """Twice what the batch holds, of long prompts and short, guided and plain."""
+    """Sends twice as many requests as the batch holds: long and short prompts, with and without a grammar."""
     requests = [
-        through_openai.guided([10 + index, 9], max_tokens=24)
+        through_openai.structured_request([10 + index, 9], max_tokens=24)
         if index % 3
         else {"model": "any", "prompt": list(range(6 + index, 400)) * 4, "max_tokens": 12, "seed": 1, "logprobs": 2}
         for index in range(32)

@@ -86,7 +86,7 @@ def test_a_request_that_keeps_crashing_the_engine_is_singled_out(faulty_server):
 
 
 def test_a_dead_stub_is_replaced_and_restarts_are_bounded(tmp_path):
-    """In F4's set-up, whose two ranks must go with their engine."""
+    """The server has F4's set-up, whose two ranks must exit with their engine."""
     with running_setup("runaway", tmp_path, "--max_engine_restarts=0") as server:
         old = set(server.processes()[1:]) - {server.find_process("steadylm.gateway.process")}
         server.find_process("detokenizer/1/model.py").kill()

@@ -49,7 +49,10 @@ def test_f2_cancels_leave_nothing_and_change_no_survivor(tiny_server, canary):
 
 def assert_cancels_change_no_survivor(server, canary, count):
     def abort(index):
-        """At any moment, with empty and repeated ids, sharing the canary's prefix; then stopped again, twice."""
+        """Aborts a request at a random moment, and then stops it twice more.
+
+        The requests have empty and repeated ids, and share the canary's prefix.
+        """
         rng, ticket = random.Random(index), f"f2-{index}"
         fields = {"text_input": CANARY["text_input"] * rng.randint(1, 20), "ignore_eos": True, "ticket": ticket}
         stream = Stream(
@@ -94,7 +97,7 @@ def test_f3_requests_without_max_tokens_are_scheduled_together(server):
 
 
 def test_f3_the_reserving_policy_says_once_why_it_holds_requests_back(tmp_path):
-    """In F3's own set-up: Gemma 3 on two ranks."""
+    """The server has F3's own set-up: Gemma 3 on two ranks."""
     flags = ["--capacity_scheduler_policy=GUARANTEED_NO_EVICT", "--kv_cache_max_tokens=4096", "--request_timeout_s=3"]
     with running_setup("serial", tmp_path, *flags) as server:
         streams, states = start_three_without_max_tokens(server)

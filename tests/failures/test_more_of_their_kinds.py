@@ -27,7 +27,7 @@ PREEMPTIONS = "steadylm_preemptions_total"
 
 
 def test_a_27_mb_body_is_refused_before_tokenizing(tiny_server, canary):
-    """It is labelled as a form, as `curl -d` labels it, which takes Triton the most stack."""
+    """The body is labelled as a form, as `curl -d` labels it. That type takes the most stack in Triton."""
     with ThreadPoolExecutor(1) as pool:
         refusal = pool.submit(post, tiny_server, "ensemble/generate", {"text_input": "word " * 5_400_000})
         assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
@@ -146,14 +146,17 @@ def test_a_reader_that_pauses_loses_nothing_and_delays_nobody(tiny_server, canar
         unread = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
         results = [InferResult(next(unread).infer_response)]
         assert tokens_and_logprobs([get_response(tiny_server, **CANARY)]) == canary
-        wait_until(lambda: is_idle(tiny_server))  # it has given back its row and blocks, still unread
+        wait_until(lambda: is_idle(tiny_server))  # it has given back its batch slot and blocks, still unread
         results += [InferResult(message.infer_response) for message in unread]
     responses = [{name: result.as_numpy(name) for name in ("output_ids", "output_log_probs")} for result in results]
     assert tokens_and_logprobs(responses) == tokens_and_logprobs(Stream(tiny_server, **fields))
 
 
 def test_cuda_style_caches_give_a_prompt_the_same_bits_cold_warm_and_back_from_the_host(tiny_model, canary):
-    """With fp8 and overlap, as in F2, while aborted requests churn a pool that holds little more than one of them."""
+    """The server has an FP8 KV cache and overlap, as in F2.
+
+    Aborted requests churn a pool that holds little more than one of them.
+    """
     flags = ["--kv_cache_max_tokens=256", "--kv_cache_tokens_per_block=8", "--disable_overlap_scheduler=false"]
     with running_server(
         tiny_model, *flags, "--kv_cache_dtype=fp8", "--set=kv_cache_config.host_cache_size=1e7"

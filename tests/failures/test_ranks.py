@@ -1,4 +1,4 @@
-"""F2's set-up, on four ranks that each have their own requests, loses none of them with a rank."""
+"""F2's set-up on four data-parallel attention ranks. No request is lost when a rank is."""
 
 import signal
 

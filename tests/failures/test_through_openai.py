@@ -19,9 +19,9 @@ from tests.support.waiting import is_idle, wait_until
 PATTERN = r"([a-m][0-9]é){40}"
 
 
-def guided(prompt, **fields):
-    guide = {"response_format": {"type": "regex", "regex": PATTERN}}
-    return {"model": "any", "prompt": prompt, "seed": 1, "logprobs": 2, "extra_body": guide} | fields
+def structured_request(prompt, **fields):
+    grammar = {"response_format": {"type": "regex", "regex": PATTERN}}
+    return {"model": "any", "prompt": prompt, "seed": 1, "logprobs": 2, "extra_body": grammar} | fields
 
 
 def joined(chunks):
@@ -31,12 +31,12 @@ def joined(chunks):
 
 def test_f2_aborted_streams_leave_nothing_and_change_no_survivor(tiny_server, canary):
     def abort(index):
-        """Some before the gateway has read the request, and some while its guide is being checked."""
+        """Hangs up, sometimes before the gateway has read the request and sometimes during its grammar's check."""
         rng = random.Random(index)
         body = {"prompt": CANARY["text_input"] * rng.randint(1, 20), "stream": index % 4 > 0}
-        guide = {"response_format": {"type": "regex", "regex": f"[a-z]{{{900 + index}}}"}}
+        grammar = {"response_format": {"type": "regex", "regex": f"[a-z]{{{900 + index}}}"}}
         with send_without_reading(
-            tiny_server, "/v1/completions", body | (guide if index % 5 == 0 else {"ignore_eos": True})
+            tiny_server, "/v1/completions", body | (grammar if index % 5 == 0 else {"ignore_eos": True})
         ):
             time.sleep(rng.choice([0, 0.005, 0.05]))
 
@@ -55,7 +55,7 @@ def test_f2_aborted_streams_leave_nothing_and_change_no_survivor(tiny_server, ca
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_tokens": 512}], ids=["without-max_tokens", "with"])
-def test_f3_three_calls_all_begin_before_any_ends(server, limit):
+def test_f3_three_requests_all_begin_before_any_ends(server, limit):
     """The pool holds two whole contexts, so reserving for them would keep the third waiting."""
     events = []
 
@@ -88,8 +88,8 @@ def test_f5_max_tokens_0_gets_a_400_twice_and_the_server_lives(server):
         assert client.chat.completions.create(max_tokens=3, **request).usage.completion_tokens == 3
 
 
-def test_guided_requests_are_the_same_alone_and_preempted_among_plain_ones(tiny_server, canary):
-    requests = [guided(list(range(10 + index, 60 + index)), echo=True) for index in range(12)]
+def test_structured_output_requests_are_the_same_alone_and_preempted_among_plain_ones(tiny_server, canary):
+    requests = [structured_request(list(range(10 + index, 60 + index)), echo=True) for index in range(12)]
     with openai_client(tiny_server) as client, ThreadPoolExecutor(12) as pool:
         alone = [joined([client.completions.create(**each)]) for each in requests]
         before = tiny_server.metrics()["steadylm_preemptions_total"]
@@ -100,8 +100,8 @@ def test_guided_requests_are_the_same_alone_and_preempted_among_plain_ones(tiny_
     assert tiny_server.metrics()["steadylm_preemptions_total"] > before
 
 
-def test_a_guided_stream_outlives_its_engine_to_the_bit(faulty_server):
-    request = guided([SLOW_TOKEN, 9], stream=True, logit_bias={NAN_TOKEN: -100})
+def test_a_structured_output_stream_outlives_its_engine_to_the_bit(faulty_server):
+    request = structured_request([SLOW_TOKEN, 9], stream=True, logit_bias={NAN_TOKEN: -100})
     with openai_client(faulty_server) as client:
         undisturbed = joined(client.completions.create(**request))
         stream = client.completions.create(**request)

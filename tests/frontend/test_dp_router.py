@@ -58,7 +58,7 @@ def test_a_lost_engines_samples_go_on_elsewhere_at_once(server):
     assert {sample.submit_state for sample in samples} == {SubmitState.SUBMITTED}
 
 
-def test_a_deadly_request_brings_down_two_engines_at_most(server):
+def test_a_poison_request_brings_down_two_engines_at_most(server):
     deadly, crashed = server.add([1]), []
     while not server.crash(engine := deadly.engine):
         crashed.append(engine)

@@ -1,4 +1,4 @@
-"""Whatever tensors arrive, the edge gives a request error or requests that the engine runs to their end."""
+"""Whatever tensors arrive, `InputProcessor` gives a request error or requests that the engine runs to their end."""
 
 import pytest
 from hypothesis import event, given, settings
@@ -63,7 +63,7 @@ def test_any_row_is_refused_by_name_or_served(parts, row):
     assert any(name in message for name in row)
 
 
-def test_an_output_without_max_tokens_ends_at_the_limit_on_scores(parts):
+def test_an_output_without_max_tokens_ends_at_the_limit_on_logprobs(parts):
     row = {"input_ids": [5], "return_token_scores": [True], "num_top_tokens": [20], "num_return_sequences": [128]}
     _, samples = parts[0].process([row, row])
     assert {sample.request.sampling.max_tokens for sample in samples} == {MAX_LOGPROBS // (256 * 21)}

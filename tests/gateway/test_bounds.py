@@ -49,7 +49,7 @@ def test_a_crowded_body_costs_the_gateway_little(tiny_server, path, fields, caus
 
 
 def collections(schema):
-    """Those in a pydantic core schema whose items can be wrong."""
+    """Yields the collections in a pydantic core schema whose items can fail validation."""
     if isinstance(schema, dict):
         items = schema.get("items_schema") or schema.get("values_schema")
         yield from [schema] if items and items["type"] != "any" else []
@@ -82,7 +82,7 @@ def test_others_have_their_turn_while_an_answer_is_written():
     assert len({item["turns"] for item in items}) == 3
 
 
-def test_echoes_and_scores_are_limited_for_all_choices_together(tiny_server):
+def test_echoes_and_logprobs_are_limited_for_all_choices_together(tiny_server):
     def refusal(path, **body):
         return call_gateway(tiny_server, path, body | {"n": 128}).json()["error"]["message"]
 

@@ -36,11 +36,11 @@ def prompt_of(server, **body):
 def test_answers_and_chunks_have_openais_shape(server):
     body = ASK | {"messages": FRANCE, "max_completion_tokens": 30, "logprobs": True, "top_logprobs": 2}
     whole = ChatCompletion.model_validate(call_gateway(server, "/v1/chat/completions", body).json())
-    choice, scores = whole.choices[0], whole.choices[0].logprobs.content
+    choice, logprobs = whole.choices[0], whole.choices[0].logprobs.content
     assert (choice.message.content, choice.finish_reason) == ("The capital of France is Paris.", "stop")
-    assert bytes(byte for score in scores for byte in score.bytes).decode() == choice.message.content
-    assert len(scores) == whole.usage.completion_tokens
-    assert all(score.logprob == score.top_logprobs[0].logprob > score.top_logprobs[1].logprob for score in scores)
+    assert bytes(byte for entry in logprobs for byte in entry.bytes).decode() == choice.message.content
+    assert len(logprobs) == whole.usage.completion_tokens
+    assert all(entry.logprob == entry.top_logprobs[0].logprob > entry.top_logprobs[1].logprob for entry in logprobs)
 
     options = {"include_usage": True, "continuous_usage_stats": True}
     *events, done = call_gateway(
@@ -48,9 +48,9 @@ def test_answers_and_chunks_have_openais_shape(server):
     ).events()
     first, *chunks, last = map(ChatCompletionChunk.model_validate_json, events)
     assert (first.choices[0].delta.role, done, last.choices) == ("assistant", "[DONE]", [])
-    assert [score for chunk in chunks for score in chunk.choices[0].logprobs.content] == scores
+    assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == logprobs
     assert chunks[0].usage.completion_tokens == 1
-    assert last.usage.completion_tokens == len(scores)
+    assert last.usage.completion_tokens == len(logprobs)
     assert last.usage.prompt_tokens_details.cached_tokens == 32
 
 

@@ -54,11 +54,11 @@ def test_a_stream_joins_to_the_whole_answer(tiny_client):
     )
     assert (last.choices, last.usage) == ([], whole.usage)
     for choice in whole.choices:
-        pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert "".join(piece.text for piece in pieces) == choice.text
-        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
+        deltas = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(delta.text for delta in deltas) == choice.text
+        assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + ["length"]
         for name, values in choice.logprobs:
-            assert [value for piece in pieces for value in getattr(piece.logprobs, name)] == values
+            assert [value for delta in deltas for value in getattr(delta.logprobs, name)] == values
     assert len({choice.text for choice in whole.choices}) == 4
 
 
@@ -76,11 +76,13 @@ def test_echoed_log_probabilities_equal_transformers_cached_or_not(tiny_server, 
     model = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
     expected = model(torch.tensor([ids])).logits[0, :-1].log_softmax(1)
     cold, warm = (complete(tiny_client, ids, echo=True, logprobs=3, max_tokens=0) for _ in range(2))
-    scores = cold.choices[0].logprobs
-    assert scores == warm.choices[0].logprobs
-    assert (scores.token_logprobs[0], scores.top_logprobs[0], cold.usage.completion_tokens) == (None, None, 0)
-    assert scores.token_logprobs[1:] == pytest.approx(expected[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-4)
-    assert [max(top.values()) for top in scores.top_logprobs[1:]] == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
+    logprobs = cold.choices[0].logprobs
+    assert logprobs == warm.choices[0].logprobs
+    assert (logprobs.token_logprobs[0], logprobs.top_logprobs[0], cold.usage.completion_tokens) == (None, None, 0)
+    assert logprobs.token_logprobs[1:] == pytest.approx(expected[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-4)
+    assert [max(top.values()) for top in logprobs.top_logprobs[1:]] == pytest.approx(
+        expected.amax(1).tolist(), abs=1e-4
+    )
     assert cold.choices[0].text == LONG * 2
 
 
@@ -97,7 +99,7 @@ def test_offsets_count_a_special_token_that_the_prompt_spells(client):
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 @pytest.mark.parametrize("stream", [False, True])
-def test_scoring_that_runs_out_of_time_is_an_error(server, stream, max_tokens):
+def test_prompt_logprobs_that_run_out_of_time_are_an_error(server, stream, max_tokens):
     body = {"prompt": [9] * 600, "echo": True, "logprobs": 0, "time_limit_s": 1e-3}
     answer = call_gateway(server, "/v1/completions", body | {"max_tokens": max_tokens, "stream": stream})
     assert (answer.status, answer.json()["error"]["code"]) == (408, "timeout")

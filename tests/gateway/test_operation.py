@@ -135,7 +135,7 @@ def test_a_gateway_that_dies_is_replaced_and_no_new_client_is_turned_away(recite
 
 @contextlib.contextmanager
 def gateway_alone(triton_address):
-    """Ctrl-C ends it, which is no failure."""
+    """Runs a gateway on its own. Ctrl-C must end it with exit status 0."""
     (port,) = free_ports(1)
     command = [sys.executable, "-m", "steadylm", "gateway", "--triton-url", triton_address, "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

@@ -18,7 +18,7 @@ def test_the_text_is_that_of_a_chat(client):
         streamed = stream.get_final_response()
     assert whole.output_text == streamed.output_text == "".join(deltas) == chat.choices[0].message.content
     assert (whole.status, whole.usage.total_tokens) == ("completed", chat.usage.total_tokens)
-    assert "".join(score.token for score in whole.output[0].content[0].logprobs) == whole.output_text
+    assert "".join(entry.token for entry in whole.output[0].content[0].logprobs) == whole.output_text
 
 
 def test_every_event_has_openais_shape(tiny_server):

@@ -65,10 +65,10 @@ def test_int8_sums_cannot_overflow():
     assert_close(out, torch.tensor([[30_000.0, -30_000, 0]]), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("products", ["float32", "int8", "bfloat16"][: 2 + HAS_BFLOAT16_UNIT])
+@pytest.mark.parametrize("precision", ["float32", "int8", "bfloat16"][: 2 + HAS_BFLOAT16_UNIT])
 @pytest.mark.parametrize("depth", [5, 6])
-def test_what_is_not_finite_spoils_its_own_row_or_feature_only(products, depth):
-    kernels, x, weight = CpuKernels(2, products), torch.randn(5, depth), torch.randn(3, depth).bfloat16()
+def test_what_is_not_finite_spoils_its_own_row_or_feature_only(precision, depth):
+    kernels, x, weight = CpuKernels(2, precision), torch.randn(5, depth), torch.randn(3, depth).bfloat16()
     x[1, 0], x[2], x[3, 2], weight[1, 3] = torch.nan, 0, torch.inf, torch.nan
     finite = kernels.linear(x, kernels.pack(weight)).isfinite()
     assert finite.tolist() == [[row in (0, 2, 4) and feature != 1 for feature in range(3)] for row in range(5)]
@@ -99,9 +99,9 @@ def test_a_replayed_pass_runs_no_python_and_gives_the_same_bits():
 
     replaying, results = CPU.with_graph_replay(forward), []
     for lengths in [(1, 19), (3, 4), (10, 10), (6, 1), (17, 3)]:
-        positions, rows = torch.cat([torch.arange(length) for length in lengths]), torch.randperm(2)
-        slots = tables[rows, 0].repeat_interleave(torch.tensor(lengths)) * 40 + positions
-        batch = AttentionMetadata(positions, slots, torch.tensor([0, *lengths]).cumsum(0), rows, tables, 40)
+        positions, batch_slots = torch.cat([torch.arange(length) for length in lengths]), torch.randperm(2)
+        slots = tables[batch_slots, 0].repeat_interleave(torch.tensor(lengths)) * 40 + positions
+        batch = AttentionMetadata(positions, slots, torch.tensor([0, *lengths]).cumsum(0), batch_slots, tables, 40)
         inputs = ForwardBatch(torch.randint(50, positions.shape), (batch,), torch.randperm(len(positions))[:5])
         results.append((replaying(inputs), forward(inputs)))
     assert calls == [20, 20, 7, 7, 20, 7, 20]
@@ -109,7 +109,7 @@ def test_a_replayed_pass_runs_no_python_and_gives_the_same_bits():
 
 
 def test_the_pools_workers_are_compiled_and_running():
-    """Without them, every answer would be right and slow."""
+    """Without the thread pool's workers, every answer would be right but slow."""
     assert thread_pool._worker_loop.signatures
     assert any("_worker_loop" in thread.name for thread in threading.enumerate())
 
@@ -188,7 +188,7 @@ def test_an_infinite_value_does_not_reach_earlier_tokens_whose_blocks_others_may
 
 
 def test_fp8_rounds_as_the_reference_does_and_is_read_back_exactly():
-    """Every code, every midpoint of two, the float32 on either side of each, and what lies out of range."""
+    """The inputs are every code, every midpoint of two, the float32 on either side of each, and values out of range."""
     codes = torch.arange(0x7F, dtype=FP8).view(torch.float8_e4m3fn).float()
     points = torch.cat([codes, (codes[1:] + codes[:-1]) / 2, torch.tensor([464, 480, 1e9, torch.inf, torch.nan])])
     points = torch.cat([points, points.nextafter(torch.tensor(0.0)), points.nextafter(torch.tensor(torch.inf))])
@@ -228,10 +228,10 @@ def test_adjustments_are_the_references_to_the_bit(vocabulary):
     penalties = torch.tensor([[1.3, 0.7, 0.1], [1, 0, 0], [1e-30, -2, 1.9], [1e30, 0.3, -0.7], [0.9, 1.1, 0.3]])
     masks = torch.randint(256, (5, -(-vocabulary // 8)), dtype=torch.uint8) | 0x11
     tables = LogitsAdjustments(bias, torch.randint(9, bias.shape, dtype=torch.int32), penalties, masks)
-    entries, rows, ours = torch.tensor([5, 0, 2, 3]), torch.tensor([2, 3, 0, 2]), logits.clone()
+    entries, batch_slots, ours = torch.tensor([5, 0, 2, 3]), torch.tensor([2, 3, 0, 2]), logits.clone()
     for count in (0, 4):
-        CPU.adjust_logits(ours, entries[:count], rows[:count], tables)
-        REFERENCE.adjust_logits(logits, entries[:count], rows[:count], tables)
+        CPU.adjust_logits(ours, entries[:count], batch_slots[:count], tables)
+        REFERENCE.adjust_logits(logits, entries[:count], batch_slots[:count], tables)
         assert_close(ours, logits, rtol=0, atol=0, equal_nan=True)
 
 

@@ -1,4 +1,4 @@
-"""Grouped products and quantized weights, on the CPU's kernels and on the GPU's."""
+"""Grouped matmuls and quantized weights, on the CPU's kernels and on the GPU's."""
 
 import weakref
 
@@ -18,7 +18,7 @@ from tests.kernels.cuda import cases
 CPU, GPU, REFERENCE = CpuKernels(threads=2), cases.kernels(), ReferenceKernels(torch.device("cpu"))
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 QUANTISED = {"fp8": None, "fp8/128": 128, "fp8/7": 7, "nvfp4": 16}
-"""With the inputs that share a scale."""
+"""Each kind of quantized weight, with the number of input features that share a scale."""
 ROUNDING = ["int8", "bfloat16"][: 1 + HAS_BFLOAT16_UNIT]
 both = pytest.mark.parametrize("kernels", [CPU, GPU], ids=["cpu", "gpu"])
 
@@ -29,7 +29,7 @@ def seeded():
 
 
 def random_weight(kind, width, depth):
-    """Quantized ones have every code but NaN."""
+    """Returns a random weight. A quantized one is drawn from every code but NaN."""
     if kind in FLOATS:
         return (torch.randn(width, depth) / depth**0.5).to(FLOATS[kind])
     group = QUANTISED[kind] or depth
@@ -57,17 +57,17 @@ def expected(x, weights, choices):
 
 
 @pytest.mark.parametrize(
-    ("products", "kind"),
-    [("float32", kind) for kind in (*FLOATS, "fp8/7", "nvfp4")] + [(products, "bfloat16") for products in ROUNDING],
+    ("precision", "kind"),
+    [("float32", kind) for kind in (*FLOATS, "fp8/7", "nvfp4")] + [(precision, "bfloat16") for precision in ROUNDING],
 )
 @pytest.mark.parametrize(
     ("count", "tokens", "each", "width", "depth"), [(1, 1, 1, 1, 2), (3, 130, 2, 70, 150), (256, 9, 8, 33, 6)]
 )
-def test_a_cpus_row_gets_the_bits_that_its_matrix_alone_gives_it(products, kind, count, tokens, each, width, depth):
-    kernels, weights = CpuKernels(2, products), [random_weight(kind, width, depth) for _ in range(count)]
+def test_a_cpus_row_gets_the_bits_that_its_matrix_alone_gives_it(precision, kind, count, tokens, each, width, depth):
+    kernels, weights = CpuKernels(2, precision), [random_weight(kind, width, depth) for _ in range(count)]
     x, choices = torch.randn(tokens, depth), torch.randint(-(count > 1), count + (count > 1), (tokens, each))
     out, rows = grouped(kernels, x, group := kernels.pack_group(weights, count), choices, count), choices.flatten()
-    assert_close(out, expected(x, weights, choices), rtol=0, atol=1e-5 if products == "float32" else 0.08)
+    assert_close(out, expected(x, weights, choices), rtol=0, atol=1e-5 if precision == "float32" else 0.08)
     x = x.repeat_interleave(each, 0)
     assert torch.equal(grouped(kernels, x, group, choices, count), out)
     for index in set(rows.tolist()) & set(range(count)):
@@ -85,7 +85,7 @@ def test_a_cpus_row_gets_the_bits_that_its_matrix_alone_gives_it(products, kind,
     ],
     ids=str,
 )
-def test_a_gpus_grouped_product_matches_the_reference(dtype, kind, count, tokens, each, width, depth):
+def test_a_gpus_grouped_matmul_matches_the_reference(dtype, kind, count, tokens, each, width, depth):
     kernels = cases.kernels(dtype, deterministic=False)
     weights = [random_weight(kind, width, depth) for _ in range(count)]
     x, choices = torch.randn(tokens, depth).to(dtype), torch.randint(count, (tokens, each))
@@ -166,9 +166,9 @@ def test_a_group_refuses_weights_of_different_kinds(kernels, kinds):
         kernels.pack_group([random_weight(kind, 4, 16) for kind in kinds], 2)
 
 
-@pytest.mark.parametrize("products", ["float32", *ROUNDING])
-def test_a_tape_replays_a_grouped_product_with_other_choices(products):
-    kernels, calls, x = CpuKernels(2, products), [], torch.randn(60, 20)
+@pytest.mark.parametrize("precision", ["float32", *ROUNDING])
+def test_a_cpu_graph_replays_a_grouped_matmul_with_other_choices(precision):
+    kernels, calls, x = CpuKernels(2, precision), [], torch.randn(60, 20)
     group = kernels.pack_group([random_weight("bfloat16", 40, 20) for _ in range(5)], 5)
 
     def forward(inputs):
@@ -182,9 +182,9 @@ def test_a_tape_replays_a_grouped_product_with_other_choices(products):
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("products", ROUNDING)
-def test_exact_and_quantized_matrices_stay_out_of_the_rounding(products):
-    kernels, x, choices = CpuKernels(2, products), torch.randn(3, 20), torch.zeros(3, 1, dtype=torch.int64)
+@pytest.mark.parametrize("precision", ROUNDING)
+def test_exact_and_quantized_matrices_stay_out_of_the_rounding(precision):
+    kernels, x, choices = CpuKernels(2, precision), torch.randn(3, 20), torch.zeros(3, 1, dtype=torch.int64)
     for weight, exact in [(random_weight("bfloat16", 9, 20), True), (random_weight("nvfp4", 9, 20), False)]:
         unrounded = CPU.linear(x, CPU.pack(weight))
         assert torch.equal(kernels.linear(x, kernels.pack(weight, exact)), unrounded)
@@ -204,7 +204,7 @@ def test_quantized_weights_give_a_cpu_the_bits_of_their_floats(kind, rows, width
 @pytest.mark.parametrize(
     ("dtype", "deterministic"), [(torch.float32, True), (torch.float16, False), (torch.bfloat16, True)], ids=str
 )
-def test_quantized_weights_give_a_gpu_the_products_of_their_floats(kind, dtype, deterministic):
+def test_quantized_weights_give_a_gpu_the_matmul_of_their_dequantized_values(kind, dtype, deterministic):
     kernels, weight = cases.kernels(dtype, deterministic), random_weight(kind, 9, 150)
     x = torch.randn(3, 150).to(dtype)
     # Only fp8 in groups is rounded to the activations' type.

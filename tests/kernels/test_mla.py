@@ -33,14 +33,14 @@ class Pool:
         storage = kernels.allocate((1, 1 + self._tables.numel(), block_size * (rank + rotated)), cache_dtype)
         storage.fill_(0x7F if cache_dtype == FP8 else torch.nan)
         self._cache = kernels.kv_cache(storage, block_size, Heads(heads, 1, rank + rotated))
-        self.store([(row, 0, length) for row, length in enumerate(lengths)])
+        self.store([(batch_slot, 0, length) for batch_slot, length in enumerate(lengths)])
 
     def store(self, chunks):
         batch, vectors = self._step(chunks)
         self.kernels.store_latent(self._parts(vectors[:, 0]), batch, self._cache)
 
     def attend(self, chunks, padding=0):
-        """[tokens, heads * rank], for chunks that are each a row, a start and an end."""
+        """Returns the attention output, [tokens, heads * rank]. Each chunk is (batch slot, start, end)."""
         batch, vectors = self._step(chunks)
         if padding:
             batch = padded_to(len(vectors) + padding, batch)
@@ -52,13 +52,13 @@ class Pool:
         return MLAVectors(*(part.contiguous().to(self.kernels.device) for part in vectors.split(self._sizes, dim=1)))
 
     def _step(self, chunks):
-        rows, starts, ends = torch.tensor(chunks).T.contiguous()
+        batch_slots, starts, ends = torch.tensor(chunks).T.contiguous()
         positions, of_tokens = (
             torch.cat([torch.arange(*each[1:]) for each in chunks]),
-            rows.repeat_interleave(ends - starts),
+            batch_slots.repeat_interleave(ends - starts),
         )
         slots = self._tables[of_tokens, positions // self._block_size] * self._block_size + positions % self._block_size
-        tensors = positions, slots, torch.tensor([0, *(ends - starts).cumsum(0)]), rows, self._tables
+        tensors = positions, slots, torch.tensor([0, *(ends - starts).cumsum(0)]), batch_slots, self._tables
         batch = AttentionMetadata(*(each.to(self.kernels.device) for each in tensors), int(ends.max()))
         return batch, self.vectors[of_tokens, positions]
 

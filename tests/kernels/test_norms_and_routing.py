@@ -64,9 +64,9 @@ def test_gelu(kernels, tokens, features, gated):
 
 
 @SHAPES
-def test_sums_and_scaling(kernels, tokens, features):
-    def call(of, x, choices, shares):
-        of.add(x, of.moe_combine(choices.flatten(0, 1), shares))
+def test_moe_combine_add_and_scale(kernels, tokens, features):
+    def call(of, x, choices, expert_weights):
+        of.add(x, of.moe_combine(choices.flatten(0, 1), expert_weights))
         of.scale(x, 1.7)
         return [x]
 
@@ -89,6 +89,6 @@ def test_routing_takes_the_first_of_equals(kernels, name):
 def test_logits_that_are_not_finite_still_choose_real_experts(kernels, name):
     count, routing = ROUTINGS[name]
     logits = torch.tensor([torch.nan, torch.inf, -torch.inf], device=kernels.device)[:, None].repeat(1, count)
-    chosen, shares = kernels.moe_route(logits, None, routing)
+    chosen, expert_weights = kernels.moe_route(logits, None, routing)
     assert [len(set(row) & set(range(count))) for row in chosen.tolist()] == [routing.top_k] * 3
-    assert shares[0].isnan().all()
+    assert expert_weights[0].isnan().all()

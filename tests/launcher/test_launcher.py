@@ -31,7 +31,7 @@ def port_flags():
 
 
 def refusal(*arguments, **environment):
-    """The command's last line. It must fail, and without a traceback."""
+    """Runs the command and returns its last line. The command must fail, and without a traceback."""
     result = subprocess.run(
         [*STEADYLM, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment
     )

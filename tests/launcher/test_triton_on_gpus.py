@@ -111,8 +111,10 @@ def test_an_installed_triton_gets_the_newest_flag_only_if_it_knows_it(tmp_path):
 
 
 def test_pythons_library_folder_lends_libpython_and_no_driver(tmp_path, monkeypatch):
-    """As in NVIDIA's image, where the host's libcuda is mounted beside libpython. libz stands for a library that is
-    found through ld.so.conf, as the forward-compatible libcuda also is."""
+    """The layout is that of NVIDIA's image, where the host's libcuda is mounted beside libpython.
+
+    libz stands for a library that is found through ld.so.conf, as the forward-compatible libcuda also is.
+    """
     libdir, compat = tmp_path / "x86_64-linux-gnu", tmp_path / "compat"
     libpython = f"libpython3.{sys.version_info.minor}-pretended.so.1.0"
     for file in (libdir / libpython, libdir / "libcuda.so.1", libdir / "libz.so.1", compat / "libcuda.so.1"):

@@ -1,4 +1,4 @@
-"""The observer and its reports, fed by the real request records, and without a server."""
+"""`MetricsCollector` and its reports, driven by a real `RequestManager` and without a server."""
 
 import dataclasses
 import io
@@ -44,25 +44,25 @@ class Bench:
         settings, self.engine_bytes = Settings(**settings), 0
         vocabulary = Mock(decode=lambda ids, skip: "".join(chr(97 + each) for each in ids))
         self.collector = MetricsCollector(settings, "model", READY, Mock(), vocabulary, lambda: self.engine_bytes)
-        self.calls = RequestManager(
+        self.request_manager = RequestManager(
             settings, READY.capacity, self.collector, [lambda message: None], lambda now_s: False
         )
-        self._reports = StatusReporter(settings, READY, self.collector, self.calls.live, lambda: "")
+        self._reports = StatusReporter(settings, READY, self.collector, self.request_manager.live, lambda: "")
         self.now_s, self._iteration = self.collector.began_at_s, 0
-        self.calls.engine_ready()
+        self.request_manager.engine_ready()
         self.collector.on_engine_ready(self.now_s)
 
     def accept(self, number, client_id="", **sampling):
         request = SequenceRequest(number, number, 0, (0, 1, 2, 3, 4, 5), SamplingParams(**sampling))
         sample = SequenceState(request, 0, IncrementalDetokenizer(Letters(), StopStrings(()), True), (), 6)
-        self.calls.add_request(
+        self.request_manager.add_request(
             RequestState(
                 ResponseOptions(ticket=str(number)), [sample], Mock(), client_id, self.now_s, math.inf, f"{number:08x}"
             )
         )
 
     def admit(self, *numbers, preempted=()):
-        self.calls.process_admissions(
+        self.request_manager.process_admissions(
             Admissions(tuple(AdmittedSequence(number, 0) for number in numbers), self.now_s, preempted)
         )
 
@@ -72,9 +72,9 @@ class Bench:
         outputs = tuple(TokenOutput(number, 7, 0.0, None) for number in numbers)
         report = EngineOutputs(outputs, stats, self.now_s, self.now_s + seconds, **fields)
         self.now_s += seconds
-        self.calls.process_outputs(report, self.now_s)
-        self.collector.on_step(report, self.calls.live)
-        self.collector.tick(self.now_s, self.calls.live)
+        self.request_manager.process_outputs(report, self.now_s)
+        self.collector.on_step(report, self.request_manager.live)
+        self.collector.tick(self.now_s, self.request_manager.live)
 
     def report(self, name):
         return json.loads(self._reports.write(name))
@@ -89,7 +89,7 @@ def test_health_checks_are_not_the_peers_of_real_requests():
         bench.accept(number, max_tokens=1)
         bench.admit(number)
         ending = TokenOutput(number, 7, 0.0, FinishReason.LENGTH)
-        bench.calls.process_outputs(EngineOutputs((ending,), SchedulerStats()), bench.now_s)
+        bench.request_manager.process_outputs(EngineOutputs((ending,), SchedulerStats()), bench.now_s)
     assert len(bench.collector.recorder.requests) == 9
     assert bench.report("status")["whole_request"] is None
 
@@ -109,7 +109,7 @@ def test_each_request_has_its_state_its_blocks_and_what_it_waits_for():
     for _ in range(2):
         bench.step(0, stats={"waiting_for": WaitReason.BLOCKS, "starved": (1,)})
     assert rows() == [("decode", None, 3), ("decode", "blocks", 2), ("preempted", "blocks", 0), ("queued", "blocks", 0)]
-    bench.calls.engine_lost(bench.now_s)
+    bench.request_manager.engine_lost(bench.now_s)
     assert {row[1:] for row in rows()} == {("engine", 0)}
 
 
@@ -119,7 +119,7 @@ def test_rings_and_reports_stay_within_their_limits_though_nobody_reads():
         bench.accept(number)
         bench.step()
         if number >= 600:
-            bench.calls.stop(bench.now_s, str(number), "")
+            bench.request_manager.stop(bench.now_s, str(number), "")
     status, steps = bench.report("status"), bench.report("iterations")
     assert (status["num_requests"], [each["id"] for each in status["requests"]]) == (
         600,
@@ -139,7 +139,7 @@ def test_statistics_that_are_switched_off_are_empty():
     bench = Bench(enable_iter_perf_stats=False, return_perf_metrics=False)
     bench.accept(1)
     bench.step()
-    assert bench.calls.cancel(bench.now_s, "00000001")
+    assert bench.request_manager.cancel(bench.now_s, "00000001")
     assert bench.report("iterations") == bench.report("perf_metrics") == []
 
 
@@ -150,7 +150,7 @@ def test_drafts_are_counted_for_the_step_the_request_and_the_finding():
     for _ in range(60):
         bench.step(1, 1, seconds=0.1, verified=(DraftAcceptance(1, 8, 1),))
     assert bench.rules() == ["drafts"]
-    bench.calls.cancel(bench.now_s, "00000001")
+    bench.request_manager.cancel(bench.now_s, "00000001")
     assert bench.report("iterations")[0]["specDecodingStats"]["acceptanceLength"] == 2
     drafts = {"acceptance_rate": 0.125, "total_accepted_draft_tokens": 60, "total_draft_tokens": 480}
     assert bench.report("perf_metrics")[0]["perf_metrics"]["speculative_decoding"] == drafts
@@ -159,9 +159,9 @@ def test_drafts_are_counted_for_the_step_the_request_and_the_finding():
 @pytest.mark.parametrize(
     ("end", "rules"),
     [
-        (lambda bench, number: bench.calls.stop(bench.now_s, str(number), ""), ["aborts"]),
-        (lambda bench, number: bench.calls.cancel(bench.now_s, f"{number:08x}"), []),
-        (lambda bench, number: bench.calls.end_all(bench.now_s), []),
+        (lambda bench, number: bench.request_manager.stop(bench.now_s, str(number), ""), ["aborts"]),
+        (lambda bench, number: bench.request_manager.cancel(bench.now_s, f"{number:08x}"), []),
+        (lambda bench, number: bench.request_manager.end_all(bench.now_s), []),
     ],
     ids=["client", "operator", "shutdown"],
 )
@@ -185,11 +185,11 @@ def test_a_pool_that_fills_is_no_leak(blocks_a_step, rules):
 
 def test_silence_is_a_finding_only_while_there_is_work():
     bench = Bench()
-    bench.collector.tick(bench.now_s + 100, bench.calls.live)
+    bench.collector.tick(bench.now_s + 100, bench.request_manager.live)
     bench.accept(1)
-    bench.collector.tick(bench.now_s + 105, bench.calls.live)
+    bench.collector.tick(bench.now_s + 105, bench.request_manager.live)
     assert bench.rules() == []
-    bench.collector.tick(bench.now_s + 111, bench.calls.live)
+    bench.collector.tick(bench.now_s + 111, bench.request_manager.live)
     assert bench.rules() == ["engine_stalled"]
 
 
@@ -200,7 +200,7 @@ def test_text_appears_only_on_request_and_a_client_id_stays_on_its_line(capsys, 
     bench.admit(1)
     bench.step(1)
     reports = json.dumps([bench.report("status"), bench.report("trace")])
-    bench.calls.cancel(bench.now_s, "00000001")
+    bench.request_manager.cancel(bench.now_s, "00000001")
     bench.collector.close()
     (line,) = capsys.readouterr().err.splitlines()
     assert ("abcdef" in reports, "abcdef" in line) == (show_text, show_text)
@@ -225,20 +225,20 @@ def test_faults_leave_only_the_latest_timelines_and_a_folder_that_cannot_be_writ
 
 
 def test_a_finding_is_logged_again_only_for_another_subject_or_after_a_quiet_minute():
-    journal, first = RequestLogger(io.StringIO(), as_json=True), Finding("runaway", "", "", "a")
+    logger, first = RequestLogger(io.StringIO(), as_json=True), Finding("runaway", "", "", "a")
     other = dataclasses.replace(first, subject="b")
     moments = [(first, 0), (first, 1), (first, 55), (first, 110), (other, 111), (other, 172)]
-    assert [len(journal.findings([finding], now_s)) for finding, now_s in moments] == [1, 0, 0, 0, 1, 1]
+    assert [len(logger.findings([finding], now_s)) for finding, now_s in moments] == [1, 0, 0, 0, 1, 1]
 
 
 def test_a_log_that_nobody_reads_holds_nobody_up_and_says_what_it_lost():
     reading, lines = threading.Event(), []
-    journal = RequestLogger(Mock(write=lambda line: reading.wait() and lines.append(json.loads(line))), as_json=True)
+    logger = RequestLogger(Mock(write=lambda line: reading.wait() and lines.append(json.loads(line))), as_json=True)
     for _ in range(5000):
-        journal.warn("again")
+        logger.warn("again")
     reading.set()
     wait_until(lambda: len(lines) >= 4096)
-    journal.warn("last")
+    logger.warn("last")
     wait_until(lambda: lines[-1]["message"] == "last")
     messages = [line["message"] for line in lines]
     (loss,) = (message for message in messages if "dropped" in message)

@@ -7,5 +7,5 @@ from tests.support.architectures import ARCHITECTURES, VARIANTS, write_checkpoin
 
 @pytest.fixture(scope="session")
 def checkpoint_of(tmp_path_factory):
-    """The folder of a named architecture or variant, which no test may change."""
+    """A function from the name of an architecture or variant to its checkpoint's folder, which no test may change."""
     return cache(lambda name: write_checkpoint(tmp_path_factory.mktemp(name), **(ARCHITECTURES | VARIANTS)[name]))

@@ -21,7 +21,7 @@ KERNELS = {
     "triton": lambda: CudaKernels(DEVICE, torch.float32, KernelOptions(deterministic=True)),
 }
 SIZES = {"cpu": (75, 12), "reference": (75, 12), "triton": (WINDOW + 4, 2)}
-"""Of the prompt and the output. The interpreter takes about a second a step."""
+"""The lengths of the prompt and the output, for each kernel backend. The interpreter takes about a second a step."""
 
 CASES = [(name, kernels) for name in ARCHITECTURES for kernels in KERNELS] + [(name, "cpu") for name in VARIANTS]
 

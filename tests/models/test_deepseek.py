@@ -1,4 +1,4 @@
-"""What is DeepSeek's own. `test_architectures` holds it to all that the other families are held to."""
+"""Tests that are specific to DeepSeek. `test_architectures.py` also runs it through those that all families get."""
 
 import json
 import shutil
@@ -28,7 +28,7 @@ def test_a_block_holds_only_the_compressed_vectors(checkpoint_of, dtype):
 @pytest.mark.parametrize(
     ("kind", "rows_alike", "stay_packed"), [("fp8", 4, True), ("fp8", 1, False), ("nvfp4", 4, False)], ids=str
 )
-def test_the_expansion_is_cut_exactly_and_its_keys_stay_packed_where_their_rows_share_scales(
+def test_kv_b_proj_is_split_exactly_and_its_keys_stay_packed_where_their_rows_share_scales(
     kind, rows_alike, stay_packed
 ):
     generator = torch.Generator().manual_seed(0)

@@ -24,7 +24,7 @@ SHARDED = "llama-float32-sharded"
 
 
 def load(folder, **settings):
-    """The lines of progress."""
+    """Loads a checkpoint and returns the progress lines."""
     lines = []
     builder.EngineBuilder.load(Checkpoint.open(folder), Settings(device="cpu", **settings), lines.append)
     return lines

@@ -92,7 +92,7 @@ def mixed_requests():
 
 @pytest.fixture(scope="module")
 def alone(llama, trio):
-    """Each on an engine that serves no other adapter."""
+    """The output of each mixed request, from an engine that serves no adapter but that request's."""
     loaded = {name: load_with_lora(llama, {name: trio[name]} if name else {}) for name in ("", *trio)}
     outputs = [run_requests(loaded[each.lora_name].build(ROOMY), each)[0][0] for each in mixed_requests()]
     assert len({tuple(output) for output in outputs}) == len(outputs)

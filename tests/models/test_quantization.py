@@ -18,7 +18,7 @@ CASES = [(scheme, "cpu") for scheme in SCHEMES] + [("deepseek-fp8", "reference")
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A dense layer and one of experts."""
+    """A float checkpoint with a dense layer and an MoE layer."""
     sizes = NVFP4_SIZES | {"intermediate_size": 144, "moe_intermediate_size": 48, "num_experts": 4}
     return write_checkpoint(tmp_path_factory.mktemp("float"), **ARCHITECTURES["qwen3-moe"] | sizes)
 

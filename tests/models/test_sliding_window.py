@@ -44,8 +44,8 @@ def test_what_a_block_holds_once_it_is_given_back_does_not_matter(checkpoint_of,
     while engine.has_work:
         free = [block for block in range(pool.num_blocks) if not pool.ref_count(block)]
         spoilt |= {block for block in free if block < pool.num_touched}
-        for place in engine.runner.kv_cache.layer_caches:
-            place.cache.keys[free] = place.cache.values[free] = torch.nan
+        for layer_cache in engine.runner.kv_cache.layer_caches:
+            layer_cache.cache.keys[free] = layer_cache.cache.values[free] = torch.nan
         outputs += [(each.token, each.logprob) for each in engine.step().outputs]
     assert outputs == expected
     assert len(spoilt) >= 15
@@ -102,7 +102,7 @@ def test_layers_of_different_shapes_share_a_pool_and_come_back_from_the_host():
     pool = PagedKVCache(
         kernels, Device(), Capacity(1, 1, 9, 4, 3, 2, groups=attention_groups(0, 5)), layers, torch.float32
     )
-    caches = [place.cache for place in pool.layer_caches]
+    caches = [layer_cache.cache for layer_cache in pool.layer_caches]
     assert [tuple(cache.shape) for cache in caches] == [(2, 5, 24), (2, 5, 9), (1, 5, 21)]
     before = [cache.normal_().clone() for cache in caches]
     pool.start_copy(BlockCopy(0, True, (0, 1), (1, 0)))

@@ -1,4 +1,4 @@
-"""Models with no architecture of our own: each equals transformers and tells the truth of its bits, or is refused."""
+"""`TransformersModel`: each model equals transformers and says truly whether it is batch-invariant, or is refused."""
 
 import json
 import random
@@ -53,7 +53,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _one_torch_thread():
-    """As the engine's process has."""
+    """Limits torch to one thread, as the engine process does."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -119,7 +119,7 @@ def changing_the_mlp(monkeypatch, change):
     monkeypatch.setattr(Olmo2MLP, "forward", lambda mlp, x: change(forward(mlp, x)))
 
 
-def test_an_operation_that_has_no_steady_form_withdraws_the_promise(tiny, monkeypatch):
+def test_an_operation_that_has_no_batch_invariant_form_withdraws_the_promise(tiny, monkeypatch):
     folder, _ = tiny("olmo2")
     changing_the_mlp(monkeypatch, torch.atan)
     assert EngineFactory(folder).model.notice(True).endswith("may differ with the load, as it uses torch's atan")
@@ -133,7 +133,7 @@ def test_a_model_whose_tokens_meet_outside_attention_fails_the_check_at_start(ti
 
 
 @pytest.mark.parametrize("name", ["silu", "gelu", "sigmoid", "softplus", "tanh", "softmax", "mean", "layer_norm"])
-def test_a_steady_form_equals_torch_and_gives_a_row_the_same_bits_anywhere(name):
+def test_a_batch_invariant_op_equals_torch_and_gives_a_row_the_same_bits_anywhere(name):
     function = getattr(torch.nn.functional, name, None) or getattr(torch, name)
     arguments = {"softmax": (-1,), "mean": (-1,), "layer_norm": ((37,),)}.get(name, ())
     x = 3 * torch.randn(200, 37, generator=torch.Generator().manual_seed(0))

@@ -9,7 +9,7 @@ from perf.reliability.soak.verdict import Reading, judge
 
 @pytest.mark.long
 def test_a_short_soak_loses_nothing_and_frees_everything(tiny_model, tmp_path):
-    """Too short for the trends of memory and step time to mean anything, so those two are left to the long run."""
+    """This soak is too short to show a trend in memory or step time, so those two are left to the long run."""
     command = [sys.executable, "-m", "perf.reliability.soak", tiny_model, "--requests=1000", f"--out={tmp_path}"]
     result = subprocess.run(command, capture_output=True, text=True)
     checks = [line for line in result.stdout.splitlines() if line.startswith(("pass", "FAIL"))]

@@ -34,6 +34,6 @@ def shared_fake_replicas(shared_tiny_server):
 
 @pytest.fixture
 def fake_replicas(shared_fake_replicas, tiny_server):
-    """Three replicas, which are all the tiny server's Triton. `fake_replicas.gateway` stands in front of them."""
+    """Three fake replicas, all backed by the tiny server's Triton. `fake_replicas.gateway` routes requests to them."""
     shared_fake_replicas.reset()
     return shared_fake_replicas

@@ -18,7 +18,7 @@ def test_the_settings_that_may_differ_between_replicas_are_declared():
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json", "chat_template.jinja"])
-def test_a_model_counts_by_every_byte_and_not_by_its_place(tiny_model, tmp_path, file):
+def test_a_model_counts_by_every_byte_and_not_by_its_path(tiny_model, tmp_path, file):
     copy = shutil.copytree(tiny_model, tmp_path / "copy")
     original = config_hash(Settings(model=str(tiny_model)))
     assert config_hash(Settings(model=str(copy))) == original
@@ -38,12 +38,12 @@ def test_settings_count_unless_they_change_no_answer(tiny_model):
     )
 
 
-def test_a_trial_gives_the_same_bits_each_time_and_one_other_bit_shows(tiny_server):
+def test_the_fingerprint_is_the_same_each_time_and_one_other_bit_changes_it(tiny_server):
     class Rounding(TritonClient):
         async def generate(self, rows, origin, take):
             def round_otherwise(response):
-                (scores,) = response["token_scores"]
-                take(response | {"token_scores": [scores.replace(',"top"', '1,"top"', 1)]})
+                (logprobs,) = response["token_scores"]
+                take(response | {"token_scores": [logprobs.replace(',"top"', '1,"top"', 1)]})
 
             await super().generate(rows, origin, round_otherwise)
 

@@ -29,7 +29,7 @@ def reciting(text):
 
 
 def answer(server, path, body):
-    """All that a client makes of it, however it came in chunks. Each starts with a cold cache."""
+    """Sends a request with a cold prefix cache. Returns the whole answer, however it was split into chunks."""
     counted = {"stream_options": {"include_usage": True}} if body["stream"] and path != RESPONSES else {}
     reply = call_gateway(server, path, body | counted | {"cache_salt": uuid.uuid4().hex})
     assert reply.status == 200, reply.text
@@ -57,7 +57,7 @@ def join(whole, part):
 
 
 CASES = {
-    "scores": (TEXT, SAMPLED | {"logprobs": 2}),
+    "logprobs": (TEXT, SAMPLED | {"logprobs": 2}),
     "penalties": (TEXT, SAMPLED | {"frequency_penalty": -5, "repetition_penalty": 1.3}),
     "echo": (TEXT, SAMPLED | {"echo": True, "logprobs": 1, "truncate_prompt_tokens": 9}),
     "ids": (TEXT, SAMPLED | {"prompt": [5, 6, 7], "detokenize": False, "echo": True}),
@@ -179,10 +179,10 @@ def test_a_request_that_no_replica_can_go_on_with_ends_with_the_reason(fake_repl
     monkeypatch.setattr(failover, "MAX_WAIT_S", 1)
     run = fake_replicas.run
 
-    def run_after_an_update(job):
-        for station in fake_replicas.workers:
-            station.fingerprint = "new" if job.tried_replicas else "old"
-        return run(job)
+    def run_after_an_update(request):
+        for worker in fake_replicas.workers:
+            worker.fingerprint = "new" if request.tried_replicas else "old"
+        return run(request)
 
     monkeypatch.setattr(fake_replicas, "run", run_after_an_update)
     fake_replicas.cuts += [1]

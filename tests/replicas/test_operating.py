@@ -12,8 +12,8 @@ TEXT = "/v1/completions"
 
 
 def test_health_needs_one_replica_and_the_models_need_none(fake_replicas):
-    for station in fake_replicas.workers[:2]:
-        station.trouble = "its Triton has stopped"
+    for worker in fake_replicas.workers[:2]:
+        worker.trouble = "its Triton has stopped"
     assert [call_gateway(fake_replicas.gateway, path).status for path in ("/health", "/health_generate")] == [200, 200]
     assert [name for name, _ in fake_replicas.accepted] == ["c"]
     fake_replicas.workers[2].trouble = "its Triton has stopped"

@@ -102,9 +102,9 @@ def test_a_stream_outlives_its_replica_which_leaves_nothing_behind(replicas):
             actor.kill()
             wait_until(lambda: not any(map(is_alive, family)))
         *chunks, last = (json.loads(line[6:]) for line in (first, *stream) if line.startswith(b"data: {"))
-    pieces, (whole,) = [chunk["choices"][0] for chunk in chunks], undisturbed["choices"]
-    assert "".join(piece["text"] for piece in pieces) == whole["text"]
-    assert [each for piece in pieces for each in piece["logprobs"]["token_logprobs"]] == whole["logprobs"][
+    deltas, (whole,) = [chunk["choices"][0] for chunk in chunks], undisturbed["choices"]
+    assert "".join(delta["text"] for delta in deltas) == whole["text"]
+    assert [each for delta in deltas for each in delta["logprobs"]["token_logprobs"]] == whole["logprobs"][
         "token_logprobs"
     ]
     assert (last["usage"], replicas.series(FAILOVERS).total()) == (undisturbed["usage"], 1)

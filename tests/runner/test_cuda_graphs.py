@@ -67,12 +67,12 @@ def test_a_value_planted_in_a_graph_changes_the_answers(engines, monkeypatch):
     """The mistake is right while its Python runs, so only a real replay can show it."""
     advance, update, longest = InputBatch.advance, InputBatch.update, [1]
 
-    def remember_longest(rows, plan):
+    def remember_longest(input_batch, plan):
         longest[0] = int(plan.counts.max())
-        update(rows, plan)
+        update(input_batch, plan)
 
-    def advance_with_host_value(rows, layout):
-        return advance(rows, layout._replace(offsets=layout.offsets.clamp(max=longest[0])))
+    def advance_with_host_value(input_batch, layout):
+        return advance(input_batch, layout._replace(offsets=layout.offsets.clamp(max=longest[0])))
 
     expected, _ = run_requests(engines.new(token_budget=16), *staggered())
     monkeypatch.setattr(InputBatch, "update", remember_longest)

@@ -59,7 +59,7 @@ def every_feature(compiler, max_tokens):
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 def test_a_tiny_model_generates_the_references_tokens_through_the_whole_gpu_path(tiny_model, compiler, kv_cache_dtype):
-    """The profiling run, the Triton-language kernels, padded graphs and overlap, as `load_engine` chooses them."""
+    """The path has the profiling run, the Triton kernels, padded graphs and overlap, as `load_engine` chooses them."""
     requests = every_feature(compiler, max_tokens=4)
     settings = Settings(device="cpu", max_batch_size=3, max_num_tokens=4, max_seq_len=16, kv_cache_tokens_per_block=4)
     settings = dataclasses.replace(settings, cuda_graph_batch_sizes=(3,), kv_cache_dtype=kv_cache_dtype)
@@ -76,7 +76,7 @@ def test_a_tiny_model_generates_the_references_tokens_through_the_whole_gpu_path
 
 @pytest.mark.long
 def test_drafts_change_no_bit_through_the_whole_gpu_path(tiny_model):
-    """Without the profiling run, which takes the interpreter long."""
+    """The profiling run is skipped, because it is slow in the interpreter."""
     biased = {"logit_bias_ids": (4,), "logit_bias_values": (30.0,)}
     requests = [make_request([4, 4], max_tokens=4, **biased), make_request([7], max_tokens=3, temperature=0.9)]
     settings = Settings(device="cpu", kernels="triton", deterministic=True, use_cuda_graph=False)
@@ -99,10 +99,14 @@ def test_overlap_changes_no_bit_of_any_feature(engines, compiler):
     )
 
 
-def test_padding_touches_no_block_of_the_pool_and_no_row(engines):
+def test_padding_touches_no_block_of_the_pool_and_no_batch_slot(engines):
     engine = engines.new(batch_slots=4, blocks=4, block_size=8, graphs=(4,))
     run_requests(engine, make_request([5, 6], max_tokens=5))
-    written = [each.flatten(1).any(1).tolist() for place in engine.runner.kv_cache.layer_caches for each in place.cache]
+    written = [
+        each.flatten(1).any(1).tolist()
+        for layer_cache in engine.runner.kv_cache.layer_caches
+        for each in layer_cache.cache
+    ]
     assert written == [[True, False, False, False, True]] * len(written)  # the request's, and the spare one
     assert engine.runner.input_batch.lengths.tolist() == [6, 0, 0, 0, 0]
 

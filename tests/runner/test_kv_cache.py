@@ -48,5 +48,5 @@ def test_every_layer_has_its_own_lane_in_a_group_of_its_kind(layers):
     groups = choose_kv_cache_groups(layers)
     placements, counts = place_layers(layers, groups), count_lanes(layers, groups)
     assert len(set(placements)) == len(layers)
-    assert [groups[place.group] for place in placements] == [layer.group for layer in layers]
-    assert all(place.lane < counts[place.shape] for place in placements)
+    assert [groups[placement.group] for placement in placements] == [layer.group for layer in layers]
+    assert all(placement.lane < counts[placement.shape] for placement in placements)

@@ -23,10 +23,13 @@ def sample(logits, requests):
     """Each request's output so far is in the request. The logits are adjusted in place."""
     histories = [np.array(each.prompt_ids + each.output_ids, np.int32) for each in requests]
     lengths, plan = np.array(list(map(len, histories))), SchedulerOutputBuilder()
-    plan.admissions += [Admission(row, each, histories[row], lengths[row], None) for row, each in enumerate(requests)]
-    rows = InputBatch(KERNELS, Device(), Capacity(len(requests), 1, lengths.max() + 1, 1, 4096))
-    rows.update(plan.build())
-    sampler = Sampler(KERNELS, Device(), rows, logits.shape[1])
+    plan.admissions += [
+        Admission(batch_slot, each, histories[batch_slot], lengths[batch_slot], None)
+        for batch_slot, each in enumerate(requests)
+    ]
+    input_batch = InputBatch(KERNELS, Device(), Capacity(len(requests), 1, lengths.max() + 1, 1, 4096))
+    input_batch.update(plan.build())
+    sampler = Sampler(KERNELS, Device(), input_batch, logits.shape[1])
     sampler.admit(plan.admissions)
     return sampler.sample(logits, np.arange(len(requests)), lengths)()
 

@@ -1,4 +1,4 @@
-"""Ranks with sequences of their own, under the simulator's model and its late device."""
+"""`DPAttentionScheduler`, in which each rank has its own sequences, on the simulator's model and late device."""
 
 import random
 from collections import Counter
@@ -21,7 +21,7 @@ EACH = Capacity(max_batch_size=2, max_num_tokens=16, max_seq_len=120, num_blocks
 
 
 class SideBySide(fake_runner.Runner):
-    """Has the ranks' pools end to end, so that a block of the wrong rank gives wrong tokens."""
+    """A runner with the ranks' pools end to end, so that a block of the wrong rank gives wrong tokens."""
 
     def forward(self, plan):
         new_blocks = plan.new_blocks.copy()
@@ -37,8 +37,8 @@ class SideBySide(fake_runner.Runner):
 
 
 def new_engine(rng, **options):
-    spread = DPAttentionScheduler(partial(Scheduler, **options), EACH, RANKS)
-    return Engine(spread, SideBySide(total_capacity(EACH, RANKS), rng), overlap=rng.random() < 0.5)
+    dp_scheduler = DPAttentionScheduler(partial(Scheduler, **options), EACH, RANKS)
+    return Engine(dp_scheduler, SideBySide(total_capacity(EACH, RANKS), rng), overlap=rng.random() < 0.5)
 
 
 def new_request(number, prompt, adapter="", **sampling):
@@ -52,7 +52,7 @@ def test_cancels_at_any_moment_leave_nothing_and_change_no_survivor():
     for seed in range(4):
         rng = random.Random(seed)
         engine = new_engine(rng, speculation=SpecDecodeConfig(NGramPlanner(2, True), 3, 4, 0.05), num_lora_slots=2)
-        spread, requests, outputs, cancelled = engine.scheduler, [], {}, set()
+        dp_scheduler, requests, outputs, cancelled = engine.scheduler, [], {}, set()
         prefixes = [rng.choices(range(1, fake_runner.VOCAB_SIZE), k=rng.randrange(50)) for _ in range(9)]
         while len(requests) < 80 or engine.has_work:
             if len(requests) < 80 and rng.random() < 0.3:
@@ -60,12 +60,12 @@ def test_cancels_at_any_moment_leave_nothing_and_change_no_survivor():
                 requests.append(
                     new_request(len(requests), [*rng.choice(prefixes), 1], rng.choice(["", *"123"]), **sampling)
                 )
-                spread.add(requests[-1])
+                dp_scheduler.add(requests[-1])
             if requests and rng.random() < 0.15:
                 cancelled.add(victim := rng.randrange(len(requests)))
-                seen["cancelled in the queue"] += victim in spread.queue.sequences
-                seen["cancelled on a rank"] += any(victim in rank.sequences for rank in spread.ranks)
-                spread.cancel(victim)
+                seen["cancelled in the queue"] += victim in dp_scheduler.queue.sequences
+                seen["cancelled on a rank"] += any(victim in rank.sequences for rank in dp_scheduler.ranks)
+                dp_scheduler.cancel(victim)
             plan = engine.schedule()
             seen.update("saves" if copy.to_cpu else "restores" for copy in plan.copies)
             seen["steps with an idle rank"] += 0 < len(set(plan.batch_slots % RANKS)) < RANKS
@@ -78,10 +78,10 @@ def test_cancels_at_any_moment_leave_nothing_and_change_no_survivor():
         for each in requests:
             output, (alone, _) = outputs.get(each.id, []), fake_runner.run_alone(each, EACH.max_seq_len, False)
             assert output == (alone[: len(output)] if each.id in cancelled else alone)
-        for scheduler in (spread.queue, *spread.ranks):
+        for scheduler in (dp_scheduler.queue, *dp_scheduler.ranks):
             invariants.check_nothing_is_left(scheduler, scheduler.cpu_cache)
             assert scheduler.block_pool.num_free == EACH.num_blocks
-        assert sorted(batch_slot for rank in spread.ranks for batch_slot in rank.free_batch_slots) == list(
+        assert sorted(batch_slot for rank in dp_scheduler.ranks for batch_slot in rank.free_batch_slots) == list(
             range(2 * RANKS)
         )
     assert len(+seen) == 7, seen

@@ -23,7 +23,7 @@ class Bench:
         return [(each.request.lora_name, each.lora_slot) for each in plan.admissions]
 
     def step(self, *adapters, **options):
-        """Those admitted, with their slots."""
+        """Runs one step. Returns the adapter and the LoRA slot of each sequence that it admitted."""
         return self.finish(self.schedule(*adapters, **options))
 
 

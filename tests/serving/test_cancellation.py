@@ -1,4 +1,4 @@
-"""Left alone, each of these requests would run for minutes."""
+"""Cancellation through Triton. Each request here would run for minutes if it were not cancelled."""
 
 import http.client
 import json
@@ -22,11 +22,11 @@ def wait_for(server, series, value):
 
 @pytest.mark.parametrize("model", ["ensemble", "llm"])
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "unstreamed"])
-def test_a_cancelled_call_frees_its_row_and_blocks_within_a_second(server, model, stream):
+def test_a_cancelled_request_frees_its_batch_slot_and_blocks_within_a_second(server, model, stream):
     before = server.metrics()[CANCELLED]
-    call = Stream(server, model, stream=stream, **ENDLESS)
+    request = Stream(server, model, stream=stream, **ENDLESS)
     wait_for(server, "nv_trt_llm_inflight_batcher_metrics{generation_requests}", 1)
-    call.cancel()
+    request.cancel()
     wait_until(lambda: is_idle(server), timeout_s=1)
     assert server.metrics()[CANCELLED] == before + 1
 
@@ -54,16 +54,16 @@ def test_hanging_up_on_generate_stream_stops_the_work(server):
     wait_until(lambda: is_idle(server), timeout_s=5)
 
 
-def test_cancelling_a_unary_call_stops_the_work(server):
+def test_cancelling_a_unary_request_stops_the_work(server):
     with grpc.InferenceServerClient(server.grpc) as client:
-        call = client.async_infer("unary", make_inputs(ENDLESS), lambda result, error: None)
+        request = client.async_infer("unary", make_inputs(ENDLESS), lambda result, error: None)
         wait_for(server, "nv_trt_llm_request_metrics{active}", 1)
-        call.cancel()
+        request.cancel()
         wait_until(lambda: is_idle(server), timeout_s=5)
 
 
 def test_tensorrt_llms_stop_request_ends_the_requests_with_its_id(server):
-    calls = [Stream(server, "llm", {"request_id": name}, **ENDLESS) for name in ("same", "same", "other")]
+    requests = [Stream(server, "llm", {"request_id": name}, **ENDLESS) for name in ("same", "same", "other")]
     wait_for(server, "steadylm_requests_live", 3)
     dummies = {"input_ids": [0], "input_lengths": 0, "request_output_len": 0}
 
@@ -72,29 +72,29 @@ def test_tensorrt_llms_stop_request_ends_the_requests_with_its_id(server):
         return list(Stream(server, "llm", options, stop=True, **dummies))
 
     assert stop("unknown") == stop("same") == stop("same") == [{}]
-    assert [next(call)["finish_reason"].tolist() for call in calls[:2]] == [[b"cancelled"]] * 2
+    assert [next(request)["finish_reason"].tolist() for request in requests[:2]] == [[b"cancelled"]] * 2
     with pytest.raises(InferenceServerException, match="stop needs the ticket or the request id"):
         stop("")
     time.sleep(0.1)
     assert server.metrics()["steadylm_requests_live"] == 1
-    calls[2].cancel()
+    requests[2].cancel()
 
 
 def test_a_ticket_names_one_live_request(server):
-    call = Stream(server, ticket="mine", acknowledge=True, **ENDLESS)
-    assert next(call)["text_output"].tolist() == [b""]
+    request = Stream(server, ticket="mine", acknowledge=True, **ENDLESS)
+    assert next(request)["text_output"].tolist() == [b""]
     status, text = post(server, "ensemble/generate", ENDLESS | {"ticket": "mine"})
     assert (status, "ticket 'mine' belongs to a request in progress" in text) == (400, True)
     post(server, "llm/generate_stream", {"stop": True, "ticket": "mine"})
-    assert next(call)["finish_reason"].tolist() == [b"cancelled"]
+    assert next(request)["finish_reason"].tolist() == [b"cancelled"]
 
 
-def test_a_stop_reaches_a_request_that_waits_for_its_guide_however_many_others_come(server):
+def test_a_stop_reaches_a_request_that_waits_for_its_grammar_however_many_others_come(server):
     with grpc.InferenceServerClient(server.grpc) as client:  # one stream, so that they arrive in this order
         responses = queue.SimpleQueue()
         client.start_stream(lambda result, error: responses.put(error or result.as_numpy("finish_reason")))
-        for ticket, guide in (("slow", "(" * 40_000 + ")" * 40_000), ("held", "([a-z]+[0-9]){3000}")):
-            fields = {"ticket": ticket, "guided_decoding_guide_type": "regex", "guided_decoding_guide": guide}
+        for ticket, grammar in (("slow", "(" * 40_000 + ")" * 40_000), ("held", "([a-z]+[0-9]){3000}")):
+            fields = {"ticket": ticket, "guided_decoding_guide_type": "regex", "guided_decoding_guide": grammar}
             client.async_stream_infer("llm", make_inputs(fields | {"input_ids": [100]}))
         for ticket in ["other"] * 1100 + ["held"]:
             client.async_stream_infer("llm", make_inputs({"stop": True, "ticket": ticket}))

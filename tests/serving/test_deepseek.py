@@ -19,7 +19,7 @@ SCHEMA = json.dumps(
 )
 
 
-def test_f1s_yaml_with_fp4_weights_fp8_kv_mtp_and_guides_answers_as_without_mtp(tmp_path):
+def test_f1s_yaml_with_fp4_weights_fp8_kv_mtp_and_grammars_answers_as_without_mtp(tmp_path):
     model = write_quantized(write_deepseek(tmp_path / "floats", predictable=True), tmp_path, "modelopt-nvfp4").folder
     schemas = {first: SCHEMA if first % 2 else "" for first in range(5, 25)}
     compiler = GrammarCompiler(ModelTokenizer.load(Settings(model=str(model))).tokenizer_info())
@@ -36,9 +36,11 @@ def test_f1s_yaml_with_fp4_weights_fp8_kv_mtp_and_guides_answers_as_without_mtp(
     expected = [([t for t, _ in each if t >= 0], [p.hex() for t, p in each if t >= 0]) for each in plain]
 
     def start(first):
-        guide = {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": SCHEMA} if schemas[first] else {}
+        grammar = (
+            {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": SCHEMA} if schemas[first] else {}
+        )
         return Stream(
-            server, input_ids=[*range(first, first + 70)], max_tokens=60, stream=True, **guide, **WITH_LOGPROBS
+            server, input_ids=[*range(first, first + 70)], max_tokens=60, stream=True, **grammar, **WITH_LOGPROBS
         )
 
     def counts():
@@ -50,9 +52,9 @@ def test_f1s_yaml_with_fp4_weights_fp8_kv_mtp_and_guides_answers_as_without_mtp(
         drafted, accepted = counts()
         assert accepted > 0.6 * drafted > 10
 
-        guided = list(start(5))
-        assert tokens_and_logprobs(guided) == expected[0]
-        assert len(json.loads(text_of(*guided))) == 4
+        structured = list(start(5))
+        assert tokens_and_logprobs(structured) == expected[0]
+        assert len(json.loads(text_of(*structured))) == 4
         assert counts()[0] > drafted
 
         assert [tokens_and_logprobs(each) for each in list(map(start, schemas))] == expected

@@ -90,8 +90,10 @@ def test_unary_refuses_to_stream(tiny_server):
 
 @pytest.mark.parametrize("model", ["ensemble", "llm", "unary"])
 def test_a_request_left_with_no_token_to_choose_fails_alone(tiny_server, canary, model):
-    guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "!"}
+    grammar = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "!"}
     neighbour = Stream(tiny_server, stream=True, **CANARY)
     with pytest.raises(InferenceServerException, match="no token could be chosen"):
-        get_response(tiny_server, model, input_ids=[5], stop_token_ids=[3 + ord("!")], num_return_sequences=2, **guide)
+        get_response(
+            tiny_server, model, input_ids=[5], stop_token_ids=[3 + ord("!")], num_return_sequences=2, **grammar
+        )
     assert tokens_and_logprobs(neighbour) == canary

@@ -165,7 +165,7 @@ def test_unary_requests_outnumbering_tritons_threads_run_together(server):
 
 @pytest.mark.long
 def test_a_rush_of_unary_requests_does_not_corrupt_its_stub(tiny_server):
-    """Freeing a finished call's tensors without the GIL crashes the stub within a few hundred of these."""
+    """Freeing a finished request's tensors without the GIL crashes the stub within a few hundred requests."""
 
     def calls(_):
         with grpc.InferenceServerClient(tiny_server.grpc) as client:

@@ -78,7 +78,7 @@ def rows(*values, dtype=object):
 
 
 def preprocess(server, *prompts, max_tokens=12, protocol=http, **arrays):
-    """The inputs of `tensorrt_llm`."""
+    """Runs the `preprocessing` model, and returns the inputs for `tensorrt_llm`."""
     lengths = rows(*[max_tokens] * len(prompts), dtype=np.int32)
     result = call(server, "preprocessing", protocol, QUERY=rows(*prompts), REQUEST_OUTPUT_LEN=lengths, **arrays)
     return {name: result.as_numpy(output) for name, output in PREPROCESSED.items()}
@@ -177,7 +177,7 @@ def test_a_long_prompt_is_preprocessed_and_comes_back_whole(server):
 
 
 def test_a_stop_with_its_request_id_ends_a_request(server):
-    """As TensorRT-LLM's example client sends it: on the same stream, with dummy inputs and a parameter."""
+    """The stop is sent as by TensorRT-LLM's example client: on the same stream, with dummy inputs and a parameter."""
     results = queue.SimpleQueue()
     stop = make_inputs({"input_ids": [-7], "input_lengths": 0, "request_output_len": 0, "stop": True})
     with grpc.InferenceServerClient(server.grpc) as client:

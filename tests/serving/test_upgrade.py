@@ -35,8 +35,8 @@ EARLIER = replace(
 )
 
 
-def text_of(blueprint):
-    return blueprint.files("pipeline")["pipeline/config.pbtxt"]
+def text_of(spec):
+    return spec.files("pipeline")["pipeline/config.pbtxt"]
 
 
 def meaning(text):

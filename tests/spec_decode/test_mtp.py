@@ -31,7 +31,7 @@ SIZES = {"heads": 3, "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_
 
 
 def drafting(max_concurrency=16, parallel=False):
-    """So cheap that it never backs off."""
+    """Returns a speculation config whose drafts cost so little that the scheduler never backs off."""
     return SpecDecodeConfig(MTPPlanner(), 3, max_concurrency, 1e-9, parallel)
 
 
@@ -52,7 +52,10 @@ def predictable(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected_logits(folder):
-    """After a sequence's tokens and the draft so far, from transformers' decoder layer and nothing of ours."""
+    """A function that gives the MTP logits after a sequence's tokens and its draft so far.
+
+    It uses transformers' decoder layer and none of steadylm's code.
+    """
     options = {"dtype": torch.float32, "experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_pretrained(folder, **options)
     layer = AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=3, **options).model
@@ -65,7 +68,7 @@ def expected_logits(folder):
     @cache
     @torch.no_grad()
     def states(tokens, drafted):
-        """The model's for all but the last of the tokens that are not drafts, and then the layer's."""
+        """Returns hidden states: the model's for all accepted tokens but the last, and then the MTP layer's."""
         if drafted < 0:
             return model.model(torch.tensor([tokens]), use_cache=False).last_hidden_state[0]
         earlier = states(tokens[:-1], drafted - 1)
@@ -78,23 +81,25 @@ def expected_logits(folder):
 
 
 def watch_drafts(engine):
-    """A list that gets each guess: the tokens before it, how many of those are drafts, and its logits."""
-    runner, guesses, passes = engine.runner, [], []
-    forward, guess = runner.forward, runner._sampler.sample_drafts
+    """Returns a list that records each proposal: the tokens before it, how many of those are drafts, and its logits."""
+    runner, proposals, passes = engine.runner, [], []
+    forward, sample_drafts = runner.forward, runner._sampler.sample_drafts
 
-    def guessing(logits, rows, positions):
-        for each, row, position in zip(logits.cpu(), rows, positions, strict=True):
-            guesses.append((tuple(runner.input_batch.tokens[row, :position].tolist()), len(passes), each.clone()))
-        passes.append(rows)
-        guess(logits, rows, positions)
+    def record_drafts(logits, batch_slots, positions):
+        for each, batch_slot, position in zip(logits.cpu(), batch_slots, positions, strict=True):
+            proposals.append(
+                (tuple(runner.input_batch.tokens[batch_slot, :position].tolist()), len(passes), each.clone())
+            )
+        passes.append(batch_slots)
+        sample_drafts(logits, batch_slots, positions)
 
-    runner.forward, runner._sampler.sample_drafts = lambda plan: passes.clear() or forward(plan), guessing
-    return guesses
+    runner.forward, runner._sampler.sample_drafts = lambda plan: passes.clear() or forward(plan), record_drafts
+    return proposals
 
 
-def assert_guessed_as_published(guesses, expected_logits):
-    assert {drafted for _, drafted, _ in guesses} >= {0, 1}
-    for tokens, drafted, logits in guesses:
+def assert_proposals_match_reference(proposals, expected_logits):
+    assert {drafted for _, drafted, _ in proposals} >= {0, 1}
+    for tokens, drafted, logits in proposals:
         torch.testing.assert_close(logits, expected_logits(tokens, drafted), atol=3e-4, rtol=0)
 
 
@@ -104,32 +109,32 @@ def test_draft_logits_equal_a_plain_layers_after_accepted_and_rejected_tokens(en
     engine = engines.new(
         token_budget=9, block_size=4, overlap=True, graphs=(2,), speculation=drafting(parallel=parallel)
     )
-    guesses = watch_drafts(engine)
+    proposals = watch_drafts(engine)
     _, stats = run_requests(engine, *(make_request(range(5, end), max_tokens=12, temperature=200.0) for end in (6, 25)))
     assert 0 < stats.total_accepted_tokens < stats.total_draft_tokens
-    assert_guessed_as_published(guesses, expected_logits)
+    assert_proposals_match_reference(proposals, expected_logits)
 
 
 @pytest.mark.parametrize("evicted", [False, True], ids=["from the pool", "from the host"])
 def test_draft_logits_stay_exact_after_a_prefix_hit(engines, expected_logits, evicted):
     """The prompts part within a block, between two, and just before their last token."""
     engine = engines.new(blocks=8, block_size=4, cpu_blocks=40, speculation=drafting())
-    guesses = watch_drafts(engine)
+    proposals = watch_drafts(engine)
     for prompt in ([*range(5, 20)], [*range(5, 19), 50, 51], [*range(5, 17), 60, 61], [*range(5, 18)]):
         if evicted:
             run_requests(engine, make_request(range(100 + len(prompt), 128 + len(prompt)), max_tokens=1))
         _, stats = run_requests(engine, make_request(prompt, max_tokens=4))
     assert stats.total_reused_blocks == 3 + 2 + 3
-    assert_guessed_as_published(guesses, expected_logits)
+    assert_proposals_match_reference(proposals, expected_logits)
 
 
 def test_draft_logits_stay_exact_after_a_preemption_and_a_time_without_drafts(engines, expected_logits):
     engine = engines.new(blocks=34, block_size=4, overlap=True, graphs=(2,), speculation=drafting(max_concurrency=1))
-    guesses = watch_drafts(engine)
+    proposals = watch_drafts(engine)
     _, stats = run_requests(engine, make_request([5], max_tokens=73), make_request([6], max_tokens=73))
     assert stats.total_preemptions
-    assert {tokens[0] for tokens, _, _ in guesses} == {5, 6}
-    assert_guessed_as_published(guesses, expected_logits)
+    assert {tokens[0] for tokens, _, _ in proposals} == {5, 6}
+    assert_proposals_match_reference(proposals, expected_logits)
 
 
 @pytest.mark.long
@@ -137,11 +142,11 @@ def test_the_gpu_kernels_draft_alike(folder, expected_logits):
     engines = EngineFactory(
         folder, CudaKernels(DEVICE, torch.float32, KernelOptions(deterministic=True)), load_mtp=True
     )
-    guesses = watch_drafts(engine := engines.new(overlap=True, speculation=drafting()))
+    proposals = watch_drafts(engine := engines.new(overlap=True, speculation=drafting()))
     engine.scheduler.add(make_request([5, 6, 7], max_tokens=4))
-    while not guesses:
+    while not proposals:
         engine.step()
-    assert_guessed_as_published(guesses, expected_logits)
+    assert_proposals_match_reference(proposals, expected_logits)
 
 
 @pytest.mark.parametrize("kv_dtype", [torch.float32, FP8], ids=["float32", "fp8"])

@@ -68,7 +68,7 @@ def requests(compiler):
         "bad words": FEW | {"bad_words": ((4, 4, 4), (5, 5), (6,))},
         "min_tokens": FEW | {"min_tokens": 31, "stop_token_ids": (4,)},
         "stop words": FEW | {"temperature": 2.0, "min_tokens": 40, "stop_words_list": ((4, 4),)},
-        "guided": {"grammar": build_grammar(compiler, "regex", "(7 (8|9) ){12}[a-z]{20}"), "stop_token_ids": (2,)},
+        "structured": {"grammar": build_grammar(compiler, "regex", "(7 (8|9) ){12}[a-z]{20}"), "stop_token_ids": (2,)},
     }
     rng = random.Random(0)
     return [
@@ -157,7 +157,7 @@ def test_resumed_in_another_engine_from_the_blocks_that_drafts_filled(engines, r
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_request_ends_at_any_place_in_a_draft(engines, overlap):
+def test_a_request_ends_at_any_position_in_a_draft(engines, overlap):
     perfect = {"speculation": SpecDecodeConfig(DraftModelPlanner(2048), 4, 1, 0.01), "draft_model": engines.model}
     prompt = [9, 8, 7]
     ((whole,), _) = run_requests(engines.new(), make_request(prompt))

@@ -65,7 +65,7 @@ ARCHITECTURES = {
         "mlp_only_layers": [0],
     },
 }
-"""Each family once. The suite runs these on every set of kernels."""
+"""One config for each model family. The suite runs these on every kernel backend."""
 
 VARIANTS = {
     "deepseek-v3-whole-queries": DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2},
@@ -81,7 +81,7 @@ VARIANTS = {
     "gpt2-tied": {"model_type": "gpt2", "num_attention_heads": 3, "scale_attn_by_inverse_layer_idx": True},
     "qwen3-moe-normalised": ARCHITECTURES["qwen3-moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2},
 }
-"""What differs only in how a checkpoint is read."""
+"""Configs that differ from those in `ARCHITECTURES` only in how the checkpoint is read."""
 
 
 def write_checkpoint(folder, model_type, dtype=torch.bfloat16, max_shard_size="1GB", vision=None, **overrides):

@@ -1,4 +1,4 @@
-"""The CPU's kernels, made to look like a GPU's to a graph capture. They are far quicker than interpreted ones."""
+"""CPU kernels that a graph can capture as it would GPU kernels. They are far faster than Triton's interpreter."""
 
 import dataclasses
 from functools import partial
@@ -25,8 +25,8 @@ class CapturableCpuKernels(CpuKernels):
         super().__init__(threads)
         for name in _LAUNCHES.split():
             setattr(self, name, partial(_launch, getattr(self, name)))
-        taped = self.with_graph_replay
-        self.with_graph_replay = lambda forward: partial(_forward, forward, taped(forward))
+        replayed = self.with_graph_replay
+        self.with_graph_replay = lambda forward: partial(_forward, forward, replayed(forward))
 
     def attend(self, qkv, batch, *others):
         if not batch.padded:
@@ -52,9 +52,12 @@ def _launch(kernel, *args, **kwargs):
     return result
 
 
-def _forward(plain, taped, inputs):
-    """A tape would hide the model from a capture, and repeats the kernels without `attend`'s care for padding."""
-    return (plain if inputs.attention_metadata[0].padded or _get_current_dispatch_mode() else taped)(inputs)
+def _forward(plain, replayed, inputs):
+    """Skips the CPU backend's own graph replay during a capture and for a padded batch.
+
+    That replay would hide the model from the capture, and would bypass the handling of padding in `attend`.
+    """
+    return (plain if inputs.attention_metadata[0].padded or _get_current_dispatch_mode() else replayed)(inputs)
 
 
 def _without_padding(batch):

@@ -17,15 +17,16 @@ _SIZES = {
     "n_routed_experts": 8,
     "n_group": 4,
 }
-"""Every matrix's inputs, and each head's share of them, are whole groups of NVFP4."""
+"""With these sizes, every matrix's input features, and each head's slice of them, are whole NVFP4 groups."""
 MTP_LAYER = "model.layers.2"
 
 
 def write_deepseek(folder, heads=8, predictable=False, **overrides):
-    """A dense layer, one of experts, and the predictor.
+    """Writes a checkpoint with a dense layer, an MoE layer and an MTP layer.
 
-    If `predictable`, the predictor is a copy of the second layer that looks only at tokens, and the first adds
-    nothing. It then differs from the model only by not seeing the first token, and is right while its cache is.
+    If `predictable`, the dense layer adds nothing, and the MTP layer is a copy of the MoE layer that reads only token
+    embeddings. The MTP layer then differs from the model only in not seeing the first token, so its drafts are right as
+    long as its KV cache is.
     """
     options = {"num_attention_heads": heads, "num_key_value_heads": heads, "num_hidden_layers": 3}
     folder = write_checkpoint(folder, **DEEPSEEK | _SIZES | options | overrides)

@@ -1,4 +1,4 @@
-"""The engine in this process."""
+"""Builds and runs engines inside the test's own process, without a server."""
 
 import itertools
 from unittest import mock
@@ -51,9 +51,10 @@ class EngineFactory:
         draft_model=None,
         windows=(),
     ):
-        """`blocks` and `cpu_blocks` are for each block table.
+        """Builds an engine. `blocks` and `cpu_blocks` are counts for each KV cache group.
 
-        `graphs` has the decode graphs' batch sizes. With any, other steps get two token buckets, and drafts get graphs.
+        `graphs` lists the batch sizes of the decode graphs. If it is not empty, the other steps get graphs for two
+        token buckets, and drafting gets graphs too.
         """
         draft_specs = draft_model.kv_cache_specs if draft_model else ()
         groups = attention_groups(*windows) or choose_kv_cache_groups(self.model.kv_cache_specs, draft_specs)
@@ -78,7 +79,7 @@ class EngineFactory:
 
 
 def run_requests(engine, *requests, compiler=None):
-    """Each request's tokens with their log-probabilities, and the last step's statistics."""
+    """Runs requests to their end. Returns the (token, logprob) pairs of each, and the last step's statistics."""
     outputs = {request.id: [] for request in requests}
     for each in requests:
         engine.scheduler.add(each, compiler.create_matcher(each.grammar, each.output_ids) if each.grammar else None)
@@ -90,7 +91,7 @@ def run_requests(engine, *requests, compiler=None):
 
 
 def run_with_logits(engine, request):
-    """Its tokens, and the logits that each was drawn from."""
+    """Runs one request. Returns its output tokens, and the logits that each was sampled from."""
     forward, logits = engine.runner.forward, []
 
     def keeping(plan):

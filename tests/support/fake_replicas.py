@@ -1,4 +1,4 @@
-"""The way to replicas without Ray: real stations on a real Triton, behind streams that a test cuts."""
+"""A `ReplicaTransport` without Ray: real `ReplicaWorker`s on a real Triton, behind streams that a test can cut."""
 
 import asyncio
 import contextlib
@@ -21,9 +21,9 @@ class FakeReplicas:
 
     def reset(self):
         self.cuts = []
-        """For each of the next jobs that are accepted, the responses that get through."""
+        """For each of the next accepted requests, how many responses get through before its stream is cut."""
         self.ending = ReplicaLost("it was cut off")
-        """Or the note that comes instead."""
+        """How a cut stream ends. An exception is raised, and any other value is sent as the last message."""
         self.pause_s = 0
         self.accepted = []
         for worker in self.workers:

@@ -18,8 +18,11 @@ CANARY = {
 
 
 def install_faults():
-    """A prompt that starts with DEADLY_TOKEN kills the engine as it decodes. SLOW_TOKEN delays its steps, and
-    GREEDY_TOKEN exhausts the memory once."""
+    """Patches the engine process so that the first token of a prompt can trigger a fault.
+
+    `CRASH_TOKEN` kills the engine during decode, `SLOW_TOKEN` delays each step, and `OUT_OF_MEMORY_TOKEN` raises an
+    out-of-memory error once.
+    """
     if "steadylm.engine.process" not in sys.orig_argv:
         return
     import torch

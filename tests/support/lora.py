@@ -21,7 +21,7 @@ def load_base_model(folder):
 
 
 def write_lora_adapter(folder, base, seed=0, dtype=torch.float32, **config):
-    """`base` is a checkpoint's folder, or a model, which is used up."""
+    """Writes a random LoRA adapter. `base` is a checkpoint's folder, or a loaded model, which peft then modifies."""
     base = base if isinstance(base, torch.nn.Module) else load_base_model(base)
     config = {"r": 5, "lora_alpha": 7, "target_modules": EVERY_PROJECTION, "init_lora_weights": False} | config
     torch.manual_seed(seed)
@@ -31,13 +31,13 @@ def write_lora_adapter(folder, base, seed=0, dtype=torch.float32, **config):
 
 
 def peft_logits(base, adapter, prompt, output):
-    """Those that each token of the output was drawn from."""
+    """Returns the logits that peft computes for each token of `output`."""
     model = PeftModel.from_pretrained(load_base_model(base), adapter)
     return model(torch.tensor([[*prompt, *output]])).logits[0, len(prompt) - 1 : -1].detach()
 
 
 def load_with_lora(base, adapters, **settings):
-    """As the engine process loads it. `adapters` has each one's folder by its name."""
+    """Loads a model with LoRA adapters, as the engine process does. `adapters` maps each name to its folder."""
     lora = format_lora_setting({name: str(folder) for name, folder in adapters.items()})
     settings = Settings(**{"model": str(base), "lora": lora or None, "threads": 2, "device": "cpu"} | settings)
     return EngineBuilder.load(Checkpoint.open(base), settings)

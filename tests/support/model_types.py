@@ -49,7 +49,7 @@ def _tiny_options(usual: Any) -> dict[str, Any]:
 
 
 def write_model_type(folder: Path, model_type: str, **overrides: Any) -> Any:
-    """Writes it in bfloat16, and returns it as transformers then loads it in float32."""
+    """Writes a checkpoint in bfloat16. Returns the model that transformers loads from it in float32."""
     config = AutoConfig.for_model(model_type, **_tiny_options(AutoConfig.for_model(model_type)) | overrides)
     kind: Any = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
     with torch.device("meta"):

@@ -27,11 +27,14 @@ SIZES = {
     "max_position_embeddings": 2048,
     "initializer_range": 0.2,
 }
-"""None is a multiple of a vector or a tile."""
+"""The tiny model's sizes. No feature count is a multiple of a SIMD vector or a tile, so remainders get tested."""
 
 
 def sentencepiece_tokenizer():
-    """Laid out as Llama 2's is: a space marker, byte fallback and a BOS. `<turn>` is not flagged special."""
+    """Builds a tokenizer like Llama 2's, with a space marker, byte fallback and a BOS token.
+
+    `<turn>` is an added token that is not flagged as special.
+    """
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
     trained.train_from_iterator(CORPUS[:3], trainers.BpeTrainer(vocab_size=150, show_progress=False))

@@ -1,4 +1,4 @@
-"""A server as its operator sees it."""
+"""Ways to observe a server as an operator does: the CLI, the status report and OTLP traces."""
 
 import contextlib
 import http.server
@@ -16,7 +16,7 @@ from tests.support.waiting import wait_until
 
 
 def run_cli(*arguments):
-    """A command's output. Its complaint is raised, as a SetupError."""
+    """Runs a `steadylm` command in this process and returns its stdout. A `SetupError` is raised to the caller."""
     return CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
@@ -25,12 +25,12 @@ def get_status(server):
 
 
 def wait_for_finding(server, rule):
-    """Waits for it."""
+    """Waits until the server's status lists a finding of `rule`, and returns that finding."""
     return wait_until(lambda: next((each for each in get_status(server)["findings"] if each["rule"] == rule), None))
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-    """An OTLP receiver, by the protocol's own definitions."""
+    """An OTLP trace receiver, built on OpenTelemetry's own protobuf definitions."""
 
     def __init__(self):
         self.spans, self.endpoint = [], ""
@@ -40,7 +40,7 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         return trace_service_pb2.ExportTraceServiceResponse()
 
     def trace(self, trace_id):
-        """Its spans by name, once the request's own has come."""
+        """Waits for a trace's `llm_request` span, and then returns the trace's spans by name."""
 
         def arrived():
             spans = {span.name: span for span in self.spans if span.trace_id.hex() == trace_id}

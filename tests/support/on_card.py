@@ -1,4 +1,7 @@
-"""The `on_card` marker. The kernels' conftest imports it too, since gpu-check loads none above that one."""
+"""Skips tests marked `on_card` when there is no GPU.
+
+`tests/kernels/conftest.py` imports this hook too, because gpu-check does not load the top-level conftest.
+"""
 
 import pytest
 import torch

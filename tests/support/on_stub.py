@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def pytest_on_stub(*arguments):
-    """The finished process, with all of its output in `stdout`."""
+    """Runs pytest against the GPU stub. Returns the finished process, with stderr merged into `stdout`."""
     options = ["-p", "perf.gpu.stub.pytest_plugin", "-p", "no:cacheprovider", "-q", "--tb=short"]
     changes = {"TRITON_INTERPRET": "0", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the other plugins take seconds to load
     return subprocess.run(

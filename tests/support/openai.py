@@ -1,4 +1,4 @@
-"""The gateway, as OpenAI's client and plain HTTP reach it."""
+"""Clients of the gateway: the `openai` package, plain HTTP and a raw socket."""
 
 import contextlib
 import http.client
@@ -28,7 +28,7 @@ class HttpResponse(NamedTuple):
 
 
 def call_gateway(server, path, body=None, **headers):
-    """A GET without a body. Bytes go as they are, and without a Content-Type."""
+    """Sends a POST, or a GET if `body` is None. A body of bytes is sent unchanged. No Content-Type is added."""
     data = json.dumps(body).encode() if isinstance(body, dict | list) else body
     with contextlib.closing(http.client.HTTPConnection(server.gateway, timeout=120)) as connection:
         connection.request("GET" if body is None else "POST", path, data, headers)
@@ -37,7 +37,7 @@ def call_gateway(server, path, body=None, **headers):
 
 
 def send_without_reading(server, path, body):
-    """A socket with the request written to it, and nothing read."""
+    """Writes a POST request to a new socket and returns the socket, without reading the response."""
     host, _, port = server.gateway.partition(":")
     connection, data = socket.create_connection((host, int(port))), json.dumps(body).encode()
     connection.sendall(f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)

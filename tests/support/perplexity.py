@@ -18,7 +18,7 @@ VARIANTS = {
 
 
 def passages(checkpoint: Checkpoint, count: int, length: int) -> list[list[int]]:
-    """From the language reference that comes with Python: the start of each topic that is long enough."""
+    """Returns the first `length` tokens of `count` topics from the language reference that comes with Python."""
     tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
     encoded = (tokenizer.encode(topics[name]).ids for name in sorted(topics))
     return [ids[:length] for ids in encoded if len(ids) >= length][:count]
@@ -30,6 +30,6 @@ def perplexity(checkpoint: Checkpoint, settings: Settings, texts: list[list[int]
     for number, ids in enumerate(texts):
         engine.scheduler.add(SequenceRequest(number, 0, 0, tuple(ids), sampling, ()))
     while engine.has_work:
-        log_probs += (score.logprob for piece in engine.step().prompt_logprobs for score in piece.logprobs)
+        log_probs += (entry.logprob for chunk in engine.step().prompt_logprobs for entry in chunk.logprobs)
     assert len(log_probs) == sum(len(ids) - 1 for ids in texts)
     return math.exp(-sum(log_probs) / len(log_probs))

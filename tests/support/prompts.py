@@ -10,5 +10,5 @@ _COMMON_WORDS = (
 
 
 def random_text(words: int) -> str:
-    """Each word is one token in the usual vocabularies."""
+    """Returns random common words. Each word is one token in the usual vocabularies."""
     return " ".join(random.choices(_COMMON_WORDS.split(), k=words))

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 NVFP4_SIZES = {"hidden_size": 80, "intermediate_size": 112, "head_dim": 24}
-"""In place of the usual ones: NVFP4 needs every matrix to have a multiple of 16 inputs."""
+"""Overrides of the tiny model's sizes. NVFP4 needs every matrix to have a multiple of 16 input features."""
 NEVER = ("*embed_tokens", "*lm_head", "*.head", "*.gate", "*.eh_proj", "*vision_tower*", "*multi_modal_projector*")
 _E4M3, _E4M3_MAX = torch.float8_e4m3fn, 448
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -24,17 +24,18 @@ class QuantizedCheckpoint(NamedTuple):
 
 
 def _fp8(weight, block):
-    """The codes, a scale for each block, and the weights that they stand for."""
-    bands = weight.abs().split(block[0])
-    scales = torch.tensor([[part.max() for part in band.split(block[1], 1)] for band in bands]).clamp(1e-9) / _E4M3_MAX
+    """Quantizes to FP8. Returns the codes, a scale for each block, and the dequantized weights."""
+    maxima = [[part.max() for part in rows.split(block[1], 1)] for rows in weight.abs().split(block[0])]
+    scales = torch.tensor(maxima).clamp(1e-9) / _E4M3_MAX
     scales = scales.bfloat16().float()  # so that a layout may hold them in either type
-    spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: len(weight), : weight.shape[1]]
-    codes = (weight / spread).clamp(-_E4M3_MAX, _E4M3_MAX).to(_E4M3)
-    return codes, scales, codes.float() * spread
+    element_scales = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    element_scales = element_scales[: len(weight), : weight.shape[1]]
+    codes = (weight / element_scales).clamp(-_E4M3_MAX, _E4M3_MAX).to(_E4M3)
+    return codes, scales, codes.float() * element_scales
 
 
 def _nvfp4(weight):
-    """The codes, their groups' scales, the tensor's scale, and the weights that they stand for."""
+    """Quantizes to NVFP4. Returns the codes, the group scales, the tensor's scale, and the dequantized weights."""
     assert weight.shape[1] % 16 == 0, "NVFP4 needs a multiple of 16 inputs; see NVFP4_SIZES, or exclude the matrix"
     groups, overall = weight.unflatten(1, (-1, 16)), weight.abs().max().clamp(1e-9) / (6 * _E4M3_MAX)
     scales = (groups.abs().amax(2) / (6 * overall)).clamp(2**-9, _E4M3_MAX).to(_E4M3)
@@ -113,26 +114,29 @@ SCHEMES = {
     "compressed-fp8-block": (partial(_as_fp8, by="block"), partial(_compressed, "block")),
     "compressed-nvfp4": (_as_compressed_nvfp4, partial(_compressed, "tensor_group")),
 }
-"""Each one's tensors for a matrix, and what it adds to the configs."""
+"""For each scheme, a function that quantizes a matrix, and one that returns the additions to the config files."""
 
 
 def write_quantized(source, folder, scheme, exclude=(), block=(32, 32)):
-    """Into two folders under `folder`. `exclude` has patterns of modules to leave alone, such as `*self_attn*`."""
+    """Writes a quantized copy of `source`, and its dequantized equivalent, into two folders under `folder`.
+
+    `exclude` has patterns of modules that stay unquantized, such as `*self_attn*`.
+    """
     (quantize, declare), excluded = SCHEMES[scheme], []
     written = QuantizedCheckpoint(Path(folder) / "quantized", Path(folder) / "dequantized")
-    stored, widened = {}, {}
+    stored, dequantized = {}, {}
     for path in sorted(Path(source).glob("model*.safetensors")):
         for name, tensor in load_file(path).items():
-            module, widened[name] = name.removesuffix(".weight"), tensor.float()
+            module, dequantized[name] = name.removesuffix(".weight"), tensor.float()
             if tensor.dim() != 2 or any(fnmatchcase(module, pattern) for pattern in (*NEVER, *exclude)):
                 stored[name] = tensor
                 excluded += [module] if tensor.dim() == 2 else []
                 continue
-            parts, widened[name] = quantize(tensor.float(), block)
+            parts, dequantized[name] = quantize(tensor.float(), block)
             stored |= {f"{module}.{part}": value.contiguous() for part, value in parts.items()}
             if scheme.startswith("modelopt") and module.endswith((".k_proj", ".v_proj")):
                 stored[f"{module}.{module[-6]}_scale"] = torch.tensor(1.0)
-    for target, tensors in zip(written, (stored, widened), strict=True):
+    for target, tensors in zip(written, (stored, dequantized), strict=True):
         shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors*"))
         save_file(tensors, target / "model.safetensors", {"format": "pt"})
     for name, added in declare(block, excluded).items():

@@ -1,4 +1,4 @@
-"""Requests for gRPC's own stubs."""
+"""Builds Triton requests for the generated gRPC stubs, which unlike tritonclient read a stream only on demand."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 
 def raw_request(model: str, fields: dict[str, Any]) -> Any:
-    """One batch row, for gRPC's own stubs, which unlike tritonclient read no further than they are asked to."""
+    """Returns a `ModelInferRequest` with one row."""
     request = triton.service_pb2.ModelInferRequest(model_name=model)
     for name, value in fields.items():
         kind = type(value[0] if isinstance(value, list) else value)

@@ -1,4 +1,4 @@
-"""A real `steadylm serve --replicas` on loopback, for these runs and for tests."""
+"""Runs a real `steadylm serve --replicas` on loopback, for benchmarks and tests."""
 
 import contextlib
 import json
@@ -30,14 +30,14 @@ class ReplicatedServer(Server):
         return json.loads(self.get("/status"))
 
     def series(self, name: str) -> Counter[str]:
-        """A metric's sum for each replica, or under "" if it is the gateway's."""
+        """Returns a metric's sum for each replica. The gateway's own series are summed under the empty name."""
         totals: Counter[str] = Counter()
         for labels, value in re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.get("/prometheus/metrics"), re.MULTILINE):
             totals["".join(re.findall('replica="(.*?)"', labels))] += round(float(value))
         return totals
 
     def actor(self, replica: str) -> psutil.Process:
-        """The Ray worker that is this replica, which has its log open."""
+        """Finds the Ray worker process of a replica, by the log file that it has open."""
         (actor,) = (
             each
             for each in self.processes()

@@ -10,9 +10,9 @@ class Setup:
     flags: str = ""
     yaml: str = ""
     parameters: dict[str, str] = field(default_factory=dict)
-    """Those of a Triton repository, for a set-up that has no trtllm-serve."""
+    """The parameters of a Triton model repository, for a set-up that does not use trtllm-serve."""
     address: str = ""
-    """The flags that say where it listens. They are for parsing: a test's server stays on a free loopback port."""
+    """The host and port flags. Tests only parse them: a test's server stays on a free loopback port."""
 
     @property
     def ranks(self) -> int:
@@ -20,13 +20,13 @@ class Setup:
         return int(found[1] if found else self.parameters.get("tensor_parallel_size", 1))
 
     def with_tp_size(self, count: int) -> "Setup":
-        """For a model without experts, whose heads the reporter's ranks do not divide."""
+        """Returns a copy with another `tp_size`, for a dense model whose heads the reported size does not divide."""
         flags = re.sub(r"--tp_size \d+( --ep_size \d+)?", f"--tp_size {count}", self.flags)
         stored = {name: str(count) for name in self.parameters if name == "tensor_parallel_size"}
         return replace(self, flags=flags, parameters=self.parameters | stored)
 
     def arguments(self, folder: Path) -> list[str]:
-        """For `steadylm serve MODEL`. The YAML file is written into the folder."""
+        """Returns the arguments that follow `steadylm serve MODEL`, and writes the YAML file into `folder`."""
         if not self.yaml:
             return self.flags.split()
         path = folder / "extra-llm-api-config.yml"
@@ -58,7 +58,10 @@ stream_interval: 8
 """,
     address="--host 0.0.0.0 --port 8000",
 )
-"""Ran out of sequence slots after hours of long prompts, with speculation and guided decoding on eight GPUs."""
+"""F1: the server ran out of sequence slots after hours of long prompts.
+
+It used speculative decoding and structured output, on eight GPUs.
+"""
 
 CANCELS = Setup(
     "--max_seq_len 9216 --max_batch_size 4096 --max_num_tokens 16384 --tp_size 4 --trust_remote_code",
@@ -70,14 +73,14 @@ kv_cache_config:
   host_cache_size: 60000000000
 """,
 )
-"""Slowed to a halt under aborted requests."""
+"""F2: the server slowed to a halt under aborted requests."""
 
 SERIAL = Setup(
     "--max_batch_size 32 --tp_size 2 --log_level debug",
     "attn_backend: FLASHINFER\n",
     address="--host 0.0.0.0 --port 8001",
 )
-"""Ran requests without `max_tokens` one after another."""
+"""F3: the server ran requests without `max_tokens` one after another."""
 
 RUNAWAY = Setup(
     parameters={
@@ -93,10 +96,10 @@ RUNAWAY = Setup(
         "FORCE_CPU_ONLY_INPUT_TENSORS": "no",
     }
 )
-"""Had a request run on and on under Triton. Two GPUs, the block size and the log are known; the rest is typical."""
+"""F4: a request under Triton never ended. Two GPUs, the block size and the log are known; the rest is typical."""
 
 DEADLY_REQUEST = Setup("--max_batch_size 128 --kv_cache_free_gpu_memory_fraction 0.3", address="--host 0.0.0.0")
-"""Died of a request with `max_tokens` 0."""
+"""F5: a request with `max_tokens` 0 killed the server."""
 
 SETUPS = {
     "slots": SLOTS,

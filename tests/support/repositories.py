@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 RELEASED = Path(__file__).parent.parent / "released" / "0.1.0-repository"
-"""Never regenerate it: operators have such copies."""
+"""The model repository that release 0.1.0 wrote. Never regenerate it, because operators have such copies."""
 
 
 def copy_released_repository(folder):

@@ -24,7 +24,7 @@ class Server:
     process: subprocess.Popen[bytes]
     log_file: Path
     http: str
-    """Like the three below, a host and a port."""
+    """This field and the three below are addresses of the form `host:port`."""
     grpc: str
     metrics_address: str
     gateway: str = ""
@@ -51,7 +51,7 @@ class Server:
         return [launcher, *launcher.children(recursive=True)]
 
     def ranks(self) -> list[psutil.Process]:
-        """Of its one engine, in order."""
+        """Returns the rank processes, in rank order. The server must have only one engine."""
         ranks = (process for process in self.processes() if "steadylm.engine.process" in process.cmdline())
         return sorted(ranks, key=lambda process: (process.create_time(), process.pid))
 
@@ -83,7 +83,7 @@ def running_server(*arguments: str | Path, environment: Mapping[str, str] | None
 def serving(
     arguments: Sequence[str | Path], environment: Mapping[str, str] | None, exit_timeout_s: float = 30
 ) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    """The process of `steadylm serve`, once it is ready, and its log."""
+    """Starts `steadylm serve` and waits until it is ready. Yields the process and its log file."""
     command = [sys.executable, "-m", "steadylm", "serve", *map(str, arguments)]
     with tempfile.NamedTemporaryFile(prefix="steadylm-", suffix=".log") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(environment or {})})

@@ -1,4 +1,4 @@
-"""The reported set-ups, each on a tiny model of its family and with its own ranks."""
+"""Serves each reported set-up, with the reported number of ranks, on a tiny model of the reported family."""
 
 import contextlib
 

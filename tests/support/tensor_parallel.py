@@ -1,4 +1,4 @@
-"""Engines of several ranks, in real processes. They are forked from one that has imported and run the kernels."""
+"""Runs tensor-parallel engines in real processes, which are forked from one that has already loaded the kernels."""
 
 import contextlib
 import multiprocessing
@@ -23,7 +23,7 @@ _USUAL = {"device": "cpu", "threads": 1, "max_seq_len": 512, "max_batch_size": 8
 
 
 def run_in_tp_group(folder, job, *arguments, **settings):
-    """The result of `job(engine, *arguments)`, in the first rank's process."""
+    """Runs `job(engine, *arguments)` in the process of rank 0, and returns its result."""
     os.environ.setdefault(WARMING_MODEL, str(folder))
     settings = Settings(**_USUAL | {"model": str(folder)} | settings)
     with ProcessPoolExecutor(1, _FORKS) as process:
@@ -31,7 +31,7 @@ def run_in_tp_group(folder, job, *arguments, **settings):
 
 
 def run_with_logits_and_memory(engine, request):
-    """Its tokens, their logits, and the memory that each rank then shares with no other process."""
+    """Runs one request. Returns its tokens, their logits, and each rank's private memory (USS) afterwards."""
     tokens, logits = run_with_logits(engine, request)
     ranks = [psutil.Process(), *psutil.Process().children()]
     return tokens, logits.numpy(), [rank.memory_full_info().uss for rank in ranks]
@@ -43,7 +43,10 @@ def run_with_a_stopped_rank(engine, request):
 
 
 def run_rounds(engine, tokenizer_info, *rounds):
-    """All that is reported of each request, and some counts. A round's requests arrive together."""
+    """Runs rounds of requests. The requests of one round arrive together.
+
+    Returns each request's prompt logprobs and outputs, and the counts of host cache restores and accepted drafts.
+    """
     compiler, reported, restores = tokenizer_info and GrammarCompiler(tokenizer_info), [], 0
     for requests in rounds:
         outputs, prompts = {each.id: [] for each in requests}, {each.id: {} for each in requests}
@@ -54,8 +57,8 @@ def run_rounds(engine, tokenizer_info, *rounds):
             restores += sum(not copy.to_cpu for copy in plan.copies)
             for output in report.outputs:
                 outputs[output.sequence_id].append((output.token, output.logprob, output.top_logprobs))
-            for sequence_id, position, scores in report.prompt_logprobs:
-                prompts[sequence_id].update(enumerate(scores, position))
+            for sequence_id, position, logprobs in report.prompt_logprobs:
+                prompts[sequence_id].update(enumerate(logprobs, position))
         reported += [[*prompts[each.id].values(), *outputs[each.id]] for each in requests]
     return reported, {"restores": restores, "accepted drafts": report.stats.total_accepted_tokens}
 

@@ -21,7 +21,7 @@ class Comparison:
     ours: list[str]
     theirs: list[str]
     largest_difference: float
-    """Between the log-probabilities of the chosen tokens."""
+    """The largest difference between the server's logprob of a chosen token and that of transformers."""
 
     @property
     def holds(self) -> bool:
@@ -29,7 +29,7 @@ class Comparison:
 
 
 def compare_with_transformers(server: Server, folder: Path, max_tokens: int) -> Comparison:
-    """Greedy completions, and a chat if the model has a template."""
+    """Compares greedy completions, and also a chat if the model has a chat template."""
     library: Any = transformers
     tokenizer = library.AutoTokenizer.from_pretrained(folder)
     model = library.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

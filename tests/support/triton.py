@@ -16,7 +16,7 @@ _DTYPES = {spec.name: spec.dtype for model in SIGNATURES.values() for spec in mo
 
 
 def make_inputs(fields, protocol=grpc):
-    """Arrays go as they are; any other value is one batch row."""
+    """Builds Triton inputs. A NumPy array is sent unchanged, and any other value becomes one row."""
     inputs = []
     for name, value in fields.items():
         if not isinstance(value, np.ndarray):
@@ -61,7 +61,7 @@ class Stream:
 
 
 def get_response(server, model="ensemble", **fields):
-    """The only response to an unstreamed request."""
+    """Sends an unstreamed request and returns its only response."""
     (response,) = Stream(server, model, **fields)
     return response
 
@@ -75,7 +75,7 @@ def concatenate(responses, name):
 
 
 def tokens_and_logprobs(responses):
-    """Tokens and log-probability bits."""
+    """Returns the output tokens and their logprobs. The logprobs are in hex, so that comparisons are bit-exact."""
     responses = list(responses)
     return concatenate(responses, "output_ids"), [value.hex() for value in concatenate(responses, "output_log_probs")]
 
@@ -89,7 +89,7 @@ def infer(server, protocol=http, **fields):
 
 
 def post(server, route, body):
-    """The status and the body's text."""
+    """Posts JSON to a model's HTTP route on Triton. Returns the status code and the response's text."""
     request = urllib.request.Request(f"http://{server.http}/v2/models/{route}", json.dumps(body).encode())
     try:
         with urllib.request.urlopen(request, timeout=120) as response:

@@ -2,7 +2,7 @@ import time
 
 
 def wait_until(condition, timeout_s=30):
-    """The condition's first true value."""
+    """Polls `condition` until it returns a true value, and returns that value."""
     deadline_s = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline_s, f"still false after {timeout_s} s"

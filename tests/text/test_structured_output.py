@@ -1,4 +1,4 @@
-"""From a guide to the tokens that it allows."""
+"""Structured output, from a grammar to the tokens that it allows."""
 
 import json
 import pathlib
@@ -29,7 +29,7 @@ NAMES = ["".join(random.Random(seed).choices("abcdefgh", k=12)) for seed in rang
 TOOLS = [ToolDefinition(name, {"properties": {name: {"type": "string"}}}, False) for name in NAMES[:512]]
 
 
-class Guided:
+class Grammars:
     def __init__(self, tokenizer, vocabulary):
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.add_tokens(["<think>", "</think>"])
@@ -39,13 +39,13 @@ class Guided:
             TokenizerInfo(backend.to_str(), backend.get_vocab_size(), (tokenizer.eos_token_id,))
         )
 
-    def matcher(self, kind, guide):
-        text = guide if isinstance(guide, str) else json.dumps(guide)
+    def matcher(self, kind, spec):
+        text = spec if isinstance(spec, str) else json.dumps(spec)
         return self._compiler.create_matcher(build_grammar(self._compiler, kind, text))
 
-    def allows(self, kind, guide, text):
-        """Byte by byte, with a mask for each."""
-        matcher = self.matcher(kind, guide)
+    def allows(self, kind, spec, text):
+        """Whether the grammar accepts `text`. The text is consumed byte by byte, with a mask for each."""
+        matcher = self.matcher(kind, spec)
         for token in (self._bytes[bytes([byte])] for byte in text.encode()):
             if not matcher.allowed_tokens()[0][token]:
                 return False
@@ -54,12 +54,12 @@ class Guided:
 
 
 @pytest.fixture(scope="module")
-def guided(tokenizer, vocabulary):
-    return Guided(tokenizer, vocabulary)
+def grammars(tokenizer, vocabulary):
+    return Grammars(tokenizer, vocabulary)
 
 
 @pytest.mark.parametrize(
-    ("kind", "guide", "pattern"),
+    ("kind", "spec", "pattern"),
     [
         ("regex", "<think>[a-z]{3}</think>(yes|no)", "<think>[a-z]{3}</think>(yes|no)"),
         ("json_schema", {"enum": ["<think>"]}, '"<think>"'),
@@ -68,24 +68,24 @@ def guided(tokenizer, vocabulary):
         ("choice", ["</s><|im_end|>🙂\x7f"], r"</s><\|im_end\|>🙂\x7f"),
     ],
 )
-def test_a_guide_may_spell_what_the_tokenizer_would_change(guided, kind, guide, pattern):
-    matcher, output = guided.matcher(kind, guide), b""
+def test_a_grammar_may_spell_what_the_tokenizer_would_change(grammars, kind, spec, pattern):
+    matcher, output = grammars.matcher(kind, spec), b""
     while len(allowed := matcher.allowed_tokens()[0].nonzero()[0]):
         matcher.consume([int(allowed[-1])])
-        output += guided.token_bytes(allowed[-1])
+        output += grammars.token_bytes(allowed[-1])
     assert (matcher.error, matcher.allowed_tokens()[1]) == ("", True)
     assert re.fullmatch(pattern, output.decode())
 
 
 @pytest.mark.parametrize("letters", ["a-z ", "a"])
-def test_an_ambiguous_grammar_fails_before_it_has_cost_much(guided, letters):
+def test_an_ambiguous_grammar_fails_before_it_has_cost_much(grammars, letters):
     grammar, began_at_s = f'start: s "!"\ns: s s | C\nC: /[{letters}]/', time.thread_time()
-    assert not guided.allows("ebnf_grammar", grammar, "a" * 250 + "!")
+    assert not grammars.allows("ebnf_grammar", grammar, "a" * 250 + "!")
     assert time.thread_time() - began_at_s < 2
 
 
 @pytest.mark.parametrize(
-    ("kind", "guide", "text"),
+    ("kind", "spec", "text"),
     [
         ("ebnf_grammar", SQL, "SELECT count(a.b) AS n, c FROM (SELECT * FROM t) WHERE (x + 1) < y AND z = 'w';"),
         ("choice", NAMES, NAMES[-1]),
@@ -103,21 +103,21 @@ def test_an_ambiguous_grammar_fails_before_it_has_cost_much(guided, letters):
     ],
     ids=["sql", "choices", "enum", "tools", "pydantic"],
 )
-def test_large_honest_grammars_are_within_the_limits(guided, kind, guide, text):
-    assert guided.allows(kind, guide, text)
+def test_large_honest_grammars_are_within_the_limits(grammars, kind, spec, text):
+    assert grammars.allows(kind, spec, text)
 
 
-def test_a_format_is_enforced_if_it_can_be_and_is_otherwise_an_annotation(guided):
+def test_a_format_is_enforced_if_it_can_be_and_is_otherwise_an_annotation(grammars):
     for kind in (pydantic.UUID4, pathlib.Path, bytes, pydantic.SecretStr):
-        assert guided.allows("json_schema", pydantic.TypeAdapter(list[kind]).json_schema(), '["x"]')
-    assert not guided.allows("json_schema", {"type": "string", "format": "date"}, '"x"')
+        assert grammars.allows("json_schema", pydantic.TypeAdapter(list[kind]).json_schema(), '["x"]')
+    assert not grammars.allows("json_schema", {"type": "string", "format": "date"}, '"x"')
 
     properties = {"format": {"const": {"format": "a"}}, "enum": {"type": "string", "format": "b"}}
     schema = {"properties": properties, "required": list(properties)}
-    assert guided.allows("json_schema", schema, '{"format": {"format": "a"}, "enum": "x"}')
-    assert not guided.allows("json_schema", schema, '{"format": {}, "enum": "x"}')
+    assert grammars.allows("json_schema", schema, '{"format": {"format": "a"}, "enum": "x"}')
+    assert not grammars.allows("json_schema", schema, '{"format": {}, "enum": "x"}')
 
 
-def test_a_schemas_refusal_tells_of_the_schema_alone(guided):
+def test_a_schemas_refusal_tells_of_the_schema_alone(grammars):
     with pytest.raises(RequestError, match=r"json_schema: 'Invalid type: nothing'$"):
-        guided.matcher("json_schema", {"type": "nothing"})
+        grammars.matcher("json_schema", {"type": "nothing"})

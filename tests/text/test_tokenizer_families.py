@@ -56,7 +56,7 @@ def write_tekken(folder):
 
 
 def write_qwen(folder):
-    """Byte-level, with no first token."""
+    """Writes a byte-level tokenizer that has no BOS token."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.post_processor, alphabet = processors.ByteLevel(trim_offsets=False), pre_tokenizers.ByteLevel.alphabet()

@@ -58,31 +58,31 @@ class Pool:
         blocks = 1 + torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
         self.tables = torch.nn.utils.rnn.pad_sequence(blocks.split(counts), batch_first=True).to(DEVICE)
         storage = torch.full((2, (1 + sum(counts)) * block_size, heads.kv, heads.size), torch.nan, device=DEVICE)
-        slots = self._slots([(row, 0, length) for row, length in enumerate(lengths)])
+        slots = self._slots([(batch_slot, 0, length) for batch_slot, length in enumerate(lengths)])
         storage[:, slots] = normal(2, len(slots), heads.kv, heads.size, seed=1)
         storage = as_fp8(storage) if fp8 else storage.to(dtype)
         self.cache = KVCache(*storage.unflatten(1, (-1, block_size)))
         self._qkv = normal(len(slots), (heads.query + 2 * heads.kv) * heads.size, dtype=dtype).split(lengths)
 
-    def slots(self, row, start, end):
-        return self._slots([(row, start, end)])
+    def slots(self, batch_slot, start, end):
+        return self._slots([(batch_slot, start, end)])
 
     def _slots(self, chunks):
-        rows = integers(row for row, start, end in chunks for _ in range(start, end))
+        batch_slots = integers(batch_slot for batch_slot, start, end in chunks for _ in range(start, end))
         positions = integers(position for _, start, end in chunks for position in range(start, end))
-        return self.tables[rows, positions // self.block_size] * self.block_size + positions % self.block_size
+        return self.tables[batch_slots, positions // self.block_size] * self.block_size + positions % self.block_size
 
     def step(self, chunks, max_length=None):
-        """The queries and the batch for chunks that are each a row, a start and an end."""
+        """Returns a step's queries and attention metadata. Each chunk is (batch slot, start, end)."""
         batch = AttentionMetadata(
             positions=integers(position for _, start, end in chunks for position in range(start, end)),
             slot_mapping=self._slots(chunks),
             query_starts=integers(accumulate((end - start for _, start, end in chunks), initial=0)),
-            batch_slots=integers(row for row, _, _ in chunks),
+            batch_slots=integers(batch_slot for batch_slot, _, _ in chunks),
             block_tables=self.tables,
             max_seq_len=max_length or max(end for _, _, end in chunks),
         )
-        return torch.cat([self._qkv[row][start:end] for row, start, end in chunks]), batch
+        return torch.cat([self._qkv[batch_slot][start:end] for batch_slot, start, end in chunks]), batch
 
     def attend(self, backend, chunks, window=0, max_length=None):
         return backend.attend(*self.step(chunks, max_length), self.cache, self.heads, self.heads.size**-0.5, window)

@@ -4,6 +4,6 @@ import torch
 
 @pytest.fixture(autouse=True)
 def memory_given_back():
-    """Several processes may share a card, and some of these tests take tens of gigabytes."""
+    """Empties torch's CUDA cache after each test. Processes may share a GPU, and some tests take tens of gigabytes."""
     yield
     torch.cuda.empty_cache()

@@ -57,7 +57,8 @@ def test_a_ragged_batch_matches_the_reference(heads, block_size, window, dtype, 
 )
 def test_a_padded_decode_step_that_knows_no_lengths_matches_the_reference(heads, lengths, window, deterministic):
     pool = Pool([*lengths, 1], heads, 32, torch.float16)
-    chunks = [(row, length - 1, length) for row, length in enumerate(lengths)] + [(len(lengths), 0, 1)] * 3
+    chunks = [(batch_slot, length - 1, length) for batch_slot, length in enumerate(lengths)]
+    chunks += [(len(lengths), 0, 1)] * 3
     out = pool.attend(kernels(torch.float16, deterministic), chunks, window, max_length=131_072)
     assert_close(out, pool.expected(chunks, window), torch.float16)
 
@@ -128,7 +129,7 @@ def test_a_replayed_graph_follows_the_lengths_of_the_moment(deterministic):
 
 
 def padded_to(tokens, batch, max_length=131_072):
-    """As the runner pads a ragged step for a graph. The padding tokens belong to no sequence."""
+    """Pads a ragged step as the runner does for a graph. The padding tokens belong to no sequence."""
     padding = (0, tokens - len(batch.positions))
     positions, slots = (torch.nn.functional.pad(each, padding) for each in (batch.positions, batch.slot_mapping))
     return replace(batch, positions=positions, slot_mapping=slots, max_seq_len=max_length, padded=True)
@@ -158,9 +159,9 @@ def test_a_step_padded_for_a_graph_gives_its_tokens_the_same_bits(chunks, tokens
 )
 @pytest.mark.parametrize("span", [1, 4, 32])
 def test_the_lists_of_a_padded_step_hold_its_worst_case(counts, span):
-    positions, rows = integers(range(sum(counts))), integers(range(len(counts)))
+    positions, batch_slots = integers(range(sum(counts))), integers(range(len(counts)))
     batch = AttentionMetadata(
-        positions, positions, integers([0, *counts]).cumsum(0), rows, rows[:, None], 16, padded=True
+        positions, positions, integers([0, *counts]).cumsum(0), batch_slots, batch_slots[:, None], 16, padded=True
     )
     work = plan(batch, span, 0)
     assert sum(item[1] for item in _listed(work.spans) + _listed(work.singles)) == sum(counts)
@@ -188,9 +189,9 @@ def _listed(work):
     ids=["alone", "among short ones", "most", "too many", "window", "wide window"],
 )
 def test_long_sequences_are_cut_into_splits_within_a_bounded_workspace(lengths, window, cut):
-    positions, rows = integers(lengths) - 1, integers(range(len(lengths)))
+    positions, batch_slots = integers(lengths) - 1, integers(range(len(lengths)))
     batch = AttentionMetadata(
-        positions, positions, integers(range(len(lengths) + 1)), rows, rows[:, None], max(lengths)
+        positions, positions, integers(range(len(lengths) + 1)), batch_slots, batch_slots[:, None], max(lengths)
     )
     work = plan(batch, 16, window)
     singles = _listed(work.singles)
@@ -206,11 +207,16 @@ def test_long_sequences_are_cut_into_splits_within_a_bounded_workspace(lengths, 
 
 
 def _batch_of(chunks, max_length=None):
-    """For planning alone. A chunk is a start and an end."""
-    positions, rows = integers(each for chunk in chunks for each in range(*chunk)), integers(range(len(chunks)))
+    """Builds attention metadata that is good only for planning. Each chunk is (start, end)."""
+    positions, batch_slots = integers(each for chunk in chunks for each in range(*chunk)), integers(range(len(chunks)))
     query_starts = integers([0, *(end - start for start, end in chunks)]).cumsum(0)
     return AttentionMetadata(
-        positions, positions, query_starts, rows, rows[:, None], max_length or max(end for _, end in chunks)
+        positions,
+        positions,
+        query_starts,
+        batch_slots,
+        batch_slots[:, None],
+        max_length or max(end for _, end in chunks),
     )
 
 

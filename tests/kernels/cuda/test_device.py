@@ -23,7 +23,7 @@ def _never_waiting(device):
 
 
 def _keep_the_gpu_busy():
-    """For some milliseconds, so that the host runs ahead of the work that it queues next."""
+    """Occupies the GPU for some milliseconds, so that the host runs ahead of the work that it queues next."""
     x = torch.zeros(4096, 4096, device=DEVICE)
     for _ in range(4):
         x = x @ x

@@ -66,7 +66,7 @@ def _one_token_sequences(count):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, on_card(torch.bfloat16)], ids=str)
 def test_every_rounding_to_fp8_is_torchs(dtype):
-    """Every value halfway between two of E4M3's and its neighbours, the extremes, and NaN."""
+    """The inputs are every midpoint of two E4M3 values, the neighbours of each, the extremes, and NaN."""
     codes = torch.arange(127, dtype=FP8, device=DEVICE).view(torch.float8_e4m3fn).float()
     integer = torch.int32 if dtype == torch.float32 else torch.int16
     halfway = ((codes[1:] + codes[:-1]) / 2).to(dtype).view(integer)

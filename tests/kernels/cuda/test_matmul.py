@@ -20,7 +20,7 @@ def _operands(backend, tokens, out_features, in_features):
 @pytest.mark.parametrize(
     "shape", [(0, 8, 8), (1, 65, 257), (17, 3, 5), (33, 64, 256), on_card((300, 6144, 4096))], ids=str
 )
-def test_products_match_float64(shape, dtype, deterministic):
+def test_matmuls_match_float64(shape, dtype, deterministic):
     backend = kernels(dtype, deterministic)
     x, matrix = _operands(backend, *shape)
     out, logits = backend.linear(x, matrix), backend.logits(x, matrix)

@@ -196,7 +196,7 @@ def test_scaled_mm_is_called_only_within_its_constraints(change, is_called):
     ("kind", "deterministic"), [("fp8", True), ("fp8/128", True), ("nvfp4", True), ("fp8", False), ("fp8/128", False)]
 )
 def test_quantized_matmuls_repeat_their_bits_while_the_card_is_busy(kind, deterministic):
-    """A product that reads an overwritten register goes wrong only when it is held up, so another stream competes."""
+    """A matmul that reads an overwritten register goes wrong only when it is held up, so another stream competes."""
     backend, weight = kernels(torch.bfloat16, deterministic), random_weight(kind, 4096, 7168)
     matrix, group = backend.pack(weight), backend.pack_group([weight] * 4, 4)
     rounded = not deterministic and backend.gpu.converts_fp8

@@ -29,7 +29,7 @@ TINY = Sizes(1, 20, 6, 12, 10)
 
 
 class Layer:
-    """Chunks are each a row, a start and an end. Results are [tokens, heads, value]."""
+    """One MLA layer. Each chunk is (batch slot, start, end), and results are [tokens, heads, value]."""
 
     def __init__(self, sizes, lengths, dtype, fp8=False):
         self.sizes, self.scale = sizes, (sizes.key + sizes.rotated) ** -0.5
@@ -76,7 +76,7 @@ class Layer:
         return self.projected(sums)
 
     def check(self, chunks, taken, padding=0):
-        """The chunks of the `taken` rows are decompressed, and all others are absorbed."""
+        """Checks that the chunks of the `taken` batch slots are decompressed, and that all others are absorbed."""
         counts = [end - start for _, start, end in chunks]
         decompressed = self.decompressed(chunks, padding)
         parts = (each.split([*counts, padding]) for each in (decompressed, self.others(chunks, padding)))

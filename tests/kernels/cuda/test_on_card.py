@@ -15,7 +15,7 @@ def _check_passes(*arguments):
 
 
 def test_the_kernels_tests_run_as_gpu_check_runs_them():
-    """Those that the interpreter runs are included: with a GPU, they too take other paths and move tensors."""
+    """The tests that the interpreter can run are included: with a GPU, they too take other paths and move tensors."""
     ignored = (f"--ignore={ROOT / path}" for path in EXCLUDED)
     _check_passes(_KERNELS, f"--confcutdir={_KERNELS}", *ignored, "-k", "on_card or cuda or gpu or triton")
 

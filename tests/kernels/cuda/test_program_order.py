@@ -53,15 +53,19 @@ def test_an_element_that_a_kernel_leaves_unwritten_is_poison(dtype, poison):
 
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_both_orders_give_the_same_bits(deterministic):
-    """With several programs in each of the kernels that work from a shared list or workspace."""
+    """Each kernel that works from a shared list or workspace is launched with several programs."""
     backend, pool = kernels(deterministic=deterministic), Pool([260, 3], Heads(2, 1, 16), 32, torch.float32)
     x, weights = normal(40, 48), normal(3, 70, 48, seed=1)
 
     def results():
-        choices, shares = backend.moe_route(normal(40, 3), None, MoERouting(2))
-        products = backend.grouped_linear(x, backend.pack_group(weights, 3), backend.group_rows(choices, 3))
+        choices, expert_weights = backend.moe_route(normal(40, 3), None, MoERouting(2))
+        expert_outputs = backend.grouped_linear(x, backend.pack_group(weights, 3), backend.group_rows(choices, 3))
         attended = pool.attend(backend, [(0, 259, 260), (1, 0, 3)])
-        return backend.moe_combine(products, shares), backend.linear(x, backend.pack(weights[0])), attended
+        return (
+            backend.moe_combine(expert_outputs, expert_weights),
+            backend.linear(x, backend.pack(weights[0])),
+            attended,
+        )
 
     backwards = results()
     with program_order(reverse=False):

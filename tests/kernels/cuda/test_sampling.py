@@ -37,7 +37,7 @@ def seeded():
 
 
 def draws(uniform, *settings):
-    """The rows take the settings in turn."""
+    """Builds sampling metadata in which the rows of the logits cycle through `settings`."""
     rows = [settings[row % len(settings)] for row in range(len(uniform))]
     defaults = {"temperature": 1.0, "top_k": 0, "top_p": 0.0, "min_p": 0.0}
     return SamplingMetadata(
@@ -90,9 +90,10 @@ def test_top_k_ends_exactly_at_the_kth_logit_and_its_ties(values):
 
 def test_top_p_ends_at_the_token_that_reaches_it_and_its_ties():
     logits = torch.tensor([[0.0, -1.0, -1.0, -3.0]] * 3)
-    shares = logits[0].softmax(0).cumsum(0).tolist()
+    cumulative = logits[0].softmax(0).cumsum(0).tolist()
     asked = draws(
-        torch.full([3], 0.999), *({"top_p": p} for p in (shares[0] - 1e-5, shares[0] + 1e-5, shares[2] + 1e-5))
+        torch.full([3], 0.999),
+        *({"top_p": p} for p in (cumulative[0] - 1e-5, cumulative[0] + 1e-5, cumulative[2] + 1e-5)),
     )
     assert sample(logits, asked).tolist() == [0, 2, 3]
 
@@ -135,10 +136,10 @@ def test_a_row_gets_the_same_bits_alone_and_in_a_batch(vocabulary):
     rows = 256 if ON_CARD else 6
     logits, token_ids = torch.randn(rows, vocabulary).to(DEVICE), torch.randint(vocabulary, (rows, 3)).to(DEVICE)
     asked = SamplingMetadata(*(column.to(DEVICE) for column in draws(torch.rand(rows), *SETTINGS)))
-    tokens, scores = sample(logits, asked), log_probs(logits, token_ids)
+    tokens, logprobs = sample(logits, asked), log_probs(logits, token_ids)
     for part in (slice(1, 2), slice(3, None)):
         assert torch.equal(sample(logits[part], SamplingMetadata(*(column[part] for column in asked))), tokens[part])
-        assert torch.equal(log_probs(logits[part], token_ids[part, 1:2]), scores[part, 1:2])
+        assert torch.equal(log_probs(logits[part], token_ids[part, 1:2]), logprobs[part, 1:2])
 
 
 @pytest.mark.parametrize("columns", [1, 131])
@@ -169,12 +170,12 @@ def test_adjustments_are_the_references_to_the_bit(vocabulary):
     counts = torch.randint(9, bias.shape, dtype=torch.int32)
     penalties = torch.tensor([[1.3, 0.7, 0.1], [1, 0, 0], [1e-30, -2, 1.9], [1e30, 0.3, -0.7], [0.9, 1.1, 0.3]])
     masks = torch.randint(256, (5, -(-vocabulary // 8)), dtype=torch.uint8) | 0x11
-    entries, rows, ours = torch.tensor([5, 0, 2, 3]), torch.tensor([2, 3, 0, 2]), logits.to(DEVICE, copy=True)
+    entries, batch_slots, ours = torch.tensor([5, 0, 2, 3]), torch.tensor([2, 3, 0, 2]), logits.to(DEVICE, copy=True)
     tables = LogitsAdjustments(bias, counts, penalties, masks)
     kernels().adjust_logits(
-        ours, entries.to(DEVICE), rows.to(DEVICE), LogitsAdjustments(*(table.to(DEVICE) for table in tables))
+        ours, entries.to(DEVICE), batch_slots.to(DEVICE), LogitsAdjustments(*(table.to(DEVICE) for table in tables))
     )
-    REFERENCE.adjust_logits(logits, entries, rows, tables)
+    REFERENCE.adjust_logits(logits, entries, batch_slots, tables)
     assert_close(ours.cpu(), logits, rtol=0, atol=0, equal_nan=True)
 
 

@@ -78,7 +78,7 @@ def test_a_shape_has_the_same_candidates_in_every_bucket_and_is_bucketed_always_
 
 
 def test_in_deterministic_mode_only_matmuls_have_a_tile_for_each_bucket(recordings):
-    """Their tiles change no bit. Any other kernel's tile may set a reduction order."""
+    """A matmul's tile changes no bit. Any other kernel's tile may set a reduction order."""
     keys = [key for each in recordings if each.kernels.options.deterministic for key in each.choices()]
     assert {key.kernel for key in keys if key.token_bucket} == {"matmul", "grouped_matmul"}
 

@@ -55,7 +55,7 @@ class Recorder:
         self.requested = set()
         """The handles that Triton would have had to compile."""
         self.launched = set()
-        """Those of them that ran on a grid that was not empty."""
+        """The handles in `requested` that ran on a grid that was not empty."""
 
         def recording_run(function, *arguments, grid, **options):
             handle = run(function, *arguments, grid=grid, **options)
@@ -80,7 +80,7 @@ class Recorder:
             deterministic=deployment.deterministic,
             **deployment.settings,
         )
-        # Scoring prompts would take most of the time on the meta device. Skipping it can only add late compiles.
+        # Prompt logprobs would take most of the time on the meta device. Skipping them can only add late compiles.
         with mock.patch.object(ModelRunner, "_compute_prompt_logprobs", return_value=()):
             engine = loaded.start()
         warmed = set(self.requested)
@@ -145,7 +145,7 @@ def _all_kernels():
 
 
 def _label(variant):
-    """Enough to tell a variant from the others of its kernel."""
+    """Returns a label that tells a variant from the others of its kernel."""
     pointers = ",".join(kind for kind in variant.signature.values() if isinstance(kind, str) and kind.startswith("*"))
     constants = (f"{name}={value}" for name, value in variant.constants.items() if name.isupper())
     options = f"num_warps={variant.options.num_warps}", f"num_stages={variant.options.num_stages}"

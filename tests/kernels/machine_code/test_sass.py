@@ -5,7 +5,7 @@ import pytest
 from perf.gpu import sass
 
 WGMMA = "HGMMA.64x16x16.F32.BF16 R24, R48, gdesc[UR8], R24"
-"""Reads R48 to R51, and accumulates in R24 to R31."""
+"""This wgmma reads R48 to R51, and accumulates in R24 to R31."""
 COMMITTED = f"{WGMMA}, gsb0"
 OTHER_GROUP = "HGMMA.64x16x16.F32.BF16 R24, R52, gdesc[UR8], R24, gsb0"
 WAIT_FOR_ALL, WAIT_FOR_ALL_BUT_ONE = "WARPGROUP.DEPBAR.LE gsb0, 0x0", "WARPGROUP.DEPBAR.LE gsb0, 0x1"
@@ -13,7 +13,7 @@ OVERWRITE = "MOV R50, R2"
 
 
 def listing(*lines):
-    """As nvdisasm prints it. A line that ends in a colon is a label."""
+    """Formats instructions as nvdisasm prints them. A line that ends in a colon is a label."""
     return "\n".join(
         line if line.endswith(":") else f"        /*{16 * index:04x}*/    {line} ;" for index, line in enumerate(lines)
     )

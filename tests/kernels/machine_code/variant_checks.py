@@ -11,7 +11,7 @@ from tests.kernels.machine_code.deployments import MATRICES
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 MAX_SPILLED_BYTES = 512
 STREAMING_KERNELS = {"_matmul", "_grouped_matmul", "_attend", "_merge", "_add_norm", "_activate", "_rope_and_store"}
-"""The memory's bandwidth bounds these."""
+"""The kernels that are bound by memory bandwidth."""
 
 
 def assert_none(variants, is_faulty, detail):
@@ -88,7 +88,7 @@ class VariantChecks:
             assert not deployment.deterministic or counts[deployment.name] == kinds, deployment.name
 
     def test_float32_never_goes_through_tensor_cores(self, variants):
-        """They would round the operands to TF32."""
+        """Tensor cores would round the operands to TF32."""
         assert_none(variants, lambda each: each["float32"] and each["matrix_instructions"], "matrix_instructions")
 
     def test_the_streaming_kernels_load_16_bytes_at_a_time(self, variants, matrix):

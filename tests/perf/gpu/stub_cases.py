@@ -170,7 +170,7 @@ def test_cuda_device_collects_no_garbage_while_it_captures():
 
 
 def test_an_engine_on_cuda_device_never_waits_but_for_its_downloads(stub):
-    """With graphs, overlap, sampling, and a pool so small that blocks go to the host and come back."""
+    """The engine has graphs, overlap, sampling, and a pool so small that blocks go to the host cache and come back."""
     config = json.loads(Path("perf/gpu/configs/llama-3.1-8b.json").read_text()) | {
         "num_hidden_layers": 1,
         "vocab_size": 64,

@@ -42,8 +42,8 @@ def compilers_fill_the_cache_and_name_each_flaw(folder):
     def changed(variant, name, **fields):
         return dataclasses.replace(variant, key=name, **fields)
 
-    odd_sizes = {place: 3 * value for place, value in good.constants.items()}
-    wide = {place: 16 * value for place, value in scan.constants.items()}
+    odd_sizes = {position: 3 * value for position, value in good.constants.items()}
+    wide = {position: 16 * value for position, value in scan.constants.items()}
     flaws = {
         changed(good, "crash", constants={(0,): KillsItsReader()}): "crashes the compiler",
         changed(good, "odd", constants=odd_sizes): "does not compile",

@@ -162,7 +162,7 @@ def test_every_family_and_every_kernel_option_is_checked():
 
 
 def test_every_test_that_can_launch_a_kernel_on_a_card_is_selected():
-    """Those are the kernel tests that take their device from `cases`, and any test that is marked as needing a card."""
+    """Such tests are the kernel tests that take their device from `cases`, and any test marked `on_card`."""
     patterns = {"tests/kernels": r"import cases|cuda\.cases import", "tests": r"mark\.on_card|\bon_card\("}
     files = {
         path

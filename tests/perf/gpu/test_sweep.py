@@ -1,4 +1,4 @@
-"""The tile sweep in the interpreter, on real values. `test_cuda_sweep_stub.py` has it at real sizes."""
+"""The tile sweep in the interpreter, on real values. `test_sweep_on_stub.py` has it at real sizes."""
 
 import dataclasses
 import math
