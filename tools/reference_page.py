@@ -30,45 +30,61 @@ def reference_page() -> str:
     ]
     return f"""# Reference: tensors and settings
 
-`scripts/generate` writes this page from the tables in the source. [Requests](requests.md) has examples and behaviour.
+Use this page to look up an input or output tensor of the Triton models `ensemble`, `unary` and `llm`.
+[Requests](requests.md) says which model to call. Over HTTP, the keys of a `generate` request are input names:
+
+```sh
+curl localhost:8000/v2/models/ensemble/generate -d '{{"text_input": "The capital of France is", "max_tokens": 16}}'
+```
+
+`scripts/generate` writes this page from the tables in the source.
 
 ## Inputs
 
-Every input is optional and has a leading batch axis, which the shapes here leave out: a scalar travels as `[1, 1]`.
-A request has at most {MAX_ROWS} batch rows and {MAX_SEQUENCES} samples. A second name is another spelling.
+Every input except the prompt is optional. Where the tables give two names, either one works.
+
+Each tensor has a leading batch dimension, with one row for each prompt. The shapes here leave it out. For example, send
+an input of shape `[1]` as `[1, 1]` for one prompt, and as `[4, 1]` for four.
+
+A sample is one output of one prompt. A request may have at most {MAX_ROWS} rows and {MAX_SEQUENCES} samples.
 
 ### The prompt: `ensemble` and `unary`
 
-Send exactly one of the first three.
+Send exactly one of `text_input`, `messages` and `input_ids`.
 
 {_inputs(PromptInputs)}
 
 ### The prompt: `llm`
 
-In a `[2, -1]` word list, row 0 has the words' token ids joined, and row 1 each word's end offset, padded with -1.
+A word list has the shape `[2, -1]`. Its first line has the token ids of all the words. Its second has the offset at
+which each word ends, padded with -1. For example, the words `[5, 6]` and `[7]` are sent as `[[5, 6, 7], [2, 3, -1]]`.
 
 {_inputs(TokenizedInputs, ControlInputs)}
 
 ### Sampling and stopping: all three
 
+`ensemble`, `unary` and `llm` all take these inputs.
+
 {_inputs(SamplingParams, GenerationOptions)}
 
 ### Delivery: all three
 
-The batch rows of a request must agree on these.
+All three models take these inputs. Each input must have the same value in every row of a request.
 
 {_inputs(ResponseOptions)}
 
 ### Refused
 
-These TensorRT-LLM inputs are accepted only with a neutral value. Any input that is not on this page is refused too.
+These TensorRT-LLM inputs ask for features that steadylm lacks. A request is refused unless the input has one of the
+accepted values, which leave the feature off. Any input that is not on this page is refused too.
 
 {table(("Input", "Missing feature", "Accepted values"), refused)}
 
 ## Outputs
 
-An unstreamed request gets one response for all its rows and samples; `n` is `num_return_sequences`. A streamed
-response is about one sample, so `rows`, `n` and `samples` are 1. An output that does not apply is absent.
+An unstreamed request gets one response with all of its samples. In the shapes below, `rows` is the number of prompts,
+`n` is `num_return_sequences`, and `samples` is `rows` times `n`. A streamed response has one sample, so all three
+are 1. A response leaves out the outputs that do not apply to it.
 
 {table(("Name", "Type", "Shape sent", "Meaning"), outputs)}
 

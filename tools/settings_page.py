@@ -86,7 +86,7 @@ The server says at the start when one of these applies.
 
 | Setting | Limit |
 | --- | --- |
-| `max_seq_len` | Lowered to the model's context, and to the KV pool. |
+| `max_seq_len` | Lowered to the model's context, and to the KV cache. |
 | `kv_cache_host_cache_size` | Lowered to half of the host memory that is free, on a CPU after the pool. |
 | `max_num_tokens` | On a GPU, a step that does not fit is refused at the start. On a CPU: \
 lowered, but not below its default, until the largest step fits in the memory that the pool \

@@ -81,5 +81,5 @@ def _time_and_peak(server: Server, workload: Workload, rng: random.Random, vocab
 
 
 def _kv_bytes_a_token(server: Server) -> float:
-    ((tokens, megabytes),) = re.findall(r"KV pool holds ([\d,]+) tokens in up to ([\d,]+) MB", server.log())
+    ((tokens, megabytes),) = re.findall(r"KV cache holds ([\d,]+) tokens in up to ([\d,]+) MB", server.log())
     return 1e6 * int(megabytes.replace(",", "")) / int(tokens.replace(",", ""))

@@ -1,4 +1,4 @@
-"""What the server's processes hold besides the KV pool, and how much of that is the weights."""
+"""What the server's processes hold besides the KV cache, and how much of that is the weights."""
 
 import multiprocessing
 import random
@@ -34,7 +34,7 @@ def describe_footprint(checkpoint: Checkpoint, settings: Mapping[str, str], work
     resident_bytes = sum(usage.rss for usage in usages)
     return (
         f"The server's {len(usages)} processes hold {proportional_bytes / 1e6:,.0f} MB (proportional set size),"
-        f" including a minimal KV pool of {pool_tokens:,} tokens.\n"
+        f" including a minimal KV cache of {pool_tokens:,} tokens.\n"
         f"Their resident sizes, which count shared pages repeatedly, sum to {resident_bytes / 1e6:,.0f} MB."
     )
 

@@ -26,7 +26,7 @@ from tests.support.server import running_server
 _SAMPLES_PER_S = 200
 _OBSERVING = {
     "llm/1/model.py": r"observation/|serving/(metrics|history)\.py|_take_histories",
-    "steadylm.engine.process": r"\b(_stats|announcement) \(",
+    "steadylm.engine.process": r"\b(_stats|step_started) \(",
     "steadylm.gateway.process": r"\b(_report_stalled_readers|_origin) \(",
 }
 """By a part of a process's command line, the frames that count. The Prometheus metrics do."""

@@ -39,7 +39,7 @@ def test_a_full_queue_is_unavailable_and_not_taken_for_a_lost_server(tiny_client
 
 def test_a_stream_that_fails_after_acceptance_names_the_cause(tiny_client):
     grammar = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "!"}
-    with pytest.raises(ClientError, match=r"^INVALID_ARG: no token could be chosen: .*the guide needs"):
+    with pytest.raises(ClientError, match=r"^INVALID_ARG: no token could be chosen: .*the grammar needs"):
         next(tiny_client.stream("Hi", stop_token_ids=[3 + ord("!")], **grammar))
 
 

@@ -225,7 +225,7 @@ def test_f4_a_runaway_is_named_and_is_cancelled_from_the_terminal(watched):
 def test_a_pool_that_is_too_small_is_named(watched):
     streams = [Stream(watched, **ENDLESS | {"input_ids": [SLOW_TOKEN] + [100 + n] * 1000}) for n in range(2)]
     found, seen = wait_for_finding(watched, "kv_blocks"), get_status(watched)
-    assert "The pool of 2,048 tokens holds 1 sequence, with 1 more queued" in found["evidence"]
+    assert "The KV cache of 2,048 tokens holds 1 sequence, with 1 more queued" in found["evidence"]
     assert "kv_cache_config.max_tokens" in found["remedy"]
     assert not {each["rule"] for each in seen["findings"]} & {"reservations", "batch_rows"}
     assert [(each["state"], each["waiting_for"]) for each in seen["requests"]] == [

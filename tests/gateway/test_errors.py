@@ -147,4 +147,4 @@ def test_a_large_body_is_refused_unread_while_health_answers(tiny_server):
 def test_a_structured_output_request_with_no_token_left_is_told_each_possible_cause(tiny_server):
     body = {"prompt": "Hi", "response_format": {"type": "choice", "choice": ["!"]}, "stop_token_ids": [3 + ord("!")]}
     message = call_gateway(tiny_server, TEXT, body).json()["error"]["message"]
-    assert all(cause in message for cause in ("the guide allows no", "stop_token_ids", "not finite"))
+    assert all(cause in message for cause in ("the grammar allows no", "stop_token_ids", "not finite"))

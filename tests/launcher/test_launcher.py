@@ -54,7 +54,7 @@ def shared_memory_of(server):
 
 def test_it_shows_progress_and_a_request_that_works_and_no_cuda_noise(server):
     log = server.log()
-    assert re.search("Loading the weights.*Compiling.*KV pool.*steadylm is ready", log, re.DOTALL)
+    assert re.search("Loading the weights.*Compiling.*KV cache.*steadylm is ready", log, re.DOTALL)
     assert not re.search("cuda|nvml|dcgm|pinned", log, re.IGNORECASE)
     request = re.search(r"curl .*\\\n.*", log)[0]
     assert '"text_output":" Paris"' in subprocess.run(request, shell=True, capture_output=True, text=True).stdout

@@ -20,13 +20,13 @@ from steadylm.metrics.stats import RING_SIZE
 from steadylm.metrics.status import StatusReporter
 from steadylm.metrics.traces import MAX_FILES
 from steadylm.protocol.outputs import (
-    Admissions,
     AdmittedSequence,
     DraftAcceptance,
     EngineOutputs,
     FinishReason,
     PrefillProgress,
     SchedulerStats,
+    StepStarted,
     TokenOutput,
     WaitReason,
 )
@@ -62,8 +62,8 @@ class Bench:
         )
 
     def admit(self, *numbers, preempted=()):
-        self.request_manager.process_admissions(
-            Admissions(tuple(AdmittedSequence(number, 0) for number in numbers), self.now_s, preempted)
+        self.request_manager.process_step_started(
+            StepStarted(tuple(AdmittedSequence(number, 0) for number in numbers), self.now_s, preempted)
         )
 
     def step(self, *numbers, seconds=0.01, stats=None, **fields):

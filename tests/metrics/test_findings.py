@@ -49,7 +49,7 @@ CASES = [
         "It has ignore_eos",
     ),
     ("reservations", short(), short(reservation_wait_s=0.1), "5 of 8 sequences, with only 40 of 100"),
-    ("kv_blocks", short(block_wait_s=1.9), short(block_wait_s=4), "40% of the last 10 s. The pool of 3,200"),
+    ("kv_blocks", short(block_wait_s=1.9), short(block_wait_s=4), "40% of the last 10 s. The KV cache of 3,200"),
     (
         "batch_rows",
         short(batch_slot_wait_s=4.9),

@@ -78,7 +78,7 @@ def test_a_prefix_is_reused_up_to_the_last_token():
 
 def test_samples_share_their_prompts_blocks_even_with_reuse_off():
     scheduler = scheduler_with(blocks=128, reuse_prefixes=False)
-    samples = [dataclasses.replace(request(index, 17, first_token=0), group=1) for index in (1, 2, 3)]
+    samples = [dataclasses.replace(request(index, 17, first_token=0), parent_id=1) for index in (1, 2, 3)]
     assert step(scheduler, *samples, request(4, 17, first_token=0)) == {1: 17, 2: 1, 3: 1, 4: 17}
     assert scheduler.block_pool.num_free == 128 - (4 + 3 + 5)
 
@@ -117,9 +117,9 @@ def test_what_a_step_in_flight_refers_to_is_not_free():
         ({}, 8, None),
         ({"batch_slots": 1}, 8, WaitReason.BATCH_SLOT),
         ({"budget": 8}, 8, WaitReason.TOKEN_BUDGET),
-        ({"never_evict": True}, 8, WaitReason.RESERVATIONS),
+        ({"never_preempt": True}, 8, WaitReason.RESERVATIONS),
         ({"budget": 500}, 130, WaitReason.BLOCKS),
-        ({"budget": 500, "never_evict": True}, 130, WaitReason.BLOCKS),
+        ({"budget": 500, "never_preempt": True}, 130, WaitReason.BLOCKS),
     ],
 )
 def test_a_report_says_what_the_queue_waits_for(options, prompt_length, wait):
@@ -138,7 +138,7 @@ def test_starving_preemption_and_the_tokens_computed_twice_are_reported():
         plan = scheduler.schedule()
         for sequence_id, start, end in zip(plan.sequence_ids, plan.starts, plan.ends, strict=True):
             computed.update((sequence_id, position) for position in range(start, end))
-        preempted += plan.announcement().preempted if plan.announcement() else ()
+        preempted += plan.step_started().preempted if plan.step_started() else ()
         stats = finish(scheduler, plan).stats
         starved.update(stats.starved)
     assert (preempted, starved, stats.touched_blocks) == ([2], {2}, 64)

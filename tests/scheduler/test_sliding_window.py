@@ -63,10 +63,10 @@ def test_only_the_global_tables_grow(windows, expected):
     assert [scheduler.capacity.blocks_held(length) for length in (42, 202, 802)] == expected
 
 
-@pytest.mark.parametrize("never_evict", [False, True])
+@pytest.mark.parametrize("never_preempt", [False, True])
 @pytest.mark.parametrize(("windows", "blocks", "longest"), [(MIXED, 60, 200), (ALL_WINDOWED, 5, 1000)])
-def test_a_prompt_longer_than_the_pool_runs_in_the_chunks_that_fit(windows, blocks, longest, never_evict):
-    scheduler = scheduler_with(windows, blocks, never_evict=never_evict)
+def test_a_prompt_longer_than_the_pool_runs_in_the_chunks_that_fit(windows, blocks, longest, never_preempt):
+    scheduler = scheduler_with(windows, blocks, never_preempt=never_preempt)
     assert scheduler.capacity.max_seq_len == longest > 2 * scheduler.capacity.kv_cache_tokens
     add(scheduler, text(longest - 1))
     chunks = [int(plan.counts.sum()) for plan, _ in steps(scheduler)]
@@ -81,7 +81,7 @@ def test_chunks_outgrow_the_window_where_blocks_are_spare():
 
 
 def test_a_reservation_is_for_a_window_and_not_for_the_whole_output():
-    scheduler = scheduler_with(ALL_WINDOWED, blocks=16, never_evict=True)
+    scheduler = scheduler_with(ALL_WINDOWED, blocks=16, never_preempt=True)
     for _ in range(4):
         add(scheduler, text(3), max_tokens=500)
     assert [len(plan) for plan, _ in steps(scheduler)] == [4] * 500
@@ -89,7 +89,7 @@ def test_a_reservation_is_for_a_window_and_not_for_the_whole_output():
 
 @pytest.mark.parametrize(("shared", "max_tokens", "steps_between"), [(41, 200, 1), (21, 18, 0)])
 def test_a_reservation_does_not_count_on_passing_blocks_that_another_holds(shared, max_tokens, steps_between):
-    scheduler, prompt = scheduler_with((40,), blocks=30, never_evict=True), text(41)
+    scheduler, prompt = scheduler_with((40,), blocks=30, never_preempt=True), text(41)
     add(scheduler, prompt, max_tokens=200)
     step(scheduler), step(scheduler)
     add(scheduler, prompt[:shared], max_tokens)

@@ -27,7 +27,7 @@ def test_a_stream_goes_on_from_the_ids_that_it_is_given(tiny_server):
         (
             {"resumed_ids": [3 + ord("!")], "resumed_lengths": [1], "ignore_eos": False}
             | {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[0-9]+"},
-            "the guide allows no further token",
+            "the grammar allows no further token",
         ),
     ],
 )

@@ -99,7 +99,7 @@ def check_drafts(scheduler, plan, earlier):
                 assert block not in scheduler.block_pool._key_of, "a draft goes into a block that others can find"
 
 
-def check_progress(scheduler, plan, never_evict):
+def check_progress(scheduler, plan, never_preempt):
     """For a plan made with no other in flight."""
     capacity, running = scheduler.capacity, scheduler.running
     assert plan.counts.sum() <= capacity.max_num_tokens, "the step is over its budget"
@@ -118,7 +118,7 @@ def check_progress(scheduler, plan, never_evict):
         )
         streaming = any(sequence.length > len(sequence.request.prompt_ids) for sequence in running)
         lacks_slot = not scheduler.lora_slots.has_room_for(scheduler.waiting[0].request.lora_name)
-        if never_evict or lacks_slot or (streaming and prefill >= (capacity.max_prefill_while_decoding or math.inf)):
+        if never_preempt or lacks_slot or (streaming and prefill >= (capacity.max_prefill_while_decoding or math.inf)):
             return
         # A generous bound on what the first in the queue and a little output for everyone could need.
         headroom = capacity.blocks_for(HEADROOM_TOKENS) + 1

@@ -14,7 +14,7 @@ from steadylm.engine.engine import Engine
 from steadylm.frontend.request_manager import RequestManager
 from steadylm.frontend.request_state import RequestState, SequenceState
 from steadylm.protocol.errors import RequestError
-from steadylm.protocol.outputs import Admissions, WaitReason
+from steadylm.protocol.outputs import StepStarted, WaitReason
 from steadylm.protocol.request import ResponseOptions, SamplingParams, SequenceRequest
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.kv_cache.spec import attention_groups
@@ -103,14 +103,14 @@ class Client:
 class EngineProcess:
     """The real step loop, between an inbox and an outbox."""
 
-    def __init__(self, capacity, rng, counts, reuse, never_evict, overlap, speculation=None, adapter_slots=0):
-        self.scheduler = Scheduler(capacity, reuse, never_evict, speculation, adapter_slots)
+    def __init__(self, capacity, rng, counts, reuse, never_preempt, overlap, speculation=None, adapter_slots=0):
+        self.scheduler = Scheduler(capacity, reuse, never_preempt, speculation, adapter_slots)
         self.engine = Engine(
             self.scheduler,
             fake_runner.Runner(capacity, rng, bool(speculation and speculation.planner.lookahead)),
             overlap,
         )
-        self._never_evict, self._counts, self._fetches = never_evict, counts, capacity.num_cpu_blocks > 0
+        self._never_evict, self._counts, self._fetches = never_preempt, counts, capacity.num_cpu_blocks > 0
         self.inbox, self.outbox = deque(), deque()
         self.cancel, self.stats = self.scheduler.cancel, None
 
@@ -129,7 +129,7 @@ class EngineProcess:
                 first < each.request.priority_key for each in plan.admissions
             )
         invariants.check_drafts(self.scheduler, plan, earlier)
-        if admitted := plan.announcement():
+        if admitted := plan.step_started():
             self.outbox.append(admitted)
         self._counts.update("saves" if copy.to_cpu else "restores" for copy in plan.copies)
         self._counts["overlapped steps"] += bool(len(plan) and len(earlier))
@@ -170,7 +170,7 @@ class World:
         max_seq_len = min(num_blocks * block_size, rng.choice([24, 60, 200, 200]))
         batch_slots, budget = rng.choice([1, 2, 4, 8, 16]), rng.choice([3, 9, 32, 100, 500])
         self._capacity = Capacity(batch_slots, budget, max_seq_len, num_blocks, block_size)
-        self._modes = {"reuse": rng.random() < 0.8, "never_evict": rng.random() < 0.2, "overlap": rng.random() < 0.5}
+        self._modes = {"reuse": rng.random() < 0.8, "never_preempt": rng.random() < 0.2, "overlap": rng.random() < 0.5}
         self._cancel_rate, self._kill_rate = rng.choice([0, 0.03, 0.3]), rng.choice([0, 0.003, 0.02])
         self._long_share = rng.choice([0, 0, 0.03])
         # Only outputs that outgrow their headroom, in a pool for a few, lead to preemption.
@@ -190,7 +190,7 @@ class World:
             self._capacity, num_cpu_blocks=host_blocks, max_prefill_while_decoding=rng.choice([None, None, 2, 20])
         )
         if seed % PRESSED_EVERY == 11:  # most windowed models' sequences grow too little to be preempted
-            self._modes["never_evict"], blocks = False, self._capacity.blocks_for(900)
+            self._modes["never_preempt"], blocks = False, self._capacity.blocks_for(900)
             self._capacity = dataclasses.replace(
                 self._capacity, groups=attention_groups(0, 7, 7), num_blocks=blocks, max_seq_len=200
             )
@@ -234,8 +234,8 @@ class World:
 
         assert all(client.ended for client in self._clients.values()), "a request never ended"
         assert self._engine.scheduler.block_pool.num_free == self._capacity.num_blocks
-        assert self._requests._queued_tokens == 0
-        assert self._requests.load(0) == 0
+        assert self._requests._charged_tokens == 0
+        assert self._requests.router.load(0) == 0
         cpu_cache = self._engine.scheduler.cpu_cache
         assert cpu_cache.cpu_blocks.num_free == cpu_cache.cpu_blocks.num_blocks
         invariants.check_nothing_is_left(self._engine.scheduler, cpu_cache, self._requests, self._detector)
@@ -307,13 +307,13 @@ class World:
             for request in requests
         ]
 
-        client, ticket = Client(requests, max_seq_len, stops is STOP_STRING), str(first.group)
+        client, ticket = Client(requests, max_seq_len, stops is STOP_STRING), str(first.parent_id)
         client.has_deadline = rng.random() < 0.1
         deadline_s = self._now_s + rng.random() * 30 * TICK_S if client.has_deadline else math.inf
         options = ResponseOptions(stream=rng.random() < 0.5, num_return_sequences=count, ticket=ticket)
         try:
             self._requests.add_request(
-                RequestState(options, samples, client, str(first.group % 50), self._now_s, deadline_s)
+                RequestState(options, samples, client, str(first.parent_id % 50), self._now_s, deadline_s)
             )
         except RequestError:
             self.counts["refused"] += 1
@@ -352,8 +352,8 @@ class World:
             died = True
         while engine.outbox and (died or rng.random() < 0.9):
             message = engine.outbox.popleft()
-            if isinstance(message, Admissions):
-                self._requests.process_admissions(message)
+            if isinstance(message, StepStarted):
+                self._requests.process_step_started(message)
             else:
                 self._requests.process_outputs(message, self._now_s)
         if died:

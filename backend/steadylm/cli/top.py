@@ -70,7 +70,7 @@ def _render_summary(status: ServerStatus) -> RenderableType:
     )
     grid.add_row("Tokens/s", rates, "First token", *_percentiles(status.first_token))
     grid.add_row("Running", batch, "Between tokens", *_percentiles(status.between_tokens))
-    grid.add_row("KV pool", used, "Whole request", *_percentiles(status.whole_request))
+    grid.add_row("KV cache", used, "Whole request", *_percentiles(status.whole_request))
     grid.add_row("Prefixes", f"{hits} of prompt tokens hit")
     trend = MemoryTrend(status.memory_span_s, status.memory_growth_bytes_per_hour, status.memory_risen_bytes)
     memory = Text.assemble(("Memory   ", "bold"), f"{status.memory_bytes / 1e6:,.0f} MB, and {trend}\n")

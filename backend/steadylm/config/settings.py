@@ -301,7 +301,7 @@ class Settings:
         doc="Replay steps from CUDA graphs on a GPU. `cuda_graph_config: null` also turns this off.")
     cuda_graph_batch_sizes: tuple[int, ...] | None = _setting(
         Topic.CUDA_GRAPHS, INTEGER_LIST, None, affects_answers=True, key="cuda_graph_config.batch_sizes",
-        doc="The decode batch sizes to capture. Default: about 30 sizes, up to `cuda_graph_max_batch_size`.")
+        doc="The decode batch sizes to capture. Default: a series of sizes up to `cuda_graph_max_batch_size`.")
     cuda_graph_max_batch_size: int = _setting(Topic.CUDA_GRAPHS, _integer(0), 0, affects_answers=True,
         key="cuda_graph_config.max_batch_size",
         doc="The largest decode batch to capture. 0 means 512, or `max_batch_size` if that is smaller.")

@@ -128,11 +128,11 @@ class EngineBuilder:
         runner = ModelRunner(
             self.model, kernels, device, whole_batch, self.kv_dtype, graphs, proposer, self.lora_manager, self.tp_group
         )
-        never_evict = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        never_preempt = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         lora_slots = self.lora_manager.num_slots if self.lora_manager else 0
 
         def new_scheduler(capacity: Capacity) -> Scheduler:
-            return Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_evict, speculation, lora_slots)
+            return Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_preempt, speculation, lora_slots)
 
         scheduler = DPAttentionScheduler(new_scheduler, capacity, dp_size) if dp_size > 1 else new_scheduler(capacity)
         disabled = settings.disable_overlap_scheduler

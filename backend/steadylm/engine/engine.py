@@ -14,7 +14,8 @@ class StepRunner(Protocol):
 
     def sample(self, plan: SchedulerOutput, forward: Any) -> Callable[[], ModelRunnerOutput]: ...
 
-    def ended_copies(self, wait: bool) -> Iterable[int]: ...
+    def ended_copies(self, wait: bool) -> Iterable[int]:
+        """The ids of the CPU offload copies that have finished. With `wait`, it blocks until one has."""
 
 
 class Engine:
@@ -36,6 +37,7 @@ class Engine:
         return self.execute(self.schedule())
 
     def schedule(self) -> SchedulerOutput:
+        # If the last step had nothing to run, block on an offload copy instead of spinning.
         for copy_id in self.runner.ended_copies(wait=self._idled):
             self.scheduler.cpu_cache.copy_ended(copy_id)
         plan = self.scheduler.schedule()
@@ -46,10 +48,10 @@ class Engine:
         return self.scheduler.complete(*self.launch(plan))
 
     def launch(self, plan: SchedulerOutput) -> tuple[SchedulerOutput, ModelRunnerOutput]:
-        """Launches `plan`, and returns the plan and output of the step that has completed."""
+        """Launches `plan`, waits for the oldest step in flight, and returns that step's plan and output."""
         forward = self.runner.forward(plan)
         previous, wait = self.in_flight
-        # the next plan depends on which drafts are accepted
+        # Nothing can be planned until drafts are verified. So wait for this step now, unless an earlier one is running.
         if not self._overlap or (plan.verifies and not len(previous)):
             return plan, self.runner.sample(plan, forward)()
         # The device runs this forward pass while we wait for the previous tokens, which token masks need.

@@ -1,10 +1,10 @@
 """The messages between the engine process and its parent."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, get_args
 
 from steadylm.config.settings import Settings
-from steadylm.protocol.outputs import Admissions, EngineOutputs
+from steadylm.protocol.outputs import EngineOutputs, StepStarted
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.capacity import Capacity
 from steadylm.system.ipc import Codec
@@ -53,7 +53,10 @@ class AddSequences:
 
 @dataclass(frozen=True)
 class CancelSequence:
-    """Gets no reply. An id that has already finished is ignored."""
+    """The sequence gets no final output, and an id that has already finished is ignored.
+
+    The engine still answers with `EngineOutputs`, as it does after every message. The stall detector relies on that.
+    """
 
     sequence_id: int
 
@@ -96,17 +99,7 @@ EngineMessage = (
     | WorkersForked
     | EngineFailed
     | EngineReady
-    | Admissions
+    | StepStarted
     | EngineOutputs
 )
-CODEC: Codec[EngineMessage] = Codec(
-    LoadEngine,
-    AddSequences,
-    CancelSequence,
-    LoadProgress,
-    WorkersForked,
-    EngineFailed,
-    EngineReady,
-    Admissions,
-    EngineOutputs,
-)
+CODEC: Codec[EngineMessage] = Codec(*get_args(EngineMessage))

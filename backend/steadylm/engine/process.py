@@ -94,8 +94,8 @@ def run_steps(engine: Engine, grammar_queue: GrammarQueue, inbox: Inbox, channel
             message.apply(grammar_queue)
         grammar_queue.promote_ready()
         plan = engine.schedule()
-        if admitted := plan.announcement(began_at_s):
-            channel.send(admitted)
+        if started := plan.step_started(began_at_s):
+            channel.send(started)
         outputs = engine.execute(plan)
         stats = dataclasses.replace(outputs.stats, queued=outputs.stats.queued + len(grammar_queue))
         channel.send(dataclasses.replace(outputs, stats=stats, began_at_s=began_at_s, ended_at_s=time.monotonic()))

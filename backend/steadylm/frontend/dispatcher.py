@@ -13,7 +13,7 @@ from steadylm.frontend.engine_client import EnginePool, total_capacity, wait_for
 from steadylm.frontend.request_manager import RequestManager, RequestObserver
 from steadylm.frontend.request_state import RequestState
 from steadylm.protocol.errors import ErrorCode, RequestError
-from steadylm.protocol.outputs import Admissions, EngineOutputs, SchedulerStats
+from steadylm.protocol.outputs import EngineOutputs, SchedulerStats, StepStarted
 from steadylm.system.errors import EngineFault
 
 _POLL_S = 0.05
@@ -214,7 +214,7 @@ class Dispatcher:
         with self._lock:
             now_s = time.monotonic()
             self._handle_messages(index, messages, now_s)
-            if not self._requests.load(index) and not engine.awaits_outputs:
+            if not self._requests.router.load(index) and not engine.awaits_outputs:
                 health.on_idle(now_s)
             health.check_stall(now_s)
 
@@ -222,8 +222,8 @@ class Dispatcher:
         stats = None
         for message in messages:
             match message:
-                case Admissions():
-                    self._requests.process_admissions(message)
+                case StepStarted():
+                    self._requests.process_step_started(message)
                 case EngineOutputs():
                     stats = self._merge_stats(index, message.stats)
                     step = replace(message, stats=stats)
@@ -255,7 +255,7 @@ class Dispatcher:
         cause = f"Engine {index + 1}: {fault}" if len(self._pool.engines) > 1 else str(fault)
         self._observer.on_engine_lost(time.monotonic(), cause, self.live(), index, stats)  # unlocked: it writes a file
         with self._lock:
-            now_s, num_live = time.monotonic(), self._requests.load(index)
+            now_s, num_live = time.monotonic(), self._requests.router.load(index)
             found_poison = self._requests.engine_lost(now_s, index)
             self._gauges.update_gauges(stats, now_s)
             if self._health[index].may_restart(now_s, found_poison):

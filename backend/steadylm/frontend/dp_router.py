@@ -1,8 +1,8 @@
 """Assigns sequences to the data-parallel engines (`dp_size`), and submits them.
 
 A prompt goes to the engine that has its prefix cached, unless that engine is busy. When an engine dies, the others
-take over its sequences. Suspected poison requests stay behind and are isolated in the restarted engine, so one
-request can crash at most two of the engines.
+take over its sequences. Suspected poison requests stay behind and are isolated in the restarted engine, so a
+request that is not retried crashes at most two of the engines.
 """
 
 import itertools
@@ -121,4 +121,4 @@ class DPRouter:
 
 
 def _group_by_prompt(sequences: Iterable[SequenceState]) -> Iterator[list[SequenceState]]:
-    return (list(samples) for _, samples in itertools.groupby(sequences, lambda sequence: sequence.request.group))
+    return (list(samples) for _, samples in itertools.groupby(sequences, lambda sequence: sequence.request.parent_id))

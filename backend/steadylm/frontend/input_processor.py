@@ -1,4 +1,4 @@
-"""Validates a request's tensors and resolves every default. No later stage looks at a tensor again."""
+"""Validates a request's tensors and resolves their defaults. No later stage looks at a tensor again."""
 
 import dataclasses
 import itertools
@@ -102,7 +102,7 @@ class InputProcessor:
             sampling = self._limit_output_logprobs(sampling, len(prompt_ids), num_rows * options.num_return_sequences)
         shared = SequenceRequest(
             id=0,
-            group=next(self._ids),
+            parent_id=next(self._ids),
             sample_index=0,
             prompt_ids=prompt_ids,
             sampling=sampling,
@@ -131,7 +131,7 @@ class InputProcessor:
                 batch_index,
                 detokenizer,
                 echoed_ids,
-                queue_tokens=len(prompt_ids) + len(resumed_ids) + shared_size,
+                charged_tokens=len(prompt_ids) + len(resumed_ids) + shared_size,
                 prompt_tail_ids=prompt_tail_ids,
                 client_stop_token_ids=client_stop_token_ids,
                 ignores_eos=generation.ignores_eos,
@@ -159,7 +159,7 @@ class InputProcessor:
         if self._validator is None:
             raise RequestError.invalid("guided_decoding_guide_type", "cannot be used, as the model has no end token")
         if generation.ignores_eos:
-            message = "ignore_eos, or an end_id of -1, cannot go with a guide, which says where the output ends"
+            message = "ignore_eos, or an end_id of -1, cannot go with a grammar, which says where the output ends"
             raise RequestError(message, field="ignore_eos")
         return self._validator.get_grammar(spec)
 

@@ -6,6 +6,9 @@
    An answer is a function of its request, so a poison request will crash that engine too.
 4. The suspect is declared poison only if the engine that died had never been given another sequence. Otherwise its
    third crash makes it the first to be isolated in the next engine.
+
+Isolation begins only in a restarted engine. A suspect that a client retries, or that is moved off a retired engine,
+first runs beside other sequences once more.
 """
 
 import hashlib

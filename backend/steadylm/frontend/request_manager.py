@@ -9,7 +9,7 @@ from steadylm.config.settings import Settings
 from steadylm.frontend.dp_router import DPRouter, SendToEngine
 from steadylm.frontend.request_state import RequestState, SequenceState, SubmitState
 from steadylm.protocol.errors import ErrorCode, RequestError
-from steadylm.protocol.outputs import Admissions, EngineOutputs, FinishReason
+from steadylm.protocol.outputs import EngineOutputs, FinishReason, StepStarted
 from steadylm.protocol.response import CANCELLED_BY_OPERATOR, Reply, SequenceUpdate
 from steadylm.scheduler.capacity import Capacity
 from steadylm.system.errors import short_repr
@@ -31,7 +31,8 @@ class Pacer:
     """Decides when a stream's next response is due.
 
     A response costs Triton and the models over a millisecond of CPU. So all streams share a budget of responses per
-    second, and each response carries more tokens as the number of streams grows.
+    second, and each response carries more tokens as the number of streams grows. Every running sequence counts as a
+    stream here, even if it is not streamed.
     """
 
     def __init__(self, stream_interval: int | str) -> None:
@@ -94,7 +95,7 @@ class RequestManager:
         self._sequences: dict[int, tuple[RequestState, SequenceState]] = {}  # the unfinished ones, by id
         self._due: OrderedDict[int, None] = OrderedDict()  # ids of sequences whose response is due, oldest first
         self._pacer = Pacer(settings.stream_interval)
-        self._queued_tokens = self._step = 0
+        self._charged_tokens = self._step = 0
         self._ticked_at_s = 0.0
         self.router = DPRouter(lambda: (sequence for _, sequence in self._sequences.values()), engines)
 
@@ -110,12 +111,12 @@ class RequestManager:
         return list(dict.fromkeys(request for request, _ in self._sequences.copy().values()))
 
     def add_request(self, request: RequestState) -> None:
-        num_tokens = sum(sequence.queue_tokens for sequence in request.sequences)
+        num_tokens = sum(sequence.charged_tokens for sequence in request.sequences)
         self._check_admissible(request, num_tokens)
         request.probed_at_s = request.arrived_at_s
         self._requests[request.options.ticket] = request
         self._sequences |= {sequence.request.id: (request, sequence) for sequence in request.sequences}
-        self._queued_tokens += num_tokens
+        self._charged_tokens += num_tokens
         self.router.add(request.sequences)
         self._observer.on_request_accepted(len(self))
         if request.options.acknowledge:
@@ -149,9 +150,6 @@ class RequestManager:
         for request in list(self._requests.values()):
             self._finish_request(request, FinishReason.ERROR if error else FinishReason.CANCELLED, now_s, error)
 
-    def load(self, engine: int) -> int:
-        return self.router.load(engine)
-
     def engine_ready(self, engine: int = 0) -> None:
         self.router.engine_ready(engine)
 
@@ -164,21 +162,21 @@ class RequestManager:
         self.router.reassign_held()
         return poison is not None
 
-    def process_admissions(self, admissions: Admissions) -> None:
-        for sequence_id in admissions.preempted:
+    def process_step_started(self, step: StepStarted) -> None:
+        for sequence_id in step.preempted:
             if sequence_id in self._sequences:
                 request, sequence = self._sequences[sequence_id]
                 sequence.history.preemptions += 1
                 sequence.history.is_preempted = True
-                self._observer.on_preemption(request, admissions.began_at_s)
-        for sequence_id, cached_tokens in admissions.started:
+                self._observer.on_preemption(request, step.began_at_s)
+        for sequence_id, cached_tokens in step.admitted:
             if sequence_id in self._sequences:
                 request, sequence = self._sequences[sequence_id]
                 sequence.submit_state = SubmitState.STARTED
-                sequence.history.on_admitted(admissions.began_at_s, cached_tokens, self._block_size)
+                sequence.history.on_admitted(step.began_at_s, cached_tokens, self._block_size)
                 if sequence.cached_tokens is None:
                     sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt_ids))
-                    self._observer.on_sequence_started(request, sequence, admissions.began_at_s)
+                    self._observer.on_sequence_started(request, sequence, step.began_at_s)
 
     def process_outputs(self, step: EngineOutputs, now_s: float) -> None:
         """Give each sequence its new tokens from one engine step, and send the responses that are due."""
@@ -245,7 +243,7 @@ class RequestManager:
             raise RequestError.invalid("ticket", problem)
         for needed, used, limit, unit, setting in (
             (len(request.sequences), len(self._sequences), self._max_sequences, "samples", "max_queued_requests"),
-            (num_tokens, self._queued_tokens, self._max_tokens, "tokens", "max_queued_tokens"),
+            (num_tokens, self._charged_tokens, self._max_tokens, "tokens", "max_queued_tokens"),
         ):
             if needed > limit:
                 problem = f"and the batch rows make {needed} {unit}; the limit is {limit}"
@@ -295,7 +293,7 @@ class RequestManager:
         """The only exit. It releases the sequence and, after a request's last sequence, the request."""
         del self._sequences[sequence.request.id]
         self._due.pop(sequence.request.id, None)
-        self._queued_tokens -= sequence.queue_tokens
+        self._charged_tokens -= sequence.charged_tokens
         self.router.remove(sequence, now_s)
         sequence.history.last_step = self._step
         request.num_finished += 1
@@ -327,9 +325,9 @@ def _no_token_error(sequence: SequenceState) -> RequestError:
     """The sampler found no token to choose. It does not report why, so the message lists every possible cause."""
     causes = []
     if sequence.request.grammar:
-        causes.append("the guide allows no further token, or has become too costly to follow")
+        causes.append("the grammar allows no further token, or has become too costly to follow")
         if sequence.client_stop_token_ids:
-            causes.append("stop_token_ids has a token that the guide needs")
+            causes.append("stop_token_ids has a token that the grammar needs")
     if sequence.request.bad_words:
         causes.append("bad words ban every token that is left")
     code = ErrorCode.INVALID_INPUT if causes else ErrorCode.INTERNAL

@@ -73,7 +73,7 @@ class SequenceState:
     detokenizer: IncrementalDetokenizer
     echoed_ids: tuple[int, ...]
     """The prompt, if the output is to begin with it."""
-    queue_tokens: int
+    charged_tokens: int
     """How much this sequence counts toward `max_queued_tokens`."""
     prompt_tail_ids: tuple[int, ...] = ()
     client_stop_token_ids: tuple[int, ...] = ()
@@ -127,7 +127,7 @@ class SequenceState:
     def append_output(self, output: TokenOutput) -> None:
         self.finish_reason = output.finish_reason
         if output.finish_reason:
-            self.submit_state = SubmitState.HELD
+            self.submit_state = SubmitState.HELD  # the engine has dropped it, so it needs no cancel
         sampling = self.request.sampling
         sampled_token = max(output.token, output.end_token)  # at least one of them is NO_TOKEN
         if sampled_token != NO_TOKEN and (sampling.return_log_probs or sampling.return_token_scores):

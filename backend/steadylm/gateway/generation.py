@@ -105,7 +105,8 @@ class Generation:
 
     async def __aiter__(self) -> AsyncIterator[OutputDelta]:
         while self._unfinished:
-            response, self._first_response = self._first_response or await self._next_response(), None
+            response = self._first_response or await self._next_response()
+            self._first_response = None
             for output in self._to_deltas(response):
                 self._unfinished -= output.finish_reason is not None
                 yield output
@@ -135,7 +136,8 @@ class Generation:
             self._prompt_counts[row] = min(self._prompt_counts.get(row, (tokens, cached)), (tokens, cached))
             self.output_tokens += values["num_output_tokens"]
             ids = response.get("output_ids", [])
-            start, is_standard = sample * len(ids) // count, reason in (None, FinishReason.STOP, FinishReason.LENGTH)
+            start = sample * len(ids) // count  # `output_ids` is flattened, with one padded row for each sample
+            is_standard = reason in (None, FinishReason.STOP, FinishReason.LENGTH)
             yield OutputDelta(
                 index=row * self._samples_per_row + values.get("sequence_index", 0),
                 text=values["text_output"],

@@ -58,7 +58,9 @@ class RequestGuard:
 
     async def _read_body(self, request: Request, exits: contextlib.ExitStack) -> bytes:
         server_info = request.app.state.backend.last_server_info
-        limit = max((server_info or Settings).max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES)
+        # The setting's default applies until `llm` has answered.
+        max_prompt_bytes = server_info.max_prompt_bytes if server_info else Settings.max_prompt_bytes
+        limit = max(max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES)
         if request.scope["path"] in _UNAUTHENTICATED_PATHS:
             limit = 0
         too_large = ApiError(413, f"the body is over the limit of {limit} bytes", code="request_too_large")

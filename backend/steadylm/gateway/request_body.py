@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.triton_client import INPUT_FIELDS
-from steadylm.protocol.request import DEFAULT_PRIORITY
+from steadylm.protocol.request import DEFAULT_PRIORITY, MAX_BIAS
 from steadylm.protocol.response import ServerInfo
 from steadylm.system.errors import did_you_mean, short_repr
 
@@ -140,7 +140,7 @@ class SamplingBody(RequestBody):
     frequency_penalty: float | None = bounded_like("frequency_penalty")
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
     stop: str | FailFastList[str] = []
-    logit_bias: FailFastDict[TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] = {}
+    logit_bias: FailFastDict[TokenId, Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]] = {}
     user: str | None = Field(None, description="No effect.")
 
     # trtllm-serve's extensions
@@ -196,7 +196,7 @@ class SamplingBody(RequestBody):
         return {name: name for name in type(self).model_fields} | FIELD_NAMES
 
 
-# the `stop` tensor aborts a request
+# These fields go to the tensor of the same name. `stop` goes to `stop_words`, as the `stop` tensor aborts a request.
 _PASSED_THROUGH = (SamplingBody.model_fields.keys() & INPUT_FIELDS.keys()) - {"stop"}
 
 

@@ -1,4 +1,4 @@
-"""The `Kernels` protocol, through which models and the sampler do all of their arithmetic, and its argument types.
+"""The `Kernels` protocol, through which models run their layers and the sampler samples, and its argument types.
 
 Activations are contiguous, [tokens, features], in the kernels' `dtype`. The residual stream, the norms' weights, the
 RoPE table and logits are float32. A batch-invariant implementation gives a token the same bits whatever other tokens
@@ -120,7 +120,7 @@ class ForwardBatch:
 
     token_ids: Tensor
     attention_metadata: tuple[AttentionMetadata, ...]
-    """One for each block table that the model's layers use. They differ only in `slot_mapping` and `block_tables`."""
+    """One for each KV cache group. They differ only in `slot_mapping` and `block_tables`."""
     logits_indices: Tensor
     """The indices of the tokens whose final hidden states are returned."""
     lora_slots: Tensor | None = None
@@ -193,13 +193,15 @@ class MLADecompressor(Protocol):
     and `attend`, and each computes its own sequences' rows.
     """
 
-    def may_take(self, batch: AttentionMetadata) -> bool:
+    def may_take(self, metadata: AttentionMetadata) -> bool:
         """Whether a batch of this shape can have a sequence that is worth decompressing."""
 
-    def attend_absorbed(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+    def attend_absorbed(self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
         """Runs `Kernels.attend_mla` for the sequences that stay absorbed. The other rows are undefined."""
 
-    def attend(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float, out: Tensor) -> None:
+    def attend(
+        self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float, out: Tensor
+    ) -> None:
         """Writes the decompressed sequences' rows of `out`, which is [tokens * heads, value size].
 
         These queries are not absorbed: their `nope` part is as wide as a head's key.
@@ -302,7 +304,9 @@ class Kernels(Protocol):
     def moe_combine(self, x: Tensor, expert_weights: Tensor) -> Tensor:
         """Reduces a row for each choice to a row for each token: the weighted sum, in the order of the choices."""
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads) -> None:
+    def rope_and_store(
+        self, qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads
+    ) -> None:
         """Applies RoPE to queries and keys in place, and caches keys and values. `rope` is [positions, cos + sin]."""
 
     def share_attention_plans(self) -> AbstractContextManager[None]:
@@ -312,7 +316,7 @@ class Kernels(Protocol):
         """
 
     def attend(
-        self, qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
     ) -> Tensor:
         """Causal paged attention of the queries in `qkv`. Keys and values are always read from the cache.
 
@@ -327,9 +331,9 @@ class Kernels(Protocol):
         `interleaved`.
         """
 
-    def store_latent(self, latent: MLAVectors, batch: AttentionMetadata, cache: KVCache) -> None: ...
+    def store_latent(self, latent: MLAVectors, metadata: AttentionMetadata, cache: KVCache) -> None: ...
 
-    def attend_mla(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+    def attend_mla(self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
         """Absorbed MLA, with a row for each token and head.
 
         A key is a cached vector, and a value is its `nope` part.
@@ -338,8 +342,10 @@ class Kernels(Protocol):
     def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
         """Returns None if MLA always stays absorbed. For each head, `kv_b_proj` has key rows and then value rows."""
 
-    def adjust_logits(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: LogitsAdjustments) -> None:
-        """Applies the adjustments of batch slot `rows[i]` to `logits[entries[i]]`, in place."""
+    def adjust_logits(
+        self, logits: Tensor, logit_rows: Tensor, batch_slots: Tensor, adjustments: LogitsAdjustments
+    ) -> None:
+        """Applies the adjustments of batch slot `batch_slots[i]` to `logits[logit_rows[i]]`, in place."""
 
     def uniforms(self, seeds: Tensor, samples: Tensor, positions: Tensor) -> Tensor:
         """Returns `SamplingMetadata.uniform`. It is counter-based, so a resumed sequence has no RNG state to restore.

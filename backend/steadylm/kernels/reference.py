@@ -143,25 +143,27 @@ class ReferenceKernels(TorchOps):
     def moe_combine(self, x: Tensor, expert_weights: Tensor) -> Tensor:
         return torch.sum(x.unflatten(0, expert_weights.shape) * expert_weights[:, :, None], 1)
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads) -> None:
+    def rope_and_store(
+        self, qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads
+    ) -> None:
         rotated, values = qkv.view(len(qkv), -1, heads.size).split([heads.query + heads.kv, heads.kv], dim=1)
-        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
+        cos, sin = rope[metadata.positions, None].chunk(2, dim=-1)
         first, second = rotated.chunk(2, dim=-1)
         rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-        cache.keys.flatten(0, 1)[batch.slot_mapping] = _to_cache_dtype(rotated[:, heads.query :], cache.keys.dtype)
-        cache.values.flatten(0, 1)[batch.slot_mapping] = _to_cache_dtype(values, cache.values.dtype)
+        cache.keys.flatten(0, 1)[metadata.slot_mapping] = _to_cache_dtype(rotated[:, heads.query :], cache.keys.dtype)
+        cache.values.flatten(0, 1)[metadata.slot_mapping] = _to_cache_dtype(values, cache.values.dtype)
 
     def attend(
-        self, qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
     ) -> Tensor:
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query].unflatten(1, (heads.kv, -1))
         out = torch.empty(queries.shape, device=self.device)
-        for sequences, count, length in _similar_sequences(batch):
+        for sequences, count, length in _similar_sequences(metadata):
             chosen = torch.tensor(sequences, device=self.device)
-            tokens = batch.query_starts[chosen, None] + torch.arange(count, device=self.device)
-            tables = batch.block_tables[batch.batch_slots[chosen], : -(-length // cache.keys.shape[1])]
+            tokens = metadata.query_starts[chosen, None] + torch.arange(count, device=self.device)
+            tables = metadata.block_tables[metadata.batch_slots[chosen], : -(-length // cache.keys.shape[1])]
             keys, values = (_from_cache_dtype(stored[tables]).flatten(1, 2) for stored in cache)
-            distances = batch.positions[tokens, None] - torch.arange(keys.shape[1], device=self.device)
+            distances = metadata.positions[tokens, None] - torch.arange(keys.shape[1], device=self.device)
             masked = (distances < 0) | (distances >= (window or length))
             # 0 * NaN is NaN, so masking cannot hide a non-finite value. Zero it and make its score NaN instead.
             non_finite = ~values.isfinite().all(3)
@@ -180,29 +182,33 @@ class ReferenceKernels(TorchOps):
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=1)
         return MLAVectors(nope.contiguous(), rotated)
 
-    def store_latent(self, latent: MLAVectors, batch: AttentionMetadata, cache: KVCache) -> None:
-        cache.values.flatten(0, 2)[batch.slot_mapping] = _to_cache_dtype(torch.cat(latent, dim=1), cache.values.dtype)
+    def store_latent(self, latent: MLAVectors, metadata: AttentionMetadata, cache: KVCache) -> None:
+        cache.values.flatten(0, 2)[metadata.slot_mapping] = _to_cache_dtype(
+            torch.cat(latent, dim=1), cache.values.dtype
+        )
 
-    def attend_mla(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+    def attend_mla(self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
         whole, size = torch.cat(queries, dim=1), cache.values.shape[3]
         if len(whole):
-            heads = Heads(len(whole) // len(batch.positions), 1, size)
-            whole = self.attend(whole.view(len(batch.positions), -1), batch, cache, heads, scale).view(-1, size)
+            heads = Heads(len(whole) // len(metadata.positions), 1, size)
+            whole = self.attend(whole.view(len(metadata.positions), -1), metadata, cache, heads, scale).view(-1, size)
         return whole[:, : queries.nope.shape[1]].contiguous()
 
     def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
         return None
 
-    def adjust_logits(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: LogitsAdjustments) -> None:
+    def adjust_logits(
+        self, logits: Tensor, logit_rows: Tensor, batch_slots: Tensor, adjustments: LogitsAdjustments
+    ) -> None:
         """Every operation is elementwise, so this kernel is batch-invariant."""
-        bias, counts, penalties, masks = (table[rows] for table in adjustments)
+        bias, counts, penalties, masks = (table[batch_slots] for table in adjustments)
         repetition, presence, frequency = penalties.split(1, dim=1)
-        values, largest = logits[entries] + bias, torch.finfo(torch.float32).max
+        values, largest = logits[logit_rows] + bias, torch.finfo(torch.float32).max
         penalized = torch.where(values > 0, values / repetition, values * repetition).clamp(-largest, largest)
         values = torch.where((counts > 0) & values.isfinite(), penalized, values)
         values = torch.where(counts > 1, values - ((counts >> 1) * frequency + presence), values)
         allowed = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
-        logits[entries] = values.masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+        logits[logit_rows] = values.masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
     def uniforms(self, seeds: Tensor, samples: Tensor, positions: Tensor) -> Tensor:
         keys = (struct.pack("<qII", *key) for key in zip(*map(Tensor.tolist, (seeds, samples, positions)), strict=True))
@@ -227,12 +233,15 @@ def _from_cache_dtype(stored: Tensor) -> Tensor:
     return stored.view(torch.float8_e4m3fn).float() if stored.dtype == FP8 else stored
 
 
-def _similar_sequences(batch: AttentionMetadata) -> Iterator[tuple[list[int], int, int]]:
+def _similar_sequences(metadata: AttentionMetadata) -> Iterator[tuple[list[int], int, int]]:
     """Groups the sequences that have as many query tokens and similar lengths, to save a GPU's launches.
 
     Yields each group's sequence indices, its number of query tokens per sequence, and its longest length.
     """
-    counts, lengths = batch.query_starts.diff().tolist(), (batch.positions[batch.query_starts[1:] - 1] + 1).tolist()
+    counts, lengths = (
+        metadata.query_starts.diff().tolist(),
+        (metadata.positions[metadata.query_starts[1:] - 1] + 1).tolist(),
+    )
     buckets = defaultdict(list)
     for sequence, (count, length) in enumerate(zip(counts, lengths, strict=True)):
         buckets[count, length.bit_length()].append(sequence)

@@ -129,7 +129,7 @@ def kv_blocks(recent: RecentStats) -> Advice | None:
         return None
     stats, capacity = recent.waits[WaitReason.BLOCKS], recent.capacity
     return Advice(
-        f"Requests waited for KV blocks {_share_of_window(recent.short.block_wait_s, recent.short)}. The pool of"
+        f"Requests waited for KV blocks {_share_of_window(recent.short.block_wait_s, recent.short)}. The KV cache of"
         f" {capacity.kv_cache_tokens:,} tokens holds {_pluralize(stats.running, 'sequence')},"
         f" with {stats.queued:,} more queued.",
         _LARGER_POOL,
@@ -141,9 +141,9 @@ def batch_rows(recent: RecentStats) -> Advice | None:
         return None
     stats, capacity = recent.waits[WaitReason.BATCH_SLOT], recent.capacity
     return Advice(
-        f"Requests waited for a batch row {_share_of_window(recent.short.batch_slot_wait_s, recent.short)}. All"
+        f"Requests waited for a batch slot {_share_of_window(recent.short.batch_slot_wait_s, recent.short)}. All"
         f" {capacity.max_batch_size:,} are taken, with {stats.queued:,} more queued and"
-        f" {stats.used_blocks / capacity.num_blocks:.0%} of the KV pool in use.",
+        f" {stats.used_blocks / capacity.num_blocks:.0%} of the KV cache in use.",
         "Raise max_batch_size, or add a server.",
     )
 

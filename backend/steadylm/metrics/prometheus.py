@@ -211,7 +211,7 @@ class PrometheusMetrics:
                 "total_context_tokens": stats.prefill_tokens,
                 "generation_requests": stats.scheduled - stats.prefilling,
                 "micro_batch_id": 0,
-                "paused_requests": stats.paused,
+                "paused_requests": stats.preempted,
             },
             "steadylm_sequences": {"running": stats.running, "queued": stats.queued},
             "nv_trt_llm_general_metrics": {"iteration_counter": stats.iteration, "timestamp": time.time_ns() // 1000},

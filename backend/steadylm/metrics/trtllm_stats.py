@@ -121,7 +121,7 @@ def iteration_stats(step: StepRecord, ready: EngineReady, sequences: Iterable[Se
             "numScheduledRequests": stats.scheduled,
             "numContextRequests": stats.prefilling,
             "numGenRequests": decoding,
-            "numPausedRequests": stats.paused,
+            "numPausedRequests": stats.preempted,
             "numCtxTokens": stats.prefill_tokens,
             "microBatchId": 0,
             "avgNumDecodedTokensPerIter": (decoding + step.accepted_tokens) / max(decoding, 1),

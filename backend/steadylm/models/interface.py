@@ -26,7 +26,7 @@ class MLPShape(NamedTuple):
 
 class LayerKVCache(NamedTuple):
     cache: KVCache
-    table: int = 0
+    group_index: int = 0
     """The layer's KV cache group, as an index into `ForwardBatch.attention_metadata`."""
 
 

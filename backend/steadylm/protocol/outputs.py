@@ -1,4 +1,4 @@
-"""What the engine reports to the frontend: `Admissions` before a step, and `EngineOutputs` after it."""
+"""What the engine reports to the frontend: `StepStarted` before a step, and `EngineOutputs` after it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -83,13 +83,13 @@ class DraftAcceptance(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Admissions:
+class StepStarted:
     """Sent before a step runs. If the engine dies in that step, the frontend knows which sequences were in it."""
 
-    started: tuple[AdmittedSequence, ...]
+    admitted: tuple[AdmittedSequence, ...]
     began_at_s: float = 0.0
     preempted: tuple[int, ...] = ()
-    """The ids of sequences preempted for this step. Apply these before `started`."""
+    """The ids of sequences preempted for this step. Apply these before `admitted`."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class SchedulerStats:
     prefill_tokens: int = 0
     running: int = 0
     queued: int = 0
-    paused: int = 0
+    preempted: int = 0
     """Sequences that were preempted and have not resumed. They also count in `queued`."""
     waiting_for: WaitReason | None = None
     """Why the queue is waiting. None if it is empty."""
@@ -120,6 +120,7 @@ class SchedulerStats:
     total_accepted_tokens: int = 0
 
     def __add__(self, other: "SchedulerStats") -> "SchedulerStats":
+        """Combines two schedulers' statistics. Counts add, `starved` is joined, and the first `waiting_for` is kept."""
         sums = {name: value + getattr(other, name) for name, value in vars(self).items() if name != "waiting_for"}
         return SchedulerStats(waiting_for=self.waiting_for or other.waiting_for, **sums)
 

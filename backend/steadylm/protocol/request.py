@@ -95,7 +95,10 @@ class TokenizedInputs:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How tokens are sampled and when a sequence ends. The engine receives these with every default resolved."""
+    """How tokens are sampled and when a sequence ends.
+
+    The engine receives these with defaults resolved. A `max_tokens` of None means until the context is full.
+    """
 
     max_tokens: int | None = tensor(
         "INT32",
@@ -177,7 +180,7 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class GenerationOptions:
-    """The options of one batch row that the `llm` process handles itself, rather than the engine."""
+    """The options of one batch row that are not sampling parameters."""
 
     stop_words: tuple[str, ...] = tensor(
         "STRING",
@@ -190,9 +193,7 @@ class GenerationOptions:
     include_stop_str_in_output: bool = tensor("BOOL", False, "Leave the stop word at the end of the text.")
     ignore_eos: bool = tensor("BOOL", False, "Treat the model's EOS tokens as ordinary tokens.")
     end_id: int | None = tensor("INT32", None, "One more EOS token; -1 means `ignore_eos`.", low=-1, tokens=True)
-    pad_id: int | None = tensor(
-        "INT32", None, "The padding in `input_ids`, beyond `input_lengths`.", low=-1, tokens=True
-    )
+    pad_id: int | None = tensor("INT32", None, "No effect: `input_lengths` marks the padding.", low=-1, tokens=True)
     exclude_input_in_output: bool = tensor("BOOL", True, "False starts an unstreamed output with the prompt.")
     skip_special_tokens: bool = tensor("BOOL", True, "Leave special tokens out of the text.")
     kept_special_tokens: tuple[str, ...] = tensor(
@@ -297,8 +298,8 @@ class SequenceRequest:
 
     id: int
     """Assigned by the server, in order of arrival."""
-    group: int
-    """Samples of one prompt have the same group. They share its KV blocks even with the prefix cache off."""
+    parent_id: int
+    """The samples of one prompt have the same parent. They share its KV blocks even with the prefix cache off."""
     sample_index: int
     prompt_ids: tuple[int, ...]
     sampling: SamplingParams

@@ -102,16 +102,16 @@ class LogitsProcessor:
             depths = np.zeros_like(batch_slots)
         first, later = np.flatnonzero(adjusts & (depths == 0)), np.flatnonzero(adjusts & (depths > 0))
         self._update_masks(batch_slots[first], lengths[first])
-        entries, entry_slots, _, _ = self._upload_entries(first, batch_slots[first])
-        self._kernels.adjust_logits(logits, entries, entry_slots, self._tables)
+        logit_rows, row_slots, _, _ = self._upload_rows(first, batch_slots[first])
+        self._kernels.adjust_logits(logits, logit_rows, row_slots, self._tables)
         if len(later):
             self._adjust_after_drafts(logits, later, batch_slots[later], lengths[later], depths[later])
 
     def count_sampled(self, batch_slots: IntArray, token_ids: Tensor) -> None:
         """Adds the first `len(batch_slots)` sampled tokens to the penalty counts."""
         if len(adjusted := np.flatnonzero(self._adjusts[batch_slots])):
-            entries, _, row_starts, increments = self._upload_entries(adjusted, batch_slots[adjusted])
-            self._tables.counts.view(-1).index_add_(0, row_starts + token_ids[entries], increments)
+            logit_rows, _, row_starts, increments = self._upload_rows(adjusted, batch_slots[adjusted])
+            self._tables.counts.view(-1).index_add_(0, row_starts + token_ids[logit_rows], increments)
 
     def count_accepted(self, batch_slots: IntArray, token_ids: IntArray) -> None:
         """Adds the tokens that follow accepted draft tokens to the penalty counts."""
@@ -126,8 +126,8 @@ class LogitsProcessor:
             for entry in np.flatnonzero(self._is_stateful[batch_slots]).tolist()
         ]
 
-    def _upload_entries(self, entries: IntArray, batch_slots: IntArray) -> list[Tensor]:
-        return self._adjusted.of(entries, batch_slots, batch_slots * self._vocab_size, _increments(batch_slots))
+    def _upload_rows(self, logit_rows: IntArray, batch_slots: IntArray) -> list[Tensor]:
+        return self._adjusted.of(logit_rows, batch_slots, batch_slots * self._vocab_size, _increments(batch_slots))
 
     def _reset_tables(self, admissions: list[Admission]) -> None:
         bias_indices, bias_values, prompt_indices, output_indices, host_penalties = [], [], [], [], []
@@ -174,21 +174,21 @@ class LogitsProcessor:
             self._mask_valid_until[batch_slots] = [mask.valid_until(length) for mask, length in masks]
 
     def _adjust_after_drafts(
-        self, logits: Tensor, entries: IntArray, batch_slots: IntArray, lengths: IntArray, depths: IntArray
+        self, logits: Tensor, logit_rows: IntArray, batch_slots: IntArray, lengths: IntArray, depths: IntArray
     ) -> None:
         """Gives each entry a copy of its slot's tables, in which the draft tokens before it are counted."""
         assert (lengths < self._mask_valid_until[batch_slots]).all(), "a mask changes within a draft"
-        copies = np.arange(len(entries))
+        copies = np.arange(len(logit_rows))
         drafts = HostLayout.of(batch_slots, depths, lengths - depths)
-        device_entries, device_slots, device_copies, draft_slots, positions, copy_starts, increments = upload_together(
+        device_rows, device_slots, device_copies, draft_slots, positions, copy_starts, increments = upload_together(
             self._device,
-            *(entries, batch_slots, copies, drafts.token_batch_slots, drafts.offsets),
+            *(logit_rows, batch_slots, copies, drafts.token_batch_slots, drafts.offsets),
             copies.repeat(depths) * self._vocab_size,
             _increments(drafts.offsets),
         )
         tables = LogitsAdjustments(*(table[device_slots] for table in self._tables))
         tables.counts.view(-1).index_add_(0, copy_starts + self._input_batch.tokens[draft_slots, positions], increments)
-        self._kernels.adjust_logits(logits, device_entries, device_copies, tables)
+        self._kernels.adjust_logits(logits, device_rows, device_copies, tables)
 
 
 def _increments(like: IntArray) -> NDArray[np.int32]:

@@ -86,7 +86,7 @@ def plan_capacity(
     else:
         if num_blocks * block_bytes > spare_bytes * platform.default_kv_cache_fraction:
             notify(
-                f"On a CPU, free_gpu_memory_fraction {fraction} lets the KV pool grow to"
+                f"On a CPU, free_gpu_memory_fraction {fraction} lets the KV cache grow to"
                 f" {_megabytes(num_blocks * block_bytes)} of the {_megabytes(free)} that the whole machine has free;"
                 " lower it if other programs need memory."
             )
@@ -140,7 +140,7 @@ def _safe_max_num_tokens(
     flops = _SLOW_CORE_FLOPS * (settings.threads or allowed_cores()) * settings.stall_timeout_s
     stalling = int(flops / token_flops(model, context) / settings.attention_dp_size)
     limit, danger = min(
-        (fitting, "need more memory than the KV pool leaves"),
+        (fitting, "need more memory than the KV cache leaves"),
         (stalling // 2, "outlast stall_timeout_s on this CPU"),
     )
     tokens = min(asked, max(limit, default))

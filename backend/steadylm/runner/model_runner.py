@@ -78,7 +78,7 @@ class ModelRunner:
             proposer.initialize(RunnerResources(kernels, device, capacity, kv_dtype, *shared, graphs.for_drafting()))
         self._num_prompt_logprobs = np.zeros(capacity.max_batch_size, np.int64)
         """By batch slot: each position below this yields the logprob of the prompt token after it."""
-        self._num_top_logprobs = np.zeros(capacity.max_batch_size, np.int64)
+        self._num_top_prompt_logprobs = np.zeros(capacity.max_batch_size, np.int64)
         self._lora = LoRAMapping(lora_manager, device, self.input_batch.padding_slot + 1) if lora_manager else None
         # There is one set of graphs with LoRA and one without, so that a step with no adapter pays nothing for LoRA.
         self._passes = {
@@ -186,8 +186,9 @@ class ModelRunner:
             token_ids = np.array([each.token for tokens in extra for each in tokens], np.int64)
             self._sampler.logits_processor.count_accepted(batch_slots.repeat(num_accepted), token_ids)
         if self._proposer:
-            last_draft = len(batch_slots) + draft_counts.cumsum() - draft_counts + num_accepted - 1
-            last_accepted = np.where(num_accepted > 0, last_draft, np.arange(len(batch_slots)))
+            # The hidden states have the sampled rows first, and then each sequence's draft rows.
+            first_draft = len(batch_slots) + draft_counts.cumsum() - draft_counts
+            last_accepted = np.where(num_accepted > 0, first_draft + num_accepted - 1, np.arange(len(batch_slots)))
             self._proposer.accept(batch_slots, hidden_states, last_accepted)
 
     def _admit(self, plan: SchedulerOutput) -> None:
@@ -201,7 +202,7 @@ class ModelRunner:
             # A sequence that resumes with output tokens has already reported its prompt's logprobs.
             needed = sampling.return_prompt_scores and len(admission.tokens) == prompt_length
             self._num_prompt_logprobs[admission.batch_slot] = prompt_length - 1 if needed else 0
-            self._num_top_logprobs[admission.batch_slot] = sampling.num_top_tokens
+            self._num_top_prompt_logprobs[admission.batch_slot] = sampling.num_top_tokens
 
     def _compute_prompt_logprobs(self, plan: SchedulerOutput, hidden_states: Tensor) -> Iterator[PendingPromptLogprobs]:
         counts = np.minimum(self._num_prompt_logprobs[plan.batch_slots] - plan.starts, plan.counts)
@@ -211,5 +212,7 @@ class ModelRunner:
             token_ids = self.input_batch.tokens[batch_slot, position : position + count].long()
             logits = map(self._model.compute_logits, own.split(LOGPROBS_CHUNK_SIZE))
             chunks = zip(logits, token_ids.split(LOGPROBS_CHUNK_SIZE), strict=True)
-            logprobs = PendingLogprobs(self._kernels, self._device, chunks, int(self._num_top_logprobs[batch_slot]))
+            logprobs = PendingLogprobs(
+                self._kernels, self._device, chunks, int(self._num_top_prompt_logprobs[batch_slot])
+            )
             yield PendingPromptLogprobs(int(plan.sequence_ids[entry]), position, logprobs)

@@ -28,7 +28,7 @@ class Stage(Enum):
         "lower max_num_tokens, max_batch_size or cuda_graph_max_num_tokens",
     )
     KV_POOL = (
-        "allocating the KV pool and the buffers and CUDA graphs beside it",
+        "allocating the KV cache and the buffers and CUDA graphs beside it",
         "lower kv_cache_config.free_gpu_memory_fraction or kv_cache_config.max_tokens",
     )
     HOST_CACHE = "allocating the host KV cache", "lower kv_cache_config.host_cache_size"

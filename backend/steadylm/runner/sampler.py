@@ -131,8 +131,9 @@ class Sampler:
     def _sample_tokens(
         self, logits: Tensor, host_slots: IntArray, host_positions: IntArray | None
     ) -> tuple[Tensor, Tensor]:
-        """Returns the tokens as sampled, where -1 is a failure, and as stored. By default each goes at its sequence's
-        end.
+        """Samples tokens and writes them to the input batch, at `host_positions` or else at each sequence's end.
+
+        Returns the tokens twice: as sampled, with NO_TOKEN for a failure, and as written, with 0 in its place.
         """
         floats, ints = self._floats[:, host_slots], self._ints[:, host_slots].view(np.int64)
         given = host_slots[:0] if host_positions is None else host_positions

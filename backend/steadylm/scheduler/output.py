@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from steadylm.protocol.outputs import Admissions, AdmittedSequence, PromptLogprobs, TokenLogprobs, TopLogprob
+from steadylm.protocol.outputs import AdmittedSequence, PromptLogprobs, StepStarted, TokenLogprobs, TopLogprob
 from steadylm.protocol.request import SequenceRequest
 
 IntArray = NDArray[np.int64]
@@ -106,9 +106,9 @@ class SchedulerOutput:
     def admitted(self) -> tuple[AdmittedSequence, ...]:
         return tuple(AdmittedSequence(admission.request.id, admission.cached_tokens) for admission in self.admissions)
 
-    def announcement(self, began_at_s: float = 0.0) -> Admissions | None:
+    def step_started(self, began_at_s: float = 0.0) -> StepStarted | None:
         """The message that tells the frontend who was admitted and who was preempted, or None if nobody was."""
-        return Admissions(self.admitted(), began_at_s, self.preempted) if self.admissions or self.preempted else None
+        return StepStarted(self.admitted(), began_at_s, self.preempted) if self.admissions or self.preempted else None
 
 
 class ModelRunnerOutput(NamedTuple):
@@ -139,7 +139,17 @@ class SchedulerOutputBuilder:
         draft_counts = np.zeros_like(counts)
         for entry, draft in self.drafts.items():
             draft_counts[entry] = draft.size
-        new_blocks = np.array(self.new_blocks, np.int64).reshape(-1, 4)
-        columns = ids, batch_slots, starts, counts + draft_counts, sampled.astype(bool), draft_counts
-        admissions, preempted, parallel = tuple(self.admissions), tuple(self.preempted), self.verifies_in_parallel
-        return SchedulerOutput(admissions, new_blocks, *columns, self.drafts, copies, preempted, parallel)
+        return SchedulerOutput(
+            admissions=tuple(self.admissions),
+            new_blocks=np.array(self.new_blocks, np.int64).reshape(-1, 4),
+            sequence_ids=ids,
+            batch_slots=batch_slots,
+            starts=starts,
+            counts=counts + draft_counts,
+            sampled=sampled.astype(bool),
+            draft_counts=draft_counts,
+            drafts=self.drafts,
+            copies=copies,
+            preempted=tuple(self.preempted),
+            verifies_in_parallel=self.verifies_in_parallel,
+        )

@@ -34,30 +34,30 @@ class Scheduler:
         self,
         capacity: Capacity,
         reuse_prefixes: bool = True,
-        never_evict: bool = False,
+        never_preempt: bool = False,
         speculation: SpecDecodeConfig | None = None,
         num_lora_slots: int = 0,
     ) -> None:
-        """With `never_evict`, a sequence reserves blocks for its longest possible output, so none is ever preempted."""
+        """With `never_preempt` (GUARANTEED_NO_EVICT), a sequence reserves blocks for its longest possible output."""
         self.capacity, self.speculation, self._reuse_prefixes = capacity, speculation, reuse_prefixes
         self.lora_slots = LoRASlots(num_lora_slots)
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # both lists are sorted by `priority_key`, the most urgent first
         self.running: list[Sequence] = []
         self.free_batch_slots = list(reversed(range(capacity.max_batch_size)))
-        headroom = capacity.max_seq_len if never_evict else HEADROOM_TOKENS
+        headroom = capacity.max_seq_len if never_preempt else HEADROOM_TOKENS
         self._kv = KVCacheManager(capacity, capacity.num_cpu_blocks if reuse_prefixes else 0, self.running, headroom)
         self.block_pool, self.cpu_cache = self._kv.block_pool, self._kv.cpu_cache
         self._drafts_in_flight = False
 
         self._waiting_for: WaitReason | None = None  # this and the following are only for `SchedulerStats`
         self._starved: tuple[int, ...] = ()
-        self._num_steps = self._num_paused = self._num_preemptions = self._num_recomputed = 0
+        self._num_steps = self._num_preempted = self._num_preemptions = self._num_recomputed = 0
         self._num_reused_blocks = self._num_drafted = self._num_accepted = 0
 
     def add(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
         # Only sequences with the same scope share blocks. Without reuse, the samples of one request still do.
-        scope = (request.cache_salt, request.lora_name, None if self._reuse_prefixes else request.group)
+        scope = (request.cache_salt, request.lora_name, None if self._reuse_prefixes else request.parent_id)
         root_key = hashlib.sha256(repr(scope).encode()).digest()
         capacity, lookahead = self.capacity, self.speculation.planner.lookahead if self.speculation else 0
         sequence = Sequence(request, matcher, capacity.max_seq_len, capacity.block_size, root_key, lookahead)
@@ -76,7 +76,7 @@ class Scheduler:
         plan = SchedulerOutputBuilder()
         if self._drafts_in_flight:
             return plan.build()
-        # Every running sequence gets one token outside the budget, so that no prompt can stall a stream.
+        # One token is set aside for each running sequence, so that no prompt can stall a stream. `budget` is the rest.
         budget, for_short_prompts = self._token_budget()
         self._starved = ()
         self._kv.begin_step()
@@ -113,7 +113,9 @@ class Scheduler:
         entries = zip(*(a.tolist() for a in (plan.sequence_ids, plan.starts, plan.ends, plan.sampled)), strict=True)
         for sequence_id, start, end, sampled in entries:
             sequence = self.sequences[sequence_id]
-            if end - start > 1 or not sampled or start < sequence.prompt_length:
+            # A prefill chunk is part of a prompt, or of a recomputation after preemption. It may be one token long.
+            is_prefill = end - start > 1 or not sampled or start < sequence.prompt_length
+            if is_prefill:
                 prefilled.append(PrefillProgress(sequence_id, end))
                 prefill_tokens += end - start
             if sampled:
@@ -176,7 +178,7 @@ class Scheduler:
         if cost > kv.num_spare:
             reserves_more = kv.headroom > HEADROOM_TOKENS
             if reserves_more and kv.admission_cost(sequence, hit, HEADROOM_TOKENS) <= kv.count_spare(HEADROOM_TOKENS):
-                return WaitReason.RESERVATIONS  # it would fit without `never_evict`
+                return WaitReason.RESERVATIONS  # it would fit without `never_preempt`
             return WaitReason.BLOCKS
         if kv.restore(hit):
             return WaitReason.CPU_OFFLOAD
@@ -249,11 +251,11 @@ class Scheduler:
         source = self.running if sequence.status is SequenceStatus.RUNNING else self.waiting
         del source[bisect.bisect_left(source, sequence.priority_key, key=_PRIORITY)]
         if sequence.is_preempted:
-            self._num_paused -= 1
+            self._num_preempted -= 1
         sequence.status, sequence.is_preempted = status, status is SequenceStatus.WAITING
         if sequence.is_preempted:
             self._num_preemptions += 1
-            self._num_paused += 1
+            self._num_preempted += 1
             bisect.insort(self.waiting, sequence, key=_PRIORITY)
         elif status is SequenceStatus.RUNNING:
             bisect.insort(self.running, sequence, key=_PRIORITY)
@@ -280,7 +282,7 @@ class Scheduler:
             prefill_tokens=prefill_tokens,
             running=len(self.running),
             queued=len(self.waiting),
-            paused=self._num_paused,
+            preempted=self._num_preempted,
             waiting_for=self._waiting_for,
             starved=self._starved,
             used_blocks=self.block_pool.num_blocks - self.block_pool.num_free,

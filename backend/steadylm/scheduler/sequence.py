@@ -90,7 +90,11 @@ class Sequence:
         return -(-min(self.length + more_tokens, self.max_length) // self.block_size)
 
     def block_key(self, index: int, group: int = 0) -> bytes:
-        """The prefix cache key of a full block: a hash of all tokens so far, with one zero byte for each group."""
+        """The prefix cache key of a full block.
+
+        It hashes the sequence's scope and its tokens, up to `lookahead` past the block's end. KV cache group g appends
+        g zero bytes, so that groups never share a key.
+        """
         while len(self._keys) <= index + 1:
             start = (len(self._keys) - 1) * self.block_size
             contents = self.tokens[start : start + self.block_size + self.lookahead].tobytes()

@@ -73,10 +73,14 @@ class Responder:
     def run_in_background(self, worker: BackgroundWorker, job: BackgroundJob, queued_things: str) -> None:
         """The request is refused as overloaded if the worker's queue is full, or if it waits there too long."""
 
+        def run() -> None:
+            with self.sending_errors():
+                job()
+
         def refuse() -> None:
             self.send_error(RequestError.overloaded(f"too many {queued_things} are waiting"))
 
-        if not worker.try_submit(self.sending_errors()(job), on_timeout=refuse):
+        if not worker.try_submit(run, on_timeout=refuse):
             refuse()
 
 

@@ -155,14 +155,15 @@ class TritonPythonModel(Model):
             if waiting.stopped:
                 self._dispatcher.stop(ticket, client_id, math.inf)
 
-        responder.run_in_background(self._grammar_worker, compile_and_add, "new guides")
+        responder.run_in_background(self._grammar_worker, compile_and_add, "new grammars")
 
     def _stop(self, ticket: str, client_id: str, asked_at_s: float) -> None:
         if not ticket and not client_id:
             raise RequestError.invalid("stop", "needs the ticket or the request id of the request to end")
         # In this order, a request that reaches the dispatcher in the meantime cannot miss both.
         for waiting in self._awaiting_grammar:
-            if waiting.ticket == ticket if ticket else waiting.client_id == client_id:
+            matches = (waiting.ticket == ticket) if ticket else (waiting.client_id == client_id)
+            if matches:
                 waiting.stopped = True
         self._dispatcher.stop(ticket, client_id, asked_at_s)
 
@@ -224,10 +225,10 @@ class _DirectCaller:
 
 def _describe_capacity(ready: EngineReady) -> str:
     capacity = ready.capacity
-    text = f"The KV pool holds {capacity.kv_cache_tokens:,} tokens in up to {ready.kv_cache_bytes / 1e6:,.0f} MB"
-    if window := capacity.groups[-1].window:
-        text += f", and more of sequences past the window of {window:,}"
+    text = f"The KV cache holds {capacity.kv_cache_tokens:,} tokens in up to {ready.kv_cache_bytes / 1e6:,.0f} MB"
     text += f"; a request may have {capacity.max_seq_len:,}"
+    if window := capacity.groups[-1].window:
+        text += f". Sequences longer than the sliding window of {window:,} take less room for each token"
     if capacity.cpu_cache_tokens:
         text += f". The host cache holds {capacity.cpu_cache_tokens:,} tokens"
     return text

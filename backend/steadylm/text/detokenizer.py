@@ -43,8 +43,10 @@ class IncrementalDetokenizer:
     def __init__(
         self, vocabulary: Vocabulary, stops: StopStrings, skip_special_tokens: bool, kept_ids: Collection[int] = ()
     ) -> None:
-        """`kept_ids` are special tokens to keep. A span skips all special tokens or none, so with kept ones, the others
-        are left out of the span's tokens instead.
+        """`kept_ids` are special tokens to keep.
+
+        A `TextSpan` can only skip all special tokens or none. So with `kept_ids`, this class drops the other special
+        tokens itself, and its spans skip none.
         """
         self._vocabulary, self._stops, self._skip_special_tokens = (
             vocabulary,

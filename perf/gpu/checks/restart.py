@@ -44,7 +44,7 @@ def check_restart(job: Job, deterministic: bool) -> None:
     requests = random_requests(
         config["vocab_size"], job.size((2500, 1, 33, *range(100, 116, 2)), (3, 2)), output_tokens
     )
-    requests = [dataclasses.replace(request, id=number, group=number) for number, request in enumerate(requests)]
+    requests = [dataclasses.replace(request, id=number, parent_id=number) for number, request in enumerate(requests)]
     small: dict[str, Any] = job.size({}, {"max_num_tokens": 2})  # the interpreter is slow to warm up
     settings = Settings(
         device=job.device,

@@ -112,7 +112,7 @@ class Stub:
     def __init__(self, capability: int, compiles: bool) -> None:
         self.capability, self.compiles, self.card = capability, compiles, CARDS[capability]
         self.free_bytes = self.card.memory_bytes * 3 // 4
-        """What the engine is told is free for its KV pool."""
+        """What the engine is told is free for its KV cache."""
         self.variants: list[Variant] = []
         """In the order in which they were first launched."""
         self.launched: Counter[str] = Counter()

@@ -30,7 +30,7 @@ def test_matmuls_match_float64(shape, dtype, deterministic):
     torch.testing.assert_close(logits, expected, atol=3e-4, rtol=3e-4)
 
 
-def test_more_tokens_than_a_band_are_all_multiplied():
+def test_more_tokens_than_a_group_of_tiles_are_all_multiplied():
     backend = kernels()
     x, matrix = _operands(backend, 9 * 32 + 1, 70, 20)
     assert_close(backend.linear(x, matrix), x @ matrix.data.T, torch.float32)

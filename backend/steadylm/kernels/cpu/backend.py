@@ -177,17 +177,21 @@ class CpuKernels:
         moe.moe_combine(self._pool, x.numpy(), expert_weights.numpy(), out)
         return torch.from_numpy(out)
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads) -> None:
-        elementwise.rope_and_store(self._pool, *_arrays(qkv, rope, batch.positions, batch.slot_mapping, *cache))
+    def rope_and_store(
+        self, qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads
+    ) -> None:
+        elementwise.rope_and_store(self._pool, *_arrays(qkv, rope, metadata.positions, metadata.slot_mapping, *cache))
 
     def share_attention_plans(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def attend(
-        self, qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
     ) -> Tensor:
         out = self._empty((qkv.shape[0], heads.query * heads.size))
-        inputs = _arrays(qkv, batch.positions, batch.query_starts, batch.batch_slots, batch.block_tables, *cache)
+        inputs = _arrays(
+            qkv, metadata.positions, metadata.query_starts, metadata.batch_slots, metadata.block_tables, *cache
+        )
         attention.attend(self._pool, *inputs, scale, window, out)
         return torch.from_numpy(out)
 
@@ -196,21 +200,25 @@ class CpuKernels:
         mla.split_and_rotate(self._pool, x.numpy(), rope.numpy(), positions.numpy(), interleaved, out)
         return MLAVectors(*map(torch.from_numpy, out))
 
-    def store_latent(self, latent: MLAVectors, batch: AttentionMetadata, cache: KVCache) -> None:
+    def store_latent(self, latent: MLAVectors, metadata: AttentionMetadata, cache: KVCache) -> None:
         parts = _arrays(*latent)
-        mla.store_latent(self._pool, parts, batch.slot_mapping.numpy(), cache.values.numpy())
+        mla.store_latent(self._pool, parts, metadata.slot_mapping.numpy(), cache.values.numpy())
 
-    def attend_mla(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+    def attend_mla(self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
         out = self._empty(queries.nope.shape)
-        inputs = _arrays(batch.positions, batch.query_starts, batch.batch_slots, batch.block_tables, cache.values)
+        inputs = _arrays(
+            metadata.positions, metadata.query_starts, metadata.batch_slots, metadata.block_tables, cache.values
+        )
         mla.attend_mla(self._pool, _arrays(*queries), *inputs, scale, out)
         return torch.from_numpy(out)
 
     def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
         return None  # decompressing would give a token other bits in prefill than in decode
 
-    def adjust_logits(self, logits: Tensor, entries: Tensor, rows: Tensor, adjustments: LogitsAdjustments) -> None:
-        sampling.adjust_logits(self._pool, *_arrays(logits, entries, rows), _arrays(*adjustments))
+    def adjust_logits(
+        self, logits: Tensor, logit_rows: Tensor, batch_slots: Tensor, adjustments: LogitsAdjustments
+    ) -> None:
+        sampling.adjust_logits(self._pool, *_arrays(logits, logit_rows, batch_slots), _arrays(*adjustments))
 
     def sample(self, logits: Tensor, params: SamplingMetadata) -> Tensor:
         out = np.empty(logits.shape[0], np.int64)

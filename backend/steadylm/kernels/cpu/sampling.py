@@ -41,9 +41,9 @@ _FLOAT32_MAX, _FORBIDDEN = np.finfo(np.float32).max, np.float32(-np.inf)
 
 
 @work_item
-def _adjust_logits(item: int, logits: Floats, entries: Ints, batch_slots: Ints, adjustments: _Adjustments) -> None:
+def _adjust_logits(item: int, logits: Floats, logit_rows: Ints, batch_slots: Ints, adjustments: _Adjustments) -> None:
     biases, all_counts, penalties, masks = adjustments
-    slot, values = batch_slots[item], at(logits, (entries[item], 0))
+    slot, values = batch_slots[item], at(logits, (logit_rows[item], 0))
     bias, counts, mask = at(biases, (slot, 0)), at(all_counts, (slot, 0)), at(masks, (slot, 0))
     repetition, presence, frequency = penalties[slot, 0], penalties[slot, 1], penalties[slot, 2]
     for token in range(logits.shape[1]):
@@ -57,9 +57,9 @@ def _adjust_logits(item: int, logits: Floats, entries: Ints, batch_slots: Ints, 
 
 @compiled
 def adjust_logits(
-    pool: ThreadPool, logits: Floats, entries: Ints, batch_slots: Ints, adjustments: _Adjustments
+    pool: ThreadPool, logits: Floats, logit_rows: Ints, batch_slots: Ints, adjustments: _Adjustments
 ) -> None:
-    _adjust_logits(pool, len(entries), (logits, entries, batch_slots, adjustments))
+    _adjust_logits(pool, len(logit_rows), (logits, logit_rows, batch_slots, adjustments))
 
 
 @compiled

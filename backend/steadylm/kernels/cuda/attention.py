@@ -212,7 +212,7 @@ def _candidates(rule: _Tile, group: int, row_bytes: int, fewer_rows: bool, gpu: 
 
 
 def attend(
-    qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int, planner: Planner
+    qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int, planner: Planner
 ) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.query * heads.size)
     if not len(qkv):
@@ -232,17 +232,17 @@ def attend(
         span_tile = single_tile = choose("attention_deterministic", 64, None)
     else:
         span_tile = choose("attention_prefill", 128, len(qkv))
-        single_tile = choose("attention_decode", 16, len(batch.batch_slots))
+        single_tile = choose("attention_decode", 16, len(metadata.batch_slots))
     # A span is no longer than the window, so that all of its tokens see the first.
     span = min(span_tile.rows // group, window or span_tile.rows)
-    work = planner.plan(batch, span, window, partial_bytes(heads.query, width))
-    span_programs, single_programs = grid_sizes(work, batch, span, filling(gpu, heads.kv))
+    work = planner.plan(metadata, span, window, partial_bytes(heads.query, width))
+    span_programs, single_programs = grid_sizes(work, metadata, span, filling(gpu, heads.kv))
     workspace = new_workspace(qkv, work.partials, heads.query, width)
 
     def launch(items: Tensor, programs: int, tile: _Tile, most_tokens: int) -> None:
         _attend[heads.kv, programs](
-            *(items, qkv, *cache, batch.block_tables, out, workspace),
-            *(batch.block_tables.stride(0), scale * math.log2(math.e)),
+            *(items, qkv, *cache, metadata.block_tables, out, workspace),
+            *(metadata.block_tables.stride(0), scale * math.log2(math.e)),
             *(*heads, cache.keys.shape[1], window, width, tile.rows, tile.step, padded(most_tokens), deterministic),
             num_warps=tile.warps,
             num_stages=tile.stages,

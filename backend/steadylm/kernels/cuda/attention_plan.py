@@ -208,19 +208,19 @@ def _plan(
     tl.store(cuts, cut_count)
 
 
-def max_sequences_longer_than(batch: AttentionMetadata, count: int) -> int:
+def max_sequences_longer_than(metadata: AttentionMetadata, count: int) -> int:
     """The most sequences with more than `count` query tokens that a batch of this shape can have."""
-    tokens, sequences = len(batch.positions), len(batch.batch_slots)
-    if batch.padded:  # any sequence may be empty, and leave its token to another
+    tokens, sequences = len(metadata.positions), len(metadata.batch_slots)
+    if metadata.padded:  # any sequence may be empty, and leave its token to another
         return min(sequences, tokens // (count + 1))
     return min(sequences, (tokens - sequences) // count)
 
 
-def _max_spans(batch: AttentionMetadata, span: int) -> int:
+def _max_spans(metadata: AttentionMetadata, span: int) -> int:
     """If no sequence is cut. A sequence's first token starts a span, and so does every `span`th after it."""
-    longer = max_sequences_longer_than(batch, 1)
-    first_tokens = longer if batch.padded else len(batch.batch_slots)
-    return longer + (len(batch.positions) - first_tokens) // span if longer else 0
+    longer = max_sequences_longer_than(metadata, 1)
+    first_tokens = longer if metadata.padded else len(metadata.batch_slots)
+    return longer + (len(metadata.positions) - first_tokens) // span if longer else 0
 
 
 class Planner:
@@ -239,17 +239,24 @@ class Planner:
         finally:
             self._shared = outer
 
-    def once(self, batch: AttentionMetadata, key: Hashable, make: Callable[[], _Result]) -> _Result:
+    def once(self, metadata: AttentionMetadata, key: Hashable, make: Callable[[], _Result]) -> _Result:
         """The result of `make`, which is shared by all batches that differ only in their slots and block tables."""
         if self._shared is None:
             return make()
-        key = key, id(batch.positions), id(batch.query_starts), id(batch.batch_slots), batch.max_seq_len, batch.padded
+        key = (
+            key,
+            id(metadata.positions),
+            id(metadata.query_starts),
+            id(metadata.batch_slots),
+            metadata.max_seq_len,
+            metadata.padded,
+        )
         if key not in self._shared:
-            self._shared[key] = batch, make()  # holding the batch keeps other tensors from getting those ids
+            self._shared[key] = metadata, make()  # holding the batch keeps other tensors from getting those ids
         return cast(_Result, self._shared[key][1])
 
     def plan(
-        self, batch: AttentionMetadata, span: int, window: int, partial_bytes: int, skipped: Tensor | None = None
+        self, metadata: AttentionMetadata, span: int, window: int, partial_bytes: int, skipped: Tensor | None = None
     ) -> Plan:
         """`span` is the most tokens in an item, and `partial_bytes` the workspace for one token and split.
 
@@ -258,35 +265,44 @@ class Planner:
         room = SPAN_WORKSPACE_BYTES // partial_bytes if self.options.enable_split_kv_spans else 0
         key = span, window, room, id(skipped)
         # Keeping `skipped` beside the plan stops another tensor from getting its id.
-        return self.once(batch, key, lambda: (skipped, self._make(batch, span, window, room, skipped)))[1]
+        return self.once(metadata, key, lambda: (skipped, self._make(metadata, span, window, room, skipped)))[1]
 
-    def _make(self, batch: AttentionMetadata, span: int, window: int, room: int, skipped: Tensor | None) -> Plan:
+    def _make(self, metadata: AttentionMetadata, span: int, window: int, room: int, skipped: Tensor | None) -> Plan:
         sequences, spans, splits = (
-            len(batch.batch_slots),
-            _max_spans(batch, span),
-            max_splits(batch.max_seq_len, window),
+            len(metadata.batch_slots),
+            _max_spans(metadata, span),
+            max_splits(metadata.max_seq_len, window),
         )
         cut_singles, cut_spans = min(sequences, SHARES - 1), min(spans, SHARES - 1)
         span_splits = splits + 1 if window else splits  # a span's tokens see more than one window between them
         # A token that is cut has at least two partial results.
-        cut_span_tokens = min(len(batch.positions), cut_spans * span, room // 2) if span_splits > 1 else 0
+        cut_span_tokens = min(len(metadata.positions), cut_spans * span, room // 2) if span_splits > 1 else 0
         span_partials = min(cut_span_tokens * span_splits, room)
         capacities = (
             1 + spans + min(cut_spans * span_splits, span_partials),
             1 + sequences + cut_singles * splits,
             1 + cut_singles + cut_span_tokens,
         )
-        lists = batch.batch_slots.new_empty(sum(capacities), FIELDS.value, dtype=torch.int32).split_with_sizes(
+        lists = metadata.batch_slots.new_empty(sum(capacities), FIELDS.value, dtype=torch.int32).split_with_sizes(
             capacities
         )
         tile = self.gpu.tiles.choose("attention_plan", "any", None, _TILES[0], lambda: _TILES)
         _plan[(1,)](
-            *(batch.positions, batch.query_starts, batch.batch_slots, skipped, *lists, sequences, span, span_partials),
+            *(
+                metadata.positions,
+                metadata.query_starts,
+                metadata.batch_slots,
+                skipped,
+                *lists,
+                sequences,
+                span,
+                span_partials,
+            ),
             *(window, SHARES, MAX_SPLIT_KV_TOKENS, tile.sequences),
             num_warps=tile.warps,
             enable_fp_fusion=False,
         )
-        partials = min(cut_singles * splits + span_partials, len(batch.positions) * span_splits)
+        partials = min(cut_singles * splits + span_partials, len(metadata.positions) * span_splits)
         return Plan(lists[0], lists[1], lists[2], partials)
 
 
@@ -295,14 +311,14 @@ def filling(gpu: GpuInfo, programs_per_item: int) -> int:
     return ceil_div(_WAVES * gpu.processors, programs_per_item)
 
 
-def grid_sizes(work: Plan, batch: AttentionMetadata, span: int, enough: int) -> tuple[int, int]:
+def grid_sizes(work: Plan, metadata: AttentionMetadata, span: int, enough: int) -> tuple[int, int]:
     """How many programs take the spans, and how many the singles. `enough` is from `filling`.
 
     A program loops over its list, so any number gives the same result. A padded step's lists are mostly empty, and a
     program that finds nothing to do still has to be scheduled, so such a step gets fewer than its lists could hold.
     """
-    if batch.padded:
-        spans, singles = len(batch.positions) // span + enough, enough
+    if metadata.padded:
+        spans, singles = len(metadata.positions) // span + enough, enough
     else:
-        spans, singles = _max_spans(batch, span) + enough, len(batch.batch_slots) + SHARES
+        spans, singles = _max_spans(metadata, span) + enough, len(metadata.batch_slots) + SHARES
     return min(spans, len(work.spans) - 1, _MAX_GRID), min(singles, len(work.singles) - 1, _MAX_GRID)

@@ -69,12 +69,12 @@ class CudaKernels(CudaMatmuls, TorchOps):
         return self._planner.sharing()
 
     def attend(
-        self, qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
     ) -> Tensor:
-        return attention.attend(qkv, batch, cache, heads, scale, window, self._planner)
+        return attention.attend(qkv, metadata, cache, heads, scale, window, self._planner)
 
-    def attend_mla(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
-        return mla.attend_mla(queries, batch, cache, scale, self._planner)
+    def attend_mla(self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+        return mla.attend_mla(queries, metadata, cache, scale, self._planner)
 
     def pack_mla_decompressor(self, kv_b_proj: Weight, heads: int, key_size: int) -> MLADecompressor | None:
         if self.options.deterministic or not self.options.enable_mla_decompression:

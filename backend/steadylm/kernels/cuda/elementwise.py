@@ -163,13 +163,23 @@ def _rope_and_store(
 
 
 def rope_and_store(
-    qkv: Tensor, rope: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, gpu: GpuInfo
+    qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, gpu: GpuInfo
 ) -> None:
     stored = " fp8-cache" if cache.keys.dtype == FP8 else ""
     shape = f"{heads.query}x{heads.kv}x{heads.size} {type_name(qkv.dtype)}{stored}"
     rows, warps = row_tile("rope", shape, heads.size // 2, gpu)
     _rope_and_store[(ceil_div(qkv.numel() // heads.size, rows),)](
-        *(qkv, rope, batch.positions, batch.slot_mapping, *cache, len(qkv), *heads, rows, padded(heads.size // 2)),
+        *(
+            qkv,
+            rope,
+            metadata.positions,
+            metadata.slot_mapping,
+            *cache,
+            len(qkv),
+            *heads,
+            rows,
+            padded(heads.size // 2),
+        ),
         num_warps=warps,
         enable_fp_fusion=False,
     )

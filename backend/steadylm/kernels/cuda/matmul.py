@@ -33,7 +33,7 @@ from steadylm.kernels.platform import GpuInfo
 
 Activations = Tensor | Fp8Activations
 
-_BAND = tl.constexpr(8)
+_GROUP_M = tl.constexpr(8)
 """Tiles of tokens that go through the weights together, so that both stay in the L2 cache."""
 
 
@@ -108,10 +108,11 @@ def _sums(
 @triton.jit
 def _place(token_tiles: tl.tensor, out_features: tl.tensor, FEATURES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns this program's tile of tokens and its tile of features."""
-    per_band = _BAND * tl.cdiv(out_features, FEATURES)
-    band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
-    height = tl.minimum(token_tiles - band * _BAND, _BAND)
-    return band * _BAND + within % height, (within // height * FEATURES + tl.arange(0, FEATURES)).to(tl.int64)[:, None]
+    per_group = _GROUP_M * tl.cdiv(out_features, FEATURES)
+    group, within = tl.program_id(0) // per_group, tl.program_id(0) % per_group
+    height = tl.minimum(token_tiles - group * _GROUP_M, _GROUP_M)
+    token_tile = group * _GROUP_M + within % height
+    return token_tile, (within // height * FEATURES + tl.arange(0, FEATURES)).to(tl.int64)[:, None]
 
 
 @triton.jit

@@ -103,14 +103,14 @@ def _store_latent(
     tl.store(target + RANK, to_fp8(values, cache.dtype.element_ty), live)
 
 
-def store_latent(latent: MLAVectors, batch: AttentionMetadata, cache: KVCache, gpu: GpuInfo) -> None:
-    tokens, sizes = len(batch.slot_mapping), [part.shape[1] for part in latent]
+def store_latent(latent: MLAVectors, metadata: AttentionMetadata, cache: KVCache, gpu: GpuInfo) -> None:
+    tokens, sizes = len(metadata.slot_mapping), [part.shape[1] for part in latent]
     columns = padded(max(sizes))
     shape = f"{sizes[0]}+{sizes[1]} {type_name(latent.nope.dtype)} kv {type_name(cache.values.dtype)}"
     rows, warps = row_tile("mla_store", shape, columns, gpu)
     _store_latent[(ceil_div(tokens, rows),)](
         *latent,
-        batch.slot_mapping,
+        metadata.slot_mapping,
         cache.values,
         tokens,
         *sizes,
@@ -257,14 +257,14 @@ def _candidates(rule: _Tile, row_bytes: int, gpu: GpuInfo) -> Iterator[_Tile]:
 
 def attend_mla(
     queries: MLAVectors,
-    batch: AttentionMetadata,
+    metadata: AttentionMetadata,
     cache: KVCache,
     scale: float,
     planner: Planner,
     skipped: Tensor | None = None,
 ) -> Tensor:
     """`skipped` marks sequences to leave out, as in `Planner.plan`. Their tokens' results may be anything."""
-    tokens, out = len(batch.positions), queries.nope.new_empty(queries.nope.shape)
+    tokens, out = len(metadata.positions), queries.nope.new_empty(queries.nope.shape)
     if not tokens:
         return out
     gpu, deterministic = planner.gpu, planner.options.deterministic
@@ -283,17 +283,17 @@ def attend_mla(
         # At 64 rows, the sums leave no registers for several tokens' positions or for dequantizing the cache.
         rows = 64 if heads > 32 and cache.values.dtype != FP8 else 32
         span_tile = choose("mla_prefill", rows, tokens)
-        single_tile = choose("mla_decode", min(max(padded(heads), 16), rows), len(batch.batch_slots))
+        single_tile = choose("mla_decode", min(max(padded(heads), 16), rows), len(metadata.batch_slots))
     group = min(padded(heads), span_tile.rows)
     head_tiles, span = ceil_div(heads, group), span_tile.rows // group
-    work = planner.plan(batch, span, 0, partial_bytes(heads, widths[0]), skipped)
-    span_programs, single_programs = grid_sizes(work, batch, span, filling(gpu, head_tiles))
+    work = planner.plan(metadata, span, 0, partial_bytes(heads, widths[0]), skipped)
+    span_programs, single_programs = grid_sizes(work, metadata, span, filling(gpu, head_tiles))
     workspace = new_workspace(out, work.partials, heads, widths[0])
 
     def launch(items: Tensor, programs: int, tile: _Tile) -> None:
         _attend_mla[head_tiles, programs](
-            *(items, *queries, cache.values, batch.block_tables, out, workspace),
-            *(batch.block_tables.stride(0), scale * math.log2(math.e)),
+            *(items, *queries, cache.values, metadata.block_tables, out, workspace),
+            *(metadata.block_tables.stride(0), scale * math.log2(math.e)),
             *(heads, *sizes, cache.values.shape[1], *widths, group, tile.rows // group, tile.step, deterministic),
             num_warps=tile.warps,
             num_stages=tile.stages,

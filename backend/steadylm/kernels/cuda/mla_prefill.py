@@ -288,16 +288,20 @@ class Decompressor:
         self._sizes = key_size, len(weights) // heads - key_size
         self._widths = tuple(max(padded(size), 16) for size in self._sizes)
 
-    def may_take(self, batch: AttentionMetadata) -> bool:
-        return batch.max_seq_len > MAX_SPLIT_KV_TOKENS and max_sequences_longer_than(batch, MAX_SPLIT_KV_TOKENS) > 0
+    def may_take(self, metadata: AttentionMetadata) -> bool:
+        return (
+            metadata.max_seq_len > MAX_SPLIT_KV_TOKENS and max_sequences_longer_than(metadata, MAX_SPLIT_KV_TOKENS) > 0
+        )
 
-    def attend_absorbed(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
+    def attend_absorbed(self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
         _, tile = self._tiles(cache)
-        return attend_mla(queries, batch, cache, scale, self._planner, self._plan(batch, tile.rows).taken)
+        return attend_mla(queries, metadata, cache, scale, self._planner, self._plan(metadata, tile.rows).taken)
 
-    def attend(self, queries: MLAVectors, batch: AttentionMetadata, cache: KVCache, scale: float, out: Tensor) -> None:
+    def attend(
+        self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float, out: Tensor
+    ) -> None:
         (matmul_tile, tile), gpu, heads = self._tiles(cache), self._planner.gpu, self._heads
-        plan, (round_size, line_size) = self._plan(batch, tile.rows), self._room(batch)
+        plan, (round_size, line_size) = self._plan(metadata, tile.rows), self._room(metadata)
         rank, rotated = self._weights.shape[1], queries.rope.shape[1]
         sizes = rotated, *self._sizes
         widths = *self._widths, max(padded(rotated), 16)
@@ -309,8 +313,16 @@ class Decompressor:
         enough, together = filling(gpu, heads), math.gcd(heads, 16)
         for round_start in range(0, line_size, round_size):
             _decompress[heads, min(round_size // matmul_tile.positions, enough)](
-                *(plan.chunks, cache.values, batch.block_tables, self._weights, *workspace),
-                *(batch.block_tables.stride(0), round_start, round_size, rank, *sizes, cache.values.shape[1], *widths),
+                *(plan.chunks, cache.values, metadata.block_tables, self._weights, *workspace),
+                *(
+                    metadata.block_tables.stride(0),
+                    round_start,
+                    round_size,
+                    rank,
+                    *sizes,
+                    cache.values.shape[1],
+                    *widths,
+                ),
                 *(matmul_tile.positions, min(matmul_tile.depth, max(padded(rank), 16))),
                 num_warps=matmul_tile.warps,
                 num_stages=matmul_tile.stages,
@@ -336,30 +348,33 @@ class Decompressor:
             gpu.tiles.choose("mla_decompressed_attention", shape, None, attentions[0], lambda: attentions),
         )
 
-    def _room(self, batch: AttentionMetadata) -> tuple[int, int]:
+    def _room(self, metadata: AttentionMetadata) -> tuple[int, int]:
         """The positions of one round and of all rounds, which are whole numbers of chunks.
 
         The rounds hold the longest possible context, and as many whole prompts beside it as the step can have.
         """
         chunk: int = _CHUNK.value
-        sequences, longest = max_sequences_longer_than(batch, MAX_SPLIT_KV_TOKENS), ceil_div(batch.max_seq_len, chunk)
+        sequences, longest = (
+            max_sequences_longer_than(metadata, MAX_SPLIT_KV_TOKENS),
+            ceil_div(metadata.max_seq_len, chunk),
+        )
         position_bytes = self._heads * sum(self._widths) * self._weights.itemsize
         workspace_chunks = max(min(MAX_WORKSPACE_POSITIONS, MAX_WORKSPACE_BYTES // position_bytes) // chunk, 1)
         round_chunks = min(sequences * longest, workspace_chunks)
-        line_chunks = min(sequences * longest, longest + len(batch.positions) // chunk + sequences)
+        line_chunks = min(sequences * longest, longest + len(metadata.positions) // chunk + sequences)
         return round_chunks * chunk, ceil_div(line_chunks, round_chunks) * round_chunks * chunk
 
-    def _plan(self, batch: AttentionMetadata, span: int) -> _Plan:
-        most_chunks = self._room(batch)[1] // _CHUNK.value
+    def _plan(self, metadata: AttentionMetadata, span: int) -> _Plan:
+        most_chunks = self._room(metadata)[1] // _CHUNK.value
 
         def make() -> _Plan:
-            most_items = len(batch.positions) // span + max_sequences_longer_than(batch, MAX_SPLIT_KV_TOKENS)
-            shapes = (len(batch.batch_slots),), (1 + most_chunks, FIELDS.value), (1 + most_items, FIELDS.value)
-            plan = _Plan(*(batch.batch_slots.new_empty(shape, dtype=torch.int32) for shape in shapes))
+            most_items = len(metadata.positions) // span + max_sequences_longer_than(metadata, MAX_SPLIT_KV_TOKENS)
+            shapes = (len(metadata.batch_slots),), (1 + most_chunks, FIELDS.value), (1 + most_items, FIELDS.value)
+            plan = _Plan(*(metadata.batch_slots.new_empty(shape, dtype=torch.int32) for shape in shapes))
             _plan_decompression[(1,)](
-                *(batch.positions, batch.query_starts, batch.batch_slots, *plan),
-                *(len(batch.batch_slots), span, most_chunks, MAX_SPLIT_KV_TOKENS),
+                *(metadata.positions, metadata.query_starts, metadata.batch_slots, *plan),
+                *(len(metadata.batch_slots), span, most_chunks, MAX_SPLIT_KV_TOKENS),
             )
             return plan
 
-        return self._planner.once(batch, ("decompression", span, most_chunks), make)
+        return self._planner.once(metadata, ("decompression", span, most_chunks), make)

@@ -249,11 +249,13 @@ _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 _ADJUST_FALLBACK = LogitsTile(2048, warps=8)
 
 
-@triton.jit(do_not_specialize_on_alignment=["logits", "entries", "rows", "biases", "counts", "penalties", "masks"])
+@triton.jit(
+    do_not_specialize_on_alignment=["logits", "logit_rows", "batch_slots", "biases", "counts", "penalties", "masks"]
+)
 def _adjust(
     logits: tl.tensor,
-    entries: tl.tensor,
-    rows: tl.tensor,
+    logit_rows: tl.tensor,
+    batch_slots: tl.tensor,
     biases: tl.tensor,
     counts: tl.tensor,
     penalties: tl.tensor,
@@ -261,14 +263,14 @@ def _adjust(
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    entry, row = tl.load(entries + tl.program_id(0)), tl.load(rows + tl.program_id(0)).to(tl.int64)
+    row, slot = tl.load(logit_rows + tl.program_id(0)), tl.load(batch_slots + tl.program_id(0)).to(tl.int64)
     tokens = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = tokens < VOCABULARY
-    targets = _row_start(logits, entry, VOCABULARY) + tokens
-    bias = tl.load(_row_start(biases, row, VOCABULARY) + tokens, mask=inside, other=0.0)
-    count = tl.load(_row_start(counts, row, VOCABULARY) + tokens, mask=inside, other=0)
-    bits = tl.load(masks + row * ((VOCABULARY + 7) // 8) + (tokens >> 3), mask=inside, other=0).to(tl.int32)
-    penalties += row * 3
+    targets = _row_start(logits, row, VOCABULARY) + tokens
+    bias = tl.load(_row_start(biases, slot, VOCABULARY) + tokens, mask=inside, other=0.0)
+    count = tl.load(_row_start(counts, slot, VOCABULARY) + tokens, mask=inside, other=0)
+    bits = tl.load(masks + slot * ((VOCABULARY + 7) // 8) + (tokens >> 3), mask=inside, other=0).to(tl.int32)
+    penalties += slot * 3
     repetition, presence, frequency = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
 
     x = tl.load(targets, mask=inside, other=0.0) + bias
@@ -283,18 +285,20 @@ def _adjust_tiles() -> list[LogitsTile]:
     return [LogitsTile(size, size // (32 * per_thread)) for size in (1024, 2048, 4096) for per_thread in (4, 8, 16)]
 
 
-def adjust(logits: Tensor, entries: Tensor, rows: Tensor, adjustments: LogitsAdjustments, gpu: GpuInfo) -> None:
+def adjust(
+    logits: Tensor, logit_rows: Tensor, batch_slots: Tensor, adjustments: LogitsAdjustments, gpu: GpuInfo
+) -> None:
     """Applies bias, penalties and masks in place. Each operation is rounded separately, so the bits equal the
     reference's.
     """
-    if len(entries):
+    if len(logit_rows):
         bias, counts, penalties, masks = adjustments
         vocabulary = logits.shape[1]
         tile = gpu.tiles.choose("adjust_logits", str(vocabulary), None, _ADJUST_FALLBACK, _adjust_tiles)
-        _adjust[len(entries), triton.cdiv(vocabulary, tile.logits)](
+        _adjust[len(logit_rows), triton.cdiv(vocabulary, tile.logits)](
             _check_rows(logits),
-            entries.contiguous(),
-            rows.contiguous(),
+            logit_rows.contiguous(),
+            batch_slots.contiguous(),
             _check_rows(bias),
             _check_rows(counts),
             penalties.contiguous(),

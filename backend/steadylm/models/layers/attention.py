@@ -84,7 +84,7 @@ class Attention(ParallelAttention):
         self._qk_norm = None if qk_norm_offset is None else RMSNorm(ctx, head_size, norms, qk_norm_offset)
 
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
-        metadata, cache = batch.attention_metadata[layer_cache.table], layer_cache.cache
+        metadata, cache = batch.attention_metadata[layer_cache.group_index], layer_cache.cache
         qkv = self._qkv_proj(x, batch)
         if self._qk_norm:
             self._qk_norm(qkv)

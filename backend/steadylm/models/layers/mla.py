@@ -58,13 +58,13 @@ class MLAAttention(ParallelAttention):
         self._store_local_kv(*self._local_tokens(x, batch), layer_cache)
 
     def _store_local_kv(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> None:
-        kernels, metadata = self._kernels, batch.attention_metadata[layer_cache.table]
+        kernels, metadata = self._kernels, batch.attention_metadata[layer_cache.group_index]
         latent = kernels.split_and_rotate(self._kv_a_proj(x, batch), self._rope, metadata.positions, self._interleaved)
         kernels.store_latent(latent, metadata, layer_cache.cache)
 
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
         kernels, num_heads = self._kernels, self._num_heads
-        metadata, kv_cache = batch.attention_metadata[layer_cache.table], layer_cache.cache
+        metadata, kv_cache = batch.attention_metadata[layer_cache.group_index], layer_cache.cache
         self._store_local_kv(x, batch, layer_cache)
         q = self._q_proj(self._q_a_proj(x, batch) if self._q_a_proj else x, batch).view(-1, self._qk_dim)
         q_nope, q_rope = kernels.split_and_rotate(q, self._rope, metadata.positions, self._interleaved)
