@@ -58,7 +58,7 @@ REFUSED = [
     (CHAT, {"response_format": {"type": "regex", "regex": "("}}, "response_format", "unclosed group"),
     (CHAT, {"response_format": {"type": "regex", "regex": "[a&&b]"}}, "response_format", "no text matches"),
     (CHAT, {"response_format": {"type": "ebnf", "ebnf": "root ::= missing"}}, "response_format", "missing"),
-    (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos", "guide"),
+    (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos", "grammar"),
     (CHAT, schema({"type": "nothing"}), "response_format", "nothing"),
     (CHAT, schema({"$ref": "other.json"}), "response_format", "usable"),
     (CHAT, schema({"description": "x" * 300_000}), "response_format", "the limit is 262144"),

@@ -15,7 +15,7 @@ class StepRunner(Protocol):
     def sample(self, plan: SchedulerOutput, forward: Any) -> Callable[[], ModelRunnerOutput]: ...
 
     def ended_copies(self, wait: bool) -> Iterable[int]:
-        """The ids of the CPU offload copies that have finished. With `wait`, it blocks until one has."""
+        """The ids of the CPU offload copies that have finished. With `wait`, it first waits for the oldest, if any."""
 
 
 class Engine:
@@ -27,6 +27,7 @@ class Engine:
             SchedulerOutputBuilder().build(),
             lambda: ModelRunnerOutput([], []),
         )
+        """The running step's plan, and a function that waits for its output. With no step, the plan is empty."""
         self._idled = False
 
     @property

@@ -37,7 +37,7 @@ class Sibling(NamedTuple):
 
 @dataclass(frozen=True)
 class AddSequences:
-    """Adds the `n` sequences of one request. The prompt and parameters, which can be large, are sent only once."""
+    """Adds samples of one prompt. The prompt and parameters, which can be large, are sent only once."""
 
     shared: SequenceRequest
     siblings: tuple[Sibling, ...]

@@ -2,7 +2,7 @@
 
 A prompt goes to the engine that has its prefix cached, unless that engine is busy. When an engine dies, the others
 take over its sequences. Suspected poison requests stay behind and are isolated in the restarted engine, so a
-request that is not retried crashes at most two of the engines.
+sequence crashes at most two of the engines, unless its client retries it or its engine is retired.
 """
 
 import itertools

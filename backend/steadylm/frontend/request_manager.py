@@ -271,7 +271,7 @@ class RequestManager:
     def _stream(self, request: RequestState, sequence: SequenceState, now_s: float, last: bool = False) -> None:
         sequence.sent_at_s = now_s
         check_cancel = now_s >= request.next_cancel_check_s
-        if check_cancel:
+        if check_cancel:  # a check costs `detokenizer` time, so all requests share `_PROBES_PER_S` checks a second
             request.next_cancel_check_s = now_s + len(self) / _PROBES_PER_S
         reply = request.reply([request.take_update(sequence)], last=last, check_cancel=check_cancel)
         self._send(request, reply, now_s)

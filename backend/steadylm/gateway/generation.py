@@ -121,6 +121,7 @@ class Generation:
             if json.dumps(CANCELLED_BY_OPERATOR) in response["stop_reason"]:  # not 503, which clients retry
                 raise ApiError(410, "the server's operator has cancelled this request", code="cancelled")
             raise ApiError(503, "the server is shutting down")
+        # Each sample has one JSON string, which is an empty list if the sample ended before its first token.
         if "[]" in response.get("prompt_scores", ()):
             raise ApiError(408, "the request ran out of time before its prompt was scored", code="timeout")
         return response

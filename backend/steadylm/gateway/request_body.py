@@ -77,6 +77,7 @@ class RequestBody(RequestPart):
     @model_validator(mode="before")
     @classmethod
     def _keep_first_unknown_field(cls, given: Any) -> Any:
+        """Drop every unknown field but the first that is not null, so that pydantic reports one error for them all."""
         if not isinstance(given, dict):
             return given
         known = cls.model_fields
@@ -189,6 +190,7 @@ class SamplingBody(RequestBody):
             "stop_words": [self.stop] if isinstance(self.stop, str) else self.stop,
             "logit_bias_ids": list(self.logit_bias),
             "logit_bias_values": list(self.logit_bias.values()),
+            # From least to most urgent, the API's priority runs from 0 to 1, and the tensor's from 100 to 1.
             "priority": None if self.priority is None else max(round(2 * DEFAULT_PRIORITY * (1 - self.priority)), 1),
         }
 

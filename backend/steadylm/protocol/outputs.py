@@ -84,7 +84,7 @@ class DraftAcceptance(NamedTuple):
 
 @dataclass(frozen=True)
 class StepStarted:
-    """Sent before a step runs. If the engine dies in that step, the frontend knows which sequences were in it."""
+    """Sent before a step that admits or preempts. If the engine then dies, the frontend knows who had started."""
 
     admitted: tuple[AdmittedSequence, ...]
     began_at_s: float = 0.0
@@ -105,7 +105,7 @@ class SchedulerStats:
     preempted: int = 0
     """Sequences that were preempted and have not resumed. They also count in `queued`."""
     waiting_for: WaitReason | None = None
-    """Why the queue is waiting. None if it is empty."""
+    """Why the scheduler's queue waits. None if it is empty; `queued` also counts sequences that wait for a grammar."""
     starved: tuple[int, ...] = ()
     """The ids of running sequences that skipped this step because no KV block was free."""
     used_blocks: int = 0

@@ -193,7 +193,13 @@ class GenerationOptions:
     include_stop_str_in_output: bool = tensor("BOOL", False, "Leave the stop word at the end of the text.")
     ignore_eos: bool = tensor("BOOL", False, "Treat the model's EOS tokens as ordinary tokens.")
     end_id: int | None = tensor("INT32", None, "One more EOS token; -1 means `ignore_eos`.", low=-1, tokens=True)
-    pad_id: int | None = tensor("INT32", None, "No effect: `input_lengths` marks the padding.", low=-1, tokens=True)
+    pad_id: int | None = tensor(
+        "INT32",
+        None,
+        "What `preprocessing` pads with. Elsewhere, `input_lengths` marks the padding.",
+        low=-1,
+        tokens=True,
+    )
     exclude_input_in_output: bool = tensor("BOOL", True, "False starts an unstreamed output with the prompt.")
     skip_special_tokens: bool = tensor("BOOL", True, "Leave special tokens out of the text.")
     kept_special_tokens: tuple[str, ...] = tensor(

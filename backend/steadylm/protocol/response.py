@@ -78,7 +78,10 @@ class Reply:
     error: str = ""
     """From `RequestError.to_wire`."""
     check_cancel: bool = True
-    """Whether `detokenizer` should ask Triton if the client has cancelled. That costs a fifth of a response."""
+    """Whether `detokenizer` should ask Triton if the client has cancelled.
+
+    Asking takes a fifth as long as sending a response.
+    """
     number: int = 0
     """Counts the replies of all requests, so that `llm` can tell how far `detokenizer` is behind."""
 

@@ -30,8 +30,8 @@ class TokenMask:
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in request.bad_words:
             self._banned_after[word[:-1]].append(word[-1])
-        self._ban_lengths = {len(prefix) for prefix in self._banned_after}
-        self.is_stateful = self._matcher is not None or any(self._ban_lengths)
+        self._prefix_lengths = {len(prefix) for prefix in self._banned_after}
+        self.is_stateful = self._matcher is not None or any(len(word) > 1 for word in request.bad_words)
         self.history: list[int] = admission.tokens.tolist() if self.is_stateful else []
         """The sequence's tokens, kept only by a stateful mask. The sampler appends each new token."""
 
@@ -52,7 +52,7 @@ class TokenMask:
             allowed[self._stop_token_ids] = False
             may_end = accepting and (may_end or not allowed.any())  # a grammar that is complete overrules min_tokens
         allowed[self._stop_token_ids] = may_end
-        for count in self._ban_lengths:
+        for count in self._prefix_lengths:
             allowed[self._banned_after.get(tuple(history[len(history) - count :]), [])] = False
         return np.packbits(allowed[: self._vocab_size], bitorder="little")
 
@@ -62,7 +62,7 @@ _OUTPUT_INCREMENT = 2
 
 
 class LogitsProcessor:
-    """Keeps its tables on the device, indexed by batch slot. An entry is the index of a row in a step's logits."""
+    """Keeps its tables on the device, indexed by batch slot."""
 
     def __init__(self, kernels: Kernels, device: Device, input_batch: InputBatch, vocab_size: int) -> None:
         self._kernels, self._device, self._input_batch, self._vocab_size = kernels, device, input_batch, vocab_size
@@ -120,11 +120,8 @@ class LogitsProcessor:
             self._tables.counts.view(-1).index_add_(0, *upload_together(self._device, indices, _increments(indices)))
 
     def stateful_masks(self, batch_slots: IntArray) -> list[tuple[int, TokenMask]]:
-        """Returns (entry, mask) pairs. The caller must append each entry's sampled token to its mask's history."""
-        return [
-            (entry, self._masks[batch_slots[entry]])
-            for entry in np.flatnonzero(self._is_stateful[batch_slots]).tolist()
-        ]
+        """Returns (row of the logits, mask) pairs. The caller must append each sampled token to its mask's history."""
+        return [(row, self._masks[batch_slots[row]]) for row in np.flatnonzero(self._is_stateful[batch_slots]).tolist()]
 
     def _upload_rows(self, logit_rows: IntArray, batch_slots: IntArray) -> list[Tensor]:
         return self._adjusted.of(logit_rows, batch_slots, batch_slots * self._vocab_size, _increments(batch_slots))
@@ -176,7 +173,7 @@ class LogitsProcessor:
     def _adjust_after_drafts(
         self, logits: Tensor, logit_rows: IntArray, batch_slots: IntArray, lengths: IntArray, depths: IntArray
     ) -> None:
-        """Gives each entry a copy of its slot's tables, in which the draft tokens before it are counted."""
+        """Gives each row a copy of its slot's tables, in which the draft tokens before it are counted."""
         assert (lengths < self._mask_valid_until[batch_slots]).all(), "a mask changes within a draft"
         copies = np.arange(len(logit_rows))
         drafts = HostLayout.of(batch_slots, depths, lengths - depths)

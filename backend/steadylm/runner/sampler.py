@@ -112,11 +112,11 @@ class Sampler:
 
         def wait() -> ModelRunnerOutput:
             token_ids, logprobs, top_logprobs = download.wait(), [0.0] * len(batch_slots), {}
-            for entry, mask in masks:
-                mask.history.append(max(token_ids[entry], 0))
+            for row, mask in masks:
+                mask.history.append(max(token_ids[row], 0))
             if pending:
-                for entry, count, result in zip(logprob_rows.tolist(), num_top.tolist(), pending.wait(), strict=True):
-                    logprobs[entry], top_logprobs[entry] = result.logprob, result.top_logprobs[:count]
+                for row, count, result in zip(logprob_rows.tolist(), num_top.tolist(), pending.wait(), strict=True):
+                    logprobs[row], top_logprobs[row] = result.logprob, result.top_logprobs[:count]
             return ModelRunnerOutput(token_ids, logprobs, top_logprobs)
 
         return wait
@@ -136,6 +136,7 @@ class Sampler:
         Returns the tokens twice: as sampled, with NO_TOKEN for a failure, and as written, with 0 in its place.
         """
         floats, ints = self._floats[:, host_slots], self._ints[:, host_slots].view(np.int64)
+        # Without `host_positions`, an empty array takes their place, so the cached upload is the same in every step.
         given = host_slots[:0] if host_positions is None else host_positions
         batch_slots, positions, temperature, top_p, min_p, top_k, seeds, samples = self._parameters.of(
             host_slots, given, *floats, *ints

@@ -56,7 +56,7 @@ class Scheduler:
         self._num_reused_blocks = self._num_drafted = self._num_accepted = 0
 
     def add(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
-        # Only sequences with the same scope share blocks. Without reuse, the samples of one request still do.
+        # Only sequences with the same scope share blocks. Without reuse, the samples of one prompt still do.
         scope = (request.cache_salt, request.lora_name, None if self._reuse_prefixes else request.parent_id)
         root_key = hashlib.sha256(repr(scope).encode()).digest()
         capacity, lookahead = self.capacity, self.speculation.planner.lookahead if self.speculation else 0

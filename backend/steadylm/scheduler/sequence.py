@@ -92,8 +92,8 @@ class Sequence:
     def block_key(self, index: int, group: int = 0) -> bytes:
         """The prefix cache key of a full block.
 
-        It hashes the sequence's scope and its tokens, up to `lookahead` past the block's end. KV cache group g appends
-        g zero bytes, so that groups never share a key.
+        It hashes `root_key`, which covers the cache salt and the LoRA adapter, and the tokens up to `lookahead` past
+        the block's end. KV cache group g appends g zero bytes, so that groups never share a key.
         """
         while len(self._keys) <= index + 1:
             start = (len(self._keys) - 1) * self.block_size

@@ -160,7 +160,7 @@ class TritonPythonModel(Model):
     def _stop(self, ticket: str, client_id: str, asked_at_s: float) -> None:
         if not ticket and not client_id:
             raise RequestError.invalid("stop", "needs the ticket or the request id of the request to end")
-        # In this order, a request that reaches the dispatcher in the meantime cannot miss both.
+        # Mark the waiting requests first. One that is added meanwhile sees its mark, or is in the dispatcher already.
         for waiting in self._awaiting_grammar:
             matches = (waiting.ticket == ticket) if ticket else (waiting.client_id == client_id)
             if matches:

@@ -56,7 +56,8 @@ class IncrementalDetokenizer:
         self._kept_ids = kept_ids if skip_special_tokens else ()
         self._token_ids: list[int] = []  # the tokens whose bytes have not all been sent
         self._data = bytearray()  # their bytes, up to any stop string
-        self._sent_bytes = self._held_bytes = 0  # at the start and at the end of `_data`
+        self._sent_bytes = 0  # how many bytes at the start of `_data` have been sent
+        self._held_bytes = 0  # how many bytes at its end could still become a stop string
         self.stopped_by = ""
 
     def echo(self, prompt_ids: Iterable[int]) -> None:

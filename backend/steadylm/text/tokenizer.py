@@ -169,7 +169,8 @@ class PromptEncoder:
         prompt_ids = self._prompt_ids(inputs) if getattr(inputs, given[0]) else ()
         if not prompt_ids:
             raise RequestError.invalid(given[0], "is empty; a prompt needs at least 1 token")
-        prompt_ids = prompt_ids[-(inputs.truncate_prompt_tokens or 0) :]
+        if inputs.truncate_prompt_tokens:
+            prompt_ids = prompt_ids[-inputs.truncate_prompt_tokens :]
         return TokenizedInputs(prompt_ids, len(prompt_ids), self._bad_words(inputs), self._bias(inputs), given[0])
 
     def _prompt_ids(self, inputs: PromptInputs) -> tuple[int, ...]:
@@ -185,11 +186,13 @@ class PromptEncoder:
         return encodings[0]  # only the batch method releases the GIL
 
     def _encode_chat(self, chat: RenderedChat, add_special_tokens: bool) -> tuple[int, ...]:
+        """A special token that a message itself spells, such as `<|im_end|>`, is a literal, and stays plain text."""
         encoding = self._encode(chat.text, add_special_tokens)
         if not chat.literals:
             return tuple(encoding.ids)
         token_ids: list[int] = []
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            # The first literal that ends after this token starts is the first that could overlap it.
             nearest = bisect.bisect_right(chat.literals, start, key=lambda literal: literal.stop)
             is_literal = nearest < len(chat.literals) and chat.literals[nearest].start < end
             if is_literal and token_id in self._added_ids:

@@ -35,9 +35,9 @@ class KVCacheManager:
         self.block_pool = BlockPool(capacity.num_blocks)
         self.cpu_cache = CPUOffloadCache(self.block_pool, num_cpu_blocks)
         self._managers = capacity.managers
-        self._full = [manager for manager in self._managers if manager.keeps_all_tokens]
-        self._partial = [manager for manager in self._managers if not manager.keeps_all_tokens]
-        self.frees_early = bool(self._partial)  # whether `free_unneeded` has anything to do
+        self._full_attention = [manager for manager in self._managers if manager.keeps_all_tokens]
+        self._windowed = [manager for manager in self._managers if not manager.keeps_all_tokens]
+        self.frees_early = bool(self._windowed)  # whether `free_unneeded` has anything to do
         self._num_spare: int | None = None
 
     def begin_step(self) -> None:
@@ -58,18 +58,18 @@ class KVCacheManager:
     def find_prefix(self, sequence: Sequence) -> PrefixHit:
         """Returns the longest prefix that is a hit in every group."""
         length = sequence.max_reusable_blocks
-        for manager in self._full:
+        for manager in self._full_attention:
             length = manager.longest_hit(partial(self._is_cached, sequence, manager.index), length)
         full_length, checked = length, None
         while length != checked:  # a shorter hit has another last window, which every group must check again
             checked = length
-            for manager in self._partial:
+            for manager in self._windowed:
                 length = manager.longest_hit(partial(self._is_cached, sequence, manager.index), length)
         keys = []
         for manager in self._managers:
             first = manager.first_block(length * sequence.block_size)
             keys.append([sequence.block_key(index, manager.index) for index in range(first, length)])
-        return PrefixHit(length, keys, full_length if self._full else length)
+        return PrefixHit(length, keys, full_length if self._full_attention else length)
 
     def admission_cost(self, sequence: Sequence, hit: PrefixHit, headroom: int) -> int:
         """Returns the number of spare blocks that admitting the sequence would take."""
@@ -100,6 +100,7 @@ class KVCacheManager:
         sequence.num_cached_blocks = hit.num_blocks
         sequence.num_computed = sequence.num_reused = sequence.num_allocated = hit.num_blocks * sequence.block_size
         prompt_blocks = sequence.prompt_length // sequence.block_size
+        # Later prompts are likely to look for a hit where this one left the cached prefix, or near its end.
         sequence.fork_points = (hit.full_attention_blocks, prompt_blocks - 1, prompt_blocks)
 
     def limit_growth(self, sequence: Sequence, end: int) -> int:
@@ -107,9 +108,9 @@ class KVCacheManager:
 
         With no step in flight, that always leaves at least one new token.
         """
-        if not self._partial:
+        if not self._windowed:
             return end
-        tables = [(manager, sequence.block_tables[manager.index]) for manager in self._partial]
+        tables = [(manager, sequence.block_tables[manager.index]) for manager in self._windowed]
         limits = [max(t.first + manager.max_blocks(sequence.tokens_due), len(t.blocks)) for manager, t in tables]
         blocks = self._capacity.blocks_for(end)
         if blocks > min(limits):
@@ -151,7 +152,7 @@ class KVCacheManager:
             return
         sequence.freed_for_block = position // size
         self.cache_full_blocks(sequence)
-        for manager in self._partial:
+        for manager in self._windowed:
             table, first = sequence.block_tables[manager.index], manager.first_block(position)
             if first > table.first:
                 for fork in sequence.fork_points:
@@ -163,11 +164,13 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         """Frees all blocks. Those of windows go first, and so are evicted first: full-attention blocks save more."""
         self.cache_full_blocks(sequence)  # the last accepted draft may have filled one
-        for manager in self._partial:
+        for manager in self._windowed:
             table = sequence.block_tables[manager.index]
             self._protect(sequence, manager.index, range(table.first, sequence.num_cached_blocks))
             self.block_pool.free(table.blocks[table.first :])
-        by_position = zip(*(sequence.block_tables[manager.index].blocks for manager in self._full), strict=True)
+        by_position = zip(
+            *(sequence.block_tables[manager.index].blocks for manager in self._full_attention), strict=True
+        )
         self.block_pool.free(list(itertools.chain(*by_position)))
         sequence.block_tables, sequence.num_allocated, sequence.freed_for_block = [], 0, 0
         self._num_spare = None

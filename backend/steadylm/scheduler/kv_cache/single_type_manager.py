@@ -79,7 +79,7 @@ class SlidingWindowManager(SingleTypeManager):
         return max(position // self._block_size - self._blocks_for(self._group.window), 0)
 
     def max_blocks(self, tokens_due: int) -> int:
-        """Covers the window, a prefill chunk as long as the window, and a token for each of two steps in flight."""
+        """Covers the window, a prefill chunk of at most that length, and a token for each of two steps in flight."""
         chunk = max(min(tokens_due, self._group.window, self._max_num_tokens), 1)
         return self._blocks_for(self._group.window) + self._blocks_for(chunk) + 1
 
