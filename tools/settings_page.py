@@ -1,4 +1,4 @@
-"""The page about settings, written from the tables of settings and fates."""
+"""The page about settings, written from the tables of settings and of TensorRT-LLM's options."""
 
 from collections.abc import Iterable
 
@@ -23,33 +23,46 @@ def settings_section() -> str:
 
 def settings_page() -> str:
     settings = [(_spellings(s), s.value_type.description, literal(s.default), s.doc) for s in SETTINGS.values()]
-    values = [(f"`{fate.name}`", _codes(fate.values.split()), _outcome(fate)) for fate in VALUE_RULES]
+    values = [(f"`{rule.name}`", _codes(rule.values.split()), _outcome(rule)) for rule in VALUE_RULES]
     return f"""# Settings
 
-`scripts/generate` writes this page from the tables in the source.
+Give settings as flags, or put them in a YAML file and run `steadylm serve MODEL --config settings.yaml`:
 
-Each of trtllm-serve's flags and YAML keys, and each of TensorRT-LLM's `config.pbtxt` parameters, is
-[honoured](#honoured), [ignored with a notice](#ignored-with-a-notice) or [refused](#refused). An unknown name is
-refused with a suggestion. The refusals of all sources come at once.
+```yaml
+max_batch_size: 16
+speculative_config:
+  decoding_type: NGram
+  max_draft_len: 4
+```
+
+steadylm also knows trtllm-serve's flags and YAML keys, and TensorRT-LLM's `config.pbtxt` parameters. Each one is
+[honored](#honored), [ignored with a notice](#ignored-with-a-notice) or [refused](#refused). An unknown name is
+refused with a suggestion. All errors are reported together.
+
+`scripts/generate` writes this page from the tables in the source.
 
 ## Sources
 
 A setting comes from the first of these that has it:
 
 1. a flag of `steadylm serve`: `--max_batch_size 16`, or `--set kv_cache_config.max_tokens=4096`;
-2. a variable: `STEADYLM_MAX_BATCH_SIZE=16`;
+2. an environment variable: `STEADYLM_MAX_BATCH_SIZE=16`;
 3. the YAML file named by `--extra_llm_api_options` or `--config`;
 4. a parameter in the repository's `llm/config.pbtxt`, which `steadylm init` writes from the three above;
 5. the default.
 
-A plain `tritonserver` sees 2, 4 and 5. Every name on this page works as a flag, a key or a parameter, with `_` or `-`;
-only a setting's first name has a variable. An empty value, YAML's `null` and an unfilled `${{...}}` mean unset.
+A plain `tritonserver` reads only environment variables and `config.pbtxt`.
+
+Every name on this page works as a flag, a YAML key or a parameter, with `_` or `-`. A setting's environment variable is
+`STEADYLM_` and its first listed name, in capitals.
+
+An empty value, YAML's `null` and an unfilled `${{...}}` mean unset.
 A switch given as a bare flag is true.
 
 ## Checking
 
 `steadylm check` takes the arguments of `steadylm serve`, and starts nothing. It prints each setting, where it comes
-from, and the notices; or the refusals, with exit status 1.
+from, and any notices. If a setting is refused, it prints the errors instead and exits with status 1.
 
 ```console
 $ steadylm check --pp_size 2 --max_batch_size 16 --config extra.yaml
@@ -60,7 +73,9 @@ kv_cache_free_gpu_memory_fraction  0.8                                  file ext
 Ignoring --pp_size 2: a model is spread only by `tp_size`, `ep_size` and ...
 ```
 
-It does not open the model, so it cannot show what [depends on that](#limits-that-the-model-and-the-machine-set).
+It does not open the model, so it cannot show the
+[limits that the model sets](#limits-that-the-model-and-the-machine-set).
+With `--checkpoint`, it checks the model's files, and that `tp_size` fits them.
 
 ## YAML
 
@@ -69,7 +84,7 @@ as a whole. Values are read by the setting's type, so `"16"`, `6e10` and `True` 
 and a key that only holds an anchor's mapping may have any name. Keys under `{LEGACY_SECTION}` are read as if
 they were at the top. A tab, a repeated key or a second document is refused, with its line.
 
-## Honoured
+## Honored
 
 {table(("Names", "Values", "Default", "Meaning"), settings)}
 
@@ -87,13 +102,13 @@ The server says at the start when one of these applies.
 | Setting | Limit |
 | --- | --- |
 | `max_seq_len` | Lowered to the model's context, and to the KV cache. |
-| `kv_cache_host_cache_size` | Lowered to half of the host memory that is free, on a CPU after the pool. |
-| `max_num_tokens` | On a GPU, a step that does not fit is refused at the start. On a CPU: \
-lowered, but not below its default, until the largest step fits in the memory that the pool \
-leaves, and on a CPU is estimated to take at most half of `stall_timeout_s`. \
-A default that might outlast it gets a notice. A step has at least one token of each \
-running sequence, so this bounds the batch too. |
-| `kv_cache_free_gpu_memory_fraction` | None. On a CPU it is a share of the whole machine's free memory, so a pool \
+| `kv_cache_host_cache_size` | Lowered to half of the host memory that is free. On a CPU, the KV cache \
+takes its share first. |
+| `max_num_tokens` | On a GPU, a step that does not fit is refused at the start. On a CPU, the value is \
+lowered until the largest step fits in the memory that the KV cache leaves, and is estimated to take at most half of \
+`stall_timeout_s`. It is never lowered below its default, but a notice says if such a step might outlast the timeout. \
+A step has at least one token of each running sequence, so this setting bounds the batch too. |
+| `kv_cache_free_gpu_memory_fraction` | None. On a CPU it is a share of the whole machine's free memory, so a KV cache \
 larger than the default one gets a notice. |
 
 ## Ignored, with a notice
@@ -102,14 +117,14 @@ These are about speed, memory, placement or statistics. `steadylm serve` prints 
 under a plain `tritonserver`, `llm` logs it. A value in brackets asks for what steadylm does anyway, and gets no notice.
 `.*` stands for whatever else the section holds.
 
-{table(("Names", "In its place"), [_row(fate) for fate in UNSUPPORTED_OPTIONS if not fate.refused])}
+{table(("Names", "In its place"), [_row(rule) for rule in UNSUPPORTED_OPTIONS if not rule.refused])}
 
 ## Refused
 
 These would change answers, or promise an API that steadylm lacks. A value in brackets is accepted. A refusal stands
 even if another source overrides the value.
 
-{table(("Names", "Why"), [_row(fate) for fate in UNSUPPORTED_OPTIONS if fate.refused])}
+{table(("Names", "Why"), [_row(rule) for rule in UNSUPPORTED_OPTIONS if rule.refused])}
 """
 
 
@@ -118,18 +133,18 @@ def _spellings(setting: Setting) -> str:
     return "<br>".join(f"`{name}`" for name in dict.fromkeys((setting.name, setting.key, *others)))
 
 
-def _outcome(fate: ValueRule) -> str:
-    if fate.used is None:
-        return f"Refused: {fate.reason}."
-    return f"A notice: {fate.reason}." if fate.reason else f"Read as `{fate.used}`."
+def _outcome(rule: ValueRule) -> str:
+    if rule.used is None:
+        return f"Refused: {rule.reason}."
+    return f"A notice: {rule.reason}." if rule.reason else f"Read as `{rule.used}`."
 
 
-def _row(fate: UnsupportedOptions) -> tuple[str, str]:
+def _row(rule: UnsupportedOptions) -> tuple[str, str]:
     names = [
         f"`{name}`" + ("" if neutral is None else f" ({_codes(neutral if isinstance(neutral, tuple) else [neutral])})")
-        for name, neutral in fate.names.items()
+        for name, neutral in rule.names.items()
     ]
-    sentence = fate.reason if fate.reason.startswith("steadylm") else fate.reason[0].upper() + fate.reason[1:]
+    sentence = rule.reason if rule.reason.startswith("steadylm") else rule.reason[0].upper() + rule.reason[1:]
     return ", ".join(names), f"{sentence}."
 
 

@@ -48,15 +48,15 @@ def describe_growth(checkpoint: Checkpoint, flags: Sequence[str], runs: int) -> 
 
 
 def multiplications(checkpoint: Checkpoint, workload: Workload) -> int:
-    """In the matrix products and in causal attention. Only the output's tokens need the vocabulary projection."""
+    """In the matmuls and in causal attention. Only the output's tokens need the vocabulary projection."""
     size = checkpoint.size
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     head_size, kv_heads = size("head_dim", hidden // heads), size("num_key_value_heads", heads)
     tokens = workload.prompt_tokens + workload.output_tokens - 1  # the last is never fed back
-    products = tokens * hidden * (2 * (heads + kv_heads) * head_size + 3 * size("intermediate_size"))
+    matmuls = tokens * hidden * (2 * (heads + kv_heads) * head_size + 3 * size("intermediate_size"))
     attention = tokens * (tokens + 1) * heads * head_size  # for keys and for values, each over half of the square
     logits = workload.output_tokens * hidden * size("vocab_size")
-    return workload.requests * (size("num_hidden_layers") * (products + attention) + logits)
+    return workload.requests * (size("num_hidden_layers") * (matmuls + attention) + logits)
 
 
 def _measure(checkpoint: Checkpoint, flags: Sequence[str], small: Workload, large: Workload, seed: int) -> Growth:

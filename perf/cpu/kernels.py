@@ -54,10 +54,10 @@ class Call:
 
 
 class Profiled(CpuKernels):
-    """Keeps each call's jobs, so that they can be timed as a tape runs them: in order, and with no dispatch."""
+    """Keeps each call's jobs, so that they can be timed as a replayed graph runs them: in order, and with no dispatch."""
 
-    def __init__(self, threads: int, products: MatmulPrecision) -> None:
-        super().__init__(threads, products)
+    def __init__(self, threads: int, precision: MatmulPrecision) -> None:
+        super().__init__(threads, precision)
         self.calls: list[Call] = []
         for name in _OTHERS:
             setattr(self, name, self._noting("the rest", getattr(self, name)))
@@ -76,7 +76,7 @@ class Profiled(CpuKernels):
 
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Any:
         flops = 2 * len(x) * matrix.in_features * matrix.out_features / _SPEEDS[self.matmul_precision]
-        return self._noting("products", super().linear, matrix.data.nbytes, flops)(x, matrix)
+        return self._noting("matmuls", super().linear, matrix.data.nbytes, flops)(x, matrix)
 
     logits = linear
 
@@ -132,17 +132,17 @@ def kernel_table(checkpoint: Checkpoint) -> str:
     lines = [
         f"Ceilings on {threads} cores: {ceilings.bytes_per_s / 1e9:.0f} GB/s, and {ceilings.flops / 1e9:.0f} GFLOP/s in"
         " float32. bfloat16 is taken to reach twice that, and VNNI four times.\n",
-        "| Products in | Step | Attention | Products | The rest |\n|---|---|---|---|--:|",
+        "| Matmuls in | Step | Attention | Matmuls | The rest |\n|---|---|---|---|--:|",
     ]
-    for products in _SPEEDS:
-        kernels = Profiled(threads, products)
+    for precision in _SPEEDS:
+        kernels = Profiled(threads, precision)
         model = load_model(checkpoint, kernels)
         for shape in SHAPES:
             cells = [
                 f"{spent_s * 1e3:.1f} ms" + _share([c for c in kernels.calls if c.kernel == kernel], spent_s, ceilings)
                 for kernel, spent_s in profile(model, kernels, shape, threads).items()
             ]
-            lines.append(f"| {' | '.join([products, shape.name, *cells])} |")
+            lines.append(f"| {' | '.join([precision, shape.name, *cells])} |")
     return "\n".join(lines)
 
 

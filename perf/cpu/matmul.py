@@ -45,14 +45,14 @@ def _cpu_s(work: Callable[[], object]) -> float:
 @click.option("--in-features", default=4096)
 @click.option("--rounds", default=7)
 def main(out_features: int, in_features: int, rounds: int) -> None:
-    """Print each product's median milliseconds, with the least and the most. The kinds take turns."""
+    """Print each matmul's median milliseconds, with the least and the most. The kinds take turns."""
     torch.set_num_threads(1)
     kernels = CpuKernels(threads=1)
     matrices = {name: kernels.pack(weight) for name, weight in _weights(out_features, in_features).items()}
     click.echo(f"| Rows | {' | '.join(matrices)} |\n|--:|{'--:|' * len(matrices)}")
     for rows in _ROWS:
-        products = [partial(kernels.linear, torch.randn(rows, in_features), matrix) for matrix in matrices.values()]
-        _, *turns = ([_cpu_s(product) * 1e3 for product in products] for _ in range(1 + rounds))
+        matmuls = [partial(kernels.linear, torch.randn(rows, in_features), matrix) for matrix in matrices.values()]
+        _, *turns = ([_cpu_s(matmul) * 1e3 for matmul in matmuls] for _ in range(1 + rounds))
         cells = (f"{statistics.median(ms):.1f} ({min(ms):.1f} to {max(ms):.1f})" for ms in zip(*turns, strict=True))
         click.echo(f"| {rows} | {' | '.join(cells)} |")
 

@@ -54,7 +54,7 @@ CASES = [
         "batch_rows",
         short(batch_slot_wait_s=4.9),
         short(batch_slot_wait_s=10.2),
-        "100% of the last 10 s. All 8 are taken",
+        "100% of the last 10 s. All 8 were taken",
     ),
     ("adapter_slots", short(lora_slot_wait_s=4.9), short(lora_slot_wait_s=6), "by 3 sequences, with 5"),
     (

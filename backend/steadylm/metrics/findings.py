@@ -142,7 +142,7 @@ def batch_rows(recent: RecentStats) -> Advice | None:
     stats, capacity = recent.waits[WaitReason.BATCH_SLOT], recent.capacity
     return Advice(
         f"Requests waited for a batch slot {_share_of_window(recent.short.batch_slot_wait_s, recent.short)}. All"
-        f" {capacity.max_batch_size:,} are taken, with {stats.queued:,} more queued and"
+        f" {capacity.max_batch_size:,} were taken, with {stats.queued:,} more queued and"
         f" {stats.used_blocks / capacity.num_blocks:.0%} of the KV cache in use.",
         "Raise max_batch_size, or add a server.",
     )

@@ -226,7 +226,7 @@ class _DirectCaller:
 def _describe_capacity(ready: EngineReady) -> str:
     capacity = ready.capacity
     text = f"The KV cache holds {capacity.kv_cache_tokens:,} tokens in up to {ready.kv_cache_bytes / 1e6:,.0f} MB"
-    text += f"; a request may have {capacity.max_seq_len:,}"
+    text += f"; a request may have {capacity.max_seq_len:,} tokens"
     if window := capacity.groups[-1].window:
         text += f". Sequences longer than the sliding window of {window:,} take less room for each token"
     if capacity.cpu_cache_tokens:

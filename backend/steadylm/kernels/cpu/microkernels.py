@@ -253,5 +253,5 @@ def matmul_panel(
     passes = -(-rows // TILE_ROWS)
     height, pace = -(-rows // passes), -(-panel_stride // passes)
     for index, row in enumerate(range(0, rows, height)):
-        product = (row, x, x_stride, panel, panel_stride, steps, out, out_stride, accumulate)
-        _tile(min(height, rows - row), (*product, ahead, index * steps * pace, pace))
+        operands = (row, x, x_stride, panel, panel_stride, steps, out, out_stride, accumulate)
+        _tile(min(height, rows - row), (*operands, ahead, index * steps * pace, pace))

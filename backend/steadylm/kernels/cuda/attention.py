@@ -189,7 +189,7 @@ class _Tile(NamedTuple):
 def _rule(rows: int, group: int, width: int, itemsize: int, fp8: bool, gpu: GpuInfo) -> _Tile:
     """With `rows` rows where heads are 128 features of 16 bits, and fewer where they take more room."""
     excess = max(width * itemsize // 256, 1)
-    if itemsize == 4:  # without tensor cores, a product holds its operands in registers
+    if itemsize == 4:  # without tensor cores, a `tl.dot` holds its operands in registers
         rows = max(min(rows, 64 // max(excess, 2)), padded(group), 16)
         return _Tile(rows, 16, 8 if rows * width > 16 * 128 else 4, 3)
     rows = max(rows // excess, padded(group), 16)

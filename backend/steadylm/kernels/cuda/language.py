@@ -27,7 +27,7 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
     Hopper's `wgmma` is asynchronous, and reads a computed left operand from registers. Triton lets a loop's next turn
     overwrite those registers before the read (triton-lang/triton issue 9433), which corrupts results silently. Triton
-    does wait for a product whose result is used within the loop, so an empty instruction uses it.
+    does wait for a `dot` whose result is used within the loop, so an empty instruction uses it.
     """
     sums = async_dot(a, b, sums)
     if not INTERPRETED and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
@@ -38,7 +38,7 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 @triton.jit
 def async_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """`dot`, which may overlap a loop's next turn. `a` must be as it was loaded, so that it is in shared memory."""
-    if INTERPRETED:  # NumPy has no bfloat16, and its product chooses an order by shape
+    if INTERPRETED:  # NumPy has no bfloat16, and its matmul chooses an order by shape
         if a.dtype.is_fp8():  # the interpreter's own cast takes NaN for 480
             a, b = (
                 from_fp8(a.to(tl.uint8, bitcast=True), tl.float32),

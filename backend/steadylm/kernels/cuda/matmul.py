@@ -62,7 +62,7 @@ def _sums(
     """One tile, over the inputs before `end`. `row` is [1, tokens], of `x`, and `feature` is [features, 1].
 
     A split is `split_steps` steps of DEPTH inputs. With FOLD the program adds up all of the splits. Without, it takes
-    the one that the grid's second axis names. Triton prefetches only a product's operands, unless the loop itself is
+    the one that the grid's second axis names. Triton prefetches only a `dot`'s operands, unless the loop itself is
     given STAGES. The scales of FP8 blocks need that.
     """
     split_size = split_steps * DEPTH

@@ -174,7 +174,7 @@ def _plan(
     shared_bytes: int,
     capability: int,
 ) -> MatmulPlan:
-    # A program with quantized weights waits for each of its products, so a processor needs two to stay busy.
+    # A program with quantized weights waits for each `dot`, so a processor needs two to stay busy.
     programs_to_fill_gpu = processors * (2 if quantization else 1)
     splits = 1
     if split_k:

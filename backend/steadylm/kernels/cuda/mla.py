@@ -242,7 +242,7 @@ class _Tile(NamedTuple):
 
 def _rule(rows: int, row_bytes: int, itemsize: int, gpu: GpuInfo) -> _Tile:
     """With `rows` rows, or fewer if the queries and two steps of vectors would not fit in shared memory."""
-    if itemsize == 4:  # without tensor cores, a product holds its operands in registers
+    if itemsize == 4:  # without tensor cores, a `tl.dot` holds its operands in registers
         return _Tile(16, 16, 8, 2)
     fitting = max(padded(gpu.shared_bytes // row_bytes + 1) // 2, 64)
     return _Tile(min(rows, fitting // 2), min(32, fitting // 4), 8, 3)

@@ -257,7 +257,7 @@ class _AttentionTile(NamedTuple):
 
 def _matmul_tiles(features: int, itemsize: int, shared_bytes: int) -> list[_MatmulTile]:
     """Those that fit in shared memory, the fallback first. `features` is a head's keys and values together."""
-    if itemsize == 4:  # without tensor cores, a product holds its operands in registers
+    if itemsize == 4:  # without tensor cores, a `tl.dot` holds its operands in registers
         return [_MatmulTile(32, 16, 8, 3)]
     tiles = (
         _MatmulTile(positions, depth, 8, stages) for positions, depth, stages in product((128, 64), (64, 32), (3, 4))
