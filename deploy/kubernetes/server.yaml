@@ -112,7 +112,7 @@ spec:
           selector:
             matchLabels: {state: queued}
         target: {type: AverageValue, averageValue: "4"}
-    # The larger answer holds. By the queue alone, servers that just keep up would be taken away.
+    # The metric that asks for more replicas wins. The queue alone would scale down servers that just keep up.
     - type: Pods
       pods:
         metric: {name: steadylm_requests_live}

@@ -54,7 +54,7 @@ class Call:
 
 
 class Profiled(CpuKernels):
-    """Keeps each call's jobs, so that they can be timed as a replayed graph runs them: in order, and with no dispatch."""
+    """Keeps each call's jobs, to time them as a replayed graph runs them: in order, and with no dispatch."""
 
     def __init__(self, threads: int, precision: MatmulPrecision) -> None:
         super().__init__(threads, precision)

@@ -250,7 +250,8 @@ class RequestManager:
                 raise RequestError.invalid("num_return_sequences", problem)
             if used + needed > limit:
                 raise RequestError.overloaded(f"the queue is full ({setting} is {getattr(self._settings, setting)})")
-        if not self.router.crash_history.restore(request.sequences, request.arrived_at_s):
+        is_poison = not self.router.crash_history.restore(request.sequences, request.arrived_at_s)
+        if is_poison:
             raise RequestError(_POISON_MESSAGE, ErrorCode.INTERNAL)
 
     def _probe_for_cancels(self, now_s: float, max_probes: int) -> None:

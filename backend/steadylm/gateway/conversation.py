@@ -108,8 +108,8 @@ class Conversation:
             return schema_inputs | {"stop_words": None, "stop_token_ids": None}  # a stop could only break a call
         markers = TOOL_PARSERS[self.server_info.tool_format].MARKUP if self._may_call else ()
         return {
-            "kept_special_tokens": [*markers, *((THINK, END_THINK) if self.server_info.reasons else ())],
-            "prompt_text_tokens": _PROMPT_TAIL_TOKENS if self.server_info.reasons else None,
+            "kept_special_tokens": [*markers, *((THINK, END_THINK) if self.server_info.has_reasoning else ())],
+            "prompt_text_tokens": _PROMPT_TAIL_TOKENS if self.server_info.has_reasoning else None,
         }
 
     def field_names(self) -> dict[str, str]:
@@ -124,7 +124,7 @@ class Conversation:
             return create_forced_parser(self.name)
         names = [function.name for function in self.functions]
         parser = create_tool_parser(self.server_info.tool_format, names) if self._may_call else create_plain_parser()
-        if self.server_info.reasons and not self.has_response_format:  # a grammar applies from the first token
+        if self.server_info.has_reasoning and not self.has_response_format:  # a grammar applies from the first token
             return create_reasoning_parser(parser, prompt_opens_reasoning(prompt_ending))
         return parser
 

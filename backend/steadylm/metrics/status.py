@@ -52,7 +52,7 @@ class RequestStatus:
     blocks: int
     preemptions: int
     prompt: str | None = None
-    """The end of the prompt. This and `output` are present only with `show_text`."""
+    """The end of the prompt. This and `output` are None unless `show_text` is set."""
     output: str | None = None
 
 

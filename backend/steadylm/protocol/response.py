@@ -98,10 +98,15 @@ class ServerInfo:
     max_prompt_bytes: int
     tool_format: str
     reasons: bool
-    """Whether an answer may begin with reasoning in `<think>` tags."""
+    """Read this as `has_reasoning`. The JSON key keeps its name for gateways of other releases."""
     adapters: Sequence[str] = ()
     trouble: str = ""
     """Why the server cannot serve requests now. Empty if it is healthy."""
+
+    @property
+    def has_reasoning(self) -> bool:
+        """Whether an answer may begin with reasoning in `<think>` tags."""
+        return self.reasons
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

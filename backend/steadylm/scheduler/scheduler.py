@@ -180,7 +180,8 @@ class Scheduler:
             if reserves_more and kv.admission_cost(sequence, hit, HEADROOM_TOKENS) <= kv.count_spare(HEADROOM_TOKENS):
                 return WaitReason.RESERVATIONS  # it would fit without `never_preempt`
             return WaitReason.BLOCKS
-        if kv.restore(hit):
+        is_copying_from_cpu = kv.restore(hit)
+        if is_copying_from_cpu:
             return WaitReason.CPU_OFFLOAD
 
         sequence.batch_slot = batch_slot = self.free_batch_slots.pop()
