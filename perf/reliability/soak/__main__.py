@@ -65,9 +65,12 @@ def main(model: str, requests: int, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     tally_file = out / "tally.json"
     tally_file.unlink(missing_ok=True)
-    with running_server(
-        model, f"--max_seq_len={_CONTEXT}", "--max_batch_size=16", "--kv_cache_max_tokens=4096"
-    ) as server:
+    arguments = (model, f"--max_seq_len={_CONTEXT}", "--max_batch_size=16", "--kv_cache_max_tokens=4096")
+    # Fill the kernel cache first. An engine that compiles the kernels keeps the compiler's memory, and the engines
+    # that replace it do not. The difference could hide a leak.
+    with running_server(*arguments):
+        pass
+    with running_server(*arguments) as server:
         try:
             readings, kills = soak(server, requests, tally_file)
         finally:
