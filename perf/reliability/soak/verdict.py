@@ -19,17 +19,26 @@ class Reading(NamedTuple):
         return self.metrics["steadylm_requests_accepted_total"]
 
 
+class StepTimes(NamedTuple):
+    """The mean step times of a fresh server and of the soaked one, under the same load at the same time."""
+
+    fresh_ms: float
+    soaked_ms: float
+
+
 class Check(NamedTuple):
     passed: bool
     text: str
 
 
-def judge(readings: list[Reading], tally: Counter[str], requests: int, kills: int) -> list[Check]:
+def judge(
+    readings: list[Reading], step_times: StepTimes, tally: Counter[str], requests: int, kills: int
+) -> list[Check]:
     """The last reading is of the idle server."""
     *loaded, idle = readings
     early, late = (_tenth(loaded, index) for index in (1, 9))
     memory = [statistics.median(reading.memory_bytes for reading in tenth) / 1e6 for tenth in (early, late)]
-    step = [_step_ms(tenth[0], tenth[-1]) for tenth in (early, late)]
+    fresh_ms, soaked_ms = step_times
     answered = sum(tally[kind] for kind in ("completed", "hung_up", "stopped", "invalid"))
     ended = sum(value for name, value in idle.metrics.items() if name.startswith("steadylm_requests_ended_total"))
     used_blocks, rows = (
@@ -46,7 +55,7 @@ def judge(readings: list[Reading], tally: Counter[str], requests: int, kills: in
         ),
         Check(restarts == kills, f"{kills} engine kills, {restarts:.0f} restarts"),
         Check(abs(memory[1] / memory[0] - 1) <= 0.05, f"memory from {memory[0]:,.0f} to {memory[1]:,.0f} MB"),
-        Check(abs(step[1] / step[0] - 1) <= 0.2, f"step time from {step[0]:.2f} to {step[1]:.2f} ms"),
+        Check(abs(soaked_ms / fresh_ms - 1) <= 0.2, f"step time {soaked_ms:.2f} ms, and {fresh_ms:.2f} ms when fresh"),
         Check(idle.accepted == ended, f"{idle.accepted:,.0f} accepted, {ended:,.0f} ended"),
         Check(not used_blocks and not rows, f"{used_blocks:.0f} blocks and {rows:.0f} rows in use at the end"),
     ]
@@ -57,7 +66,7 @@ def plot(readings: list[Reading], path: Path) -> None:
     pairs = list(zip(readings, readings[5:], strict=False))
     curves = {
         "Memory, MB": [(reading.time_s, reading.memory_bytes / 1e6) for reading in readings],
-        "Step time, ms": [(last.time_s, _step_ms(first, last)) for first, last in pairs],
+        "Step time, ms": [(last.time_s, step_ms(first.metrics, last.metrics)) for first, last in pairs],
         "Free KV blocks": [(r.time_s, r.metrics["nv_trt_llm_kv_cache_block_metrics{free}"]) for r in readings],
     }
     for axes, (label, points) in zip(figure.subplots(3, sharex=True), curves.items(), strict=True):
@@ -72,8 +81,7 @@ def _tenth(readings: list[Reading], index: int) -> list[Reading]:
     return readings[start : max(len(readings) * (index + 1) // 10, start + 1)]
 
 
-def _step_ms(first: Reading, last: Reading) -> float:
-    seconds, steps = (
-        last.metrics[n] - first.metrics[n] for n in ("steadylm_step_seconds_total", "steadylm_steps_total")
-    )
+def step_ms(before: dict[str, float], after: dict[str, float]) -> float:
+    """Returns the mean time of the steps between two scrapes of a server's metrics."""
+    seconds, steps = (after[name] - before[name] for name in ("steadylm_step_seconds_total", "steadylm_steps_total"))
     return 1000 * seconds / steps if steps else float("nan")
