@@ -1,37 +1,56 @@
+import re
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
 
-from perf.reliability.soak.verdict import Reading, StepTimes, judge, step_ms
+from perf.reliability.soak.verdict import Reading, compare_speed, judge
 
 
 @pytest.mark.long
 def test_a_short_soak_loses_nothing_and_frees_everything(tiny_model, tmp_path):
-    """This soak is too short to show a trend in memory or step time, so those two are left to the long run."""
+    """This soak is too short to show a trend in memory or speed, so their verdicts are left to the long run."""
     command = [sys.executable, "-m", "perf.reliability.soak", tiny_model, "--requests=1000", f"--out={tmp_path}"]
     result = subprocess.run(command, capture_output=True, text=True)
     checks = [line for line in result.stdout.splitlines() if line.startswith(("pass", "FAIL"))]
-    lasting = [line[:4] for line in checks if "memory" not in line and "step time" not in line]
-    assert lasting == ["pass"] * 5, result.stdout + result.stderr
+    lasting = [line[:4] for line in checks if "memory" not in line and " time" not in line]
+    assert lasting == ["pass"] * 6, result.stdout + result.stderr
+    assert len(re.findall(r"soaked server [\d.]+ ms, fresh server [\d.]+ ms", result.stdout)) == 2
     assert (tmp_path / "soak.png").stat().st_size > 0
 
 
-@pytest.mark.parametrize(
-    ("leak", "soaked_ms", "answers", "failed"),
-    [(0, 1.1, 1, []), (1e6, 1, 1, ["memory"]), (0, 1.25, 1, ["step"]), (0, 1, 2, ["9"])],
-)
-def test_the_verdict_notices_wear(leak, soaked_ms, answers, failed):
+@pytest.mark.parametrize(("leak", "answers", "failed"), [(0, 1, []), (1e6, 1, ["memory"]), (0, 2, ["9"])])
+def test_the_verdict_notices_wear(leak, answers, failed):
     idle = ["steadylm_requests_accepted_total", "steadylm_engine_restarts_total", "steadylm_sequences{running}"]
     metrics = dict.fromkeys([*idle, "nv_trt_llm_kv_cache_block_metrics{used}"], 0)
-    readings = [Reading(t, 1e9 + leak * t, metrics) for t in range(100)]
-    tally = Counter(completed=5, canary=9, canary_answers=answers)
-    checks = judge(readings, StepTimes(1, soaked_ms), tally, requests=5, kills=0)
+    readings = [Reading(t, 1e9 + leak * t, 0, metrics) for t in range(100)]
+    checks = judge(readings, Counter(completed=5, canary=9, canary_answers=answers), requests=5, kills=0)
     assert [check.text.split()[0] for check in checks if not check.passed] == failed
 
 
-def test_step_time_counts_only_the_steps_between_two_scrapes():
-    before = {"steadylm_steps_total": 100, "steadylm_step_seconds_total": 5}
-    after = {"steadylm_steps_total": 600, "steadylm_step_seconds_total": 6}
-    assert step_ms(before, after) == 2
+def readings_of(step_s=1, cpu_s=1, restarts=0, warm_up_s=1):
+    """Three readings of a server: at the start, after its warm-up, and after 100 more steps and requests."""
+    totals = [(0, 0, 0, 0), (100, warm_up_s, warm_up_s, restarts)]
+    totals.append((200, warm_up_s + step_s, warm_up_s + cpu_s, restarts))
+    names = ["steps", "requests_accepted", "step_seconds", "engine_restarts"]
+    return [
+        Reading(0, 0, cpu, {f"steadylm_{n}_total": v for n, v in zip(names, (count, count, step, new), strict=True)})
+        for count, step, cpu, new in totals
+    ]
+
+
+@pytest.mark.parametrize(
+    ("soaked", "lost", "failed"),
+    [
+        ({"step_s": 1.1, "cpu_s": 0.9, "warm_up_s": 9}, 0, []),
+        ({"step_s": 1.25}, 0, ["step"]),
+        ({"step_s": 0.75}, 0, ["step"]),
+        ({"cpu_s": 1.25}, 0, ["CPU"]),
+        ({"restarts": 1}, 0, ["0"]),
+        ({}, 3, ["3"]),
+    ],
+)
+def test_the_soaked_server_must_be_as_fast_as_a_fresh_one(soaked, lost, failed):
+    checks = compare_speed(readings_of(**soaked), readings_of(), lost)
+    assert [check.text.split()[0] for check in checks if not check.passed] == failed

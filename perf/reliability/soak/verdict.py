@@ -12,6 +12,8 @@ class Reading(NamedTuple):
     time_s: float
     memory_bytes: int
     """The proportional set size of all the server's processes."""
+    cpu_s: float
+    """The CPU time that those processes have used."""
     metrics: dict[str, float]
 
     @property
@@ -19,26 +21,16 @@ class Reading(NamedTuple):
         return self.metrics["steadylm_requests_accepted_total"]
 
 
-class StepTimes(NamedTuple):
-    """The mean step times of a fresh server and of the soaked one, under the same load at the same time."""
-
-    fresh_ms: float
-    soaked_ms: float
-
-
 class Check(NamedTuple):
     passed: bool
     text: str
 
 
-def judge(
-    readings: list[Reading], step_times: StepTimes, tally: Counter[str], requests: int, kills: int
-) -> list[Check]:
+def judge(readings: list[Reading], tally: Counter[str], requests: int, kills: int) -> list[Check]:
     """The last reading is of the idle server."""
     *loaded, idle = readings
     early, late = (_tenth(loaded, index) for index in (1, 9))
     memory = [statistics.median(reading.memory_bytes for reading in tenth) / 1e6 for tenth in (early, late)]
-    fresh_ms, soaked_ms = step_times
     answered = sum(tally[kind] for kind in ("completed", "hung_up", "stopped", "invalid"))
     ended = sum(value for name, value in idle.metrics.items() if name.startswith("steadylm_requests_ended_total"))
     used_blocks, rows = (
@@ -55,10 +47,23 @@ def judge(
         ),
         Check(restarts == kills, f"{kills} engine kills, {restarts:.0f} restarts"),
         Check(abs(memory[1] / memory[0] - 1) <= 0.05, f"memory from {memory[0]:,.0f} to {memory[1]:,.0f} MB"),
-        Check(abs(soaked_ms / fresh_ms - 1) <= 0.2, f"step time {soaked_ms:.2f} ms, and {fresh_ms:.2f} ms when fresh"),
         Check(idle.accepted == ended, f"{idle.accepted:,.0f} accepted, {ended:,.0f} ended"),
         Check(not used_blocks and not rows, f"{used_blocks:.0f} blocks and {rows:.0f} rows in use at the end"),
     ]
+
+
+def compare_speed(soaked: list[Reading], fresh: list[Reading], lost: int) -> list[Check]:
+    """Compares two servers that ran side by side. Their last two readings enclose the measurement."""
+    # After a restart, the soaked server's engine would be as new as the fresh server's.
+    name = "steadylm_engine_restarts_total"
+    restarts = sum(readings[-1].metrics[name] - readings[0].metrics[name] for readings in (soaked, fresh))
+    checks = [Check(not lost and not restarts, f"{lost} lost and {restarts:.0f} restarts side by side")]
+    # CPU time also shows wear outside the step, such as a busy thread, which would slow both servers' steps alike.
+    for label, measure in (("step time", _step_ms), ("CPU time per request", _cpu_ms_per_request)):
+        soaked_ms, fresh_ms = measure(*soaked[-2:]), measure(*fresh[-2:])
+        text = f"{label}: soaked server {soaked_ms:.2f} ms, fresh server {fresh_ms:.2f} ms"
+        checks.append(Check(abs(soaked_ms / fresh_ms - 1) <= 0.2, text))
+    return checks
 
 
 def plot(readings: list[Reading], path: Path) -> None:
@@ -66,7 +71,7 @@ def plot(readings: list[Reading], path: Path) -> None:
     pairs = list(zip(readings, readings[5:], strict=False))
     curves = {
         "Memory, MB": [(reading.time_s, reading.memory_bytes / 1e6) for reading in readings],
-        "Step time, ms": [(last.time_s, step_ms(first.metrics, last.metrics)) for first, last in pairs],
+        "Step time, ms": [(last.time_s, _step_ms(first, last)) for first, last in pairs],
         "Free KV blocks": [(r.time_s, r.metrics["nv_trt_llm_kv_cache_block_metrics{free}"]) for r in readings],
     }
     for axes, (label, points) in zip(figure.subplots(3, sharex=True), curves.items(), strict=True):
@@ -81,7 +86,13 @@ def _tenth(readings: list[Reading], index: int) -> list[Reading]:
     return readings[start : max(len(readings) * (index + 1) // 10, start + 1)]
 
 
-def step_ms(before: dict[str, float], after: dict[str, float]) -> float:
-    """Returns the mean time of the steps between two scrapes of a server's metrics."""
-    seconds, steps = (after[name] - before[name] for name in ("steadylm_step_seconds_total", "steadylm_steps_total"))
+def _step_ms(first: Reading, last: Reading) -> float:
+    seconds, steps = (
+        last.metrics[n] - first.metrics[n] for n in ("steadylm_step_seconds_total", "steadylm_steps_total")
+    )
     return 1000 * seconds / steps if steps else float("nan")
+
+
+def _cpu_ms_per_request(first: Reading, last: Reading) -> float:
+    requests = last.accepted - first.accepted
+    return 1000 * (last.cpu_s - first.cpu_s) / requests if requests else float("nan")
