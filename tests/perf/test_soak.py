@@ -29,21 +29,20 @@ def test_the_verdict_notices_wear(leak, answers, failed):
     assert [check.text.split()[0] for check in checks if not check.passed] == failed
 
 
-def readings_of(step_s=1, cpu_s=1, restarts=0, warm_up_s=1):
-    """Three readings of a server: at the start, after its warm-up, and after 100 more steps and requests."""
-    totals = [(0, 0, 0, 0), (100, warm_up_s, warm_up_s, restarts)]
-    totals.append((200, warm_up_s + step_s, warm_up_s + cpu_s, restarts))
-    names = ["steps", "requests_accepted", "step_seconds", "engine_restarts"]
-    return [
-        Reading(0, 0, cpu, {f"steadylm_{n}_total": v for n, v in zip(names, (count, count, step, new), strict=True)})
-        for count, step, cpu, new in totals
-    ]
+def reading(count, step_s, cpu_s, restarts):
+    totals = {"steps": count, "requests_accepted": count, "step_seconds": step_s, "engine_restarts": restarts}
+    return Reading(0, 0, cpu_s, {f"steadylm_{name}_total": value for name, value in totals.items()})
+
+
+def readings_of(step_s=1, cpu_s=1, restarts=0, earlier_s=1):
+    """A server's readings before and after 100 steps and requests."""
+    return reading(100, earlier_s, earlier_s, 3), reading(200, earlier_s + step_s, earlier_s + cpu_s, 3 + restarts)
 
 
 @pytest.mark.parametrize(
     ("soaked", "lost", "failed"),
     [
-        ({"step_s": 1.1, "cpu_s": 0.9, "warm_up_s": 9}, 0, []),
+        ({"step_s": 1.1, "cpu_s": 0.9, "earlier_s": 9}, 0, []),
         ({"step_s": 1.25}, 0, ["step"]),
         ({"step_s": 0.75}, 0, ["step"]),
         ({"cpu_s": 1.25}, 0, ["CPU"]),

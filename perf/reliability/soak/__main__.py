@@ -1,5 +1,6 @@
 """`python -m perf.reliability.soak MODEL`"""
 
+import math
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from perf.reliability.soak.traffic import MAX_SEQ_LEN, running_traffic
 from perf.reliability.soak.verdict import Check, Reading, compare_speed, judge, plot
 from tests.support.server import Server, running_server
 
+_REQUESTS_PER_TURN = 200
 _KILLS_AT = (0.25, 0.33, 0.41)
 """Shares of the run. A new engine would hide the old one's leak, so the last one serves most of the requests."""
 
@@ -48,23 +50,21 @@ def soak(server: Server, requests: int, out: Path) -> list[Check]:
 
 
 def run_side_by_side(soaked: Server, fresh: Server, requests: int, out: Path) -> list[Check]:
-    """Sends `requests` to both servers at the same time, so that a change in the machine's speed affects both."""
-    began_at_s = time.monotonic()
-    soaked_readings, fresh_readings, lost = [], [], 0
-    for _ in ("warm-up", "measurement"):
-        with (
-            running_traffic(soaked, requests, out / "soaked-tally.json") as to_soaked,
-            running_traffic(fresh, requests, out / "fresh-tally.json") as to_fresh,
-        ):
-            soaked_readings.append(_read(soaked, began_at_s))
-            fresh_readings.append(_read(fresh, began_at_s))
-            # When one server has finished, the other has the machine to itself, so the measurement ends there.
-            while to_soaked.is_running and to_fresh.is_running:
-                time.sleep(0.1)
-            soaked_readings.append(_read(soaked, began_at_s))
-            fresh_readings.append(_read(fresh, began_at_s))
-            lost += to_soaked.wait()["lost"] + to_fresh.wait()["lost"]
-    return compare_speed(soaked_readings, fresh_readings, lost)
+    """Warms the fresh server up with `requests`, and then sends as many to each server.
+
+    The servers take short turns. They do not compete for cores, and a change in the machine's speed affects both.
+    """
+
+    def send(server: Server, count: int) -> int:
+        """Returns how many of the requests were lost."""
+        with running_traffic(server, count, out / "turn-tally.json") as traffic:
+            return traffic.wait()["lost"]
+
+    lost, began_at_s = send(fresh, requests), time.monotonic()
+    soaked_before, fresh_before = _read(soaked, began_at_s), _read(fresh, began_at_s)
+    for _ in range(math.ceil(requests / _REQUESTS_PER_TURN)):
+        lost += send(soaked, _REQUESTS_PER_TURN) + send(fresh, _REQUESTS_PER_TURN)
+    return compare_speed((soaked_before, _read(soaked, began_at_s)), (fresh_before, _read(fresh, began_at_s)), lost)
 
 
 @click.command(context_settings={"show_default": True})

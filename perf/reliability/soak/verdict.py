@@ -52,15 +52,15 @@ def judge(readings: list[Reading], tally: Counter[str], requests: int, kills: in
     ]
 
 
-def compare_speed(soaked: list[Reading], fresh: list[Reading], lost: int) -> list[Check]:
-    """Compares two servers that ran side by side. Their last two readings enclose the measurement."""
+def compare_speed(soaked: tuple[Reading, Reading], fresh: tuple[Reading, Reading], lost: int) -> list[Check]:
+    """Compares two servers that ran side by side. Each pair of readings is from before and after the load."""
     # After a restart, the soaked server's engine would be as new as the fresh server's.
     name = "steadylm_engine_restarts_total"
-    restarts = sum(readings[-1].metrics[name] - readings[0].metrics[name] for readings in (soaked, fresh))
+    restarts = sum(after.metrics[name] - before.metrics[name] for before, after in (soaked, fresh))
     checks = [Check(not lost and not restarts, f"{lost} lost and {restarts:.0f} restarts side by side")]
     # CPU time also shows wear outside the step, such as a busy thread, which would slow both servers' steps alike.
     for label, measure in (("step time", _step_ms), ("CPU time per request", _cpu_ms_per_request)):
-        soaked_ms, fresh_ms = measure(*soaked[-2:]), measure(*fresh[-2:])
+        soaked_ms, fresh_ms = measure(*soaked), measure(*fresh)
         text = f"{label}: soaked server {soaked_ms:.2f} ms, fresh server {fresh_ms:.2f} ms"
         checks.append(Check(abs(soaked_ms / fresh_ms - 1) <= 0.2, text))
     return checks
