@@ -3,7 +3,7 @@
 wgmma hazards. On Hopper, a `wgmma` runs in the background. It goes on reading its register operand and updating its
 accumulators until a wait retires it. PTX leaves the result undefined if another instruction overwrites the operand or
 touches the accumulators before then. Triton's pipeliner can produce such code when a `tl.dot` takes an operand that was
-computed in registers, such as dequantized weights (triton-lang/triton issue 9433). The corruption would be silent.
+computed in registers, such as dequantized weights. The corruption would be silent.
 
 Spills in inner loops. A kernel that runs out of registers keeps values in local memory. That costs little outside the
 inner loop and a great deal inside it.

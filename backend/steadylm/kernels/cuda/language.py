@@ -26,8 +26,8 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """`sums + a @ b`, finished before the program goes on. It is safe wherever `a` comes from.
 
     Hopper's `wgmma` is asynchronous, and reads a computed left operand from registers. Triton lets a loop's next turn
-    overwrite those registers before the read (triton-lang/triton issue 9433), which corrupts results silently. Triton
-    does wait for a `dot` whose result is used within the loop, so an empty instruction uses it.
+    overwrite those registers before the read, which corrupts results silently. Triton does wait for
+    a `dot` whose result is used within the loop, so an empty instruction uses it.
     """
     sums = async_dot(a, b, sums)
     if not INTERPRETED and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):

@@ -100,7 +100,7 @@ def suits_scaled_mm(tokens: int, matrix: PackedMatrix, dtype: torch.dtype, gpu: 
 
     torch wants both of the matrix's sides to be multiples of 16. Its row-wise scaling is used on Hopper alone, where
     cuBLAS has it. Elsewhere torch has CUTLASS kernels, and before torch 2.12 Ada's ignores the current stream, so a
-    graph would miss it (pytorch issue 177651). bfloat16 is the result type that all of those paths have long supported.
+    graph would miss it. bfloat16 is the result type that all of those paths have long supported.
     torch's block scaling needs a recent cuBLAS, and a scale for each 128 inputs of a token.
     """
     return (
