@@ -16,7 +16,7 @@ from perf.load.completions_client import run_load
 from perf.load.workloads import WORKLOADS
 from steadylm.checkpoint.hub import open_checkpoint
 from steadylm.config.settings import DEFAULT_MODEL
-from tests.support.server import Server, running_server
+from tests.support.server import Server, cpu_time_s, running_server
 
 _LARGE_BODY_BYTES, _LARGE_BODIES = 27_000_000, 40
 
@@ -32,7 +32,7 @@ def cpu_ms(server: Server) -> Counter[str]:
     gateway = server.find_process("steadylm.gateway.process")
     used_ms: Counter[str] = Counter()
     for process in server.processes():
-        used_ms["gateway" if process == gateway else "others"] += round(sum(process.cpu_times()[:2]) * 1000)
+        used_ms["gateway" if process == gateway else "others"] += round(cpu_time_s(process) * 1000)
     return used_ms
 
 

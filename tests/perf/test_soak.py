@@ -10,7 +10,7 @@ from perf.reliability.soak.verdict import Reading, compare_speed, judge
 
 @pytest.mark.long
 def test_a_short_soak_loses_nothing_and_frees_everything(tiny_model, tmp_path):
-    """This soak is too short to show a trend in memory or speed, so their verdicts are left to the long run."""
+    """This soak is too short to show a trend in memory or speed, so the test ignores whether those checks pass."""
     command = [sys.executable, "-m", "perf.reliability.soak", tiny_model, "--requests=1000", f"--out={tmp_path}"]
     result = subprocess.run(command, capture_output=True, text=True)
     checks = [line for line in result.stdout.splitlines() if line.startswith(("pass", "FAIL"))]

@@ -61,6 +61,12 @@ class Server:
         return process
 
 
+def cpu_time_s(process: psutil.Process) -> float:
+    """Returns the user and system CPU time that the process has used, without its children's."""
+    times = process.cpu_times()
+    return float(times.user + times.system)
+
+
 def flags_for(settings: Mapping[str, str]) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items()]
 

@@ -10,7 +10,7 @@ import psutil
 
 from perf.reliability.replicas.streams import chat
 from tests.support.replicas import ReplicatedServer
-from tests.support.server import Server
+from tests.support.server import Server, cpu_time_s
 
 _CLIENTS, _SHORT_REQUESTS, _LONG_REQUESTS, _LONG_TOKENS, _IDLE_S = 4, 300, 8, 200, 10
 _KINDS = {
@@ -39,7 +39,7 @@ def _kind(server: Server, process: psutil.Process) -> str:
 def _used_ms(server: Server) -> Counter[str]:
     used: Counter[str] = Counter()
     for process in server.processes():
-        used[_kind(server, process)] += round(1e3 * sum(process.cpu_times()[:2]))
+        used[_kind(server, process)] += round(1e3 * cpu_time_s(process))
     return used
 
 

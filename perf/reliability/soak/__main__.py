@@ -10,7 +10,7 @@ import psutil
 
 from perf.reliability.soak.traffic import MAX_SEQ_LEN, running_traffic
 from perf.reliability.soak.verdict import Check, Reading, compare_speed, judge, plot
-from tests.support.server import Server, running_server
+from tests.support.server import Server, cpu_time_s, running_server
 
 _REQUESTS_PER_TURN = 200
 _KILLS_AT = (0.25, 0.33, 0.41)
@@ -22,15 +22,14 @@ def _read(server: Server, began_at_s: float) -> Reading:
     for process in server.processes():
         try:
             memory_bytes += process.memory_full_info().pss
-            times = process.cpu_times()
-            cpu_s += times.user + times.system
+            cpu_s += cpu_time_s(process)
         except psutil.NoSuchProcess:  # a killed engine
             continue
     return Reading(time.monotonic() - began_at_s, memory_bytes, cpu_s, server.metrics())
 
 
 def soak(server: Server, requests: int, out: Path) -> list[Check]:
-    """Sends the traffic, kills the engine on the way, and writes the plot."""
+    """Sends the requests and kills the engine three times. Writes the plot, and returns the checks' results."""
     readings, kills, began_at_s = [], 0, time.monotonic()
     with running_traffic(server, requests, out / "tally.json") as traffic:
         while traffic.is_running:
@@ -50,9 +49,10 @@ def soak(server: Server, requests: int, out: Path) -> list[Check]:
 
 
 def run_side_by_side(soaked: Server, fresh: Server, requests: int, out: Path) -> list[Check]:
-    """Warms the fresh server up with `requests`, and then sends as many to each server.
+    """Compares the speed of the soaked server with that of a newly started one.
 
-    The servers take short turns. They do not compete for cores, and a change in the machine's speed affects both.
+    `requests` is the number that warm the fresh server up, and also the number that each server is then timed on. The
+    load alternates between the servers, so they do not compete for cores, and a slow spell of the machine affects both.
     """
 
     def send(server: Server, count: int) -> int:

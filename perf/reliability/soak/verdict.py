@@ -53,7 +53,7 @@ def judge(readings: list[Reading], tally: Counter[str], requests: int, kills: in
 
 
 def compare_speed(soaked: tuple[Reading, Reading], fresh: tuple[Reading, Reading], lost: int) -> list[Check]:
-    """Compares two servers that ran side by side. Each pair of readings is from before and after the load."""
+    """Compares two servers' speeds. `soaked` and `fresh` each hold the readings before and after the load."""
     # After a restart, the soaked server's engine would be as new as the fresh server's.
     name = "steadylm_engine_restarts_total"
     restarts = sum(after.metrics[name] - before.metrics[name] for before, after in (soaked, fresh))
