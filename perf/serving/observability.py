@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -19,27 +20,39 @@ import psutil
 
 from perf.load.completions_client import run_load
 from perf.load.workloads import WORKLOADS
+from steadylm import metrics
 from steadylm.checkpoint.hub import open_checkpoint
 from steadylm.config.settings import DEFAULT_MODEL
-from tests.support.server import running_server
+from steadylm.frontend.request_manager import RequestManager
+from steadylm.frontend.request_state import RequestState, SequenceHistory
+from steadylm.gateway.app import _origin
+from steadylm.gateway.backend import Backend
+from steadylm.scheduler.output import SchedulerOutput
+from steadylm.scheduler.scheduler import Scheduler
+from tests.support.server import cpu_time_s, running_server
 
 _SAMPLES_PER_S = 200
+_METRICS_FOLDER = metrics.__name__.replace(".", "/") + "/"
+
+
+def _frames_of(*functions: Callable[..., object]) -> str:
+    """Returns a regex for py-spy's frames of these functions. They are passed as objects, so a rename fails mypy."""
+    return "|".join(rf"\b{function.__name__} \(" for function in functions)
+
+
 _OBSERVING = {
-    "llm/1/model.py": r"observation/|serving/(metrics|history)\.py|_take_histories",
-    "steadylm.engine.process": r"\b(_stats|step_started) \(",
-    "steadylm.gateway.process": r"\b(_report_stalled_readers|_origin) \(",
+    "llm/1/model.py": f"{_METRICS_FOLDER}|"
+    + _frames_of(RequestManager._record_progress, SequenceHistory.on_admitted, RequestState.perf_metrics),
+    "steadylm.engine.process": _frames_of(Scheduler._stats, SchedulerOutput.step_started),
+    "steadylm.gateway.process": _frames_of(Backend._report_stalled_readers, _origin),
 }
-"""By a part of a process's command line, the frames that count. The Prometheus metrics do."""
+"""For each process, named by a part of its command line, a regex for the stack frames that count as observability."""
 
 
 def count_samples(profile: str, frames: str) -> tuple[int, int]:
     """Those with one of the frames on their stack, and all."""
     stacks = [line.rpartition(" ") for line in profile.splitlines()]
     return sum(int(n) for stack, _, n in stacks if re.search(frames, stack)), sum(int(n) for *_, n in stacks)
-
-
-def _cpu_s(process: psutil.Process) -> float:
-    return float(sum(process.cpu_times()[:2]))
 
 
 def _profile(process: psutil.Process, path: Path) -> subprocess.Popen[bytes]:
@@ -58,12 +71,12 @@ def main(model: str, rounds: int) -> None:
         run_load(server.gateway, workload.warm_up().load(rng, vocab_size))
         profiled = {name: (server.find_process(name), Path(scratch, str(n))) for n, name in enumerate(_OBSERVING)}
         profilers = [_profile(*target) for target in profiled.values()]
-        before = {process: _cpu_s(process) for process in server.processes()}
+        before = {process: cpu_time_s(process) for process in server.processes()}
         try:
             for _ in range(rounds):
                 run_load(server.gateway, workload.load(rng, vocab_size))
         finally:
-            spent_s = {process: _cpu_s(process) - start_s for process, start_s in before.items()}
+            spent_s = {process: cpu_time_s(process) - start_s for process, start_s in before.items()}
             for profiler in profilers:
                 profiler.send_signal(signal.SIGINT)
                 profiler.wait()
