@@ -1,10 +1,14 @@
 import pytest
 
-from steadylm.frontend.request_manager import Pacer
+from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
+
+
+def pacer_for(stream_interval, budget=TRITON_BUDGET):
+    return Pacer(stream_interval, budget, is_congested=lambda now_s: False)
 
 
 def responses_each(stream_interval, streams, steps_per_s, seconds=10):
-    pacer = Pacer(stream_interval)
+    pacer = pacer_for(stream_interval)
     sent_at_s, unsent, counts = [0.0] * streams, [0] * streams, [0] * streams
     for step in range(1, steps_per_s * seconds + 1):
         now_s = step / steps_per_s
@@ -27,8 +31,8 @@ def test_auto_merges_tokens_as_streams_multiply():
 
 
 def test_a_step_just_short_of_the_gap_does_not_double_it():
-    assert Pacer("auto").is_due(0.15, 0, 1, num_streams=10, step_s=0.15)
-    assert not Pacer("auto").is_due(0.12, 0, 1, num_streams=10, step_s=0.03)
+    assert pacer_for("auto").is_due(0.15, 0, 1, num_streams=10, step_s=0.15)
+    assert not pacer_for("auto").is_due(0.12, 0, 1, num_streams=10, step_s=0.03)
 
 
 @pytest.mark.parametrize(("stream_interval", "streams"), [(1, 8), (1, 100), ("auto", 1000)])

@@ -44,9 +44,7 @@ class Bench:
         settings, self.engine_bytes = Settings(**settings), 0
         vocabulary = Mock(decode=lambda ids, skip: "".join(chr(97 + each) for each in ids))
         self.collector = MetricsCollector(settings, "model", READY, Mock(), vocabulary, lambda: self.engine_bytes)
-        self.request_manager = RequestManager(
-            settings, READY.capacity, self.collector, [lambda message: None], lambda now_s: False
-        )
+        self.request_manager = RequestManager(settings, READY.capacity, self.collector, [lambda message: None])
         self._reports = StatusReporter(settings, READY, self.collector, self.request_manager.live, lambda: "")
         self.now_s, self._iteration = self.collector.began_at_s, 0
         self.request_manager.engine_ready()

@@ -11,6 +11,7 @@ from collections import Counter, deque
 
 from steadylm.config.settings import Settings
 from steadylm.engine.engine import Engine
+from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.frontend.request_manager import RequestManager
 from steadylm.frontend.request_state import RequestState, SequenceState
 from steadylm.protocol.errors import RequestError
@@ -61,7 +62,8 @@ class Client:
 
     probed_by_replies = False
 
-    def __init__(self, requests, max_seq_len, has_stop_string):
+    def __init__(self, requests, max_seq_len, has_stop_string, pacer):
+        self.pacer = pacer
         self.requests, self._max_seq_len, self._has_stop_string = requests, max_seq_len, has_stop_string
         self._outputs, self._reasons = [[] for _ in requests], [None] * len(requests)
         self.ended = self.gone = self.stopped = self.has_deadline = False
@@ -210,8 +212,8 @@ class World:
             self._capacity,
             self._ledger,
             [lambda message: self._engine.inbox.append(message)],
-            lambda now_s: rng.random() < 0.3,
         )
+        self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, is_congested=lambda now_s: rng.random() < 0.3)
         (self._detector,) = self._requests.router.detectors
         self._engine, self._clients = None, {}
 
@@ -307,7 +309,7 @@ class World:
             for request in requests
         ]
 
-        client, ticket = Client(requests, max_seq_len, stops is STOP_STRING), str(first.parent_id)
+        client, ticket = Client(requests, max_seq_len, stops is STOP_STRING, self._pacer), str(first.parent_id)
         client.has_deadline = rng.random() < 0.1
         deadline_s = self._now_s + rng.random() * 30 * TICK_S if client.has_deadline else math.inf
         options = ResponseOptions(stream=rng.random() < 0.5, num_return_sequences=count, ticket=ticket)

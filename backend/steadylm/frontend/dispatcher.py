@@ -27,8 +27,6 @@ LiveRequests = Callable[[], list[RequestState]]
 class Host(Protocol):
     """The process that the dispatcher runs in: the `llm` model."""
 
-    def is_congested(self, now_s: float) -> bool: ...
-
     def log_warning(self, text: str) -> None: ...
 
     def log_error(self, text: str) -> None: ...
@@ -129,7 +127,7 @@ class Dispatcher:
         self._host, self._observer, self._gauges = host, observer, gauges
         senders = [engine.send for engine in pool.engines]
         capacity = total_capacity(ready, settings.dp_size).capacity
-        self._requests = RequestManager(settings, capacity, observer, senders, host.is_congested)
+        self._requests = RequestManager(settings, capacity, observer, senders)
         self.live = self._requests.live
         self._health = {index: EngineHealth(settings, time.monotonic()) for index in range(settings.dp_size)}
         """Has an entry for each engine that is still in service."""

@@ -2,11 +2,12 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from steadylm.config.settings import Settings
 from steadylm.frontend.dp_router import DPRouter, SendToEngine
+from steadylm.frontend.pacer import Pacer
 from steadylm.frontend.request_state import RequestState, SequenceState, SubmitState
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.outputs import EngineOutputs, FinishReason, StepStarted
@@ -14,45 +15,11 @@ from steadylm.protocol.response import CANCELLED_BY_OPERATOR, Reply, SequenceUpd
 from steadylm.scheduler.capacity import Capacity
 from steadylm.system.errors import short_repr
 
-_MAX_RESPONSES_PER_S = 768
-_MAX_BURST = 128
-_MAX_DEBT_S = 10  # first and last responses are never delayed, so a rush of requests can overdraw the budget
-_AUTO_RESPONSES_PER_S = 64
-_AUTO_MAX_GAP_S = 0.35
-
 _TICK_S = 0.04
 _PROBES_PER_S = 200  # a probe through the ensemble costs as much as a response
 _PROBE_AFTER_S = 0.5  # longer than the gaps of a busy stream, whose responses detect a cancel anyway
 
 _POISON_MESSAGE = "this request crashed or stalled the engine each time that it ran"
-
-
-class Pacer:
-    """Decides when a stream's next response is due.
-
-    A response costs Triton and the models over a millisecond of CPU. So all streams share a budget of responses per
-    second, and each response carries more tokens as the number of streams grows. Every running sequence counts as a
-    stream here, even if it is not streamed.
-    """
-
-    def __init__(self, stream_interval: int | str) -> None:
-        self._auto = not isinstance(stream_interval, int)
-        self._min_tokens = stream_interval if isinstance(stream_interval, int) else 1
-        self._paid_until_s = 0.0  # when the responses sent so far would have been sent at the maximum rate
-
-    def is_due(self, now_s: float, sent_at_s: float, num_unsent: int, num_streams: int, step_s: float = 0) -> bool:
-        gap_s = min(num_streams / _AUTO_RESPONSES_PER_S, _AUTO_MAX_GAP_S) if self._auto else 0
-        # Send early, by up to half the gap, if waiting for one more step would overshoot it. A lone stream never
-        # sends early: its rate bounds what Triton buffers for a reader that has stalled.
-        if num_streams > 1:
-            gap_s -= min(step_s, gap_s / 2)
-        if self._paid_until_s - now_s >= _MAX_BURST / _MAX_RESPONSES_PER_S:  # over budget: equal shares
-            gap_s = max(gap_s, num_streams / _MAX_RESPONSES_PER_S)
-        return num_unsent >= self._min_tokens and now_s - sent_at_s >= gap_s
-
-    def record_response(self, now_s: float) -> None:
-        paid_until_s = max(self._paid_until_s, now_s) + 1 / _MAX_RESPONSES_PER_S
-        self._paid_until_s = min(paid_until_s, now_s + _MAX_DEBT_S)
 
 
 class RequestObserver(Protocol):
@@ -84,17 +51,14 @@ class RequestManager:
         capacity: Capacity,
         observer: RequestObserver,
         engines: Sequence[SendToEngine],
-        is_congested: Callable[[float], bool],
     ) -> None:
-        """`is_congested(now_s)` says whether too many replies are still waiting inside Triton."""
-        self._settings, self._observer, self._is_congested = settings, observer, is_congested
+        self._settings, self._observer = settings, observer
         self._block_size = capacity.block_size
         self._max_sequences = capacity.max_batch_size + settings.max_queued_requests
         self._max_tokens = capacity.max_total_tokens + settings.max_queued_tokens
         self._requests: OrderedDict[str, RequestState] = OrderedDict()  # by ticket, least recently probed first
         self._sequences: dict[int, tuple[RequestState, SequenceState]] = {}  # the unfinished ones, by id
         self._due: OrderedDict[int, None] = OrderedDict()  # ids of sequences whose response is due, oldest first
-        self._pacer = Pacer(settings.stream_interval)
         self._charged_tokens = self._step = 0
         self._ticked_at_s = 0.0
         self.router = DPRouter(lambda: (sequence for _, sequence in self._sequences.values()), engines)
@@ -202,7 +166,7 @@ class RequestManager:
             elif request.options.stream:
                 if not sequence.num_sent_tokens:  # the first token never waits
                     self._stream(request, sequence, now_s)
-                elif now_s - sequence.sent_at_s >= request.options.stream_gap_s and self._pacer.is_due(
+                elif now_s - sequence.sent_at_s >= request.options.stream_gap_s and request.caller.pacer.is_due(
                     now_s, sequence.sent_at_s, sequence.num_unsent_tokens, step.stats.running, step_s
                 ):
                     self._due[output.sequence_id] = None
@@ -264,10 +228,15 @@ class RequestManager:
                 self._abort(request, now_s)
 
     def _send_due(self, now_s: float) -> None:
-        """While Triton is congested, tokens accumulate here. That keeps first and last responses from queueing."""
-        while self._due and not self._is_congested(now_s):
-            sequence_id, _ = self._due.popitem(last=False)
-            self._stream(*self._sequences[sequence_id], now_s)
+        """While a route is congested, its tokens accumulate here. That keeps first and last responses from queueing."""
+        congested: set[Pacer] = set()
+        for sequence_id in list(self._due):
+            request, sequence = self._sequences[sequence_id]
+            if (pacer := request.caller.pacer) in congested or pacer.is_congested(now_s):
+                congested.add(pacer)
+            else:
+                del self._due[sequence_id]
+                self._stream(request, sequence, now_s)
 
     def _stream(self, request: RequestState, sequence: SequenceState, now_s: float, last: bool = False) -> None:
         sequence.sent_at_s = now_s
@@ -314,7 +283,7 @@ class RequestManager:
     def _send(self, request: RequestState, reply: Reply, now_s: float) -> None:
         if request.caller.probed_by_replies:
             self._mark_probed(request, now_s)
-        self._pacer.record_response(now_s)
+        request.caller.pacer.record_response(now_s)
         request.caller.send(reply)
 
     def _mark_probed(self, request: RequestState, now_s: float) -> None:

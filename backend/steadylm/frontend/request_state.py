@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
+from steadylm.frontend.pacer import Pacer
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.outputs import NO_TOKEN, FinishReason, TokenLogprobs, TokenOutput
 from steadylm.protocol.request import ResponseOptions, SequenceRequest
@@ -19,6 +20,8 @@ from steadylm.text.detokenizer import IncrementalDetokenizer
 class Caller(Protocol):
     """The receiver of a request's replies. Triton does not announce a cancel, so callers are probed for one."""
 
+    pacer: Pacer
+    """Shared by all the callers whose replies take the same route."""
     probed_by_replies: bool
     """Whether sending any reply also detects a cancel, so that a busy stream needs no `probe`."""
 

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
 from steadylm.gateway.errors import ApiError, from_triton
 from steadylm.gateway.generation import GenerateRequest, Generation
 from steadylm.gateway.triton_client import ANONYMOUS, InputValues, OutputValues, RequestOrigin, Upstream
-from steadylm.protocol.errors import ErrorCode, RequestError
+from steadylm.protocol.errors import ErrorCode, RefusalReason, RequestError
 from steadylm.protocol.request import STALLED_READER_S
 from steadylm.protocol.response import ServerInfo
 
@@ -32,6 +33,8 @@ class Backend:
         self._described_at_s = -math.inf
         self.last_server_info: ServerInfo | None = None
         self._generations: set[Generation] = set()
+        self.refusals: Counter[RefusalReason] = Counter()
+        """The requests that this gateway has answered with an error status, and has yet to report to `llm`."""
         self._closing = asyncio.Event()
         self._track(asyncio.create_task(self._report_stalled_readers()))
 

@@ -48,6 +48,8 @@ class RequestOrigin(NamedTuple):
 
     client_id: str = ""
     trace_context: tuple[tuple[str, str], ...] = ()
+    user: str = ""
+    """The name of the request's API key, or else its `user` field. Users of equal priority get fair shares."""
 
 
 ANONYMOUS = RequestOrigin()

@@ -54,6 +54,27 @@ class ErrorCode(StrEnum):
         return Status.INTERNAL
 
 
+class RefusalReason(StrEnum):
+    """Why a request was not accepted: the `reason` label of `steadylm_requests_refused_total`."""
+
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"
+    INVALID_INPUT = "invalid_input"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    REQUEST_TOO_LARGE = "request_too_large"
+    INTERNAL = "internal"
+    # Only the gateway refuses for the reasons below.
+    UNAUTHORIZED = "unauthorized"
+    NOT_FOUND = "not_found"
+    SLOW_UPLOAD = "slow_upload"
+    TOO_MANY_CONNECTIONS = "too_many_connections"
+
+    @classmethod
+    def of(cls, code: ErrorCode) -> "RefusalReason":
+        is_down = code in (ErrorCode.OUTDATED_REPOSITORY, ErrorCode.SERVER_FAILED)
+        return cls.UNAVAILABLE if is_down else cls(code.value)
+
+
 _STATUS_PREFIX = re.compile(f"({'|'.join(Status)}): (.*)", re.DOTALL)
 _DEFAULT_CODES = {
     Status.INVALID_ARG: ErrorCode.INVALID_INPUT,

@@ -318,6 +318,8 @@ class SequenceRequest:
     cache_salt: str = ""
     lora_name: str = ""
     """A LoRA adapter that the engine serves. Empty for the base model."""
+    user: str = ""
+    """The name of the request's API key, or else its `user` field. Users of equal priority get fair shares."""
 
     @property
     def priority_key(self) -> tuple[int, int]:

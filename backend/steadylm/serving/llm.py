@@ -18,6 +18,7 @@ from steadylm.engine.messages import EngineReady
 from steadylm.frontend.dispatcher import Dispatcher
 from steadylm.frontend.engine_client import EnginePool, total_capacity
 from steadylm.frontend.input_processor import InputProcessor
+from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.frontend.request_state import Caller, RequestState
 from steadylm.metrics.collector import MetricsCollector
 from steadylm.metrics.prometheus import PrometheusMetrics
@@ -80,6 +81,7 @@ class TritonPythonModel(Model):
         self._awaiting_grammar: weakref.WeakSet[_AwaitingGrammar] = weakref.WeakSet()  # each lives as long as its job
         self._request_numbers = itertools.count(secrets.randbits(32))  # an id from before a restart matches nothing
         self._backlog = Backlog()
+        self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, self._backlog.is_full)
 
         metrics = PrometheusMetrics(self.name, self.version, all_engines, pool.resident_bytes, lora_names)
         self._collector = MetricsCollector(settings, name, all_engines, metrics, self._vocabulary, pool.resident_bytes)
@@ -129,9 +131,9 @@ class TritonPythonModel(Model):
         requested, client_id = set(request.requested_output_names()), request.request_id()
         caller: Caller
         if requested == {REPLY.name}:
-            caller = _EnsembleCaller(responder, self._backlog)
+            caller = _EnsembleCaller(responder, self._pacer, self._backlog)
         else:
-            caller = _DirectCaller(responder, requested, self._vocabulary)
+            caller = _DirectCaller(responder, self._pacer, requested, self._vocabulary)
         triton_timeout_s = request.timeout() / 1e6
         request_id, trace = f"{next(self._request_numbers) % 2**32:08x}", trace_context(request)
 
@@ -169,9 +171,6 @@ class TritonPythonModel(Model):
 
     # The dispatcher's `Host` interface.
 
-    def is_congested(self, now_s: float) -> bool:
-        return self._backlog.is_full(now_s)
-
     def log_warning(self, text: str) -> None:
         pb_utils.Logger.log_warn(text)
 
@@ -193,8 +192,8 @@ class _EnsembleCaller:
 
     probed_by_replies = True
 
-    def __init__(self, responder: Responder, backlog: Backlog) -> None:
-        self._responder, self._backlog = responder, backlog
+    def __init__(self, responder: Responder, pacer: Pacer, backlog: Backlog) -> None:
+        self._responder, self.pacer, self._backlog = responder, pacer, backlog
 
     def send(self, reply: Reply) -> None:
         data = REPLY_CODEC.encode(dataclasses.replace(reply, number=self._backlog.next_number()))
@@ -210,8 +209,8 @@ class _DirectCaller:
 
     probed_by_replies = False
 
-    def __init__(self, responder: Responder, requested: set[str], vocabulary: Vocabulary) -> None:
-        self._responder, self._requested, self._vocabulary = responder, requested, vocabulary
+    def __init__(self, responder: Responder, pacer: Pacer, requested: set[str], vocabulary: Vocabulary) -> None:
+        self._responder, self.pacer, self._requested, self._vocabulary = responder, pacer, requested, vocabulary
 
     def send(self, reply: Reply) -> None:
         if reply.error:
