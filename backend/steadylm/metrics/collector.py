@@ -7,8 +7,9 @@ import heapq
 import math
 import os
 import sys
+import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,6 +43,7 @@ from steadylm.metrics.stats import (
 )
 from steadylm.metrics.traces import save_timeline
 from steadylm.metrics.trtllm_stats import RequestStats
+from steadylm.protocol.errors import RefusalReason
 from steadylm.protocol.outputs import NO_TOKEN, EngineOutputs, FinishReason, SchedulerStats, WaitReason
 from steadylm.system.host import cache_folder
 from steadylm.text.vocabulary import Vocabulary
@@ -90,6 +92,13 @@ class MetricsCollector:
         self._restart, self._lost_at_s = EngineRestart(0, 0, "", ""), -math.inf
         self._last_step_at_s = self._last_tick_at_s = self.began_at_s
         self._engines: set[int] = set()  # the indices of the engines that are loaded
+        self._new_refusals: Counter[RefusalReason] = Counter()  # since the last tick
+        self._refusals_lock = threading.Lock()
+
+    def on_refused(self, reason: RefusalReason, count: int = 1) -> None:
+        """Unlike the other `on_*` methods, this one may be called from any thread."""
+        with self._refusals_lock:
+            self._new_refusals[reason] += count
 
     def on_request_accepted(self, live: int) -> None:
         self._metrics.on_request_accepted(live)
