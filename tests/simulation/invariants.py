@@ -129,9 +129,48 @@ def check_progress(scheduler, plan, never_preempt):
         assert scheduler.block_pool.num_free < enough, "a sequence waits though there is plenty of room"
 
 
+def holdings(manager):
+    """The number of unfinished samples of each live request, oldest first."""
+    return {request: len(request.sequences) - request.num_finished for request in manager.live()}
+
+
+def _may_displace(newcomer, request, live):
+    def account(each):
+        return each.sequences[0].request.priority, each.sequences[0].request.user
+
+    def held(each):
+        return sum(samples for other, samples in live.items() if account(other) == account(each))
+
+    if any(sequence.history.started_at_s is not None for sequence in request.sequences):
+        return False
+    if account(request)[0] != account(newcomer)[0]:
+        return account(request)[0] > account(newcomer)[0]
+    return held(request) > 1.25 * (held(newcomer) + len(newcomer.sequences))
+
+
+def check_refusal(newcomer, live, max_samples):
+    assert sum(live.values()) + len(newcomer.sequences) > max_samples, "refused though there was room"
+    if len(newcomer.sequences) == 1:
+        assert not any(_may_displace(newcomer, each, live) for each in live), "refused in favour of one with less claim"
+
+
+def check_displacement(newcomer, before, manager, max_samples):
+    """Returns the requests that the newcomer displaced."""
+    after = holdings(manager)
+    displaced = [request for request in before if request not in after]
+    assert sum(after.values()) <= max_samples, "the queue is over its limit"
+    if displaced:
+        assert newcomer in after, "displaced for one that was refused"
+        assert sum(after.values()) + max(map(before.get, displaced)) > max_samples, "displaced though there was room"
+    for request in displaced:
+        assert request.caller.displaced, "displaced without its error"
+        assert _may_displace(newcomer, request, before), "displaced by one with no better claim"
+    return displaced
+
+
 def check_nothing_is_left(*owners):
     """Of objects that are idle. Any collection counts, so that a new side list cannot hide."""
     for owner in owners:
         for name, value in vars(owner).items():
-            if isinstance(value, Sized) and name not in ("free_batch_slots", "_remembered"):
+            if isinstance(value, Sized) and name not in ("free_batch_slots", "_remembered", "limits"):
                 assert not len(value), f"{type(owner).__name__}.{name} still holds {len(value)} items"

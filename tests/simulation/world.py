@@ -14,7 +14,7 @@ from steadylm.engine.engine import Engine
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.frontend.request_manager import RequestManager
 from steadylm.frontend.request_state import RequestState, SequenceState
-from steadylm.protocol.errors import RequestError
+from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.outputs import StepStarted, WaitReason
 from steadylm.protocol.request import ResponseOptions, SamplingParams, SequenceRequest
 from steadylm.scheduler.capacity import Capacity
@@ -46,6 +46,9 @@ class Ledger:
     def on_request_accepted(self, live):
         self.counts["accepted"] += 1
 
+    def on_refused(self, reason, count=1):
+        self.counts[reason.value] += count
+
     def on_request_finished(self, request, outcome, live, now_s):
         self.counts["ended"] += 1
         self.counts[outcome.value] += 1
@@ -66,7 +69,7 @@ class Client:
         self.pacer = pacer
         self.requests, self._max_seq_len, self._has_stop_string = requests, max_seq_len, has_stop_string
         self._outputs, self._reasons = [[] for _ in requests], [None] * len(requests)
-        self.ended = self.gone = self.stopped = self.has_deadline = False
+        self.ended = self.displaced = self.gone = self.stopped = self.has_deadline = False
 
     @property
     def conversation(self):
@@ -89,6 +92,10 @@ class Client:
 
     def _check(self, error):
         prompt = self.requests[0].prompt_ids
+        if error and RequestError.from_wire(error).code is ErrorCode.OVERLOADED:
+            assert not any(self._outputs), "displaced after it had been sent tokens"
+            self.displaced = True
+            return
         if error:
             assert fake_runner.DEADLY_TOKEN in prompt or fake_runner.NAN_TOKEN in prompt, f"an innocent failed: {error}"
             return
@@ -202,11 +209,13 @@ class World:
         if seed % 4 == 3:
             self._modes["adapter_slots"] = rng.choice([1, 2, 3])
             self._adapters += map(str, range(1, rng.choice([3, 6])))
+        self._users = rng.choice([[""], "aaaaaab", "aaaaaabcd", "abcdefghijklmnop"])  # "a" floods
         self._prefixes = [self._tokens(rng.randrange(max_seq_len // rng.choice([1, 4]))) for _ in range(3)]
 
         self._ledger, self._ids, self._now_s = Ledger(), itertools.count(), 0.0
         self.counts = self._ledger.counts
         settings = Settings(max_queued_requests=rng.choice([4, 20]), stream_interval=rng.choice(["auto", 1, 4]))
+        self._max_samples = self._capacity.max_batch_size + settings.max_queued_requests
         self._requests = RequestManager(
             settings,
             self._capacity,
@@ -236,11 +245,12 @@ class World:
 
         assert all(client.ended for client in self._clients.values()), "a request never ended"
         assert self._engine.scheduler.block_pool.num_free == self._capacity.num_blocks
-        assert self._requests._charged_tokens == 0
+        admission = self._requests._admission
+        assert [(limit.used, limit.held, limit.ranking) for limit in admission.limits] == [(0, {}, [])] * 2
         assert self._requests.router.load(0) == 0
         cpu_cache = self._engine.scheduler.cpu_cache
         assert cpu_cache.cpu_blocks.num_free == cpu_cache.cpu_blocks.num_blocks
-        invariants.check_nothing_is_left(self._engine.scheduler, cpu_cache, self._requests, self._detector)
+        invariants.check_nothing_is_left(self._engine.scheduler, cpu_cache, self._requests, self._detector, admission)
         self._count_engines_work()
         return self.counts
 
@@ -299,6 +309,8 @@ class World:
         first = dataclasses.replace(
             first, grammar=rng.choice(["", "", "", "", "thirds"]), cache_salt=rng.choice("aaab")
         )
+        if self._users[1:]:
+            first = dataclasses.replace(first, user=rng.choice(self._users))
         if self._adapters[1:]:
             first = dataclasses.replace(first, lora_name=rng.choice(self._adapters))
         stops = STOP_STRING if rng.random() < 0.1 else NO_STOPS
@@ -313,14 +325,18 @@ class World:
         client.has_deadline = rng.random() < 0.1
         deadline_s = self._now_s + rng.random() * 30 * TICK_S if client.has_deadline else math.inf
         options = ResponseOptions(stream=rng.random() < 0.5, num_return_sequences=count, ticket=ticket)
+        request = RequestState(options, samples, client, str(first.parent_id % 50), self._now_s, deadline_s)
+        before = invariants.holdings(self._requests)
         try:
-            self._requests.add_request(
-                RequestState(options, samples, client, str(first.parent_id % 50), self._now_s, deadline_s)
-            )
-        except RequestError:
+            self._requests.add_request(request)
+            self._clients[ticket] = client
+        except RequestError as error:
             self.counts["refused"] += 1
-            return
-        self._clients[ticket] = client
+            if error.code is ErrorCode.OVERLOADED:
+                invariants.check_refusal(request, before, self._max_samples)
+        for displaced in invariants.check_displacement(request, before, self._requests, self._max_samples):
+            by_priority = displaced.sequences[0].request.priority > first.priority
+            self.counts["displaced by priority" if by_priority else "displaced for fairness"] += 1
 
     def _cancel(self):
         """Of one of the latest requests, which may well have ended or been cancelled before."""

@@ -1,15 +1,17 @@
 """The live requests: how they are accepted, when their replies are sent, and the one place where they finish."""
 
+import bisect
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol
 
 from steadylm.config.settings import Settings
+from steadylm.frontend.admission import AdmissionControl
 from steadylm.frontend.dp_router import DPRouter, SendToEngine
 from steadylm.frontend.pacer import Pacer
 from steadylm.frontend.request_state import RequestState, SequenceState, SubmitState
-from steadylm.protocol.errors import ErrorCode, RequestError
+from steadylm.protocol.errors import ErrorCode, RefusalReason, RequestError
 from steadylm.protocol.outputs import EngineOutputs, FinishReason, StepStarted
 from steadylm.protocol.response import CANCELLED_BY_OPERATOR, Reply, SequenceUpdate
 from steadylm.scheduler.capacity import Capacity
@@ -26,6 +28,8 @@ class RequestObserver(Protocol):
     """Receives the events of each request, for metrics and logs."""
 
     def on_request_accepted(self, num_live: int, /) -> None: ...
+
+    def on_refused(self, reason: RefusalReason, count: int = 1, /) -> None: ...
 
     def on_sequence_started(self, request: RequestState, sequence: SequenceState, began_at_s: float, /) -> None: ...
 
@@ -52,14 +56,14 @@ class RequestManager:
         observer: RequestObserver,
         engines: Sequence[SendToEngine],
     ) -> None:
-        self._settings, self._observer = settings, observer
-        self._block_size = capacity.block_size
-        self._max_sequences = capacity.max_batch_size + settings.max_queued_requests
-        self._max_tokens = capacity.max_total_tokens + settings.max_queued_tokens
+        self._observer, self._block_size = observer, capacity.block_size
+        self._admission = AdmissionControl(settings, capacity)
         self._requests: OrderedDict[str, RequestState] = OrderedDict()  # by ticket, least recently probed first
+        self._by_client_id: dict[str, dict[RequestState, None]] = {}
+        self._by_deadline: list[RequestState] = []  # the earliest first
         self._sequences: dict[int, tuple[RequestState, SequenceState]] = {}  # the unfinished ones, by id
         self._due: OrderedDict[int, None] = OrderedDict()  # ids of sequences whose response is due, oldest first
-        self._charged_tokens = self._step = 0
+        self._step = 0
         self._ticked_at_s = 0.0
         self.router = DPRouter(lambda: (sequence for _, sequence in self._sequences.values()), engines)
 
@@ -75,12 +79,24 @@ class RequestManager:
         return list(dict.fromkeys(request for request, _ in self._sequences.copy().values()))
 
     def add_request(self, request: RequestState) -> None:
-        num_tokens = sum(sequence.charged_tokens for sequence in request.sequences)
-        self._check_admissible(request, num_tokens)
+        """Accept the request, or raise a `RequestError`. In a full queue it may displace others."""
+        if (ticket := request.options.ticket) in self._requests:
+            problem = f"{short_repr(ticket)} belongs to a request in progress; it must be unique"
+            raise RequestError.invalid("ticket", problem)
+        displaced = self._admission.find_room(request)
+        is_poison = not self.router.crash_history.restore(request.sequences, request.arrived_at_s)
+        if is_poison:
+            raise RequestError(_POISON_MESSAGE, ErrorCode.INTERNAL)
+        for other, error in displaced.items():  # they end as cancelled, because nothing has failed
+            self._finish_request(other, FinishReason.CANCELLED, max(request.arrived_at_s, other.arrived_at_s), error)
+            self._observer.on_refused(RefusalReason.OVERLOADED)
+
         request.probed_at_s = request.arrived_at_s
-        self._requests[request.options.ticket] = request
+        self._requests[ticket] = request
+        self._by_client_id.setdefault(request.client_id, {})[request] = None
+        bisect.insort(self._by_deadline, request, key=_deadline_key)
         self._sequences |= {sequence.request.id: (request, sequence) for sequence in request.sequences}
-        self._charged_tokens += num_tokens
+        self._admission.add(request)
         self.router.add(request.sequences)
         self._observer.on_request_accepted(len(self))
         if request.options.acknowledge:
@@ -94,7 +110,7 @@ class RequestManager:
         if ticket:
             requests = [self._requests[ticket]] if ticket in self._requests else []
         else:
-            requests = [request for request in self._requests.values() if request.client_id == client_id]
+            requests = list(self._by_client_id.get(client_id, ()))
         for request in requests:
             if request.arrived_at_s <= asked_at_s:
                 self._abort(request, now_s)
@@ -137,6 +153,7 @@ class RequestManager:
             if sequence_id in self._sequences:
                 request, sequence = self._sequences[sequence_id]
                 sequence.submit_state = SubmitState.STARTED
+                self._admission.protect(request)
                 sequence.history.on_admitted(step.began_at_s, cached_tokens, self._block_size)
                 if sequence.cached_tokens is None:
                     sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt_ids))
@@ -181,8 +198,8 @@ class RequestManager:
         if elapsed_s < _TICK_S:
             return
         self._ticked_at_s = now_s
-        for request in [each for each in self._requests.values() if each.deadline_s <= now_s]:
-            self._finish_request(request, FinishReason.TIMEOUT, now_s)
+        while self._by_deadline and self._by_deadline[0].deadline_s <= now_s:
+            self._finish_request(self._by_deadline[0], FinishReason.TIMEOUT, now_s)
         self._probe_for_cancels(now_s, max_probes=int(min(elapsed_s, 0.25) * _PROBES_PER_S))
 
     def _record_progress(self, step: EngineOutputs) -> None:
@@ -200,23 +217,6 @@ class RequestManager:
         for sequence_id, position, logprobs in step.prompt_logprobs:
             if sequence_id in self._sequences:
                 self._sequences[sequence_id][1].prompt_logprobs[position - 1 :] = logprobs
-
-    def _check_admissible(self, request: RequestState, num_tokens: int) -> None:
-        if (ticket := request.options.ticket) in self._requests:
-            problem = f"{short_repr(ticket)} belongs to a request in progress; it must be unique"
-            raise RequestError.invalid("ticket", problem)
-        for needed, used, limit, unit, setting in (
-            (len(request.sequences), len(self._sequences), self._max_sequences, "samples", "max_queued_requests"),
-            (num_tokens, self._charged_tokens, self._max_tokens, "tokens", "max_queued_tokens"),
-        ):
-            if needed > limit:
-                problem = f"and the batch rows make {needed} {unit}; the limit is {limit}"
-                raise RequestError.invalid("num_return_sequences", problem)
-            if used + needed > limit:
-                raise RequestError.overloaded(f"the queue is full ({setting} is {getattr(self._settings, setting)})")
-        is_poison = not self.router.crash_history.restore(request.sequences, request.arrived_at_s)
-        if is_poison:
-            raise RequestError(_POISON_MESSAGE, ErrorCode.INTERNAL)
 
     def _probe_for_cancels(self, now_s: float, max_probes: int) -> None:
         for _ in range(max_probes):
@@ -263,7 +263,7 @@ class RequestManager:
         """The only exit. It releases the sequence and, after a request's last sequence, the request."""
         del self._sequences[sequence.request.id]
         self._due.pop(sequence.request.id, None)
-        self._charged_tokens -= sequence.charged_tokens
+        self._admission.release(request, sequence)
         self.router.remove(sequence, now_s)
         sequence.history.last_step = self._step
         request.num_finished += 1
@@ -277,6 +277,10 @@ class RequestManager:
             self._send(request, request.reply(map(request.take_update, request.sequences), last=True), now_s)
         if last:
             del self._requests[request.options.ticket]
+            del self._by_deadline[bisect.bisect_left(self._by_deadline, _deadline_key(request), key=_deadline_key)]
+            del self._by_client_id[request.client_id][request]
+            if not self._by_client_id[request.client_id]:
+                del self._by_client_id[request.client_id]
             assert sequence.finish_reason
             self._observer.on_request_finished(request, sequence.finish_reason, len(self), now_s)
 
@@ -289,6 +293,10 @@ class RequestManager:
     def _mark_probed(self, request: RequestState, now_s: float) -> None:
         request.probed_at_s = now_s
         self._requests.move_to_end(request.options.ticket)
+
+
+def _deadline_key(request: RequestState) -> tuple[float, int]:
+    return request.deadline_s, request.sequences[0].request.id
 
 
 def _no_token_error(sequence: SequenceState) -> RequestError:
