@@ -12,6 +12,17 @@ def run_check(*arguments):
     return subprocess.run([sys.executable, "-m", "steadylm", "check", *arguments], capture_output=True, text=True)
 
 
+def test_it_checks_the_keys_and_shows_none(monkeypatch):
+    monkeypatch.setenv("STEADYLM_NAMED_API_KEYS", "ann = secret1, bob=secret2")
+    result = run_check("no/model", "--admin-key=secret3")
+    assert re.search(r"named_api_keys +\(hidden\) +variable STEADYLM_NAMED_API_KEYS", result.stdout)
+    refused = run_check("no/model", "--named-api-key", "ann=secret1", "--named-api-key=secret2")
+    assert "is not NAME=KEY" in refused.stderr
+    assert "secret" not in result.stdout + refused.stderr
+    monkeypatch.setenv("STEADYLM_NAMED_API_KEYS", "")
+    assert "STEADYLM_NAMED_API_KEYS is empty" in run_check("no/model").stderr
+
+
 def test_it_shows_each_value_its_source_and_the_notices(tmp_path, monkeypatch):
     stored = repository_flags(tmp_path, max_queue_size="7")
     written = yaml_flags(tmp_path, "attn_backend: FLASHINFER\nmax_batch_size: 2\nmax_num_tokens: 64\n")

@@ -47,6 +47,8 @@ REFUSED = [
     (CHAT, {"n": 2, "best_of": 1}, "best_of", "at least n"),
     (CHAT, {"tool_choice": "required"}, "tool_choice", "not in tools"),
     (CHAT, {"tool_choice": "any"}, "tool_choice", "'required'"),
+    (CHAT, {"tools": [TOOL] * 1280}, "tools", "tools has 1280 items; the limit is "),
+    (RESPONSES, {"tools": [{"type": "function", "name": "f"}] * 1280}, "tools", "tools has 1280 items; the limit is "),
     (CHAT, {"tools": [TOOL, TOOL]}, "tools", "two functions"),
     (
         CHAT,
@@ -100,6 +102,17 @@ def test_a_bad_field_is_named_in_a_400_even_for_a_stream(tiny_server, path, fiel
 def test_a_body_that_is_no_json_object_gets_a_400(tiny_server, body):
     answer = call_gateway(tiny_server, TEXT, body)
     assert (answer.status, answer.json()["error"]["message"][:8]) == (400, "the body")
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"[": ', "}")], ids=["lists", "objects"])
+def test_nesting_has_a_stated_limit(tiny_server, opening, closing):
+    def nested(depth):
+        value = opening * (depth - 2) + "1" + closing * (depth - 2)
+        body = f'{{"messages": {json.dumps(VALID[CHAT]["messages"])}, "max_tokens": 1, "metadata": {{"a": {value}}}}}'
+        return call_gateway(tiny_server, CHAT, body.encode())
+
+    assert nested(200).status == 200
+    assert nested(201).json()["error"]["message"] == "the body is nested 201 levels deep; the limit is 200"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,15 +1,10 @@
 """A closed socket stops the work."""
 
-import socket
-import threading
-
 import pytest
-import uvicorn
 
 from steadylm.gateway.app import create_app
 from steadylm.gateway.triton_client import TritonClient
-from tests.support.openai import HELLO, send_without_reading
-from tests.support.server import Server
+from tests.support.openai import HELLO, send_without_reading, serving_app
 from tests.support.waiting import is_idle, wait_until
 
 CANCELLED = "steadylm_requests_ended_total{cancelled}"
@@ -24,13 +19,8 @@ def behind_middleware(shared_server):
     async def pass_through(request, call_next):
         return await call_next(request)
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        gateway = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
-        thread = threading.Thread(target=gateway.run, args=([listener],))
-        thread.start()
-        yield Server(None, None, "", "", "", f"127.0.0.1:{listener.getsockname()[1]}")
-        gateway.should_exit = True
-        thread.join()
+    with serving_app(app) as gateway:
+        yield gateway
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

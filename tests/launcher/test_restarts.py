@@ -1,4 +1,4 @@
-from steadylm.launcher.launcher import RestartBudget
+from steadylm.launcher.restart_budget import RestartBudget
 
 
 def test_only_those_within_the_window_count():

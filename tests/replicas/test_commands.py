@@ -10,7 +10,7 @@ from steadylm.cli.main import commands
 from steadylm.config.settings import Settings
 from steadylm.replicas.launch import prepare_for_ray
 from steadylm.replicas.placement import max_ongoing_requests, replica_resources, resolve_placement
-from steadylm.replicas.ray import read_api_key
+from steadylm.replicas.ray import read_api_keys
 from steadylm.system.errors import SetupError
 from tests.support.server import free_ports
 
@@ -73,11 +73,11 @@ def test_a_replica_whose_triton_is_full_can_still_be_asked_for_its_health():
 
 
 def test_a_gateway_on_ray_is_never_open_without_a_word(monkeypatch, capsys):
-    monkeypatch.setenv("A_KEY", "secret\n")
-    assert (read_api_key("A_KEY"), capsys.readouterr().err) == ("secret", "")
-    monkeypatch.setenv("A_KEY", "\n")
-    with pytest.raises(SetupError, match="A_KEY is empty"):
-        read_api_key("A_KEY")
-    monkeypatch.delenv("A_KEY")
-    assert read_api_key("A_KEY") is None
+    monkeypatch.setenv("STEADYLM_API_KEY", "secret\n")
+    assert (read_api_keys().names, capsys.readouterr().err) == ({"secret": "default"}, "")
+    monkeypatch.setenv("STEADYLM_API_KEY", "\n")
+    with pytest.raises(SetupError, match="STEADYLM_API_KEY is empty"):
+        read_api_keys()
+    monkeypatch.delenv("STEADYLM_API_KEY")
+    assert not read_api_keys().names
     assert "is open to all" in capsys.readouterr().err

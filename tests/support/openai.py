@@ -4,15 +4,35 @@ import contextlib
 import http.client
 import json
 import socket
+import threading
 from typing import NamedTuple
 
 import openai
+import uvicorn
+
+from tests.support.server import Server
+from tests.support.waiting import wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def openai_client(server, kind=openai.OpenAI, api_key="unused"):
     return kind(base_url=server.openai_url, api_key=api_key, max_retries=0, timeout=120)
+
+
+@contextlib.contextmanager
+def serving_app(app):
+    """Runs the gateway's application on a thread of this process."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        gateway = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
+        thread = threading.Thread(target=gateway.run, args=([listener],))
+        thread.start()
+        try:
+            wait_until(lambda: gateway.started)
+            yield Server(None, None, "", "", "", f"127.0.0.1:{listener.getsockname()[1]}")
+        finally:
+            gateway.should_exit = True
+            thread.join()
 
 
 class HttpResponse(NamedTuple):

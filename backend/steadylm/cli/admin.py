@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 import click
 
-from steadylm.cli.options import api_key_option, option, option_group
+from steadylm.cli.options import admin_key_option, api_key_option, option, option_group
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.system.errors import SetupError, short_repr
 
@@ -111,7 +111,11 @@ class AdminClient:
                     return text
             raise self._error("its answer is not one of steadylm's")
         if status == 401:
-            raise self._error("the API key is missing or wrong; give --api-key, or set STEADYLM_API_KEY")
+            raise self._error(
+                "the API key is missing or wrong; give --api-key or STEADYLM_API_KEY, or --admin-key if it has one"
+            )
+        if status == 403:
+            raise self._error("it needs its admin key; give --admin-key, or set STEADYLM_ADMIN_KEY")
         try:
             error = json.loads(text)["error"]
             message = error["message"] if isinstance(error, dict) else error
@@ -137,6 +141,7 @@ admin_options = option_group(
         help="The gateway's address, or Triton's HTTP or gRPC address.",
     ),
     api_key_option("The gateway's API key."),
+    admin_key_option("The gateway's admin key, if it has one. It is sent in place of --api-key."),
 )
 
 
@@ -151,9 +156,9 @@ def admin_client(url: str, api_key: str | None) -> Iterator[AdminClient]:
 @click.command()
 @click.argument("request_id", metavar="ID")
 @admin_options
-def cancel(request_id: str, url: str, api_key: str | None) -> None:
+def cancel(request_id: str, url: str, api_key: str | None, admin_key: str | None) -> None:
     """End the request that `steadylm top` shows with this ID."""
-    with admin_client(url, api_key) as client:
+    with admin_client(url, admin_key or api_key) as client:
         if not (request_id.isascii() and request_id.isalnum() and client.cancel(request_id)):
             raise SetupError(f"No live request has the id {short_repr(request_id)}; `steadylm top` lists them.")
     click.echo(f"Cancelled {request_id}.")
@@ -162,9 +167,9 @@ def cancel(request_id: str, url: str, api_key: str | None) -> None:
 @click.command()
 @click.argument("file", type=click.File("w", lazy=True), default="steadylm-trace.json")
 @admin_options
-def trace(file: TextIO, url: str, api_key: str | None) -> None:
+def trace(file: TextIO, url: str, api_key: str | None, admin_key: str | None) -> None:
     """Write a running server's latest steps and requests to FILE, as a timeline that Perfetto opens."""
-    with admin_client(url, api_key) as client:
+    with admin_client(url, admin_key or api_key) as client:
         timeline = client.report("trace")
     file.write(timeline)
     click.echo(f"Wrote {file.name}; open it at https://ui.perfetto.dev.", err=True)

@@ -5,13 +5,14 @@ import functools
 import os
 import shlex
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
+from steadylm.config.api_keys import ADMIN_KEY_VARIABLE, KEYS_FILE_VARIABLE, NAMED_KEYS_VARIABLE, ApiKeys, nonempty
 from steadylm.config.settings import API_KEY_VARIABLE, BOOLEAN, NAMED_PATHS, SETTINGS, Setting
 from steadylm.config.sources import (
     RawSetting,
@@ -27,7 +28,7 @@ from steadylm.config.yaml_file import yaml_source
 from steadylm.launcher.ports import OPENAI_PORT
 from steadylm.replicas.placement import REQUESTS_PER_REPLICA
 from steadylm.serving.repository import read_repository_settings
-from steadylm.system.errors import SetupError, did_you_mean, short_repr
+from steadylm.system.errors import did_you_mean, short_repr
 
 Command = Callable[..., None]
 _PORT = click.IntRange(1, 65535)
@@ -182,14 +183,43 @@ def given_settings(options: Mapping[str, Any], repository: Path | None = None) -
     return dict(resolved.values)
 
 
-def api_key_option(help_text: str) -> Callable[[Command], Command]:
-    def check(context: click.Context, parameter: click.Parameter, key: str | None) -> str | None:
-        """A key from a secret's file often ends in a newline, and one from an unset shell variable is empty."""
-        if key is not None and not key.strip():
-            raise SetupError("--api-key is empty; give a key, or leave the flag out to serve without one.")
-        return key and key.strip()
+SECRET_OPTIONS = ("api_key", "named_api_keys", "admin_key")
 
-    return option("--api-key", envvar=API_KEY_VARIABLE, show_envvar=True, callback=check, help=help_text)
+
+def _key_option(flag: str, variable: str, help_text: str) -> Callable[[Command], Command]:
+    def check(context: click.Context, parameter: click.Parameter, key: str | None) -> str | None:
+        return nonempty(key, flag)
+
+    return option(flag, envvar=variable, show_envvar=True, metavar="KEY", callback=check, help=help_text)
+
+
+api_key_option = functools.partial(_key_option, "--api-key", API_KEY_VARIABLE)
+admin_key_option = functools.partial(_key_option, "--admin-key", ADMIN_KEY_VARIABLE)
+
+
+class _UnsplitText(click.types.StringParamType):
+    """click would split the variable of a repeatable flag at every space."""
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return [rv]
+
+
+def _collect_keys(command: Command) -> Command:
+    """Gives the command one `keys` argument in place of the four options."""
+
+    @functools.wraps(command)
+    def with_keys(
+        api_key: str | None,
+        named_api_keys: Sequence[str],
+        api_keys_file: Path | None,
+        admin_key: str | None,
+        **options: Any,
+    ) -> None:
+        for variable in (NAMED_KEYS_VARIABLE, KEYS_FILE_VARIABLE, ADMIN_KEY_VARIABLE):
+            nonempty(os.environ.get(variable), variable)  # click takes an empty variable for an unset one
+        command(keys=ApiKeys.collect(api_key, named_api_keys, api_keys_file, admin_key), **options)
+
+    return with_keys
 
 
 setting_options = option_group(
@@ -206,6 +236,25 @@ gateway_options = option_group(
     option("--host", default="127.0.0.1", show_default=True, help="The address that the OpenAI API listens on."),
     option("--port", type=_PORT, help=f"The OpenAI API's port.  [default: {OPENAI_PORT}]"),
     api_key_option("The API key that OpenAI clients must send."),
+    option(
+        "--named-api-key",
+        "named_api_keys",
+        type=_UnsplitText(),
+        multiple=True,
+        metavar="NAME=KEY",
+        envvar=NAMED_KEYS_VARIABLE,
+        show_envvar=True,
+        help="One of several API keys. Repeat the flag, or separate keys by commas. Each name gets a fair share.",
+    ),
+    option(
+        "--api-keys-file",
+        type=click.Path(path_type=Path),
+        envvar=KEYS_FILE_VARIABLE,
+        show_envvar=True,
+        help="A file with one NAME=KEY on each line.",
+    ),
+    admin_key_option("The only key that may read the status, traces and metrics, and cancel requests."),
+    _collect_keys,
 )
 triton_options = option_group(
     option("--http-port", type=_PORT, help="Triton's HTTP port.  [default: 8000]"),

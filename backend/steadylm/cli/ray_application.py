@@ -4,7 +4,6 @@ from typing import Any
 
 import click
 
-from steadylm.config.settings import API_KEY_VARIABLE
 from steadylm.config.sources import resolve_settings
 from steadylm.config.yaml_file import parsed_yaml_source
 from steadylm.replicas.placement import REQUESTS_PER_REPLICA, ScalingConfig, check_count, resolve_placement
@@ -26,4 +25,4 @@ def build(args: dict[str, Any]) -> Any:
     minimum, target = args.get("replicas", 1), args.get("requests_per_replica", REQUESTS_PER_REPLICA)
     replicas = build_replicas_application(settings, ScalingConfig(minimum, args.get("max_replicas", minimum), target))
     num_gateways = check_count("gateways", args.get("gateways", 1))
-    return build_gateway_application(replicas, num_gateways, settings.drain_timeout_s, API_KEY_VARIABLE)
+    return build_gateway_application(replicas, num_gateways, settings.drain_timeout_s)

@@ -10,6 +10,7 @@ import click
 from click.core import ParameterSource
 
 from steadylm.cli.options import (
+    SECRET_OPTIONS,
     SettingsCommand,
     format_value,
     gateway_options,
@@ -21,6 +22,7 @@ from steadylm.cli.options import (
     setting_options,
     triton_options,
 )
+from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import SETTINGS, Settings
 from steadylm.launcher.launcher import check_loadable, prepare_model_files, serve_repository
 from steadylm.launcher.ports import OPENAI_PORT, choose_ports, listen_for_gateway, local_address
@@ -41,7 +43,7 @@ _MAX_VALUE_WIDTH = 40  # in the table that `check` prints
 def serve(
     host: str,
     port: int | None,
-    api_key: str | None,
+    keys: ApiKeys,
     http_port: int | None,
     grpc_port: int | None,
     metrics_port: int | None,
@@ -59,15 +61,15 @@ def serve(
                 " --model-repository cannot go with them."
             )
         settings = replace(settings, log_level="debug") if verbose else settings
-        with listen_for_gateway(host, port, api_key, taken=()) as listener:
-            serve_replicas(settings, scaling, options["ray_address"], listener, api_key)
+        with listen_for_gateway(host, port, keys, taken=()) as listener:
+            serve_replicas(settings, scaling, options["ray_address"], listener, keys)
         return
     ports = choose_ports(triton_host, http_port, grpc_port, metrics_port, port or OPENAI_PORT)
-    with listen_for_gateway(host, port, api_key, taken=(ports.http, ports.grpc, ports.metrics)) as listener:
+    with listen_for_gateway(host, port, keys, taken=(ports.http, ports.grpc, ports.metrics)) as listener:
         server = find_tritonserver()
         warn_if_exposed(server, [triton_host])
         verbose |= settings.log_level == "debug"
-        serve_repository(server, model_repository, prepare_model_files(settings), ports, listener, api_key, verbose)
+        serve_repository(server, model_repository, prepare_model_files(settings), ports, listener, keys, verbose)
 
 
 @click.command()
@@ -76,15 +78,15 @@ def serve(
 @ray_address_option
 @gateway_options
 def gateway(
-    triton_url: str, metrics_url: str | None, ray_address: str | None, host: str, port: int | None, api_key: str | None
+    triton_url: str, metrics_url: str | None, ray_address: str | None, host: str, port: int | None, keys: ApiKeys
 ) -> None:
     """Serve the OpenAI API alone, for a Triton that is already running steadylm's models, or for replicas on Ray."""
     from steadylm.gateway.process import run_gateway  # FastAPI takes half a second to import
     from steadylm.gateway.triton_client import TritonClient
 
     if ray_address:
-        with listen_for_gateway(host, port or OPENAI_PORT, api_key, taken=()) as listener:
-            serve_existing_replicas(ray_address, listener, api_key)
+        with listen_for_gateway(host, port or OPENAI_PORT, keys, taken=()) as listener:
+            serve_existing_replicas(ray_address, listener, keys)
         return
     address = triton_url.removeprefix("grpc://").rstrip("/")
     if not _is_host_and_port(address):
@@ -92,11 +94,11 @@ def gateway(
     metrics_address = metrics_url and metrics_url.removeprefix("http://").removesuffix("/metrics").rstrip("/")
     if metrics_address and not _is_host_and_port(metrics_address):
         raise click.BadParameter("give the host and port of Triton's metrics service, as in localhost:8002")
-    with listen_for_gateway(host, port or OPENAI_PORT, api_key, taken=()) as listener:
+    with listen_for_gateway(host, port or OPENAI_PORT, keys, taken=()) as listener:
         click.echo(
             f"The OpenAI API is at http://{local_address(*listener.getsockname()[:2])}/v1, for Triton at {address}"
         )
-        run_gateway(listener, partial(TritonClient, address, metrics_address), api_key, Settings.drain_timeout_s)
+        run_gateway(listener, partial(TritonClient, address, metrics_address), keys, Settings.drain_timeout_s)
 
 
 def _is_host_and_port(address: str) -> bool:
@@ -175,4 +177,4 @@ def _given_server_options(context: click.Context) -> Iterator[tuple[str, str, st
         source = context.get_parameter_source(name)
         if name not in SETTINGS and name != "yaml_file" and source is not ParameterSource.DEFAULT:
             origin = f"variable {flag.envvar}" if source is ParameterSource.ENVIRONMENT else f"flag {flag.opts[0]}"
-            yield name, "(hidden)" if name == "api_key" else format_value(context.params[name]), origin
+            yield name, "(hidden)" if name in SECRET_OPTIONS else format_value(context.params[name]), origin

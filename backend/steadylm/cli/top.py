@@ -234,10 +234,10 @@ def _raw_keyboard() -> Iterator[int]:
 @admin_options
 @click.option("--json", "as_json", is_flag=True, help="Print one snapshot as JSON.")
 @click.option("--once", is_flag=True, help="Print one snapshot as text, as happens without a terminal.")
-def top(url: str, api_key: str | None, as_json: bool, once: bool) -> None:
+def top(url: str, api_key: str | None, admin_key: str | None, as_json: bool, once: bool) -> None:
     """Show what a running server is doing, and why it is slow."""
     console = Console()
-    with admin_client(url, api_key) as client:
+    with admin_client(url, admin_key or api_key) as client:
         status = parse_status(text := client.report("status"))
         if as_json:
             click.echo(json.dumps(json.loads(text), indent=2))

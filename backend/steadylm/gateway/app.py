@@ -7,18 +7,19 @@ from importlib import metadata
 from typing import Protocol
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
+from steadylm.config.api_keys import NO_KEYS, ApiKeys
 from steadylm.gateway import tokenization
+from steadylm.gateway.auth import fair_share_user
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.chat import ChatHandler, ChatRequest
 from steadylm.gateway.completions import CompletionHandler, CompletionRequest
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import GenerateRequest, Generation
 from steadylm.gateway.json_io import JsonRoute, event_stream, json_response
-from steadylm.gateway.middleware import RequestGuard, on_exit
-from steadylm.gateway.request_body import JsonObject, model_card, model_cards
+from steadylm.gateway.middleware import RequestContext, RequestGuard
+from steadylm.gateway.request_body import JsonObject, SamplingBody, model_card, model_cards
 from steadylm.gateway.responses import ResponsesHandler, ResponsesRequest
 from steadylm.gateway.triton_client import RequestOrigin, Upstream
 from steadylm.protocol.request import MAX_CLIENT_ID_LENGTH, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
@@ -28,7 +29,7 @@ _VERSION = metadata.version("steadylm")
 _routes = APIRouter(route_class=JsonRoute, responses={"4XX": {"description": "Refused, in OpenAI's shape of error"}})
 
 
-def create_app(connect: Callable[[], Upstream], api_key: str | None = None) -> FastAPI:
+def create_app(connect: Callable[[], Upstream], keys: ApiKeys = NO_KEYS) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.backend = Backend(connect())
@@ -38,17 +39,15 @@ def create_app(connect: Callable[[], Upstream], api_key: str | None = None) -> F
     # FastAPI's two documentation pages are off, because they load scripts from a CDN.
     app = FastAPI(title="steadylm", version=_VERSION, lifespan=lifespan, docs_url=None, redoc_url=None)
     app.include_router(_routes)
-    app.add_middleware(RequestGuard, api_key=api_key)
-    for kind in (ApiError, HTTPException, Exception):
-        app.add_exception_handler(kind, _error_response)
+    app.add_middleware(RequestGuard, keys=keys)
+    app.add_exception_handler(HTTPException, _raise_as_api_error)
     return app
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes").response(error.headers)
-    known = error if isinstance(error, ApiError) else ApiError(500, f"the gateway failed with {type(error).__name__}")
-    return known.response()
+async def _raise_as_api_error(request: Request, error: Exception) -> Response:
+    """The router's own errors, such as 404, are answered by `RequestGuard` like all others."""
+    assert isinstance(error, HTTPException)
+    raise ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes", headers=error.headers)
 
 
 def _backend(request: Request) -> Backend:
@@ -68,34 +67,41 @@ class _Handler(Protocol):
     def stream_events(self, generation: Generation) -> AsyncIterator[JsonObject | str]: ...
 
 
-def _origin(request: Request, handler: _Handler) -> RequestOrigin:
-    headers = Headers(scope=request.scope)
-    context = tuple((name, headers[name][:MAX_TRACE_HEADER_BYTES]) for name in TRACE_HEADERS if name in headers)
-    return RequestOrigin(headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or handler.id, context)
+def _origin(request: Request, body: SamplingBody, handler: _Handler) -> RequestOrigin:
+    headers = request.headers
+    return RequestOrigin(
+        client_id=headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or handler.id,
+        trace_context=tuple(
+            (name, headers[name][:MAX_TRACE_HEADER_BYTES]) for name in TRACE_HEADERS if name in headers
+        ),
+        user=fair_share_user(RequestContext.of(request).key_name, body.user),
+    )
 
 
-async def _generate(request: Request, handler: _Handler, stream: bool) -> Response:
-    generation = _backend(request).start(handler.generate_request(), _origin(request, handler))
-    on_exit(request, generation.abort)
+async def _generate(request: Request, body: SamplingBody, handler: _Handler) -> Response:
+    context = RequestContext.of(request)
+    generation = _backend(request).start(handler.generate_request(), _origin(request, body, handler))
+    context.on_exit = generation.abort
     await generation.wait_until_accepted()
-    if stream:
+    context.is_accepted = True
+    if body.stream:
         return event_stream(handler.stream_events(generation))
     return await json_response(await handler.full_response(generation))
 
 
 @_routes.post("/v1/completions")
 async def completions(body: CompletionRequest, request: Request) -> Response:
-    return await _generate(request, CompletionHandler(body, await _backend(request).server_info()), body.stream)
+    return await _generate(request, body, CompletionHandler(body, await _backend(request).server_info()))
 
 
 @_routes.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
-    return await _generate(request, ChatHandler(body, await _backend(request).server_info()), body.stream)
+    return await _generate(request, body, ChatHandler(body, await _backend(request).server_info()))
 
 
 @_routes.post("/v1/responses")
 async def responses(body: ResponsesRequest, request: Request) -> Response:
-    return await _generate(request, ResponsesHandler(body, await _backend(request).server_info()), body.stream)
+    return await _generate(request, body, ResponsesHandler(body, await _backend(request).server_info()))
 
 
 @_routes.post("/tokenize")

@@ -7,10 +7,16 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from steadylm.protocol.errors import ErrorCode, RequestError, Status
+from steadylm.protocol.errors import ErrorCode, RefusalReason, RequestError, Status
 from steadylm.system.errors import did_you_mean, short_repr
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 _FROM_ERROR_CODE = {
     ErrorCode.INVALID_INPUT: (400, None),
@@ -23,6 +29,18 @@ _FROM_ERROR_CODE = {
     ErrorCode.INTERNAL: (500, None),
 }
 """The HTTP status, and OpenAI's `code`."""
+_REFUSAL_REASONS = {
+    401: RefusalReason.UNAUTHORIZED,
+    403: RefusalReason.UNAUTHORIZED,
+    404: RefusalReason.NOT_FOUND,
+    405: RefusalReason.NOT_FOUND,
+    408: RefusalReason.SLOW_UPLOAD,
+    413: RefusalReason.REQUEST_TOO_LARGE,
+    429: RefusalReason.OVERLOADED,
+    500: RefusalReason.INTERNAL,
+    503: RefusalReason.UNAVAILABLE,
+}
+_CODES_AFTER_ACCEPTANCE = ("cancelled", "timeout", "slow_reader")
 _REWORDING = {
     r"^\w+ should | or instance of \w+": "",
     "greater than or equal to": "at least",
@@ -33,9 +51,27 @@ _REWORDING = {
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        after_acceptance: bool = False,
+    ) -> None:
+        """`after_acceptance` marks the failure of a request that the server had taken on. That is not a refusal."""
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.after_acceptance = after_acceptance or code in _CODES_AFTER_ACCEPTANCE
+        self._headers = {**_HEADERS.get(status, {}), **(headers or {})}
+
+    @property
+    def refusal_reason(self) -> RefusalReason:
+        if self.code in (RefusalReason.CONTEXT_LENGTH_EXCEEDED, RefusalReason.TOO_MANY_CONNECTIONS):
+            return RefusalReason(self.code)
+        return _REFUSAL_REASONS.get(self.status, RefusalReason.INVALID_INPUT)
 
     @classmethod
     def invalid(cls, param: str, problem: str) -> "ApiError":
@@ -45,15 +81,16 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, {**_HEADERS.get(self.status, {}), **(headers or {})})
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self._headers)
 
 
 def from_triton(error: RequestError, fields: Mapping[str, str]) -> ApiError:
     """`fields` maps a tensor's name to the API field that it came from."""
     status, code = _FROM_ERROR_CODE[error.code]
     param = fields.get(error.field or "") if error.code.status is Status.INVALID_ARG else None
-    return ApiError(status, str(error.with_field_name(param) if param else error), param, code)
+    message = str(error.with_field_name(param) if param else error)
+    return ApiError(status, message, param, code, after_acceptance=error.code.status is Status.INTERNAL)
 
 
 def from_validation(errors: Sequence[Mapping[str, Any]], body: Any, known: Iterable[str]) -> ApiError:
@@ -71,6 +108,10 @@ def from_validation(errors: Sequence[Mapping[str, Any]], body: Any, known: Itera
             return ApiError.invalid(param, "is required")
         case "extra_forbidden":
             return ApiError.invalid(param, f"is not a known field{did_you_mean(param, known)}")
+        case "too_long" | "string_too_long":
+            given, limit = relevant[0]["input"], relevant[0]["ctx"]["max_length"]
+            unit = "characters" if isinstance(given, str) else "items"
+            return ApiError.invalid(param, f"has {len(given)} {unit}; the limit is {limit}")
         case "value_error":
             return ApiError.invalid(param, str(relevant[0]["ctx"]["error"]))
     problems = dict.fromkeys(_reworded(error["msg"]) for error in relevant)

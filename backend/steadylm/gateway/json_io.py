@@ -1,6 +1,7 @@
 """Parses JSON request bodies within limits, and writes JSON or server-sent events without blocking the event loop."""
 
 import asyncio
+import itertools
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
@@ -19,6 +20,8 @@ from steadylm.system.text import decode_text
 
 _JSON = Headers({"content-type": "application/json"})
 _MAX_CONTAINERS, _MAX_STRINGS, _MAX_FRACTIONS, _MAX_VALUES = 2**16, 2**18, 2**18, 2**21
+_MAX_DEPTH = 200  # the parser's own limit
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"{[]}"))
 _MAX_BLOCKING_S = 0.002
 """How long the encoding of one response may hold the event loop."""
 _PLACEHOLDER = uuid.uuid4().hex
@@ -72,14 +75,22 @@ def _parse(data: bytes) -> Any:
     """
     try:
         data = decode_text(data).encode()
-        _check_counts(data)
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    structure = _checked_structure(data)
+    try:
         return pydantic_core.from_json(data)
     except ValueError as error:
+        if (depth := _depth(structure)) > _MAX_DEPTH:
+            raise ApiError(400, f"the body is nested {depth} levels deep; the limit is {_MAX_DEPTH}") from None
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
 
 
-def _check_counts(data: bytes) -> None:
-    """The cost of parsing and validating grows with the number of values, so count them first, in the raw bytes."""
+def _checked_structure(data: bytes) -> bytes:
+    """Return the JSON without its strings.
+
+    The cost of parsing and validating grows with the number of values, so they are counted first, in the raw bytes.
+    """
 
     def check(count: int, limit: int, things: str) -> None:
         if count > limit:
@@ -87,10 +98,16 @@ def _check_counts(data: bytes) -> None:
 
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     check(unescaped.count(b'"') // 2, _MAX_STRINGS, "strings and keys")
-    outside_strings = b"".join(unescaped.split(b'"')[::2])
-    check(sum(map(outside_strings.count, b"{[")), _MAX_CONTAINERS, "objects and lists")
-    check(sum(map(outside_strings.count, b".eE")), _MAX_FRACTIONS, "fractions and booleans")
-    check(outside_strings.count(b",") + 1, _MAX_VALUES, "values")
+    structure = b"".join(unescaped.split(b'"')[::2])
+    check(sum(map(structure.count, b"{[")), _MAX_CONTAINERS, "objects and lists")
+    check(sum(map(structure.count, b".eE")), _MAX_FRACTIONS, "fractions and booleans")
+    check(structure.count(b",") + 1, _MAX_VALUES, "values")
+    return structure
+
+
+def _depth(structure: bytes) -> int:
+    brackets = structure.translate(None, _ALL_BUT_BRACKETS)[: 2 * _MAX_CONTAINERS]
+    return max(itertools.accumulate(1 if each in b"{[" else -1 for each in brackets), default=0)
 
 
 async def json_response(content: JsonObject) -> Response:

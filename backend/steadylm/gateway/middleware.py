@@ -1,103 +1,148 @@
-"""What wraps every request: the API key check, the limits on its body, and cancellation when the client disconnects."""
+"""What wraps every request: the key check, the limits on its body, cancellation on a disconnect, and its error."""
 
 import asyncio
-import contextlib
-import hashlib
-import hmac
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import Settings
+from steadylm.gateway.auth import PROBE_PATHS, Authenticator
 from steadylm.gateway.errors import ApiError
 
-_UNAUTHENTICATED_PATHS = ("/health", "/health_generate", "/version")
+REFUSAL_KEY = "steadylm.refusal"
+"""The HTTP server puts an `ApiError` in the scope under this key to have the request refused."""
+_CONTEXT_KEY = "steadylm.context"
+
 _BODY_BYTES_PER_PROMPT_BYTE = 4  # JSON's escapes can triple a text
 _MIN_BODY_BYTES = 2**20
-_MAX_HELD_BYTES = 256 * 2**20
 _BODY_TIMEOUT_S = 60
+_MAX_HELD_BYTES = 256 * 2**20
+_SMALL_BODY_BYTES, _MEDIUM_BODY_BYTES, _MEDIUM_RESERVE_BYTES = 2**14, 2**20, 64 * 2**20
 
 
-def on_exit(request: Request, release: Callable[[], None]) -> None:
-    """Call `release` once the request is over, however it ends."""
-    request.scope["steadylm.exits"].callback(release)
+@dataclass(slots=True)
+class RequestContext:
+    """What the guard and the route know about one request."""
+
+    key_name: str | None = None
+    body: bytes = b""
+    held_bytes: int = 0
+    is_accepted: bool = False
+    """Once the server has accepted a request, an error is a failure and no longer a refusal."""
+    has_responded: bool = False
+    on_exit: Callable[[], None] | None = None
+    """Called once the request is over, however it ends."""
+
+    @staticmethod
+    def of(request: Request) -> "RequestContext":
+        context: RequestContext = request.scope[_CONTEXT_KEY]
+        return context
 
 
 class RequestGuard:
     """This waits on the socket itself and cancels the handler, so no inner middleware can hide a disconnect."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app = app
-        self._key_digest = api_key and _digest(api_key.encode(errors="surrogateescape"))
+    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
+        self._app, self._authenticator = app, Authenticator(keys)
         self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        with contextlib.ExitStack() as exits, contextlib.suppress(ClientDisconnect):
-            try:
-                if scope["path"] not in _UNAUTHENTICATED_PATHS:
-                    self._check_key(Headers(scope=scope))
-                body = await self._read_body(Request(scope, receive), exits)
-            except ApiError as error:
-                await error.response()(scope, receive, send)
-            else:
-                await self._handle({**scope, "steadylm.exits": exits}, body, receive, send)
+        context = RequestContext()
+        request = Request({**scope, _CONTEXT_KEY: context}, receive, send)
+        try:
+            if refusal := scope.get(REFUSAL_KEY):
+                raise refusal
+            context.key_name = self._authenticator.check(scope["path"], request.headers)
+            context.body = await self._read_body(request, context)
+            await self._handle(request, context, send)
+        except ClientDisconnect:
+            pass
+        except ApiError as error:
+            await _answer_error(request, context, error, send)
+        except Exception as error:
+            failure = ApiError(500, f"the gateway failed with {type(error).__name__}")
+            await _answer_error(request, context, failure, send)
+            raise  # for the log
+        finally:
+            self._held_bytes -= context.held_bytes
+            if context.on_exit:
+                context.on_exit()
 
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        # compare digests, so that timing does not reveal even the length
-        given = _digest(key.strip(" \t").encode("latin-1"))
-        if self._key_digest and not (hmac.compare_digest(given, self._key_digest) and scheme.lower() == "bearer"):
-            raise ApiError(
-                401, "the API key is missing or wrong; send `Authorization: Bearer KEY`", code="invalid_api_key"
-            )
-
-    async def _read_body(self, request: Request, exits: contextlib.ExitStack) -> bytes:
+    async def _read_body(self, request: Request, context: RequestContext) -> bytes:
         server_info = request.app.state.backend.last_server_info
         # The setting's default applies until `llm` has answered.
         max_prompt_bytes = server_info.max_prompt_bytes if server_info else Settings.max_prompt_bytes
         limit = max(max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES)
-        if request.scope["path"] in _UNAUTHENTICATED_PATHS:
+        if request.scope["path"] in PROBE_PATHS:
             limit = 0
-        too_large = ApiError(413, f"the body is over the limit of {limit} bytes", code="request_too_large")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
+        declared_bytes = int(request.headers.get("content-length", 0))
+        _check_size(declared_bytes, limit)
         body = bytearray()
-        exits.callback(lambda: self._hold(-len(body)))
         try:
             async with asyncio.timeout(_BODY_TIMEOUT_S):
                 async for chunk in request.stream():
-                    if len(body) + len(chunk) > limit:
-                        raise too_large
-                    if chunk and self._held_bytes + len(chunk) > max(_MAX_HELD_BYTES, limit):
+                    size = max(declared_bytes, len(body) + len(chunk))
+                    _check_size(size, limit)
+                    if chunk and not self._has_room(len(chunk), size, limit):
                         raise ApiError(429, "the requests in progress fill the gateway's memory; try again soon")
                     body += chunk
-                    self._hold(len(chunk))
+                    context.held_bytes += len(chunk)
+                    self._held_bytes += len(chunk)
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from None
         return bytes(body)
 
-    def _hold(self, size: int) -> None:
-        self._held_bytes += size
+    def _has_room(self, chunk_bytes: int, body_bytes: int, body_limit: int) -> bool:
+        """Large bodies cannot crowd out smaller ones. The smallest are bounded by the limit on connections alone."""
+        if body_bytes <= _SMALL_BODY_BYTES:
+            return True
+        reserve = _MEDIUM_RESERVE_BYTES if body_bytes <= _MEDIUM_BODY_BYTES else 0
+        return self._held_bytes + chunk_bytes <= max(_MAX_HELD_BYTES, body_limit) + reserve
 
-    async def _handle(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        replay: asyncio.Queue[Message] = asyncio.Queue()
-        replay.put_nowait({"type": "http.request", "body": body})
-        handling = asyncio.ensure_future(self._app(scope, replay.get, send))
-        disconnect = asyncio.ensure_future(receive())  # after the body, the only message left is a disconnect
+    async def _handle(self, request: Request, context: RequestContext, send: Send) -> None:
+        """Raises `ClientDisconnect` if the client leaves first."""
+        unread: list[Message] = [{"type": "http.request", "body": context.body}]
+
+        async def replay_body() -> Message:
+            return unread.pop() if unread else await asyncio.Future()
+
+        async def note_and_send(message: Message) -> None:
+            context.has_responded = True
+            await send(message)
+
+        async def cancel_on_disconnect() -> None:
+            await request.receive()  # after the body, the only message left is a disconnect
+            cancel_scope.reschedule(0)
+
         try:
-            await asyncio.wait([handling, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            disconnect.cancel()
-            handling.cancel()
-        await asyncio.wait([handling])
-        if not handling.cancelled():
-            handling.result()
+            async with asyncio.timeout(None) as cancel_scope:
+                watcher = asyncio.create_task(cancel_on_disconnect())
+                try:
+                    await self._app(request.scope, replay_body, note_and_send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if cancel_scope.expired():
+                raise ClientDisconnect from None
+            raise
 
 
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"the body is over the limit of {limit} bytes", code="request_too_large")
+
+
+async def _answer_error(request: Request, context: RequestContext, error: ApiError, send: Send) -> None:
+    """Every error status is sent from here, so this is where refusals are counted."""
+    if context.has_responded:
+        return
+    is_failed_probe = error.status == 503 and request.scope["path"] in PROBE_PATHS
+    if not (context.is_accepted or error.after_acceptance or is_failed_probe):
+        request.app.state.backend.refusals[error.refusal_reason] += 1
+    await error.response()(request.scope, request.receive, send)

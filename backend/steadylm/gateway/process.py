@@ -1,7 +1,9 @@
-"""The gateway's process: `python -m steadylm.gateway.process SOCKET_FD GRPC_ADDRESS METRICS_ADDRESS`."""
+"""The gateway's process.
+
+The launcher runs `python -m steadylm.gateway.process SOCKET_FD HEARTBEAT_FD KEYS_FD GRPC_ADDRESS METRICS_ADDRESS`.
+"""
 
 import contextlib
-import os
 import resource
 import socket
 import sys
@@ -12,6 +14,7 @@ import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from steadylm.config.api_keys import ApiKeys
 from steadylm.gateway.app import create_app
 from steadylm.gateway.triton_client import TritonClient, Upstream
 
@@ -36,14 +39,31 @@ class _DisconnectAwareProtocol(H11Protocol):
             self.flow.resume_reading()
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, heartbeat: socket.socket | None) -> None:
+        super().__init__(config)
+        self._heartbeat = heartbeat
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls this ten times a second. The heartbeat shows the launcher that the event loop turns."""
+        if self._heartbeat:
+            with contextlib.suppress(OSError):  # the launcher is not reading
+                self._heartbeat.send(b".", socket.MSG_DONTWAIT)
+        return await super().on_tick(counter)
+
+
 def run_gateway(
-    listener: socket.socket, connect: Callable[[], Upstream], api_key: str | None, drain_timeout_s: int
+    listener: socket.socket,
+    connect: Callable[[], Upstream],
+    keys: ApiKeys,
+    drain_timeout_s: int,
+    heartbeat: socket.socket | None = None,
 ) -> None:
     """Returns after a signal, once the requests in progress have ended or the timeout has passed."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # the soft limit is often 1,024 connections
     config = uvicorn.Config(
-        create_app(connect, api_key),
+        create_app(connect, keys),
         http=_DisconnectAwareProtocol,  # h11, because httptools has no limit on headers
         loop="asyncio",  # uvicorn would pick uvloop whenever Ray has installed it
         ws="none",
@@ -55,10 +75,16 @@ def run_gateway(
         timeout_graceful_shutdown=drain_timeout_s,
     )
     with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped
-        uvicorn.Server(config).run([listener])
+        _Server(config, heartbeat).run([listener])
+
+
+def _main(listener_fd: str, heartbeat_fd: str, keys_fd: str, *triton_addresses: str) -> None:
+    with open(int(keys_fd)) as keys_file:
+        keys = ApiKeys.from_json(keys_file.read())
+    listener, heartbeat = socket.socket(fileno=int(listener_fd)), socket.socket(fileno=int(heartbeat_fd))
+    # The launcher has drained the requests by the time that it signals us.
+    run_gateway(listener, partial(TritonClient, *triton_addresses), keys, drain_timeout_s=2, heartbeat=heartbeat)
 
 
 if __name__ == "__main__":
-    # The launcher has drained the requests by the time that it signals us.
-    triton = partial(TritonClient, *sys.argv[2:])
-    run_gateway(socket.socket(fileno=int(sys.argv[1])), triton, os.environ.get("STEADYLM_API_KEY"), 2)
+    _main(*sys.argv[1:])

@@ -142,7 +142,7 @@ class SamplingBody(RequestBody):
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
     stop: str | FailFastList[str] = []
     logit_bias: FailFastDict[TokenId, Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]] = {}
-    user: str | None = Field(None, description="No effect.")
+    user: str | None = Field(None, description="Who gets a fair share, unless the server has several API keys.")
 
     # trtllm-serve's extensions
     top_k: int | None = bounded_like("top_k")

@@ -5,12 +5,10 @@ signal.
 import contextlib
 import dataclasses
 import http.client
-import os
 import signal
 import socket
 import subprocess
 import time
-from collections import deque
 from pathlib import Path
 
 import click
@@ -20,79 +18,21 @@ from rich.text import Text
 from steadylm.checkpoint.hub import find_folder, needs_download, open_checkpoint, resolve_draft_folder, short_name
 from steadylm.checkpoint.lora import snapshot_lora_adapters
 from steadylm.checkpoint.tensor_parallel import check_tp_size
-from steadylm.config.settings import API_KEY_VARIABLE, SETTINGS, Settings
+from steadylm.config.api_keys import ApiKeys
+from steadylm.config.settings import SETTINGS, Settings
 from steadylm.engine.messages import CODEC, LoadEngine
 from steadylm.kernels.cuda.tile_table import resolve_tile_table
+from steadylm.launcher.gateway_process import GatewayProcess
 from steadylm.launcher.log_pipe import nonblocking_stderr
-from steadylm.launcher.ports import TritonPorts, local_address
+from steadylm.launcher.ports import TritonPorts
+from steadylm.launcher.restart_budget import RestartBudget
 from steadylm.launcher.triton_process import EXIT_TIMEOUT_S, TritonFailure, TritonProcess, TritonStartupHang
 from steadylm.launcher.tritonserver import TritonInstallation, cpu_tensor_flags, has_only_our_models, stage_repository
 from steadylm.protocol.request import TRACE_HEADERS
 from steadylm.serving import launcher_link
 from steadylm.system.errors import SetupError
-from steadylm.system.process import die_with_parent, spawn_module, spawn_with_channel
+from steadylm.system.process import spawn_with_channel
 from steadylm.system.progress import is_unfinished_bar
-
-
-class RestartBudget:
-    """Allows at most `max_restarts` within any `window_s` seconds."""
-
-    def __init__(self, max_restarts: int, window_s: float) -> None:
-        self._times_s: deque[float] = deque(maxlen=max_restarts)
-        self._window_s = window_s
-
-    def take(self) -> bool:
-        """Counts one restart. Returns False if that would exceed the budget."""
-        now_s = time.monotonic()
-        if len(self._times_s) == self._times_s.maxlen and now_s - self._times_s[0] < self._window_s:
-            return False
-        self._times_s.append(now_s)
-        return True
-
-
-_MAX_GATEWAY_RESTARTS, _GATEWAY_RESTART_WINDOW_S = 5, 60
-
-
-class GatewayProcess:
-    """The launcher owns the listening socket, so a client that connects during a restart waits and is not refused."""
-
-    def __init__(self, listener: socket.socket, ports: TritonPorts, api_key: str | None) -> None:
-        self._listener, self._triton_addresses = listener, [ports.address(ports.grpc), ports.address(ports.metrics)]
-        self.address, self.has_key = local_address(*listener.getsockname()[:2]), bool(api_key)
-        self._environment = os.environ | {API_KEY_VARIABLE: api_key or ""}  # not in argv, which anyone can read
-        self._restarts = RestartBudget(_MAX_GATEWAY_RESTARTS, _GATEWAY_RESTART_WINDOW_S)
-        self._start()
-
-    def restart_if_dead(self) -> None:
-        """Raises `SetupError` if the gateway keeps dying."""
-        if self._process.poll() is None:
-            return
-        cause = f"The gateway ended with status {self._process.returncode}."
-        if not self._restarts.take():
-            raise SetupError(
-                f"{cause} It has failed {_MAX_GATEWAY_RESTARTS + 1} times in {_GATEWAY_RESTART_WINDOW_S} s."
-            )
-        click.echo(f"{cause} Its requests are lost. Starting it again.", err=True)
-        self._start()
-
-    def close(self) -> None:
-        self._listener.close()
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(EXIT_TIMEOUT_S)
-        self._process.kill()
-        self._process.wait()
-
-    def _start(self) -> None:
-        self._process = spawn_module(
-            "steadylm.gateway.process",
-            self._listener,
-            *self._triton_addresses,
-            env=self._environment,
-            new_session=True,  # Ctrl-C must reach the launcher alone, so that it can drain first
-            before_exec=die_with_parent,
-        )
-
 
 _MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
 _STARTING = "Starting Triton"
@@ -106,11 +46,11 @@ def serve_repository(
     settings: Settings,
     ports: TritonPorts,
     listener: socket.socket,
-    api_key: str | None,
+    keys: ApiKeys,
     verbose: bool,
 ) -> None:
     """Returns after a signal. Raises SetupError if the server cannot start, or cannot go on."""
-    gateway = GatewayProcess(listener, ports, api_key)
+    gateway = GatewayProcess(listener, ports, keys)
     launcher = _Launcher(ports, gateway, settings.drain_timeout_s)
     restarts = RestartBudget(_MAX_RESTARTS, _RESTART_WINDOW_S)
     with contextlib.closing(gateway), stage_repository(repository) as folder:
@@ -217,7 +157,7 @@ class _Launcher:
                 triton.drain(0)
 
     def _handle_message(self, triton: TritonProcess) -> launcher_link.Message | None:
-        self._gateway.restart_if_dead()
+        self._gateway.restart_if_failed()
         match message := triton.next_message():
             case launcher_link.Notice(text) if self._console.is_terminal and is_unfinished_bar(text):
                 self._status.update(Text(text))
@@ -243,15 +183,22 @@ def _is_ok(address: str, path: str) -> bool:
         return False
 
 
+def top_command(address: str, keys: ApiKeys) -> str:
+    command = f"steadylm top --url http://{address}"
+    if keys.admin_key:
+        return f'{command} --admin-key "$ADMIN_KEY"'
+    return f'{command} --api-key "$KEY"' if keys.names else command
+
+
 def _ready_banner(ports: TritonPorts, gateway: GatewayProcess) -> str:
-    key = ' -H "Authorization: Bearer $KEY"' if gateway.has_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if gateway.keys.names else ""
     return f"""
 steadylm is ready.
   OpenAI   http://{gateway.address}/v1
   HTTP     http://{ports.address(ports.http)}
   gRPC     {ports.address(ports.grpc)}
   Metrics  http://{ports.address(ports.metrics)}/metrics
-  Status   steadylm top --url http://{gateway.address}
+  Status   {top_command(gateway.address, gateway.keys)}
 
 Try:
   curl -N http://{ports.address(ports.http)}/v2/models/ensemble/generate_stream \\

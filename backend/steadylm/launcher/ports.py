@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import click
 
+from steadylm.config.api_keys import ApiKeys
 from steadylm.system.errors import SetupError
 
 OPENAI_PORT = 9000
@@ -53,7 +54,7 @@ def choose_ports(host: str, http: int | None, grpc: int | None, metrics: int | N
     return TritonPorts(host, *chosen)
 
 
-def listen_for_gateway(host: str, port: int | None, api_key: str | None, taken: Collection[int]) -> socket.socket:
+def listen_for_gateway(host: str, port: int | None, keys: ApiKeys, taken: Collection[int]) -> socket.socket:
     """Without `port`, takes the first free port from 9000 up, so that several servers can share a machine."""
     if port is None:
         port = next(p for p in itertools.count(OPENAI_PORT) if p not in taken and not _bind_error(host, p, "--host"))
@@ -62,7 +63,7 @@ def listen_for_gateway(host: str, port: int | None, api_key: str | None, taken: 
     if problem := "Triton has it" if port in taken else _bind_error(host, port, "--host"):
         raise SetupError(f"Port {port} cannot be opened on {host} ({problem}); choose another with --port.")
     listener = socket.create_server((host, port), family=_family(host), dualstack_ipv6=host == "::")
-    if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    if not keys.names and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         click.echo(f"The OpenAI API is open on {host} to anyone who can reach it; --api-key would guard it.", err=True)
     return listener
 

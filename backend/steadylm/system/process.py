@@ -37,11 +37,13 @@ def spawn(
     )
 
 
-def spawn_module(module: str, connection: socket.socket, *args: str, **options: Any) -> subprocess.Popen[bytes]:
+def spawn_module(
+    module: str, connection: socket.socket, *args: str, pass_fds: Sequence[int] = (), **options: Any
+) -> subprocess.Popen[bytes]:
     """Run `python -m MODULE FD ARGS`, where FD is the child's copy of `connection`. The options are `spawn`'s."""
     fd = connection.fileno()
     # -P keeps the working directory off sys.path, where a user's file could shadow one of our imports.
-    return spawn([sys.executable, "-P", "-m", module, str(fd), *args], pass_fds=[fd], **options)
+    return spawn([sys.executable, "-P", "-m", module, str(fd), *args], pass_fds=[fd, *pass_fds], **options)
 
 
 def spawn_with_channel(

@@ -3,14 +3,14 @@
 import os
 import sys
 
-from steadylm.system.errors import SetupError
+from steadylm.config.api_keys import ApiKeys
+from steadylm.config.settings import API_KEY_VARIABLE
 
 
-def read_api_key(variable: str) -> str | None:
-    """The key of a gateway behind Serve's proxy. An empty secret is an error, so that it cannot open the API."""
-    if (key := os.environ.get(variable)) is None:
-        print(f"The OpenAI API is open to all who reach Serve's proxy; {variable} would guard it.", file=sys.stderr)
-        return None
-    if not key.strip():
-        raise SetupError(f"{variable} is empty; give a key, or unset it to serve without one.")
-    return key.strip()
+def read_api_keys() -> ApiKeys:
+    """The keys of a gateway behind Serve's proxy. An empty secret is an error, so that it cannot open the API."""
+    keys = ApiKeys.from_environment(os.environ)
+    if not keys.names:
+        warning = f"The OpenAI API is open to all who reach Serve's proxy; {API_KEY_VARIABLE} would guard it."
+        print(warning, file=sys.stderr)
+    return keys

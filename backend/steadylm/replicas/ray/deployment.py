@@ -26,7 +26,7 @@ from steadylm.protocol.response import ServerInfo
 from steadylm.replicas.config_hash import compute_fingerprint
 from steadylm.replicas.placement import ScalingConfig, max_ongoing_requests, replica_resources
 from steadylm.replicas.pool import ReplicaPool
-from steadylm.replicas.ray import private_api, read_api_key
+from steadylm.replicas.ray import private_api, read_api_keys
 from steadylm.replicas.triton_supervisor import TritonSupervisor
 from steadylm.replicas.worker import ReplicaLost, ReplicaMessage, ReplicaRequest, ReplicaWorker
 from steadylm.scheduler.prefix_affinity import PrefixAffinity
@@ -182,12 +182,12 @@ class Replica:
 
 
 class Gateway:
-    def __init__(self, replicas: Any, api_key_variable: str) -> None:
+    def __init__(self, replicas: Any) -> None:
         private_api.keep_replica_port_on_loopback()
-        self._transport, self._api_key = RayTransport(replicas), read_api_key(api_key_variable)
+        self._transport, self._keys = RayTransport(replicas), read_api_keys()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(lambda: ReplicaPool(self._transport), self._api_key)
+        return create_app(lambda: ReplicaPool(self._transport), self._keys)
 
 
 def build_replicas_application(settings: Settings, scaling: ScalingConfig) -> Any:
@@ -221,7 +221,7 @@ def build_replicas_application(settings: Settings, scaling: ScalingConfig) -> An
     return private_api.versioned(deployment, version).bind(settings)
 
 
-def build_gateway_application(replicas: Any, count: int, drain_timeout_s: int, api_key_variable: str) -> Any:
+def build_gateway_application(replicas: Any, count: int, drain_timeout_s: int) -> Any:
     deployment = serve.deployment(
         serve.ingress()(Gateway),
         num_replicas=count,
@@ -230,4 +230,4 @@ def build_gateway_application(replicas: Any, count: int, drain_timeout_s: int, a
         graceful_shutdown_timeout_s=drain_timeout_s,
         logging_config=LOGGING,
     )
-    return deployment.bind(replicas, api_key_variable)
+    return deployment.bind(replicas)

@@ -1,0 +1,54 @@
+"""Who may call which route, and which user a request counts for when the engine shares out its tokens."""
+
+import hashlib
+
+from starlette.datastructures import Headers
+
+from steadylm.config.api_keys import ADMIN_NAME, ApiKeys
+from steadylm.gateway.errors import ApiError
+
+PROBE_PATHS = ("/health", "/health_generate", "/version")
+"""These need no key."""
+_ADMIN_PATHS = ("/status", "/trace", "/metrics", "/perf_metrics", "/prometheus/", "/requests/")
+_MAX_USER_LENGTH = 64
+
+
+class Authenticator:
+    """Keys are looked up by their digests, so that timing reveals nothing about a key, not even its length."""
+
+    def __init__(self, keys: ApiKeys) -> None:
+        self._names = {_digest(key): name for key, name in keys.names.items()}
+        self._admin_digest = _digest(keys.admin_key) if keys.admin_key else None
+        self._has_several_names = len(set(self._names.values())) > 1
+
+    def check(self, path: str, headers: Headers) -> str | None:
+        """Raise 401 or 403 unless the request may go on. Return its key's name, if the keys tell users apart."""
+        needs_admin_key = self._admin_digest is not None and path.startswith(_ADMIN_PATHS)
+        if path in PROBE_PATHS or not (self._names or needs_admin_key):
+            return None
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        digest = hashlib.sha256(key.strip(" \t").encode("latin-1")).digest()
+        is_admin = digest == self._admin_digest
+        if scheme.lower() != "bearer" or not (is_admin or digest in self._names):
+            raise ApiError(
+                401, "the API key is missing or wrong; send `Authorization: Bearer KEY`", code="invalid_api_key"
+            )
+        if needs_admin_key and not is_admin:
+            raise ApiError(403, "this route needs the server's admin key", code="admin_key_required")
+        return self._names.get(digest, ADMIN_NAME) if self._has_several_names else None
+
+
+def fair_share_user(key_name: str | None, user_field: str | None) -> str:
+    """A key's name wins, because a client could vary its `user` field to take more shares.
+
+    A long or unprintable `user` is replaced by its digest. That is longer than any `user` that is kept as it is, so two
+    users never merge.
+    """
+    user = key_name or user_field or ""
+    if len(user) <= _MAX_USER_LENGTH and user.isprintable():
+        return user
+    return f"sha256:{_digest(user).hex()}"
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).digest()

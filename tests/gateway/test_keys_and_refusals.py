@@ -1,0 +1,127 @@
+"""Which key opens which route, whom a request counts for, and which errors count as refusals."""
+
+import contextlib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from click.testing import CliRunner
+
+from steadylm.cli.top import top
+from steadylm.config.api_keys import NO_KEYS, ApiKeys
+from steadylm.gateway.app import create_app
+from steadylm.gateway.triton_client import TritonClient
+from tests.support.openai import HELLO, call_gateway, serving_app
+from tests.support.server import free_ports
+from tests.support.waiting import wait_until
+
+TEXT = "/v1/completions"
+SHORT = {"prompt": "a", "max_tokens": 1}
+TEAM = ApiKeys({"k1": "ann", "k2": "bob"}, admin_key="k0")
+
+
+class WatchedBackend:
+    """Keeps what the routes tell the real backend."""
+
+    def __init__(self, backend):
+        self._backend, self.users, self.refusals = backend, [], Counter()
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    def start(self, request, origin):
+        self.users.append(origin.user)
+        return self._backend.start(request, origin)
+
+
+@contextlib.contextmanager
+def watched_gateway(triton_address, keys):
+    app = create_app(lambda: TritonClient(triton_address), keys)
+    with serving_app(app) as gateway:
+        app.state.backend = WatchedBackend(app.state.backend)
+        yield gateway, app.state.backend
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def test_with_several_keys_the_user_is_the_keys_name(tiny_server):
+    with watched_gateway(tiny_server.grpc, TEAM) as (gateway, backend):
+        for key in ("k1", "k2", "k0"):
+            assert call_gateway(gateway, TEXT, SHORT | {"user": "eve"}, **bearer(key)).status == 200
+    assert backend.users == ["ann", "bob", "admin"]
+
+
+@pytest.mark.parametrize("keys", [NO_KEYS, ApiKeys({"k1": "ann", "k2": "ann"}, "k0")], ids=["none", "one-name"])
+def test_otherwise_it_is_the_user_field_and_no_two_users_merge(tiny_server, keys):
+    users = ["eve", "x" * 100_000 + "a", "x" * 100_000 + "b", "a\0b", "a\0c"]
+    with watched_gateway(tiny_server.grpc, keys) as (gateway, backend):
+        for user in users:
+            assert call_gateway(gateway, TEXT, SHORT | {"user": user}, **bearer("k1")).status == 200
+        call_gateway(gateway, TEXT, SHORT | {"user": backend.users[1]}, **bearer("k1"))
+        call_gateway(gateway, "/v1/chat/completions", {"messages": HELLO, "max_tokens": 1, "user": "a"}, **bearer("k1"))
+        call_gateway(gateway, "/v1/responses", {"input": "a", "max_output_tokens": 1, "user": "b"}, **bearer("k1"))
+    assert (backend.users[0], backend.users[-2:], len(set(backend.users))) == ("eve", ["a", "b"], 8)
+    assert all(len(user) < 80 and user.isprintable() for user in backend.users)
+
+
+def test_the_admin_key_alone_opens_the_operators_routes(tiny_server):
+    operators = {
+        "/status",
+        "/trace",
+        "/metrics",
+        "/perf_metrics",
+        "/prometheus/metrics",
+        "/requests/{request_id}/cancel",
+    }
+    with watched_gateway(tiny_server.grpc, TEAM) as (gateway, _):
+        paths = call_gateway(gateway, "/openapi.json", **bearer("k1")).json()["paths"]
+        assert {path for path in paths if call_gateway(gateway, path, **bearer("k1")).status == 403} == operators
+        assert not {call_gateway(gateway, path, **bearer("k0")).status for path in paths} & {401, 403}
+        arguments = ["--url", gateway.gateway, "--json", "--api-key=k1"]
+        assert "give --admin-key" in str(CliRunner().invoke(top, arguments).exception)
+        assert CliRunner().invoke(top, arguments, env={"STEADYLM_ADMIN_KEY": "k0"}).exit_code == 0
+    with watched_gateway(tiny_server.grpc, ApiKeys(admin_key="k0")) as (gateway, _):
+        assert {path for path in paths if call_gateway(gateway, path).status == 401} == operators
+
+
+def test_each_refusal_counts_once_under_its_reason(tiny_server):
+    cases = [
+        (TEXT, SHORT, "wrong", "unauthorized"),
+        ("/status", None, "k1", "unauthorized"),
+        ("/v1/embeddings", {}, "k1", "not_found"),
+        (TEXT, None, "k1", "not_found"),
+        (TEXT, b"{", "k1", "invalid_input"),
+        (TEXT, SHORT | {"top_p": 2}, "k1", "invalid_input"),
+        (TEXT, {"prompt": [99999]}, "k1", "invalid_input"),
+        (TEXT, {"prompt": [5] * 2000, "stream": True}, "k1", "context_length_exceeded"),
+        (TEXT, {"prompt": [[]] * 70_000}, "k1", "request_too_large"),
+        (TEXT, SHORT, "k1", None),
+    ]
+    with watched_gateway(tiny_server.grpc, TEAM) as (gateway, backend):
+        for path, body, key, reason in cases:
+            backend.refusals.clear()
+            call_gateway(gateway, path, body, **bearer(key))
+            assert backend.refusals == ({reason: 1} if reason else {}), (path, key)
+        backend.start = None  # a bug in a route
+        assert call_gateway(gateway, TEXT, SHORT, **bearer("k1")).json()["error"]["type"] == "server_error"
+        assert backend.refusals == {"internal": 1}
+
+
+def test_a_failed_probe_is_no_refusal():
+    with watched_gateway(f"127.0.0.1:{free_ports(1)[0]}", NO_KEYS) as (gateway, backend):
+        assert call_gateway(gateway, "/health").status == call_gateway(gateway, TEXT, SHORT).status == 503
+    assert backend.refusals == {"unavailable": 1}
+
+
+def test_an_operators_cancel_is_no_refusal(tiny_server):
+    with watched_gateway(tiny_server.grpc, NO_KEYS) as (gateway, backend), ThreadPoolExecutor() as pool:
+        answer = pool.submit(
+            call_gateway, gateway, TEXT, {"prompt": [5], "n": 128, "max_tokens": 1000, "ignore_eos": True}
+        )
+        wait_until(lambda: call_gateway(gateway, "/status").json()["requests"])
+        live = call_gateway(gateway, "/status").json()["requests"][0]
+        call_gateway(gateway, f"/requests/{live['id']}/cancel", b"")
+        assert answer.result().status == 410
+    assert not backend.refusals
