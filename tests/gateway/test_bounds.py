@@ -14,6 +14,7 @@ from steadylm.gateway.json_io import LazyList, json_response
 from steadylm.gateway.responses import ResponsesRequest
 from steadylm.gateway.tokenization import DetokenizeRequest, TokenizeRequest
 from steadylm.gateway.triton_client import RequestOrigin
+from steadylm.protocol.session import SequenceDelta
 from tests.support.openai import HELLO, call_gateway
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -97,7 +98,7 @@ def test_a_stream_that_is_not_read_is_given_up():
     class Endless:
         async def generate(self, rows, origin, take):
             while True:
-                take({"finish_reason": [""]})
+                take(SequenceDelta("", 0, 0, "a", "", "", 1, 0, 1, (5,), "", "", ""))
                 await asyncio.sleep(0)
 
     async def leave_unread():

@@ -3,7 +3,7 @@
 import pytest
 
 from steadylm.gateway.app import create_app
-from steadylm.gateway.triton_client import TritonClient
+from steadylm.gateway.upstream import TritonUpstream
 from tests.support.openai import HELLO, send_without_reading, serving_app
 from tests.support.waiting import is_idle, wait_until
 
@@ -13,7 +13,7 @@ CANCELLED = "steadylm_requests_ended_total{cancelled}"
 @pytest.fixture(scope="module")
 def behind_middleware(shared_server):
     """Starlette's BaseHTTPMiddleware hides a hang-up from handlers that poll for one."""
-    app = create_app(lambda: TritonClient(shared_server.grpc))
+    app = create_app(lambda: TritonUpstream(shared_server.grpc))
 
     @app.middleware("http")
     async def pass_through(request, call_next):

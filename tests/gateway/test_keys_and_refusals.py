@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from steadylm.cli.top import top
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
 from steadylm.gateway.app import create_app
-from steadylm.gateway.triton_client import TritonClient
+from steadylm.gateway.upstream import TritonUpstream
 from tests.support.openai import HELLO, call_gateway, serving_app
 from tests.support.server import free_ports
 from tests.support.waiting import wait_until
@@ -36,7 +36,7 @@ class WatchedBackend:
 
 @contextlib.contextmanager
 def watched_gateway(triton_address, keys):
-    app = create_app(lambda: TritonClient(triton_address), keys)
+    app = create_app(lambda: TritonUpstream(triton_address), keys)
     with serving_app(app) as gateway:
         app.state.backend = WatchedBackend(app.state.backend)
         yield gateway, app.state.backend

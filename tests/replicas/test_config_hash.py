@@ -6,7 +6,7 @@ import pytest
 
 from steadylm.checkpoint.lora import snapshot_lora_adapters
 from steadylm.config.settings import SETTINGS, Settings
-from steadylm.gateway.triton_client import TritonClient
+from steadylm.gateway.upstream import TritonUpstream
 from steadylm.replicas.config_hash import compute_fingerprint, config_hash
 from tests.support.lora import write_lora_adapter
 
@@ -39,11 +39,11 @@ def test_settings_count_unless_they_change_no_answer(tiny_model):
 
 
 def test_the_fingerprint_is_the_same_each_time_and_one_other_bit_changes_it(tiny_server):
-    class Rounding(TritonClient):
+    class Rounding(TritonUpstream):
         async def generate(self, rows, origin, take):
-            def round_otherwise(response):
-                (logprobs,) = response["token_scores"]
-                take(response | {"token_scores": [logprobs.replace(',"top"', '1,"top"', 1)]})
+            def round_otherwise(delta):
+                delta.token_scores = delta.token_scores.replace(',"top"', '1,"top"', 1)
+                take(delta)
 
             await super().generate(rows, origin, round_otherwise)
 
@@ -54,7 +54,7 @@ def test_the_fingerprint_is_the_same_each_time_and_one_other_bit_changes_it(tiny
         finally:
             await triton.close()
 
-    cold, warm, other = (asyncio.run(fingerprint_by(kind)) for kind in (TritonClient, TritonClient, Rounding))
+    cold, warm, other = (asyncio.run(fingerprint_by(kind)) for kind in (TritonUpstream, TritonUpstream, Rounding))
     assert cold == warm != other
 
 

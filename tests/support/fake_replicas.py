@@ -5,7 +5,7 @@ import contextlib
 import threading
 from dataclasses import replace
 
-from steadylm.gateway.triton_client import TritonClient
+from steadylm.gateway.upstream import TritonUpstream
 from steadylm.replicas.worker import ReplicaLost, ReplicaWorker, RequestAccepted
 
 
@@ -14,7 +14,7 @@ class FakeReplicas:
         self._server, self.connected = server, threading.Event()
 
     def connect(self):
-        triton = TritonClient(self._server.grpc, self._server.metrics_address)
+        triton = TritonUpstream(self._server.grpc, self._server.metrics_address)
         self.workers = [ReplicaWorker(name, "same", triton, request_timeout_s=3600) for name in "abc"]
         self.connected.set()
         return self

@@ -82,7 +82,7 @@ def gateway(
 ) -> None:
     """Serve the OpenAI API alone, for a Triton that is already running steadylm's models, or for replicas on Ray."""
     from steadylm.gateway.process import run_gateway  # FastAPI takes half a second to import
-    from steadylm.gateway.triton_client import TritonClient
+    from steadylm.gateway.upstream import TritonUpstream
 
     if ray_address:
         with listen_for_gateway(host, port or OPENAI_PORT, keys, taken=()) as listener:
@@ -98,7 +98,7 @@ def gateway(
         click.echo(
             f"The OpenAI API is at http://{local_address(*listener.getsockname()[:2])}/v1, for Triton at {address}"
         )
-        run_gateway(listener, partial(TritonClient, address, metrics_address), keys, Settings.drain_timeout_s)
+        run_gateway(listener, partial(TritonUpstream, address, metrics_address), keys, Settings.drain_timeout_s)
 
 
 def _is_host_and_port(address: str) -> bool:

@@ -365,6 +365,11 @@ class Settings:
     def attention_dp_size(self) -> int:
         return self.tp_size if self.enable_attention_dp else 1
 
+    @property
+    def max_live_sequences(self) -> int:
+        """The batch slots of all engines and ranks, and the queue."""
+        return self.max_batch_size * self.attention_dp_size * self.dp_size + self.max_queued_requests
+
     def __post_init__(self) -> None:
         if self.tp_size % self.expert_parallel_size:
             raise SetupError(f"ep_size {self.ep_size} must divide tp_size, which is {self.tp_size}.")

@@ -3,7 +3,7 @@
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Protocol
 
@@ -26,6 +26,12 @@ LiveRequests = Callable[[], list[RequestState]]
 
 class Host(Protocol):
     """The process that the dispatcher runs in: the `llm` model."""
+
+    def trouble(self) -> str:
+        """Why the rest of the server cannot serve requests, or ""."""
+
+    def flush_replies(self) -> None:
+        """Send the replies that callers have held back for batching. This is called without the lock."""
 
     def log_warning(self, text: str) -> None: ...
 
@@ -139,15 +145,18 @@ class Dispatcher:
         for index in self._health:
             self._handle_messages(index, [ready], time.monotonic())
         self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def is_ready(self) -> bool:
-        """This takes no lock, so it answers even if the lock's holder is stuck."""
-        now_s = time.monotonic()
-        return not self._refusal and any(health.is_progressing(now_s) for health in self._health.copy().values())
+        return not self.why_not_ready()
 
     def why_not_ready(self) -> str:
-        return "" if self.is_ready() else self._refusal or "the engine is making no progress"
+        """This takes no lock, so it answers even if the lock's holder is stuck."""
+        now_s = time.monotonic()
+        is_progressing = any(health.is_progressing(now_s) for health in self._health.copy().values())
+        return self._refusal or self._host.trouble() or ("" if is_progressing else "the engine is making no progress")
 
     def add_request(self, request: RequestState) -> None:
         with self._lock:
@@ -155,9 +164,14 @@ class Dispatcher:
                 raise RequestError(self._refusal, ErrorCode.UNAVAILABLE)
             self._requests.add_request(request)
 
-    def stop(self, ticket: str, client_id: str, asked_at_s: float) -> None:
+    def stop_tickets(self, tickets: Iterable[str]) -> None:
+        for ticket in tickets:
+            with self._lock:  # for one at a time, so that thousands of stops do not pause the streams
+                self._requests.stop(time.monotonic(), ticket, "")
+
+    def stop_client_id(self, client_id: str, asked_at_s: float) -> None:
         with self._lock:
-            self._requests.stop(time.monotonic(), ticket, client_id, asked_at_s)
+            self._requests.stop(time.monotonic(), "", client_id, asked_at_s)
 
     def cancel(self, request_id: str) -> bool:
         with self._lock:
@@ -178,6 +192,7 @@ class Dispatcher:
         try:
             while not self._closing:
                 self._poll_engines()
+                self._host.flush_replies()
                 self._tick()
         except EngineFault as fault:
             self._fail_server(str(fault))
@@ -195,16 +210,19 @@ class Dispatcher:
                 self._restart_engine(index, fault)
 
     def _tick(self) -> None:
+        is_drained = False
         with self._lock:
             now_s = time.monotonic()
             self._requests.tick(now_s)
             if self._drain_deadline_s is not None and (not self._requests or now_s >= self._drain_deadline_s):
-                self._drain_deadline_s = None
+                self._drain_deadline_s, is_drained = None, True
                 self._requests.end_all(now_s)
-                self._host.on_drained()
             self._gauges.heartbeat(self.is_ready(), now_s)
             self._observer.tick(now_s, self.live)
             self._host.on_alive()
+        self._host.flush_replies()
+        if is_drained:
+            self._host.on_drained()
 
     def _read_engine(self, index: int) -> None:
         engine, health = self._pool.engines[index], self._health[index]
@@ -273,12 +291,13 @@ class Dispatcher:
             self._requests.router.retire(index)
 
     def _fail_server(self, cause: str) -> None:
-        with self._lock:
-            self._refusal = f"the server is down: {cause}"
-            self._host.log_error(cause)
-            try:
+        try:
+            with self._lock:
+                self._refusal = f"the server is down: {cause}"
+                self._host.log_error(cause)
                 self._pool.close()
                 self._gauges.heartbeat(False, time.monotonic())
                 self._requests.end_all(time.monotonic(), RequestError(self._refusal, ErrorCode.SERVER_FAILED))
-            finally:
-                self._host.on_fatal_error(cause)
+            self._host.flush_replies()
+        finally:
+            self._host.on_fatal_error(cause)

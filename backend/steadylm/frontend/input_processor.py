@@ -5,7 +5,7 @@ import itertools
 import secrets
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from steadylm.config.settings import Settings, parse_lora_setting
 from steadylm.frontend.request_state import SequenceState
@@ -50,7 +50,7 @@ class InputProcessor:
         self._lora_names = tuple(parse_lora_setting(settings.lora))
         self._ids = itertools.count()
 
-    def needs_grammar_compile(self, rows: list[InputRow]) -> bool:
+    def needs_grammar_compile(self, rows: Sequence[InputRow]) -> bool:
         """Whether `process` would block while a new grammar is validated."""
         structured_rows = (row for row in rows if "guided_decoding_guide_type" in row)
         specs = {_structured_output_spec(self._generation_options(row)) for row in structured_rows}
@@ -59,12 +59,12 @@ class InputProcessor:
             raise RequestError.invalid("guided_decoding_guide", problem)
         return any(spec and self._validator and not self._validator.is_cached(spec) for spec in specs)
 
-    def process(self, rows: list[InputRow]) -> tuple[ResponseOptions, list[SequenceState]]:
+    def process(self, rows: Sequence[InputRow], user: str = "") -> tuple[ResponseOptions, list[SequenceState]]:
         """Raises a RequestError that names the field at fault and its limit."""
         options = self._response_options(rows)
         sequences: list[SequenceState] = []
         for batch_index, row in enumerate(rows):
-            sequences += self._sequences(row, batch_index, len(rows), options)
+            sequences += self._sequences(row, batch_index, len(rows), options, user)
         if not sequences:
             raise RequestError.invalid("resumed_lengths", "says that every sample has ended")
         scored = (each.request for each in sequences if each.request.sampling.return_prompt_scores)
@@ -74,7 +74,7 @@ class InputProcessor:
             raise RequestError.invalid("return_prompt_scores", problem)
         return options, sequences
 
-    def _response_options(self, rows: list[InputRow]) -> ResponseOptions:
+    def _response_options(self, rows: Sequence[InputRow]) -> ResponseOptions:
         first, *others = (parse_inputs(ResponseOptions, row) for row in rows)
         for name in input_fields(ResponseOptions):
             if any(getattr(other, name) != getattr(first, name) for other in others):
@@ -90,7 +90,7 @@ class InputProcessor:
         )
 
     def _sequences(
-        self, row: InputRow, batch_index: int, num_rows: int, options: ResponseOptions
+        self, row: InputRow, batch_index: int, num_rows: int, options: ResponseOptions, user: str
     ) -> Iterator[SequenceState]:
         """One for each sample of a batch row."""
         check_supported(row)
@@ -111,6 +111,7 @@ class InputProcessor:
             lora_name=self._lora_name(generation.adapter),
             grammar=self._grammar(generation),
             cache_salt=generation.cache_salt,
+            user=user,
         )
         # These take memory too. The samples share them, so they count toward `max_queued_tokens` only once.
         shared_lists = (sampling.logit_bias_ids, *sampling.stop_words_list, *shared.bad_words, *generation.stop_words)

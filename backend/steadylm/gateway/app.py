@@ -21,7 +21,8 @@ from steadylm.gateway.json_io import JsonRoute, event_stream, json_response
 from steadylm.gateway.middleware import RequestContext, RequestGuard
 from steadylm.gateway.request_body import JsonObject, SamplingBody, model_card, model_cards
 from steadylm.gateway.responses import ResponsesHandler, ResponsesRequest
-from steadylm.gateway.triton_client import RequestOrigin, Upstream
+from steadylm.gateway.triton_client import RequestOrigin
+from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.request import MAX_CLIENT_ID_LENGTH, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
 from steadylm.system.errors import short_repr
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import math
 import time
 from collections import Counter
@@ -10,7 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from steadylm.gateway.errors import ApiError, from_triton
 from steadylm.gateway.generation import GenerateRequest, Generation
-from steadylm.gateway.triton_client import ANONYMOUS, InputValues, OutputValues, RequestOrigin, Upstream
+from steadylm.gateway.triton_client import ANONYMOUS, InputValues, OutputValues, RequestOrigin
+from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import ErrorCode, RefusalReason, RequestError
 from steadylm.protocol.request import STALLED_READER_S
 from steadylm.protocol.response import ServerInfo
@@ -36,7 +38,7 @@ class Backend:
         self.refusals: Counter[RefusalReason] = Counter()
         """The requests that this gateway has answered with an error status, and has yet to report to `llm`."""
         self._closing = asyncio.Event()
-        self._track(asyncio.create_task(self._report_stalled_readers()))
+        self._track(asyncio.create_task(self._report_periodically()))
 
     def start(self, request: GenerateRequest, origin: RequestOrigin = ANONYMOUS) -> Generation:
         """The caller must call `abort` on the result once it is done with it."""
@@ -100,15 +102,25 @@ class Backend:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(_raise_if_bug)
 
-    async def _report_stalled_readers(self) -> None:
-        """Tell `llm` how many clients have stopped reading. Triton's buffers hide that from it."""
+    async def _report_periodically(self) -> None:
+        """Tell `llm`, which keeps the metrics and the log, what only the gateway can see."""
         while not self._closing.is_set():
-            self._generations = {each for each in self._generations if not each.is_aborted}
-            if count := sum(generation.unread_s >= STALLED_READER_S for generation in self._generations):
-                with contextlib.suppress(RequestError):
-                    await self._upstream.ask("llm", {"stalled_readers": count})
+            with contextlib.suppress(RequestError):
+                await self._report_stalled_readers()
+                await self._report_refusals()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), 1)
+
+    async def _report_stalled_readers(self) -> None:
+        self._generations = {each for each in self._generations if not each.is_aborted}
+        if count := sum(generation.unread_s >= STALLED_READER_S for generation in self._generations):
+            await self._upstream.ask("llm", {"stalled_readers": count})
+
+    async def _report_refusals(self) -> None:
+        """The counts are kept until `llm` has them, so refusals while it is down are counted once it is back."""
+        if reported := self.refusals.copy():
+            await self._upstream.ask("llm", {"refused": json.dumps(reported)})
+            self.refusals -= reported
 
     async def _describe(self) -> ServerInfo:
         try:

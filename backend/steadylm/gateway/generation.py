@@ -1,27 +1,34 @@
-"""One request to the ensemble, from sending it until it finishes or its client leaves."""
+"""One request to the server, from sending it until it finishes or its client leaves."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from steadylm.gateway.errors import ApiError, from_triton
-from steadylm.gateway.triton_client import InputValues, OutputValues, RequestOrigin, Upstream
+from steadylm.gateway.triton_client import InputValues, RequestOrigin
+from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.logprobs import LogprobEntry, decode_logprobs
 from steadylm.protocol.outputs import FinishReason
 from steadylm.protocol.response import CANCELLED_BY_OPERATOR
+from steadylm.protocol.session import SequenceDelta
 
 Logprobs = list[LogprobEntry]
 
 MAX_UNREAD_RESPONSES = 2**14
+_OPENAI_FINISH_REASONS = (None, FinishReason.STOP, FinishReason.LENGTH)
 _NOTHING_GENERATED = {
-    "text_output": "",
+    "text": "",
     "finish_reason": "length",
-    "stop_reason": "null",
+    "stop_reason": "",
     "num_output_tokens": 0,
-    "token_scores": "[]",
+    "output_ids": (),
+    "token_scores": "",
 }
 
 
@@ -36,7 +43,7 @@ class GenerateRequest:
     """For `max_tokens=0`. The engine always generates one token, which is then dropped."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class OutputDelta:
     """What one response adds to one choice."""
 
@@ -66,7 +73,7 @@ class OutputDelta:
 
 
 class Generation:
-    """Iterate over it for the deltas. A separate task reads Triton's responses, however slowly the client reads."""
+    """Iterate over it for the deltas. They are buffered here, however slowly the client reads."""
 
     def __init__(self, upstream: Upstream, request: GenerateRequest, origin: RequestOrigin) -> None:
         self._origin, self._last_read_at_s = origin, time.monotonic()
@@ -75,10 +82,10 @@ class Generation:
         self._unfinished = len(request.rows) * self._samples_per_row
         self._prompt_counts: dict[int, tuple[int, int]] = {}  # by row: the prompt's tokens, and the cached ones
         self.output_tokens = 0
-        self._responses: asyncio.Queue[OutputValues | ApiError | None] = asyncio.Queue()
-        self._first_response: OutputValues | None = None
+        self._unread: deque[SequenceDelta | ApiError] = deque()
+        self._has_unread = asyncio.Event()
         self.is_aborted = False
-        self.task = asyncio.create_task(self._read())
+        self.task = asyncio.create_task(self._run())
 
     @property
     def input_tokens(self) -> int:
@@ -90,8 +97,8 @@ class Generation:
 
     @property
     def unread_s(self) -> float:
-        """How long responses have waited without the client taking any."""
-        return 0 if self._responses.empty() else time.monotonic() - self._last_read_at_s
+        """How long deltas have waited without the client taking any."""
+        return time.monotonic() - self._last_read_at_s if self._unread else 0
 
     def abort(self) -> None:
         """Stop any work that is left."""
@@ -100,81 +107,79 @@ class Generation:
         self.is_aborted = True
 
     async def wait_until_accepted(self) -> None:
-        """Wait for the first response, so that a refusal can still become the HTTP status."""
-        self._first_response = await self._next_response()
+        """Wait for the first delta, so that a refusal can still become the HTTP status."""
+        await self._has_unread.wait()
+        _check(self._unread[0])
 
     async def __aiter__(self) -> AsyncIterator[OutputDelta]:
         while self._unfinished:
-            response = self._first_response or await self._next_response()
-            self._first_response = None
-            for output in self._to_deltas(response):
-                self._unfinished -= output.finish_reason is not None
-                yield output
-                await asyncio.sleep(0)  # give other requests a turn, as nothing else in this loop may have to wait
+            # Give other requests a turn even if a delta is ready, as nothing else in this loop may have to wait.
+            await (asyncio.sleep(0) if self._unread else self._has_unread.wait())
+            delta, self._last_read_at_s = _check(self._unread.popleft()), time.monotonic()
+            if not self._unread:
+                self._has_unread.clear()
+            output = self._to_output(delta)
+            self._unfinished -= output.finish_reason is not None
+            yield output
 
-    async def _next_response(self) -> OutputValues:
-        response = await self._responses.get()
-        self._last_read_at_s = time.monotonic()
-        if not isinstance(response, dict):
-            raise response or ApiError(503, "Triton broke off its answer")
-        if FinishReason.CANCELLED in response["finish_reason"]:
-            if json.dumps(CANCELLED_BY_OPERATOR) in response["stop_reason"]:  # not 503, which clients retry
-                raise ApiError(410, "the server's operator has cancelled this request", code="cancelled")
-            raise ApiError(503, "the server is shutting down")
-        # Each sample has one JSON string, which is an empty list if the sample ended before its first token.
-        if "[]" in response.get("prompt_scores", ()):
-            raise ApiError(408, "the request ran out of time before its prompt was scored", code="timeout")
-        return response
-
-    def _to_deltas(self, response: OutputValues) -> Iterator[OutputDelta]:
-        count = len(response["text_output"])
-        for sample in range(count):
-            values = {name: column[sample] for name, column in response.items() if name != "output_ids"}
-            values |= _NOTHING_GENERATED if self._request.prompt_logprobs_only else {}
-            row, reason = values.get("batch_index", 0), values["finish_reason"] or None
-            tokens, cached = values["num_input_tokens"], values["num_cached_tokens"]
-            # A prompt counts once, as its first sample found it. Its later samples always hit the cache.
-            self._prompt_counts[row] = min(self._prompt_counts.get(row, (tokens, cached)), (tokens, cached))
-            self.output_tokens += values["num_output_tokens"]
-            ids = response.get("output_ids", [])
-            start = sample * len(ids) // count  # `output_ids` is flattened, with one padded row for each sample
-            is_standard = reason in (None, FinishReason.STOP, FinishReason.LENGTH)
-            yield OutputDelta(
-                index=row * self._samples_per_row + values.get("sequence_index", 0),
-                text=values["text_output"],
-                finish_reason=reason if is_standard else "length",
-                stop_reason=json.loads(values.get("stop_reason", "null")) if is_standard else reason,
-                num_tokens=values["num_output_tokens"],
-                token_ids=ids[start : start + values["num_output_tokens"]],
-                logprobs=decode_logprobs(values.get("token_scores", "")),
-                prompt_logprobs=decode_logprobs(values.get("prompt_scores", "")),
-                prompt_text=values.get("prompt_text", ""),
-            )
-
-    async def _read(self) -> None:
-        required = dict.fromkeys(
-            ("return_num_input_tokens", "return_num_output_tokens", "return_stop_reason", "exclude_input_in_output"),
-            True,
+    def _to_output(self, delta: SequenceDelta) -> OutputDelta:
+        if self._request.prompt_logprobs_only:
+            delta = msgspec.structs.replace(delta, **_NOTHING_GENERATED)
+        row, counts = delta.batch_index, (delta.num_input_tokens, delta.num_cached_tokens)
+        # A prompt counts once, as its first sample found it. Its later samples always hit the cache.
+        self._prompt_counts[row] = min(self._prompt_counts.get(row, counts), counts)
+        self.output_tokens += delta.num_output_tokens
+        finish_reason, stop_reason = (
+            delta.finish_reason or None,
+            json.loads(delta.stop_reason) if delta.stop_reason else None,
         )
-        # Logprobs are always streamed. One huge response would hold up all other requests inside Triton.
-        required |= {"stream": True} if self._request.rows[0].get("return_token_scores") else {}
-        try:
-            await self._upstream.generate(
-                [{**row, **required} for row in self._request.rows], self._origin, self._enqueue
-            )
-        except RequestError as error:
-            self._responses.put_nowait(from_triton(error, self._request.fields))
-        finally:
-            self._responses.put_nowait(None)
+        if finish_reason not in _OPENAI_FINISH_REASONS:
+            finish_reason, stop_reason = "length", finish_reason
+        return OutputDelta(
+            index=row * self._samples_per_row + delta.sequence_index,
+            text=delta.text,
+            finish_reason=finish_reason,
+            stop_reason=stop_reason,
+            num_tokens=delta.num_output_tokens,
+            token_ids=list(delta.output_ids),
+            logprobs=decode_logprobs(delta.token_scores),
+            prompt_logprobs=decode_logprobs(delta.prompt_scores),
+            prompt_text=delta.prompt_text,
+        )
 
-    def _enqueue(self, response: OutputValues) -> None:
+    async def _run(self) -> None:
+        required = {"exclude_input_in_output": True}
+        if self._request.rows[0].get("return_token_scores"):
+            required["stream"] = True  # one huge response would hold up all other requests in `llm`
+        ending = ApiError(503, "Triton broke off its answer")  # it is read only if a sequence has not finished
+        try:
+            await self._upstream.generate([{**row, **required} for row in self._request.rows], self._origin, self._add)
+        except RequestError as error:
+            ending = from_triton(error, self._request.fields)
+        finally:
+            self._add(ending)
+
+    def _add(self, item: SequenceDelta | ApiError) -> None:
         if self.is_aborted:
             return
-        if self._responses.empty():
+        if not self._unread:
             self._last_read_at_s = time.monotonic()
-        self._responses.put_nowait(response)
-        if self._responses.qsize() > MAX_UNREAD_RESPONSES:
+            self._has_unread.set()
+        self._unread.append(item)
+        if len(self._unread) > MAX_UNREAD_RESPONSES:
             self.abort()
-            self._responses = asyncio.Queue()
             cause = f"the stream was given up, as its reader was over {MAX_UNREAD_RESPONSES} chunks behind"
-            self._responses.put_nowait(ApiError(408, cause, code="slow_reader"))
+            self._unread = deque([ApiError(408, cause, code="slow_reader")])
+
+
+def _check(item: SequenceDelta | ApiError) -> SequenceDelta:
+    """Raise an error, or the error that a delta amounts to."""
+    if isinstance(item, ApiError):
+        raise item
+    if item.finish_reason == FinishReason.CANCELLED:
+        if item.stop_reason == json.dumps(CANCELLED_BY_OPERATOR):  # not 503, which clients retry
+            raise ApiError(410, "the server's operator has cancelled this request", code="cancelled")
+        raise ApiError(503, "the server is shutting down")
+    if item.prompt_scores == "[]":  # the sequence ended before its first token
+        raise ApiError(408, "the request ran out of time before its prompt was scored", code="timeout")
+    return item

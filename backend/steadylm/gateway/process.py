@@ -16,7 +16,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from steadylm.config.api_keys import ApiKeys
 from steadylm.gateway.app import create_app
-from steadylm.gateway.triton_client import TritonClient, Upstream
+from steadylm.gateway.upstream import TritonUpstream, Upstream
 
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they are the ones to close it
 _BACKLOG = 4096
@@ -83,7 +83,7 @@ def _main(listener_fd: str, heartbeat_fd: str, keys_fd: str, *triton_addresses: 
         keys = ApiKeys.from_json(keys_file.read())
     listener, heartbeat = socket.socket(fileno=int(listener_fd)), socket.socket(fileno=int(heartbeat_fd))
     # The launcher has drained the requests by the time that it signals us.
-    run_gateway(listener, partial(TritonClient, *triton_addresses), keys, drain_timeout_s=2, heartbeat=heartbeat)
+    run_gateway(listener, partial(TritonUpstream, *triton_addresses), keys, drain_timeout_s=2, heartbeat=heartbeat)
 
 
 if __name__ == "__main__":

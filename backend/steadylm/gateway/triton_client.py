@@ -1,11 +1,9 @@
 """The gRPC client through which the gateway calls Triton."""
 
-import asyncio
-import contextlib
 import re
-import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from array import array
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
@@ -16,12 +14,14 @@ from steadylm.protocol.errors import JSON_ERRORS_PARAMETER, ErrorCode, RequestEr
 from steadylm.protocol.fields import input_fields, pad_rows
 from steadylm.protocol.request import (
     MAX_TENSOR_ITEMS,
+    USER_PARAMETER,
     ControlInputs,
     GenerationOptions,
     PromptInputs,
     ResponseOptions,
     SamplingParams,
 )
+from steadylm.protocol.session import BATCH_TENSOR, Rows
 
 InputValues = Mapping[str, Any]
 """One batch row: a value or a list for each tensor. None and empty lists are left out."""
@@ -39,7 +39,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 500),  # gRPC's default would ignore a restarted server for up to two minutes
     ("grpc.enable_http_proxy", 0),
 )
-_FIRST_STOP_RETRY_S, _LAST_STOP_RETRY_S = 0.05, 2
+_LENGTH_BYTES = 4  # in a BYTES tensor, each string follows its length
 _SCRAPE_TIMEOUT_S = 10
 
 
@@ -55,78 +55,35 @@ class RequestOrigin(NamedTuple):
 ANONYMOUS = RequestOrigin()
 
 
-class Upstream(Protocol):
-    """What the gateway calls: one Triton (`TritonClient`), or several replicas (`ReplicaPool`).
-
-    An upstream belongs to the event loop that created it. Its methods raise RequestError.
-    """
-
-    async def generate(
-        self, rows: Sequence[InputValues], origin: RequestOrigin, on_response: Callable[[OutputValues], None]
-    ) -> None:
-        """Run a request through the ensemble. Cancelling this coroutine stops the generation."""
-
-    async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
-        """Send a request that has at most one response. Do not cancel this coroutine."""
-
-    async def metrics(self) -> str | None:
-        """Prometheus text, or None if the metrics port is not known."""
-
-    async def close(self) -> None: ...
-
-
 class TritonClient:
-    """The `Upstream` for one Triton."""
+    """It belongs to the event loop that created it. Its methods raise RequestError."""
 
     def __init__(self, address: str, metrics_address: str | None = None) -> None:
         self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._metrics_address = metrics_address
-        self._stopping: set[asyncio.Task[None]] = set()
-
-    async def generate(
-        self, rows: Sequence[InputValues], origin: RequestOrigin, on_response: Callable[[OutputValues], None]
-    ) -> None:
-        """A separate task reads the responses, so the call is read to its end even if this coroutine is cancelled."""
-        ticket, is_wanted = uuid.uuid4().hex, True
-
-        async def read() -> None:
-            async for response in self.stream("ensemble", [{**row, "ticket": ticket} for row in rows], origin=origin):
-                if response and is_wanted:
-                    on_response(response)
-
-        reading = asyncio.create_task(read())
-        try:
-            await asyncio.wait([reading])
-        except asyncio.CancelledError:
-            is_wanted = False
-            self._stopping.add(stopping := asyncio.create_task(self._stop(ticket, reading)))
-            stopping.add_done_callback(self._stopping.discard)
-            raise
-        reading.result()
 
     async def stream(
         self, model: str, rows: Sequence[InputValues], outputs: Sequence[str] = (), origin: RequestOrigin = ANONYMOUS
     ) -> AsyncIterator[OutputValues]:
-        """Always read this to its end. A gRPC cancel that races with the end of a call can crash Triton 2.51.
-
-        So can an error with the `triton_grpc_error` header, which is why errors carry their code in their text.
-        """
-        call, error = self._stub.ModelStreamInfer(iter([_encode(model, rows, outputs, origin)])), ""
-        try:
-            while (message := await call.read()) is not grpc.aio.EOF:
-                if not (error := error or message.error_message):
-                    yield _decode(message.infer_response)
-        except grpc.aio.AioRpcError as failure:
-            raise RequestError(_why_unreachable(failure), ErrorCode.UNAVAILABLE) from None
-        if error:
-            # Triton's own errors have no code. It quotes an input in this way if config.pbtxt does not declare it.
-            is_outdated = any(f"input '{name}'" in error for name in rows[0])
-            raise RequestError.from_wire(error, ErrorCode.OUTDATED_REPOSITORY if is_outdated else ErrorCode.UNAVAILABLE)
+        async for response in self._call(_tensor_request(model, rows, outputs, origin)):
+            yield _decode(response)
 
     async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
         responses = [response async for response in self.stream(model, [inputs], outputs)]
         return responses[0] if responses else {}
+
+    async def stream_batches(self, model: str, message: bytes) -> AsyncIterator[bytes]:
+        """Send a message of `protocol/session.py`, and yield those that answer it."""
+        request = _empty_request(model, [BATCH_TENSOR], ANONYMOUS)
+        request.inputs.add(name=BATCH_TENSOR, datatype="BYTES", shape=(1, 1))
+        request.raw_input_contents.append(_serialize_strings([message]))
+        async for response in self._call(request):
+            for content in response.raw_output_contents:
+                yield content[_LENGTH_BYTES:]
+
+    async def ask_batch(self, model: str, message: bytes) -> bytes:
+        return b"".join([answer async for answer in self.stream_batches(model, message)])
 
     async def metrics(self) -> str | None:
         import aiohttp  # importing it costs 0.2 s and 10 MB
@@ -147,20 +104,24 @@ class TritonClient:
             raise RequestError(cause, ErrorCode.UNAVAILABLE) from None
 
     async def close(self) -> None:
-        if self._stopping:
-            await asyncio.wait(self._stopping, timeout=1)
         await self._channel.close()
 
-    async def _stop(self, ticket: str, reading: asyncio.Task[None]) -> None:
-        """The stop is repeated, because one that overtakes its request on the way to `llm` has no effect."""
-        retry_s = _FIRST_STOP_RETRY_S
-        while not reading.done():
-            with contextlib.suppress(RequestError):
-                await self.ask("llm", {"stop": True, "ticket": ticket})
-            await asyncio.wait([reading], timeout=retry_s)
-            retry_s = min(2 * retry_s, _LAST_STOP_RETRY_S)
-        with contextlib.suppress(RequestError):
-            reading.result()
+    async def _call(self, request: Any) -> AsyncIterator[Any]:
+        """Read this to its end. A gRPC cancel that races with the end of a call can crash Triton 2.51.
+
+        So can an error with the `triton_grpc_error` header, which is why errors carry their code in their text.
+        """
+        call, error = self._stub.ModelStreamInfer(iter([request])), ""
+        try:
+            while (message := await call.read()) is not grpc.aio.EOF:
+                if not (error := error or message.error_message):
+                    yield message.infer_response
+        except grpc.aio.AioRpcError as failure:
+            raise RequestError(_why_unreachable(failure), ErrorCode.UNAVAILABLE) from None
+        if error:
+            # Triton's own errors have no code. It quotes an input in this way if config.pbtxt does not declare it.
+            is_outdated = any(f"input '{tensor.name}'" in error for tensor in request.inputs)
+            raise RequestError.from_wire(error, ErrorCode.OUTDATED_REPOSITORY if is_outdated else ErrorCode.UNAVAILABLE)
 
 
 def _why_unreachable(failure: grpc.aio.AioRpcError) -> str:
@@ -169,26 +130,43 @@ def _why_unreachable(failure: grpc.aio.AioRpcError) -> str:
     return "Triton cannot be reached; it may be starting"
 
 
-def _encode(model: str, rows: Sequence[InputValues], outputs: Sequence[str], origin: RequestOrigin) -> Any:
-    """Rows repeat their shared values and are padded to the longest. So sizes are checked first, row by row."""
+def to_input_rows(rows: Sequence[InputValues]) -> Rows:
+    """The rows as a model would read them from tensors: strings as bytes, and floats rounded to float32.
+
+    Rows repeat their shared values, and tensors pad them to the longest. So sizes are checked first, row by row.
+    """
+    names = [name for name, first in rows[0].items() if first is not None and any(row[name] != [] for row in rows)]
+    return [{name: _row_values(name, row[name], len(rows)) for name in names} for row in rows]
+
+
+def _empty_request(model: str, outputs: Sequence[str], origin: RequestOrigin) -> Any:
     request = service_pb2.ModelInferRequest(
         model_name=model, id=origin.client_id, outputs=[{"name": name} for name in outputs]
     )
-    if model != "llm":
+    if model != "llm" or BATCH_TENSOR in outputs:
         request.parameters[JSON_ERRORS_PARAMETER].bool_param = True
     for name, value in origin.trace_context:
         request.parameters[name].string_param = value
-    for name, first in rows[0].items():
-        if first is None or all(row[name] == [] for row in rows):
-            continue
-        column = [_row_values(name, row[name], len(rows)) for row in rows]
+    if origin.user:
+        request.parameters[USER_PARAMETER].string_param = origin.user
+    return request
+
+
+def _tensor_request(model: str, rows: Sequence[InputValues], outputs: Sequence[str], origin: RequestOrigin) -> Any:
+    request, input_rows = _empty_request(model, outputs, origin), to_input_rows(rows)
+    for name in input_rows[0]:
+        column = [row[name] for row in input_rows]
         if (datatype := INPUT_FIELDS[name].dtype.replace("STRING", "BYTES")) == "BYTES":
-            content = b"".join(len(text).to_bytes(4, "little") + text for row in column for text in row)
+            content = _serialize_strings(text for row in column for text in row)
         else:
             content = pad_rows(column, triton_to_np_dtype(datatype), 0).tobytes()
         request.inputs.add(name=name, datatype=datatype, shape=(len(rows), max(map(len, column))))
         request.raw_input_contents.append(content)
     return request
+
+
+def _serialize_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join(len(each).to_bytes(_LENGTH_BYTES, "little") + each for each in strings)
 
 
 def _row_values(name: str, given: Any, num_rows: int) -> list[Any]:
@@ -201,7 +179,7 @@ def _row_values(name: str, given: Any, num_rows: int) -> list[Any]:
     if num_rows * size > MAX_TENSOR_ITEMS:
         problem = f"comes to {num_rows} rows of {size} {unit}; the limit is {MAX_TENSOR_ITEMS} in all"
         raise RequestError.invalid(name, problem)
-    return values
+    return array("f", values).tolist() if field.dtype == "FP32" else values
 
 
 def _decode(response: Any) -> OutputValues:

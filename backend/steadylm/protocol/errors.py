@@ -103,6 +103,14 @@ class RequestError(Exception):
     def overloaded(cls, cause: str) -> "RequestError":
         return cls(f"{cause}; try again soon", ErrorCode.OVERLOADED)
 
+    @classmethod
+    def queue_full(cls, setting: str, value: int) -> "RequestError":
+        return cls.overloaded(f"the queue is full ({setting} is {value})")
+
+    def copy(self) -> "RequestError":
+        """For raising one error in many places. An exception that is raised again keeps every earlier traceback."""
+        return RequestError(str(self), self.code, self.field)
+
     def with_field_name(self, name: str) -> "RequestError":
         """The same error for a caller that knows the field by another name, such as `stop` for `stop_words`."""
         return RequestError(name + str(self).removeprefix(self.field or ""), self.code, name)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from steadylm.protocol.errors import RequestError
+from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.system.errors import short_repr
 
 Section = TypeVar("Section")
@@ -144,6 +144,21 @@ def parse_inputs(section: type[Section], row: InputRow, vocab_size: int = 0) -> 
         if spelling := field.spelling_in(row):
             values[name] = field.parse(spelling, row[spelling], vocab_size)
     return section(**values)
+
+
+def check_request_size(rows: Sequence[InputRow], max_bytes: int) -> int:
+    """Return the size of all inputs together. A number in a list counts as one byte, and a lone option as none."""
+
+    def size_of(values: list[Any]) -> int:
+        if values and isinstance(values[0], bytes | list):
+            return sum(map(len, values))
+        return len(values) if len(values) > 1 else 0
+
+    sizes = {name: sum(size_of(row[name]) for row in rows) for name in rows[0]}
+    if (total := sum(sizes.values())) > max_bytes:
+        problem = f"brings this request to {total} bytes; the limit is {max_bytes} (max_prompt_bytes)"
+        raise RequestError.invalid(max(sizes, key=sizes.__getitem__), problem, ErrorCode.REQUEST_TOO_LARGE)
+    return total
 
 
 def string_array(values: Sequence[str]) -> NDArray[np.object_]:

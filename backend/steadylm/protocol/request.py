@@ -22,6 +22,8 @@ MAX_GUIDE_BYTES = 256 * 2**10
 TRACE_HEADERS = ("traceparent", "tracestate")
 MAX_TRACE_HEADER_BYTES = 512
 MAX_CLIENT_ID_LENGTH = 128
+USER_PARAMETER, MAX_USER_BYTES = "user", 128
+"""The request parameter that names the user for fair sharing. A parameter needs no declaration in config.pbtxt."""
 STALLED_READER_S = 5
 """A client that leaves responses unread for this long counts toward `stalled_readers`."""
 
@@ -296,6 +298,9 @@ class ControlInputs:
         max_bytes=64,
     )
     stalled_readers: int = tensor("INT32", 0, "Internal: how many of a gateway's clients have stopped reading.", low=0)
+    refused: str = tensor(
+        "STRING", "", "Internal: a gateway's refusals since its last report, as JSON counts by reason.", max_bytes=1024
+    )
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,11 @@ class ServerInfo:
     adapters: Sequence[str] = ()
     trouble: str = ""
     """Why the server cannot serve requests now. Empty if it is healthy."""
+    session_version: int = 0
+    """The `SESSION_VERSION` of the sessions that the server offers, or 0 if a gateway must call the ensemble."""
+    max_sequences: int = 0
+    """The limit on live sequences: the batch slots of all engines, and `max_queued_requests`."""
+    max_queued_requests: int = 0
 
     @property
     def has_reasoning(self) -> bool:

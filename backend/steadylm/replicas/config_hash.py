@@ -11,9 +11,11 @@ from pathlib import Path
 import steadylm
 from steadylm.checkpoint.lora import open_lora_adapters
 from steadylm.config.settings import SETTINGS, Settings
-from steadylm.gateway.triton_client import ANONYMOUS, OutputValues, TritonClient
+from steadylm.gateway.triton_client import ANONYMOUS
+from steadylm.gateway.upstream import Upstream
 from steadylm.kernels.cuda.tile_table import read_tile_file, table_path
 from steadylm.protocol.response import ServerInfo
+from steadylm.protocol.session import SequenceDelta
 
 _PATH_SETTINGS = ("model", "tokenizer", "chat_template", "lora", "tile_table")
 _TEXT_FILES = (".json", ".jinja", ".model", ".txt")
@@ -43,16 +45,14 @@ def config_hash(settings: Settings) -> str:
     return _digest(hashed, "" if is_file else template, contents, list(map(metadata.version, _LIBRARIES)))
 
 
-async def compute_fingerprint(config: str, triton: TritonClient) -> str:
+async def compute_fingerprint(config: str, triton: Upstream) -> str:
     """Combines `config_hash` with what only a running server shows: its context length and its kernels' exact bits."""
     description = ServerInfo.from_json((await triton.ask("llm", {"describe": True}))["description"][0])
     probe = {"text_input": _PROBE_TEXT, "truncate_prompt_tokens": description.max_seq_len // 2, "max_tokens": 4}
     wanted = dict.fromkeys(("ignore_eos", "return_prompt_scores", "return_token_scores"), True)
-    responses: list[OutputValues] = []
+    responses: list[SequenceDelta] = []
     await triton.generate([probe | wanted], ANONYMOUS._replace(client_id="fingerprint"), responses.append)
-    return _digest(
-        config, description.max_seq_len, [(each["prompt_scores"], each["token_scores"]) for each in responses]
-    )
+    return _digest(config, description.max_seq_len, [(each.prompt_scores, each.token_scores) for each in responses])
 
 
 def _tile_entries(setting: str) -> object:

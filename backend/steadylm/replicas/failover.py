@@ -8,9 +8,13 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from steadylm.gateway.triton_client import InputValues, OutputValues
+import msgspec
+
+from steadylm.gateway.triton_client import InputValues
 from steadylm.protocol.errors import ErrorCode, RequestError, Status
+from steadylm.protocol.session import SequenceDelta
 from steadylm.replicas.worker import (
     ReplicaLost,
     ReplicaRequest,
@@ -47,20 +51,20 @@ class GenerationProgress:
             return self._prompts
         return [prompt | self._resumed(index) for index, prompt in enumerate(self._prompts)] if self._unfinished else []
 
-    def record(self, response: OutputValues) -> OutputValues:
-        """Records a streamed response, and returns it as the first replica would have sent it."""
-        (prompt,), (sample,) = response.get("batch_index", [0]), response.get("sequence_index", [0])
+    def record(self, delta: SequenceDelta) -> SequenceDelta:
+        """Records a delta, and returns it as the first replica would have sent it."""
+        prompt, sample = delta.batch_index, delta.sequence_index
         output = self._outputs.setdefault((prompt, sample), array("i"))
-        assert output is not None, "a sample has one last response"
-        output.extend(response["output_ids"])
-        if response["finish_reason"][0]:
+        assert output is not None, "a sample has one last delta"
+        output.extend(delta.output_ids)
+        if delta.finish_reason:
             self._outputs[prompt, sample] = None
             self._unfinished -= 1
         if prompt in self._started_prompts:
-            return response | {"num_cached_tokens": [self._cached_tokens[prompt]]}
-        cached: int = response["num_cached_tokens"][0]
+            return msgspec.structs.replace(delta, num_cached_tokens=self._cached_tokens[prompt])
+        cached = delta.num_cached_tokens
         self._cached_tokens[prompt] = min(self._cached_tokens.get(prompt, cached), cached)
-        return response
+        return delta
 
     def _resumed(self, prompt: int) -> dict[str, list[int]]:
         outputs = [self._outputs.get((prompt, sample), ()) for sample in range(self._samples_per_prompt)]
@@ -109,7 +113,7 @@ class Failover:
         self._begin_waiting()
 
     async def run(
-        self, remaining_prompts: Callable[[], Sequence[InputValues]], on_response: Callable[[OutputValues], None]
+        self, remaining_prompts: Callable[[], Sequence[InputValues]], on_response: Callable[[Any], None]
     ) -> None:
         """`remaining_prompts` returns what is still to be answered, given the responses that `on_response` has had."""
         prompts = remaining_prompts()
@@ -126,7 +130,7 @@ class Failover:
                 return
             self._count_loss(loss)
 
-    async def _attempt(self, request: ReplicaRequest, on_response: Callable[[OutputValues], None]) -> None:
+    async def _attempt(self, request: ReplicaRequest, on_response: Callable[[Any], None]) -> None:
         async with contextlib.aclosing(self._replicas.run(request)) as messages:
             try:
                 async with asyncio.timeout(self._wait_until_s - time.monotonic()):

@@ -51,5 +51,4 @@ def max_ongoing_requests(settings: Settings) -> int:
 
     It exceeds what Triton accepts, so a full queue refuses at once instead of waiting.
     """
-    batch_slots = settings.max_batch_size * settings.attention_dp_size * settings.dp_size
-    return 2 * (batch_slots + settings.max_queued_requests) + _OTHER_CALLS
+    return 2 * settings.max_live_sequences + _OTHER_CALLS

@@ -21,6 +21,7 @@ from steadylm.metrics.status import MAX_LISTED_REQUESTS, LatencyPercentiles, Ser
 from steadylm.metrics.traces import json_list
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.response import ServerInfo
+from steadylm.protocol.session import SequenceDelta
 from steadylm.replicas.failover import Failover, GenerationProgress, prompt_keys
 from steadylm.replicas.worker import ReplicaRequest, ReplicaTransport
 from steadylm.system.errors import short_repr
@@ -30,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 class ReplicaPool:
-    """Has the same methods as `TritonClient`, which the gateway uses for a single server."""
+    """The gateway's `Upstream` for a set of replicas."""
 
     def __init__(self, replicas: ReplicaTransport) -> None:
         self._replicas = replicas
@@ -38,12 +39,12 @@ class ReplicaPool:
         self._server_info = ""
 
     async def generate(
-        self, prompts: Sequence[InputValues], origin: RequestOrigin, on_response: Callable[[OutputValues], None]
+        self, prompts: Sequence[InputValues], origin: RequestOrigin, on_delta: Callable[[SequenceDelta], None]
     ) -> None:
         progress = GenerationProgress(prompts)
         request = ReplicaRequest("ensemble", prompts, origin=origin, prefix_keys=prompt_keys(prompts[0]))
         failover = Failover(self._replicas, request, self._on_failover)
-        await failover.run(progress.remaining_prompts, lambda response: on_response(progress.record(response)))
+        await failover.run(progress.remaining_prompts, lambda delta: on_delta(progress.record(delta)))
 
     async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
         match inputs:

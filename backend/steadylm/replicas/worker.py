@@ -13,9 +13,10 @@ from steadylm.gateway.triton_client import (
     InputValues,
     OutputValues,
     RequestOrigin,
-    TritonClient,
 )
+from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import RequestError
+from steadylm.protocol.session import SequenceDelta
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class RequestFailed:
     error: RequestError
 
 
-ReplicaMessage = RequestAccepted | RequestDeclined | list[OutputValues] | RequestFailed
+ReplicaResponse = SequenceDelta | OutputValues
+"""A delta for a request to `ensemble`, and output tensors for a request to any other model."""
+ReplicaMessage = RequestAccepted | RequestDeclined | list[ReplicaResponse] | RequestFailed
 """A replica first accepts or declines. It then sends lists of responses, and perhaps a failure."""
 
 
@@ -76,7 +79,7 @@ _MIN_TIME_LIMIT_S = 1e-3
 
 
 class ReplicaWorker:
-    def __init__(self, name: str, fingerprint: str, triton: TritonClient, request_timeout_s: float) -> None:
+    def __init__(self, name: str, fingerprint: str, triton: Upstream, request_timeout_s: float) -> None:
         self.name, self.fingerprint = name, fingerprint
         self._triton, self._request_timeout_s = triton, request_timeout_s
         self.trouble = ""
@@ -89,10 +92,10 @@ class ReplicaWorker:
                 self.name, self.trouble or "its model or settings differ from those that began the answer"
             )
             return
-        unsent: list[OutputValues] = []
+        unsent: list[ReplicaResponse] = []
         changed = asyncio.Event()
 
-        def on_response(response: OutputValues) -> None:
+        def on_response(response: ReplicaResponse) -> None:
             unsent.append(response)
             changed.set()
 
@@ -121,7 +124,9 @@ class ReplicaWorker:
         except RequestError:
             return None
 
-    async def _work(self, request: ReplicaRequest, on_response: Callable[[OutputValues], None]) -> RequestFailed | None:
+    async def _work(
+        self, request: ReplicaRequest, on_response: Callable[[ReplicaResponse], None]
+    ) -> RequestFailed | None:
         try:
             if request.model == "ensemble":
                 await self._triton.generate(self._with_time_left(request), request.origin, on_response)

@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,20 @@ from numpy.typing import NDArray
 
 from steadylm.config.settings import Settings
 from steadylm.config.sources import environment_source, resolve_settings
-from steadylm.protocol.errors import JSON_ERRORS_PARAMETER, ErrorCode, RequestError
+from steadylm.protocol.errors import JSON_ERRORS_PARAMETER, ErrorCode, RefusalReason, RequestError
 from steadylm.protocol.fields import InputRow
-from steadylm.protocol.request import MAX_TENSOR_ITEMS, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
+from steadylm.protocol.request import (
+    MAX_TENSOR_ITEMS,
+    MAX_TRACE_HEADER_BYTES,
+    MAX_USER_BYTES,
+    TRACE_HEADERS,
+    USER_PARAMETER,
+)
+from steadylm.protocol.session import encode
 from steadylm.serving.launcher_link import ADDRESS_VARIABLE, Failed, LauncherLink, Notice
-from steadylm.serving.model_config import ModelSignature
+from steadylm.serving.model_config import BATCH, ModelSignature
 from steadylm.serving.repository import read_repository_settings
+from steadylm.serving.sideband import SidebandSender, sideband_address
 from steadylm.serving.triton_workarounds import check_numpy_compatible
 from steadylm.system.errors import SetupError, did_you_mean, short_repr
 from steadylm.system.worker import BackgroundJob, BackgroundWorker
@@ -33,42 +41,30 @@ InferenceRequest = Any
 
 _FINAL: int = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # TensorRT-LLM's example client sends "Streaming" with a stop, and TensorRT-LLM's own server ignores it too.
-_KNOWN_PARAMETERS = ("binary_data_output", "id", "timeout", "Streaming", JSON_ERRORS_PARAMETER, *TRACE_HEADERS)
+_KNOWN_PARAMETERS = (
+    "binary_data_output",
+    "id",
+    "timeout",
+    "Streaming",
+    JSON_ERRORS_PARAMETER,
+    USER_PARAMETER,
+    *TRACE_HEADERS,
+)
 
 
-class Responder:
-    """Sends the responses to one request. Unlike the request, it may be used after `execute` has returned."""
+class ErrorSender(ABC):
+    """Where the error goes if one request is refused."""
 
-    def __init__(self, request: InferenceRequest) -> None:
-        self._sender = request.get_response_sender()
-        self.json_errors = False
-
-    def send(self, arrays: Mapping[str, NDArray[Any]], final: bool = True) -> None:
-        self._sender.send(pb_utils.InferenceResponse(to_tensors(arrays)), flags=_FINAL if final else 0)
-
-    def close(self) -> None:
-        """Complete the request without a response."""
-        self._sender.send(flags=_FINAL)
-
-    def send_error(self, error: RequestError) -> None:
-        status = getattr(pb_utils.TritonError, error.code.status)
-        triton_error = pb_utils.TritonError(error.to_wire(self.json_errors), status)
-        self._sender.send(pb_utils.InferenceResponse(error=triton_error), flags=_FINAL)
-
-    def is_cancelled(self) -> bool:
-        return bool(self._sender.is_cancelled())
+    @abstractmethod
+    def refuse(self, error: RequestError) -> None: ...
 
     @contextlib.contextmanager
     def sending_errors(self) -> Iterator[None]:
         """Turn any exception into this request's error response, so that it affects no other request."""
         try:
             yield
-        except RequestError as error:
-            self.send_error(error)
         except Exception as error:
-            pb_utils.Logger.log_error(traceback.format_exc())
-            message = f"steadylm failed on this request with {type(error).__name__}"
-            self.send_error(RequestError(message, ErrorCode.INTERNAL))
+            self.refuse(to_request_error(error))
 
     def run_in_background(self, worker: BackgroundWorker, job: BackgroundJob, queued_things: str) -> None:
         """The request is refused as overloaded if the worker's queue is full, or if it waits there too long."""
@@ -78,37 +74,71 @@ class Responder:
                 job()
 
         def refuse() -> None:
-            self.send_error(RequestError.overloaded(f"too many {queued_things} are waiting"))
+            self.refuse(RequestError.overloaded(f"too many {queued_things} are waiting"))
 
         if not worker.try_submit(run, on_timeout=refuse):
             refuse()
 
 
+def to_request_error(error: Exception) -> RequestError:
+    """Any other exception is a bug. It is logged, and its message stays out of the response."""
+    if isinstance(error, RequestError):
+        return error
+    pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
+    return RequestError(f"steadylm failed on this request with {type(error).__name__}", ErrorCode.INTERNAL)
+
+
+class Responder(ErrorSender):
+    """Sends the responses to one request. Unlike the request, it may be used after `execute` has returned."""
+
+    def __init__(self, request: InferenceRequest, count_refusal: Callable[[RefusalReason], None]) -> None:
+        self._sender, self._count_refusal = request.get_response_sender(), count_refusal
+        self.is_gateway = False
+        """A gateway gets its errors as JSON, and counts the refusals among them itself."""
+
+    def send(self, arrays: Mapping[str, NDArray[Any]], final: bool = True) -> None:
+        self._sender.send(pb_utils.InferenceResponse(to_tensors(arrays)), flags=_FINAL if final else 0)
+
+    def close(self) -> None:
+        """Complete the request without a response."""
+        self._sender.send(flags=_FINAL)
+
+    def refuse(self, error: RequestError) -> None:
+        if not self.is_gateway:
+            self._count_refusal(RefusalReason.of(error.code))
+        self.send_error(error)
+
+    def send_error(self, error: RequestError) -> None:
+        """For an error that is not this model's refusal: a later failure, or another model's error."""
+        status = getattr(pb_utils.TritonError, error.code.status)
+        triton_error = pb_utils.TritonError(error.to_wire(as_json=self.is_gateway), status)
+        self._sender.send(pb_utils.InferenceResponse(error=triton_error), flags=_FINAL)
+
+    def is_cancelled(self) -> bool:
+        return bool(self._sender.is_cancelled())
+
+
 class Model(ABC):
     """Triton calls `initialize` and `execute`. A subclass implements `load` and `handle`."""
 
-    sends_own_heartbeats = False
-    """True for a model whose main loop calls `link.beat`, so that the launcher notices if that loop hangs."""
-
     def initialize(self, args: dict[str, str]) -> None:
         self.name, self.version = args["model_name"], args["model_version"]
+        self.repository = Path(args["model_repository"]).parent
         self.link = LauncherLink(self.name)
         _configure_transformers()
         try:
             check_numpy_compatible()
-            self.load(self._read_settings(Path(args["model_repository"]).parent))
+            self.load(self._read_settings())
         except SetupError as error:
             self.link.send(Failed(str(error)))
             raise pb_utils.TritonModelException(str(error)) from None
         gc.freeze()  # otherwise each full collection walks all of transformers' objects, and pauses every stream
-        if not self.sends_own_heartbeats:
-            self.link.beat_in_background()
 
     def execute(self, requests: list[InferenceRequest]) -> None:
         for request in requests:
-            responder = Responder(request)
+            responder = Responder(request, self.count_refusal)
             with responder.sending_errors():
-                responder.json_errors = JSON_ERRORS_PARAMETER in _parameters(request)
+                responder.is_gateway = JSON_ERRORS_PARAMETER in _parameters(request)
                 self.handle(request, responder)
 
     def announce(self, text: str) -> None:
@@ -116,8 +146,8 @@ class Model(ABC):
         pb_utils.Logger.log_info(text)
         self.link.send(Notice(text))
 
-    def _read_settings(self, repository: Path) -> Settings:
-        configuration = resolve_settings(read_repository_settings(repository), environment_source(os.environ))
+    def _read_settings(self) -> Settings:
+        configuration = resolve_settings(read_repository_settings(self.repository), environment_source(os.environ))
         if self.name == "llm" and ADDRESS_VARIABLE not in os.environ:  # `steadylm serve` prints the notices itself
             for notice in configuration.notices:
                 pb_utils.Logger.log_warn(notice)
@@ -130,6 +160,21 @@ class Model(ABC):
     def handle(self, request: InferenceRequest, responder: Responder) -> None:
         """Answer through the responder, now or later. Raise only before the first response."""
 
+    @abstractmethod
+    def count_refusal(self, reason: RefusalReason) -> None: ...
+
+
+class AuxiliaryModel(Model):
+    """Any model but `llm`. It reports to `llm` over the sideband, and sends its heartbeats from a thread."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        self.sideband = SidebandSender(args["model_name"], sideband_address())
+        super().initialize(args)
+        self.link.beat_in_background()
+
+    def count_refusal(self, reason: RefusalReason) -> None:
+        self.sideband.count_refusal(reason)
+
 
 def read_rows(request: InferenceRequest) -> list[InputRow]:
     """Copy the inputs out of shared memory, which Triton reclaims when `execute` returns."""
@@ -139,20 +184,15 @@ def read_rows(request: InferenceRequest) -> list[InputRow]:
         if math.prod(max(size, 1) for size in shape) > MAX_TENSOR_ITEMS:  # an empty row still becomes a list
             raise RequestError.invalid(name, f"has the shape {shape}; the limit is {MAX_TENSOR_ITEMS} items")
         columns[name] = (tensor.as_numpy() if all(shape) else np.empty(shape)).tolist()
+    return columns_to_rows(columns)
+
+
+def columns_to_rows(columns: Mapping[str, list[Any]]) -> list[InputRow]:
+    first, *others = columns or [""]
+    for name in others:  # Triton checks this only for a model whose batch axis it knows
+        if (count := len(columns[name])) != len(columns[first]):
+            raise RequestError.invalid(name, f"has {count} batch rows, but {first} has {len(columns[first])}")
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] or [{}]
-
-
-def check_request_size(rows: list[InputRow], max_bytes: int) -> int:
-    """Return the size of all inputs together, in which a number counts as one byte."""
-
-    def size_of(values: list[Any]) -> int:
-        return sum(map(len, values)) if values and isinstance(values[0], bytes | list) else len(values)
-
-    sizes = {name: sum(size_of(row[name]) for row in rows) for name in rows[0]}
-    if (total := sum(sizes.values())) > max_bytes:
-        problem = f"brings this request to {total} bytes; the limit is {max_bytes} (max_prompt_bytes)"
-        raise RequestError.invalid(max(sizes, key=sizes.__getitem__), problem, ErrorCode.REQUEST_TOO_LARGE)
-    return total
 
 
 def check_parameters(request: InferenceRequest, signature: ModelSignature) -> None:
@@ -174,6 +214,22 @@ def trace_context(request: InferenceRequest) -> dict[str, str]:
     """The W3C trace headers, which Triton passes to every ensemble step as request parameters."""
     parameters = _parameters(request)
     return {name: str(parameters[name])[:MAX_TRACE_HEADER_BYTES] for name in TRACE_HEADERS if name in parameters}
+
+
+def user_of(request: InferenceRequest) -> str:
+    user = str(_parameters(request).get(USER_PARAMETER, ""))
+    if (size := len(user.encode())) > MAX_USER_BYTES:
+        raise RequestError.invalid(USER_PARAMETER, f"has {size} bytes; the limit is {MAX_USER_BYTES}")
+    return user
+
+
+def read_batch(rows: Sequence[InputRow]) -> bytes | None:
+    """A gateway's message, if the request is one."""
+    return rows[0][BATCH.name][0] if BATCH.name in rows[0] else None
+
+
+def batch_output(message: object) -> dict[str, NDArray[Any]]:
+    return {BATCH.name: np.array([[encode(message)]], dtype=object)}
 
 
 def to_tensors(arrays: Mapping[str, NDArray[Any]]) -> list[Any]:

@@ -1,6 +1,9 @@
 """The `detokenizer` model: turns each reply from `llm` into text and the other output tensors.
 
-It keeps no state for a request, so it has none to leak. It also relays cancels to `llm`: see `StopRelay`.
+It keeps no state for a request, so it has none to leak.
+
+It also relays cancels to `llm`. Triton flags a cancel only on ensemble steps that start after it. Each reply from `llm`
+starts a step of this model, which therefore sees the flag. For a request with nothing to send, `llm` sends heartbeats.
 """
 
 from dataclasses import replace
@@ -8,17 +11,16 @@ from dataclasses import replace
 from steadylm.config.settings import Settings
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import string_array
-from steadylm.serving.base_model import InferenceRequest, Model, Responder, read_rows
+from steadylm.serving.base_model import AuxiliaryModel, InferenceRequest, Responder, read_rows
 from steadylm.serving.model_config import REPLY, SPLIT_RESPONSES, TEXT_OUTPUT
 from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays
-from steadylm.serving.triton_workarounds import Receipts, StopRelay
+from steadylm.serving.triton_workarounds import RECEIPT_INTERVAL
 from steadylm.text.tokenizer import ModelTokenizer
 
 
-class TritonPythonModel(Model):
+class TritonPythonModel(AuxiliaryModel):
     def load(self, settings: Settings) -> None:
         self._vocabulary = ModelTokenizer.load(settings).vocabulary
-        self._stop_relay, self._receipts = StopRelay(), Receipts()
 
     def handle(self, request: InferenceRequest, responder: Responder) -> None:
         row = read_rows(request)[0]
@@ -26,12 +28,14 @@ class TritonPythonModel(Model):
             reply = REPLY_CODEC.decode(row[REPLY.name][0])
         except (ValueError, TypeError, KeyError):
             raise RequestError.invalid(REPLY.name, "must be an output of llm; call ensemble instead") from None
-        self._receipts.on_reply(reply.number)
+        if reply.number % RECEIPT_INTERVAL == 0:
+            self.sideband.acknowledge_reply(reply.number)
         if reply.error:
-            raise RequestError.from_wire(reply.error)
+            responder.send_error(RequestError.from_wire(reply.error))
+            return
         cancelled = reply.check_cancel and not reply.last and request.is_cancelled()
         if cancelled:
-            self._stop_relay.stop(reply.options.ticket)
+            self.sideband.stop(reply.options.ticket)
         if cancelled or not reply.updates:  # heartbeats end here, unseen by the client
             responder.close()
             return

@@ -1,13 +1,12 @@
 """The `llm` model: starts the engines, hands requests to the frontend, and sends its replies through Triton."""
 
 import dataclasses
-import itertools
 import json
-import math
-import secrets
 import time
-import weakref
+from collections.abc import Mapping
+from typing import Annotated
 
+import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
@@ -19,41 +18,44 @@ from steadylm.frontend.dispatcher import Dispatcher
 from steadylm.frontend.engine_client import EnginePool, total_capacity
 from steadylm.frontend.input_processor import InputProcessor
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
-from steadylm.frontend.request_state import Caller, RequestState
+from steadylm.frontend.request_state import Caller
 from steadylm.metrics.collector import MetricsCollector
 from steadylm.metrics.prometheus import PrometheusMetrics
 from steadylm.metrics.status import StatusReporter
-from steadylm.protocol.errors import RequestError
+from steadylm.protocol.errors import RefusalReason, RequestError
 from steadylm.protocol.fields import InputRow, parse_inputs, string_array
 from steadylm.protocol.request import ControlInputs, ResponseOptions
 from steadylm.protocol.response import Reply, ServerInfo
-from steadylm.serving.base_model import InferenceRequest, Model, Responder, check_parameters, read_rows, trace_context
+from steadylm.protocol.session import SESSION_VERSION
+from steadylm.serving.base_model import (
+    InferenceRequest,
+    Model,
+    Responder,
+    check_parameters,
+    read_batch,
+    read_rows,
+    trace_context,
+    user_of,
+)
 from steadylm.serving.launcher_link import Drained, Failed
 from steadylm.serving.model_config import DESCRIPTION, REPLY, SIGNATURES
 from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays
+from steadylm.serving.repository import why_no_sessions
+from steadylm.serving.session import SessionManager
+from steadylm.serving.sideband import Report, SidebandReceiver, sideband_address
+from steadylm.serving.submitter import RequestMetadata, Submitter
 from steadylm.serving.triton_workarounds import Backlog
 from steadylm.system.worker import BackgroundWorker
-from steadylm.text.sandbox import MAX_QUEUE_WAIT_S
 from steadylm.text.structured_output.validator import GrammarValidator
 from steadylm.text.tokenizer import ModelTokenizer
 from steadylm.text.vocabulary import Vocabulary
 
-_MAX_QUEUED_GRAMMARS = 1024
 _MAX_QUEUED_REPORTS = 32
 _MAX_REPORT_WAIT_S = 5
 
 
-@dataclasses.dataclass(eq=False)
-class _AwaitingGrammar:
-    """A request whose grammar is being validated. The dispatcher does not have it yet, so a stop is noted here."""
-
-    ticket: str
-    client_id: str
-    stopped: bool = False
-
-
 class TritonPythonModel(Model):
-    sends_own_heartbeats = True
+    """Its heartbeats come from the dispatcher's loop, so that the launcher notices if that loop hangs."""
 
     def load(self, settings: Settings) -> None:
         settings = snapshot_lora_adapters(settings)
@@ -71,16 +73,20 @@ class TritonPythonModel(Model):
         self.announce(_describe_capacity(all_engines))
 
         name, max_seq_len = settings.served_model_name or short_name(settings.model), all_engines.capacity.max_seq_len
+        if cause := why_no_sessions(self.repository):
+            self.announce(f"The gateway will call the ensemble for each request, which is far slower, as {cause}.")
         self._server_info = ServerInfo(
-            name, max_seq_len, settings.max_prompt_bytes, tokenizer.tool_format, tokenizer.has_reasoning, lora_names
+            name,
+            max_seq_len,
+            settings.max_prompt_bytes,
+            tokenizer.tool_format,
+            tokenizer.has_reasoning,
+            lora_names,
+            session_version=0 if cause else SESSION_VERSION,
+            max_sequences=all_engines.capacity.max_batch_size + settings.max_queued_requests,
+            max_queued_requests=settings.max_queued_requests,
         )
-        self._vocabulary, self._request_timeout_s = tokenizer.vocabulary, settings.request_timeout_s
-        validator = GrammarValidator(tokenizer_info) if tokenizer_info else None
-        self._input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len)
-        self._grammar_worker = BackgroundWorker(_MAX_QUEUED_GRAMMARS, MAX_QUEUE_WAIT_S)
-        self._awaiting_grammar: weakref.WeakSet[_AwaitingGrammar] = weakref.WeakSet()  # each lives as long as its job
-        self._request_numbers = itertools.count(secrets.randbits(32))  # an id from before a restart matches nothing
-        self._backlog = Backlog()
+        self._vocabulary, self._backlog = tokenizer.vocabulary, Backlog()
         self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, self._backlog.is_full)
 
         metrics = PrometheusMetrics(self.name, self.version, all_engines, pool.resident_bytes, lora_names)
@@ -90,12 +96,21 @@ class TritonPythonModel(Model):
             settings, all_engines, self._collector, dispatcher.live, dispatcher.why_not_ready
         )
         self._report_worker = BackgroundWorker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
+
+        validator = GrammarValidator(tokenizer_info) if tokenizer_info else None
+        input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len)
+        self._submitter = Submitter(input_processor, dispatcher, settings.request_timeout_s)
+        self._sessions = SessionManager(self._submitter, dispatcher, settings.stream_interval, self._vocabulary)
+        self._sideband = SidebandReceiver(sideband_address(), self._on_report)
         self.link.on_drain(dispatcher.drain)
+        dispatcher.start()
 
     def handle(self, request: InferenceRequest, responder: Responder) -> None:
-        arrived_at_s = time.monotonic()
         check_parameters(request, SIGNATURES["llm"])
         rows = read_rows(request)
+        if (batch := read_batch(rows)) is not None:
+            self._sessions.handle(batch, responder)
+            return
         control = parse_inputs(ControlInputs, rows[0])
         wants_description = DESCRIPTION.name in request.requested_output_names()
 
@@ -103,7 +118,7 @@ class TritonPythonModel(Model):
             responder.send({DESCRIPTION.name: string_array([text])[None]} if wants_description else {})
 
         if control.stop:
-            self._stop(parse_inputs(ResponseOptions, rows[0]).ticket, request.request_id(), arrived_at_s)
+            self._stop(parse_inputs(ResponseOptions, rows[0]).ticket, request.request_id())
             responder.close()
         elif control.describe:
             answer(dataclasses.replace(self._server_info, trouble=self._dispatcher.why_not_ready()).to_json())
@@ -112,10 +127,16 @@ class TritonPythonModel(Model):
         elif control.cancel:
             answer(json.dumps({"cancelled": self._dispatcher.cancel(control.cancel)}))
         elif control.stalled_readers:
-            self._collector.on_stalled_readers(arrived_at_s, control.stalled_readers)
+            self._collector.on_stalled_readers(time.monotonic(), control.stalled_readers)
+            responder.close()
+        elif control.refused:
+            self._count_refusals(_parse_refusals(control.refused))
             responder.close()
         else:
-            self._generate(request, responder, rows, arrived_at_s)
+            self._generate(request, responder, rows)
+
+    def count_refusal(self, reason: RefusalReason) -> None:
+        self._collector.on_refused(reason)
 
     def is_ready(self) -> bool:
         """Triton calls this from release 26.03 on."""
@@ -125,51 +146,43 @@ class TritonPythonModel(Model):
         self._dispatcher.close()
         self._collector.close()
 
-    def _generate(
-        self, request: InferenceRequest, responder: Responder, rows: list[InputRow], arrived_at_s: float
-    ) -> None:
-        requested, client_id = set(request.requested_output_names()), request.request_id()
+    def _generate(self, request: InferenceRequest, responder: Responder, rows: list[InputRow]) -> None:
+        requested = set(request.requested_output_names())
         caller: Caller
         if requested == {REPLY.name}:
             caller = _EnsembleCaller(responder, self._pacer, self._backlog)
         else:
             caller = _DirectCaller(responder, self._pacer, requested, self._vocabulary)
-        triton_timeout_s = request.timeout() / 1e6
-        request_id, trace = f"{next(self._request_numbers) % 2**32:08x}", trace_context(request)
+        metadata = RequestMetadata(
+            request.request_id(), trace_context(request), user_of(request), request.timeout() / 1e6
+        )
+        self._submitter.submit(rows, metadata, caller, responder)
 
-        def add_request() -> str:
-            options, sequences = self._input_processor.process(rows)
-            timeouts_s = filter(None, (options.time_limit_s, triton_timeout_s, self._request_timeout_s))
-            deadline_s = arrived_at_s + min(timeouts_s, default=math.inf)
-            state = RequestState(options, sequences, caller, client_id, arrived_at_s, deadline_s, request_id, trace)
-            self._dispatcher.add_request(state)
-            return options.ticket
-
-        if not self._input_processor.needs_grammar_compile(rows):
-            add_request()
-            return
-
-        waiting = _AwaitingGrammar(parse_inputs(ResponseOptions, rows[0]).ticket, client_id)
-        self._awaiting_grammar.add(waiting)
-
-        def compile_and_add() -> None:
-            ticket = add_request()
-            if waiting.stopped:
-                self._dispatcher.stop(ticket, client_id, math.inf)
-
-        responder.run_in_background(self._grammar_worker, compile_and_add, "new grammars")
-
-    def _stop(self, ticket: str, client_id: str, asked_at_s: float) -> None:
-        if not ticket and not client_id:
+    def _stop(self, ticket: str, client_id: str) -> None:
+        if ticket:
+            self._submitter.stop_tickets([ticket])
+        elif client_id:
+            self._submitter.stop_client_id(client_id)
+        else:
             raise RequestError.invalid("stop", "needs the ticket or the request id of the request to end")
-        # Mark the waiting requests first. One that is added meanwhile sees its mark, or is in the dispatcher already.
-        for waiting in self._awaiting_grammar:
-            matches = (waiting.ticket == ticket) if ticket else (waiting.client_id == client_id)
-            if matches:
-                waiting.stopped = True
-        self._dispatcher.stop(ticket, client_id, asked_at_s)
+
+    def _on_report(self, report: Report) -> None:
+        self._backlog.on_receipt(report.reply_number)
+        self._count_refusals(report.refusals)
+        self._submitter.stop_tickets(report.stops)
+
+    def _count_refusals(self, counts: Mapping[RefusalReason, int]) -> None:
+        for reason, count in counts.items():
+            self._collector.on_refused(reason, count)
 
     # The dispatcher's `Host` interface.
+
+    def trouble(self) -> str:
+        silent = next(filter(self._sideband.is_silent, ("tokenizer", "detokenizer")), None)
+        return f"the {silent} model does not answer" if silent else ""
+
+    def flush_replies(self) -> None:
+        self._sessions.flush()
 
     def log_warning(self, text: str) -> None:
         pb_utils.Logger.log_warn(text)
@@ -220,6 +233,13 @@ class _DirectCaller:
 
     def probe(self, heartbeat: Reply) -> bool:
         return not self._responder.is_cancelled()
+
+
+def _parse_refusals(text: str) -> dict[RefusalReason, int]:
+    try:
+        return msgspec.json.decode(text, type=dict[RefusalReason, Annotated[int, msgspec.Meta(ge=0, le=2**32)]])
+    except msgspec.DecodeError as error:
+        raise RequestError.invalid("refused", f"must be a JSON object of counts by reason: {error}") from None
 
 
 def _describe_capacity(ready: EngineReady) -> str:

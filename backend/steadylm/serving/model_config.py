@@ -15,6 +15,7 @@ from steadylm.protocol.request import (
     SamplingParams,
     TokenizedInputs,
 )
+from steadylm.protocol.session import BATCH_TENSOR
 from steadylm.protocol.unsupported import UNSUPPORTED_INPUTS
 from steadylm.serving.output_tensors import OUTPUT_TENSORS
 
@@ -124,6 +125,8 @@ REPLY = TensorSpec("reply", "STRING", (1,))
 SPLIT_RESPONSES = REPLY._replace(name="apart")
 """If this input is present, `detokenizer` sends a response for each sample, as TensorRT-LLM's clients expect. An
 ensemble cannot supply a constant, so it passes the reply a second time."""
+BATCH = TensorSpec(BATCH_TENSOR, "STRING", (1,))
+"""A message of a gateway's session. It is both an input and an output of `tokenizer` and of `llm`."""
 DESCRIPTION = TensorSpec("description", "STRING", (1,))
 DECODED = TensorSpec("decoded", "STRING", (1,))
 """The prompt's tokens as text, for clients that call `tokenizer` directly."""
@@ -138,8 +141,8 @@ _LLM_INPUTS = _TOKENIZED + _GENERATION_INPUTS + _input_specs(ControlInputs)
 SIGNATURES = {
     "ensemble": ModelSignature(_PROMPT_INPUTS + _GENERATION_INPUTS, _TEXT_OUTPUTS, decoupled=True),
     # If this step were decoupled, Triton would not let `llm` take the ensemble's other inputs.
-    "tokenizer": ModelSignature(_PROMPT_INPUTS, [*_TOKENIZED, DECODED], decoupled=False),
-    "llm": ModelSignature(_LLM_INPUTS, [*_TOKEN_OUTPUTS, REPLY, DESCRIPTION], decoupled=True),
+    "tokenizer": ModelSignature([*_PROMPT_INPUTS, BATCH], [*_TOKENIZED, DECODED, BATCH], decoupled=False),
+    "llm": ModelSignature([*_LLM_INPUTS, BATCH], [*_TOKEN_OUTPUTS, REPLY, DESCRIPTION, BATCH], decoupled=True),
     # Decoupled, so that it can answer a heartbeat with no response.
     "detokenizer": ModelSignature([REPLY], _TEXT_OUTPUTS, decoupled=True),
     "unary": ModelSignature(_PROMPT_INPUTS + _GENERATION_INPUTS, _TEXT_OUTPUTS, decoupled=False),
@@ -214,7 +217,7 @@ _PREPROCESSING = ModelSignature(
     ],
     decoupled=False,
 )
-_LLM_ONLY_INPUTS = ("prompt_source", "describe", "inspect", "cancel", "stalled_readers")
+_LLM_ONLY_INPUTS = ("prompt_source", "describe", "inspect", "cancel", "stalled_readers", "refused")
 _TENSORRT_LLM = ModelSignature(
     [spec for spec in _LLM_INPUTS if spec.name not in _LLM_ONLY_INPUTS] + _unsupported_specs("tensorrt_llm"),
     _TOKEN_OUTPUTS,

@@ -1,4 +1,4 @@
-"""The table of output tensors, and how each is built from a `Reply`.
+"""The table of output tensors, and how they, or a session's deltas, are built from a `Reply`.
 
 The config.pbtxt files and docs/reference.md derive from this table. After a change here, run `scripts/generate`.
 """
@@ -15,6 +15,7 @@ from steadylm.protocol.fields import pad_rows, string_array
 from steadylm.protocol.logprobs import encode_logprobs
 from steadylm.protocol.outputs import TokenLogprobs
 from steadylm.protocol.response import Reply, SequenceUpdate
+from steadylm.protocol.session import SequenceDelta
 from steadylm.system.ipc import Codec
 from steadylm.text.vocabulary import Vocabulary
 
@@ -205,3 +206,29 @@ def output_arrays(reply: Reply, requested: Collection[str], vocabulary: Vocabula
     """Build the requested outputs only. Sending any other is unsafe: see `triton_workarounds.py`."""
     outputs = (output for output in OUTPUT_TENSORS if output.name in requested and output.is_present(reply))
     return {output.name: output.array(reply, vocabulary) for output in outputs}
+
+
+def sequence_delta(ticket: str, update: SequenceUpdate, vocabulary: Vocabulary) -> SequenceDelta:
+    """What a gateway's session gets in place of the tensors."""
+    token_scores = prompt_scores = prompt_text = ""
+    if update.token_logprobs is not None:
+        token_scores = _logprobs_json(vocabulary, update.token_logprobs)
+    if update.prompt_logprobs is not None:
+        prompt_scores = _logprobs_json(vocabulary, _complete_prompt_logprobs(update))
+    if update.prompt_tail_ids:
+        prompt_text = vocabulary.decode(update.prompt_tail_ids, update.text.skip_special_tokens)
+    return SequenceDelta(
+        ticket=ticket,
+        batch_index=update.batch_index,
+        sequence_index=update.sequence_index,
+        text=vocabulary.decode_span(update.text),
+        finish_reason=update.finish_reason or "",
+        stop_reason=update.stop_reason,
+        num_input_tokens=update.num_input_tokens,
+        num_cached_tokens=update.num_cached_tokens,
+        num_output_tokens=update.num_output_tokens,
+        output_ids=update.token_ids,
+        token_scores=token_scores,
+        prompt_scores=prompt_scores,
+        prompt_text=prompt_text,
+    )

@@ -8,6 +8,7 @@ from typing import Any
 
 from steadylm.config.sources import UNFILLED_PLACEHOLDER, RawSetting, SettingSource
 from steadylm.serving.model_config import (
+    BATCH,
     REPLY,
     SIGNATURES,
     TRTLLM_CONFIGS,
@@ -120,6 +121,23 @@ def find_steadylm_models(repository: Path) -> list[str]:
         if runs_ours or any(spec.module in _read_verbatim(source) for source in sources):
             ours.append(name)
     return ours
+
+
+def why_no_sessions(repository: Path) -> str:
+    """A gateway's session skips the ensemble, which is right only if the ensemble does what steadylm's own does."""
+    stock_steps = [step.model for step in model_configs({}, trtllm_names=False)["ensemble"].steps]
+    try:
+        if not {"ensemble", *stock_steps} <= set(find_steadylm_models(repository)):
+            return "the ensemble or one of its steps is not steadylm's own"
+        configs = {name: _load_config(repository / name / "config.pbtxt") for name in ("ensemble", "tokenizer", "llm")}
+    except SetupError as error:
+        return str(error).removesuffix(".")
+    if sorted(step.model_name for step in configs.pop("ensemble").ensemble_scheduling.step) != sorted(stock_steps):
+        return "the ensemble's steps have been changed"
+    tensor_lists = (tensors for config in configs.values() for tensors in (config.input, config.output))
+    if not all(BATCH.name in {tensor.name for tensor in tensors} for tensors in tensor_lists):
+        return "the model repository needs `steadylm upgrade`"
+    return ""
 
 
 def upgrade_config(text: str, wanted: ModelConfigSpec) -> str:

@@ -1,66 +1,96 @@
 """The `tokenizer` model: turns text or chat messages into token ids."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.config.settings import Settings
-from steadylm.protocol.fields import pad_rows, parse_inputs, string_array
+from steadylm.protocol.fields import InputRow, check_request_size, pad_rows, parse_inputs, string_array
 from steadylm.protocol.request import PromptInputs, TokenizedInputs, TokenSequences
+from steadylm.protocol.session import (
+    SHORT_PROMPTS,
+    TOKENIZER_LANES,
+    Rows,
+    TokenizeBatch,
+    TokenizedBatch,
+    TokenizedPrompt,
+    TokenizerLane,
+    decode,
+    encode,
+    tokenizer_lane,
+)
 from steadylm.serving.base_model import (
+    AuxiliaryModel,
     InferenceRequest,
-    Model,
     Responder,
+    batch_output,
     check_parameters,
-    check_request_size,
+    columns_to_rows,
+    read_batch,
     read_rows,
+    to_request_error,
 )
 from steadylm.serving.model_config import DECODED, SIGNATURES
 from steadylm.serving.triton_workarounds import only_requested
-from steadylm.system.worker import BackgroundWorker
-from steadylm.text.sandbox import MAX_QUEUE_WAIT_S
+from steadylm.system.worker import BackgroundJob, BackgroundWorker
 from steadylm.text.tokenizer import ModelTokenizer, PromptEncoder
 
-# Short, medium and long prompts are tokenized on different threads, so that none waits behind a much longer one.
-# A client's own chat template can be slow at any size, so those requests have a fourth thread.
-_MAX_SHORT_BYTES = 4 * 1024
-_MAX_MEDIUM_BYTES = 64 * 1024
-_MAX_QUEUED_MEDIUM = 2048
-_MAX_QUEUED_LONG = 128
-_MAX_QUEUED_TEMPLATES = 128
 
-
-class TritonPythonModel(Model):
+class TritonPythonModel(AuxiliaryModel):
     def load(self, settings: Settings) -> None:
         tokenizer = ModelTokenizer.load(settings)
         self._vocabulary, self._encoder = tokenizer.vocabulary, PromptEncoder(tokenizer, settings.add_special_tokens)
         self._max_bytes = settings.max_prompt_bytes
-        self._medium_worker = BackgroundWorker(_MAX_QUEUED_MEDIUM)
-        self._long_worker = BackgroundWorker(_MAX_QUEUED_LONG)
-        self._template_worker = BackgroundWorker(_MAX_QUEUED_TEMPLATES, MAX_QUEUE_WAIT_S)
+        slow_lanes = (lane for lane in TOKENIZER_LANES if lane is not SHORT_PROMPTS)
+        self._workers = {lane: BackgroundWorker(lane.max_queued, lane.max_wait_s) for lane in slow_lanes}
 
     def handle(self, request: InferenceRequest, responder: Responder) -> None:
         check_parameters(request, SIGNATURES["ensemble"])  # as its first step, this model checks for the ensemble
         rows, requested = read_rows(request), set(request.requested_output_names())
-        size = check_request_size(rows, self._max_bytes)
+        if (batch := read_batch(rows)) is not None:
+            self._handle_batch(decode(batch, TokenizeBatch), responder)
+            return
 
         def tokenize() -> None:
-            prompts = [self._encoder.encode(parse_inputs(PromptInputs, row, self._vocabulary.size)) for row in rows]
+            prompts = self._tokenize(rows)
             arrays = _to_arrays(prompts)
             if DECODED.name in requested:
                 texts = [self._vocabulary.decode(each.input_ids or (), skip_special_tokens=False) for each in prompts]
                 arrays[DECODED.name] = string_array(texts)[:, None]
             responder.send(only_requested(arrays, requested))
 
-        if any(any(row.get("chat_template", ())) for row in rows):
-            responder.run_in_background(self._template_worker, tokenize, "requests with a chat_template")
-        elif size <= _MAX_SHORT_BYTES:
-            tokenize()
+        self._run_in_lane(tokenizer_lane(rows, check_request_size(rows, self._max_bytes)), tokenize, responder)
+
+    def _handle_batch(self, batch: TokenizeBatch, responder: Responder) -> None:
+        """A gateway's prompts, which are all of one lane."""
+        prompts = [decode(each, Rows) for each in batch.prompts]
+
+        def tokenize() -> None:
+            responder.send(batch_output(TokenizedBatch(list(map(self._tokenize_for_gateway, prompts)))))
+
+        self._run_in_lane(tokenizer_lane(prompts[0], len(batch.prompts[0])), tokenize, responder)
+
+    def _run_in_lane(self, lane: TokenizerLane, job: BackgroundJob, responder: Responder) -> None:
+        """Short prompts are tokenized on Triton's thread. Each of the other lanes has a thread of its own."""
+        if lane is SHORT_PROMPTS:
+            job()
         else:
-            worker = self._medium_worker if size <= _MAX_MEDIUM_BYTES else self._long_worker
-            responder.run_in_background(worker, tokenize, "long prompts")
+            responder.run_in_background(self._workers[lane], job, lane.name)
+
+    def _tokenize(self, rows: Sequence[InputRow]) -> list[TokenizedInputs]:
+        return [self._encoder.encode(parse_inputs(PromptInputs, row, self._vocabulary.size)) for row in rows]
+
+    def _tokenize_for_gateway(self, rows: Rows) -> TokenizedPrompt:
+        """An error is part of the result, so that it affects no other prompt of the batch."""
+        try:
+            check_request_size(rows, self._max_bytes)
+            arrays = _to_arrays(self._tokenize(rows))
+        except Exception as error:
+            return TokenizedPrompt(error=to_request_error(error).to_wire())
+        return TokenizedPrompt(encode(columns_to_rows({name: array.tolist() for name, array in arrays.items()})))
 
 
 def _to_arrays(rows: list[TokenizedInputs]) -> dict[str, NDArray[Any]]:

@@ -15,25 +15,32 @@ from numpy.typing import NDArray
 
 from steadylm.config.settings import Settings
 from steadylm.protocol.errors import RequestError
-from steadylm.serving.base_model import InferenceRequest, Model, Responder, check_parameters, to_tensors, trace_context
+from steadylm.protocol.request import USER_PARAMETER
+from steadylm.serving.base_model import (
+    AuxiliaryModel,
+    InferenceRequest,
+    Responder,
+    check_parameters,
+    to_tensors,
+    trace_context,
+    user_of,
+)
 from steadylm.serving.model_config import SIGNATURES
-from steadylm.serving.triton_workarounds import IteratorKeeper, send_stop
+from steadylm.serving.triton_workarounds import IteratorKeeper
 
 _CANCEL_POLL_PERIOD_S = 0.25
-_MAX_CANCEL_POLLS_PER_S = 250
+_MAX_CANCEL_POLLS_PER_S = 250  # while they find no cancel
 
 
 @dataclass(eq=False)
 class _LiveRequest:
     responder: Responder
     ticket: str
-    accepted: bool = False
-    """Whether `llm` has the request. Before that, a stop would do nothing."""
 
 
-class TritonPythonModel(Model):
+class TritonPythonModel(AuxiliaryModel):
     def load(self, settings: Settings) -> None:
-        self._max_live = settings.max_batch_size + settings.max_queued_requests
+        self._max_live = settings.max_live_sequences
         self._live: set[_LiveRequest] = set()
         self._finished_iterators = IteratorKeeper()
         threading.Thread(target=self._poll_for_cancels, daemon=True).start()
@@ -57,7 +64,7 @@ class TritonPythonModel(Model):
             request_id=request.request_id(),
             timeout=request.timeout(),
             inputs=to_tensors(inputs),
-            parameters=trace_context(request),
+            parameters=trace_context(request) | {USER_PARAMETER: user_of(request)},
             requested_output_names=list({*request.requested_output_names(), "error_message"}),
         )
         live = _LiveRequest(responder, inputs["ticket"][0, 0].decode(errors="replace"))
@@ -71,18 +78,16 @@ class TritonPythonModel(Model):
             try:
                 responses = ensemble_request.exec(decoupled=True)
                 for response in responses:  # read to the end, or Triton never frees the iterator
-                    live.accepted = True
                     error = response.error().message() if response.has_error() else error
                     outputs = response.output_tensors() or outputs
                 self._finished_iterators.keep(responses)
             finally:
                 self._live.remove(live)
-            if error:
-                raise RequestError.from_wire(error)
             arrays = _copy_tensors(outputs)
-            if "error_message" in arrays:
-                raise RequestError.from_wire(arrays["error_message"].item().decode())
-            live.responder.send(arrays)
+            if error or "error_message" in arrays:
+                live.responder.send_error(RequestError.from_wire(error or arrays["error_message"].item().decode()))
+            else:
+                live.responder.send(arrays)
 
     def _poll_for_cancels(self) -> None:
         while True:
@@ -92,9 +97,10 @@ class TritonPythonModel(Model):
 
     def _stop_cancelled(self) -> None:
         for live in list(self._live):
-            if live.accepted and live in self._live and live.responder.is_cancelled():
-                send_stop(live.ticket)
-            time.sleep(1 / _MAX_CANCEL_POLLS_PER_S)
+            if live in self._live and live.responder.is_cancelled():
+                self.sideband.stop(live.ticket)
+            else:
+                time.sleep(1 / _MAX_CANCEL_POLLS_PER_S)
 
 
 def _copy_tensors(tensors: list[Any]) -> dict[str, NDArray[Any]]:

@@ -21,7 +21,8 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 
 from steadylm.config.settings import Settings
 from steadylm.gateway.app import create_app
-from steadylm.gateway.triton_client import InputValues, TritonClient
+from steadylm.gateway.triton_client import InputValues
+from steadylm.gateway.upstream import TritonUpstream
 from steadylm.protocol.response import ServerInfo
 from steadylm.replicas.config_hash import compute_fingerprint
 from steadylm.replicas.placement import ScalingConfig, max_ongoing_requests, replica_resources
@@ -142,7 +143,7 @@ class Replica:
         private_api.keep_replica_port_on_loopback()
         self._supervisor = TritonSupervisor(settings)
         started = await asyncio.to_thread(self._supervisor.wait_for_start)
-        triton = TritonClient(started.grpc_address, started.metrics_address)
+        triton = TritonUpstream(started.grpc_address, started.metrics_address)
         name = serve.get_replica_context().replica_id.unique_id
         self._worker = ReplicaWorker(
             name, await compute_fingerprint(started.config_hash, triton), triton, settings.request_timeout_s

@@ -8,15 +8,22 @@ from numpy.typing import NDArray
 
 from steadylm.config.settings import Settings
 from steadylm.protocol.errors import RequestError
-from steadylm.protocol.fields import InputField, InputRow, Shape, pad_rows, parse_inputs, string_array
+from steadylm.protocol.fields import (
+    InputField,
+    InputRow,
+    Shape,
+    check_request_size,
+    pad_rows,
+    parse_inputs,
+    string_array,
+)
 from steadylm.protocol.request import GenerationOptions, PromptInputs, SamplingParams, TokenSequences
 from steadylm.protocol.unsupported import check_supported
 from steadylm.serving.base_model import (
+    AuxiliaryModel,
     InferenceRequest,
-    Model,
     Responder,
     check_parameters,
-    check_request_size,
     read_rows,
 )
 from steadylm.serving.model_config import PREPROCESSING_NAMES, TRTLLM_CONFIGS
@@ -40,7 +47,7 @@ class _Prompt(NamedTuple):
     pad_id: int
 
 
-class TritonPythonModel(Model):
+class TritonPythonModel(AuxiliaryModel):
     def load(self, settings: Settings) -> None:
         tokenizer = ModelTokenizer.load(settings)
         self._vocabulary, self._encoder = tokenizer.vocabulary, PromptEncoder(tokenizer, settings.add_special_tokens)

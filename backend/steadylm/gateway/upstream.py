@@ -1,0 +1,63 @@
+"""The interface between the gateway and what it serves from, and its implementation for one Triton."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from steadylm.gateway.ensemble_client import EnsembleClient
+from steadylm.gateway.session import SessionClient
+from steadylm.gateway.triton_client import InputValues, OutputValues, RequestOrigin, TritonClient
+from steadylm.protocol.response import ServerInfo
+from steadylm.protocol.session import SESSION_VERSION, SequenceDelta
+
+
+class Upstream(Protocol):
+    """What the gateway calls: one Triton (`TritonUpstream`), or several replicas (`ReplicaPool`).
+
+    An upstream belongs to the event loop that created it. Its methods raise RequestError.
+    """
+
+    async def generate(
+        self, rows: Sequence[InputValues], origin: RequestOrigin, on_delta: Callable[[SequenceDelta], None]
+    ) -> None:
+        """Run a request with the ensemble's inputs. Cancelling this coroutine stops the generation."""
+
+    async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
+        """Send a request that has at most one response. Do not cancel this coroutine."""
+
+    async def metrics(self) -> str | None:
+        """Prometheus text, or None if the metrics port is not known."""
+
+    async def close(self) -> None: ...
+
+
+class TritonUpstream:
+    """Generates through a session if the server offers one, and otherwise through the ensemble."""
+
+    def __init__(self, address: str, metrics_address: str | None = None) -> None:
+        self._triton = TritonClient(address, metrics_address)
+        self._session, self._ensemble = SessionClient(self._triton), EnsembleClient(self._triton)
+        self._server_info: ServerInfo | None = None  # from the latest `describe`, which the callers repeat anyway
+
+    async def generate(
+        self, rows: Sequence[InputValues], origin: RequestOrigin, on_delta: Callable[[SequenceDelta], None]
+    ) -> None:
+        while self._server_info is None:
+            await self.ask("llm", {"describe": True})
+        if self._server_info.session_version == SESSION_VERSION:
+            await self._session.generate(rows, origin, on_delta, self._server_info)
+        else:
+            await self._ensemble.generate(rows, origin, on_delta)
+
+    async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
+        answer = await self._triton.ask(model, inputs, outputs)
+        if "describe" in inputs:
+            self._server_info = ServerInfo.from_json(answer["description"][0])
+        return answer
+
+    async def metrics(self) -> str | None:
+        return await self._triton.metrics()
+
+    async def close(self) -> None:
+        await self._session.close()
+        await self._ensemble.close()
+        await self._triton.close()

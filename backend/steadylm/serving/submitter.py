@@ -1,0 +1,115 @@
+"""Hands requests and stops to the dispatcher, whichever way they came, and matches a stop with a request that is late.
+
+A stop can reach `llm` before the dispatcher has its request. The request may still be in the tokenizer, or may be
+waiting here for its grammar to be validated.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from cachetools import FIFOCache, TTLCache
+
+from steadylm.frontend.dispatcher import Dispatcher
+from steadylm.frontend.input_processor import InputProcessor
+from steadylm.frontend.request_state import Caller, RequestState
+from steadylm.protocol.fields import InputRow
+from steadylm.serving.base_model import ErrorSender
+from steadylm.system.worker import BackgroundWorker
+from steadylm.text.sandbox import MAX_QUEUE_WAIT_S
+
+_MAX_QUEUED_GRAMMARS = 1024
+_MAX_EARLY_STOPS, _EARLY_STOP_TTL_S = 16384, 60
+
+
+class RequestMetadata(NamedTuple):
+    """What a request brings besides its input tensors."""
+
+    client_id: str
+    trace_context: Mapping[str, str]
+    user: str
+    timeout_s: float = 0
+    """Triton's own request timeout, or 0."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Arrival:
+    """A request that `llm` has received, and that the dispatcher does not have yet."""
+
+    ticket: str
+    client_id: str
+    is_stopped: bool
+    at_s: float = dataclasses.field(default_factory=time.monotonic)
+
+
+class Submitter:
+    """Safe to use from several threads."""
+
+    def __init__(self, input_processor: InputProcessor, dispatcher: Dispatcher, request_timeout_s: float) -> None:
+        self._input_processor, self._dispatcher, self._timeout_s = input_processor, dispatcher, request_timeout_s
+        self._grammar_worker = BackgroundWorker(_MAX_QUEUED_GRAMMARS, MAX_QUEUE_WAIT_S)
+        self._request_numbers = itertools.count(secrets.randbits(32))  # an id from before a restart matches nothing
+        self._lock = threading.Lock()
+        self._arrivals: weakref.WeakSet[_Arrival] = weakref.WeakSet()  # each lives until it is added or refused
+        self._early_stops: TTLCache[str, bool] = TTLCache(_MAX_EARLY_STOPS, _EARLY_STOP_TTL_S)
+        # A stop for one of these came late, not early. Remembering it would end the next request with that ticket.
+        self._recent_tickets: FIFOCache[str, bool] = FIFOCache(_MAX_EARLY_STOPS)
+
+    def submit(self, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller, errors: ErrorSender) -> None:
+        """Raises RequestError. If the request has to wait for a new grammar, a later refusal goes to `errors`."""
+        arrival = self._arrive(rows[0].get("ticket", [b""])[0].decode(errors="replace"), metadata.client_id)
+        if self._input_processor.needs_grammar_compile(rows):
+            job = functools.partial(self._add, arrival, rows, metadata, caller)
+            errors.run_in_background(self._grammar_worker, job, "new grammars")
+        else:
+            self._add(arrival, rows, metadata, caller)
+
+    def stop_tickets(self, tickets: Iterable[str]) -> None:
+        """Abort the requests with these tickets. A stop for a ticket that has not arrived yet is remembered."""
+        stopped = set(tickets)
+        with self._lock:
+            for arrival in self._arrivals:
+                arrival.is_stopped |= arrival.ticket in stopped
+            self._early_stops.update((ticket, True) for ticket in stopped if ticket not in self._recent_tickets)
+        self._dispatcher.stop_tickets(stopped)
+
+    def stop_client_id(self, client_id: str) -> None:
+        """Abort the requests that have arrived with this id. Clients reuse ids, so this stop is not remembered."""
+        asked_at_s = time.monotonic()
+        with self._lock:
+            for arrival in self._arrivals:
+                arrival.is_stopped |= arrival.client_id == client_id
+        self._dispatcher.stop_client_id(client_id, asked_at_s)
+
+    def _arrive(self, ticket: str, client_id: str) -> _Arrival:
+        with self._lock:
+            arrival = _Arrival(ticket, client_id, is_stopped=self._early_stops.pop(ticket, False))
+            self._arrivals.add(arrival)
+            if ticket:
+                self._recent_tickets[ticket] = True
+        return arrival
+
+    def _add(self, arrival: _Arrival, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller) -> None:
+        options, sequences = self._input_processor.process(rows, metadata.user)
+        timeouts_s = filter(None, (options.time_limit_s, metadata.timeout_s, self._timeout_s))
+        request = RequestState(
+            options,
+            sequences,
+            caller,
+            metadata.client_id,
+            arrived_at_s=arrival.at_s,
+            deadline_s=arrival.at_s + min(timeouts_s, default=math.inf),
+            id=f"{next(self._request_numbers) % 2**32:08x}",
+            trace_context=metadata.trace_context,
+        )
+        self._dispatcher.add_request(request)
+        # A stop marks the arrival before it goes to the dispatcher, so it has either been seen there, or is seen here.
+        if arrival.is_stopped:
+            self._dispatcher.stop_tickets([options.ticket])
