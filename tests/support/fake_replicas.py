@@ -36,7 +36,8 @@ class FakeReplicas:
             prompts = [{**row, "cache_salt": f"{worker.name} {row.get('cache_salt')}"} for row in prompts]
         async with contextlib.aclosing(worker.run(replace(request, prompts=prompts))) as messages:
             async for message in messages:
-                if isinstance(message, RequestAccepted):
+                # Requests to `llm` are the gateway's own reports, which it sends at any time.
+                if isinstance(message, RequestAccepted) and request.model != "llm":
                     self.accepted.append((worker.name, request))
                     left = self.cuts.pop(0) if self.cuts else None
                 if left is None or not isinstance(message, list):
