@@ -14,6 +14,7 @@ GATEWAYS = (  # these ask for outputs that the client does not read
     "cancel",
     "describe",
     "inspect",
+    "refused",
     "kept_special_tokens",
     "num_top_tokens",
     "prompt_text_tokens",
