@@ -35,6 +35,17 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests on {{ $labels.instance }} fail or time out."
 
+      # Only the refusals that are the server's doing. A client's invalid requests wake nobody.
+      - alert: SteadylmRequestsRefused
+        expr: |
+          sum by (job, instance) (rate(steadylm_requests_refused_total{reason=~"overloaded|too_many_connections|unavailable|internal"}[5m]))
+          / (sum by (job, instance) (rate(steadylm_requests_refused_total[5m]))
+             + sum by (job, instance) (rate(steadylm_requests_accepted_total[5m]))) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is too busy or unable to accept {{ $value | humanizePercentage }} of its requests."
+
       - alert: SteadylmFirstTokensSlow
         expr: |
           1 - sum by (job, instance) (rate(steadylm_time_to_first_token_seconds_bucket{le=~"10(\\.0)?"}[5m]))

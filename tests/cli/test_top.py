@@ -92,3 +92,11 @@ def test_a_server_that_is_not_there_is_named_and_no_file_is_left(scheme, tmp_pat
         with pytest.raises(SetupError, match=f"Cannot ask {address}: "):
             run_cli("trace", tmp_path / "trace.json", "--url", f"{scheme}://{address}")
     assert not list(tmp_path.iterdir())
+
+
+def test_refusals_take_one_line_with_the_commonest_reason_first():
+    assert not any("Refused" in line for line in shown(TopScreen(replace(STATUS, refused={"overloaded": 0}))))
+    refused = {"not_found": 3, "internal": 0, "overloaded": 1200, HOSTILE * 9: 1}
+    lines = shown(TopScreen(replace(STATUS, refused_per_s=2.5, refused=refused)))
+    assert any(line.startswith("Refused  2.5 a second; so far 1,200 overloaded, 3 not_found, 1 ") for line in lines)
+    assert (len(lines), max(map(cell_len, lines)), all(line.isprintable() for line in lines)) == (24, 80, True)

@@ -68,6 +68,24 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'steadylm_requests_accepted_total{job="steadylm", instance="a"}', values: 0+50x30}
+      - {series: 'steadylm_requests_refused_total{job="steadylm", instance="a", reason="invalid_input"}', values: 0+49x30}
+      - {series: 'steadylm_requests_refused_total{job="steadylm", instance="a", reason="overloaded"}', values: 0+1x30}
+      - {series: 'steadylm_requests_accepted_total{job="steadylm", instance="idle"}', values: 5+0x30}
+      - {series: 'steadylm_requests_refused_total{job="steadylm", instance="idle", reason="overloaded"}', values: 9+0x30}
+      - {series: 'steadylm_requests_accepted_total{job="steadylm", instance="b"}', values: 0+80x30}
+      - {series: 'steadylm_requests_refused_total{job="steadylm", instance="b", reason="overloaded"}', values: 0+15x30}
+      - {series: 'steadylm_requests_refused_total{job="steadylm", instance="b", reason="too_many_connections"}', values: 0+5x30}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: SteadylmRequestsRefused, exp_alerts: []}
+      - eval_time: 12m
+        alertname: SteadylmRequestsRefused
+        exp_alerts:
+          - exp_labels: {severity: critical, job: steadylm, instance: b}
+            exp_annotations: {summary: b is too busy or unable to accept 20% of its requests.}
+
+  - interval: 1m
+    input_series:
       - {series: 'steadylm_time_to_first_token_seconds_bucket{job="steadylm", instance="a", le="1"}', values: 0+5x30}
       - {series: 'steadylm_time_to_first_token_seconds_bucket{job="steadylm", instance="a", le="10"}', values: 0+98x30}
       - {series: 'steadylm_time_to_first_token_seconds_count{job="steadylm", instance="a"}', values: 0+100x30}

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import threading
-from unittest.mock import Mock
+from unittest.mock import ANY, Mock
 
 import pytest
 
@@ -19,6 +19,7 @@ from steadylm.metrics.request_log import RequestLogger
 from steadylm.metrics.stats import RING_SIZE
 from steadylm.metrics.status import StatusReporter
 from steadylm.metrics.traces import MAX_FILES
+from steadylm.protocol.errors import RefusalReason
 from steadylm.protocol.outputs import (
     AdmittedSequence,
     DraftAcceptance,
@@ -31,6 +32,7 @@ from steadylm.protocol.outputs import (
     WaitReason,
 )
 from steadylm.protocol.request import ResponseOptions, SamplingParams, SequenceRequest
+from steadylm.replicas.pool import merge_status
 from steadylm.scheduler.capacity import Capacity
 from steadylm.text.detokenizer import IncrementalDetokenizer, StopStrings
 from tests.simulation.world import Letters
@@ -241,3 +243,54 @@ def test_a_log_that_nobody_reads_holds_nobody_up_and_says_what_it_lost():
     messages = [line["message"] for line in lines]
     (loss,) = (message for message in messages if "dropped" in message)
     assert messages.count("again") + int(loss.split()[0]) == 5000
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_refusals_are_logged_at_a_bounded_rate_and_none_is_left_out(capsys, log_format):
+    bench = Bench(log_format=log_format, log_requests=False)
+    for _ in range(15):
+        bench.collector.on_refused(RefusalReason.INVALID_INPUT, 100)
+        bench.collector.on_refused(RefusalReason.NOT_FOUND)
+        bench.step(seconds=1.01)
+    bench.collector.close()
+    lines = capsys.readouterr().err.splitlines()
+    counts = [{"total": 101 * n, "invalid_input": 100 * n, "not_found": n} for n in (1, 10, 4)]
+    if log_format == "json":
+        assert [json.loads(line) for line in lines] == [{"time": ANY, "event": "refused", **each} for each in counts]
+    else:
+        assert [line.split()[1:] for line in lines] == [
+            ["refused", *(f"{name}={count}" for name, count in each.items())] for each in counts
+        ]
+
+
+def test_the_status_counts_every_refusal_and_only_overload_is_a_finding():
+    bench = Bench()
+    bench.collector.on_refused(RefusalReason.UNAUTHORIZED, 30)
+    bench.step(seconds=2)
+    status = bench.report("status")
+    assert status["refused"] == dict.fromkeys(RefusalReason, 0) | {"unauthorized": 30}
+    assert (status["refused_per_s"], bench.rules()) == (pytest.approx(15), [])
+    bench.collector.on_refused(RefusalReason.OVERLOADED, 27)
+    bench.collector.on_refused(RefusalReason.TOO_MANY_CONNECTIONS)
+    bench.step(seconds=2)
+    assert "too busy for 28 requests" in bench.collector.findings[0].evidence
+    for _ in range(60):
+        bench.step(seconds=1.01)
+    assert bench.rules() == []
+
+
+def test_the_refusals_of_replicas_add_up_though_one_is_of_an_earlier_release():
+    bench = Bench()
+    bench.collector.on_refused(RefusalReason.OVERLOADED, 4)
+    bench.step(seconds=2)
+    status = bench.report("status")
+    earlier = {name: value for name, value in status.items() if not name.startswith("refused")}
+    merged = json.loads(merge_status({"a": json.dumps(earlier), "b": json.dumps(status), "c": json.dumps(status)}))
+    assert (merged["refused"]["overloaded"], merged["refused_per_s"]) == (8, pytest.approx(4))
+
+
+def test_a_queue_that_waits_for_the_token_budget_is_a_finding():
+    bench = Bench()
+    for _ in range(6):
+        bench.step(seconds=1.01, stats={"waiting_for": WaitReason.TOKEN_BUDGET, "queued": 75})
+    assert bench.rules() == ["token_budget"]

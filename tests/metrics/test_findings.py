@@ -56,6 +56,18 @@ CASES = [
         short(batch_slot_wait_s=10.2),
         "100% of the last 10 s. All 8 were taken",
     ),
+    (
+        "token_budget",
+        short(token_budget_wait_s=4.9),
+        short(token_budget_wait_s=9),
+        "with 5 more queued and 3 of 8 batch slots taken",
+    ),
+    (
+        "overload",
+        long(refused=50, accepted=2),
+        long(refused=50, refused_as_overloaded=28, accepted=2),
+        "too busy for 28 requests in the last 60 s, and accepted 2.",
+    ),
     ("adapter_slots", short(lora_slot_wait_s=4.9), short(lora_slot_wait_s=6), "by 3 sequences, with 5"),
     (
         "preemption",

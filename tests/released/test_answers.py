@@ -1,9 +1,6 @@
 """Requests keep the texts and logprob bits that the released commit gave them. See `record.py`."""
 
 import json
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,8 +14,7 @@ from tests.released.stored_requests import (
     ask_triton,
     rope_checksum,
 )
-from tests.support.server import Server, free_ports, running_server
-from tests.support.waiting import wait_until
+from tests.support.server import running_server, running_tritonserver
 
 RELEASE = Path(__file__).parent / "0a32116"
 STORED = json.loads((RELEASE / "answers.json").read_text())
@@ -59,20 +55,11 @@ def test_the_stored_repository_and_settings_file_give_them_under_serve():
 
 
 @pytest.fixture
-def plain_tritonserver(tmp_path):
+def plain_tritonserver():
     """Triton alone on the stored repository: no launcher, no gateway and no upgraded copy."""
-    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-    flags = [flag for name, port in ports.items() for flag in (f"--{name}-port={port}", f"--{name}-address=127.0.0.1")]
-    command = [sys.executable, "-m", "steadylm", "tritonserver", f"--model-repository={RELEASE}/repository", *flags]
-    with (tmp_path / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        server = Server(process, tmp_path / "log", *(f"127.0.0.1:{port}" for port in ports.values()))
-        try:
-            # Triton announces a service just before it listens, and starts this one after the HTTP service.
-            wait_until(lambda: "Started Metrics Service" in server.log() or process.poll() is not None, timeout_s=280)
-            yield server
-        finally:
-            print(server.log())
-            process.send_signal(signal.SIGINT)
+    with running_tritonserver(f"--model-repository={RELEASE}/repository") as server:
+        yield server
+        print(server.log())
 
 
 def test_the_stored_repository_gives_them_under_a_plain_tritonserver(plain_tritonserver):

@@ -10,6 +10,7 @@ import sys
 import termios
 import time
 import tty
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -74,7 +75,17 @@ def _render_summary(status: ServerStatus) -> RenderableType:
     grid.add_row("Prefixes", f"{hits} of prompt tokens hit")
     trend = MemoryTrend(status.memory_span_s, status.memory_growth_bytes_per_hour, status.memory_risen_bytes)
     memory = Text.assemble(("Memory   ", "bold"), f"{status.memory_bytes / 1e6:,.0f} MB, and {trend}\n")
-    return Group(title, grid, memory)
+    return Group(title, grid, *_render_refusals(status), memory)
+
+
+def _render_refusals(status: ServerStatus) -> list[Text]:
+    """One line, with the commonest reasons first. A server that has refused nothing has none."""
+    counts = +Counter(status.refused)
+    if not counts:
+        return []
+    reasons = ", ".join(f"{count:,} {printable(reason)}" for reason, count in counts.most_common())
+    text = f"{status.refused_per_s:,.1f} a second; so far {reasons}"
+    return [Text.assemble(("Refused  ", "bold"), text, no_wrap=True, overflow="ellipsis")]
 
 
 def _render_findings(found: Sequence[Finding]) -> RenderableType:

@@ -7,9 +7,8 @@ import heapq
 import math
 import os
 import sys
-import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +35,7 @@ from steadylm.metrics.stats import (
     LatencySamples,
     MemoryMonitor,
     Recording,
+    RefusalCounts,
     RequestRecord,
     RollingWindow,
     StepRecord,
@@ -55,6 +55,7 @@ if TYPE_CHECKING:  # the first imports only inside Triton, and the second is slo
 _MAX_TYPICAL_LENGTHS, _MAX_LONG_OUTPUTS = 256, 8
 _EXCERPT_TOKENS = 24
 _STALLED_READERS_TTL_S = 3
+_OVERLOAD_REASONS = (RefusalReason.OVERLOADED, RefusalReason.TOO_MANY_CONNECTIONS)
 
 LiveRequests = Callable[[], list[RequestState]]
 
@@ -80,6 +81,7 @@ class MetricsCollector:
         self.memory = MemoryMonitor(ready, engine_bytes)
         self.ttft, self.inter_token_latency, self.e2e_latency = LatencySamples(), LatencySamples(), LatencySamples()
         self.request_stats = RequestStats() if settings.enable_iter_req_stats else None
+        self.refusals = RefusalCounts()
         self.stats = SchedulerStats()
         self.findings: list[Finding] = []
 
@@ -92,15 +94,14 @@ class MetricsCollector:
         self._restart, self._lost_at_s = EngineRestart(0, 0, "", ""), -math.inf
         self._last_step_at_s = self._last_tick_at_s = self.began_at_s
         self._engines: set[int] = set()  # the indices of the engines that are loaded
-        self._new_refusals: Counter[RefusalReason] = Counter()  # since the last tick
-        self._refusals_lock = threading.Lock()
 
     def on_refused(self, reason: RefusalReason, count: int = 1) -> None:
         """Unlike the other `on_*` methods, this one may be called from any thread."""
-        with self._refusals_lock:
-            self._new_refusals[reason] += count
+        self.refusals.add(reason, count)
+        self._metrics.on_refused(reason, count)
 
     def on_request_accepted(self, live: int) -> None:
+        self.window.totals.accepted += 1
         self._metrics.on_request_accepted(live)
 
     def on_sequence_started(self, request: RequestState, sequence: SequenceState, began_at_s: float) -> None:
@@ -202,6 +203,10 @@ class MetricsCollector:
         self._last_tick_at_s, requests = now_s, live()
         if not requests or not self._engines:
             self._last_step_at_s = now_s
+        refusals = self.refusals.copy()
+        self.window.totals.refused = refusals.total()
+        self.window.totals.refused_as_overloaded = sum(refusals[reason] for reason in _OVERLOAD_REASONS)
+        self._logger.refusals(refusals, now_s)
         self._metrics.count_tokens(self.window.snapshot(now_s))
         self.memory.tick(now_s, self.stats.touched_blocks)
         findings = evaluate_rules(self._recent(now_s, requests))
@@ -211,6 +216,8 @@ class MetricsCollector:
         self.findings = findings
 
     def close(self) -> None:
+        self._metrics.close()
+        self._logger.refusals(self.refusals.copy(), math.inf)
         self._logger.close()
         if self._tracer:
             self._tracer.close()
@@ -248,6 +255,8 @@ class MetricsCollector:
                     totals.block_wait_s += step_s
                 case WaitReason.RESERVATIONS:
                     totals.reservation_wait_s += step_s
+                case WaitReason.TOKEN_BUDGET:
+                    totals.token_budget_wait_s += step_s
                 case WaitReason.LORA_SLOT:
                     totals.lora_slot_wait_s += step_s
 

@@ -109,6 +109,17 @@ def runaway(recent: RecentStats) -> Advice | None:
     return None
 
 
+def overload(recent: RecentStats) -> Advice | None:
+    totals = recent.long
+    if not totals.refused_as_overloaded:
+        return None
+    return Advice(
+        f"The server was too busy for {_pluralize(totals.refused_as_overloaded, 'request')} in the last"
+        f" {format_duration(totals.seconds)}, and accepted {totals.accepted:,}.",
+        "Add a server. If the load comes in bursts, raise the limit that the errors name, such as max_queued_requests.",
+    )
+
+
 def reservations(recent: RecentStats) -> Advice | None:
     if not recent.short.reservation_wait_s:
         return None
@@ -145,6 +156,18 @@ def batch_rows(recent: RecentStats) -> Advice | None:
         f" {capacity.max_batch_size:,} were taken, with {stats.queued:,} more queued and"
         f" {stats.used_blocks / capacity.num_blocks:.0%} of the KV cache in use.",
         "Raise max_batch_size, or add a server.",
+    )
+
+
+def token_budget(recent: RecentStats) -> Advice | None:
+    if recent.short.token_budget_wait_s < 5:
+        return None
+    stats, capacity = recent.waits[WaitReason.TOKEN_BUDGET], recent.capacity
+    return Advice(
+        f"Requests waited for room in a step {_share_of_window(recent.short.token_budget_wait_s, recent.short)}. Other"
+        f" prompts used up the token budget, with {stats.queued:,} more queued and {stats.running:,} of"
+        f" {capacity.max_batch_size:,} batch slots taken.",
+        "Raise max_num_tokens, which makes streams less even, or add a server.",
     )
 
 
@@ -219,9 +242,11 @@ RULES: dict[str, Callable[[RecentStats], Advice | None]] = {
         engine_stalled,
         engine_restart,
         runaway,
+        overload,
         reservations,
         kv_blocks,
         batch_rows,
+        token_budget,
         adapter_slots,
         preemption,
         memory_growth,

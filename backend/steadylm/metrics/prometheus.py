@@ -1,10 +1,11 @@
 """Metrics on Triton's metrics port: TensorRT-LLM's families under their own names, and ours.
 
-Each update is a round trip to the server, so a gauge is set only when its value changes.
+Updates reach Triton through a `MetricPublisher`, a moment later.
 """
 
 import bisect
 import dataclasses
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -14,13 +15,16 @@ import triton_python_backend_utils as pb_utils
 
 from steadylm.engine.messages import EngineReady
 from steadylm.metrics.findings import RULES
+from steadylm.metrics.publisher import MetricPublisher, TritonMetric
 from steadylm.metrics.stats import RequestRecord, Totals
+from steadylm.protocol.errors import RefusalReason
 from steadylm.protocol.outputs import EngineOutputs, FinishReason, SchedulerStats
 
 _PERIOD_S = 0.1
 """How stale the iteration and draft counts, the timestamp and the memory may be while nothing else changes."""
 _MANY_SEQUENCES = 64
 """With more running sequences, nearly every step changes a gauge, so all gauges update only every `_PERIOD_S`."""
+_MAX_PROMPT_FLUSHES, _PROMPT_FLUSH_WINDOW_S = 500, 10
 
 _GAUGE_FAMILIES = {  # name: (label, description)
     "nv_trt_llm_request_metrics": ("request_type", "Sequences in the batch"),
@@ -48,10 +52,14 @@ class PrometheusMetrics:
         self._labels = {"model": model, "version": version}
         self._ready, self._resident_bytes = ready, resident_bytes
         self._families: dict[str, Any] = {}
-        self._gauges: dict[tuple[str, str], Any] = {}
+        self._gauges: dict[tuple[str, str], TritonMetric] = {}
         self._gauge_values: dict[tuple[str, str], float] = {}
         self._stats, self._published_at_s = SchedulerStats(), 0.0
         self._steps_began_at_s: deque[float] = deque(maxlen=_STEPS[-1] + 1)
+        self._flushed_at_s = deque([-math.inf] * _MAX_PROMPT_FLUSHES, maxlen=_MAX_PROMPT_FLUSHES)
+        self._publisher = MetricPublisher(
+            self._metric("COUNTER", "steadylm_observations_dropped_total", "Observations missing from the histograms")
+        )
 
         self._uncounted_steps_s: list[float] = []
         self._steps = self._metric("COUNTER", "steadylm_steps_total", "Engine steps")
@@ -62,6 +70,10 @@ class PrometheusMetrics:
         self._engines = self._metric("GAUGE", "steadylm_engines", "Engines that are loaded, of dp_size")
         self._live = self._metric("GAUGE", "steadylm_requests_live", "Requests accepted and not yet ended")
         self._accepted = self._metric("COUNTER", "steadylm_requests_accepted_total", "Requests accepted")
+        self._refused = {
+            reason: self._metric("COUNTER", "steadylm_requests_refused_total", "Requests refused", reason=reason.value)
+            for reason in RefusalReason
+        }
         self._ended = {
             reason: self._metric("COUNTER", "steadylm_requests_ended_total", "Requests ended", outcome=reason.value)
             for reason in FinishReason
@@ -100,8 +112,14 @@ class PrometheusMetrics:
         self.set_findings(())
 
     def on_request_accepted(self, live: int) -> None:
-        self._accepted.increment(1)
-        self._live.set(live)
+        self._publisher.increment(self._accepted)
+        self._publisher.set(self._live, live)
+        if live == 1:
+            self._flush_promptly()
+
+    def on_refused(self, reason: RefusalReason, count: int) -> None:
+        """Any thread may call this."""
+        self._publisher.increment(self._refused[reason], count)
 
     def on_step(self, outputs: EngineOutputs) -> None:
         if outputs.stats.scheduled:
@@ -109,51 +127,57 @@ class PrometheusMetrics:
             self._uncounted_steps_s.append(outputs.ended_at_s - outputs.began_at_s)
 
     def on_sequence_started(self, arrived_at_s: float, began_at_s: float) -> None:
-        self._queue_time.observe(max(began_at_s - arrived_at_s, 0))
-        self._queue_steps.observe(len(self._steps_began_at_s) - bisect.bisect(self._steps_began_at_s, arrived_at_s))
+        self._publisher.observe(self._queue_time, max(began_at_s - arrived_at_s, 0))
+        self._publisher.observe(
+            self._queue_steps, len(self._steps_began_at_s) - bisect.bisect(self._steps_began_at_s, arrived_at_s)
+        )
 
     def on_first_token(self, latency_s: float) -> None:
-        self._first_token.observe(latency_s)
+        self._publisher.observe(self._first_token, latency_s)
 
     def on_token_gap(self, gap_s: float) -> None:
-        self._token_gap.observe(gap_s)
+        self._publisher.observe(self._token_gap, gap_s)
 
     def on_request_finished(self, record: RequestRecord, outcome: FinishReason, live: int) -> None:
-        self._input_length.observe(record.prompt_tokens)
-        self._output_length.observe(record.output_tokens)
-        self._ended[outcome].increment(1)
+        self._publisher.observe(self._input_length, record.prompt_tokens)
+        self._publisher.observe(self._output_length, record.output_tokens)
+        self._publisher.increment(self._ended[outcome])
         for adapter in record.adapters:
-            self._ended_by_adapter[adapter].increment(1)
-        self._live.set(live)
+            self._publisher.increment(self._ended_by_adapter[adapter])
+        self._publisher.set(self._live, live)
+        if live == 0:
+            self._flush_promptly()
 
     def heartbeat(self, ready: bool, now_s: float) -> None:
-        """Publishes readiness and the step counters, once a second and whenever readiness changes."""
+        """Publishes readiness and the step counters, once a second and whenever readiness changes.
+
+        This hangs while Triton is frozen. `llm` then falls silent, which is how the launcher notices.
+        """
+        self._publisher.wait_if_stuck()
         if ready != self._was_ready or now_s - self._checked_at_s >= 1:
-            self._was_ready, self._checked_at_s = ready, now_s
-            self._readiness.set(ready)
-            self._heartbeat.set(time.time())
-            self._steps.increment(len(self._uncounted_steps_s))
-            self._step_time.increment(sum(self._uncounted_steps_s))
+            has_changed, self._was_ready, self._checked_at_s = ready != self._was_ready, ready, now_s
+            self._publisher.set(self._readiness, ready)
+            self._publisher.set(self._heartbeat, time.time())
+            self._publisher.increment(self._steps, len(self._uncounted_steps_s))
+            self._publisher.increment(self._step_time, sum(self._uncounted_steps_s))
             self._uncounted_steps_s.clear()
+            if has_changed:
+                self._flush_promptly()
 
     def count_tokens(self, new: Totals) -> None:
-        for counter, growth in (
-            (self._prompt_tokens, new.prompt_tokens),
-            (self._cached_tokens, new.cached_tokens),
-            (self._output_tokens, new.output_tokens),
-        ):
-            if growth:
-                counter.increment(growth)
+        self._publisher.increment(self._prompt_tokens, new.prompt_tokens)
+        self._publisher.increment(self._cached_tokens, new.cached_tokens)
+        self._publisher.increment(self._output_tokens, new.output_tokens)
 
     def set_findings(self, rules: Collection[str]) -> None:
         for rule in RULES:
             self._set("steadylm_finding", rule, rule in rules)
 
     def engines(self, loaded: int) -> None:
-        self._engines.set(loaded)
+        self._publisher.set(self._engines, loaded)
 
     def on_engine_restart(self) -> None:
-        self._restarts.increment(1)
+        self._publisher.increment(self._restarts)
 
     def update_gauges(self, stats: SchedulerStats, now_s: float) -> None:
         if not stats.running and not stats.queued:  # no further step will come to clear this one's work
@@ -177,11 +201,27 @@ class PrometheusMetrics:
             (self._drafts_accepted, stats.total_accepted_tokens - last.total_accepted_tokens),
         ):
             if growth > 0:  # a new engine counts from 0
-                counter.increment(growth)
+                self._publisher.increment(counter, growth)
         self._stats, self._published_at_s = stats, now_s
         for family, values in self._gauge_readings(stats).items():
             for label, value in values.items():
                 self._set(family, label, value)
+
+    def close(self) -> None:
+        """Triton goes on serving the last values of a model that it has unloaded."""
+        self._publisher.set(self._readiness, False)
+        self._publisher.close()
+
+    def _flush_promptly(self) -> None:
+        """Publishes now, so that a script that sends one request and then scrapes finds that request counted.
+
+        This is for changes between idle and busy, when no other request can be held up. A stream of such changes is
+        left to the publisher's thread.
+        """
+        now_s, times_s = time.monotonic(), self._flushed_at_s
+        if now_s - times_s[0] >= _PROMPT_FLUSH_WINDOW_S:
+            times_s.append(now_s)
+            self._publisher.flush()
 
     def _gauge_readings(self, stats: SchedulerStats) -> dict[str, dict[str, float]]:
         capacity = self._ready.capacity
@@ -224,9 +264,9 @@ class PrometheusMetrics:
             self._gauges[key] = self._metric("GAUGE", family, description, None, **{label_name: label})
         if self._gauge_values.get(key) != value:
             self._gauge_values[key] = value
-            self._gauges[key].set(value)
+            self._publisher.set(self._gauges[key], value)
 
-    def _histogram(self, name: str, description: str, buckets: Sequence[float], **labels: str) -> Any:
+    def _histogram(self, name: str, description: str, buckets: Sequence[float], **labels: str) -> TritonMetric:
         return self._metric("HISTOGRAM", name, description, [float(bound) for bound in buckets], **labels)
 
     def _metric(self, kind: str, name: str, description: str, buckets: list[float] | None = None, **labels: str) -> Any:

@@ -1,22 +1,26 @@
-"""Log lines about requests, findings and steps.
+"""Log lines about requests, refusals, findings and steps.
 
 They go to stderr, because Triton's logger would wrap and escape them. A thread writes them, because stderr can block.
 """
 
 import json
+import math
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
 from steadylm.metrics.findings import Finding
 from steadylm.metrics.stats import RequestRecord, StepRecord
+from steadylm.protocol.errors import RefusalReason
 from steadylm.system.worker import BackgroundWorker
 
 _MAX_QUEUED_LINES = 4096
 _QUIET_S = 60
 """A finding that returns within this time is not logged again."""
+_REFUSALS_PERIOD_S = 10
 _PLAIN = re.compile(r"[\w.:/-]+", re.ASCII)
 
 Fields = Mapping[str, Any]
@@ -38,6 +42,8 @@ class RequestLogger:
         self._writer = BackgroundWorker(_MAX_QUEUED_LINES)
         self._num_dropped = 0
         self._last_findings: dict[str, tuple[str, float]] = {}  # by rule: its subject, and when it last held
+        self._logged_refusals: Counter[RefusalReason] = Counter()
+        self._refusals_logged_at_s = -math.inf
 
     def request(self, record: RequestRecord, excerpts: Fields) -> None:
         fields = {
@@ -55,6 +61,13 @@ class RequestLogger:
         }
         adapters = {"adapter": ",".join(record.adapters)} if record.adapters else {}
         self._log("request", {**fields, **adapters, **excerpts})
+
+    def refusals(self, totals: Counter[RefusalReason], now_s: float) -> None:
+        """Logs how far the totals have grown since the last such line, unless that line is recent."""
+        new = totals - self._logged_refusals
+        if new and now_s - self._refusals_logged_at_s >= _REFUSALS_PERIOD_S:
+            self._logged_refusals, self._refusals_logged_at_s = totals, now_s
+            self._log("refused", {"total": new.total(), **{reason.value: count for reason, count in new.items()}})
 
     def findings(self, findings: list[Finding], now_s: float) -> list[Finding]:
         """Logs and returns the findings that are new."""

@@ -6,13 +6,15 @@ All times are on the monotonic clock and are passed in. Nothing here reads a clo
 import itertools
 import math
 import os
-from collections import deque
+import threading
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from steadylm.engine.messages import EngineReady
 from steadylm.frontend.request_state import RequestState, SequenceState, SubmitState
+from steadylm.protocol.errors import RefusalReason
 from steadylm.protocol.outputs import SchedulerStats, WaitReason
 from steadylm.protocol.request import MAX_CLIENT_ID_LENGTH
 from steadylm.protocol.response import PerfMetrics
@@ -200,12 +202,16 @@ class Totals:
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    accepted: int = 0
+    refused: int = 0
+    refused_as_overloaded: int = 0
     ended: int = 0
     aborted: int = 0
     batch_slot_wait_s: float = 0
     block_wait_s: float = 0
     reservation_wait_s: float = 0
     lora_slot_wait_s: float = 0
+    token_budget_wait_s: float = 0
 
     def __sub__(self, earlier: "Totals") -> "Totals":
         return Totals(**{name: value - getattr(earlier, name) for name, value in vars(self).items()})
@@ -226,6 +232,22 @@ class RollingWindow:
     def last(self, seconds: int) -> Totals:
         snapshots = self._snapshots.copy()
         return snapshots[-1] - snapshots[max(len(snapshots) - 1 - seconds, 0)]
+
+
+class RefusalCounts:
+    """The requests refused since the start, by reason. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._counts = Counter(dict.fromkeys(RefusalReason, 0))
+        self._lock = threading.Lock()
+
+    def add(self, reason: RefusalReason, count: int) -> None:
+        with self._lock:
+            self._counts[reason] += count
+
+    def copy(self) -> Counter[RefusalReason]:
+        with self._lock:
+            return self._counts.copy()
 
 
 class LatencySamples:

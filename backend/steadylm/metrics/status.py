@@ -6,7 +6,7 @@ The status is what `/status` and `steadylm top --json` show, so its field names 
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from steadylm.config.settings import Settings
@@ -86,6 +86,10 @@ class ServerStatus:
     num_requests: int
     requests: list[RequestStatus]
     """The oldest live requests, up to `MAX_LISTED_REQUESTS`."""
+    # The status of an earlier release lacks the fields below.
+    refused_per_s: float = 0
+    refused: dict[str, int] = field(default_factory=dict)
+    """The requests refused since the start, by reason."""
 
 
 _Entry = TypeVar("_Entry")
@@ -170,6 +174,8 @@ class StatusReporter:
             findings=collector.findings,
             num_requests=len(live),
             requests=[self._request(request, now_s) for request in live[:MAX_LISTED_REQUESTS]],
+            refused_per_s=short.refused / seconds,
+            refused={reason.value: count for reason, count in collector.refusals.copy().items()},
         )
 
     def _request(self, request: RequestState, now_s: float) -> RequestStatus:

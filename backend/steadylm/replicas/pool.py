@@ -96,7 +96,7 @@ ReportsByReplica = Mapping[str, str]
 MAX_TRACED_REPLICAS = 8
 _SUMMED = (
     *("output_tokens_per_s", "prompt_tokens_per_s", "requests_per_s", "used_blocks", "num_blocks", "running", "queued"),
-    *("max_batch_size", "memory_bytes", "memory_risen_bytes", "num_requests"),
+    *("max_batch_size", "memory_bytes", "memory_risen_bytes", "num_requests", "refused_per_s"),
 )
 _STATUS = TypeAdapter(ServerStatus)
 _SAMPLE = re.compile(r"([\w:]+)(?:\{(.*)\})? (.+)")
@@ -119,6 +119,9 @@ def merge_status(reports: ReportsByReplica) -> str:
         "prefix_hit_rate": statistics.mean(hit_rates) if hit_rates else None,
         "memory_span_s": min(part.memory_span_s for part in each),
         "memory_growth_bytes_per_hour": sum(growths) if growths else None,
+        "refused": {
+            reason: sum(part.refused.get(reason, 0) for part in each) for one in each for reason in one.refused
+        },
         "findings": [
             dataclasses.replace(finding, evidence=f"Replica {name}: {finding.evidence}")
             for name, part in parts.items()
