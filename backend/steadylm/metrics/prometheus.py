@@ -109,7 +109,8 @@ class PrometheusMetrics:
         self._output_length = self._histogram(
             "nv_llm_output_token_len", "Output tokens of a request", _TOKENS, response_metric_type="total_output_tokens"
         )
-        self.set_findings(())
+        self._findings: Collection[str] | None = None
+        self.set_findings([])
 
     def on_request_accepted(self, live: int) -> None:
         self._publisher.increment(self._accepted)
@@ -170,8 +171,11 @@ class PrometheusMetrics:
         self._publisher.increment(self._output_tokens, new.output_tokens)
 
     def set_findings(self, rules: Collection[str]) -> None:
-        for rule in RULES:
-            self._set("steadylm_finding", rule, rule in rules)
+        if rules != self._findings:
+            self._findings = rules
+            for rule in RULES:
+                self._set("steadylm_finding", rule, rule in rules)
+            self._flush_promptly()
 
     def engines(self, loaded: int) -> None:
         self._publisher.set(self._engines, loaded)
@@ -180,7 +184,8 @@ class PrometheusMetrics:
         self._publisher.increment(self._restarts)
 
     def update_gauges(self, stats: SchedulerStats, now_s: float) -> None:
-        if not stats.running and not stats.queued:  # no further step will come to clear this one's work
+        is_idle = not stats.running and not stats.queued
+        if is_idle:  # no further step will come to clear this one's work
             stats = dataclasses.replace(stats, scheduled=0, prefilling=0, prefill_tokens=0)
         last = self._stats
         unchanged = last == dataclasses.replace(
@@ -206,6 +211,8 @@ class PrometheusMetrics:
         for family, values in self._gauge_readings(stats).items():
             for label, value in values.items():
                 self._set(family, label, value)
+        if is_idle:
+            self._flush_promptly()
 
     def close(self) -> None:
         """Triton goes on serving the last values of a model that it has unloaded."""
@@ -215,8 +222,8 @@ class PrometheusMetrics:
     def _flush_promptly(self) -> None:
         """Publishes now, so that a script that sends one request and then scrapes finds that request counted.
 
-        This is for changes between idle and busy, when no other request can be held up. A stream of such changes is
-        left to the publisher's thread.
+        This is for changes between idle and busy, when no other request can be held up, and for changes of health. A
+        stream of such changes is left to the publisher's thread.
         """
         now_s, times_s = time.monotonic(), self._flushed_at_s
         if now_s - times_s[0] >= _PROMPT_FLUSH_WINDOW_S:
