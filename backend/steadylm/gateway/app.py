@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import Protocol
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
@@ -69,7 +70,7 @@ class _Handler(Protocol):
 
 
 def _origin(request: Request, body: SamplingBody, handler: _Handler) -> RequestOrigin:
-    headers = request.headers
+    headers = Headers(scope=request.scope)  # `request.headers` only says that the body is JSON
     return RequestOrigin(
         client_id=headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or handler.id,
         trace_context=tuple(
