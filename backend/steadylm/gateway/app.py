@@ -18,7 +18,7 @@ from steadylm.gateway.chat import ChatHandler, ChatRequest
 from steadylm.gateway.completions import CompletionHandler, CompletionRequest
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import GenerateRequest, Generation
-from steadylm.gateway.json_io import JsonRoute, event_stream, json_response
+from steadylm.gateway.json_io import EventStream, JsonRoute, json_response
 from steadylm.gateway.middleware import RequestContext, RequestGuard
 from steadylm.gateway.request_body import JsonObject, SamplingBody, model_card, model_cards
 from steadylm.gateway.responses import ResponsesHandler, ResponsesRequest
@@ -87,7 +87,7 @@ async def _generate(request: Request, body: SamplingBody, handler: _Handler) -> 
     await generation.wait_until_accepted()
     context.is_accepted = True
     if body.stream:
-        return event_stream(handler.stream_events(generation))
+        return EventStream(handler.stream_events(generation))
     return await json_response(await handler.full_response(generation))
 
 

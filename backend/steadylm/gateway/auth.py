@@ -9,7 +9,8 @@ from steadylm.gateway.errors import ApiError
 
 PROBE_PATHS = ("/health", "/health_generate", "/version")
 """These need no key."""
-_ADMIN_PATHS = ("/status", "/trace", "/metrics", "/perf_metrics", "/prometheus/", "/requests/")
+ADMIN_PATHS = ("/status", "/trace", "/metrics", "/perf_metrics", "/prometheus/", "/requests/")
+"""The beginnings of the paths that need the admin key, if there is one."""
 _MAX_USER_LENGTH = 64
 
 
@@ -23,7 +24,7 @@ class Authenticator:
 
     def check(self, path: str, headers: Headers) -> str | None:
         """Raise 401 or 403 unless the request may go on. Return its key's name, if the keys tell users apart."""
-        needs_admin_key = self._admin_digest is not None and path.startswith(_ADMIN_PATHS)
+        needs_admin_key = self._admin_digest is not None and path.startswith(ADMIN_PATHS)
         if path in PROBE_PATHS or not (self._names or needs_admin_key):
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")

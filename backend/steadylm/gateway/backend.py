@@ -168,5 +168,7 @@ class _SingleFlight(Generic[Result]):
 
 def _raise_if_bug(task: asyncio.Task[Any]) -> None:
     """An expected error may have nobody left to await it. Any other exception is a bug, and should reach the log."""
-    if not task.cancelled() and not isinstance(task.exception(), ApiError | RequestError):
-        task.result()
+    # Asking a cancelled task for its result also frees its traceback, which would keep the task in a reference cycle.
+    with contextlib.suppress(asyncio.CancelledError):
+        if task.cancelled() or not isinstance(task.exception(), ApiError | RequestError):
+            task.result()

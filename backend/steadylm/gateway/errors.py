@@ -136,7 +136,7 @@ def _reworded(problem: str) -> str:
 
 def _path(error: Mapping[str, Any], value: Any) -> list[Any]:
     """The error's path in the body, without the type names that pydantic puts between the keys."""
-    path, steps = [], error["loc"][1:]
+    path, steps = [], error["loc"]
     for step in steps:
         if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
             path.append(step)

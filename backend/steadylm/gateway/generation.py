@@ -179,7 +179,7 @@ def _check(item: SequenceDelta | ApiError) -> SequenceDelta:
     if item.finish_reason == FinishReason.CANCELLED:
         if item.stop_reason == json.dumps(CANCELLED_BY_OPERATOR):  # not 503, which clients retry
             raise ApiError(410, "the server's operator has cancelled this request", code="cancelled")
-        raise ApiError(503, "the server is shutting down")
+        raise ApiError(503, "the server is shutting down", after_acceptance=True)
     if item.prompt_scores == "[]":  # the sequence ended before its first token
         raise ApiError(408, "the request ran out of time before its prompt was scored", code="timeout")
     return item

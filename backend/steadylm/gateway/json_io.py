@@ -5,20 +5,19 @@ import itertools
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from typing import Any
+from typing import Any, get_type_hints
 
 import pydantic_core
-from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from starlette.datastructures import Headers
+from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from steadylm.gateway.errors import ApiError, from_validation
 from steadylm.gateway.request_body import JsonObject
 from steadylm.system.text import decode_text
 
-_JSON = Headers({"content-type": "application/json"})
 _MAX_CONTAINERS, _MAX_STRINGS, _MAX_FRACTIONS, _MAX_VALUES = 2**16, 2**18, 2**18, 2**21
 _MAX_DEPTH = 200  # the parser's own limit
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"{[]}"))
@@ -35,38 +34,29 @@ class LazyList:
 
 
 class JsonRoute(APIRoute):
-    """Reads a body as JSON whatever its Content-Type, because `curl -d` labels it as a form."""
+    """Reads a body as JSON whatever its Content-Type, because `curl -d` labels it as a form.
+
+    A route with a body takes `(body, request)` and returns a `Response`. It is called directly, because FastAPI's
+    dependency injection would be a large part of the cost of a refusal.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        body_type: type[BaseModel] | None = get_type_hints(self.endpoint).get("body")
+        if body_type is None:
+            return super().get_route_handler()
 
-        async def handle_json(request: Request) -> Response:
-            if self.body_field is None:
-                return await handle(request)
-            parsed = _ParsedRequest(request, _parse(await request.body()))
-            try:
-                return await handle(parsed)
-            except RequestValidationError as error:
-                known = getattr(self.body_field.field_info.annotation, "model_fields", ())
-                raise from_validation(error.errors(), parsed.value, known) from None
+        async def handle(request: Request) -> Response:
+            response: Response = await self.endpoint(_validate(body_type, _parse(await request.body())), request)
+            return response
 
-        return handle_json
+        return handle
 
 
-class _ParsedRequest(Request):
-    def __init__(self, request: Request, value: Any) -> None:
-        super().__init__(request.scope, request.receive)
-        self._request, self.value = request, value
-
-    @property
-    def headers(self) -> Headers:
-        return _JSON
-
-    async def body(self) -> bytes:
-        return await self._request.body()
-
-    async def json(self) -> Any:
-        return self.value
+def _validate(body_type: type[BaseModel], value: Any) -> BaseModel:
+    try:
+        return body_type.model_validate(value)
+    except ValidationError as error:
+        raise from_validation(error.errors(include_url=False), value, body_type.model_fields) from None
 
 
 def _parse(data: bytes) -> Any:
@@ -114,23 +104,34 @@ async def json_response(content: JsonObject) -> Response:
     return Response(await _encode(content), media_type="application/json")
 
 
-def event_stream(events: AsyncIterator[JsonObject | str]) -> Response:
-    async def frames() -> AsyncIterator[bytes]:
-        async for event in events:
+class EventStream(Response):
+    """Server-sent events. Unlike `StreamingResponse`, it needs no tasks, as `RequestGuard` watches for a disconnect."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncIterator[JsonObject | str]) -> None:
+        self._events, self.status_code, self.background = events, 200, None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        async for event in self._events:
             if isinstance(event, str):
-                yield f"data: {event}\n\n".encode()
+                frame = f"data: {event}\n\n".encode()
             else:
                 name = f"event: {event['type']}\n" if "type" in event else ""
                 # ASCII only, because some clients also end a line at U+2028 and similar characters.
-                yield b"%bdata: %b\n\n" % (name.encode(), await _encode(event, ensure_ascii=True))
-
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(frames(), media_type="text/event-stream", headers=headers)
+                frame = b"%bdata: %b\n\n" % (name.encode(), await _encode(event, ensure_ascii=True))
+            await send({"type": "http.response.body", "body": frame, "more_body": True})
+        await send({"type": "http.response.body"})
 
 
 async def _encode(content: JsonObject, ensure_ascii: bool = False) -> bytes:
+    outline, lists = _outline(content, ensure_ascii)
+    if not lists:
+        return outline
     data, began_at_s = bytearray(), time.monotonic()
-    for fragment in _fragments(content, ensure_ascii):
+    for fragment in _fragments(outline, lists, ensure_ascii):
         data += fragment
         if time.monotonic() - began_at_s > _MAX_BLOCKING_S:
             await asyncio.sleep(0)
@@ -138,20 +139,24 @@ async def _encode(content: JsonObject, ensure_ascii: bool = False) -> bytes:
     return bytes(data)
 
 
-def _fragments(value: Any, ensure_ascii: bool) -> Iterator[bytes]:
-    """pydantic encodes everything but the lazy lists, whose placeholders are then filled item by item."""
+def _outline(value: Any, ensure_ascii: bool) -> tuple[bytes, list[LazyList]]:
+    """Encode everything but the lazy lists, which leave placeholders."""
     lists: list[LazyList] = []
 
     def to_placeholder(lazy_list: LazyList) -> str:
         lists.append(lazy_list)
         return _PLACEHOLDER
 
-    data = pydantic_core.to_json(value, ensure_ascii=ensure_ascii, inf_nan_mode="null", fallback=to_placeholder)
-    first, *rest = data.split(f'"{_PLACEHOLDER}"'.encode()) if lists else [data]
+    return pydantic_core.to_json(value, ensure_ascii=ensure_ascii, inf_nan_mode="null", fallback=to_placeholder), lists
+
+
+def _fragments(outline: bytes, lists: list[LazyList], ensure_ascii: bool) -> Iterator[bytes]:
+    """Fill an outline's placeholders, item by item."""
+    first, *rest = outline.split(f'"{_PLACEHOLDER}"'.encode()) if lists else [outline]
     yield first
     for lazy_list, after in zip(lists, rest, strict=True):
         yield b"["
         for index, source in enumerate(lazy_list.sources):
             yield b"," if index else b""
-            yield from _fragments(lazy_list.make(source), ensure_ascii)
+            yield from _fragments(*_outline(lazy_list.make(source), ensure_ascii), ensure_ascii)
         yield b"]" + after

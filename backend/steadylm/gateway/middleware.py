@@ -64,6 +64,8 @@ class RequestGuard:
         except ClientDisconnect:
             pass
         except ApiError as error:
+            # A traceback ties all of the request's objects into a cycle, which only the garbage collector could free.
+            error.__traceback__ = error.__context__ = None
             await _answer_error(request, context, error, send)
         except Exception as error:
             failure = ApiError(500, f"the gateway failed with {type(error).__name__}")

@@ -4,45 +4,60 @@ The launcher runs `python -m steadylm.gateway.process SOCKET_FD HEARTBEAT_FD KEY
 """
 
 import contextlib
+import gc
+import logging
 import resource
 import socket
 import sys
 from collections.abc import Callable
 from functools import partial
 
-import h11
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from fastapi import FastAPI
 
 from steadylm.config.api_keys import ApiKeys
 from steadylm.gateway.app import create_app
+from steadylm.gateway.connections import ConnectionLimits, ConnectionManager, HttpConnection
+from steadylm.gateway.log_limit import RateLimitFilter
 from steadylm.gateway.upstream import TritonUpstream, Upstream
+from steadylm.protocol.errors import RefusalReason
 
-_KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they are the ones to close it
-_BACKLOG = 4096
-_MAX_PIPELINED_BYTES = 2**16
-
-
-class _DisconnectAwareProtocol(H11Protocol):
-    """uvicorn stops reading when a client pipelines a request, and would then miss a disconnect behind it."""
-
-    def data_received(self, data: bytes) -> None:
-        if self.conn.their_state in (h11.DONE, h11.MUST_CLOSE):
-            self.cycle.keep_alive &= len(self.conn.trailing_data[0]) + len(data) <= _MAX_PIPELINED_BYTES
-            if not self.cycle.keep_alive:
-                return  # the connection closes after this response, which tells the client to resend the rest
-        super().data_received(data)
-
-    def handle_events(self) -> None:
-        super().handle_events()
-        if self.conn.their_state is h11.DONE:
-            self.flow.resume_reading()
+_GC_THRESHOLDS = (10_000, 5, 20)
+"""Python's defaults would scan the objects of thousands of open streams again and again while more arrive."""
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, heartbeat: socket.socket | None) -> None:
+class GatewayServer(uvicorn.Server):
+    """uvicorn, with our own handling of connections."""
+
+    def __init__(
+        self,
+        app: FastAPI,
+        listener: socket.socket,
+        limits: ConnectionLimits,
+        drain_timeout_s: int,
+        heartbeat: socket.socket | None = None,
+    ) -> None:
+        config = uvicorn.Config(
+            app,
+            http="h11",
+            loop="asyncio",  # uvicorn would pick uvloop whenever Ray has installed it
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=limits.idle_timeout_s,
+            timeout_graceful_shutdown=drain_timeout_s,
+        )
         super().__init__(config)
-        self._heartbeat = heartbeat
+        self._app, self._listener, self._limits, self._heartbeat = app, listener, limits, heartbeat
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        make_protocol = partial(
+            HttpConnection, config=self.config, server_state=self.server_state, app_state=self.lifespan.state
+        )
+        self.connections = ConnectionManager(self._listener, self._limits, make_protocol, self._count_invalid_request)
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls this ten times a second. The heartbeat shows the launcher that the event loop turns."""
@@ -50,6 +65,13 @@ class _Server(uvicorn.Server):
             with contextlib.suppress(OSError):  # the launcher is not reading
                 self._heartbeat.send(b".", socket.MSG_DONTWAIT)
         return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.connections.stop_accepting()
+        await super().shutdown()
+
+    def _count_invalid_request(self) -> None:
+        self._app.state.backend.refusals[RefusalReason.INVALID_INPUT] += 1
 
 
 def run_gateway(
@@ -62,20 +84,14 @@ def run_gateway(
     """Returns after a signal, once the requests in progress have ended or the timeout has passed."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # the soft limit is often 1,024 connections
-    config = uvicorn.Config(
-        create_app(connect, keys),
-        http=_DisconnectAwareProtocol,  # h11, because httptools has no limit on headers
-        loop="asyncio",  # uvicorn would pick uvloop whenever Ray has installed it
-        ws="none",
-        log_level="warning",
-        server_header=False,
-        proxy_headers=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=drain_timeout_s,
-    )
+    app = create_app(connect, keys)
+    server = GatewayServer(app, listener, ConnectionLimits.for_this_process(), drain_timeout_s, heartbeat)
+    for name in ("uvicorn.error", "asyncio"):
+        logging.getLogger(name).addFilter(RateLimitFilter())
+    gc.freeze()  # the imported modules need never be scanned
+    gc.set_threshold(*_GC_THRESHOLDS)
     with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped
-        _Server(config, heartbeat).run([listener])
+        server.run()
 
 
 def _main(listener_fd: str, heartbeat_fd: str, keys_fd: str, *triton_addresses: str) -> None:
