@@ -96,3 +96,7 @@ def test_a_repository_that_cannot_be_read_is_one_refusal_among_the_others(tmp_pa
     missing, beams = setup_errors("--model-repository", tmp_path, "--max_beam_width=2")
     assert "config.pbtxt cannot be read" in missing
     assert "no beam search" in beams
+
+
+def test_the_limit_on_live_requests_counts_every_engine():
+    assert Settings(max_batch_size=8, dp_size=3, max_queued_requests=5).max_live_sequences == 29

@@ -18,7 +18,7 @@ from tests.simulation.world import NO_STOPS, Ledger, Letters
 
 
 class Caller:
-    probed_by_replies = False
+    needs_probes = probed_by_replies = counts_own_refusals = False
     pacer = Pacer(1, TRITON_BUDGET, is_congested=lambda now_s: False)
 
     def __init__(self):

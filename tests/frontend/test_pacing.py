@@ -1,20 +1,20 @@
 import pytest
 
-from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
+from steadylm.frontend.pacer import SESSION_BUDGET, TRITON_BUDGET, Pacer
 
 
 def pacer_for(stream_interval, budget=TRITON_BUDGET):
     return Pacer(stream_interval, budget, is_congested=lambda now_s: False)
 
 
-def responses_each(stream_interval, streams, steps_per_s, seconds=10):
-    pacer = pacer_for(stream_interval)
+def responses_each(stream_interval, streams, steps_per_s, seconds=10, budget=TRITON_BUDGET):
+    pacer = pacer_for(stream_interval, budget)
     sent_at_s, unsent, counts = [0.0] * streams, [0] * streams, [0] * streams
     for step in range(1, steps_per_s * seconds + 1):
         now_s = step / steps_per_s
         for stream in range(streams):
             unsent[stream] += 1
-            if pacer.is_due(now_s, sent_at_s[stream], unsent[stream], streams):
+            if unsent[stream] >= pacer.min_tokens and now_s - sent_at_s[stream] >= pacer.gap_s(now_s, streams):
                 pacer.record_response(now_s)
                 sent_at_s[stream], unsent[stream] = now_s, 0
                 counts[stream] += 1
@@ -30,9 +30,14 @@ def test_auto_merges_tokens_as_streams_multiply():
     assert responses_each("auto", streams=16, steps_per_s=32) == [40] * 16
 
 
+def test_a_session_sends_every_token_of_a_few_streams_and_merges_those_of_many():
+    assert responses_each("auto", streams=16, steps_per_s=400, budget=SESSION_BUDGET) == [4000] * 16
+    assert set(responses_each("auto", streams=1024, steps_per_s=40, budget=SESSION_BUDGET)) == {28}
+
+
 def test_a_step_just_short_of_the_gap_does_not_double_it():
-    assert pacer_for("auto").is_due(0.15, 0, 1, num_streams=10, step_s=0.15)
-    assert not pacer_for("auto").is_due(0.12, 0, 1, num_streams=10, step_s=0.03)
+    assert pacer_for("auto").gap_s(0.15, num_streams=10, step_s=0.15) <= 0.15
+    assert pacer_for("auto").gap_s(0.12, num_streams=10, step_s=0.03) > 0.12
 
 
 @pytest.mark.parametrize(("stream_interval", "streams"), [(1, 8), (1, 100), ("auto", 1000)])

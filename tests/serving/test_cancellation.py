@@ -9,7 +9,7 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
-from tests.support.triton import Stream, make_inputs, post
+from tests.support.triton import Stream, concatenate, make_inputs, post
 from tests.support.waiting import is_idle, wait_until
 
 ENDLESS = {"input_ids": [100, 200], "ignore_eos": True}
@@ -100,3 +100,35 @@ def test_a_stop_reaches_a_request_that_waits_for_its_grammar_however_many_others
             client.async_stream_infer("llm", make_inputs({"stop": True, "ticket": ticket}))
         assert isinstance(responses.get(timeout=60), InferenceServerException)
         assert responses.get(timeout=60).tolist() == [b"cancelled"]
+
+
+@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "unstreamed"])
+def test_a_stop_that_overtakes_its_request_is_remembered_once(server, stream):
+    before = server.metrics()["steadylm_requests_accepted_total"]
+    fields = ENDLESS | {"ticket": f"early {stream}", "stream": stream, "num_return_sequences": 2, "max_tokens": 2}
+
+    def stop_and_send():
+        post(server, "llm/generate_stream", {"stop": True, "ticket": fields["ticket"]})
+        return [reason for reason in concatenate(Stream(server, **fields), "finish_reason") if reason]
+
+    assert stop_and_send() == [b"cancelled"] * 2
+    assert stop_and_send() == [b"length"] * 2  # this stop is late for the first request, and not early for the second
+    wait_for(server, "steadylm_requests_accepted_total", before + 1)
+
+
+@pytest.mark.parametrize("model", ["ensemble", "unary"])
+def test_a_cancel_reaches_llm_without_a_call_that_triton_could_queue_or_refuse(server, model):
+    with grpc.InferenceServerClient(server.grpc) as client:
+
+        def num_calls():
+            return client.get_inference_statistics("llm").model_stats[0].inference_stats.success.count
+
+        before = num_calls()
+        if model == "unary":
+            request = client.async_infer(model, make_inputs(ENDLESS), lambda result, error: None)
+        else:
+            request = Stream(server, model, **ENDLESS)
+        wait_for(server, "steadylm_requests_live", 1)
+        request.cancel()
+        wait_until(lambda: is_idle(server))
+        assert num_calls() == before + 1

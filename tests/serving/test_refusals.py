@@ -5,7 +5,9 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
-from tests.support.triton import WITH_LOGPROBS, Stream, get_response, infer, post, tokens_and_logprobs
+from steadylm.config.settings import Settings
+from tests.support.openai import call_gateway
+from tests.support.triton import WITH_LOGPROBS, Stream, get_response, infer, make_inputs, post, tokens_and_logprobs
 
 CANARY = {"text_input": "The quick brown fox", "max_tokens": 30, "ignore_eos": True, **WITH_LOGPROBS}
 REFUSALS = [
@@ -97,3 +99,17 @@ def test_a_request_left_with_no_token_to_choose_fails_alone(tiny_server, canary,
             tiny_server, model, input_ids=[5], stop_token_ids=[3 + ord("!")], num_return_sequences=2, **grammar
         )
     assert tokens_and_logprobs(neighbour) == canary
+
+
+def test_a_prompt_of_exactly_max_prompt_bytes_is_tokenized(tiny_server):
+    body = {"prompt": "a " * (Settings.max_prompt_bytes // 2), "truncate_prompt_tokens": 4, "max_tokens": 1}
+    assert call_gateway(tiny_server, "/v1/completions", body).status == 200
+    assert call_gateway(tiny_server, "/v1/completions", body | {"prompt": body["prompt"] + "a"}).status == 413
+
+
+def test_tensors_of_unequal_row_counts_are_refused_by_name(tiny_server):
+    inputs = make_inputs({"text_input": np.array([[b"a"], [b"b"]], object), "add_special_tokens": True})
+    with grpc.InferenceServerClient(tiny_server.grpc) as client, pytest.raises(InferenceServerException) as refusal:
+        client.infer("tokenizer", inputs)
+    assert "INVALID_ARG" in refusal.value.message()
+    assert "batch rows, but" in refusal.value.message()

@@ -13,7 +13,13 @@ from steadylm.cli.repository import upgrade
 from steadylm.config.settings import DEFAULT_MODEL
 from steadylm.launcher.tritonserver import stage_repository
 from steadylm.serving.model_config import EnsembleStep, ModelConfigSpec, ModelSignature, TensorSpec
-from steadylm.serving.repository import plan_upgrade, repository_files, upgrade_config, write_repository
+from steadylm.serving.repository import (
+    plan_upgrade,
+    repository_files,
+    upgrade_config,
+    why_no_sessions,
+    write_repository,
+)
 from steadylm.system.errors import SetupError
 from tests.support.repositories import copy_released_repository, read_files
 
@@ -150,3 +156,15 @@ def test_only_a_repository_that_lacks_something_gets_a_stand_in(repository, tmp_
         assert (folder / "theirs").resolve() == repository / "theirs"
     assert not folder.exists()
     assert read_files(repository) == before
+
+
+def test_a_gateway_skips_the_ensemble_only_if_it_is_steadylms_own_and_up_to_date(repository):
+    assert "steadylm upgrade" in why_no_sessions(repository)
+    run_upgrade(repository)
+    assert why_no_sessions(repository) == ""
+
+    ensemble = repository / "ensemble/config.pbtxt"
+    ensemble.write_text(ensemble.read_text().replace("  step {", '  step { model_name: "guardrail" }\n  step {', 1))
+    assert "steps have been changed" in why_no_sessions(repository)
+    (repository / "tokenizer/1/model.py").write_text("class TritonPythonModel: ...\n")
+    assert "not steadylm's own" in why_no_sessions(repository)

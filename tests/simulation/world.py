@@ -63,7 +63,8 @@ class Ledger:
 class Client:
     """Checks its answer against each of its samples run alone."""
 
-    probed_by_replies = False
+    probed_by_replies = counts_own_refusals = False
+    needs_probes = True
 
     def __init__(self, requests, max_seq_len, has_stop_string, pacer):
         self.pacer = pacer

@@ -45,8 +45,8 @@ class DPRouter:
                 self._submit(engine, samples)
 
     def on_output(self, sequence: SequenceState) -> None:
-        """The engine has generated a token for the sequence, or has finished it."""
-        cleared = sequence.num_crashes and self.crash_history.clear_if_healthy(sequence)
+        """The engine has generated a token for a sequence that has been through a crash, or has finished it."""
+        cleared = self.crash_history.clear_if_healthy(sequence)
         if cleared and not sequence.finish_reason:  # for a finished one, `remove` follows
             self._end_isolation(sequence)
 

@@ -1,6 +1,7 @@
 """The live requests: how they are accepted, when their replies are sent, and the one place where they finish."""
 
 import bisect
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Protocol
 
 from steadylm.config.settings import Settings
 from steadylm.frontend.admission import AdmissionControl
+from steadylm.frontend.cancel_prober import CancelProber
 from steadylm.frontend.dp_router import DPRouter, SendToEngine
 from steadylm.frontend.pacer import Pacer
 from steadylm.frontend.request_state import RequestState, SequenceState, SubmitState
@@ -18,8 +20,6 @@ from steadylm.scheduler.capacity import Capacity
 from steadylm.system.errors import short_repr
 
 _TICK_S = 0.04
-_PROBES_PER_S = 200  # a probe through the ensemble costs as much as a response
-_PROBE_AFTER_S = 0.5  # longer than the gaps of a busy stream, whose responses detect a cancel anyway
 
 _POISON_MESSAGE = "this request crashed or stalled the engine each time that it ran"
 
@@ -58,11 +58,12 @@ class RequestManager:
     ) -> None:
         self._observer, self._block_size = observer, capacity.block_size
         self._admission = AdmissionControl(settings, capacity)
-        self._requests: OrderedDict[str, RequestState] = OrderedDict()  # by ticket, least recently probed first
+        self._requests: dict[str, RequestState] = {}  # by ticket
         self._by_client_id: dict[str, dict[RequestState, None]] = {}
         self._by_deadline: list[RequestState] = []  # the earliest first
         self._sequences: dict[int, tuple[RequestState, SequenceState]] = {}  # the unfinished ones, by id
         self._due: OrderedDict[int, None] = OrderedDict()  # ids of sequences whose response is due, oldest first
+        self._prober = CancelProber()
         self._step = 0
         self._ticked_at_s = 0.0
         self.router = DPRouter(lambda: (sequence for _, sequence in self._sequences.values()), engines)
@@ -89,9 +90,10 @@ class RequestManager:
             raise RequestError(_POISON_MESSAGE, ErrorCode.INTERNAL)
         for other, error in displaced.items():  # they end as cancelled, because nothing has failed
             self._finish_request(other, FinishReason.CANCELLED, max(request.arrived_at_s, other.arrived_at_s), error)
-            self._observer.on_refused(RefusalReason.OVERLOADED)
+            if not other.caller.counts_own_refusals:
+                self._observer.on_refused(RefusalReason.OVERLOADED)
 
-        request.probed_at_s = request.arrived_at_s
+        self._prober.add(request)
         self._requests[ticket] = request
         self._by_client_id.setdefault(request.client_id, {})[request] = None
         bisect.insort(self._by_deadline, request, key=_deadline_key)
@@ -162,33 +164,37 @@ class RequestManager:
     def process_outputs(self, step: EngineOutputs, now_s: float) -> None:
         """Give each sequence its new tokens from one engine step, and send the responses that are due."""
         self._record_progress(step)
-        longest_gap_s, step_s = 0.0, step.ended_at_s - step.began_at_s
+        step_s = step.ended_at_s - step.began_at_s
+        gap_s = functools.cache(lambda pacer: pacer.gap_s(now_s, step.stats.running, step_s))
+        earliest_previous_token_s = step.ended_at_s
         for output in step.outputs:
-            if output.sequence_id not in self._sequences:
+            if (entry := self._sequences.get(output.sequence_id)) is None:
                 continue
-            request, sequence = self._sequences[output.sequence_id]
+            request, sequence = entry
             if sequence.last_token_at_s is None:
                 sequence.history.first_token_at_s = step.ended_at_s
                 self._observer.on_first_token(now_s, now_s - request.arrived_at_s)
-            else:
-                longest_gap_s = max(longest_gap_s, step.ended_at_s - sequence.last_token_at_s)
+            elif sequence.last_token_at_s < earliest_previous_token_s:
+                earliest_previous_token_s = sequence.last_token_at_s
             sequence.last_token_at_s = step.ended_at_s
             sequence.append_output(output)
-            self.router.on_output(sequence)
+            if sequence.num_crashes:
+                self.router.on_output(sequence)
 
-            if sequence.finish_reason is FinishReason.ERROR:
-                self._finish_request(request, FinishReason.ERROR, now_s, _no_token_error(sequence))
-            elif sequence.finish_reason:
-                self._finish_sequence(request, sequence, now_s)
+            if sequence.finish_reason:
+                self._on_sequence_end(request, sequence, now_s)
             elif request.options.stream:
+                waited_s, pacer = now_s - sequence.sent_at_s, request.caller.pacer
                 if not sequence.num_sent_tokens:  # the first token never waits
                     self._stream(request, sequence, now_s)
-                elif now_s - sequence.sent_at_s >= request.options.stream_gap_s and request.caller.pacer.is_due(
-                    now_s, sequence.sent_at_s, sequence.num_unsent_tokens, step.stats.running, step_s
+                elif (
+                    waited_s >= gap_s(pacer)
+                    and waited_s >= request.options.stream_gap_s
+                    and sequence.num_unsent_tokens >= pacer.min_tokens
                 ):
                     self._due[output.sequence_id] = None
         self._send_due(now_s)
-        if longest_gap_s:
+        if longest_gap_s := step.ended_at_s - earliest_previous_token_s:
             self._observer.on_token_gap(now_s, longest_gap_s)
 
     def tick(self, now_s: float) -> None:
@@ -200,7 +206,8 @@ class RequestManager:
         self._ticked_at_s = now_s
         while self._by_deadline and self._by_deadline[0].deadline_s <= now_s:
             self._finish_request(self._by_deadline[0], FinishReason.TIMEOUT, now_s)
-        self._probe_for_cancels(now_s, max_probes=int(min(elapsed_s, 0.25) * _PROBES_PER_S))
+        for request in self._prober.find_cancelled(now_s, elapsed_s):
+            self._abort(request, now_s)
 
     def _record_progress(self, step: EngineOutputs) -> None:
         """Record what a step did besides generating tokens."""
@@ -218,14 +225,11 @@ class RequestManager:
             if sequence_id in self._sequences:
                 self._sequences[sequence_id][1].prompt_logprobs[position - 1 :] = logprobs
 
-    def _probe_for_cancels(self, now_s: float, max_probes: int) -> None:
-        for _ in range(max_probes):
-            request = next(iter(self._requests.values()), None)
-            if request is None or now_s - request.probed_at_s < _PROBE_AFTER_S:
-                return
-            self._mark_probed(request, now_s)
-            if not request.caller.probe(request.reply()):
-                self._abort(request, now_s)
+    def _on_sequence_end(self, request: RequestState, sequence: SequenceState, now_s: float) -> None:
+        if sequence.finish_reason is FinishReason.ERROR:
+            self._finish_request(request, FinishReason.ERROR, now_s, _no_token_error(sequence))
+        else:
+            self._finish_sequence(request, sequence, now_s)
 
     def _send_due(self, now_s: float) -> None:
         """While a route is congested, its tokens accumulate here. That keeps first and last responses from queueing."""
@@ -240,9 +244,7 @@ class RequestManager:
 
     def _stream(self, request: RequestState, sequence: SequenceState, now_s: float, last: bool = False) -> None:
         sequence.sent_at_s = now_s
-        check_cancel = now_s >= request.next_cancel_check_s
-        if check_cancel:  # a check costs `detokenizer` time, so all requests share `_PROBES_PER_S` checks a second
-            request.next_cancel_check_s = now_s + len(self) / _PROBES_PER_S
+        check_cancel = self._prober.is_check_due(request, now_s)
         reply = request.reply([request.take_update(sequence)], last=last, check_cancel=check_cancel)
         self._send(request, reply, now_s)
 
@@ -277,6 +279,7 @@ class RequestManager:
             self._send(request, request.reply(map(request.take_update, request.sequences), last=True), now_s)
         if last:
             del self._requests[request.options.ticket]
+            self._prober.remove(request)
             del self._by_deadline[bisect.bisect_left(self._by_deadline, _deadline_key(request), key=_deadline_key)]
             del self._by_client_id[request.client_id][request]
             if not self._by_client_id[request.client_id]:
@@ -285,14 +288,9 @@ class RequestManager:
             self._observer.on_request_finished(request, sequence.finish_reason, len(self), now_s)
 
     def _send(self, request: RequestState, reply: Reply, now_s: float) -> None:
-        if request.caller.probed_by_replies:
-            self._mark_probed(request, now_s)
+        self._prober.on_reply(request, now_s)
         request.caller.pacer.record_response(now_s)
         request.caller.send(reply)
-
-    def _mark_probed(self, request: RequestState, now_s: float) -> None:
-        request.probed_at_s = now_s
-        self._requests.move_to_end(request.options.ticket)
 
 
 def _deadline_key(request: RequestState) -> tuple[float, int]:

@@ -18,10 +18,14 @@ from steadylm.text.detokenizer import IncrementalDetokenizer
 
 
 class Caller(Protocol):
-    """The receiver of a request's replies. Triton does not announce a cancel, so callers are probed for one."""
+    """The receiver of a request's replies. Triton does not announce a cancel, so its clients are probed for one."""
 
     pacer: Pacer
     """Shared by all the callers whose replies take the same route."""
+    counts_own_refusals: bool
+    """Whether the caller is a gateway. It reports all of its refusals, so they are not counted where they are made."""
+    needs_probes: bool
+    """False for a caller that sends a stop whenever its client leaves."""
     probed_by_replies: bool
     """Whether sending any reply also detects a cancel, so that a busy stream needs no `probe`."""
 
@@ -67,7 +71,7 @@ class SequenceHistory:
         return math.ceil(num_tokens / self.block_size) if self.block_size else 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class SequenceState:
     """One output of one prompt."""
 
@@ -106,6 +110,15 @@ class SequenceState:
     """Engines that died while running this sequence. See `poison_detector`."""
     num_tokens_at_crash: int = 0
 
+    # Copies from `request.sampling`, which would be two cache misses away for every token.
+    _min_tokens: int = field(init=False)
+    _wants_logprobs: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        sampling = self.request.sampling
+        self._min_tokens = sampling.min_tokens
+        self._wants_logprobs = sampling.return_log_probs or sampling.return_token_scores
+
     @property
     def length(self) -> int:
         return len(self.request.prompt_ids) + len(self.output_ids)
@@ -121,25 +134,26 @@ class SequenceState:
     def resume_after(self, output_ids: Sequence[int]) -> None:
         """Continue an output that another server has sent. Text that it held back is held back here too."""
         for token in output_ids:
-            if self._append_token(token):
+            self.output_ids.append(token)
+            if self.detokenizer.add(token, may_stop=len(self.output_ids) >= self._min_tokens):
                 stop_string = short_repr(self.detokenizer.stopped_by)
                 raise RequestError.invalid("resumed_ids", f"has the stop word {stop_string}, so it has ended")
         self.detokenizer.take(final=False)
         self.num_sent_tokens = len(output_ids)
 
     def append_output(self, output: TokenOutput) -> None:
-        self.finish_reason = output.finish_reason
-        if output.finish_reason:
+        _, token, logprob, self.finish_reason, top_logprobs, end_token = output
+        if self.finish_reason:
             self.submit_state = SubmitState.HELD  # the engine has dropped it, so it needs no cancel
-        sampling = self.request.sampling
-        sampled_token = max(output.token, output.end_token)  # at least one of them is NO_TOKEN
-        if sampled_token != NO_TOKEN and (sampling.return_log_probs or sampling.return_token_scores):
-            self.unsent_logprobs.append(TokenLogprobs(sampled_token, output.logprob, output.top_logprobs))
-        if output.token == NO_TOKEN:
+        sampled_token = end_token if token == NO_TOKEN else token
+        if self._wants_logprobs and sampled_token != NO_TOKEN:
+            self.unsent_logprobs.append(TokenLogprobs(sampled_token, logprob, top_logprobs))
+        if token == NO_TOKEN:
             self.stop_reason = sampled_token if sampled_token in self.client_stop_token_ids else None
             return
-        self.cum_log_prob += output.logprob
-        if self._append_token(output.token):
+        self.cum_log_prob += logprob
+        self.output_ids.append(token)
+        if self.detokenizer.add(token, len(self.output_ids) >= self._min_tokens):
             self.finish_reason, self.stop_reason = FinishReason.STOP, self.detokenizer.stopped_by
 
     def take_update(self, perf: PerfMetrics | None) -> SequenceUpdate:
@@ -168,13 +182,8 @@ class SequenceState:
             perf=perf,
         )
 
-    def _append_token(self, token: int) -> bool:
-        """Return True if the token completes a stop string."""
-        self.output_ids.append(token)
-        return self.detokenizer.add(token, may_stop=len(self.output_ids) >= self.request.sampling.min_tokens)
 
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class RequestState:
     options: ResponseOptions
     sequences: list[SequenceState]
@@ -218,6 +227,15 @@ class RequestState:
         with_log_probs = any(sequence.request.sampling.return_log_probs for sequence in self.sequences)
         num_rows = self.sequences[0].num_rows
         return Reply(self.options, num_rows, with_log_probs, tuple(updates), last, check_cancel=check_cancel)
+
+    def cancelled_replies(self) -> list[Reply]:
+        """The whole answer to a request that was stopped before it could be accepted."""
+        for sequence in self.sequences:
+            sequence.finish_reason = FinishReason.CANCELLED
+        updates = list(map(self.take_update, self.sequences))
+        if not self.options.stream:
+            return [self.reply(updates, last=True)]
+        return [self.reply([update], last=update is updates[-1]) for update in updates]
 
     def error_reply(self, error: RequestError) -> Reply:
         if self.options.acknowledge:  # the error goes as data: see `serving/triton_workarounds.py`

@@ -39,6 +39,9 @@ from steadylm.system.worker import BackgroundJob, BackgroundWorker
 InferenceRequest = Any
 """Triton supplies this class at run time, without type hints."""
 
+_GC_THRESHOLD = 10_000
+"""Allocations between collections. At the default of 700, a large step's outputs would survive into the oldest
+generation, and cause full collections."""
 _FINAL: int = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # TensorRT-LLM's example client sends "Streaming" with a stop, and TensorRT-LLM's own server ignores it too.
 _KNOWN_PARAMETERS = (
@@ -133,6 +136,7 @@ class Model(ABC):
             self.link.send(Failed(str(error)))
             raise pb_utils.TritonModelException(str(error)) from None
         gc.freeze()  # otherwise each full collection walks all of transformers' objects, and pauses every stream
+        gc.set_threshold(_GC_THRESHOLD)
 
     def execute(self, requests: list[InferenceRequest]) -> None:
         for request in requests:

@@ -100,7 +100,7 @@ class TritonPythonModel(Model):
         validator = GrammarValidator(tokenizer_info) if tokenizer_info else None
         input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len)
         self._submitter = Submitter(input_processor, dispatcher, settings.request_timeout_s)
-        self._sessions = SessionManager(self._submitter, dispatcher, settings.stream_interval, self._vocabulary)
+        self._sessions = SessionManager(self._submitter, settings.stream_interval, self._vocabulary)
         self._sideband = SidebandReceiver(sideband_address(), self._on_report)
         self.link.on_drain(dispatcher.drain)
         dispatcher.start()
@@ -203,10 +203,11 @@ class TritonPythonModel(Model):
 class _EnsembleCaller:
     """Every reply, even an error, goes whole to `detokenizer`. That model sends a stop if the client has cancelled."""
 
-    probed_by_replies = True
+    needs_probes = probed_by_replies = True
 
     def __init__(self, responder: Responder, pacer: Pacer, backlog: Backlog) -> None:
         self._responder, self.pacer, self._backlog = responder, pacer, backlog
+        self.counts_own_refusals = responder.is_gateway
 
     def send(self, reply: Reply) -> None:
         data = REPLY_CODEC.encode(dataclasses.replace(reply, number=self._backlog.next_number()))
@@ -220,10 +221,11 @@ class _EnsembleCaller:
 class _DirectCaller:
     """A client that calls `llm` itself. It gets output tensors, and must never see a heartbeat."""
 
-    probed_by_replies = False
+    needs_probes, probed_by_replies = True, False
 
     def __init__(self, responder: Responder, pacer: Pacer, requested: set[str], vocabulary: Vocabulary) -> None:
         self._responder, self.pacer, self._requested, self._vocabulary = responder, pacer, requested, vocabulary
+        self.counts_own_refusals = responder.is_gateway
 
     def send(self, reply: Reply) -> None:
         if reply.error:

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 
-from steadylm.frontend.dispatcher import Dispatcher
 from steadylm.frontend.pacer import SESSION_BUDGET, Pacer
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.response import Reply
@@ -34,6 +33,8 @@ class Session:
         self._responder, self._vocabulary = responder, vocabulary
         self.pacer = Pacer(stream_interval, SESSION_BUDGET, self._is_congested)
         self.is_closed = False
+        self.tickets: set[str] = set()
+        """The requests that have not ended, and that must be stopped if the session does."""
         self._unsent: deque[tuple[str, Reply | RequestError]] = deque()
         self._num_sent = self._num_acknowledged = 0
         self._heard_at_s = self._checked_at_s = time.monotonic()
@@ -81,34 +82,34 @@ class Session:
             outputs.deltas += [sequence_delta(ticket, update, self._vocabulary) for update in reply.updates]
             if reply.last:
                 outputs.ended[ticket] = reply.error
+        self.tickets.difference_update(outputs.ended)
         return outputs
 
 
 class _SessionCaller(ErrorSender):
     """One request of a session. The gateway sends a stop when its client leaves, so it is never probed for that."""
 
-    probed_by_replies = False
+    needs_probes = probed_by_replies = False
+    counts_own_refusals = True
 
     def __init__(self, session: Session, ticket: str) -> None:
-        self.session, self.pacer, self._ticket = session, session.pacer, ticket
+        self._session, self.pacer, self._ticket = session, session.pacer, ticket
 
     def send(self, reply: Reply) -> None:
-        self.session.add(self._ticket, reply)
+        self._session.add(self._ticket, reply)
 
     def refuse(self, error: RequestError) -> None:
-        self.session.add(self._ticket, error)
+        self._session.add(self._ticket, error)
 
     def probe(self, heartbeat: Reply) -> bool:
-        return not self.session.is_closed
+        return not self._session.is_closed
 
 
 class SessionManager:
     """Triton's thread calls `handle`, and the dispatcher's thread calls `flush`."""
 
-    def __init__(
-        self, submitter: Submitter, dispatcher: Dispatcher, stream_interval: int | str, vocabulary: Vocabulary
-    ) -> None:
-        self._submitter, self._dispatcher = submitter, dispatcher
+    def __init__(self, submitter: Submitter, stream_interval: int | str, vocabulary: Vocabulary) -> None:
+        self._submitter = submitter
         self._stream_interval, self._vocabulary = stream_interval, vocabulary
         self._sessions: dict[str, Session] = {}
 
@@ -121,6 +122,8 @@ class SessionManager:
         self._submitter.stop_tickets(inputs.stops)
         for submission in inputs.submissions:
             self._submit(session, submission)
+        if session.is_closed:  # the other thread has closed it meanwhile
+            self._submitter.stop_tickets(session.tickets.copy())
         if not inputs.opens:
             responder.close()
         session.flush(even_if_empty=inputs.opens)  # the first response tells the gateway that the session is open
@@ -145,6 +148,7 @@ class SessionManager:
     def _submit(self, session: Session, submission: Submission) -> None:
         caller, ticket = _SessionCaller(session, submission.ticket), {"ticket": [submission.ticket.encode()]}
         metadata = RequestMetadata(submission.client_id, submission.trace_context, submission.user)
+        session.tickets.add(submission.ticket)
         with caller.sending_errors():
             pairs = zip(submission.rows, decode(submission.tokenized, Rows), strict=True)
             self._submitter.submit([row | tokenized | ticket for row, tokenized in pairs], metadata, caller, caller)
@@ -152,8 +156,4 @@ class SessionManager:
     def _close(self, session_id: str) -> None:
         if session := self._sessions.pop(session_id, None):
             session.close()
-            self._submitter.stop_tickets(
-                request.options.ticket
-                for request in self._dispatcher.live()
-                if isinstance(request.caller, _SessionCaller) and request.caller.session is session
-            )
+            self._submitter.stop_tickets(session.tickets.copy())

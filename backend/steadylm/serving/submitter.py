@@ -109,6 +109,10 @@ class Submitter:
             id=f"{next(self._request_numbers) % 2**32:08x}",
             trace_context=metadata.trace_context,
         )
+        if arrival.is_stopped:
+            for reply in request.cancelled_replies():
+                caller.send(reply)
+            return
         self._dispatcher.add_request(request)
         # A stop marks the arrival before it goes to the dispatcher, so it has either been seen there, or is seen here.
         if arrival.is_stopped:

@@ -12,7 +12,7 @@ import threading
 import time
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -78,16 +78,18 @@ def _converter(annotation: Any) -> _Converter:
 
 def _record_converter(record_type: Any) -> _Converter:
     converters = [_converter(hint) for hint in typing.get_type_hints(record_type).values()]
-    # Every streamed token comes this way, so plain fields are skipped.
+    # Every generated token comes this way. So plain fields, None and () are skipped, as is a named tuple's `__new__`.
     nested = [(index, convert) for index, convert in enumerate(converters) if convert is not _identity]
+    is_named_tuple = issubclass(record_type, tuple)
 
     def convert_record(fields: Any) -> Any:
         if not isinstance(fields, tuple) or len(fields) != len(converters):
             raise ValueError(f"{record_type.__name__} has {len(converters)} fields")
         values = list(fields)
         for index, convert in nested:
-            values[index] = convert(values[index])
-        return record_type(*values)
+            if (value := values[index]) is not None and value != ():
+                values[index] = convert(value)
+        return tuple.__new__(record_type, values) if is_named_tuple else record_type(*values)
 
     return convert_record
 
@@ -102,6 +104,11 @@ class Channel(Generic[Message]):
 
     def send(self, message: Message) -> None:
         self.send_to_all([self], message)
+
+    def send_many(self, messages: Iterable[Message]) -> None:
+        data = b"".join(map(self._codec.encode, messages))
+        with self._send_lock:
+            self._connection.sendall(data)
 
     @staticmethod
     def send_to_all(channels: "list[Channel[Message]]", message: Message) -> None:

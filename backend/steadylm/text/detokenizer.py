@@ -53,6 +53,7 @@ class IncrementalDetokenizer:
             stops,
             skip_special_tokens and not kept_ids,
         )
+        self._has_stops = bool(stops)
         self._kept_ids = kept_ids if skip_special_tokens else ()
         self._token_ids: list[int] = []  # the tokens whose bytes have not all been sent
         self._data = bytearray()  # their bytes, up to any stop string
@@ -68,13 +69,14 @@ class IncrementalDetokenizer:
 
     def add(self, token_id: int, may_stop: bool = True) -> bool:
         """Return True if the token completes a stop string. The text is then cut, and nothing more may be added."""
-        if not self._is_in_text(token_id):
+        if self._kept_ids and not self._is_in_text(token_id):
             return False
-        window_start = len(self._data) - self._held_bytes
+        token_bytes = self._vocabulary.token_bytes(token_id, self._skip_special_tokens)
         self._token_ids.append(token_id)
-        self._data += self._token_bytes(token_id)
-        if not self._stops:
+        self._data += token_bytes
+        if not self._has_stops:
             return False
+        window_start = len(self._data) - len(token_bytes) - self._held_bytes
         window = bytes(self._data[window_start:])
         match = self._stops.first_match(window, self._held_bytes) if may_stop else None
         if match is not None:
@@ -93,6 +95,9 @@ class IncrementalDetokenizer:
             )
             end = self._sent_bytes + complete_bytes
         span = TextSpan(tuple(self._token_ids), self._sent_bytes, end, self._skip_special_tokens)
+        if end == len(self._data):
+            self._token_ids, self._data, self._sent_bytes = [], bytearray(), 0
+            return span
 
         done_tokens = done_bytes = 0
         for size in map(len, map(self._token_bytes, self._token_ids)):

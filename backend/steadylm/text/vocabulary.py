@@ -40,9 +40,10 @@ class Vocabulary:
                 raw = index in added and "ByteLevel" in steps
                 self._pieces[index] = token.encode() if raw else _token_bytes(token, steps)
         self.special_ids = frozenset(self.special_tokens.values())
+        self._plain_pieces = [b"" if index in self.special_ids else piece for index, piece in enumerate(self._pieces)]
 
     def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
-        return b"" if skip_special_tokens and token_id in self.special_ids else self._pieces[token_id]
+        return (self._plain_pieces if skip_special_tokens else self._pieces)[token_id]
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool) -> str:
         """Decode tokens that begin a text."""
@@ -51,7 +52,8 @@ class Vocabulary:
         return text.removeprefix(" ") if self.drops_first_space else text
 
     def decode_span(self, span: TextSpan) -> str:
-        data = b"".join(self.token_bytes(token_id, span.skip_special_tokens) for token_id in span.token_ids)
+        pieces = self._plain_pieces if span.skip_special_tokens else self._pieces
+        data = b"".join(map(pieces.__getitem__, span.token_ids))
         return data[span.start : span.end].decode(errors="replace")
 
 

@@ -1,0 +1,186 @@
+"""The gateway's session with `llm`, and the route through the ensemble that it falls back to."""
+
+import asyncio
+import contextlib
+import json
+import urllib.request
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+
+from steadylm.gateway.ensemble_client import EnsembleClient
+from steadylm.gateway.triton_client import ANONYMOUS, TritonClient
+from steadylm.gateway.upstream import TritonUpstream
+from steadylm.protocol.errors import ErrorCode, RequestError
+from steadylm.protocol.session import MAX_UNACKNOWLEDGED, SessionInputs, SessionOutputs, Submission, decode, encode
+from tests.support.openai import HELLO, call_gateway
+from tests.support.triton import post
+from tests.support.waiting import is_idle, wait_until
+
+ENDLESS = {"input_ids": [100, 200], "ignore_eos": True, "stream": True}
+
+
+def num_calls(server, model):
+    with urllib.request.urlopen(f"http://{server.http}/v2/models/{model}/stats") as response:
+        (stats,) = json.load(response)["model_stats"]
+    return stats["inference_stats"]["success"]["count"]
+
+
+@contextlib.asynccontextmanager
+async def connected(server, kind=TritonUpstream):
+    client = kind(server.grpc)
+    try:
+        yield client
+    finally:
+        await client.close()
+
+
+async def generate(upstream, *rows):
+    deltas = []
+    await upstream.generate(rows, ANONYMOUS, deltas.append)
+    return deltas
+
+
+async def start(upstream, row):
+    """Returns the task of a request that has had its first delta."""
+    started = asyncio.Event()
+    task = asyncio.create_task(upstream.generate([row], ANONYMOUS, lambda delta: started.set()))
+    await started.wait()
+    return task
+
+
+def test_each_token_of_sixteen_streams_is_a_chunk_and_none_passes_through_the_ensemble(server):
+    body = {"messages": HELLO, "max_tokens": 24, "ignore_eos": True, "stream": True, "logprobs": True}
+    before = [num_calls(server, model) for model in ("ensemble", "detokenizer")]
+    with ThreadPoolExecutor(16) as threads:
+        for answer in threads.map(lambda _: call_gateway(server, "/v1/chat/completions", body), range(16)):
+            _, *chunks = (json.loads(event)["choices"][0] for event in answer.events()[:-1])
+            assert [len(chunk["logprobs"]["content"]) for chunk in chunks] == [1] * 24
+    assert [num_calls(server, model) for model in ("ensemble", "detokenizer")] == before
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_both_routes_give_the_same_deltas(tiny_server, stream):
+    shared = {"max_tokens": 9, "temperature": 0.7, "top_p": 0.9, "seed": 3, "num_return_sequences": 2, "stream": stream}
+    shared |= dict.fromkeys(("return_token_scores", "return_prompt_scores", "return_output_ids"), True)
+    rows = [shared | {"text_input": text, "prompt_text_tokens": 2, "stop_words": ["e"]} for text in ("Hé", "a b c d")]
+
+    def by_sequence(deltas):
+        sequences = {}
+        for delta in deltas:
+            whole = sequences.setdefault((delta.batch_index, delta.sequence_index), [])
+            whole.append(msgspec.structs.replace(delta, ticket="", stop_reason=json.loads(delta.stop_reason or "null")))
+        return sequences
+
+    async def both():
+        async with connected(tiny_server) as upstream, connected(tiny_server, TritonClient) as triton:
+            return [by_sequence(await generate(each, *rows)) for each in (upstream, EnsembleClient(triton))]
+
+    through_session, through_ensemble = asyncio.run(both())
+    assert len(through_session) == 4
+    assert through_session == through_ensemble
+
+
+def test_a_burst_goes_in_batches_and_each_error_stays_with_its_request(tiny_server):
+    good = {"text_input": "Hi", "max_tokens": 2, "ignore_eos": True}
+    rows = [good, good | {"text_input": ""}, good | {"top_p": 2}, good | {"adapter": "none"}] * 32
+    before = num_calls(tiny_server, "tokenizer")
+
+    async def burst():
+        async with connected(tiny_server) as upstream:
+            await generate(upstream, good)
+            return await asyncio.gather(*(generate(upstream, row) for row in rows), return_exceptions=True)
+
+    outcomes = [getattr(each, "field", None) or each[0].num_output_tokens for each in asyncio.run(burst())]
+    assert outcomes == [2, "text_input", "top_p", "adapter"] * 32
+    assert num_calls(tiny_server, "tokenizer") - before == 1 + len(rows) // 32
+
+
+def test_nothing_starts_for_a_client_that_leaves_while_it_waits_in_the_gateway(tiny_server):
+    before = tiny_server.metrics()["steadylm_requests_accepted_total"]
+
+    async def leave_at_once():
+        async with connected(tiny_server) as upstream:
+            await upstream.ask("llm", {"describe": True})
+            tasks = [asyncio.create_task(generate(upstream, ENDLESS)) for _ in range(100)]
+            await asyncio.sleep(0)
+            for task in tasks:
+                task.cancel()
+            await generate(upstream, ENDLESS | {"max_tokens": 1})
+
+    asyncio.run(leave_at_once())
+    wait_until(lambda: tiny_server.metrics()["steadylm_requests_accepted_total"] > before and is_idle(tiny_server))
+    assert tiny_server.metrics()["steadylm_requests_accepted_total"] == before + 1
+
+
+def test_a_flood_is_refused_before_it_is_tokenized(tiny_server):
+    before = num_calls(tiny_server, "tokenizer")
+
+    async def flood():
+        async with connected(tiny_server) as upstream:
+            await upstream.ask("llm", {"describe": True})
+            tasks = (generate(upstream, ENDLESS | {"max_tokens": 1}) for _ in range(1000))
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+    refusals = [each for each in asyncio.run(flood()) if isinstance(each, RequestError)]
+    assert len(refusals) == 1000 - (8 + 128)
+    assert {(each.code, str(each)) for each in refusals} == {
+        (ErrorCode.OVERLOADED, "the queue is full (max_queued_requests is 128); try again soon")
+    }
+    assert num_calls(tiny_server, "tokenizer") - before == 5
+
+
+def test_a_gateway_that_dies_takes_only_its_own_requests_along(server):
+    async def lose_one_of_two():
+        async with connected(server) as survivor, connected(server) as lost:
+            kept = await start(survivor, ENDLESS)
+            doomed = [await start(lost, ENDLESS) for _ in range(3)]
+            await lost._triton.close()  # as when its process is killed, it sends no stop
+            await asyncio.gather(*doomed, return_exceptions=True)
+            await asyncio.to_thread(wait_until, lambda: server.metrics()["steadylm_requests_live"] == 1)
+            assert not kept.done()
+            kept.cancel()
+
+    asyncio.run(lose_one_of_two())
+
+
+def test_an_idle_session_closes_and_the_next_request_opens_another(tiny_server):
+    async def pause_between():
+        async with connected(tiny_server) as upstream:
+            first = await generate(upstream, ENDLESS | {"max_tokens": 3})
+            await asyncio.wait_for(upstream._session._session._task, 60)
+            second = await generate(upstream, ENDLESS | {"max_tokens": 3})
+            assert [each.output_ids for each in first] == [each.output_ids for each in second]
+
+    asyncio.run(pause_between())
+
+
+def test_a_gateway_that_acknowledges_nothing_is_sent_a_bounded_number_of_deltas_and_loses_no_token(tiny_server):
+    session_id, tokenized = uuid.uuid4().hex, encode([{"input_ids": [5]}])
+    row = {"max_tokens": [100], "ignore_eos": [True], "stream": [True]}
+    submissions = [Submission(uuid.uuid4().hex, tokenized, [row], "", {}, "") for _ in range(128)]
+
+    async def read_without_acknowledging():
+        deltas, num_ended = [], 0
+        async with connected(tiny_server, TritonClient) as triton:
+            opening = SessionInputs(session_id, True, False, [], submissions, 0)
+            async for data in triton.stream_batches("llm", encode(opening)):
+                outputs = decode(data, SessionOutputs)
+                deltas += outputs.deltas
+                num_ended += len(outputs.ended)
+                if num_ended == len(submissions):
+                    await triton.ask_batch("llm", encode(SessionInputs(session_id, False, True, [], [], 0)))
+        return deltas
+
+    deltas = asyncio.run(read_without_acknowledging())
+    assert sum(delta.num_output_tokens for delta in deltas) == 12_800
+    assert MAX_UNACKNOWLEDGED <= len(deltas) < MAX_UNACKNOWLEDGED + 1000
+
+
+@pytest.mark.parametrize("route", ["llm/generate", "tokenizer/infer"])
+def test_a_batch_from_anybody_else_is_refused_by_name(tiny_server, route):
+    tensor = {"name": "batch", "datatype": "BYTES", "shape": [1, 1], "data": ["Hello"]}
+    status, text = post(tiny_server, route, {"batch": "Hello"} if route == "llm/generate" else {"inputs": [tensor]})
+    assert (status, "batch must come from steadylm's gateway" in text) == (400, True)
