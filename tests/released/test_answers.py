@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import requests
 
+from steadylm.gateway.app import create_app
+from steadylm.gateway.upstream import TritonUpstream
 from tests.released.stored_requests import (
     OPENAI_REQUESTS,
     TRITON_REQUESTS,
@@ -14,7 +16,9 @@ from tests.released.stored_requests import (
     ask_triton,
     rope_checksum,
 )
+from tests.support.openai import send_without_reading, serving_app
 from tests.support.server import running_server, running_tritonserver
+from tests.support.waiting import is_idle, wait_until
 
 RELEASE = Path(__file__).parent / "0a32116"
 STORED = json.loads((RELEASE / "answers.json").read_text())
@@ -68,3 +72,11 @@ def test_the_stored_repository_gives_them_under_a_plain_tritonserver(plain_trito
     body = {"text_input": TRITON_REQUESTS["greedy"]["text_input"], "max_tokens": 16}
     url = f"http://{plain_tritonserver.http}/v2/models/tensorrt_llm_bls/generate"
     assert requests.post(url, json=body, timeout=120).json()["text_output"] == STORED["greedy"]["text_output"]
+
+    # Its configs lack the session's tensors, so a gateway has to call the ensemble.
+    assert "needs `steadylm upgrade`" in plain_tritonserver.log()
+    with serving_app(create_app(lambda: TritonUpstream(plain_tritonserver.grpc))) as gateway:
+        assert_stored_answers(gateway, ask_gateway, OPENAI_REQUESTS)
+        with send_without_reading(gateway, "/v1/completions", {"prompt": "Hi", "ignore_eos": True, "user": "a"}):
+            wait_until(lambda: plain_tritonserver.metrics()["steadylm_requests_live"])
+        wait_until(lambda: is_idle(plain_tritonserver))
