@@ -35,8 +35,9 @@ class _FullHouse:
     def step_ms(self) -> float:
         while len(self._scheduler.waiting) < _QUEUED:
             self._add()
+        latest = list(itertools.islice(reversed(self._scheduler.sequences.values()), 4))
         began_at_s = time.process_time()
-        for sequence in (*self._scheduler.running[-4:], *self._scheduler.waiting[-4:]):
+        for sequence in (*self._scheduler.running[-4:], *latest):
             self._scheduler.cancel(sequence.request.id)
         self._step()
         return 1000 * (time.process_time() - began_at_s)

@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 from steadylm.engine.grammar_queue import GrammarQueue
 from steadylm.scheduler.capacity import Capacity
@@ -36,3 +37,16 @@ def test_compiling_holds_up_no_other_request_and_few_matchers_exist_at_once():
     for each in structured:
         queue.cancel(each.id)
     assert (len(queue), list(scheduler.sequences)) == (0, [plain.id])
+
+
+def test_a_flood_of_grammars_leaves_matchers_for_a_higher_priority_and_for_another_user():
+    scheduler, compiler = Scheduler(Capacity(2, 16, 16, 4, 4)), SlowCompiler()
+    queue = GrammarQueue(scheduler, compiler)
+    compiler.may_finish.set()
+    for _ in range(10):
+        queue.add(make_request([1], grammar="flood"))
+    wait_until(lambda: queue.promote_ready() or len(queue) == 6)
+    queue.add(replace(make_request([1], grammar="polite"), user="polite"))
+    queue.add(replace(make_request([1], grammar="urgent"), priority=1))
+    wait_until(lambda: queue.promote_ready() or len(queue) == 6)
+    assert [each.matcher for each in scheduler.waiting] == ["urgent", "flood", "polite", "flood", "flood", "flood"]

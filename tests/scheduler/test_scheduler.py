@@ -143,3 +143,10 @@ def test_starving_preemption_and_the_tokens_computed_twice_are_reported():
         starved.update(stats.starved)
     assert (preempted, starved, stats.touched_blocks) == ([2], {2}, 64)
     assert stats.total_recomputed_tokens == computed.total() - len(computed) > 0
+
+
+@pytest.mark.parametrize(("queued", "batch_slots", "prefill"), [(15, 128, 64), (100, 128, 448), (100, 8, 64)])
+def test_the_limit_on_prefill_yields_to_a_long_queue_that_has_batch_slots(queued, batch_slots, prefill):
+    scheduler = Scheduler(Capacity(batch_slots, 512, 512, 8192, block_size=4, max_prefill_while_decoding=64))
+    step(scheduler, request(1, 3))
+    assert sum(step(scheduler, *(request(2 + index, 200) for index in range(queued))).values()) == 1 + prefill

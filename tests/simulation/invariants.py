@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sized
 
+from steadylm.protocol.outputs import WaitReason
 from steadylm.scheduler.scheduler import HEADROOM_TOKENS
 from steadylm.scheduler.sequence import SequenceStatus
 
@@ -48,6 +49,47 @@ def check_windows(scheduler, plan_in_flight):
                 assert first_seen - table.first * size < 2 * size, "a block out of sight is still held"
 
 
+def _passed(scheduler, plan, request):
+    """Whether a sequence still waits that has a higher priority, or is an earlier one of the same user."""
+    return any(
+        each.priority_key < request.priority_key
+        and (each.request.priority < request.priority or each.request.user == request.user)
+        for each in scheduler.sequences.values()
+        if each.status is SequenceStatus.WAITING and each.request.id not in plan.preempted
+    )
+
+
+def check_order(scheduler, plan):
+    """Returns whether a sequence was passed, which only the want of a LoRA slot excuses."""
+    waiting = [each for each in scheduler.sequences.values() if each.status is SequenceStatus.WAITING]
+    assert sorted(waiting, key=id) == sorted(scheduler.waiting, key=id), "the queue has lost a sequence"
+    passed = any(_passed(scheduler, plan, admission.request) for admission in plan.admissions)
+    assert not passed or scheduler.lora_slots._slots, "admitted out of order"
+    return passed
+
+
+def check_priority(scheduler, plan):
+    """The first in the queue does not wait for anything that lower priorities have."""
+    first, capacity, reason = scheduler.waiting.first(), scheduler.capacity, scheduler._waiting_for
+    if first is None or not len(plan):
+        return
+    lower = [each for each in scheduler.running if each.request.priority > first.request.priority]
+    others = [each for each in scheduler.running if each not in lower]
+    chunks = dict(zip(plan.sequence_ids.tolist(), (plan.ends - plan.starts).tolist(), strict=True))
+    if reason is WaitReason.TOKEN_BUDGET and not scheduler.lora_slots._slots:
+        assert all(chunks.get(each.request.id, 0) <= 1 for each in lower), "a lower priority took the token budget"
+    is_leaving = capacity.max_batch_size - len(scheduler.free_batch_slots) - len(scheduler.running)
+    has_tokens = len(others) < capacity.max_num_tokens and all(chunks.get(each.request.id, 0) <= 1 for each in others)
+    if is_leaving or not has_tokens or plan.admissions or scheduler.cpu_cache.in_flight:
+        return
+    # Generous bounds on what it needs, beside the sequences that do not give way to it.
+    lengths = [min(each.length + HEADROOM_TOKENS, each.max_length) for each in (first, *others)]
+    has_blocks = sum(map(capacity.blocks_for, lengths)) * len(capacity.groups) <= capacity.num_blocks
+    adapters = {each.request.lora_name for each in (first, *others)} - {""}
+    has_adapter = len(adapters) <= len(scheduler.lora_slots._slots)
+    assert not (lower and has_blocks and has_adapter), f"a higher priority waits for {reason} that a lower one has"
+
+
 def check_adapters(scheduler, plan):
     """Whoever has a batch slot holds a LoRA slot.
 
@@ -58,8 +100,12 @@ def check_adapters(scheduler, plan):
     del holders[""]
     assert +Counter({slot.adapter: slot.ref_count for slot in slots}) == holders, "a slot is lost, or free while in use"
     for admission in plan.admissions:
-        if scheduler.waiting and (first := scheduler.waiting[0]).priority_key < admission.request.priority_key:
-            assert first.request.lora_name not in ("", *holders), "passed though it needed no slot"
+        if _passed(scheduler, plan, admission.request):
+            waiting = [each.request for each in scheduler.waiting]
+            firsts = {each.user: each for each in reversed(waiting) if each.priority == waiting[0].priority}
+            usable = {"", *(slot.adapter for slot in slots if slot.ref_count and not slot.is_draining)}
+            suspects = [*firsts.values(), *(waiting if plan.preempted else ())]  # a victim may have become first since
+            assert any(each.lora_name not in usable for each in suspects), "passed though it needed no slot"
             assert len(holders) == len(slots), "passed though a slot is free"
             assert admission.lora_slot != min(slots, key=lambda slot: slot.loaded_at).index, "it may starve"
 
@@ -108,6 +154,7 @@ def check_progress(scheduler, plan, never_preempt):
             sequence for sequence in running if sequence.request.id not in {s.sequence_id for s in plan.admitted()}
         ]
         assert running, "nothing runs"
+        veterans = [each for each in veterans if each.request.priority == running[0].request.priority]
         assert (veterans or running)[0].request.id in plan.sequence_ids.tolist(), "the oldest did not advance"
     if scheduler.waiting and scheduler.free_batch_slots and plan.counts.sum() + len(running) < capacity.max_num_tokens:
         entries = zip(plan.sequence_ids.tolist(), plan.starts.tolist(), plan.ends.tolist(), strict=True)
@@ -116,13 +163,13 @@ def check_progress(scheduler, plan, never_preempt):
             for each, start, end in entries
             if end - start > 1 or start < len(scheduler.sequences[each].request.prompt_ids)
         )
-        streaming = any(sequence.length > len(sequence.request.prompt_ids) for sequence in running)
-        lacks_slot = not scheduler.lora_slots.has_room_for(scheduler.waiting[0].request.lora_name)
+        streaming = plan.preempted or any(sequence.length > len(sequence.request.prompt_ids) for sequence in running)
+        lacks_slot = not scheduler.lora_slots.has_room_for(scheduler.waiting.first().request.lora_name)
         if never_preempt or lacks_slot or (streaming and prefill >= (capacity.max_prefill_while_decoding or math.inf)):
             return
         # A generous bound on what the first in the queue and a little output for everyone could need.
         headroom = capacity.blocks_for(HEADROOM_TOKENS) + 1
-        enough = capacity.blocks_for(scheduler.waiting[0].length) + headroom * (len(running) + 1)
+        enough = capacity.blocks_for(scheduler.waiting.first().length) + headroom * (len(running) + 1)
         if any(group.window for group in capacity.groups):  # a prompt has yet to be given its windows' blocks
             enough += sum(capacity.blocks_for(sequence.tokens_due) for sequence in running)
         enough *= len(capacity.groups)
@@ -172,5 +219,11 @@ def check_nothing_is_left(*owners):
     """Of objects that are idle. Any collection counts, so that a new side list cannot hide."""
     for owner in owners:
         for name, value in vars(owner).items():
-            if isinstance(value, Sized) and name not in ("free_batch_slots", "_remembered", "limits"):
+            if isinstance(value, Sized) and name not in (
+                "free_batch_slots",
+                "_remembered",
+                "limits",
+                "_ranks",
+                "queues",
+            ):
                 assert not len(value), f"{type(owner).__name__}.{name} still holds {len(value)} items"

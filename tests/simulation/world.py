@@ -133,11 +133,10 @@ class EngineProcess:
             invariants.check_progress(self.scheduler, plan, self._never_evict)
         invariants.check_copies(self.scheduler)
         invariants.check_adapters(self.scheduler, plan)
-        if self.scheduler.waiting:
-            first = self.scheduler.waiting[0].priority_key
-            self._counts["passed for want of a slot"] += any(
-                first < each.request.priority_key for each in plan.admissions
-            )
+        self._counts["passed for want of a slot"] += invariants.check_order(self.scheduler, plan)
+        if not self._never_evict:
+            invariants.check_priority(self.scheduler, plan)
+        self._count_preemptions(plan)
         invariants.check_drafts(self.scheduler, plan, earlier)
         if admitted := plan.step_started():
             self.outbox.append(admitted)
@@ -159,6 +158,12 @@ class EngineProcess:
         assert not (self._never_evict and self.stats.starved and not self._fetches), "a reservation was not kept"
         invariants.check_conservation(self.scheduler, [self.engine.in_flight[0]])
         invariants.check_windows(self.scheduler, self.engine.in_flight[0])
+
+    def _count_preemptions(self, plan):
+        admitted = [each.request for each in plan.admissions]
+        for victim in (self.scheduler.sequences[each].request for each in plan.preempted):
+            self._counts["preempted for priority"] += any(each.priority < victim.priority for each in admitted)
+            self._counts["preempted for fairness"] += victim.id in plan.sequence_ids
 
     def _count_windows(self, plan):
         capacity, counts, sequences = self.scheduler.capacity, self._counts, self.scheduler.sequences
@@ -252,6 +257,7 @@ class World:
         cpu_cache = self._engine.scheduler.cpu_cache
         assert cpu_cache.cpu_blocks.num_free == cpu_cache.cpu_blocks.num_blocks
         invariants.check_nothing_is_left(self._engine.scheduler, cpu_cache, self._requests, self._detector, admission)
+        invariants.check_nothing_is_left(self._engine.scheduler.waiting, self._engine.scheduler.shares)
         self._count_engines_work()
         return self.counts
 

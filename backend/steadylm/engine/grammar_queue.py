@@ -1,6 +1,7 @@
 """Holds each structured output request until another thread has compiled its grammar. Others go straight through."""
 
 import heapq
+from collections import Counter
 from concurrent import futures
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +14,10 @@ if TYPE_CHECKING:  # a GPU machine may lack llguidance
     from steadylm.text.structured_output.grammar import GrammarCompiler, GrammarMatcher
 
 _MATCHERS_PER_BATCH_SLOT = 2
-"""Bounds the compiled matchers, each of which can take megabytes."""
+"""Bounds the compiled matchers, each of which can take megabytes.
+
+The requests that are first in line get theirs even if later ones have used these up, to at most twice as many in all.
+"""
 
 
 @dataclass
@@ -49,9 +53,7 @@ class GrammarQueue:
         if not self._pending:
             return
         assert self._compiler is not None
-        num_scheduled = sum(sequence.matcher is not None for sequence in self._scheduler.sequences.values())
-        room = _MATCHERS_PER_BATCH_SLOT * self._scheduler.capacity.max_batch_size - num_scheduled
-        for pending in heapq.nsmallest(room, self._pending.values(), key=lambda pending: pending.request.priority_key):
+        for pending in self._next_in_line():
             request = pending.request
             pending.matcher = pending.matcher or self._thread.submit(
                 self._compiler.create_matcher, request.grammar, request.output_ids
@@ -61,3 +63,15 @@ class GrammarQueue:
                 idle_wait_s = 0
             if pending.matcher.done():
                 self._scheduler.add(self._pending.pop(request.id).request, pending.matcher.result())
+
+    def _next_in_line(self) -> list[_Pending]:
+        """The pending requests that may have a matcher now. Within a priority, users take turns."""
+        limit = _MATCHERS_PER_BATCH_SLOT * self._scheduler.capacity.max_batch_size
+        scheduled = [each.request for each in self._scheduler.sequences.values() if each.matcher is not None]
+        turns, line = Counter[tuple[int, str]](), []
+        for request in (*scheduled, *(pending.request for pending in self._pending.values())):
+            account = request.priority, request.user
+            turns[account] += 1
+            line.append((request.priority, turns[account], request.id))
+        first = [self._pending[each] for _, _, each in heapq.nsmallest(limit, line) if each in self._pending]
+        return first[: 2 * limit - len(scheduled)]

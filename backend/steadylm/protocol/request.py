@@ -328,7 +328,7 @@ class SequenceRequest:
 
     @property
     def priority_key(self) -> tuple[int, int]:
-        """The sequence with the lowest key is admitted first and preempted last."""
+        """Among one user's sequences, the one with the lowest key is admitted first and preempted last."""
         return self.priority, self.id
 
 

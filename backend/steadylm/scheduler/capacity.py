@@ -17,7 +17,10 @@ class Capacity:
     block_size: int
     num_cpu_blocks: int = 0
     max_prefill_while_decoding: int | None = None
-    """The most tokens of long prompts in a step that also decodes. It bounds the gap between a stream's tokens."""
+    """The most tokens of long prompts in a step that also decodes. It bounds the gap between a stream's tokens.
+
+    A long queue raises it: see `Scheduler._prefill_limit`.
+    """
     groups: tuple[KVCacheGroup, ...] = (FULL_ATTENTION,)
     """Full attention comes first, then the windows in rising order. Any block of the pool can serve any group."""
 
@@ -35,7 +38,7 @@ class Capacity:
     def cpu_cache_tokens(self) -> int:
         return self.num_cpu_blocks // len(self.groups) * self.block_size
 
-    @property
+    @cached_property
     def max_total_tokens(self) -> int:
         """The most tokens that the running sequences can have together. Past a window, a token takes less room."""
         return max(self.kv_cache_tokens, self.max_seq_len * self.num_blocks // self.blocks_held(self.max_seq_len))

@@ -1,11 +1,13 @@
 """Scheduling for DP attention, where each rank has its own sequences, batch slots and KV cache.
 
-Sequences wait in one shared queue until a rank has a free batch slot. A step is the ranks' plans concatenated, and all
-ranks run it. Batch slot `n` and block copy `n` belong to rank `n % num_ranks`. Block numbers are local to a rank.
+Sequences wait in one shared queue until a rank has a free batch slot, or a sequence that must give way to them. A step
+is the ranks' plans concatenated, and all ranks run it. Batch slot `n` and block copy `n` belong to rank
+`n % num_ranks`. Block numbers are local to a rank.
 """
 
 import itertools
-from collections import ChainMap
+import math
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -15,8 +17,10 @@ from steadylm.protocol.outputs import EngineOutputs, SchedulerStats, WaitReason
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
+from steadylm.scheduler.preemption import CLEARLY_MORE
 from steadylm.scheduler.prefix_affinity import PrefixAffinity, request_keys
 from steadylm.scheduler.scheduler import Scheduler
+from steadylm.scheduler.sequence import Sequence
 
 _PER_RANK_LIMITS = ("max_batch_size", "max_num_tokens", "num_blocks", "num_cpu_blocks")
 _PLAN_ARRAYS = ("new_blocks", "sequence_ids", "batch_slots", "starts", "counts", "sampled", "draft_counts")
@@ -71,7 +75,7 @@ class DPAttentionScheduler:
         self.ranks = [make_scheduler(per_rank) for _ in range(num_ranks)]
         for index, rank in enumerate(self.ranks):
             rank.free_batch_slots[:] = (batch_slot * num_ranks + index for batch_slot in rank.free_batch_slots)
-            rank.lora_slots = self.queue.lora_slots  # shared, because every rank computes a shard of every token's MLP
+            rank.join(self.queue)  # LoRA slots are shared, because every rank computes a shard of every token's MLP
         self.capacity, self.speculation = total_capacity(per_rank, num_ranks), self.queue.speculation
         self.sequences = ChainMap(self.queue.sequences, *(rank.sequences for rank in self.ranks))
         self.cpu_cache = _JointCPUCache(self.ranks)
@@ -88,13 +92,12 @@ class DPAttentionScheduler:
     def schedule(self) -> SchedulerOutput:
         if self._drafts_in_flight:
             return self._empty_plan
-        while self.queue.waiting and (loads := self._open_ranks()):
-            sequence = self.queue.waiting[0]
-            self.queue.cancel(sequence.request.id)
+        while (sequence := self.queue.waiting.first()) and (loads := self._open_ranks(sequence)):
             chosen = self._affinity.choose(request_keys(sequence.request), loads)
             self.ranks[chosen].add(sequence.request, sequence.matcher)
+            self.queue.cancel(sequence.request.id)  # only now, so that the user's account stays open
         # The rank with the most urgent waiting sequence has the first pick of the LoRA slots.
-        by_urgency = sorted(self.ranks, key=lambda rank: rank.waiting[0].priority_key if rank.waiting else ())
+        by_urgency = sorted(self.ranks, key=_urgency)
         plans = {rank: rank.schedule() for rank in by_urgency}
         plan = _join([plans[rank] for rank in self.ranks])
         self._drafts_in_flight = plan.verifies
@@ -118,16 +121,42 @@ class DPAttentionScheduler:
             verified=sum((report.verified for report in reports), ()),
         )
 
-    def _open_ranks(self) -> dict[int, int]:
-        """Returns the number of sequences on each rank that can take another.
+    def _open_ranks(self, sequence: Sequence) -> dict[int, int]:
+        """Returns the ranks that can take the sequence, each with its load. A free batch slot is better than a claim.
 
-        While a rank waits for a LoRA slot, no rank takes new sequences. They could keep every LoRA slot busy forever.
+        While a rank waits for a LoRA slot, no rank takes new sequences, unless they have a higher priority. They could
+        keep every LoRA slot busy forever.
         """
+        priority, shares = sequence.account.priority, self.queue.shares
         has_room_for = self.queue.lora_slots.has_room_for
-        if not all(has_room_for(rank.waiting[0].request.lora_name) for rank in self.ranks if rank.waiting):
-            return {}
+        for first in (rank.waiting.first() for rank in self.ranks):
+            if first and first.account.priority <= priority and not has_room_for(first.request.lora_name):
+                return {}
+        num_slots = self.ranks[0].capacity.max_batch_size
         loads = {index: len(rank.sequences) for index, rank in enumerate(self.ranks)}
-        return {index: load for index, load in loads.items() if load < self.ranks[index].capacity.max_batch_size}
+        if free := {index: load for index, load in loads.items() if load < num_slots}:
+            return free
+        if max(shares.levels) == priority and not shares.is_contested(priority):
+            return {}
+        claims = {index: _load_if_claimed(rank, sequence) for index, rank in enumerate(self.ranks)}
+        return {index: load for index, load in claims.items() if load is not None}
+
+
+def _urgency(rank: Scheduler) -> tuple[float, int]:
+    first = rank.waiting.first()
+    return first.priority_key if first else (math.inf, 0)
+
+
+def _load_if_claimed(rank: Scheduler, sequence: Sequence) -> int | None:
+    """The sequences of a full rank that have this one's priority or a higher one, or None if none would give way."""
+    own, num_slots = sequence.account, rank.capacity.max_batch_size
+    counts = Counter(each.account for each in rank.sequences.values() if each.account.priority <= own.priority)
+    load = counts.total()
+    if load < num_slots:
+        return load
+    running = Counter(each.account for each in rank.running if each.account.priority == own.priority)
+    is_unfair = max(running.values(), default=0) >= CLEARLY_MORE * (counts[own] + 1)
+    return load if is_unfair and load < 2 * num_slots else None
 
 
 def _join(plans: list[SchedulerOutput]) -> _JointPlan:

@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 import itertools
-from dataclasses import dataclass
+import math
 from operator import attrgetter
 
 import numpy as np
@@ -11,16 +11,20 @@ import numpy as np
 from steadylm.protocol.outputs import DraftAcceptance, EngineOutputs, PrefillProgress, SchedulerStats, WaitReason
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.fair_share import FairShares, WaitingQueue
 from steadylm.scheduler.kv_cache.manager import KVCacheManager
+from steadylm.scheduler.lora_slots import LoRASlots
 from steadylm.scheduler.output import Admission, Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
+from steadylm.scheduler.preemption import PATIENCE_STEPS, PreemptionPlanner, victim_for_blocks
 from steadylm.scheduler.sequence import Sequence, SequenceStatus
 from steadylm.scheduler.speculation import SpecDecodeConfig
 
 HEADROOM_TOKENS = 64
 """The output that each sequence is expected to add soon. Admitting without room for it would only cause preemption."""
 
-_MAX_LORA_QUEUE_SCAN = 256
-_PRIORITY = attrgetter("priority_key")
+_LONG_QUEUE = 16
+_PRIORITY_KEY, _PRIORITY = attrgetter("priority_key"), attrgetter("account.priority")
+_PREEMPTION_HELPS = (WaitReason.BATCH_SLOT, WaitReason.BLOCKS, WaitReason.LORA_SLOT)
 
 
 class Scheduler:
@@ -38,34 +42,49 @@ class Scheduler:
         speculation: SpecDecodeConfig | None = None,
         num_lora_slots: int = 0,
     ) -> None:
-        """With `never_preempt` (GUARANTEED_NO_EVICT), a sequence reserves blocks for its longest possible output."""
+        """With `never_preempt` (GUARANTEED_NO_EVICT), a sequence reserves blocks for its longest possible output.
+
+        Nothing preempts it then, not even a higher priority.
+        """
         self.capacity, self.speculation, self._reuse_prefixes = capacity, speculation, reuse_prefixes
-        self.lora_slots = LoRASlots(num_lora_slots)
+        self._never_preempt = never_preempt
+        self.lora_slots, self.shares = LoRASlots(num_lora_slots), FairShares()
+        self._ranks = [self]  # the schedulers that use those two
         self.sequences: dict[int, Sequence] = {}
-        self.waiting: list[Sequence] = []  # both lists are sorted by `priority_key`, the most urgent first
-        self.running: list[Sequence] = []
+        self.waiting = WaitingQueue(self.shares)
+        self.running: list[Sequence] = []  # sorted by `priority_key`, the most urgent first
+        self._leaving: dict[int, Sequence] = {}  # they have stopped running, but a step in flight uses their room
         self.free_batch_slots = list(reversed(range(capacity.max_batch_size)))
         headroom = capacity.max_seq_len if never_preempt else HEADROOM_TOKENS
         self._kv = KVCacheManager(capacity, capacity.num_cpu_blocks if reuse_prefixes else 0, self.running, headroom)
         self.block_pool, self.cpu_cache = self._kv.block_pool, self._kv.cpu_cache
         self._drafts_in_flight = False
+        self._steps_since_finish = 0
+        self._newly_preempted: list[int] = []
 
         self._waiting_for: WaitReason | None = None  # this and the following are only for `SchedulerStats`
         self._starved: tuple[int, ...] = ()
         self._num_steps = self._num_preempted = self._num_preemptions = self._num_recomputed = 0
         self._num_reused_blocks = self._num_drafted = self._num_accepted = 0
 
+    def join(self, other: "Scheduler") -> None:
+        """Shares the LoRA slots and the users' counters of another rank. Call it before adding any sequence."""
+        self.lora_slots, self.shares, self._ranks = other.lora_slots, other.shares, other._ranks
+        self.waiting = WaitingQueue(self.shares)
+        self._ranks.append(self)
+
     def add(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
         # Only sequences with the same scope share blocks. Without reuse, the samples of one prompt still do.
         scope = (request.cache_salt, request.lora_name, None if self._reuse_prefixes else request.parent_id)
         root_key = hashlib.sha256(repr(scope).encode()).digest()
         capacity, lookahead = self.capacity, self.speculation.planner.lookahead if self.speculation else 0
-        sequence = Sequence(request, matcher, capacity.max_seq_len, capacity.block_size, root_key, lookahead)
+        account = self.shares.open(request.priority, request.user)
+        sequence = Sequence(request, matcher, account, capacity.max_seq_len, capacity.block_size, root_key, lookahead)
         assert request.id not in self.sequences
         assert 0 < len(sequence.tokens) < sequence.max_length
         assert capacity.blocks_needed(sequence.max_length) <= capacity.num_blocks, "a sequence alone must fit"
         self.sequences[request.id] = sequence
-        bisect.insort(self.waiting, sequence, key=_PRIORITY)
+        self.waiting.add(sequence)
 
     def cancel(self, sequence_id: int) -> None:
         sequence = self.sequences.get(sequence_id)
@@ -73,35 +92,30 @@ class Scheduler:
             self._set_status(sequence, SequenceStatus.FINISHED)
 
     def schedule(self) -> SchedulerOutput:
+        """Plans one priority after another: its running sequences advance, and then its waiting ones start."""
         plan = SchedulerOutputBuilder()
         if self._drafts_in_flight:
             return plan.build()
-        # One token is set aside for each running sequence, so that no prompt can stall a stream. `budget` is the rest.
-        budget, for_short_prompts = self._token_budget()
-        self._starved = ()
-        self._kv.begin_step()
-        for sequence in self.running:  # preemption removes only sequences that this loop has yet to reach
-            count = min(sequence.tokens_due, 1 + budget - for_short_prompts)
-            if sequence.num_computed + count > sequence.num_allocated:
-                count = self._allocate(sequence, count, plan)
-            if count:
-                self._add_entry(sequence, count, plan)
-                budget -= count - 1
-
-        obstacle = None
-        while self.waiting and self.free_batch_slots and budget:
-            sequence = self.lora_slots.next_to_admit(self.waiting)
-            if obstacle := self._try_admit(sequence, plan):
-                break
-            count = self._allocate(sequence, min(sequence.tokens_due, budget), plan)
-            self._add_entry(sequence, count, plan)
-            budget -= count
-        if self.waiting and not obstacle:
-            obstacle = WaitReason.TOKEN_BUDGET if self.free_batch_slots else WaitReason.BATCH_SLOT
-        self._waiting_for = obstacle
+        self._starved, self._waiting_for = (), None
+        self._kv.recount_spare()
+        tokens_left, prefill_left, unused = self.capacity.max_num_tokens, self._prefill_limit(), 0
+        for priority in sorted(self.shares.levels):
+            start = bisect.bisect_left(self.running, priority, key=_PRIORITY)
+            end = bisect.bisect_right(self.running, priority, key=_PRIORITY)
+            # One token is set aside for each running sequence, so that no prompt can stall a stream.
+            running = self.running[start : min(end, start + tokens_left)]
+            tokens_left -= len(running)
+            budget, for_short_prompts = self._token_budget(priority, tokens_left, prefill_left, len(self.running) - end)
+            unused = self._advance(running, budget - for_short_prompts, plan) + for_short_prompts
+            if self._waiting_for in (None, WaitReason.LORA_SLOT):
+                unused = self._admit(priority, unused, plan)
+            used = budget - unused
+            tokens_left, prefill_left = tokens_left - used, max(prefill_left - used, 0)
+            self.shares.advance_clock(priority, len(running) + used)
 
         if self.speculation and len(self.running) <= self.speculation.max_concurrency:
-            self._add_drafts(self.speculation, budget, plan)
+            self._add_drafts(self.speculation, unused, plan)
+        plan.preempted, self._newly_preempted = self._newly_preempted, []
         return plan.build(self.cpu_cache.take_copies())
 
     def complete(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> EngineOutputs:
@@ -135,39 +149,136 @@ class Scheduler:
 
         if len(plan):
             self._num_steps += 1
+            self._steps_since_finish += 1
         stats = self._stats(len(plan), len(prefilled), prefill_tokens)
         return EngineOutputs(
             tuple(outputs), stats, prompt_logprobs=result.prompt_logprobs, prefilled=tuple(prefilled), verified=verified
         )
 
-    def _token_budget(self) -> tuple[int, int]:
-        """Returns the step's tokens beyond one per running sequence, and the part of them kept for short prompts."""
-        budget, limit = self.capacity.max_num_tokens - len(self.running), self.capacity.max_prefill_while_decoding
-        # The next prompts that fit whole in a quarter of the budget need not wait for a long prefill to end.
-        lengths = (sequence.length for sequence in itertools.islice(self.waiting, len(self.free_batch_slots)))
-        totals = itertools.takewhile(lambda total: total <= budget // 4, itertools.accumulate(lengths))
-        for_short_prompts = max(totals, default=0)
+    def _prefill_limit(self) -> int:
+        """The most tokens of long prompts in this step.
+
+        A low limit keeps the gaps in streams short, but makes the queue wait. So it is multiplied by one more for every
+        `_LONG_QUEUE` sequences that wait although a batch slot is free for them.
+        """
+        limit = self.capacity.max_prefill_while_decoding
         if limit and len(self.sequences) > 1 and any(sequence.is_decoding for sequence in self.running):
-            return min(budget, limit + for_short_prompts), for_short_prompts
-        return budget, for_short_prompts
+            return limit * (1 + min(len(self.waiting), len(self.free_batch_slots)) // _LONG_QUEUE)
+        return self.capacity.max_num_tokens
+
+    def _token_budget(self, priority: int, tokens_left: int, prefill_left: int, num_lower: int) -> tuple[int, int]:
+        """Returns a priority's tokens beyond one per running sequence, and the part of them kept for short prompts.
+
+        It leaves a token for each of the `num_lower` sequences of lower priority, but may always use a quarter of what
+        is left. The last of those sequences then skip the step.
+        """
+        for_short_prompts = 0
+        # The next prompts that fit whole in a quarter of the budget need not wait for a long prefill to end.
+        for sequence in itertools.islice(self.waiting, len(self.free_batch_slots) + num_lower):
+            if sequence.account.priority != priority or for_short_prompts + sequence.length > tokens_left // 4:
+                break
+            for_short_prompts += sequence.length
+        budget = max(tokens_left - num_lower, math.ceil(tokens_left / 4))
+        return min(budget, prefill_left + for_short_prompts), for_short_prompts
+
+    def _advance(self, running: list[Sequence], budget: int, plan: SchedulerOutputBuilder) -> int:
+        """Gives each sequence its one token, and prefills more of `budget`. Returns what is left of that."""
+        for sequence in running:
+            if sequence.is_preempted:  # just now, for an earlier sequence
+                continue
+            count = min(sequence.tokens_due, 1 + budget)
+            if sequence.num_computed + count > sequence.num_allocated:
+                count = self._allocate(sequence, count, plan)
+            if count:
+                self._add_entry(sequence, count, plan)
+                budget -= count - 1
+        return budget
+
+    def _admit(self, priority: int, budget: int, plan: SchedulerOutputBuilder) -> int:
+        """Admits waiting sequences of this priority, until one must wait. Returns what is left of `budget`."""
+        while (sequence := self._next_to_admit()) and sequence.account.priority <= priority:
+            if obstacle := self._try_admit(sequence, budget, plan):
+                is_overtaking = self._waiting_for is WaitReason.LORA_SLOT
+                may_preempt = budget and obstacle in _PREEMPTION_HELPS and not is_overtaking
+                if may_preempt and (victims := self._find_victims(sequence, budget)):
+                    self._preempt(victims)
+                    continue
+                self._waiting_for = obstacle
+                if obstacle is WaitReason.LORA_SLOT and not is_overtaking:
+                    continue
+                break
+            count = self._allocate(sequence, min(sequence.tokens_due, budget), plan)
+            self._add_entry(sequence, count, plan)
+            budget -= count
+        return budget
+
+    def _next_to_admit(self) -> Sequence | None:
+        if self._waiting_for is WaitReason.LORA_SLOT:
+            return self.lora_slots.next_to_overtake(self.waiting)
+        return self.waiting.first()
+
+    def _find_victims(self, first: Sequence, budget: int) -> list[Sequence]:
+        """Returns the sequences to preempt for `first`, and for as many after it as one step can start."""
+        # A restore from the CPU holds blocks only for a moment, and they may be the very ones that `first` needs.
+        if self._never_preempt or first.steps_in_flight or self.cpu_cache.holds_blocks:
+            return []
+        priority, required = first.account.priority, list[Sequence]()
+        if not self.lora_slots.has_room_for(first.request.lora_name):
+            running = itertools.chain(*(rank.running for rank in self._ranks))
+            if not (required := self.lora_slots.victims_for(priority, running)):
+                return []
+        among_equals = self._steps_since_finish >= PATIENCE_STEPS and self.shares.is_contested(priority)
+        if not (required or among_equals or (self.running and self.running[-1].account.priority > priority)):
+            return []
+
+        planner = PreemptionPlanner(
+            self.capacity, self._kv, self.shares, self.running, self._leaving.values(), among_equals
+        )
+        victims = planner.victims_for(first, [each for each in required if each.request.id in self.sequences])
+        if victims is None:
+            return []
+        if required:
+            self.lora_slots.drain(required[0].request.lora_name)
+            return victims + [each for each in required if each.request.id not in self.sequences]
+        budget -= first.length
+        for sequence in itertools.islice(self.waiting, 1, None):
+            is_ready = not sequence.steps_in_flight and self.lora_slots.has_room_for(sequence.request.lora_name)
+            if budget <= 0 or sequence.account.priority > priority or not is_ready:
+                break
+            if (more := planner.victims_for(sequence)) is None:
+                break
+            victims += more
+            budget -= sequence.length
+        return victims
+
+    def _preempt(self, victims: list[Sequence]) -> None:
+        """A victim that this step has planned already gets its token, and releases its room when the step completes."""
+        for victim in victims:
+            owner = next(rank for rank in self._ranks if victim.request.id in rank.sequences)
+            owner._newly_preempted.append(victim.request.id)
+            owner._set_status(victim, SequenceStatus.WAITING)
 
     def _allocate(self, sequence: Sequence, count: int, plan: SchedulerOutputBuilder) -> int:
-        """Allocates blocks for up to `count` more tokens, and returns how many. It may preempt later sequences."""
+        """Allocates blocks for up to `count` more tokens, and returns how many. It may preempt other sequences."""
         end = self._kv.limit_growth(sequence, sequence.num_computed + count)
         while self.block_pool.num_free < self._kv.num_missing_blocks(sequence, end):
-            # A sequence that has stopped running keeps its batch slot and blocks until its last step completes.
-            num_leaving = self.capacity.max_batch_size - len(self.free_batch_slots) - len(self.running)
-            blocks_return_soon = num_leaving or self.cpu_cache.holds_blocks
-            if blocks_return_soon or self.running[-1] is sequence:
+            blocks_return_soon = self._leaving or self.cpu_cache.holds_blocks
+            if (
+                blocks_return_soon
+                or (victim := victim_for_blocks(self.running, self.capacity, self.shares)) is sequence
+            ):
                 self._starved += (sequence.request.id,)
                 return 0
-            plan.preempted.append(self.running[-1].request.id)
-            self._set_status(self.running[-1], SequenceStatus.WAITING)
+            self._preempt([victim])
         self._kv.allocate(sequence, end, plan)
         return end - sequence.num_computed
 
-    def _try_admit(self, sequence: Sequence, plan: SchedulerOutputBuilder) -> WaitReason | None:
+    def _try_admit(self, sequence: Sequence, budget: int, plan: SchedulerOutputBuilder) -> WaitReason | None:
         """Gives the sequence a batch slot and its cached prefix, or returns the reason why it must wait."""
+        if not self.free_batch_slots:
+            return WaitReason.BATCH_SLOT
+        if not budget:
+            return WaitReason.TOKEN_BUDGET
         if sequence.steps_in_flight:  # it was preempted, and has not released its blocks yet
             return WaitReason.BLOCKS
         if not self.lora_slots.has_room_for(sequence.request.lora_name):
@@ -185,6 +296,7 @@ class Scheduler:
             return WaitReason.CPU_OFFLOAD
 
         sequence.batch_slot = batch_slot = self.free_batch_slots.pop()
+        sequence.length_at_admission = sequence.length
         kv.admit(sequence, hit, cost, plan)
         self._set_status(sequence, SequenceStatus.RUNNING)
         self._num_reused_blocks += hit.num_blocks * len(sequence.block_tables)
@@ -201,6 +313,7 @@ class Scheduler:
         sampled = end == sequence.length
         plan.entries.append((sequence.request.id, batch_slot, start, count, sampled))
         sequence.steps_in_flight += 1
+        sequence.account.tokens += count
         if sampled:
             sequence.length += 1
         self._kv.cache_full_blocks(sequence)
@@ -209,9 +322,9 @@ class Scheduler:
         """Gives decoding sequences what is left of the token budget and of the pool. A draft never preempts."""
         plan.verifies_in_parallel = speculation.parallel_verification
         for entry, (sequence_id, _, _, count, sampled) in enumerate(plan.entries):
-            if count > 1 or not sampled:
-                continue
             sequence = self.sequences[sequence_id]
+            if count > 1 or not sampled or sequence.is_preempted:
+                continue
             start = sequence.num_computed
             # One free block per group is left for each running sequence.
             free_blocks = max(self.block_pool.num_free // len(sequence.block_tables) - len(self.running), 0)
@@ -249,17 +362,25 @@ class Scheduler:
 
     def _set_status(self, sequence: Sequence, status: SequenceStatus) -> None:
         """The only place where a sequence changes status. A move to WAITING is a preemption."""
-        source = self.running if sequence.status is SequenceStatus.RUNNING else self.waiting
-        del source[bisect.bisect_left(source, sequence.priority_key, key=_PRIORITY)]
+        if sequence.status is SequenceStatus.RUNNING:
+            del self.running[bisect.bisect_left(self.running, sequence.priority_key, key=_PRIORITY_KEY)]
+            self._leaving[sequence.request.id] = sequence
+            self._kv.recount_spare()
+            self.shares.refund_deposit(sequence.account)
+            if status is SequenceStatus.FINISHED:
+                self._steps_since_finish = 0
+        else:
+            self.waiting.remove(sequence)
         if sequence.is_preempted:
             self._num_preempted -= 1
         sequence.status, sequence.is_preempted = status, status is SequenceStatus.WAITING
         if sequence.is_preempted:
             self._num_preemptions += 1
             self._num_preempted += 1
-            bisect.insort(self.waiting, sequence, key=_PRIORITY)
+            self.waiting.add(sequence)
         elif status is SequenceStatus.RUNNING:
-            bisect.insort(self.running, sequence, key=_PRIORITY)
+            bisect.insort(self.running, sequence, key=_PRIORITY_KEY)
+            sequence.account.num_running += 1
         self._release_if_idle(sequence)
 
     def _release_if_idle(self, sequence: Sequence) -> None:
@@ -267,6 +388,7 @@ class Scheduler:
         if sequence.status is SequenceStatus.RUNNING or sequence.steps_in_flight:
             return
         if sequence.batch_slot is not None:
+            del self._leaving[sequence.request.id]
             self.free_batch_slots.append(sequence.batch_slot)
             self.lora_slots.release(sequence.request.lora_name)
             self._kv.free(sequence)
@@ -274,6 +396,7 @@ class Scheduler:
             sequence.batch_slot, sequence.num_computed, sequence.num_draft_computed = None, 0, 0
         if sequence.status is SequenceStatus.FINISHED:
             del self.sequences[sequence.request.id]
+            self.shares.close(sequence.account)
 
     def _stats(self, scheduled: int, prefilling: int, prefill_tokens: int) -> SchedulerStats:
         return SchedulerStats(
@@ -295,60 +418,3 @@ class Scheduler:
             total_draft_tokens=self._num_drafted,
             total_accepted_tokens=self._num_accepted,
         )
-
-
-@dataclass
-class _LoRASlot:
-    index: int
-    adapter: str = ""
-    ref_count: int = 0
-    loaded_at: int = 0
-    released_at: int = 0
-
-
-class LoRASlots:
-    """Tracks which LoRA adapters are on the device. The adapter name "" stands for the base model, and needs no slot.
-
-    A sequence holds its adapter's slot for as long as its batch slot. An idle adapter is evicted in LRU order.
-    """
-
-    def __init__(self, count: int) -> None:
-        self._slots = [_LoRASlot(index) for index in range(count)]
-        self._clock = itertools.count(1)
-
-    def has_room_for(self, adapter: str) -> bool:
-        return not adapter or any(slot.adapter == adapter or not slot.ref_count for slot in self._slots)
-
-    def next_to_admit(self, waiting: list[Sequence]) -> Sequence:
-        """Returns the first waiting sequence, or one that may overtake it while it waits for a LoRA slot.
-
-        A sequence may overtake if it needs no adapter, or if its adapter is loaded and is not the oldest loaded one.
-        The oldest slot thus drains, so the first sequence cannot starve.
-        """
-        if self.has_room_for(waiting[0].request.lora_name):
-            return waiting[0]
-        _oldest, *others = sorted(self._slots, key=lambda slot: slot.loaded_at)
-        allowed = {"", *(slot.adapter for slot in others)}
-        candidates = itertools.islice(waiting, _MAX_LORA_QUEUE_SCAN)
-        return next((sequence for sequence in candidates if sequence.request.lora_name in allowed), waiting[0])
-
-    def acquire(self, adapter: str) -> int | None:
-        """Returns the slot that has the adapter, or that it must be loaded into. The caller checked `has_room_for`."""
-        if not adapter:
-            return None
-        slot = self._find(adapter)
-        if slot is None:
-            slot = min((each for each in self._slots if not each.ref_count), key=lambda each: each.released_at)
-            slot.adapter, slot.loaded_at = adapter, next(self._clock)
-        slot.ref_count += 1
-        return slot.index
-
-    def release(self, adapter: str) -> None:
-        if adapter:
-            slot = self._find(adapter)
-            assert slot is not None
-            assert slot.ref_count, f"the slot of {adapter} was released twice"
-            slot.ref_count, slot.released_at = slot.ref_count - 1, next(self._clock)
-
-    def _find(self, adapter: str) -> _LoRASlot | None:
-        return next((slot for slot in self._slots if slot.adapter == adapter), None)

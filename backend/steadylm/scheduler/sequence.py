@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 from steadylm.protocol.outputs import NO_TOKEN, FinishReason, TokenOutput, TopLogprob
 from steadylm.protocol.request import SequenceRequest
+from steadylm.scheduler.fair_share import Account
 from steadylm.scheduler.output import Matcher
 
 _LOOP_CHECK_INTERVAL = 16
@@ -39,12 +40,13 @@ class Sequence:
         self,
         request: SequenceRequest,
         matcher: Matcher | None,
+        account: Account,
         max_seq_len: int,
         block_size: int,
         root_key: bytes,
         lookahead: int = 0,
     ) -> None:
-        self.request, self.priority_key = request, request.priority_key
+        self.request, self.priority_key, self.account = request, request.priority_key, account
         self.matcher = matcher  # only the runner uses it, but it is kept here so that it survives a preemption
         self.prompt_length = len(request.prompt_ids)
         self.tokens = array("i", request.prompt_ids + request.output_ids)
@@ -60,6 +62,7 @@ class Sequence:
         self.num_allocated = 0  # the positions for which every table has a block
         self.num_computed = 0  # the tokens that have KV once the steps in flight have run, without unverified drafts
         self.num_reused = 0  # the tokens that came from the prefix cache at the last admission
+        self.length_at_admission = 0
         self.num_lost = 0  # what `num_computed` was when the sequence was last preempted
         self.num_draft_computed = 0  # the tokens for which a draft model has KV
         self.num_cached_blocks = 0  # the leading blocks that have been added to the prefix cache
@@ -112,6 +115,7 @@ class Sequence:
     def accept_draft(self, drafted: int, accepted: int) -> None:
         """Each accepted draft token already has its KV, and has yielded one more sampled token."""
         self.acceptance.record(drafted, accepted)
+        self.account.tokens += accepted
         self.num_computed += accepted
         self.length += accepted
 

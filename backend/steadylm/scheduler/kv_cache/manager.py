@@ -1,6 +1,7 @@
 """`KVCacheManager`: which blocks each sequence holds, and whether the pool has room for another sequence."""
 
 import itertools
+from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
@@ -40,7 +41,8 @@ class KVCacheManager:
         self.frees_early = bool(self._windowed)  # whether `free_unneeded` has anything to do
         self._num_spare: int | None = None
 
-    def begin_step(self) -> None:
+    def recount_spare(self) -> None:
+        """Call this when a step begins, and when a sequence stops running."""
         self._num_spare = None
 
     @property
@@ -54,6 +56,16 @@ class KVCacheManager:
         pool, running = self.block_pool, self._running
         lengths = [sequence.expected_blocks(headroom) for sequence in running]
         return pool.num_free - sum(manager.promised_blocks(pool, running, lengths) for manager in self._managers)
+
+    def blocks_promised(self, sequence: Sequence) -> int:
+        lengths = [sequence.expected_blocks(self.headroom)]
+        return sum(manager.promised_blocks(self.block_pool, [sequence], lengths) for manager in self._managers)
+
+    def blocks_released(self, sequence: Sequence, released: Counter[int]) -> int:
+        """The blocks that freeing the sequence would free, after the references in `released`. It adds its own."""
+        blocks = [block for table in sequence.block_tables for block in table.blocks[table.first :]]
+        released.update(blocks)
+        return sum(released[block] == self.block_pool.ref_count(block) for block in blocks)
 
     def find_prefix(self, sequence: Sequence) -> PrefixHit:
         """Returns the longest prefix that is a hit in every group."""
