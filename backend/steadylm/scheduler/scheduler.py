@@ -111,6 +111,8 @@ class Scheduler:
                 unused = self._admit(priority, unused, plan)
             used = budget - unused
             tokens_left, prefill_left = tokens_left - used, max(prefill_left - used, 0)
+            if self._waiting_for is WaitReason.TOKEN_BUDGET:  # no lower prefill gets the tokens of its victims
+                prefill_left = 0
             self.shares.advance_clock(priority, len(running) + used)
 
         if self.speculation and len(self.running) <= self.speculation.max_concurrency:
