@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support.openai import call_gateway
 from tests.support.server import running_server
 from tests.support.triton import WITH_LOGPROBS, Stream, get_response, text_of, tokens_and_logprobs
 from tests.support.waiting import is_idle, wait_until
@@ -38,6 +39,22 @@ def test_each_turn_of_a_conversation_finds_its_cache(pair):
             prompt = list(range(first, first + length))
             cached.append(get_response(pair, input_ids=prompt, **fields)["num_cached_tokens"].item())
     assert cached == [0] * 3 + [64] * 3 + [128] * 3
+
+
+def test_an_engine_that_reads_nothing_holds_up_neither_the_other_nor_a_health_check(pair):
+    """Its socket fills with large requests. If the server waited for room, it would give up on the engine."""
+    frozen = engines(pair)[0]
+    large = {"stop_words_list": [[7] * 8000, list(range(1, 8001))], "max_tokens": 2, "acknowledge": True}
+    frozen.suspend()
+    try:
+        streams = [Stream(pair, input_ids=[first], stream=True, **large) for first in range(10, 42)]
+        assert all(next(stream) for stream in streams)
+        assert call_gateway(pair, "/health").status == 200
+        wait_until(lambda: 0 < pair.metrics()["steadylm_requests_live"] < len(streams))
+    finally:
+        frozen.resume()
+    assert all(list(stream)[-1]["finish_reason"][0] for stream in streams)
+    assert pair.metrics()["steadylm_engine_restarts_total"] == 0
 
 
 @pytest.mark.parametrize("loaded", [2, 1], ids=["replaced", "retired"])

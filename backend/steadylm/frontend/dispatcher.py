@@ -4,6 +4,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from steadylm.frontend.request_state import RequestState
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.outputs import EngineOutputs, SchedulerStats, StepStarted
 from steadylm.system.errors import EngineFault
+from steadylm.system.worker import run_in_thread
 
 _POLL_S = 0.05
 _CONGESTED_POLL_S = 0.01
@@ -137,6 +139,8 @@ class Dispatcher:
         self.live = self._requests.live
         self._health = {index: EngineHealth(settings, time.monotonic()) for index in range(settings.dp_size)}
         """Has an entry for each engine that is still in service."""
+        self._replacements: dict[int, Future[None]] = {}
+        """The engines whose processes are being ended or replaced. That can take seconds, and the others go on."""
         self._latest_stats = [SchedulerStats()] * settings.dp_size
         self._lock = threading.Lock()
         self._refusal = ""  # why new requests are refused
@@ -186,6 +190,10 @@ class Dispatcher:
     def close(self) -> None:
         self._closing = True
         self._thread.join()
+        self._close_engines()
+
+    def _close_engines(self) -> None:
+        wait(self._replacements.values())
         self._pool.close()
 
     def _run(self) -> None:
@@ -201,9 +209,13 @@ class Dispatcher:
             self._fail_server(f"The llm model failed with {error!r}.")
 
     def _poll_engines(self) -> None:
-        engines = [self._pool.engines[index] for index in self._health]
-        wait_for_any(engines, _CONGESTED_POLL_S if self._requests.has_delayed_responses else _POLL_S)
-        for index in list(self._health):
+        for index, replacement in list(self._replacements.items()):
+            if replacement.done():
+                self._replacements.pop(index).result()
+        running = [index for index in self._health if index not in self._replacements]
+        timeout_s = _CONGESTED_POLL_S if self._requests.has_delayed_responses else _POLL_S
+        wait_for_any([self._pool.engines[index] for index in running], timeout_s)
+        for index in running:
             try:
                 self._read_engine(index)
             except EngineFault as fault:
@@ -280,14 +292,14 @@ class Dispatcher:
                     num_live -= 1
                 self._host.log_warning(f"{cause} Starting another, for {num_live} live requests.")
                 self._gauges.on_engine_restart()
-                engine.restart(self._engine_capacity)
+                self._replacements[index] = run_in_thread(lambda: engine.restart(self._engine_capacity))
                 return
             cause = f"The engine keeps failing, and max_engine_restarts is used up. {cause}"
             if len(self._health) == 1:
                 raise EngineFault(cause)
             self._host.log_error(f"{cause} The other engines go on without it.")
             del self._health[index]
-            engine.close()
+            self._replacements[index] = run_in_thread(engine.close)
             self._requests.router.retire(index)
 
     def _fail_server(self, cause: str) -> None:
@@ -295,7 +307,7 @@ class Dispatcher:
             with self._lock:
                 self._refusal = f"the server is down: {cause}"
                 self._host.log_error(cause)
-                self._pool.close()
+                self._close_engines()
                 self._gauges.heartbeat(False, time.monotonic())
                 self._requests.end_all(time.monotonic(), RequestError(self._refusal, ErrorCode.SERVER_FAILED))
             self._host.flush_replies()

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -26,11 +27,11 @@ from steadylm.protocol.outputs import EngineOutputs
 from steadylm.scheduler.capacity import Capacity
 from steadylm.system.errors import EngineFault, SetupError
 from steadylm.system.host import allowed_cores, available_memory_bytes, resident_bytes
-from steadylm.system.ipc import Channel
+from steadylm.system.ipc import Channel, Outbox
 from steadylm.system.process import adopt_orphans, spawn_with_channel
 from steadylm.text.structured_output import TokenizerInfo
 
-_SEND_TIMEOUT_S = 10
+_SEND_TIMEOUT_S, _EXIT_TIMEOUT_S = 10, 5
 
 
 class Placement(NamedTuple):
@@ -46,6 +47,8 @@ class EngineClient:
 
     _process: subprocess.Popen[bytes]
     _channel: Channel[EngineMessage]
+    _outbox: Outbox[EngineMessage]
+    _eof_at_s: float | None
     _worker_pids: tuple[int, ...] = ()
     awaits_outputs: bool
     """Whether the engine has been sent a message since its last outputs, so that silence means a stall."""
@@ -83,9 +86,14 @@ class EngineClient:
             raise SetupError(str(fault)) from None
 
     def send(self, message: AddSequences | CancelSequence) -> None:
-        """This never raises. If the engine is dead or stuck, the next `receive` raises EngineFault."""
+        """This never blocks or raises. If the engine is dead or stuck, the next `receive` raises EngineFault."""
         self.awaits_outputs = True
         self._write(message)
+
+    @property
+    def is_exiting(self) -> bool:
+        """The socket has closed, so polling it would always return at once."""
+        return self._eof_at_s is not None
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -94,6 +102,8 @@ class EngineClient:
         try:
             messages = self._channel.receive(timeout_s)
         except EOFError:
+            if not self._has_exited(timeout_s):
+                return []
             raise EngineFault(self._describe_exit()) from None
         for message in messages:
             if isinstance(message, EngineFailed):
@@ -113,7 +123,7 @@ class EngineClient:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        self._channel.close()
+        self._outbox.close()
         for pid in self._worker_pids:  # they die with rank 0; wait, because the next engine needs their memory
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
@@ -124,31 +134,37 @@ class EngineClient:
 
     def _start(self) -> None:
         self.awaits_outputs = self._stopped_reading = False
+        self._eof_at_s = None
         if self._load.settings.tp_size > 1:
             adopt_orphans()
         env = self._placement and os.environ | {"CUDA_VISIBLE_DEVICES": self._placement.gpus}
         self._process, self._channel = spawn_with_channel(
             "steadylm.engine.process", CODEC, send_timeout_s=_SEND_TIMEOUT_S, env=env
         )
+        self._outbox = Outbox(self._channel, self._on_send_error)
         if self._placement:
             with contextlib.suppress(ProcessLookupError):  # `receive` will report why it died
                 os.sched_setaffinity(self._process.pid, self._placement.cores)
 
     def _write(self, message: EngineMessage) -> None:
-        try:
-            self._channel.send(message)
-        except TimeoutError:
-            self._stopped_reading = True
-            self._process.kill()
-        except OSError:
-            self._process.kill()
+        self._outbox.put(message)
+
+    def _on_send_error(self, error: OSError) -> None:
+        self._stopped_reading = isinstance(error, TimeoutError)
+        self._process.kill()
+
+    def _has_exited(self, timeout_s: float | None) -> bool:
+        """An engine's socket closes before its exit status is known. Freeing a GPU can take seconds in between."""
+        self._eof_at_s = self._eof_at_s or time.monotonic()
+        left_s = max(self._eof_at_s + _EXIT_TIMEOUT_S - time.monotonic(), 0)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(left_s if timeout_s is None else min(timeout_s, left_s))
+        return self._process.returncode is not None or not left_s
 
     def _describe_exit(self) -> str:
         if self._stopped_reading:
             return f"The engine read nothing for {_SEND_TIMEOUT_S} s."
-        try:
-            status = self._process.wait(timeout=5)
-        except subprocess.TimeoutExpired:
+        if (status := self._process.returncode) is None:
             return "The engine closed its connection."
         if status == -signal.SIGKILL:
             return "The engine was killed, which is how Linux ends a process when memory runs out."
@@ -198,7 +214,8 @@ def wait_for_any(engines: list[EngineClient], timeout_s: float) -> None:
     """Block until an engine has sent a message or has died."""
     readable = select.poll()
     for engine in engines:
-        readable.register(engine, select.POLLIN)
+        if not engine.is_exiting:
+            readable.register(engine, select.POLLIN)
     readable.poll(timeout_s * 1000)
 
 

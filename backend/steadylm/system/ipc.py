@@ -14,6 +14,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable
 from functools import cache
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 import msgpack
@@ -149,3 +150,40 @@ class Channel(Generic[Message]):
 
     def close(self) -> None:
         self._connection.close()
+
+
+class Outbox(Generic[Message]):
+    """Sends on a channel from a thread, so that a slow or frozen peer holds up nobody. Waiting messages go together.
+
+    The channel's send timeout bounds how long messages can gather. After an error, they are dropped.
+    """
+
+    def __init__(self, channel: Channel[Message], on_error: Callable[[OSError], None]) -> None:
+        self._channel, self._on_error = channel, on_error
+        self._messages: SimpleQueue[Message | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def put(self, message: Message) -> None:
+        self._messages.put(message)
+
+    def close(self) -> None:
+        """Also closes the channel. Messages that have not been sent are lost."""
+        self._messages.put(None)
+        self._channel.shutdown()
+        self._thread.join()
+        self._channel.close()
+
+    def _run(self) -> None:
+        has_failed = False
+        while True:
+            waiting = [self._messages.get(), *(self._messages.get() for _ in range(self._messages.qsize()))]
+            messages = [message for message in waiting if message is not None]
+            if len(messages) < len(waiting):
+                return
+            try:
+                if not has_failed:
+                    self._channel.send_many(messages)
+            except OSError as error:
+                has_failed = True
+                self._on_error(error)

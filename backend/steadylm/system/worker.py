@@ -6,8 +6,25 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 
 BackgroundJob = Callable[[], None]
+
+
+def run_in_thread(job: BackgroundJob) -> Future[None]:
+    """Like `ThreadPoolExecutor.submit`, but on a daemon thread."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            job()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 class BackgroundWorker:
