@@ -55,7 +55,19 @@ def cache_folder(*parts: str) -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "steadylm", *parts)
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="steadylm-"))
+    return folder if os.path.isdir(folder) and os.access(folder, os.W_OK) else temporary_cache_folder(*parts)
+
+
+def temporary_cache_folder(*parts: str) -> Path:
+    """The same folder each time, so that a restarted engine finds its kernels. It is a new one if that is unsafe."""
+    root = Path(tempfile.gettempdir(), f"steadylm-cache-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        root.mkdir(mode=0o700, exist_ok=True)
+        status = root.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o077:  # which also rules out a link
+            root.joinpath(*parts).mkdir(parents=True, exist_ok=True)
+            return root.joinpath(*parts)
+    return Path(tempfile.mkdtemp(prefix="steadylm-"))
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -4,11 +4,9 @@ The vector has the same width on every processor, so every sum has the same orde
 registers where it must.
 """
 
-import hashlib
 import math
 import operator
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -19,7 +17,7 @@ from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import intrinsic, lower_builtin, models, register_model
 from numpy.typing import NDArray
 
-from steadylm.system.host import cache_folder
+from steadylm.kernels.cpu.kernel_cache import KernelCache
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -30,12 +28,11 @@ A pointer does not keep its array alive: numba frees a local array after its las
 """
 
 
-# numba notices edits to a function's own file only, so the cache folder is named by a hash of this whole package.
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-numba.config.CACHE_DIR = str(cache_folder("kernels", hashlib.sha256(_SOURCE).hexdigest()[:16]))
-
-# No fastmath: it would let LLVM reorder sums differently in a loop's body and its remainder.
-compiled: Callable[[Callable[..., Any]], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
+def compiled(function: Callable[..., Any]) -> Any:
+    # No fastmath: it would let LLVM reorder sums differently in a loop's body and its remainder.
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher._cache = KernelCache(function)  # what `cache=True` does, with our class
+    return dispatcher
 
 
 def has_feature(name: str) -> bool:
