@@ -5,7 +5,6 @@ placeholders while the template runs. `RenderedChat.literals` then says where th
 them as plain text.
 """
 
-import contextlib
 import json
 import re
 import uuid
@@ -25,7 +24,7 @@ from steadylm.text.chat_messages import (
     with_calls_as_text,
     with_tools_as_text,
 )
-from steadylm.text.sandbox import Sandbox, SandboxJob, SandboxLimitError
+from steadylm.text.sandbox import Sandbox, SandboxJob, SandboxLimitError, SandboxUnavailableError
 from steadylm.text.tool_parsers.parsers import END_THINK, THINK
 from steadylm.text.vocabulary import Vocabulary
 
@@ -71,8 +70,12 @@ class ChatTemplate:
 
         *preferred, fallback = self._message_variants(messages, tools, source)
         for variant in preferred:
-            with contextlib.suppress(RequestError):
+            try:
                 return run(variant)
+            except SandboxUnavailableError:  # the template has not refused this variant
+                raise
+            except RequestError:
+                pass
         return run(fallback)
 
     def _check_within_limits(self, source: str) -> None:
@@ -83,7 +86,7 @@ class ChatTemplate:
         """
         try:
             self._sandbox.run(json.dumps([source, _SHORTEST_CHAT]), "chat_template")
-        except SandboxLimitError:
+        except (SandboxLimitError, SandboxUnavailableError):
             raise
         except RequestError:  # the template may need the request's variables
             pass

@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -30,6 +31,8 @@ MAX_QUEUE_WAIT_S = 30
 """How long a request may wait for its turn in a sandbox."""
 _STACK_BYTES = 4 * 2**20  # half the usual size, so that a program that passes here cannot overflow the engine's stack
 _REPLY_TIMEOUT_S = 60
+_EXIT_TIMEOUT_S = 5
+_ATTEMPTS = 2
 _MAX_REMEMBERED = 1024
 
 SandboxJob = Callable[[str], str]
@@ -42,6 +45,25 @@ class _Message:
 
 
 _CODEC = Codec(_Message)
+
+
+class _Death(Enum):
+    OUT_OF_TIME = auto()
+    CRASHED = auto()
+    """How a job ends that fills the memory or the stack."""
+    FROM_OUTSIDE = auto()
+    """Killed or frozen, as by an operator or by Linux when the machine's memory runs out."""
+
+
+_DEATH_BY_STATUS = {
+    -signal.SIGPROF: _Death.OUT_OF_TIME,
+    # The status is 0 after an exception such as MemoryError, which ends only the job's thread.
+    **dict.fromkeys((0, -signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS), _Death.CRASHED),
+}
+
+
+class SandboxUnavailableError(RequestError):
+    """The job has no result, through no fault of its argument."""
 
 
 class SandboxLimitError(RequestError):
@@ -65,9 +87,7 @@ class Sandbox:
             was_over_limit = self._over_limit.get(digest)
         if not was_over_limit:
             with self._lock:
-                if self._child is None or self._child[0].poll() is not None:
-                    self._start(field)
-                answer = self._call_child(argument)
+                answer = self._run_job(argument, field)
         if answer is None:
             with self._over_limit_lock:
                 self._over_limit[digest] = True
@@ -87,22 +107,47 @@ class Sandbox:
             process.wait()
             channel.close()
 
-    def _start(self, field: str) -> None:
+    def _run_job(self, argument: str, field: str) -> _Message | None:
+        """Return None if the job exceeds a limit.
+
+        Only our timer proves that at once. Any other death may have come from outside, so a new child tries again.
+        """
+        deaths = []
+        for _ in range(_ATTEMPTS):
+            is_running = self._child is not None and self._child[0].poll() is None
+            outcome = self._call_child(argument) if is_running or self._start() else _Death.FROM_OUTSIDE
+            if isinstance(outcome, _Message):
+                return outcome
+            if outcome is _Death.OUT_OF_TIME:
+                return None
+            deaths.append(outcome)
+        if _Death.FROM_OUTSIDE in deaths:
+            problem = "could not be checked, as the process that checks it was killed or did not answer; try again"
+            raise SandboxUnavailableError(f"{field} {problem}", ErrorCode.UNAVAILABLE)
+        return None
+
+    def _start(self) -> bool:
         self.close()
         # The child's stderr could quote a client's text, so it stays out of the log.
-        self._child = spawn_with_channel(__name__, _CODEC, self._entry, stderr=subprocess.DEVNULL)
-        if self._call_child(self._setup) is None:
-            problem = "cannot be used, as the process that checks it did not start"
-            raise RequestError.invalid(field, problem, ErrorCode.INTERNAL)
+        self._child = spawn_with_channel(
+            __name__, _CODEC, self._entry, send_timeout_s=_REPLY_TIMEOUT_S, stderr=subprocess.DEVNULL
+        )
+        return isinstance(self._call_child(self._setup), _Message)
 
-    def _call_child(self, text: str) -> _Message | None:
+    def _call_child(self, text: str) -> _Message | _Death:
         assert self._child is not None
-        with contextlib.suppress(OSError, EOFError):
-            self._child[1].send(_Message(text))
-            if answers := self._child[1].receive(_REPLY_TIMEOUT_S):
+        (process, channel), death = self._child, _Death.FROM_OUTSIDE
+        try:
+            channel.send(_Message(text))
+            if answers := channel.receive(_REPLY_TIMEOUT_S):
                 return answers[0]
+        except EOFError:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                death = _DEATH_BY_STATUS.get(process.wait(_EXIT_TIMEOUT_S), death)
+        except OSError:  # it was dead or frozen before it had the job
+            pass
         self.close()
-        return None
+        return death
 
 
 def _serve(prepare: Callable[[str], SandboxJob]) -> None:
