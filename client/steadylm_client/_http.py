@@ -48,6 +48,9 @@ class HttpTransport:
             fields: dict[str, Any] = {**json.loads(document)}
         except (ValueError, TypeError):
             raise ClientError(status, f"{self._url} answered HTTP {http_status}, and not as Triton does") from None
+        if isinstance(fields.get("error"), dict):  # OpenAI's form, where Triton's is a string
+            advice = "give the gRPC or HTTP address that `steadylm serve` prints, by default grpc://127.0.0.1:8001"
+            raise ClientError(status, f"{self._url} is the OpenAI API's address, and not Triton's; {advice}")
         if "error" in fields or http_status != 200:
             raise from_server(status, str(fields.get("error", f"{self._url} answered HTTP {http_status}")))
         if "outputs" in fields:

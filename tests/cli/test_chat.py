@@ -149,3 +149,9 @@ def test_the_other_commands_load_no_transport():
     code = "import sys, steadylm.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"grpc", "aiohttp", "gevent"} & set(loaded)
+
+
+def test_the_gateways_address_is_told_from_tritons(tiny_server):
+    status, output, error = run("generate", "Hello", "--url", f"http://{tiny_server.gateway}")
+    assert (status, output) == (1, "")
+    assert error.startswith(f"steadylm: http://{tiny_server.gateway} is the OpenAI API's address, and not Triton's;")
