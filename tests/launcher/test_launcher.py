@@ -1,14 +1,17 @@
 """The `steadylm` command, run as an operator runs it."""
 
+import contextlib
 import json
 import math
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import urllib.error
 from pathlib import Path
 
@@ -16,7 +19,7 @@ import psutil
 
 from steadylm.checkpoint.checkpoint import read_headers
 from steadylm.launcher.ports import choose_ports
-from steadylm.launcher.triton_process import waits_for_a_child
+from steadylm.launcher.triton_process import limit_repeats, waits_for_a_child
 from steadylm.launcher.tritonserver import find_tritonserver
 from steadylm.serving.repository import write_repository
 from tests.support.server import Server, free_ports, running_server
@@ -86,7 +89,7 @@ def test_ctrl_c_ends_the_streams_and_leaves_nothing_behind(tiny_model, tmp_path)
         server.process.send_signal(signal.SIGINT)
         assert next(stream)["finish_reason"][-1] == b"cancelled"
         assert server.process.wait(30) == 0
-    assert len(processes) == 8
+    assert len(processes) == 9
     assert not any(map(is_running, processes))
     assert ours
     assert not any(map(Path.exists, ours))
@@ -100,7 +103,9 @@ def test_a_wrong_model_gets_one_sentence(tmp_path):
 
 def test_a_model_alone_means_serve_but_a_misspelt_command_does_not(tmp_path):
     assert "config.json cannot be read" in refusal(tmp_path, *port_flags())
-    assert b"did you mean serve?" in subprocess.run([*STEADYLM, "serv"], capture_output=True).stderr
+    for word, advice in {"serv": "mean serve?", "status": "mean top?", "logs": "run `steadylm serve logs`"}.items():
+        assert advice in subprocess.run([*STEADYLM, word], capture_output=True, text=True).stderr
+    assert "could not be fetched" in refusal("gpt0", *port_flags(), HF_HUB_OFFLINE="1")
 
 
 def test_a_busy_port_gets_one_sentence(tiny_model):
@@ -175,3 +180,60 @@ def test_init_writes_a_repository_that_a_plain_tritonserver_loads(tiny_model, tm
         process.kill()
         process.wait()
     wait_until(lambda: not any(map(is_running, processes)))
+
+
+def test_triton_out_of_descriptors_floods_no_log_and_sigkill_leaves_nothing_behind(tiny_model, tmp_path_factory):
+    temporary, limits = tmp_path_factory.mktemp("t"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        server = stack.enter_context(running_server(tiny_model, environment={"TMPDIR": str(temporary)}))
+        (triton,) = (process for process in server.processes() if process.name() == "tritonserver")
+        assert triton.rlimit(resource.RLIMIT_NOFILE)[0] == min(65536, limits[1])
+
+        triton.rlimit(resource.RLIMIT_NOFILE, (128, 128))
+        with contextlib.ExitStack() as idle:
+            for _ in range(160):
+                idle.enter_context(socket.create_connection(server.http.split(":")))
+            wait_until(lambda: "The line above has come 50 times" in server.log())
+        assert generate(server, text_input="Hello", max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
+        assert len(server.log()) < 50_000
+
+        processes, ours = server.processes(), shared_memory_of(server)
+        assert ours
+        assert any(temporary.iterdir())
+        server.process.kill()
+        wait_until(lambda: not any(map(is_running, processes)))
+        assert [*temporary.iterdir(), *filter(Path.exists, ours)] == []
+
+
+def test_a_repeated_line_is_hidden_for_a_while_and_no_other_is():
+    now_s = 0
+
+    def lines():
+        nonlocal now_s
+        for number in range(1000):
+            yield f"E0101 00:00:00.{number:06} 1 http.cc:1] again\n"
+            yield f"request {number}\n"
+        now_s = 10
+        yield "E0101 00:00:10.000000 1 http.cc:1] again\n"
+
+    log = "".join(limit_repeats(lines(), lambda: now_s))
+    assert (log.count("again"), log.count("is hidden"), log.count("request")) == (51, 1, 1000)
+
+
+def test_damaged_links_in_the_cache_are_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def links():
+        return {link: link.readlink() for link in (find_tritonserver().backends / "python").iterdir()}
+
+    before = links()
+    garbage, dangling, blocked = before
+    garbage.unlink(), garbage.write_text("garbage")
+    dangling.unlink(), dangling.symlink_to("nowhere")
+    assert links() == before
+    blocked.unlink(), blocked.mkdir()
+    assert links() == links()  # elsewhere, and in the same place each time
+    assert set(links().values()) == set(before.values())

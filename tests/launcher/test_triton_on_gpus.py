@@ -67,7 +67,7 @@ def repository(tmp_path):
 
 def passed_on(*arguments):
     """The flags that `steadylm tritonserver` gives Triton."""
-    with mock.patch.object(os, "execve") as execve, mock.patch.object(main, "enlarge_stacks"):
+    with mock.patch.object(os, "execve") as execve, mock.patch.object(main, "raise_limits"):
         main.tritonserver.callback(arguments)
     return execve.call_args.args[1][1:]
 

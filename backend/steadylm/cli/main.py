@@ -14,22 +14,36 @@ from steadylm.cli.serve import check, deploy, gateway, serve
 from steadylm.cli.top import top
 from steadylm.launcher.tritonserver import (
     cpu_tensor_flags,
-    enlarge_stacks,
     find_tritonserver,
     has_only_our_models,
     is_shell_safe,
+    raise_limits,
     warn_if_exposed,
 )
 from steadylm.system.errors import SetupError, short_repr
 
+_COMMAND_FOR = {
+    **dict.fromkeys(("status", "stats", "health", "info", "ps", "monitor"), "top"),
+    **dict.fromkeys(("start", "run", "up", "launch"), "serve"),
+    "complete": "generate",
+    "help": "--help",
+    "version": "--version",
+}
+
 
 class _ServeByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """`steadylm MODEL` means `steadylm serve MODEL`, as in trtllm-serve, unless MODEL is a misspelled command."""
+        """`steadylm MODEL` means `steadylm serve MODEL`, as in trtllm-serve, unless MODEL was meant as a command.
+
+        A word of letters alone is taken for one. A model's hub name has an owner or, like gpt2, a digit.
+        """
         first = args[0] if args else "--help"
         if first not in (*self.commands, "-h", "--help", "--version"):
-            if not os.path.isdir(first) and (close := difflib.get_close_matches(first, self.commands, 1, 0.75)):
-                raise click.UsageError(f"There is no command {short_repr(first)} (did you mean {close[0]}?)", ctx)
+            close = difflib.get_close_matches(first, self.commands, 1, 0.75)
+            meant = _COMMAND_FOR.get(first.lower(), close[0] if close else None)
+            if not os.path.exists(first) and (meant or first.isalpha()):
+                advice = f" (did you mean {meant}?)" if meant else f"; for a model, run `steadylm serve {first}`."
+                raise click.UsageError(f"There is no command {short_repr(first)}{advice}", ctx)
             args = ["serve", *args]
         return super().parse_args(ctx, args)
 
@@ -59,7 +73,7 @@ def tritonserver(args: tuple[str, ...]) -> None:
     can_load_other_models = values.get("--model-control-mode", "none").lower() != "none"
     if not can_load_other_models and has_only_our_models(repositories):
         args = (*cpu_tensor_flags(server), *args)
-    enlarge_stacks()
+    raise_limits()
     os.execve(server.binary, server.command(args), server.environment)
 
 

@@ -7,18 +7,18 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from steadylm.launcher.tritonserver import enlarge_stacks
+from steadylm.launcher.tritonserver import raise_limits
 from steadylm.serving import launcher_link
 from steadylm.system.ipc import Channel
 from steadylm.system.process import adopt_orphans, die_with_parent
+from steadylm.system.scratch import remove_shared_memory, scratch_folder
 
 TICK_S = 0.1
 EXIT_TIMEOUT_S = 8
@@ -27,7 +27,7 @@ _STUCK_TICKS = 100
 
 def _prepare_child() -> None:
     die_with_parent()
-    enlarge_stacks()
+    raise_limits()
 
 
 def waits_for_a_child(pid: int, program: str) -> bool:
@@ -56,13 +56,12 @@ class TritonProcess:
         # Count ticks instead of seconds, because seconds also pass while this process is suspended.
         self._silent_ticks: Counter[str] = Counter()
         self._silence_timeout_s, self._stuck_ticks = silence_timeout_s, 0
-        self._scratch = tempfile.TemporaryDirectory(prefix="steadylm-")
-        self._region_prefix = Path(self._scratch.name).name
-        self._listener = socket.create_server(f"{self._scratch.name}/link", family=socket.AF_UNIX)
+        self._scratch = scratch_folder()
+        self._listener = socket.create_server(str(self._scratch / "link"), family=socket.AF_UNIX)
 
         adopt_orphans()  # so that we can reap the Python stubs if Triton dies
         self._process = subprocess.Popen(
-            [*command, f"--backend-config=python,shm-region-prefix-name={self._region_prefix}"],
+            [*command, f"--backend-config=python,shm-region-prefix-name={self._scratch.name}"],
             env=environment | {launcher_link.ADDRESS_VARIABLE: self._listener.getsockname()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -124,9 +123,8 @@ class TritonProcess:
         self._log.join(1)
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        self._scratch.cleanup()
-        for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):  # left only if Triton was killed
-            region.unlink(missing_ok=True)
+        (self._scratch / "link").unlink(missing_ok=True)
+        remove_shared_memory(self._scratch)  # some is left if Triton was killed
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -171,6 +169,26 @@ def _is_noise(line: str) -> bool:
     return line.startswith(("Signal (", "Error: Failed to initialize NVML", "Cleaning up"))
 
 
+_MAX_REPEATS, _REPEAT_WINDOW_S = 50, 10
+_MAX_COUNTED_LINES = 4096
+
+
+def limit_repeats(lines: Iterable[str], clock: Callable[[], float] = time.monotonic) -> Iterator[str]:
+    """Out of file descriptors, for example, Triton logs one line as fast as it can."""
+    counts: Counter[int] = Counter()
+    window_ends_s = 0.0
+    for line in lines:
+        if clock() >= window_ends_s or len(counts) >= _MAX_COUNTED_LINES:
+            counts.clear()
+            window_ends_s = clock() + _REPEAT_WINDOW_S
+        key = hash(record[2] if (record := _RECORD.match(line)) else line)  # without the time
+        counts[key] += 1
+        if counts[key] <= _MAX_REPEATS:
+            yield line
+        if counts[key] == _MAX_REPEATS:
+            yield f"The line above has come {_MAX_REPEATS} times, and is hidden for up to {_REPEAT_WINDOW_S} s.\n"
+
+
 def forward_log(stream: Iterable[str], verbose: bool) -> None:
-    for line in stream if verbose else filter_log(stream):
+    for line in limit_repeats(stream if verbose else filter_log(stream)):
         sys.stderr.write(line)

@@ -22,10 +22,12 @@ import click
 
 from steadylm.serving.repository import find_steadylm_models, plan_upgrade, write_repository
 from steadylm.system.errors import SetupError
-from steadylm.system.host import cache_folder
+from steadylm.system.host import cache_folder, temporary_cache_folder
+from steadylm.system.scratch import scratch_folder
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STACK_BYTES = 512 * 2**20  # of address space; only what is used becomes resident
+_OPEN_FILES = 65536
 _STUB = "triton_python_backend_stub"
 
 
@@ -58,37 +60,45 @@ def _python_libraries() -> Path:
     """
     libdir = Path(sysconfig.get_config_var("LIBDIR"))
     patterns = (f"libpython{_PYTHON}*.so*", "libstdc++.so.6", "libgcc_s.so.1")
-    folder = _shell_safe_cache_folder("libraries", libdir)
-    _link_into(folder, (file for pattern in patterns for file in libdir.glob(pattern)))
+    return _folder_of_links("libraries", libdir, {file.name: file for each in patterns for file in libdir.glob(each)})
+
+
+def _folder_of_links(kind: str, source: Path, links: Mapping[str, Path]) -> Path:
+    """A folder with links to files of `source`. Its path is safe in a shell command and in a list of paths."""
+    parts = kind, hashlib.sha256(bytes(source)).hexdigest()[:16]
+    folder = cache_folder(*parts)
+    if is_shell_safe(folder) and os.pathsep not in str(folder):
+        with contextlib.suppress(OSError):  # the disk is full, or something else is in a link's place
+            return _link_into(folder, links)
+    try:
+        return _link_into(temporary_cache_folder(*parts), links)
+    except OSError as error:
+        raise SetupError(f"Neither {folder} nor the temporary folder can be written: {error.strerror}.") from None
+
+
+def _link_into(folder: Path, links: Mapping[str, Path]) -> Path:
+    """Replaces whatever is not the right link, atomically, since another server may be using the folder."""
+    for name, target in links.items():
+        link = folder / name
+        if not (link.is_symlink() and link.readlink() == target):
+            link.parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as staging:
+                Path(staging, "link").symlink_to(target)
+                Path(staging, "link").replace(link)
     return folder
 
 
-def _shell_safe_cache_folder(kind: str, source: Path) -> Path:
-    """A folder for links to the files of `source`. Its path is safe in a shell command and in a list of paths."""
-    folder = cache_folder(kind, hashlib.sha256(bytes(source)).hexdigest()[:16])
-    return (
-        folder
-        if is_shell_safe(folder) and os.pathsep not in str(folder)
-        else Path(tempfile.mkdtemp(prefix="steadylm-"))
-    )
-
-
-def _link_into(folder: Path, files: Iterable[Path]) -> None:
-    folder.mkdir(exist_ok=True)
-    for file in files:
-        with contextlib.suppress(FileExistsError):
-            (folder / file.name).symlink_to(file)
-
-
-def enlarge_stacks() -> None:
-    """Raises the stack limit for the program that this process will exec.
+def raise_limits() -> None:
+    """Raises the soft limits on the stack and on open files, for the program that this process will exec.
 
     Triton's HTTP library copies a form-encoded body, which is what `curl -d` sends, onto its thread's stack twice. With
-    the usual 8 MB stack, a body of 4 MB crashes the server.
+    the usual 8 MB stack, a body of 4 MB crashes the server. And Triton takes a descriptor for each connection, without
+    a bound of its own, so the usual 1,024 are soon gone.
     """
-    _, hard = resource.getrlimit(resource.RLIMIT_STACK)
-    soft = _STACK_BYTES if hard == resource.RLIM_INFINITY else min(_STACK_BYTES, hard)
-    resource.setrlimit(resource.RLIMIT_STACK, (soft, hard))
+    open_files = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _OPEN_FILES)
+    for limit, wanted in ((resource.RLIMIT_STACK, _STACK_BYTES), (resource.RLIMIT_NOFILE, open_files)):
+        _, hard = resource.getrlimit(limit)
+        resource.setrlimit(limit, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
 
 
 def is_shell_safe(path: Path | str) -> bool:
@@ -147,9 +157,9 @@ def _embedded() -> TritonInstallation:
 
     # The wheel keeps a stub for each Python apart from the backend, and Triton wants them in one folder.
     root = Path(package.origin).parent / "tritonserver"
-    backends = _shell_safe_cache_folder("backends", root)
     files = [root / "backends/python" / name for name in ("libtriton_python.so", "triton_python_backend_utils.py")]
-    _link_into(backends / "python", [*files, root / "python_backend_stubs" / _PYTHON / _STUB])
+    files.append(root / "python_backend_stubs" / _PYTHON / _STUB)
+    backends = _folder_of_links("backends", root, {f"python/{file.name}": file for file in files})
     return TritonInstallation(root / "bin/tritonserver", backends, embedded=True)
 
 
@@ -213,7 +223,7 @@ def stage_repository(repository: Path | None) -> Iterator[Path]:
     if repository is not None and not upgraded and is_shell_safe(repository.absolute()):
         yield repository
         return
-    with tempfile.TemporaryDirectory(prefix="steadylm-") as scratch:
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
         staged = Path(scratch, "model_repository")
         if repository is None:
             write_repository(staged, {})
