@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ import pytest
 
 from steadylm.checkpoint.hub import find_folder, open_checkpoint
 from steadylm.config.settings import DEFAULT_MODEL
+from steadylm.system.errors import SetupError
 
 
 @pytest.mark.parametrize("on_terminal", [False, True])
@@ -55,3 +57,41 @@ def test_a_model_comes_from_a_mirror_whose_api_names_a_commit_that_it_lacks(tmp_
                 subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).strip() == served
             )
         mirror.shutdown()
+
+
+def test_a_revision_is_a_branch_or_a_commit_and_is_refused_with_a_folder(real_model):
+    assert open_checkpoint(DEFAULT_MODEL, weights=True, revision=real_model.name).folder == real_model
+    assert open_checkpoint(str(real_model), weights=False, revision="main").folder == real_model
+    with pytest.raises(SetupError, match=r"^revision 'v2' is for a hub name"):
+        open_checkpoint(str(real_model), weights=False, revision="v2")
+
+
+PIN_TWICE = """
+import sys
+from pathlib import Path
+from steadylm.checkpoint.pins import Pins, Reader
+from steadylm.config.settings import Settings
+
+def commits(pins):
+    draft = {"speculative_decoding_type": "DraftTarget", "speculative_model": "some/model"}
+    settings = pins.pin(Settings(model="some/model", tokenizer="some/model", revision="v2", **draft), Reader.ENGINE)
+    print(*(Path(folder).name[0] for folder in (settings.model, settings.tokenizer, settings.speculative_model)))
+
+commits(pins := Pins.of_server())
+for branch in Path(sys.argv[1]).iterdir():
+    branch.write_text("c" * 40)
+commits(pins)
+commits(Pins.of_server())
+"""
+
+
+def test_a_branch_that_moves_keeps_the_commit_that_was_pinned(tiny_model, tmp_path):
+    cached = tmp_path / "models--some--model"
+    for letter in "abc":
+        shutil.copytree(tiny_model, cached / "snapshots" / (letter * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("a" * 40)
+    (cached / "refs/v2").write_text("b" * 40)
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", PIN_TWICE, cached / "refs"], env=environment, text=True)
+    assert output.splitlines() == ["b b a", "b b a", "c c c"]

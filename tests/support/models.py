@@ -93,3 +93,12 @@ def write_scripted_model(folder, script):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
+
+
+def flip_last_bit(path):
+    """Changes a file in place, so that it keeps its size and its inode."""
+    with open(path, "r+b") as file:
+        file.seek(-1, 2)
+        last = file.read(1)[0]
+        file.seek(-1, 2)
+        file.write(bytes([last ^ 1]))

@@ -1,35 +1,41 @@
 """Opens the served model and its draft model, from a local folder or from the Hugging Face hub."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from steadylm.checkpoint.checkpoint import SINGLE_FILE, Checkpoint, TensorInfo, read_headers, read_json
-from steadylm.config.settings import SETTINGS, Settings
+from steadylm.config.settings import DEFAULT_REVISION, SETTINGS, Settings
 from steadylm.system.errors import SetupError, short_repr
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_COMMIT = re.compile("[0-9a-f]{40}")
 _PROGRESS_DELAY_S = 1
 
 
-def open_checkpoint(model: str, *, weights: bool) -> Checkpoint:
+def open_checkpoint(model: str, *, weights: bool, revision: str = DEFAULT_REVISION) -> Checkpoint:
     """Opens a folder, or downloads a hub model. An unsupported model is refused before its weights are fetched."""
-    checkpoint = Checkpoint.open(find_folder(model))
+    checkpoint = Checkpoint.open(find_folder(model, revision=revision))
     if not weights:
         return checkpoint
-    checkpoint = Checkpoint.open(find_folder(model, [SINGLE_FILE, *set(checkpoint.weight_map().values())]))
+    if not is_folder(model):  # the cache names a snapshot after its commit, and the branch may have moved on already
+        find_folder(model, [SINGLE_FILE, *set(checkpoint.weight_map().values())], checkpoint.folder.name)
     read_headers(checkpoint.weight_files())  # reports a damaged file before any process is started
     return checkpoint
 
 
-def needs_download(model: str) -> bool:
+def is_folder(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
+
+
+def needs_download(model: str, revision: str = DEFAULT_REVISION) -> bool:
     """Whether `model` is a hub model whose weights are not all in the cache."""
-    if Path(model).expanduser().is_dir():
+    if is_folder(model):
         return False
-    checkpoint = open_checkpoint(model, weights=False)
+    checkpoint = open_checkpoint(model, weights=False, revision=revision)
     try:
         checkpoint.weight_files()
     except SetupError:
@@ -37,12 +43,12 @@ def needs_download(model: str) -> bool:
     return False
 
 
-def fetch_remote_headers(model: str) -> dict[str, TensorInfo]:
+def fetch_remote_headers(model: str, revision: str = DEFAULT_REVISION) -> dict[str, TensorInfo]:
     """Describes a hub model's tensors without downloading them. Returns nothing if the hub does not answer."""
     from huggingface_hub import get_safetensors_metadata
 
     try:
-        files = get_safetensors_metadata(model).files_metadata
+        files = get_safetensors_metadata(model, revision=revision).files_metadata
     except Exception:  # the client raises many types, and a later download will report the cause
         return {}
     return {
@@ -52,14 +58,18 @@ def fetch_remote_headers(model: str) -> dict[str, TensorInfo]:
     }
 
 
-def find_folder(model: str, large_files: Sequence[str] = ()) -> Path:
+def find_folder(model: str, large_files: Sequence[str] = (), revision: str = DEFAULT_REVISION) -> Path:
     """Returns a model's local folder. For a hub name, this downloads the configs, the tokenizer and `large_files`."""
     folder = Path(model).expanduser()
     if folder.is_dir():
+        if revision != DEFAULT_REVISION:
+            raise SetupError(
+                f"revision {short_repr(revision)} is for a hub name, and {model} is a folder; leave revision out."
+            )
         return folder.absolute()
     if model.startswith(("/", ".", "~")) or folder.is_file():
         raise SetupError(f"The model {model} is not a folder; give the folder that holds config.json, or a hub name.")
-    return _download(model, [*_SMALL_FILES, *large_files])
+    return _download(model, [*_SMALL_FILES, *large_files], revision)
 
 
 def short_name(model: str) -> str:
@@ -68,24 +78,25 @@ def short_name(model: str) -> str:
     return Path(os.path.abspath(folder)).name if folder.is_dir() else model
 
 
-def _download(model: str, patterns: list[str]) -> Path:
+def _download(model: str, patterns: list[str], revision: str) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and a local folder does not need it
 
     try:
-        commit = _served_commit(model)
+        commit = revision if _COMMIT.fullmatch(revision) else _served_commit(model, revision) or revision
         folder = snapshot_download(
             model, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_delayed_tqdm()
         )
         return Path(folder)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0].rstrip(".")
+        also = "" if revision == DEFAULT_REVISION else f" the revision {short_repr(revision)},"
         raise SetupError(
             f"The model {short_repr(model, 120)} is not a folder and could not be fetched from the Hugging Face hub;"
-            f" check the name, the connection and, for a gated model, HF_TOKEN ({cause})."
+            f" check the name,{also} the connection and, for a gated model, HF_TOKEN ({cause})."
         ) from None
 
 
-def _served_commit(model: str) -> str | None:
+def _served_commit(model: str, revision: str) -> str | None:
     """Returns the commit that `config.json` is served from, or None if offline or the file is absent, as for LoRA.
 
     `snapshot_download` would ask the hub's API for the commit. A mirror's API can name one whose files it lacks.
@@ -93,8 +104,9 @@ def _served_commit(model: str) -> str | None:
     from huggingface_hub import file_exists, hf_hub_download
 
     try:
-        if file_exists(model, "config.json"):  # fails at once without a connection, where a download would retry
-            return Path(hf_hub_download(model, "config.json", tqdm_class=_delayed_tqdm())).parent.name
+        if file_exists(model, "config.json", revision=revision):  # offline, it fails at once, and a download retries
+            config = hf_hub_download(model, "config.json", revision=revision, tqdm_class=_delayed_tqdm())
+            return Path(config).parent.name
     except Exception:  # `snapshot_download` then uses the cache, or names the cause
         pass
     return None
@@ -135,12 +147,6 @@ def open_draft(target: Checkpoint, settings: Settings, *, weights: bool = True) 
     except SetupError as error:
         raise draft_error(error) from None
     return draft
-
-
-def resolve_draft_folder(target: Checkpoint, settings: Settings) -> Settings:
-    """Points the settings at the draft model's folder, so that child processes need neither the hub nor our cwd."""
-    draft = open_draft(target, settings)
-    return replace(settings, speculative_model=str(draft.folder)) if draft else settings
 
 
 def draft_error(error: SetupError) -> SetupError:

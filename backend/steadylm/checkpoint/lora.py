@@ -4,7 +4,6 @@ Adapters are in PEFT's format. Any option or tensor that would make our answers 
 """
 
 import contextlib
-import hashlib
 import json
 import math
 import os
@@ -26,6 +25,7 @@ from steadylm.checkpoint.checkpoint import (
     read_raw_header,
 )
 from steadylm.checkpoint.hub import find_folder, short_name
+from steadylm.checkpoint.pins import file_digest
 from steadylm.config.settings import Settings, format_lora_setting, parse_lora_setting
 from steadylm.system.errors import SetupError, short_repr
 
@@ -98,8 +98,7 @@ class LoRAAdapter:
 
     def digest(self) -> str:
         """A snapshot holds the config as well as the weights, so its digest covers both."""
-        with self.file.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return file_digest(self.file)[:16]
 
     def summary(self) -> str:
         rank = max(target.rank for target in self.targets.values())

@@ -38,7 +38,8 @@ def init(directory: Path, model_argument: str | None, trtllm_names: bool, **opti
     settings: dict[str, Any] = {"model": DEFAULT_MODEL, **given_settings(options)}
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise SetupError(f"{directory} exists and is not an empty folder; name a new one.")
-    open_draft(open_checkpoint(settings["model"], weights=False), Settings(**settings), weights=False)
+    given = Settings(**settings)
+    open_draft(open_checkpoint(given.model, weights=False, revision=given.revision), given, weights=False)
     for name in settings.keys() & {"model", "tokenizer", "chat_template", "speculative_model"}:
         settings[name] = absolute_if_exists(settings[name])
     if "tile_table" in settings:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from steadylm.checkpoint.pins import hold_pins
 from steadylm.cli.options import (
     SECRET_OPTIONS,
     SettingsCommand,
@@ -54,6 +55,7 @@ def serve(
 ) -> None:
     """Serve MODEL, a Hugging Face hub name or a folder. `steadylm MODEL` means the same."""
     settings = Settings(**given_settings(options, model_repository))
+    hold_pins()
     if scaling := _scaling_config(options):
         if http_port or grpc_port or metrics_port or model_repository or triton_host != "127.0.0.1":
             raise SetupError(

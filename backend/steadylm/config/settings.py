@@ -17,6 +17,7 @@ from steadylm.system.errors import SetupError
 
 API_KEY_VARIABLE = "STEADYLM_API_KEY"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_REVISION = "main"
 MAX_LORA_ADAPTERS = 256
 MAX_LORA_NAME_LENGTH = 128
 _LORA_NAME = re.compile(rf"[\w.:@/-]{{1,{MAX_LORA_NAME_LENGTH}}}", re.ASCII)  # safe in logs, metric labels and URLs
@@ -169,6 +170,8 @@ class Settings:
     # fmt: off
     model: str = _setting(Topic.MODEL, TEXT, DEFAULT_MODEL, affects_answers=True,
         doc="The model to serve: a Hugging Face hub name, or a folder.")
+    revision: str = _setting(Topic.MODEL, TEXT, DEFAULT_REVISION, affects_answers=True,
+        doc="The branch, tag or commit of a hub `model`, and of its own tokenizer. It is refused with a folder.")
     served_model_name: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
         doc="The model's name in the OpenAI API. Default: its hub name, or its folder's name.")
     tokenizer: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,

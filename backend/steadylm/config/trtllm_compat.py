@@ -18,6 +18,7 @@ LEGACY_SECTION = "pytorch_backend_config"
 ALIASES = {
     "gpt_model_path": "model",
     "engine_dir": "model",
+    "hf_revision": "revision",
     "tokenizer_dir": "tokenizer",
     "tensor_parallel_size": "tp_size",
     "moe_expert_parallel_size": "ep_size",
@@ -260,7 +261,7 @@ UNSUPPORTED_OPTIONS = (
     ),
     _refused(
         "steadylm loads a checkpoint as it is; save the one that you want in a folder, and serve that",
-        _neutral("main", "revision hf_revision tokenizer_revision"),
+        _neutral("main", "tokenizer_revision"),
         {"load_format": ("auto", "0")},
         _names("model_kwargs.*"),
     ),

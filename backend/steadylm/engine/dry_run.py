@@ -13,7 +13,7 @@ from steadylm.checkpoint.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, 
 from steadylm.checkpoint.hub import fetch_remote_headers, needs_download, open_checkpoint, open_draft
 from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS
 from steadylm.checkpoint.tensor_parallel import check_tp_size, describe_gpus_needed
-from steadylm.config.settings import Settings
+from steadylm.config.settings import DEFAULT_REVISION, Settings
 from steadylm.engine.builder import EngineBuilder, dry_run_draft, held_bytes
 from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
 from steadylm.engine.messages import CODEC, LoadEngine
@@ -27,12 +27,12 @@ _KINDS_SHOWN = 4
 
 def check_checkpoint(settings: Settings) -> Iterator[tuple[str, str]]:
     """Yields (label, fact) pairs. Raises the `SetupError` that `steadylm serve` would end with, if there is one."""
-    checkpoint = open_checkpoint(settings.model, weights=False)
+    checkpoint = open_checkpoint(settings.model, weights=False, revision=settings.revision)
     yield "Type", checkpoint.config["model_type"]
     check_tp_size(checkpoint, settings)
     if settings.device != "cpu" and 0 < (gpus := torch.cuda.device_count()) < settings.dp_size * settings.tp_size:
         raise SetupError(f"{describe_gpus_needed(settings)}, and torch finds {gpus}.")
-    tensors, extent = _known_tensors(checkpoint, settings.model)
+    tensors, extent = _known_tensors(checkpoint, settings.model, settings.revision)
     if checkpoint.config["model_type"] not in NATIVE_MODEL_DEFAULTS and (not tensors or NAME_ONLY in tensors.values()):
         yield "Checked", "the type only, as the transformers fallback needs the shards' headers"
         return
@@ -66,9 +66,11 @@ def check_checkpoint(settings: Settings) -> Iterator[tuple[str, str]]:
         check_weights_fit(needed * settings.dp_size, kernels.platform.free_memory())
 
 
-def _known_tensors(checkpoint: Checkpoint, model: str) -> tuple[Mapping[str, TensorInfo] | None, str]:
+def _known_tensors(
+    checkpoint: Checkpoint, model: str, revision: str = DEFAULT_REVISION
+) -> tuple[Mapping[str, TensorInfo] | None, str]:
     """Returns the tensors from the best available source, and a description of that source."""
-    if needs_download(model) and (headers := fetch_remote_headers(model)):
+    if needs_download(model, revision) and (headers := fetch_remote_headers(model, revision)):
         return headers, "names, shapes and types, from the headers on the hub"
     index = checkpoint.weight_map()
     if any((checkpoint.folder / name).exists() for name in {SINGLE_FILE, *index.values()}):

@@ -81,6 +81,7 @@ class EngineFailed:
     """The engine cannot start, or has lost a rank."""
 
     text: str
+    is_permanent: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.checkpoint.pins import ModelChangedError, Pins, Reader
 from steadylm.engine.engine import Engine
 from steadylm.engine.grammar_queue import GrammarQueue
 from steadylm.engine.messages import (
@@ -111,15 +112,17 @@ def _load(
     torch.set_grad_enabled(False)
     # Build the compiler now, because doing so on first use would stall the running streams.
     compiler = _grammar_compiler(load.tokenizer_info) if load.tokenizer_info else None
-    checkpoint = Checkpoint.open(Path(load.folder))
-    if load.settings.tp_size > 1:
-        from steadylm.engine.distributed import start_tp_group
+    # Rank 0 checks for all ranks: it forks them after the first check, and waits for them before the second.
+    with Pins.of_server().reading(dataclasses.replace(load.settings, model=load.folder), Reader.ENGINE):
+        checkpoint = Checkpoint.open(Path(load.folder))
+        if load.settings.tp_size > 1:
+            from steadylm.engine.distributed import start_tp_group
 
-        builder, engine = start_tp_group(checkpoint, load, channel.send, partial(_fail, channel), lifetime)
-    else:
-        builder, engine = load_engine(
-            checkpoint, load.settings, lambda text: channel.send(LoadProgress(text)), load.capacity
-        )
+            builder, engine = start_tp_group(checkpoint, load, channel.send, partial(_fail, channel), lifetime)
+        else:
+            builder, engine = load_engine(
+                checkpoint, load.settings, lambda text: channel.send(LoadProgress(text)), load.capacity
+            )
     capacity = engine.scheduler.capacity
     per_rank = rank_capacity(capacity, load.settings.attention_dp_size)
     platform = builder.kernels.platform
@@ -141,9 +144,9 @@ def _grammar_compiler(tokenizer_info: TokenizerInfo) -> "GrammarCompiler | None"
         return None
 
 
-def _fail(channel: Channel[EngineMessage], cause: str) -> NoReturn:
+def _fail(channel: Channel[EngineMessage], cause: str, is_permanent: bool = False) -> NoReturn:
     with contextlib.suppress(OSError):
-        channel.send(EngineFailed(cause))
+        channel.send(EngineFailed(cause, is_permanent))
     os._exit(1)
 
 
@@ -159,7 +162,7 @@ def main() -> None:
         with contextlib.ExitStack() as lifetime:
             run_steps(*_load(load, channel, lifetime), inbox, channel)
     except (SetupError, EngineFault) as error:
-        _fail(channel, str(error))
+        _fail(channel, str(error), is_permanent=isinstance(error, ModelChangedError))
     except Exception:
         traceback.print_exc()
         os._exit(1)  # after a CUDA fault, tidying up can hang

@@ -286,7 +286,7 @@ class Dispatcher:
             now_s, num_live = time.monotonic(), self._requests.router.load(index)
             found_poison = self._requests.engine_lost(now_s, index)
             self._gauges.update_gauges(stats, now_s)
-            if self._health[index].may_restart(now_s, found_poison):
+            if not fault.is_permanent and self._health[index].may_restart(now_s, found_poison):
                 if found_poison:
                     cause += " One request kept causing this, and has been failed."
                     num_live -= 1
@@ -294,7 +294,8 @@ class Dispatcher:
                 self._gauges.on_engine_restart()
                 self._replacements[index] = run_in_thread(lambda: engine.restart(self._engine_capacity))
                 return
-            cause = f"The engine keeps failing, and max_engine_restarts is used up. {cause}"
+            if not fault.is_permanent:
+                cause = f"The engine keeps failing, and max_engine_restarts is used up. {cause}"
             if len(self._health) == 1:
                 raise EngineFault(cause)
             self._host.log_error(f"{cause} The other engines go on without it.")

@@ -107,7 +107,7 @@ class EngineClient:
             raise EngineFault(self._describe_exit()) from None
         for message in messages:
             if isinstance(message, EngineFailed):
-                raise EngineFault(message.text)
+                raise EngineFault(message.text, message.is_permanent)
             if isinstance(message, WorkersForked):
                 self._worker_pids = message.pids
             if isinstance(message, EngineOutputs):

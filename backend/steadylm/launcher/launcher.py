@@ -15,8 +15,9 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from steadylm.checkpoint.hub import find_folder, needs_download, open_checkpoint, resolve_draft_folder, short_name
+from steadylm.checkpoint.hub import needs_download, open_checkpoint
 from steadylm.checkpoint.lora import snapshot_lora_adapters
+from steadylm.checkpoint.pins import Pins, Reader
 from steadylm.checkpoint.tensor_parallel import check_tp_size
 from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import SETTINGS, Settings
@@ -67,19 +68,15 @@ def serve_repository(
 
 
 def prepare_model_files(settings: Settings) -> Settings:
-    """Downloads models and resolves paths, so that no later process needs the hub or this working directory."""
+    """Downloads and pins the model, so that no later process needs the hub or this working directory."""
     click.echo(f"Opening {settings.model}", err=True)
     settings = dataclasses.replace(settings, tile_table=resolve_tile_table(settings.tile_table))
     settings = snapshot_lora_adapters(settings)  # so that a restarted Triton serves the same adapters
     inspect_before_fetching(settings)
-    checkpoint = open_checkpoint(settings.model, weights=True)
-    check_tp_size(checkpoint, settings)
-    return dataclasses.replace(
-        resolve_draft_folder(checkpoint, settings),
-        model=str(checkpoint.folder),
-        served_model_name=settings.served_model_name or short_name(settings.model),
-        tokenizer=settings.tokenizer and str(find_folder(settings.tokenizer)),
-    )
+    pins = Pins.of_server()
+    settings = pins.pin(pins.pin(settings, Reader.ENGINE), Reader.TOKENIZER)
+    check_tp_size(open_checkpoint(settings.model, weights=False), settings)
+    return settings
 
 
 def start_triton(
@@ -221,5 +218,5 @@ def check_loadable(settings: Settings, quietly: bool = False) -> None:
 
 def inspect_before_fetching(settings: Settings) -> None:
     """Checks a hub model's headers, so that nobody waits for a download that will then be refused."""
-    if needs_download(settings.model):
+    if needs_download(settings.model, settings.revision):
         check_loadable(settings, quietly=True)

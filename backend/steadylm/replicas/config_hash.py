@@ -10,6 +10,7 @@ from pathlib import Path
 
 import steadylm
 from steadylm.checkpoint.lora import open_lora_adapters
+from steadylm.checkpoint.pins import Pins, Reader, file_digest
 from steadylm.config.settings import SETTINGS, Settings
 from steadylm.gateway.triton_client import ANONYMOUS
 from steadylm.gateway.upstream import Upstream
@@ -34,14 +35,15 @@ def config_hash(settings: Settings) -> str:
         *_files(settings.model, (*_TEXT_FILES, ".safetensors")),
         *(_files(settings.tokenizer, _TEXT_FILES) if settings.tokenizer else ()),
         *([Path(template)] if is_file else ()),
-        *sorted(Path(steadylm.__file__).parent.rglob("*.py")),
     ]
     adapters = open_lora_adapters(settings)
     files += [adapter.file for adapter in adapters]
     hashed["lora"] = [(adapter.name, adapter.config) for adapter in adapters]
     hashed["tile_table"] = _tile_entries(settings.tile_table)
-    with ThreadPoolExecutor(_READERS) as readers:
-        contents = list(readers.map(_file_digest, files))
+    pins = Pins.of_server()
+    with pins.reading(settings, Reader.ENGINE), ThreadPoolExecutor(_READERS) as readers:
+        contents = list(readers.map(pins.digest, files))
+    contents += map(file_digest, sorted(Path(steadylm.__file__).parent.rglob("*.py")))
     return _digest(hashed, "" if is_file else template, contents, list(map(metadata.version, _LIBRARIES)))
 
 
@@ -63,11 +65,6 @@ def _tile_entries(setting: str) -> object:
 
 def _files(folder: str, suffixes: Iterable[str]) -> list[Path]:
     return sorted(path for path in Path(folder).iterdir() if path.suffix in suffixes and path.is_file())
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest(*parts: object) -> str:

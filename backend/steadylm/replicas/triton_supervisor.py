@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 
 import click
 
+from steadylm.checkpoint.pins import PINS_VARIABLE, hold_pins
 from steadylm.config.settings import SETTINGS, Settings
 from steadylm.launcher.launcher import is_triton_ready, prepare_model_files, start_triton
 from steadylm.launcher.ports import TritonPorts
@@ -155,6 +156,7 @@ def main() -> None:
     assert isinstance(settings, Settings)
     for setting in SETTINGS.values():  # a replica uses the deployment's settings, not its machine's
         os.environ.pop(setting.variable, None)
+    hold_pins(os.environ.get(PINS_VARIABLE))  # the replicas of a local Ray inherit the pins of `steadylm serve`
     try:
         signal.signal(signal.SIGTERM, _interrupt)
         threading.Thread(target=_interrupt_on_close, args=(channel,), daemon=True).start()

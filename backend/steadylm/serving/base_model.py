@@ -16,6 +16,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
+from steadylm.checkpoint.pins import PINS_VARIABLE, hold_pins_with_siblings
 from steadylm.config.settings import Settings
 from steadylm.config.sources import environment_source, resolve_settings
 from steadylm.protocol.errors import JSON_ERRORS_PARAMETER, ErrorCode, RefusalReason, RequestError
@@ -129,6 +130,8 @@ class Model(ABC):
         self.repository = Path(args["model_repository"]).parent
         self.link = LauncherLink(self.name)
         _configure_transformers()
+        if PINS_VARIABLE not in os.environ:
+            hold_pins_with_siblings()
         try:
             check_numpy_compatible()
             self.load(self._read_settings())

@@ -4,14 +4,16 @@ import dataclasses
 import json
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from steadylm.checkpoint.hub import open_checkpoint, resolve_draft_folder, short_name
+from steadylm.checkpoint.hub import short_name
 from steadylm.checkpoint.lora import open_lora_adapters, snapshot_lora_adapters
+from steadylm.checkpoint.pins import Pins, Reader
 from steadylm.config.settings import Settings
 from steadylm.engine.messages import EngineReady
 from steadylm.frontend.dispatcher import Dispatcher
@@ -64,8 +66,8 @@ class TritonPythonModel(Model):
             self.announce(adapter.summary())
             lora_names.append(adapter.name)
 
-        checkpoint = open_checkpoint(settings.model, weights=True)
-        pool = EnginePool(checkpoint.folder, resolve_draft_folder(checkpoint, settings))
+        settings = Pins.of_server().pin(settings, Reader.ENGINE)
+        pool = EnginePool(Path(settings.model), settings)
         tokenizer = ModelTokenizer.load(settings)  # while the engine processes start
         tokenizer_info = tokenizer.tokenizer_info()
         one_engine = pool.wait_until_ready(self.announce, tokenizer_info)

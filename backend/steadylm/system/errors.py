@@ -7,6 +7,11 @@ from collections.abc import Iterable
 class EngineFault(Exception):
     """The engine process is gone or unusable. Its requests are not at fault, and resume in the next engine."""
 
+    def __init__(self, cause: str, is_permanent: bool = False) -> None:
+        super().__init__(cause)
+        self.is_permanent = is_permanent
+        """Whether another engine would fail in the same way, as when the weights have changed on disk."""
+
 
 class SetupError(Exception):
     """The server cannot start as configured. The message is one sentence for the operator."""

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steadylm.checkpoint.checkpoint import read_json
-from steadylm.checkpoint.hub import find_folder, open_checkpoint
+from steadylm.checkpoint.checkpoint import Checkpoint, read_json
+from steadylm.checkpoint.pins import Pins, Reader
 from steadylm.config.settings import Settings
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import MAX_WORD_TOKENS, PromptInputs, TokenizedInputs, TokenSequences, strip_padding
@@ -77,8 +77,16 @@ class ModelTokenizer:
 
     @classmethod
     def load(cls, settings: Settings) -> "ModelTokenizer":
-        checkpoint = open_checkpoint(settings.model, weights=False)
-        tokenizer = load_tokenizer(find_folder(settings.tokenizer) if settings.tokenizer else checkpoint.folder)
+        """Each of a server's models loads the tokenizer for itself. The pins make sure that they get the same one."""
+        pins = Pins.of_server()
+        settings = pins.pin(settings, Reader.TOKENIZER)
+        with pins.reading(settings, Reader.TOKENIZER):
+            return cls._read(settings)
+
+    @classmethod
+    def _read(cls, settings: Settings) -> "ModelTokenizer":
+        checkpoint = Checkpoint.open(Path(settings.model))
+        tokenizer = load_tokenizer(Path(settings.tokenizer or settings.model))
         if settings.chat_template:
             tokenizer.chat_template = _read_template(settings.chat_template)
         size, template = checkpoint.size("vocab_size"), tokenizer.chat_template or ""
