@@ -31,6 +31,7 @@ BENCHMARKS = (
     Benchmark("perplexity", "accuracy/perplexity.py", "perplexity", "Perplexity at each precision"),
     Benchmark("real_models", "accuracy/real_models.py", "real_models", "Real weights, served, against transformers"),
     Benchmark("delivery", "serving/delivery/__main__.py", "delivery", "Tokens a second through Triton, with no model"),
+    Benchmark("fairness", "serving/fairness.py", "", "An urgent request and a polite user beside a flood"),
     Benchmark("gateway", "serving/gateway.py", "gateway", "The gateway's share of the server's CPU time"),
     Benchmark("observability", "serving/observability.py", "observation", "The CPU time of metrics, logs and traces"),
     Benchmark("slow_readers", "serving/slow_readers.py", "slow_readers", "What Triton holds for unread streams"),

@@ -201,8 +201,8 @@ class Settings:
     capacity_scheduler_policy: str = _setting(
         Topic.BATCHING, _choice("MAX_UTILIZATION", "GUARANTEED_NO_EVICT"), "MAX_UTILIZATION", affects_answers=False,
         key="scheduler_config.capacity_scheduler_policy",
-        doc="`MAX_UTILIZATION` preempts sequences when the KV cache is full. `GUARANTEED_NO_EVICT` never preempts,"
-        " because it reserves room for each request's longest possible output.")
+        doc="`MAX_UTILIZATION` preempts sequences when the KV cache is full, and for priority and fairness."
+        " `GUARANTEED_NO_EVICT` never preempts, and reserves room for each request's longest possible output.")
     disable_overlap_scheduler: bool | None = _setting(Topic.BATCHING, BOOLEAN, None, affects_answers=True,
         doc="Schedule a step only after the previous one has finished. Default: true on a CPU, false on a GPU.")
     stream_interval: int | str = _setting(
