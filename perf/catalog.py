@@ -35,8 +35,11 @@ BENCHMARKS = (
     Benchmark("gateway", "serving/gateway.py", "gateway", "The gateway's share of the server's CPU time"),
     Benchmark("observability", "serving/observability.py", "observation", "The CPU time of metrics, logs and traces"),
     Benchmark("slow_readers", "serving/slow_readers.py", "slow_readers", "What Triton holds for unread streams"),
+    Benchmark("faults", "reliability/soak/faults.py", "", "The soak's last part alone: kills and freezes"),
+    Benchmark("hang_ups", "reliability/hang_ups/__main__.py", "", "Recovery after 5,000 streams hang up at once"),
+    Benchmark("overload", "reliability/overload/__main__.py", "", "Throughput and refusals at ten times the peak"),
     Benchmark("replicas", "reliability/replicas/__main__.py", "replicas", "Failover, routing and scaling of replicas"),
     Benchmark("setups", "reliability/setups/__main__.py", "setups", "TensorRT-LLM setups from public bug reports"),
-    Benchmark("soak", "reliability/soak/__main__.py", "soak", "20,000 requests with aborts and engine kills"),
+    Benchmark("soak", "reliability/soak/__main__.py", "soak", "20,000 requests with aborts, kills and freezes"),
 )
 # fmt: on

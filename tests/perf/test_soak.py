@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from perf.reliability.soak.faults import inflict_faults
 from perf.reliability.soak.verdict import Reading, compare_speed, judge
 
 
@@ -12,12 +13,18 @@ from perf.reliability.soak.verdict import Reading, compare_speed, judge
 def test_a_short_soak_loses_nothing_and_frees_everything(tiny_model, tmp_path):
     """This soak is too short to show a trend in memory or speed, so the test ignores whether those checks pass."""
     command = [sys.executable, "-m", "perf.reliability.soak", tiny_model, "--requests=1000", f"--out={tmp_path}"]
+    command += ["--fault=kill-gateway", "--fault=freeze-engine"]
     result = subprocess.run(command, capture_output=True, text=True)
     checks = [line for line in result.stdout.splitlines() if line.startswith(("pass", "FAIL"))]
     lasting = [line[:4] for line in checks if "memory" not in line and " time" not in line]
-    assert lasting == ["pass"] * 6, result.stdout + result.stderr
+    assert lasting == ["pass"] * 10, result.stdout + result.stderr
     assert len(re.findall(r"soaked server [\d.]+ ms, fresh server [\d.]+ ms", result.stdout)) == 2
     assert (tmp_path / "soak.png").stat().st_size > 0
+
+
+def test_no_request_hangs_or_changes_when_triton_freezes(tiny_model):
+    checks = inflict_faults(tiny_model, ["kill-sandbox", "freeze-tritonserver"])
+    assert [check.passed for check in checks] == [True] * 3, checks
 
 
 @pytest.mark.parametrize(("leak", "answers", "failed"), [(0, 1, []), (1e6, 1, ["memory"]), (0, 2, ["9"])])

@@ -67,6 +67,15 @@ def cpu_time_s(process: psutil.Process) -> float:
     return float(times.user + times.system)
 
 
+def memory_bytes(server: Server) -> int:
+    """Returns the proportional set size of all the server's processes."""
+    total = 0
+    for process in server.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
+
+
 def flags_for(settings: Mapping[str, str]) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items()]
 

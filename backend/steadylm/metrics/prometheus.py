@@ -273,7 +273,7 @@ class PrometheusMetrics:
             self._gauge_values[key] = value
             self._publisher.set(self._gauges[key], value)
 
-    def _histogram(self, name: str, description: str, buckets: Sequence[float], **labels: str) -> TritonMetric:
+    def _histogram(self, name: str, description: str, buckets: Sequence[float], **labels: str) -> Any:
         return self._metric("HISTOGRAM", name, description, [float(bound) for bound in buckets], **labels)
 
     def _metric(self, kind: str, name: str, description: str, buckets: list[float] | None = None, **labels: str) -> Any:

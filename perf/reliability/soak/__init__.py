@@ -1,1 +1,1 @@
-"""The soak: hostile traffic and engine kills against a real server, and a verdict on whether anything wore down."""
+"""The soak: hostile traffic, hang-ups, kills and freezes against a real server, and a verdict on what wore down."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from perf.reliability.checks import Check
+
 
 class Reading(NamedTuple):
     time_s: float
@@ -19,11 +21,6 @@ class Reading(NamedTuple):
     @property
     def accepted(self) -> float:
         return self.metrics["steadylm_requests_accepted_total"]
-
-
-class Check(NamedTuple):
-    passed: bool
-    text: str
 
 
 def judge(readings: list[Reading], tally: Counter[str], requests: int, kills: int) -> list[Check]:
