@@ -19,7 +19,7 @@ def main(model: str) -> None:
         running_server(model, "--stream_interval=1") as server,
         grpc.insecure_channel(server.grpc, _SMALL_WINDOW) as channel,
     ):
-        stub, triton = service_pb2_grpc.GRPCInferenceServiceStub(channel), server.processes()[1]
+        stub, triton = service_pb2_grpc.GRPCInferenceServiceStub(channel), server.find_process("bin/tritonserver")
         list(stub.ModelStreamInfer(iter([request])))
         before, unread = triton.memory_info().rss, []
         for count in range(1, _STREAMS + 1):

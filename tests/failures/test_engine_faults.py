@@ -88,7 +88,7 @@ def test_a_request_that_keeps_crashing_the_engine_is_singled_out(faulty_server):
 def test_a_dead_stub_is_replaced_and_restarts_are_bounded(tmp_path):
     """The server has F4's set-up, whose two ranks must exit with their engine."""
     with running_setup("runaway", tmp_path, "--max_engine_restarts=0") as server:
-        old = set(server.processes()[1:]) - {server.find_process("steadylm.gateway.process")}
+        old = set(server.processes()[1:]) - set(map(server.find_process, ("steadylm.gateway", "steadylm-cleaner")))
         server.find_process("detokenizer/1/model.py").kill()
         wait_until(lambda: server.log().count("steadylm is ready") == 2, 120)
         assert "The process of the detokenizer model has died" in server.log()
