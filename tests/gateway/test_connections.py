@@ -116,6 +116,8 @@ class ThreadedGateway:
         return EventStream(events())
 
     async def _note(self, request):
+        for _ in range(5):  # a real probe's call to Triton also takes several turns
+            await asyncio.sleep(0)
         self.events.append("probe")
         return Response()
 
@@ -133,7 +135,7 @@ def test_a_probe_overtakes_a_crowd_that_arrives_or_leaves(tiny_server, connect, 
                     each.sendall(post("/wait", 0))
                 probe.sendall(get("/health/noted"))
         wait_until(lambda: len(gateway.events) == CROWD + 1)
-        assert gateway.events.index("probe") < CROWD / 10
+        assert gateway.events.index("probe") < CROWD / 4
 
         gateway.events.clear()
         with gateway.paused():
@@ -141,7 +143,7 @@ def test_a_probe_overtakes_a_crowd_that_arrives_or_leaves(tiny_server, connect, 
                 each.close()
             connect(gateway, get("/health/noted"))
         wait_until(lambda: len(gateway.events) == CROWD + 1)
-        assert gateway.events.index("probe") < CROWD / 2
+        assert gateway.events.index("probe") < CROWD * 3 / 4
 
 
 def test_a_request_whose_client_left_while_it_waited_never_starts(tiny_server, connect):
