@@ -4,21 +4,23 @@ Steps and tokens are counted in the server's own timeline, so those figures do n
 """
 
 import contextlib
+import http.client
+import json
 import statistics
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import click
 
 from steadylm.config.settings import DEFAULT_MODEL
-from tests.support.openai import call_gateway, send_without_reading
 from tests.support.server import Server, running_server
-from tests.support.waiting import is_idle, wait_until
 
 _COMPLETIONS = "/v1/completions"
 _BURST_CHATS = 100
+_TIMEOUT_S = 120
 
 
 class Service(NamedTuple):
@@ -37,22 +39,22 @@ def flood(server: Server, requests: int, samples: int, max_tokens: int, **fields
     body = {"prompt": "Once", "n": samples, "max_tokens": max_tokens, "ignore_eos": True, "user": "flooder"} | fields
 
     def is_full() -> bool:
-        status = call_gateway(server, "/status").json()
+        status = _call(server, "/status")
         steps = [event["args"] for event in _timeline(server) if _is_step(event)][-3:]
         is_decoding = len(steps) == 3 and all(step["waiting_for"] and not step["prefill_tokens"] for step in steps)
         return is_decoding and status["running"] + status["queued"] == requests * samples
 
     with contextlib.ExitStack() as connections:
         for _ in range(requests):
-            connections.enter_context(send_without_reading(server, _COMPLETIONS, body))
-        wait_until(is_full, 120)
+            connections.enter_context(_send(server, _COMPLETIONS, body))
+        _wait_until(is_full)
         yield
-    wait_until(lambda: is_idle(server))
+    _wait_until(lambda: not server.metrics()["steadylm_requests_live"])
 
 
 def serve(server: Server, **fields: Any) -> Service:
     client_id = uuid.uuid4().hex
-    _complete(server, client_id, _COMPLETIONS, {"prompt": "The sky is"} | fields)
+    _call(server, _COMPLETIONS, {"prompt": "The sky is", "ignore_eos": True} | fields, client_id)
     return _service(_timeline(server), client_id)
 
 
@@ -61,7 +63,7 @@ def burst(server: Server) -> list[Service]:
 
     def chat(client_id: str) -> None:
         messages = [{"role": "user", "content": f"Say something about {client_id}."}]
-        _complete(server, client_id, "/v1/chat/completions", {"messages": messages, "max_tokens": 32})
+        _call(server, "/v1/chat/completions", {"messages": messages, "max_tokens": 32, "ignore_eos": True}, client_id)
 
     client_ids = [uuid.uuid4().hex[:16] for _ in range(_BURST_CHATS)]
     with ThreadPoolExecutor(_BURST_CHATS) as threads:
@@ -70,14 +72,32 @@ def burst(server: Server) -> list[Service]:
     return [_service(events, client_id) for client_id in client_ids]
 
 
-def _complete(server: Server, client_id: str, path: str, body: dict[str, Any]) -> None:
-    response = call_gateway(server, path, body | {"ignore_eos": True}, **{"X-Request-Id": client_id})
-    if response.status != 200:
-        raise click.ClickException(f"a request got {response.status}: {response.text}")
+@contextlib.contextmanager
+def _send(server: Server, path: str, body: object, client_id: str = "") -> Iterator[http.client.HTTPConnection]:
+    with contextlib.closing(http.client.HTTPConnection(server.gateway, timeout=_TIMEOUT_S)) as connection:
+        data = json.dumps(body) if body else None
+        connection.request("POST" if body else "GET", path, data, {"X-Request-Id": client_id})
+        yield connection
+
+
+def _call(server: Server, path: str, body: object = None, client_id: str = "") -> Any:
+    with _send(server, path, body, client_id) as connection:
+        response = connection.getresponse()
+        if response.status != 200:
+            raise click.ClickException(f"{path} gave {response.status}: {response.read().decode()}")
+        return json.load(response)
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline_s = time.monotonic() + _TIMEOUT_S
+    while not condition():
+        if time.monotonic() > deadline_s:
+            raise click.ClickException(f"the flood did not fill the server, or did not leave it, in {_TIMEOUT_S} s")
+        time.sleep(0.1)
 
 
 def _timeline(server: Server) -> list[dict[str, Any]]:
-    return list(call_gateway(server, "/trace").json()["traceEvents"])
+    return list(_call(server, "/trace")["traceEvents"])
 
 
 def _is_step(event: dict[str, Any]) -> bool:
