@@ -13,7 +13,7 @@ from tests.support.waiting import is_idle, wait_until
 
 def test_an_overloaded_server_completes_or_refuses_every_request_and_counts_both(tiny_model):
     with running_server(tiny_model, "--max_batch_size=1", "--max_queued_requests=4", "--max_seq_len=64") as server:
-        run = measure(server, concurrency=2, peak_s=1, overload_s=2, factor=3)
+        run = measure(server, concurrency=2, peak_s=1, overload_s=2, factor=5)
         completed, refused, failed = (len(run.overload.ended_as(outcome)) for outcome in Outcome)
         assert (completed > 0, refused > 0, failed) == (True, True, 0)
         assert {each.outcome for each in run.peak_after.sent} == {Outcome.COMPLETED}
