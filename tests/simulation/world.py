@@ -81,6 +81,11 @@ class Client:
         assert not self.ended, "probed after its end"
         return not self.gone
 
+    def close(self):
+        assert not self.ended, "a second ending"
+        assert self.gone, "closed while it was reading"
+        self.ended = True
+
     def send(self, reply):
         assert not self.ended, "a second ending"
         for update in reply.updates:
@@ -348,9 +353,12 @@ class World:
     def _cancel(self):
         """Of one of the latest requests, which may well have ended or been cancelled before."""
         for ticket in itertools.islice(reversed(self._clients), self._rng.randrange(12), None):
-            match self._rng.randrange(3):
+            match self._rng.randrange(4):
                 case 0:
                     self._clients[ticket].gone = True
+                case 3:
+                    self._clients[ticket].gone = True
+                    self._requests.abandon(self._now_s, ticket)
                 case 1:
                     self._clients[ticket].stopped = True
                     self._requests.stop(self._now_s, ticket, "")

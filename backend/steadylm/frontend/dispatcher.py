@@ -1,9 +1,10 @@
 """The thread that reads the engines' outputs and restarts failed engines, and the lock around all request state."""
 
+import math
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Protocol
@@ -168,14 +169,13 @@ class Dispatcher:
                 raise RequestError(self._refusal, ErrorCode.UNAVAILABLE)
             self._requests.add_request(request)
 
-    def stop_tickets(self, tickets: Iterable[str]) -> None:
-        for ticket in tickets:
-            with self._lock:  # for one at a time, so that thousands of stops do not pause the streams
-                self._requests.stop(time.monotonic(), ticket, "")
-
-    def stop_client_id(self, client_id: str, asked_at_s: float) -> None:
+    def stop(self, ticket: str, client_id: str, asked_at_s: float = math.inf) -> None:
         with self._lock:
-            self._requests.stop(time.monotonic(), "", client_id, asked_at_s)
+            self._requests.stop(time.monotonic(), ticket, client_id, asked_at_s)
+
+    def abandon(self, ticket: str) -> None:
+        with self._lock:
+            self._requests.abandon(time.monotonic(), ticket)
 
     def cancel(self, request_id: str) -> bool:
         with self._lock:

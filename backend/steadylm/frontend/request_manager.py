@@ -117,6 +117,12 @@ class RequestManager:
             if request.arrived_at_s <= asked_at_s:
                 self._abort(request, now_s)
 
+    def abandon(self, now_s: float, ticket: str) -> None:
+        """Abort a request whose client has left. It gets no last reply, which would cost as much as the rest of this."""
+        if request := self._requests.get(ticket):
+            request.has_client_left = True
+            self._abort(request, now_s)
+
     def cancel(self, now_s: float, request_id: str) -> bool:
         """Cancel a request for an operator. Return False if no live request has that id."""
         request = next((each for each in self._requests.values() if each.id == request_id), None)
@@ -270,7 +276,10 @@ class RequestManager:
         sequence.history.last_step = self._step
         request.num_finished += 1
         last = request.num_finished == len(request.sequences)
-        if error:
+        if request.has_client_left:
+            if last:
+                request.caller.close()
+        elif error:
             if last:
                 self._send(request, request.error_reply(error), now_s)
         elif request.options.stream:

@@ -31,6 +31,9 @@ class Caller(Protocol):
 
     def send(self, reply: Reply) -> None: ...
 
+    def close(self) -> None:
+        """End the request without a last reply, because nobody would read it."""
+
     def probe(self, heartbeat: Reply) -> bool:
         """Return False if the caller is known to have cancelled."""
 
@@ -203,6 +206,7 @@ class RequestState:
     num_finished: int = 0
     aborted: bool = False
     """Whether its own client cancelled it, rather than an operator or a shutdown."""
+    has_client_left: bool = False
 
     def take_update(self, sequence: SequenceState) -> SequenceUpdate:
         wants_perf = self.options.return_perf_metrics or self.options.return_kv_cache_reuse_stats

@@ -38,9 +38,12 @@ class WorkGate:
 
     def _run_turn(self) -> None:
         try:
-            for queue, limit in ((self._stops, _STOPS_PER_TURN), (self._starts, _STARTS_PER_TURN)):
-                for _ in range(min(len(queue), limit)):
-                    queue.popleft()()
+            # The latest stops go first. The earliest requests are the running ones, and if they were stopped first, the
+            # engine would start others whose clients have left too.
+            for _ in range(min(len(self._stops), _STOPS_PER_TURN)):
+                self._stops.pop()()
+            for _ in range(min(len(self._starts), _STARTS_PER_TURN)):
+                self._starts.popleft()()
         finally:
             self._is_scheduled = False
             self._schedule()

@@ -162,7 +162,7 @@ class TritonPythonModel(Model):
 
     def _stop(self, ticket: str, client_id: str) -> None:
         if ticket:
-            self._submitter.stop_tickets([ticket])
+            self._submitter.stop_ticket(ticket)
         elif client_id:
             self._submitter.stop_client_id(client_id)
         else:
@@ -171,7 +171,7 @@ class TritonPythonModel(Model):
     def _on_report(self, report: Report) -> None:
         self._backlog.on_receipt(report.reply_number)
         self._count_refusals(report.refusals)
-        self._submitter.stop_tickets(report.stops)
+        self._submitter.abandon(report.stops)
 
     def _count_refusals(self, counts: Mapping[RefusalReason, int]) -> None:
         for reason, count in counts.items():
@@ -215,6 +215,9 @@ class _EnsembleCaller:
         data = REPLY_CODEC.encode(dataclasses.replace(reply, number=self._backlog.next_number()))
         self._responder.send({REPLY.name: np.array([[data]], dtype=object)}, reply.last)
 
+    def close(self) -> None:
+        self._responder.close()
+
     def probe(self, heartbeat: Reply) -> bool:
         self.send(heartbeat)
         return True
@@ -234,6 +237,9 @@ class _DirectCaller:
             self._responder.send_error(RequestError.from_wire(reply.error))
         else:
             self._responder.send(output_arrays(reply, self._requested, self._vocabulary), reply.last)
+
+    def close(self) -> None:
+        self._responder.close()
 
     def probe(self, heartbeat: Reply) -> bool:
         return not self._responder.is_cancelled()

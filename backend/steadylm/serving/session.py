@@ -101,6 +101,9 @@ class _SessionCaller(ErrorSender):
     def refuse(self, error: RequestError) -> None:
         self._session.add(self._ticket, error)
 
+    def close(self) -> None:
+        self._session.tickets.discard(self._ticket)
+
     def probe(self, heartbeat: Reply) -> bool:
         return not self._session.is_closed
 
@@ -119,11 +122,11 @@ class SessionManager:
         if session is None:
             raise RequestError("the model has ended the gateway's session", ErrorCode.UNAVAILABLE)
         session.acknowledge(inputs.num_received)
-        self._submitter.stop_tickets(inputs.stops)
+        self._submitter.abandon(inputs.stops)
         for submission in inputs.submissions:
             self._submit(session, submission)
         if session.is_closed:  # the other thread has closed it meanwhile
-            self._submitter.stop_tickets(session.tickets.copy())
+            self._submitter.abandon(session.tickets.copy())
         if not inputs.opens:
             responder.close()
         session.flush(even_if_empty=inputs.opens)  # the first response tells the gateway that the session is open
@@ -156,4 +159,4 @@ class SessionManager:
     def _close(self, session_id: str) -> None:
         if session := self._sessions.pop(session_id, None):
             session.close()
-            self._submitter.stop_tickets(session.tickets.copy())
+            self._submitter.abandon(session.tickets.copy())

@@ -12,7 +12,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from cachetools import FIFOCache, TTLCache
@@ -71,14 +71,16 @@ class Submitter:
         else:
             self._add(arrival, rows, metadata, caller)
 
-    def stop_tickets(self, tickets: Iterable[str]) -> None:
-        """Abort the requests with these tickets. A stop for a ticket that has not arrived yet is remembered."""
-        stopped = set(tickets)
-        with self._lock:
-            for arrival in self._arrivals:
-                arrival.is_stopped |= arrival.ticket in stopped
-            self._early_stops.update((ticket, True) for ticket in stopped if ticket not in self._recent_tickets)
-        self._dispatcher.stop_tickets(stopped)
+    def stop_ticket(self, ticket: str) -> None:
+        """Abort the request with this ticket, now or when it arrives. It is sent what it has generated."""
+        self._mark_stopped({ticket})
+        self._dispatcher.stop(ticket, "")
+
+    def abandon(self, tickets: Collection[str]) -> None:
+        """Abort the requests of clients that have left."""
+        self._mark_stopped(set(tickets))
+        for ticket in tickets:  # each takes the dispatcher's lock anew, so that a batch does not pause the streams
+            self._dispatcher.abandon(ticket)
 
     def stop_client_id(self, client_id: str) -> None:
         """Abort the requests that have arrived with this id. Clients reuse ids, so this stop is not remembered."""
@@ -86,7 +88,13 @@ class Submitter:
         with self._lock:
             for arrival in self._arrivals:
                 arrival.is_stopped |= arrival.client_id == client_id
-        self._dispatcher.stop_client_id(client_id, asked_at_s)
+        self._dispatcher.stop("", client_id, asked_at_s)
+
+    def _mark_stopped(self, tickets: set[str]) -> None:
+        with self._lock:
+            for arrival in self._arrivals:
+                arrival.is_stopped |= arrival.ticket in tickets
+            self._early_stops.update((ticket, True) for ticket in tickets if ticket not in self._recent_tickets)
 
     def _arrive(self, ticket: str, client_id: str) -> _Arrival:
         with self._lock:
@@ -116,4 +124,4 @@ class Submitter:
         self._dispatcher.add_request(request)
         # A stop marks the arrival before it goes to the dispatcher, so it has either been seen there, or is seen here.
         if arrival.is_stopped:
-            self._dispatcher.stop_tickets([options.ticket])
+            self._dispatcher.stop(options.ticket, "")
