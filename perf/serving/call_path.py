@@ -1,4 +1,4 @@
-"""`python -m perf call_path`: the source files whose code runs for one streamed chat, in all of a server's processes."""
+"""`python -m perf call_path`: the source files whose code runs, in any process, during one streamed chat."""
 
 import json
 import os
@@ -49,7 +49,8 @@ def main() -> None:
     from tests.support.server import running_server
 
     with tempfile.TemporaryDirectory() as folder:
-        hook = f"import sys\nsys.path.append({os.getcwd()!r})\nfrom perf.serving.call_path import plant\nplant({folder!r})\n"
+        hook = f"import sys\nsys.path.append({os.getcwd()!r})\n"
+        hook += f"from perf.serving.call_path import plant\nplant({folder!r})\n"
         Path(folder, "sitecustomize.py").write_text(hook)
         write_repository(repository := Path(folder, "repository"), {})
         for source in repository.glob("*/1/model.py"):  # Triton's Python processes run no sitecustomize of ours

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from steadylm.gateway.triton_client import ANONYMOUS, TritonClient
 from steadylm.gateway.upstream import TritonUpstream
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.session import MAX_UNACKNOWLEDGED, SessionInputs, SessionOutputs, Submission, decode, encode
-from tests.support.openai import HELLO, call_gateway
+from tests.support.openai import HELLO, call_gateway, send_without_reading
 from tests.support.triton import post
 from tests.support.waiting import is_idle, wait_until
 
@@ -130,6 +131,27 @@ def test_a_flood_is_refused_before_it_is_tokenized(tiny_server):
         (ErrorCode.OVERLOADED, "the queue is full (max_queued_requests is 128); try again soon")
     }
     assert num_calls(tiny_server, "tokenizer") - before == 5
+
+
+def test_a_stream_that_gives_way_in_a_full_queue_gets_429_and_is_counted_once(server):
+    refused = "steadylm_requests_refused_total{overloaded}"
+    before, flood = server.metrics()[refused], {"prompt": ["a"] * 8, "n": 128, "ignore_eos": True, "stream": True}
+    with contextlib.ExitStack() as connections:
+        for count, fields in enumerate([{}] * 4 + [{"prompt": ["a"] * 2}], 1):  # 256 slots, and 4,096 in the queue
+            last = connections.enter_context(send_without_reading(server, "/v1/completions", flood | fields))
+            wait_until(lambda count=count: server.metrics()["steadylm_requests_live"] == count)
+        assert call_gateway(server, "/v1/completions", {"prompt": "a", "max_tokens": 1, "user": "polite"}).status == 200
+        assert last.recv(12) == b"HTTP/1.1 429"
+    wait_until(lambda: server.metrics()[refused] > before)
+    time.sleep(1.5)  # the gateway reports once a second
+    assert server.metrics()[refused] == before + 1
+
+
+def test_a_flood_of_generation_probes_shares_its_requests(tiny_server):
+    before = tiny_server.metrics()["steadylm_requests_accepted_total"]
+    assert {call_gateway(tiny_server, "/health_generate").status for _ in range(50)} == {200}
+    wait_until(lambda: is_idle(tiny_server))
+    assert tiny_server.metrics()["steadylm_requests_accepted_total"] - before < 10
 
 
 def test_a_gateway_that_dies_takes_only_its_own_requests_along(server):

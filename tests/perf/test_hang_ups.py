@@ -24,7 +24,7 @@ def roomy_server(tiny_model):
         yield server
 
 
-@pytest.mark.parametrize("route", [Route.GATEWAY, Route.GRPC])
+@pytest.mark.parametrize("route", Route)
 def test_a_crowd_that_hangs_up_leaves_nothing_behind(roomy_server, route):
     finished = "steadylm_requests_ended_total{length}"
     before = roomy_server.metrics()[finished]
@@ -32,7 +32,7 @@ def test_a_crowd_that_hangs_up_leaves_nothing_behind(roomy_server, route):
     assert recovery.live_at_hang_up + recovery.ended_early.total() >= STREAMS
     assert max(recovery.free_s, recovery.served_s) < math.inf
     assert recovery.ended_early[Outcome.FAILED] == 0
-    assert [probes.failures for probes in recovery.probes] == [0]
+    assert {probes.failures for probes in recovery.probes} == {0}
     # The server is free because it stopped the crowd's requests, and not because it finished them.
     assert roomy_server.metrics()[finished] - before < STREAMS / 10
 

@@ -118,7 +118,7 @@ class RequestManager:
                 self._abort(request, now_s)
 
     def abandon(self, now_s: float, ticket: str) -> None:
-        """Abort a request whose client has left. It gets no last reply, which would cost as much as the rest of this."""
+        """Abort a request whose client has left. It gets no last reply."""
         if request := self._requests.get(ticket):
             request.has_client_left = True
             self._abort(request, now_s)

@@ -32,7 +32,7 @@ class Backend:
             _SingleFlight(self._describe),
             _SingleFlight(self._generate_one_token),
         )
-        self._described_at_s = -math.inf
+        self._described_at_s = self._generated_at_s = -math.inf
         self.last_server_info: ServerInfo | None = None
         self._generations: set[Generation] = set()
         self.refusals: Counter[RefusalReason] = Counter()
@@ -89,7 +89,11 @@ class Backend:
             raise ApiError(503, trouble)
 
     async def check_generation(self) -> None:
-        await self._generation_probe.result(_GENERATE_TIMEOUT_S)
+        """The probe needs no key, and preempts others in a full server. So a success is reused for a few seconds."""
+        if time.monotonic() - self._generated_at_s < _STALE_S:
+            await self.check_health()
+        else:
+            await self._generation_probe.result(_GENERATE_TIMEOUT_S)
 
     async def close(self) -> None:
         self._closing.set()
@@ -140,6 +144,7 @@ class Backend:
         try:
             async for _ in generation:
                 pass
+            self._generated_at_s = time.monotonic()
         except ApiError as error:
             raise ApiError(503, str(error)) from None
         finally:

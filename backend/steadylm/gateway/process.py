@@ -3,6 +3,7 @@
 The launcher runs `python -m steadylm.gateway.process SOCKET_FD HEARTBEAT_FD KEYS_FD GRPC_ADDRESS METRICS_ADDRESS`.
 """
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -18,6 +19,7 @@ from fastapi import FastAPI
 from steadylm.config.api_keys import ApiKeys
 from steadylm.gateway.app import create_app
 from steadylm.gateway.connections import ConnectionLimits, ConnectionManager, HttpConnection
+from steadylm.gateway.event_loop import GatewayEventLoop
 from steadylm.gateway.log_limit import RateLimitFilter
 from steadylm.gateway.upstream import TritonUpstream, Upstream
 from steadylm.protocol.errors import RefusalReason
@@ -40,7 +42,6 @@ class GatewayServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http="h11",
-            loop="asyncio",  # uvicorn would pick uvloop whenever Ray has installed it
             ws="none",
             log_level="warning",
             access_log=False,
@@ -51,6 +52,10 @@ class GatewayServer(uvicorn.Server):
         )
         super().__init__(config)
         self._app, self._listener, self._limits, self._heartbeat = app, listener, limits, heartbeat
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        with asyncio.Runner(loop_factory=GatewayEventLoop) as runner:
+            runner.run(self.serve(sockets))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])

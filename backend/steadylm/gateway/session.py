@@ -41,6 +41,8 @@ _PROMPT_INPUTS = input_fields(PromptInputs).keys()
 # A health check waits in Triton behind at most one batch, so these keep a batch to tens of milliseconds.
 _MAX_BATCH_REQUESTS, _MAX_BATCH_BYTES, _MAX_BATCH_STOPS = 32, 2**18, 256
 _MAX_UNSENT = 8192
+_DELTAS_PER_TURN = 32
+"""Each delta becomes a chunk in the event loop's next turn, and a health check has to wait for a dozen turns."""
 _HEARTBEAT_S = 1
 """After this long with nothing to send, a session tells `llm` that it is alive, or closes if it has no requests."""
 
@@ -201,9 +203,11 @@ class _Session:
         async for data in self._triton.stream_batches("llm", self._take_inputs(opens=True)):
             self._is_open.set()
             outputs = decode(data, SessionOutputs)
-            for delta in outputs.deltas:
+            for count, delta in enumerate(outputs.deltas, 1):
                 if request := self._requests.get(delta.ticket):
                     request.on_delta(delta)
+                if count % _DELTAS_PER_TURN == 0:
+                    await asyncio.sleep(0)
             for ticket, error in outputs.ended.items():
                 if request := self._requests.get(ticket):
                     _resolve(request.ended, RequestError.from_wire(error) if error else None)

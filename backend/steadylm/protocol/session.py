@@ -22,7 +22,7 @@ from steadylm.protocol.fields import InputRow
 BATCH_TENSOR = "batch"
 SESSION_VERSION = 1
 """Raise this with any change to these messages. A gateway of another version calls the ensemble instead."""
-MAX_UNACKNOWLEDGED = 4096
+MAX_UNACKNOWLEDGED = 2048
 """With this many deltas on their way to a gateway, `llm` holds back all but each sequence's first and last."""
 SESSION_TIMEOUT_S = 60
 """`llm` ends a session, and its requests, if the gateway sends nothing for this long."""

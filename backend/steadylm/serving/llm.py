@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,6 +55,8 @@ from steadylm.text.vocabulary import Vocabulary
 
 _MAX_QUEUED_REPORTS = 32
 _MAX_REPORT_WAIT_S = 5
+_GIL_SWITCH_INTERVAL_S = 0.001
+"""Triton's thread gives up the GIL many times for each request. By default, it would wait 5 ms to get it back."""
 
 
 class TritonPythonModel(Model):
@@ -101,10 +104,11 @@ class TritonPythonModel(Model):
 
         validator = GrammarValidator(tokenizer_info) if tokenizer_info else None
         input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len)
-        self._submitter = Submitter(input_processor, dispatcher, settings.request_timeout_s)
+        self._submitter = Submitter(input_processor, dispatcher, settings)
         self._sessions = SessionManager(self._submitter, settings.stream_interval, self._vocabulary)
         self._sideband = SidebandReceiver(sideband_address(), self._on_report)
         self.link.on_drain(dispatcher.drain)
+        sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         dispatcher.start()
 
     def handle(self, request: InferenceRequest, responder: Responder) -> None:
@@ -158,7 +162,7 @@ class TritonPythonModel(Model):
         metadata = RequestMetadata(
             request.request_id(), trace_context(request), user_of(request), request.timeout() / 1e6
         )
-        self._submitter.submit(rows, metadata, caller, responder)
+        self._submitter.submit_in_background(rows, metadata, caller, responder)
 
     def _stop(self, ticket: str, client_id: str) -> None:
         if ticket:

@@ -1,7 +1,7 @@
 """Hands requests and stops to the dispatcher, whichever way they came, and matches a stop with a request that is late.
 
 A stop can reach `llm` before the dispatcher has its request. The request may still be in the tokenizer, or may be
-waiting here for its grammar to be validated.
+waiting here for its turn, or for its grammar to be validated.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache, TTLCache
 
+from steadylm.config.settings import Settings
 from steadylm.frontend.dispatcher import Dispatcher
 from steadylm.frontend.input_processor import InputProcessor
 from steadylm.frontend.request_state import Caller, RequestState
@@ -25,7 +26,7 @@ from steadylm.serving.base_model import ErrorSender
 from steadylm.system.worker import BackgroundWorker
 from steadylm.text.sandbox import MAX_QUEUE_WAIT_S
 
-_MAX_QUEUED_GRAMMARS = 1024
+_MIN_QUEUED_REQUESTS, _MAX_QUEUED_GRAMMARS = 4096, 1024
 _MAX_EARLY_STOPS, _EARLY_STOP_TTL_S = 16384, 60
 
 
@@ -43,8 +44,10 @@ class RequestMetadata(NamedTuple):
 class _Arrival:
     """A request that `llm` has received, and that the dispatcher does not have yet."""
 
+    rows: Sequence[InputRow]
+    metadata: RequestMetadata
+    caller: Caller
     ticket: str
-    client_id: str
     is_stopped: bool
     at_s: float = dataclasses.field(default_factory=time.monotonic)
 
@@ -52,8 +55,10 @@ class _Arrival:
 class Submitter:
     """Safe to use from several threads."""
 
-    def __init__(self, input_processor: InputProcessor, dispatcher: Dispatcher, request_timeout_s: float) -> None:
-        self._input_processor, self._dispatcher, self._timeout_s = input_processor, dispatcher, request_timeout_s
+    def __init__(self, input_processor: InputProcessor, dispatcher: Dispatcher, settings: Settings) -> None:
+        self._input_processor, self._dispatcher = input_processor, dispatcher
+        self._timeout_s = settings.request_timeout_s
+        self._request_worker = BackgroundWorker(max(settings.max_live_sequences, _MIN_QUEUED_REQUESTS))
         self._grammar_worker = BackgroundWorker(_MAX_QUEUED_GRAMMARS, MAX_QUEUE_WAIT_S)
         self._request_numbers = itertools.count(secrets.randbits(32))  # an id from before a restart matches nothing
         self._lock = threading.Lock()
@@ -64,12 +69,17 @@ class Submitter:
 
     def submit(self, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller, errors: ErrorSender) -> None:
         """Raises RequestError. If the request has to wait for a new grammar, a later refusal goes to `errors`."""
-        arrival = self._arrive(rows[0].get("ticket", [b""])[0].decode(errors="replace"), metadata.client_id)
-        if self._input_processor.needs_grammar_compile(rows):
-            job = functools.partial(self._add, arrival, rows, metadata, caller)
-            errors.run_in_background(self._grammar_worker, job, "new grammars")
-        else:
-            self._add(arrival, rows, metadata, caller)
+        self._submit(self._arrive(rows, metadata, caller), errors)
+
+    def submit_in_background(
+        self, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller, errors: ErrorSender
+    ) -> None:
+        """For Triton's own clients, whom nothing holds back. A flood of them must wait here, in a bounded queue.
+
+        If it waited in Triton's queue instead, every stop and health check would wait behind it.
+        """
+        job = functools.partial(self._submit, self._arrive(rows, metadata, caller), errors)
+        errors.run_in_background(self._request_worker, job, "new requests")
 
     def stop_ticket(self, ticket: str) -> None:
         """Abort the request with this ticket, now or when it arrives. It is sent what it has generated."""
@@ -87,7 +97,7 @@ class Submitter:
         asked_at_s = time.monotonic()
         with self._lock:
             for arrival in self._arrivals:
-                arrival.is_stopped |= arrival.client_id == client_id
+                arrival.is_stopped |= arrival.metadata.client_id == client_id
         self._dispatcher.stop("", client_id, asked_at_s)
 
     def _mark_stopped(self, tickets: set[str]) -> None:
@@ -96,16 +106,24 @@ class Submitter:
                 arrival.is_stopped |= arrival.ticket in tickets
             self._early_stops.update((ticket, True) for ticket in tickets if ticket not in self._recent_tickets)
 
-    def _arrive(self, ticket: str, client_id: str) -> _Arrival:
+    def _arrive(self, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller) -> _Arrival:
+        ticket = rows[0].get("ticket", [b""])[0].decode(errors="replace")
         with self._lock:
-            arrival = _Arrival(ticket, client_id, is_stopped=self._early_stops.pop(ticket, False))
+            arrival = _Arrival(rows, metadata, caller, ticket, is_stopped=self._early_stops.pop(ticket, False))
             self._arrivals.add(arrival)
             if ticket:
                 self._recent_tickets[ticket] = True
         return arrival
 
-    def _add(self, arrival: _Arrival, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller) -> None:
-        options, sequences = self._input_processor.process(rows, metadata.user)
+    def _submit(self, arrival: _Arrival, errors: ErrorSender) -> None:
+        if self._input_processor.needs_grammar_compile(arrival.rows):
+            errors.run_in_background(self._grammar_worker, functools.partial(self._add, arrival), "new grammars")
+        else:
+            self._add(arrival)
+
+    def _add(self, arrival: _Arrival) -> None:
+        metadata, caller = arrival.metadata, arrival.caller
+        options, sequences = self._input_processor.process(arrival.rows, metadata.user)
         timeouts_s = filter(None, (options.time_limit_s, metadata.timeout_s, self._timeout_s))
         request = RequestState(
             options,
