@@ -30,7 +30,7 @@ BENCHMARKS = (
     Benchmark("model_types", "accuracy/model_types.py", "model_types", "Every causal model type against transformers"),
     Benchmark("perplexity", "accuracy/perplexity.py", "perplexity", "Perplexity at each precision"),
     Benchmark("real_models", "accuracy/real_models.py", "real_models", "Real weights, served, against transformers"),
-    Benchmark("delivery", "serving/delivery/__main__.py", "delivery", "Tokens a second to 1,024 streams, with no model"),
+    Benchmark("delivery", "serving/delivery/__main__.py", "delivery", "Tokens a second to 1,024 streams"),
     Benchmark("call_path", "serving/call_path.py", "", "The source files that one streamed chat runs"),
     Benchmark("fairness", "serving/fairness.py", "", "An urgent request and a polite user beside a flood"),
     Benchmark("gateway", "serving/gateway.py", "gateway", "The gateway's share of the server's CPU time"),
