@@ -24,13 +24,15 @@ def test_one_engines_steps_are_read_while_another_is_slow_to_restart():
         dead.receive.side_effect = lambda timeout_s: [] if restarting.is_set() else throw(EngineFault("It died."))
         dead.restart = lambda capacity: (restarting.set(), may_restart.wait())
         pool = SimpleNamespace(engines=[dead, healthy], close=lambda: None)
-        dispatcher = Dispatcher(Settings(dp_size=2), pool, READY, Mock(trouble=str), observer, Mock())
+        host = Mock(trouble=str)
+        dispatcher = Dispatcher(Settings(dp_size=2), pool, READY, host, observer, Mock())
         dispatcher.start()
         try:
             assert restarting.wait(30)
             steps = observer.on_step.call_count
             wait_until(lambda: observer.on_step.call_count > steps + 10)
             assert not dispatcher.cancel("nobody")  # it takes the lock
+            assert not host.on_alive.called  # the launcher notices a restart that never ends
         finally:
             may_restart.set()
             dispatcher.close()

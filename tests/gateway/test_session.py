@@ -12,11 +12,23 @@ import msgspec
 import pytest
 
 from steadylm.gateway.ensemble_client import EnsembleClient
+from steadylm.gateway.generation import MAX_UNREAD_RESPONSES, GenerateRequest, Generation
+from steadylm.gateway.session import DELTAS_PER_TURN
 from steadylm.gateway.triton_client import ANONYMOUS, TritonClient
 from steadylm.gateway.upstream import TritonUpstream
 from steadylm.protocol.errors import ErrorCode, RequestError
-from steadylm.protocol.session import MAX_UNACKNOWLEDGED, SessionInputs, SessionOutputs, Submission, decode, encode
+from steadylm.protocol.session import (
+    MAX_UNACKNOWLEDGED,
+    SequenceDelta,
+    SessionInputs,
+    SessionOutputs,
+    Submission,
+    decode,
+    encode,
+)
+from steadylm.serving.repository import write_repository
 from tests.support.openai import HELLO, call_gateway, send_without_reading
+from tests.support.server import running_tritonserver
 from tests.support.triton import post
 from tests.support.waiting import is_idle, wait_until
 
@@ -168,11 +180,72 @@ def test_a_gateway_that_dies_takes_only_its_own_requests_along(server):
     asyncio.run(lose_one_of_two())
 
 
+def test_streams_outlive_a_reload_and_an_unload_of_llm(tiny_model, tmp_path):
+    """Each stream is held open, by a frozen engine, until Triton sends the old `llm` nothing more."""
+    write_repository(tmp_path, {"model": str(tiny_model), "kv_cache_max_tokens": "1024", "stream_interval": "1"})
+    flags = (f"--model-repository={tmp_path}", "--model-control-mode=explicit", "--load-model=*")
+    row = ENDLESS | {"max_tokens": 900}
+
+    def control(server, verb):
+        urllib.request.urlopen(f"http://{server.http}/v2/repository/models/llm/{verb}", b"{}").close()
+
+    async def disturb(server, upstream, verb):
+        deltas = []
+        stream = asyncio.create_task(upstream.generate([row], ANONYMOUS, deltas.append))
+        engine = max(server.ranks(), key=lambda process: process.create_time())
+        while not deltas:
+            await asyncio.sleep(0.001)
+        engine.suspend()
+        session = upstream._session._session
+        (tmp_path / "llm/1/model.py").touch()
+        await asyncio.to_thread(control, server, verb)
+        await asyncio.to_thread(wait_until, lambda: not session.accepts_requests)
+        assert not stream.done()
+        engine.resume()
+        await stream
+        await asyncio.wait_for(session._reading, 60)  # the old `llm` ends the session, and so can be unloaded
+        return [token for delta in deltas for token in delta.output_ids]
+
+    async def reload_and_unload(server):
+        async with connected(server) as upstream:
+            return [await disturb(server, upstream, verb) for verb in ("load", "unload")]
+
+    with running_tritonserver(*flags) as server:
+        reloaded, unloaded = asyncio.run(reload_and_unload(server))
+    assert len(reloaded) == 900
+    assert reloaded == unloaded
+
+
+def test_a_request_goes_to_a_new_session_if_llm_has_closed_the_last_one(tiny_server):
+    async def freeze_between():
+        async with connected(tiny_server) as upstream:
+            await generate(upstream, ENDLESS | {"max_tokens": 1})
+            time.sleep(4)  # the event loop stands still, so `llm` hears nothing
+            return await generate(upstream, ENDLESS | {"max_tokens": 1})
+
+    assert len(asyncio.run(freeze_between())) == 1
+
+
+def test_a_request_with_most_of_the_deltas_keeps_up_with_its_session():
+    class Busy:
+        async def generate(self, rows, origin, on_delta):
+            for count in range(1, total + 1):
+                on_delta(SequenceDelta("", 0, 0, "a", "length" * (count == total), "", 1, 0, 1, (5,), "", "", ""))
+                if count % DELTAS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+
+    async def read():
+        return len([output async for output in Generation(Busy(), GenerateRequest([{}], {}), ANONYMOUS)])
+
+    total = 2 * MAX_UNREAD_RESPONSES
+    assert asyncio.run(read()) == total
+
+
 def test_an_idle_session_closes_and_the_next_request_opens_another(tiny_server):
     async def pause_between():
         async with connected(tiny_server) as upstream:
             first = await generate(upstream, ENDLESS | {"max_tokens": 3})
-            await asyncio.wait_for(upstream._session._session._task, 60)
+            await asyncio.wait_for(upstream._session._session._reading, 60)
             second = await generate(upstream, ENDLESS | {"max_tokens": 3})
             assert [each.output_ids for each in first] == [each.output_ids for each in second]
 
@@ -182,7 +255,7 @@ def test_an_idle_session_closes_and_the_next_request_opens_another(tiny_server):
 def test_a_gateway_that_acknowledges_nothing_is_sent_a_bounded_number_of_deltas_and_loses_no_token(tiny_server):
     session_id, tokenized = uuid.uuid4().hex, encode([{"input_ids": [5]}])
     row = {"max_tokens": [100], "ignore_eos": [True], "stream": [True]}
-    submissions = [Submission(uuid.uuid4().hex, tokenized, [row], "", {}, "") for _ in range(128)]
+    submissions = [Submission(tokenized, [row], "", {}, "", uuid.uuid4().hex) for _ in range(128)]
 
     async def read_without_acknowledging():
         deltas, num_ended = [], 0
@@ -192,8 +265,10 @@ def test_a_gateway_that_acknowledges_nothing_is_sent_a_bounded_number_of_deltas_
                 outputs = decode(data, SessionOutputs)
                 deltas += outputs.deltas
                 num_ended += len(outputs.ended)
-                if num_ended == len(submissions):
-                    await triton.ask_batch("llm", encode(SessionInputs(session_id, False, True, [], [], 0)))
+                # It is not silent, for then it would get a chunk a second.
+                heartbeat = SessionInputs(session_id, False, num_ended == len(submissions), [], [], 0)
+                if outputs.ended:
+                    await triton.ask_batch("llm", encode(heartbeat))
         return deltas
 
     deltas = asyncio.run(read_without_acknowledging())

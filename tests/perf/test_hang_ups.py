@@ -51,10 +51,11 @@ def test_the_throttle_stops_a_server_and_leaves_it_running(roomy_server):
         ({"free_s": 5.1}, ["everything"]),
         ({"served_s": math.inf}, ["a"]),
         ({"ended_early": Counter({Outcome.REFUSED: 1})}, ["9"]),
+        ({"started_afterwards": 4}, ["4"]),
         ({"probes": [Probes("/health", 9, 0, 0.6)]}, ["/health:"]),
         ({"probes": [Probes("/health", 9, 1, 0.1)]}, ["/health:"]),
     ],
 )
 def test_the_verdict_notices_each_missed_target(changes, failed):
     recovery = Recovery(**vars(Recovery(2, 9, Counter(), 1, 1, 0, 0, 1, [Probes("/health", 9, 0, 0.1)])) | changes)
-    assert [check.text.split()[0] for check in judge(recovery, Route.GATEWAY, 5) if not check.passed] == failed
+    assert [check.text.split()[0] for check in judge(recovery, 5) if not check.passed] == failed

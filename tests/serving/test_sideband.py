@@ -34,8 +34,8 @@ def test_two_tritons_with_one_pid_have_different_addresses():
     namespace = ["unshare", "--user", "--map-root-user", "--pid", "--fork"]
     if subprocess.run([*namespace, "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no namespaces")
-    model = "import os, steadylm.serving.sideband as s; print(os.getppid(), s.sideband_address(), flush=True); input()"
-    command = [*namespace, "sh", "-c", '"$@"; true', "sh", sys.executable, "-c", model]
+    model = "import os, steadylm.serving.sideband as s; print(os.getppid(), s.sideband_address(s.Path()), flush=True)"
+    command = [*namespace, "sh", "-c", '"$@"; true', "sh", sys.executable, "-c", f"{model}; input()"]
     tritons = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
     (first_pid, first), (second_pid, second) = (triton.stdout.readline().split() for triton in tritons)
     for triton in tritons:

@@ -164,7 +164,9 @@ def test_a_gateway_skips_the_ensemble_only_if_it_is_steadylms_own_and_up_to_date
     assert why_no_sessions(repository) == ""
 
     ensemble = repository / "ensemble/config.pbtxt"
-    ensemble.write_text(ensemble.read_text().replace("  step {", '  step { model_name: "guardrail" }\n  step {', 1))
-    assert "steps have been changed" in why_no_sessions(repository)
+    stock = ensemble.read_text()
+    for old, new in (("  step {", '  step { model_name: "guardrail" }\n  step {'), ('value: "top_k"', 'value: "seed"')):
+        ensemble.write_text(stock.replace(old, new, 1))
+        assert "steps have been changed" in why_no_sessions(repository)
     (repository / "tokenizer/1/model.py").write_text("class TritonPythonModel: ...\n")
     assert "not steadylm's own" in why_no_sessions(repository)

@@ -231,7 +231,8 @@ class Dispatcher:
                 self._requests.end_all(now_s)
             self._gauges.heartbeat(self.is_ready(), now_s)
             self._observer.tick(now_s, self.live)
-            self._host.on_alive()
+            if not self._replacements:  # so the launcher restarts Triton if an engine never exits
+                self._host.on_alive()
         self._host.flush_replies()
         if is_drained:
             self._host.on_drained()

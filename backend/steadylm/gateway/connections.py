@@ -209,6 +209,8 @@ class _NewConnection:
             self._attaching = None
 
         self._socket.setblocking(False)
+        with contextlib.suppress(OSError):  # asyncio does this only if the listener names its protocol
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._attaching = self._manager.loop.create_task(attach())
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from steadylm.gateway.errors import ApiError, from_triton
+from steadylm.gateway.session import DELTAS_PER_TURN
 from steadylm.gateway.triton_client import InputValues, RequestOrigin
 from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import RequestError
@@ -112,9 +113,14 @@ class Generation:
         _check(self._unread[0])
 
     async def __aiter__(self) -> AsyncIterator[OutputDelta]:
+        num_taken = 0
         while self._unfinished:
-            # Give other requests a turn even if a delta is ready, as nothing else in this loop may have to wait.
-            await (asyncio.sleep(0) if self._unread else self._has_unread.wait())
+            num_taken += 1
+            if not self._unread:
+                await self._has_unread.wait()
+                num_taken = 0
+            elif num_taken % DELTAS_PER_TURN == 0:
+                await asyncio.sleep(0)  # give other requests a turn, as nothing else in this loop may have to wait
             delta, self._last_read_at_s = _check(self._unread.popleft()), time.monotonic()
             if not self._unread:
                 self._has_unread.clear()

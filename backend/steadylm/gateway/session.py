@@ -7,12 +7,12 @@ request whose client leaves while it waits here costs the server nothing.
 
 import asyncio
 import contextlib
-import itertools
 import time
 import uuid
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
@@ -41,7 +41,7 @@ _PROMPT_INPUTS = input_fields(PromptInputs).keys()
 # A health check waits in Triton behind at most one batch, so these keep a batch to tens of milliseconds.
 _MAX_BATCH_REQUESTS, _MAX_BATCH_BYTES, _MAX_BATCH_STOPS = 32, 2**18, 256
 _MAX_UNSENT = 8192
-_DELTAS_PER_TURN = 32
+DELTAS_PER_TURN = 32
 """Each delta becomes a chunk in the event loop's next turn, and a health check has to wait for a dozen turns."""
 _HEARTBEAT_S = 1
 """After this long with nothing to send, a session tells `llm` that it is alive, or closes if it has no requests."""
@@ -73,9 +73,10 @@ class SessionClient:
         self._num_live[peers] += 1
         try:
             submission = await self._tokenize(rows, origin, server_info.max_prompt_bytes)
-            if self._session is None or self._session.is_closed:
-                self._session = _Session(self._triton)
-            await self._session.run(submission, on_delta)
+            try:
+                await self._open_session().run(submission, on_delta)
+            except _NotDelivered:
+                await self._open_session().run(submission, on_delta)
         finally:
             self._num_live[peers] -= 1
             if not self._num_live[peers]:
@@ -85,6 +86,11 @@ class SessionClient:
         if self._session is not None:
             await self._session.close()
 
+    def _open_session(self) -> "_Session":
+        if self._session is None or not self._session.accepts_requests:
+            self._session = _Session(self._triton)
+        return self._session
+
     async def _tokenize(self, rows: Sequence[InputValues], origin: RequestOrigin, max_bytes: int) -> Submission:
         input_rows = to_input_rows(rows)
         prompt_rows = [{name: row.pop(name) for name in _PROMPT_INPUTS & row.keys()} for row in input_rows]
@@ -92,7 +98,7 @@ class SessionClient:
         prompt = encode(prompt_rows)
         tokenized = await self._tokenizer_queues[tokenizer_lane(prompt_rows, len(prompt))].tokenize(prompt)
         trace_context = dict(origin.trace_context)
-        return Submission(uuid.uuid4().hex, tokenized, input_rows, origin.client_id, trace_context, origin.user)
+        return Submission(tokenized, input_rows, origin.client_id, trace_context, origin.user)
 
 
 class _TokenizerQueue:
@@ -141,111 +147,151 @@ class _TokenizerQueue:
         return RequestError.overloaded(f"too many {self._lane.name} are waiting")
 
 
-class _LiveRequest(NamedTuple):
+@dataclass(slots=True)
+class _LiveRequest:
     on_delta: Callable[[SequenceDelta], None]
     ended: asyncio.Future[None]
+    is_delivered: bool = False
+    """Whether `llm` is known to have the request."""
+
+
+class _NotDelivered(RequestError):
+    """A session has failed before `llm` had this request, so another session may take it."""
 
 
 class _Session:
     """One long-lived request to `llm`.
 
     It closes when it has been idle for a second, because Triton can neither unload `llm` nor exit while it is open.
+    If Triton is unloading or replacing `llm`, the session's inputs no longer arrive, but its requests still finish.
     """
 
     def __init__(self, triton: TritonClient) -> None:
         self._triton, self._id = triton, uuid.uuid4().hex
-        self.is_closed = False
+        self.accepts_requests = True
         self._requests: dict[str, _LiveRequest] = {}  # by ticket
         self._unsent: OrderedDict[str, Submission] = OrderedDict()
-        self._stops: list[str] = []
+        self._stops: list[str] = []  # until `llm` has them
         self._num_received = self._num_acknowledged = 0
-        self._is_open, self._has_news = asyncio.Event(), asyncio.Event()
-        self._task = asyncio.create_task(self._run())
+        self._has_news = asyncio.Event()
+        self._sending: asyncio.Task[None] | None = None
+        self._reading = asyncio.create_task(self._read_outputs())
 
     async def run(self, submission: Submission, on_delta: Callable[[SequenceDelta], None]) -> None:
         """Return when the request has ended. Cancelling this coroutine stops the request."""
         if len(self._unsent) >= _MAX_UNSENT:
             raise RequestError.overloaded(f"{_MAX_UNSENT} requests are waiting in the gateway")
-        ticket, request = submission.ticket, _LiveRequest(on_delta, asyncio.Future())
-        self._requests[ticket], self._unsent[ticket] = request, submission
+        ticket, request = uuid.uuid4().hex, _LiveRequest(on_delta, asyncio.Future())
+        self._requests[ticket], self._unsent[ticket] = request, msgspec.structs.replace(submission, ticket=ticket)
         self._has_news.set()
         try:
             await request.ended
         finally:
             del self._requests[ticket]
-            was_sent = self._unsent.pop(ticket, None) is None
-            if was_sent and request.ended.cancelled():
+            if ticket in self._unsent:
+                del self._unsent[ticket]
+            elif request.ended.cancelled():
                 self._stops.append(ticket)
                 self._has_news.set()
 
     async def close(self) -> None:
         """`llm` aborts the requests that are left."""
-        self.is_closed = True
+        self.accepts_requests = False
         self._has_news.set()
-        await asyncio.wait([self._task], timeout=1)
+        await asyncio.wait([self._reading], timeout=1)
 
-    async def _run(self) -> None:
-        """If either direction fails, the other is cancelled, and every request gets the error."""
-        error = RequestError("the gateway's session with the model has ended", ErrorCode.UNAVAILABLE)
+    async def _read_outputs(self) -> None:
+        error, opening = (
+            RequestError("Triton broke off its answer", ErrorCode.UNAVAILABLE),
+            self._take_inputs(opens=True),
+        )
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._read_outputs())
-                tasks.create_task(self._send_inputs())
-        except* RequestError as failures:
-            first = failures.exceptions[0]
-            error = first if isinstance(first, RequestError) else error
+            async for data in self._triton.stream_batches("llm", encode(opening)):
+                if self._sending is None:  # the first response says that the session is open
+                    self._on_delivered(opening)
+                    self._sending = asyncio.create_task(self._send_inputs())
+                await self._dispatch(decode(data, SessionOutputs))
+        except RequestError as failure:
+            error = failure
         finally:
-            self.is_closed = True
+            self._retire(error)
             for request in self._requests.values():
                 _resolve(request.ended, error.copy())
 
-    async def _read_outputs(self) -> None:
-        async for data in self._triton.stream_batches("llm", self._take_inputs(opens=True)):
-            self._is_open.set()
-            outputs = decode(data, SessionOutputs)
-            for count, delta in enumerate(outputs.deltas, 1):
-                if request := self._requests.get(delta.ticket):
-                    request.on_delta(delta)
-                if count % _DELTAS_PER_TURN == 0:
-                    await asyncio.sleep(0)
-            for ticket, error in outputs.ended.items():
-                if request := self._requests.get(ticket):
-                    _resolve(request.ended, RequestError.from_wire(error) if error else None)
-            self._num_received += len(outputs.deltas)
-            if self._num_received - self._num_acknowledged >= MAX_UNACKNOWLEDGED // 4:
-                self._has_news.set()
-        if not self.is_closed:
-            raise RequestError("Triton broke off its answer", ErrorCode.UNAVAILABLE)
+    async def _dispatch(self, outputs: SessionOutputs) -> None:
+        for count, delta in enumerate(outputs.deltas, 1):
+            if request := self._requests.get(delta.ticket):
+                request.is_delivered = True
+                request.on_delta(delta)
+            if count % DELTAS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        for ticket, error in outputs.ended.items():
+            if request := self._requests.get(ticket):
+                _resolve(request.ended, RequestError.from_wire(error) if error else None)
+        self._num_received += len(outputs.deltas)
+        if self._num_received - self._num_acknowledged >= MAX_UNACKNOWLEDGED // 4:
+            self._has_news.set()
 
     async def _send_inputs(self) -> None:
-        await self._is_open.wait()
-        has_sent_close = False
-        while not has_sent_close:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_HEARTBEAT_S):
-                    await self._has_news.wait()
-            if not self._has_news.is_set() and not self._requests:
-                self.is_closed = True
-            has_sent_close = self.is_closed
-            await self._triton.ask_batch("llm", self._take_inputs(opens=False))
+        while True:
+            await self._wait_for_news()
+            if self._reading.done():
+                return
+            inputs = self._take_inputs(opens=False)
+            try:
+                await self._triton.ask_batch("llm", encode(inputs))
+            except RequestError as error:
+                self._retire(error)
+                await self._cancel_once_unwanted()
+                return
+            self._on_delivered(inputs)
+            if inputs.closes:
+                return
 
-    def _take_inputs(self, opens: bool) -> bytes:
-        stops, self._stops = self._stops[:_MAX_BATCH_STOPS], self._stops[_MAX_BATCH_STOPS:]
+    async def _wait_for_news(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HEARTBEAT_S):
+                await self._has_news.wait()
+        if not self._has_news.is_set() and not self._requests:
+            self.accepts_requests = False
+
+    def _retire(self, error: RequestError) -> None:
+        """No more inputs can reach `llm`."""
+        self.accepts_requests = False
+        for request in self._requests.values():
+            if not request.is_delivered:
+                _resolve(request.ended, _NotDelivered(str(error), error.code, error.field))
+
+    async def _cancel_once_unwanted(self) -> None:
+        """Only cancelling the whole call can stop a retired session's requests. Without stops, `llm` ends the call."""
+        while not self._reading.done():
+            if self._stops and not self._requests:
+                self._reading.cancel()
+            await asyncio.wait([self._reading], timeout=_HEARTBEAT_S)
+
+    def _take_inputs(self, opens: bool) -> SessionInputs:
+        has_more_stops = len(self._stops) > _MAX_BATCH_STOPS
         # Submissions wait for all the stops, which make room for them in the server's queue.
-        submissions = [] if self._stops or self.is_closed else self._take_submissions()
-        if not self._stops and not self._unsent:
+        submissions = self._take_submissions() if self.accepts_requests and not has_more_stops else []
+        if not has_more_stops and not self._unsent:
             self._has_news.clear()
-        self._num_acknowledged = self._num_received
-        return encode(SessionInputs(self._id, opens, self.is_closed, stops, submissions, self._num_received))
+        self._num_acknowledged, stops = self._num_received, self._stops[:_MAX_BATCH_STOPS]
+        return SessionInputs(self._id, opens, not self.accepts_requests, stops, submissions, self._num_received)
 
     def _take_submissions(self) -> list[Submission]:
-        submissions, size = [], 0
-        for ticket in list(itertools.islice(self._unsent, _MAX_BATCH_REQUESTS)):
-            if size >= _MAX_BATCH_BYTES:
-                break
-            submissions.append(self._unsent.pop(ticket))
-            size += len(submissions[-1].tokenized)
+        submissions: list[Submission] = []
+        size = 0
+        while self._unsent and len(submissions) < _MAX_BATCH_REQUESTS and size < _MAX_BATCH_BYTES:
+            _, submission = self._unsent.popitem(last=False)
+            submissions.append(submission)
+            size += len(submission.tokenized)
         return submissions
+
+    def _on_delivered(self, inputs: SessionInputs) -> None:
+        del self._stops[: len(inputs.stops)]
+        for submission in inputs.submissions:
+            if request := self._requests.get(submission.ticket):
+                request.is_delivered = True
 
 
 def _resolve(future: asyncio.Future[Result], outcome: Result | RequestError) -> None:

@@ -143,7 +143,8 @@ def _empty_request(model: str, outputs: Sequence[str], origin: RequestOrigin) ->
     request = service_pb2.ModelInferRequest(
         model_name=model, id=origin.client_id, outputs=[{"name": name} for name in outputs]
     )
-    if model != "llm" or BATCH_TENSOR in outputs:
+    is_control = model == "llm" and BATCH_TENSOR not in outputs
+    if not is_control:  # `protocol/errors.py` says why
         request.parameters[JSON_ERRORS_PARAMETER].bool_param = True
     for name, value in origin.trace_context:
         request.parameters[name].string_param = value

@@ -74,7 +74,8 @@ def prepare_model_files(settings: Settings) -> Settings:
     settings = snapshot_lora_adapters(settings)  # so that a restarted Triton serves the same adapters
     inspect_before_fetching(settings)
     pins = Pins.of_server()
-    settings = pins.pin(pins.pin(settings, Reader.ENGINE), Reader.TOKENIZER)
+    for reader in (Reader.ENGINE, Reader.TOKENIZER):
+        settings = pins.pin(settings, reader)
     check_tp_size(open_checkpoint(settings.model, weights=False), settings)
     return settings
 

@@ -24,8 +24,6 @@ SESSION_VERSION = 1
 """Raise this with any change to these messages. A gateway of another version calls the ensemble instead."""
 MAX_UNACKNOWLEDGED = 2048
 """With this many deltas on their way to a gateway, `llm` holds back all but each sequence's first and last."""
-SESSION_TIMEOUT_S = 60
-"""`llm` ends a session, and its requests, if the gateway sends nothing for this long."""
 
 Rows = list[dict[str, list[Any]]]
 """A request's batch rows, each as `InputRow` describes."""
@@ -49,7 +47,6 @@ class TokenizedBatch(msgspec.Struct, array_like=True):
 
 
 class Submission(msgspec.Struct, array_like=True):
-    ticket: str
     tokenized: bytes
     """`TokenizedPrompt.rows`."""
     rows: Rows
@@ -57,6 +54,8 @@ class Submission(msgspec.Struct, array_like=True):
     client_id: str
     trace_context: dict[str, str]
     user: str
+    ticket: str = ""
+    """The session that sends the request chooses this."""
 
 
 class SessionInputs(msgspec.Struct, array_like=True):

@@ -98,7 +98,8 @@ class Responder(ErrorSender):
     def __init__(self, request: InferenceRequest, count_refusal: Callable[[RefusalReason], None]) -> None:
         self._sender, self._count_refusal = request.get_response_sender(), count_refusal
         self.is_gateway = False
-        """A gateway gets its errors as JSON, and counts the refusals among them itself."""
+        """A gateway marks its requests with `JSON_ERRORS_PARAMETER`. It gets its errors as JSON, and counts its own
+        refusals."""
 
     def send(self, arrays: Mapping[str, NDArray[Any]], final: bool = True) -> None:
         self._sender.send(pb_utils.InferenceResponse(to_tensors(arrays)), flags=_FINAL if final else 0)
@@ -175,8 +176,8 @@ class AuxiliaryModel(Model):
     """Any model but `llm`. It reports to `llm` over the sideband, and sends its heartbeats from a thread."""
 
     def initialize(self, args: dict[str, str]) -> None:
-        self.sideband = SidebandSender(args["model_name"], sideband_address())
         super().initialize(args)
+        self.sideband = SidebandSender(self.name, sideband_address(self.repository))
         self.link.beat_in_background()
 
     def count_refusal(self, reason: RefusalReason) -> None:

@@ -106,7 +106,7 @@ class TritonPythonModel(Model):
         input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len)
         self._submitter = Submitter(input_processor, dispatcher, settings)
         self._sessions = SessionManager(self._submitter, settings.stream_interval, self._vocabulary)
-        self._sideband = SidebandReceiver(sideband_address(), self._on_report)
+        self._sideband = SidebandReceiver(sideband_address(self.repository), self._on_report)
         self.link.on_drain(dispatcher.drain)
         sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         dispatcher.start()

@@ -125,19 +125,27 @@ def find_steadylm_models(repository: Path) -> list[str]:
 
 def why_no_sessions(repository: Path) -> str:
     """A gateway's session skips the ensemble, which is right only if the ensemble does what steadylm's own does."""
-    stock_steps = [step.model for step in model_configs({}, trtllm_names=False)["ensemble"].steps]
+    stock_steps = {step.model: step for step in model_configs({}, trtllm_names=False)["ensemble"].steps}
     try:
         if not {"ensemble", *stock_steps} <= set(find_steadylm_models(repository)):
             return "the ensemble or one of its steps is not steadylm's own"
         configs = {name: _load_config(repository / name / "config.pbtxt") for name in ("ensemble", "tokenizer", "llm")}
     except SetupError as error:
         return str(error).removesuffix(".")
-    if sorted(step.model_name for step in configs.pop("ensemble").ensemble_scheduling.step) != sorted(stock_steps):
+    steps = configs.pop("ensemble").ensemble_scheduling.step
+    is_same_chain = sorted(step.model_name for step in steps) == sorted(stock_steps)
+    if not is_same_chain or not all(_is_wired_like(step, stock_steps[step.model_name]) for step in steps):
         return "the ensemble's steps have been changed"
     tensor_lists = (tensors for config in configs.values() for tensors in (config.input, config.output))
     if not all(BATCH.name in {tensor.name for tensor in tensors} for tensors in tensor_lists):
         return "the model repository needs `steadylm upgrade`"
     return ""
+
+
+def _is_wired_like(stored: Any, stock: EnsembleStep) -> bool:
+    """An older step lacks some tensors. Those that it has must come from, and go to, the same places."""
+    maps = ((stored.input_map, stock.input_map), (stored.output_map, stock.output_map))
+    return all(ours.get(key, name) == name for theirs, ours in maps for key, name in theirs.items())
 
 
 def upgrade_config(text: str, wanted: ModelConfigSpec) -> str:

@@ -1,5 +1,6 @@
 """`llm`'s end of the gateways' sessions. `protocol/session.py` describes the messages."""
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -10,24 +11,29 @@ from steadylm.protocol.response import Reply
 from steadylm.protocol.session import (
     BATCH_TENSOR,
     MAX_UNACKNOWLEDGED,
-    SESSION_TIMEOUT_S,
     Rows,
     SessionInputs,
     SessionOutputs,
     Submission,
     decode,
 )
-from steadylm.serving.base_model import ErrorSender, Responder, batch_output
+from steadylm.serving.base_model import ErrorSender, Responder, batch_output, to_request_error
 from steadylm.serving.output_tensors import sequence_delta
 from steadylm.serving.submitter import RequestMetadata, Submitter
 from steadylm.text.vocabulary import Vocabulary
 
 _MAX_SESSIONS = 1024
 _CANCEL_CHECK_PERIOD_S = 0.1
+_SILENCE_S = 3
+_SILENT_GAP_S = 1
+"""A silent gateway acknowledges nothing. Its streams go on, with this long between their chunks."""
 
 
 class Session:
-    """Gathers the replies to one gateway's requests, and sends them as one Triton response. It is thread-safe."""
+    """Gathers the replies to one gateway's requests, and sends them as one Triton response.
+
+    Only the dispatcher's thread may call `flush` and `is_over`. Any thread may call the rest.
+    """
 
     def __init__(self, responder: Responder, stream_interval: int | str, vocabulary: Vocabulary) -> None:
         self._responder, self._vocabulary = responder, vocabulary
@@ -35,33 +41,49 @@ class Session:
         self.is_closed = False
         self.tickets: set[str] = set()
         """The requests that have not ended, and that must be stopped if the session does."""
-        self._unsent: deque[tuple[str, Reply | RequestError]] = deque()
+        self.replies: deque[tuple[str, Reply]] = deque()
+        self.refusals: deque[tuple[str, RequestError]] = deque()
         self._num_sent = self._num_acknowledged = 0
-        self._heard_at_s = self._checked_at_s = time.monotonic()
+        self._heard_at_s = self._checked_at_s = self._sent_deltas_at_s = time.monotonic()
         self._send_lock = threading.Lock()
-
-    def add(self, ticket: str, reply: Reply | RequestError) -> None:
-        self._unsent.append((ticket, reply))
 
     def acknowledge(self, num_received: int) -> None:
         self._num_acknowledged, self._heard_at_s = num_received, time.monotonic()
 
-    def flush(self, even_if_empty: bool = False) -> None:
-        if not self._unsent and not even_if_empty:
-            return
-        with self._send_lock:
-            outputs = self._take_outputs()
-            if not self.is_closed and (outputs.deltas or outputs.ended or even_if_empty):
-                self._num_sent += len(outputs.deltas)
-                self._responder.send(batch_output(outputs), final=False)
+    def flush(self) -> None:
+        self.flush_refusals()
+        outputs = SessionOutputs([], {})
+        while self.replies:
+            self._add_reply(outputs, *self.replies.popleft())
+        if outputs.deltas:
+            self._num_sent, self._sent_deltas_at_s = self._num_sent + len(outputs.deltas), time.monotonic()
+        if outputs.deltas or outputs.ended:
+            self.send(outputs)
 
-    def is_abandoned(self, now_s: float) -> bool:
-        """Whether the gateway has died, which cancels its request, or has frozen or lost its network."""
+    def flush_refusals(self) -> None:
+        """Unlike replies, which can hold megabytes of logprobs, these are quick enough for Triton's thread."""
+        refused = {}
+        with contextlib.suppress(IndexError):
+            while True:
+                ticket, error = self.refusals.popleft()
+                refused[ticket] = error.to_wire()
+        if refused:
+            self.send(SessionOutputs([], refused))
+
+    def send(self, outputs: SessionOutputs) -> None:
+        self.tickets.difference_update(outputs.ended)
+        tensors = batch_output(outputs)
+        with self._send_lock:
+            if not self.is_closed:
+                self._responder.send(tensors, final=False)
+
+    def is_over(self, now_s: float) -> bool:
+        """Whether the gateway has died, which cancels its request, or has gone silent and has no requests left."""
         if now_s - self._checked_at_s < _CANCEL_CHECK_PERIOD_S:
             return False
         self._checked_at_s = now_s
         with self._send_lock:
-            return self.is_closed or now_s - self._heard_at_s > SESSION_TIMEOUT_S or self._responder.is_cancelled()
+            return self.is_closed or (self._is_silent(now_s) and not self.tickets) or self._responder.is_cancelled()
 
     def close(self) -> None:
         with self._send_lock:
@@ -69,21 +91,22 @@ class Session:
                 self.is_closed = True
                 self._responder.close()
 
-    def _is_congested(self, now_s: float) -> bool:
-        return self._num_sent - self._num_acknowledged >= MAX_UNACKNOWLEDGED
+    def _is_silent(self, now_s: float) -> bool:
+        """The gateway may be frozen. Or it may still be reading, while Triton unloads this model."""
+        return now_s - self._heard_at_s > _SILENCE_S
 
-    def _take_outputs(self) -> SessionOutputs:
-        outputs = SessionOutputs([], {})
-        for _ in range(len(self._unsent)):
-            ticket, reply = self._unsent.popleft()
-            if isinstance(reply, RequestError):
-                outputs.ended[ticket] = reply.to_wire()
-                continue
+    def _is_congested(self, now_s: float) -> bool:
+        if self._num_sent - self._num_acknowledged < MAX_UNACKNOWLEDGED:
+            return False
+        return not self._is_silent(now_s) or now_s - self._sent_deltas_at_s < _SILENT_GAP_S
+
+    def _add_reply(self, outputs: SessionOutputs, ticket: str, reply: Reply) -> None:
+        try:
             outputs.deltas += [sequence_delta(ticket, update, self._vocabulary) for update in reply.updates]
-            if reply.last:
-                outputs.ended[ticket] = reply.error
-        self.tickets.difference_update(outputs.ended)
-        return outputs
+        except Exception as error:  # it must end this request, and not the dispatcher's thread
+            outputs.ended[ticket] = to_request_error(error).to_wire()
+        if reply.last:
+            outputs.ended.setdefault(ticket, reply.error)
 
 
 class _SessionCaller(ErrorSender):
@@ -96,10 +119,10 @@ class _SessionCaller(ErrorSender):
         self._session, self.pacer, self._ticket = session, session.pacer, ticket
 
     def send(self, reply: Reply) -> None:
-        self._session.add(self._ticket, reply)
+        self._session.replies.append((self._ticket, reply))
 
     def refuse(self, error: RequestError) -> None:
-        self._session.add(self._ticket, error)
+        self._session.refusals.append((self._ticket, error))
 
     def close(self) -> None:
         self._session.tickets.discard(self._ticket)
@@ -127,9 +150,11 @@ class SessionManager:
             self._submit(session, submission)
         if session.is_closed:  # the other thread has closed it meanwhile
             self._submitter.abandon(session.tickets.copy())
-        if not inputs.opens:
+        if inputs.opens:
+            session.send(SessionOutputs([], {}))  # the first response tells the gateway that the session is open
+        else:
             responder.close()
-        session.flush(even_if_empty=inputs.opens)  # the first response tells the gateway that the session is open
+        session.flush_refusals()
         if inputs.closes:
             self._close(inputs.session_id)
 
@@ -137,7 +162,7 @@ class SessionManager:
         now_s = time.monotonic()
         for session_id, session in self._sessions.copy().items():
             session.flush()
-            if session.is_abandoned(now_s):
+            if session.is_over(now_s):
                 self._close(session_id)
 
     def _open(self, session_id: str, responder: Responder) -> Session:
@@ -154,7 +179,9 @@ class SessionManager:
         session.tickets.add(submission.ticket)
         with caller.sending_errors():
             pairs = zip(submission.rows, decode(submission.tokenized, Rows), strict=True)
-            self._submitter.submit([row | tokenized | ticket for row, tokenized in pairs], metadata, caller, caller)
+            self._submitter.submit(
+                [row | tokenized | ticket for row, tokenized in pairs], metadata, caller, errors=caller
+            )
 
     def _close(self, session_id: str) -> None:
         if session := self._sessions.pop(session_id, None):

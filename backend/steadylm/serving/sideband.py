@@ -13,8 +13,10 @@ import socket
 import struct
 import threading
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 
@@ -36,12 +38,13 @@ class Report(msgspec.Struct, array_like=True):
     """The `Reply.number` that `detokenizer` has reached, or 0."""
 
 
-def sideband_address() -> str:
+def sideband_address(repository: Path) -> str:
     """The models are children of one tritonserver, so its pid names the socket. An abstract address leaves no file.
 
     Containers can share a network namespace, and then also its addresses. So the name includes the pid's namespace.
+    It includes the repository too, because one Triton can serve several.
     """
-    return f"\0steadylm-{os.stat('/proc/self/ns/pid').st_ino}-{os.getppid()}"
+    return f"\0steadylm-{os.stat('/proc/self/ns/pid').st_ino}-{os.getppid()}-{zlib.crc32(bytes(repository)):x}"
 
 
 class SidebandSender:

@@ -13,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from cachetools import FIFOCache, TTLCache
@@ -40,6 +41,12 @@ class RequestMetadata(NamedTuple):
     """Triton's own request timeout, or 0."""
 
 
+class _Stop(Enum):
+    ASKED = auto()
+    """The client has sent a stop, and waits for a last reply."""
+    CLIENT_LEFT = auto()
+
+
 @dataclasses.dataclass(eq=False)
 class _Arrival:
     """A request that `llm` has received, and that the dispatcher does not have yet."""
@@ -48,7 +55,7 @@ class _Arrival:
     metadata: RequestMetadata
     caller: Caller
     ticket: str
-    is_stopped: bool
+    stop: _Stop | None
     at_s: float = dataclasses.field(default_factory=time.monotonic)
 
 
@@ -63,7 +70,7 @@ class Submitter:
         self._request_numbers = itertools.count(secrets.randbits(32))  # an id from before a restart matches nothing
         self._lock = threading.Lock()
         self._arrivals: weakref.WeakSet[_Arrival] = weakref.WeakSet()  # each lives until it is added or refused
-        self._early_stops: TTLCache[str, bool] = TTLCache(_MAX_EARLY_STOPS, _EARLY_STOP_TTL_S)
+        self._early_stops: TTLCache[str, _Stop] = TTLCache(_MAX_EARLY_STOPS, _EARLY_STOP_TTL_S)
         # A stop for one of these came late, not early. Remembering it would end the next request with that ticket.
         self._recent_tickets: FIFOCache[str, bool] = FIFOCache(_MAX_EARLY_STOPS)
 
@@ -83,12 +90,12 @@ class Submitter:
 
     def stop_ticket(self, ticket: str) -> None:
         """Abort the request with this ticket, now or when it arrives. It is sent what it has generated."""
-        self._mark_stopped({ticket})
+        self._mark_stopped({ticket}, _Stop.ASKED)
         self._dispatcher.stop(ticket, "")
 
     def abandon(self, tickets: Collection[str]) -> None:
         """Abort the requests of clients that have left."""
-        self._mark_stopped(set(tickets))
+        self._mark_stopped(set(tickets), _Stop.CLIENT_LEFT)
         for ticket in tickets:  # each takes the dispatcher's lock anew, so that a batch does not pause the streams
             self._dispatcher.abandon(ticket)
 
@@ -97,19 +104,21 @@ class Submitter:
         asked_at_s = time.monotonic()
         with self._lock:
             for arrival in self._arrivals:
-                arrival.is_stopped |= arrival.metadata.client_id == client_id
+                if arrival.metadata.client_id == client_id:
+                    arrival.stop = _Stop.ASKED
         self._dispatcher.stop("", client_id, asked_at_s)
 
-    def _mark_stopped(self, tickets: set[str]) -> None:
+    def _mark_stopped(self, tickets: set[str], stop: _Stop) -> None:
         with self._lock:
-            for arrival in self._arrivals:
-                arrival.is_stopped |= arrival.ticket in tickets
-            self._early_stops.update((ticket, True) for ticket in tickets if ticket not in self._recent_tickets)
+            for arrival in self._arrivals if tickets else ():
+                if arrival.ticket in tickets:
+                    arrival.stop = stop
+            self._early_stops.update((ticket, stop) for ticket in tickets if ticket not in self._recent_tickets)
 
     def _arrive(self, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller) -> _Arrival:
         ticket = rows[0].get("ticket", [b""])[0].decode(errors="replace")
         with self._lock:
-            arrival = _Arrival(rows, metadata, caller, ticket, is_stopped=self._early_stops.pop(ticket, False))
+            arrival = _Arrival(rows, metadata, caller, ticket, stop=self._early_stops.pop(ticket, None))
             self._arrivals.add(arrival)
             if ticket:
                 self._recent_tickets[ticket] = True
@@ -123,6 +132,9 @@ class Submitter:
 
     def _add(self, arrival: _Arrival) -> None:
         metadata, caller = arrival.metadata, arrival.caller
+        if arrival.stop is _Stop.CLIENT_LEFT:  # before its grammar is compiled
+            caller.close()
+            return
         options, sequences = self._input_processor.process(arrival.rows, metadata.user)
         timeouts_s = filter(None, (options.time_limit_s, metadata.timeout_s, self._timeout_s))
         request = RequestState(
@@ -135,11 +147,11 @@ class Submitter:
             id=f"{next(self._request_numbers) % 2**32:08x}",
             trace_context=metadata.trace_context,
         )
-        if arrival.is_stopped:
+        if arrival.stop:
             for reply in request.cancelled_replies():
                 caller.send(reply)
             return
         self._dispatcher.add_request(request)
         # A stop marks the arrival before it goes to the dispatcher, so it has either been seen there, or is seen here.
-        if arrival.is_stopped:
+        if arrival.stop:
             self._dispatcher.stop(options.ticket, "")

@@ -17,16 +17,21 @@ from tests.support.server import running_server
 _CONTEXT = 2 * MAX_TOKENS
 _STREAMS, _TARGET_S = 5000, 5
 _HALF_CORE_STREAMS, _HALF_CORE_TARGET_S = 1000, 15
+_MAX_STARTED = 0.05
+"""Some requests start after the hang-up has begun, because closing thousands of connections takes the client time."""
 
 
-def judge(recovery: Recovery, route: Route, target_s: float) -> list[Check]:
-    """Triton's own port may refuse part of the crowd. The gateway must accept all of it, or the run is too easy."""
+def judge(recovery: Recovery, target_s: float) -> list[Check]:
+    """The server must accept the whole crowd, or the run is too easy."""
     refused, failed = recovery.ended_early[Outcome.REFUSED], recovery.ended_early[Outcome.FAILED]
-    is_valid = not failed and not (refused and route is Route.GATEWAY)
+    is_valid, started = not failed and not refused, recovery.started_afterwards
     return [
         Check(is_valid, f"{recovery.live_at_hang_up:,} live at the hang-up, {refused:,} refused, {failed:,} failed"),
         Check(recovery.free_s <= target_s, f"everything was free after {recovery.free_s:.2f} s ({target_s} s)"),
         Check(recovery.served_s <= target_s, f"a new request was served in {recovery.served_s:.2f} s ({target_s} s)"),
+        Check(
+            started <= _MAX_STARTED * recovery.live_at_hang_up, f"{started:,} started afterwards ({_MAX_STARTED:.0%})"
+        ),
         *(probes.check() for probes in recovery.probes),
     ]
 
@@ -69,7 +74,7 @@ def main(model: str | None, streams: int | None, route: Route, hold_s: float | N
         f" them were accepted, and {recovery.started_afterwards:,} had a first step."
         f" The server used {recovery.cores:.2f} cores to recover."
     )
-    sys.exit(not print_checks(judge(recovery, route, target_s)))
+    sys.exit(not print_checks(judge(recovery, target_s)))
 
 
 if __name__ == "__main__":

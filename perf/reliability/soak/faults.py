@@ -43,7 +43,7 @@ class Victim(NamedTuple):
 _VICTIMS = {
     "launcher": Victim("steadylm serve", loses_requests=False),
     "engine": Victim("steadylm.engine.process", loses_requests=False),
-    "sandbox": Victim("steadylm.text.sandbox"),
+    "sandbox": Victim("steadylm.text.sandbox", loses_requests=False),
     "gateway": Victim("steadylm.gateway.process"),
     "tritonserver": Victim("--exit-timeout-secs", restarts_triton=True),
     **{
