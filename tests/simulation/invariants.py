@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sized
 
 from steadylm.protocol.outputs import WaitReason
+from steadylm.scheduler.fair_share import DEPOSIT_TOKENS
+from steadylm.scheduler.preemption import PATIENCE_STEPS
 from steadylm.scheduler.scheduler import HEADROOM_TOKENS
 from steadylm.scheduler.sequence import SequenceStatus
 
@@ -68,46 +70,150 @@ def check_order(scheduler, plan):
     return passed
 
 
+def _lora_holders(scheduler):
+    holders = Counter(each.request.lora_name for each in scheduler.sequences.values() if each.batch_slot is not None)
+    del holders[""]
+    return holders
+
+
+def _next_in_line(scheduler):
+    """The first in the queue. If other adapters hold every LoRA slot, also the first that may overtake it."""
+    first, slots, holders = scheduler.waiting.first(), scheduler.lora_slots._slots, _lora_holders(scheduler)
+    if first is None:
+        return []
+    if first.request.lora_name in ("", *holders) or len(holders) < len(slots):
+        return [first]
+    allowed, seen = {"", *holders} - {min(slots, key=lambda slot: slot.loaded_at).adapter}, set()
+    for each in scheduler.waiting:
+        is_held_back = each.account in seen and scheduler.shares.is_contested(each.request.priority)
+        if each.request.lora_name in allowed and not is_held_back:
+            return [first, each]
+        seen.add(each.account)
+    return [first]
+
+
+def _most_blocks(capacity, sequence):
+    """A generous bound on what a sequence holds and is promised."""
+    return capacity.blocks_for(min(sequence.length + HEADROOM_TOKENS, sequence.max_length)) * len(capacity.groups)
+
+
+def _num_leaving(scheduler):
+    return scheduler.capacity.max_batch_size - len(scheduler.free_batch_slots) - len(scheduler.running)
+
+
 def check_priority(scheduler, plan):
-    """The first in the queue does not wait for anything that lower priorities have."""
-    first, capacity, reason = scheduler.waiting.first(), scheduler.capacity, scheduler._waiting_for
-    if first is None or not len(plan):
-        return
+    """Whoever is next in line does not wait for anything that lower priorities have."""
+    if len(plan):
+        for sequence in _next_in_line(scheduler):
+            _check_priority_of(sequence, scheduler, plan)
+
+
+def _check_priority_of(first, scheduler, plan):
+    capacity, reason = scheduler.capacity, scheduler._waiting_for
     lower = [each for each in scheduler.running if each.request.priority > first.request.priority]
     others = [each for each in scheduler.running if each not in lower]
     chunks = dict(zip(plan.sequence_ids.tolist(), (plan.ends - plan.starts).tolist(), strict=True))
     if reason is WaitReason.TOKEN_BUDGET and not scheduler.lora_slots._slots:
         assert all(chunks.get(each.request.id, 0) <= 1 for each in lower), "a lower priority took the token budget"
-    is_leaving = capacity.max_batch_size - len(scheduler.free_batch_slots) - len(scheduler.running)
     has_tokens = len(others) < capacity.max_num_tokens and all(chunks.get(each.request.id, 0) <= 1 for each in others)
-    if is_leaving or not has_tokens or plan.admissions or scheduler.cpu_cache.in_flight:
+    if _num_leaving(scheduler) or not has_tokens or plan.admissions or scheduler.cpu_cache.in_flight:
         return
-    # Generous bounds on what it needs, beside the sequences that do not give way to it.
-    lengths = [min(each.length + HEADROOM_TOKENS, each.max_length) for each in (first, *others)]
-    has_blocks = sum(map(capacity.blocks_for, lengths)) * len(capacity.groups) <= capacity.num_blocks
+    has_blocks = sum(_most_blocks(capacity, each) for each in (first, *others)) <= capacity.num_blocks
     adapters = {each.request.lora_name for each in (first, *others)} - {""}
     has_adapter = len(adapters) <= len(scheduler.lora_slots._slots)
     assert not (lower and has_blocks and has_adapter), f"a higher priority waits for {reason} that a lower one has"
 
 
-def check_adapters(scheduler, plan):
-    """Whoever has a batch slot holds a LoRA slot.
+def _share(capacity, sequences):
+    return max(
+        len(sequences) / capacity.max_batch_size, sum(each.length for each in sequences) / capacity.max_total_tokens
+    )
 
-    Only one that lacks a slot is passed, and never for the oldest slot.
+
+def _running_of(scheduler, account):
+    return [each for each in scheduler.running if each.account is account]
+
+
+def check_victims(scheduler, first, victims):
+    """No victim has a higher priority. Returns those that give way to another user of their own priority."""
+    assert all(each.request.priority >= first.request.priority for each in victims), "preempted for a lower priority"
+    equals = [each for each in victims if each.request.priority == first.request.priority]
+    for victim in equals:
+        held = _running_of(scheduler, victim.account)
+        rivals = {each.account for each in scheduler.waiting if each.request.priority == victim.request.priority}
+        least = min(_share(scheduler.capacity, _running_of(scheduler, each)) for each in rivals)
+        assert _share(scheduler.capacity, held) > 1.5 * least, "preempted though no waiting user holds clearly less"
+        assert victim is not held[0], "a user's oldest sequence was preempted for fairness"
+    return equals
+
+
+class UnfairWaits:
+    """Bounds the steps for which the next user of a priority waits while it is far below its share.
+
+    Sequences that end or start meanwhile, of any priority, do not restart the count. Only a preemption does.
     """
-    slots = scheduler.lora_slots._slots
-    holders = Counter(each.request.lora_name for each in scheduler.sequences.values() if each.batch_slot is not None)
-    del holders[""]
-    assert +Counter({slot.adapter: slot.ref_count for slot in slots}) == holders, "a slot is lost, or free while in use"
+
+    def __init__(self):
+        self._steps = Counter()
+
+    def check(self, scheduler, plan):
+        """Returns whether this step counted."""
+        before, self._steps, counted = self._steps, Counter(), False
+        relieved = {each.request.priority for each in scheduler.fairness_victims}
+        line = _next_in_line(scheduler)
+        for priority in scheduler.shares.levels.keys() - relieved if line else ():
+            if priority > line[-1].request.priority and len(line) == 1 and self._has_adapter(scheduler, line[0]):
+                self._steps[priority] = before[priority]  # a higher priority waits, and goes first
+            elif priority == line[-1].request.priority and self._is_far_below_its_share(scheduler, line[-1]):
+                counted = self._could_start(scheduler, plan, line[-1])
+                self._steps[priority] = before[priority] + counted
+                assert self._steps[priority] <= PATIENCE_STEPS + 2, "a user far below its share is kept waiting"
+        return counted
+
+    @staticmethod
+    def _has_adapter(scheduler, sequence):
+        return scheduler.lora_slots.has_room_for(sequence.request.lora_name)
+
+    def _is_far_below_its_share(self, scheduler, sequence):
+        """Another user holds twice as much as it would, has been served more, and has a sequence to spare."""
+        capacity, shares, own = scheduler.capacity, scheduler.shares, sequence.account
+        if not self._has_adapter(scheduler, sequence):
+            return False
+        for other in shares.levels[own.priority].accounts.values():
+            if other.num_running > 1 and other.tokens + DEPOSIT_TOKENS * (other.num_running - 1) > shares.standing(own):
+                held = _running_of(scheduler, other)
+                is_twice = _share(capacity, held) >= 2 * _share(capacity, [sequence, *_running_of(scheduler, own)])
+                if is_twice and any(each.length - each.length_at_admission >= PATIENCE_STEPS for each in held[1:]):
+                    return True
+        return False
+
+    @staticmethod
+    def _could_start(scheduler, plan, sequence):
+        """The step has tokens to spare, no room is about to be free, and any one victim would make room."""
+        capacity, running = scheduler.capacity, scheduler.running
+        has_tokens = len(plan) and len(running) < capacity.max_num_tokens and (plan.ends - plan.starts).max() == 1
+        is_changing = plan.admissions or plan.preempted or _num_leaving(scheduler) or scheduler.cpu_cache.in_flight
+        blocks = [_most_blocks(capacity, each) for each in running]
+        has_blocks = sum(blocks) - min(blocks) + _most_blocks(capacity, sequence) <= capacity.num_blocks
+        return bool(has_tokens and has_blocks and not is_changing)
+
+
+def check_adapters(scheduler, plan):
+    """Whoever has a batch slot holds a LoRA slot. Whoever passed another has been through `check_overtaking`."""
+    held = +Counter({slot.adapter: slot.ref_count for slot in scheduler.lora_slots._slots})
+    assert held == _lora_holders(scheduler), "a slot is lost, or free while in use"
     for admission in plan.admissions:
         if _passed(scheduler, plan, admission.request):
-            waiting = [each.request for each in scheduler.waiting]
-            firsts = {each.user: each for each in reversed(waiting) if each.priority == waiting[0].priority}
-            usable = {"", *(slot.adapter for slot in slots if slot.ref_count and not slot.is_draining)}
-            suspects = [*firsts.values(), *(waiting if plan.preempted else ())]  # a victim may have become first since
-            assert any(each.lora_name not in usable for each in suspects), "passed though it needed no slot"
-            assert len(holders) == len(slots), "passed though a slot is free"
-            assert admission.lora_slot != min(slots, key=lambda slot: slot.loaded_at).index, "it may starve"
+            assert admission.request.id in scheduler.overtakers, "the first in the queue was out of order"
+
+
+def check_overtaking(scheduler, sequence):
+    """The sequence is about to pass the first. Only one that lacks a slot is passed, and never for the oldest slot."""
+    slots, holders = scheduler.lora_slots._slots, _lora_holders(scheduler)
+    assert scheduler.waiting.first().request.lora_name not in ("", *holders), "passed though it needed no slot"
+    assert len(holders) == len(slots), "passed though a slot is free"
+    assert sequence.request.lora_name != min(slots, key=lambda slot: slot.loaded_at).adapter, "it may starve"
+    assert sequence is _next_in_line(scheduler)[-1], "another should have been the one to overtake"
 
 
 def check_copies(scheduler):

@@ -201,3 +201,93 @@ def test_a_full_pool_takes_from_the_user_who_holds_most():
     server.step(210)
     assert server.stats.total_preemptions
     assert polite not in server.live
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_trickle_of_urgent_requests_does_not_starve_a_polite_user(overlap):
+    server = Server(capacity(), overlap)
+    server.keep(40, "flooder")
+    for step in range(60):
+        if step == 20:
+            polite = server.add("polite", max_tokens=20)
+        server.keep(1, "urgent", max_tokens=2, priority=1)
+        server.step()
+    assert polite not in server.live
+
+
+def test_an_urgent_request_preempts_the_user_who_holds_most():
+    server = Server(capacity())
+    server.keep(7, "flooder")
+    polite = server.add("polite")
+    server.step(10)
+    server.keep(5, "urgent", priority=1)
+    server.step(3)
+    assert (server.stats.total_preemptions, len(server.outputs[polite])) == (5, 13)
+
+
+@pytest.mark.parametrize("num_users", [1, 2, 16])
+def test_short_requests_that_end_often_do_not_switch_fairness_off(num_users):
+    server = Server(capacity(slots=32, tokens=512, blocks=4000))
+    server.keep(40, "flooder")
+    for _ in range(20):
+        server.keep(1, "polite 0", max_tokens=3, prompt_tokens=1)
+        server.step()
+    for step in range(60):
+        if step == 20:
+            server.tokens.clear()
+        for user in range(num_users):
+            server.keep(32 // num_users, f"polite {user}", max_tokens=3, prompt_tokens=1)
+        server.step()
+    assert server.tokens["flooder"] / server.tokens.total() < 0.65
+
+
+@pytest.mark.parametrize(("slots", "num_users"), [(8, 3), (8, 6), (32, 4), (32, 24)])
+def test_users_with_like_shares_whose_sequences_end_often_are_hardly_preempted(slots, num_users):
+    server, rng = Server(capacity(slots=slots, tokens=512, blocks=4000)), random.Random(0)
+    for _ in range(200):
+        for user in range(num_users):
+            server.keep(2 * slots // num_users + 1, str(user), max_tokens=rng.randint(4, 20))
+        server.step()
+    assert server.stats.total_preemptions <= 0.02 * (len(server.outputs) - len(server.live))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("priority", "max_steps"), [(1, 3), (50, 3), (99, PATIENCE_STEPS + 4)])
+def test_a_request_preempts_although_the_one_before_it_waits_for_a_lora_slot(priority, max_steps, ranks, overlap):
+    server = Server(capacity(blocks=2000), overlap, ranks, adapter_slots=1)
+    server.add("holder", priority=1, lora_name="1")
+    server.keep(20, "flooder", priority=99)
+    server.step(10)
+    server.add("waiter", priority=1, lora_name="2")
+    assert server.steps_to_first_token(server.add("polite", priority=priority)) <= max_steps
+
+
+@pytest.mark.parametrize("slots", [2, 8])
+def test_an_urgent_request_goes_to_the_rank_whose_blocks_it_can_take(slots):
+    server = Server(capacity(slots=slots, blocks=110), ranks=2)
+    server.add(priority=1, prompt_tokens=250, max_tokens=140)
+    server.step(3)
+    server.keep(3, "flooder", priority=99, max_tokens=200)
+    server.step(3)
+    for _ in range(2):
+        assert server.steps_to_first_token(server.add(priority=1, prompt_tokens=120, max_tokens=40)) == 1
+
+
+def test_sequences_that_resume_from_the_cache_do_not_use_up_the_prefill_limit():
+    server = Server(capacity(max_prefill_while_decoding=2))
+    flood = [server.add("flooder", prompt_tokens=1) for _ in range(8)]
+    server.step(40)  # each has filled ten blocks, so it resumes with one token to compute
+    urgent = [server.add(priority=1, prompt_tokens=1) for _ in range(5)]
+    server.step()
+    for number in urgent:
+        server.scheduler.cancel(number)
+    server.step()
+    assert (server.stats.total_preemptions, server.stats.running) == (5, len(flood))
+
+
+def test_an_urgent_prompt_gets_the_tokens_of_its_victims():
+    server = Server(capacity(tokens=9), adapter_slots=1)
+    server.keep(3, "flooder", prompt_tokens=1, lora_name="1")
+    server.step(3)
+    assert server.steps_to_first_token(server.add(prompt_tokens=9, priority=1, lora_name="2")) == 1

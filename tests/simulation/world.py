@@ -115,11 +115,31 @@ class Client:
             )
 
 
+class WatchedScheduler(Scheduler):
+    """Checks each admission and each choice of victims as it is made, because a later one reorders the queue."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.overtakers, self.fairness_victims = [], []  # of this step
+
+    def _try_admit(self, sequence, budget, plan):
+        if sequence is not self.waiting.first():
+            invariants.check_overtaking(self, sequence)
+            self.overtakers.append(sequence.request.id)
+        return super()._try_admit(sequence, budget, plan)
+
+    def _find_victims(self, first, *others):
+        victims = super()._find_victims(first, *others)
+        self.fairness_victims += invariants.check_victims(self, first, victims)
+        return victims
+
+
 class EngineProcess:
     """The real step loop, between an inbox and an outbox."""
 
     def __init__(self, capacity, rng, counts, reuse, never_preempt, overlap, speculation=None, adapter_slots=0):
-        self.scheduler = Scheduler(capacity, reuse, never_preempt, speculation, adapter_slots)
+        self._unfair_waits = invariants.UnfairWaits()
+        self.scheduler = WatchedScheduler(capacity, reuse, never_preempt, speculation, adapter_slots)
         self.engine = Engine(
             self.scheduler,
             fake_runner.Runner(capacity, rng, bool(speculation and speculation.planner.lookahead)),
@@ -141,6 +161,7 @@ class EngineProcess:
         self._counts["passed for want of a slot"] += invariants.check_order(self.scheduler, plan)
         if not self._never_evict:
             invariants.check_priority(self.scheduler, plan)
+            self._counts["unfair waits"] += self._unfair_waits.check(self.scheduler, plan)
         self._count_preemptions(plan)
         invariants.check_drafts(self.scheduler, plan, earlier)
         if admitted := plan.step_started():
@@ -163,12 +184,16 @@ class EngineProcess:
         assert not (self._never_evict and self.stats.starved and not self._fetches), "a reservation was not kept"
         invariants.check_conservation(self.scheduler, [self.engine.in_flight[0]])
         invariants.check_windows(self.scheduler, self.engine.in_flight[0])
+        self.scheduler.overtakers.clear()
+        self.scheduler.fairness_victims.clear()
 
     def _count_preemptions(self, plan):
         admitted = [each.request for each in plan.admissions]
         for victim in (self.scheduler.sequences[each].request for each in plan.preempted):
             self._counts["preempted for priority"] += any(each.priority < victim.priority for each in admitted)
-            self._counts["preempted for fairness"] += victim.id in plan.sequence_ids
+            self._counts["preempted for fairness"] += any(
+                each.request is victim for each in self.scheduler.fairness_victims
+            )
 
     def _count_windows(self, plan):
         capacity, counts, sequences = self.scheduler.capacity, self._counts, self.scheduler.sequences
@@ -221,6 +246,13 @@ class World:
             self._modes["adapter_slots"] = rng.choice([1, 2, 3])
             self._adapters += map(str, range(1, rng.choice([3, 6])))
         self._users = rng.choice([[""], "aaaaaab", "aaaaaabcd", "abcdefghijklmnop"])  # "a" floods
+        self._is_flooded = seed % FLOODED_EVERY == 7 or seed % (2 * FLOODED_EVERY) == 2  # with and without adapters
+        if self._is_flooded:  # the long outputs of "a" fill the batch, and the short requests of the others end often
+            groups, blocks = self._capacity.groups, self._capacity.blocks_for(rng.choice([500, 1000]))
+            self._capacity = dataclasses.replace(
+                self._capacity, max_batch_size=8, max_seq_len=100, num_blocks=blocks * len(groups)
+            )
+            self._users, self._crowd, self._cancel_rate, max_seq_len = "bbc", 20, self._cancel_rate / 10, 24
         self._prefixes = [self._tokens(rng.randrange(max_seq_len // rng.choice([1, 4]))) for _ in range(3)]
 
         self._ledger, self._ids, self._now_s = Ledger(), itertools.count(), 0.0
@@ -323,6 +355,8 @@ class World:
         )
         if self._users[1:]:
             first = dataclasses.replace(first, user=rng.choice(self._users))
+        if self._is_flooded:
+            first = self._in_a_flood(first)
         if self._adapters[1:]:
             first = dataclasses.replace(first, lora_name=rng.choice(self._adapters))
         stops = STOP_STRING if rng.random() < 0.1 else NO_STOPS
@@ -349,6 +383,13 @@ class World:
         for displaced in invariants.check_displacement(request, before, self._requests, self._max_samples):
             by_priority = displaced.sequences[0].request.priority > first.priority
             self.counts["displaced by priority" if by_priority else "displaced for fairness"] += 1
+
+    def _in_a_flood(self, request):
+        """User "a" sends its long requests in bursts."""
+        if request.parent_id % 120 < 24:
+            return dataclasses.replace(request, user="a", priority=50, sampling=SamplingParams(70, seed=0))
+        sampling = dataclasses.replace(request.sampling, max_tokens=self._rng.randint(2, 3))
+        return dataclasses.replace(request, priority=self._rng.choice([*[50] * 6, 1, 1, 1, 99]), sampling=sampling)
 
     def _cancel(self):
         """Of one of the latest requests, which may well have ended or been cancelled before."""
@@ -406,6 +447,7 @@ class World:
 REQUESTS_PER_SEED = 200
 FULL_HOUSE_EVERY = 20
 PRESSED_EVERY = 100
+FLOODED_EVERY = 20
 
 
 def simulate(seed):

@@ -14,7 +14,7 @@ from steadylm.frontend.request_state import RequestState, SequenceState
 from steadylm.protocol.errors import RequestError
 from steadylm.scheduler.capacity import Capacity
 
-_CLEARLY_MORE = 1.25
+_DISPLACEMENT_RATIO = 1.25
 """A user gives way only if it holds this many times as much. Users with similar shares leave each other alone."""
 _MAX_DISPLACED = 256
 """The most requests that one new request displaces for one limit. It bounds the work of a refusal."""
@@ -120,7 +120,7 @@ class AdmissionControl:
     def _last_in_line(self, limit: _Limit, newcomer: RequestState) -> Iterator[RequestState]:
         """Yields the requests that the newcomer may displace, in the order in which they give way."""
         own_priority, _ = own_account = _account_of(newcomer)
-        too_much = _CLEARLY_MORE * (limit.held[own_account] + limit.cost_of(newcomer))
+        too_much = _DISPLACEMENT_RATIO * (limit.held[own_account] + limit.cost_of(newcomer))
         for priority, held, user in reversed(limit.ranking):
             if priority < own_priority or (priority == own_priority and held <= too_much):
                 return

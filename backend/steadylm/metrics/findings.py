@@ -190,7 +190,7 @@ def preemption(recent: RecentStats) -> Advice | None:
         f"Preemption wastes {min(totals.recomputed_tokens / max(totals.computed_tokens, 1), 1):.0%} of the work:"
         f" {totals.preemptions:,} preemptions in the last {format_duration(totals.seconds)} had"
         f" {totals.recomputed_tokens:,} tokens computed again.",
-        _LARGER_POOL,
+        f"{_LARGER_POOL} Priorities and fair shares also cause preemptions, when batch slots or LoRA slots are short.",
     )
 
 

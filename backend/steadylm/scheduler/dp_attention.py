@@ -17,9 +17,9 @@ from steadylm.protocol.outputs import EngineOutputs, SchedulerStats, WaitReason
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
-from steadylm.scheduler.preemption import CLEARLY_MORE
+from steadylm.scheduler.preemption import PREEMPTION_RATIO
 from steadylm.scheduler.prefix_affinity import PrefixAffinity, request_keys
-from steadylm.scheduler.scheduler import Scheduler
+from steadylm.scheduler.scheduler import HEADROOM_TOKENS, Scheduler
 from steadylm.scheduler.sequence import Sequence
 
 _PER_RANK_LIMITS = ("max_batch_size", "max_num_tokens", "num_blocks", "num_cpu_blocks")
@@ -124,22 +124,30 @@ class DPAttentionScheduler:
     def _open_ranks(self, sequence: Sequence) -> dict[int, int]:
         """Returns the ranks that can take the sequence, each with its load. A free batch slot is better than a claim.
 
-        While a rank waits for a LoRA slot, no rank takes new sequences, unless they have a higher priority. They could
-        keep every LoRA slot busy forever.
+        While a rank waits for a LoRA slot, no rank takes new sequences that use an adapter, unless they have a higher
+        priority. They could keep every LoRA slot busy forever.
         """
         priority, shares = sequence.account.priority, self.queue.shares
-        has_room_for = self.queue.lora_slots.has_room_for
-        for first in (rank.waiting.first() for rank in self.ranks):
-            if first and first.account.priority <= priority and not has_room_for(first.request.lora_name):
-                return {}
+        if sequence.request.lora_name:
+            has_room_for = self.queue.lora_slots.has_room_for
+            for first in (rank.waiting.first() for rank in self.ranks):
+                if first and first.account.priority <= priority and not has_room_for(first.request.lora_name):
+                    return {}
         num_slots = self.ranks[0].capacity.max_batch_size
         loads = {index: len(rank.sequences) for index, rank in enumerate(self.ranks)}
-        if free := {index: load for index, load in loads.items() if load < num_slots}:
+        free = {index: load for index, load in loads.items() if load < num_slots}
+        is_lowest = max(shares.levels) == priority
+        if is_lowest and (free or not shares.is_contested(priority)):
             return free
-        if max(shares.levels) == priority and not shares.is_contested(priority):
-            return {}
         claims = {index: _load_if_claimed(rank, sequence) for index, rank in enumerate(self.ranks)}
-        return {index: load for index, load in claims.items() if load is not None}
+        claimable = {index: load for index, load in claims.items() if load is not None}
+        if is_lowest:
+            return claimable
+        # On a rank where it lacks blocks that it cannot take, it would wait while lower priorities run elsewhere.
+        lacking = {index: _blocks_lacking(self.ranks[index], sequence) for index in claimable}
+        least = min(lacking.values(), default=0)
+        best = {index: load for index, load in claimable.items() if lacking[index] == least}
+        return {index: load for index, load in free.items() if index in best} or best
 
 
 def _urgency(rank: Scheduler) -> tuple[float, int]:
@@ -155,8 +163,18 @@ def _load_if_claimed(rank: Scheduler, sequence: Sequence) -> int | None:
     if load < num_slots:
         return load
     running = Counter(each.account for each in rank.running if each.account.priority == own.priority)
-    is_unfair = max(running.values(), default=0) >= CLEARLY_MORE * (counts[own] + 1)
-    return load if is_unfair and load < 2 * num_slots else None
+    is_unfair = max(running.values(), default=0) >= PREEMPTION_RATIO * (counts[own] + 1)
+    # A sequence never leaves its rank, so claims must not drain the shared queue into one. As many may wait as can run.
+    num_waiting = load - num_slots
+    return load if is_unfair and num_waiting < num_slots else None
+
+
+def _blocks_lacking(rank: Scheduler, sequence: Sequence) -> int:
+    """The blocks that the sequence would still lack if all lower priorities left the rank. Sharing is not counted."""
+    capacity, priority = rank.capacity, sequence.account.priority
+    staying = [each for each in rank.sequences.values() if each.account.priority <= priority]
+    lengths = (min(each.length + HEADROOM_TOKENS, each.max_length) for each in (sequence, *staying))
+    return max(sum(map(capacity.blocks_needed, lengths)) - capacity.num_blocks, 0)
 
 
 def _join(plans: list[SchedulerOutput]) -> _JointPlan:

@@ -4,6 +4,11 @@ Each user has a virtual token counter, as in VTC ("Fairness in Serving Large Lan
 computed for the user, and the user with the lowest count is admitted next. Each priority has a virtual clock, which is
 about the count of a user who gets exactly a fair share. A user who starts to wait is lifted to the clock, so time
 spent idle earns no credit.
+
+For example, the `clock` is at 1,000. Alice has `tokens` 1,200 and two running sequences. Bob has `tokens` 700, one
+running sequence and none waiting, so his `counter` is the clock's 1,000. Now each sends a request, and Bob's `tokens`
+are lifted to that 1,000. A `standing` is the counter plus a deposit for each running sequence: 1,200 + 2 * 64 = 1,328
+for Alice, and 1,000 + 64 = 1,064 for Bob. Bob's is lower, so his request is admitted first.
 """
 
 import bisect

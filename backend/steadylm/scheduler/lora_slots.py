@@ -1,7 +1,7 @@
 """`LoRASlots`: which adapters are on the device, and who may use a slot next."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from steadylm.scheduler.fair_share import WaitingQueue
@@ -38,8 +38,12 @@ class LoRASlots:
             return not (slot.is_draining and slot.ref_count)
         return any(not slot.ref_count for slot in self._slots)
 
-    def next_to_overtake(self, waiting: WaitingQueue) -> Sequence | None:
-        """Returns a sequence that may overtake the first waiting one, while that waits for a LoRA slot.
+    def is_full_without(self, adapter: str) -> bool:
+        """Whether the adapter needs a slot, and other adapters hold them all."""
+        return bool(adapter) and all(slot.ref_count and slot.adapter != adapter for slot in self._slots)
+
+    def overtakers(self, waiting: WaitingQueue) -> Iterator[Sequence]:
+        """Yields the sequences that may overtake the first waiting one, while that waits for a LoRA slot.
 
         A sequence may overtake if it needs no adapter, or if its adapter is loaded and is not the oldest loaded one.
         The oldest slot thus drains, so the first sequence cannot starve.
@@ -47,7 +51,7 @@ class LoRASlots:
         _oldest, *others = sorted(self._slots, key=lambda slot: slot.loaded_at)
         allowed = {"", *(slot.adapter for slot in others)}
         candidates = waiting.overtakers(_MAX_QUEUE_SCAN)
-        return next((sequence for sequence in candidates if sequence.request.lora_name in allowed), None)
+        return (sequence for sequence in candidates if sequence.request.lora_name in allowed)
 
     def victims_for(self, priority: int, running: Iterable[Sequence]) -> list[Sequence]:
         """Returns the fewest sequences of lower priority whose preemption frees a slot.

@@ -14,9 +14,11 @@ from steadylm.scheduler.fair_share import DEPOSIT_TOKENS, Account, FairShares
 from steadylm.scheduler.kv_cache.manager import KVCacheManager
 from steadylm.scheduler.sequence import Sequence
 
-CLEARLY_MORE = 1.5
+PREEMPTION_RATIO = 1.5
+"""A user holds "clearly more" than another if it holds at least this many times as much."""
+
 PATIENCE_STEPS = 4
-"""While sequences end more often than this, their room is enough for fairness. A victim has also run for this long."""
+"""How long an unfair wait may last before it leads to preemption. A victim has also run for this long."""
 
 
 @dataclass
@@ -54,18 +56,51 @@ def _holdings(running: list[Sequence], priority: int) -> dict[Account, _Holding]
 def _holding_clearly_more(own: _Holding, holdings: dict[Account, _Holding], capacity: Capacity) -> list[Account]:
     """The accounts that have a sequence to spare for the owner of `own`. The one that holds most is first."""
     loads = {account: each.load(capacity) for account, each in holdings.items() if len(each.sequences) > 1}
-    least = CLEARLY_MORE * own.load(capacity)
+    least = PREEMPTION_RATIO * own.load(capacity)
     return sorted((account for account, load in loads.items() if load >= least), key=lambda account: -loads[account])
 
 
-def victim_for_blocks(running: list[Sequence], capacity: Capacity, shares: FairShares) -> Sequence:
-    """The pool is empty. Returns the last running sequence, or the last of a user who holds clearly more."""
-    last = running[-1]
-    if shares.is_contested(last.account.priority):
-        holdings = _holdings(running, last.account.priority)
-        if accounts := _holding_clearly_more(holdings[last.account], holdings, capacity):
-            return holdings[accounts[0]].sequences[-1]
+def _first_to_give_way(holdings: dict[Account, _Holding], capacity: Capacity) -> Sequence:
+    """Of one priority's sequences, returns the latest, or the latest of a user who holds clearly more than its user."""
+    lasts = (holding.sequences[-1] for holding in holdings.values() if holding.sequences)
+    last = max(lasts, key=lambda sequence: sequence.priority_key)
+    if accounts := _holding_clearly_more(holdings[last.account], holdings, capacity):
+        return holdings[accounts[0]].sequences[-1]
     return last
+
+
+def victim_for_blocks(running: list[Sequence], capacity: Capacity, shares: FairShares) -> Sequence:
+    """The pool is empty. Returns the sequence of the lowest priority that gives way."""
+    lowest = running[-1].account.priority
+    return _first_to_give_way(_holdings(running, lowest), capacity) if shares.is_contested(lowest) else running[-1]
+
+
+class Patience:
+    """Counts, for each priority, the steps in a row that have left the user who is furthest behind waiting unfairly.
+
+    A wait is unfair if another user holds clearly more. Among users with like shares, sequences that end soon put that
+    right, and nobody is preempted. Sequences that end without putting it right do not restart the count.
+    """
+
+    def __init__(self, capacity: Capacity, running: list[Sequence]) -> None:
+        self._capacity, self._running, self._unfair_steps = capacity, running, Counter[int]()
+
+    def count_wait(self, sequence: Sequence) -> None:
+        """The sequence is the next of its priority, and this step has no room for it."""
+        priority = sequence.account.priority
+        holdings = _holdings(self._running, priority)
+        own = holdings.pop(sequence.account, _Holding())
+        own.add(sequence)
+        if _holding_clearly_more(own, holdings, self._capacity):
+            self._unfair_steps[priority] += 1
+        else:
+            self.reset(priority)
+
+    def reset(self, priority: int) -> None:
+        self._unfair_steps.pop(priority, None)
+
+    def has_run_out(self, priority: int) -> bool:
+        return self._unfair_steps[priority] >= PATIENCE_STEPS
 
 
 class PreemptionPlanner:
@@ -85,11 +120,11 @@ class PreemptionPlanner:
         among_equals: bool,
     ) -> None:
         self._capacity, self._kv, self._shares, self._running = capacity, kv, shares, running
-        self._among_equals, self._holdings = among_equals, dict[Account, _Holding]()
+        self._among_equals = among_equals
+        self._holdings: dict[int, dict[Account, _Holding]] = {}  # by priority, and without the victims so far
         self._batch_slots, self._blocks = capacity.max_batch_size - len(running), kv.num_spare
         self._released = Counter[int]()
         self._blocks += sum(kv.blocks_released(sequence, self._released) for sequence in leaving)
-        self._chosen: set[Sequence] = set()
 
     def victims_for(self, sequence: Sequence, required: Iterable[Sequence] = ()) -> list[Sequence] | None:
         """Returns the victims that make room for one more sequence, or None if no eligible ones would be enough.
@@ -107,37 +142,47 @@ class PreemptionPlanner:
             victims.append(self._choose(victim))
         return victims
 
+    def _holdings_of(self, priority: int) -> dict[Account, _Holding]:
+        if priority not in self._holdings:
+            self._holdings[priority] = _holdings(self._running, priority)
+        return self._holdings[priority]
+
     def _choose(self, victim: Sequence) -> Sequence:
-        self._chosen.add(victim)
+        holding = self._holdings_of(victim.account.priority)[victim.account]
+        holding.remove(victim)
+        holding.added_standing -= DEPOSIT_TOKENS
         self._batch_slots += 1
         self._blocks += self._kv.blocks_promised(victim) + self._kv.blocks_released(victim, self._released)
         return victim
 
     def _eligible(self, sequence: Sequence) -> Iterator[Sequence]:
-        """Yields the sequences that may give way to this one: lower priorities, and then users who hold more."""
-        for other in reversed(self._running):
-            if other.account.priority <= sequence.account.priority:
-                break
-            if other not in self._chosen:
-                yield other
+        """Yields the sequences that may give way to this one: lower priorities, and then users who hold more.
+
+        The caller must `_choose` each one before it asks for the next.
+        """
+        priority = sequence.account.priority
+        for lower in sorted((each for each in self._shares.levels if each > priority), reverse=True):
+            holdings = self._holdings_of(lower)
+            while any(holding.sequences for holding in holdings.values()):
+                yield _first_to_give_way(holdings, self._capacity)
         if not self._among_equals:
             return
-        self._holdings = self._holdings or _holdings(self._running, sequence.account.priority)
-        own = self._holdings.setdefault(sequence.account, _Holding())
+        holdings = self._holdings_of(priority)
+        own = holdings.setdefault(sequence.account, _Holding())
         standing = self._shares.standing(sequence.account) + own.added_standing
         own.add(sequence)
         own.added_standing += sequence.length + DEPOSIT_TOKENS
-        while victim := self._take_from_another_user(own, standing):
+        while victim := self._from_another_user(holdings, own, standing):
             yield victim
 
-    def _take_from_another_user(self, own: _Holding, own_standing: float) -> Sequence | None:
-        for account in _holding_clearly_more(own, self._holdings, self._capacity):
-            holding = self._holdings[account]
+    def _from_another_user(
+        self, holdings: dict[Account, _Holding], own: _Holding, own_standing: float
+    ) -> Sequence | None:
+        for account in _holding_clearly_more(own, holdings, self._capacity):
+            holding = holdings[account]
             if self._shares.standing(account) + holding.added_standing - DEPOSIT_TOKENS <= own_standing:
                 continue  # the victim would be first in the queue, and take its own place again
             for victim in reversed(holding.sequences[1:]):
                 if victim.batch_slot is not None and victim.length - victim.length_at_admission >= PATIENCE_STEPS:
-                    holding.remove(victim)
-                    holding.added_standing -= DEPOSIT_TOKENS
                     return victim
         return None

@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 import itertools
-import math
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 import numpy as np
@@ -15,9 +15,10 @@ from steadylm.scheduler.fair_share import FairShares, WaitingQueue
 from steadylm.scheduler.kv_cache.manager import KVCacheManager
 from steadylm.scheduler.lora_slots import LoRASlots
 from steadylm.scheduler.output import Admission, Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
-from steadylm.scheduler.preemption import PATIENCE_STEPS, PreemptionPlanner, victim_for_blocks
+from steadylm.scheduler.preemption import Patience, PreemptionPlanner, victim_for_blocks
 from steadylm.scheduler.sequence import Sequence, SequenceStatus
 from steadylm.scheduler.speculation import SpecDecodeConfig
+from steadylm.scheduler.token_budget import TokenBudget
 
 HEADROOM_TOKENS = 64
 """The output that each sequence is expected to add soon. Admitting without room for it would only cause preemption."""
@@ -59,7 +60,7 @@ class Scheduler:
         self._kv = KVCacheManager(capacity, capacity.num_cpu_blocks if reuse_prefixes else 0, self.running, headroom)
         self.block_pool, self.cpu_cache = self._kv.block_pool, self._kv.cpu_cache
         self._drafts_in_flight = False
-        self._steps_since_finish = 0
+        self._patience = Patience(capacity, self.running)
         self._newly_preempted: list[int] = []
 
         self._waiting_for: WaitReason | None = None  # this and the following are only for `SchedulerStats`
@@ -98,25 +99,16 @@ class Scheduler:
             return plan.build()
         self._starved, self._waiting_for = (), None
         self._kv.recount_spare()
-        tokens_left, prefill_left, unused = self.capacity.max_num_tokens, self._prefill_limit(), 0
+        budget, may_admit = TokenBudget(self.capacity.max_num_tokens, self._prefill_limit()), True
         for priority in sorted(self.shares.levels):
-            start = bisect.bisect_left(self.running, priority, key=_PRIORITY)
-            end = bisect.bisect_right(self.running, priority, key=_PRIORITY)
-            # One token is set aside for each running sequence, so that no prompt can stall a stream.
-            running = self.running[start : min(end, start + tokens_left)]
-            tokens_left -= len(running)
-            budget, for_short_prompts = self._token_budget(priority, tokens_left, prefill_left, len(self.running) - end)
-            unused = self._advance(running, budget - for_short_prompts, plan) + for_short_prompts
-            if self._waiting_for in (None, WaitReason.LORA_SLOT):
-                unused = self._admit(priority, unused, plan)
-            used = budget - unused
-            tokens_left, prefill_left = tokens_left - used, max(prefill_left - used, 0)
-            if self._waiting_for is WaitReason.TOKEN_BUDGET:  # no lower prefill gets the tokens of its victims
-                prefill_left = 0
-            self.shares.advance_clock(priority, len(running) + used)
+            left_before = budget.left
+            self._advance(priority, budget, plan)
+            if may_admit:
+                may_admit = self._admit(priority, budget, plan)
+            self.shares.advance_clock(priority, left_before - budget.left)
 
         if self.speculation and len(self.running) <= self.speculation.max_concurrency:
-            self._add_drafts(self.speculation, unused, plan)
+            self._add_drafts(self.speculation, budget.allowance, plan)
         plan.preempted, self._newly_preempted = self._newly_preempted, []
         return plan.build(self.cpu_cache.take_copies())
 
@@ -151,7 +143,6 @@ class Scheduler:
 
         if len(plan):
             self._num_steps += 1
-            self._steps_since_finish += 1
         stats = self._stats(len(plan), len(prefilled), prefill_tokens)
         return EngineOutputs(
             tuple(outputs), stats, prompt_logprobs=result.prompt_logprobs, prefilled=tuple(prefilled), verified=verified
@@ -168,59 +159,89 @@ class Scheduler:
             return limit * (1 + min(len(self.waiting), len(self.free_batch_slots)) // _LONG_QUEUE)
         return self.capacity.max_num_tokens
 
-    def _token_budget(self, priority: int, tokens_left: int, prefill_left: int, num_lower: int) -> tuple[int, int]:
-        """Returns a priority's tokens beyond one per running sequence, and the part of them kept for short prompts.
-
-        It leaves a token for each of the `num_lower` sequences of lower priority, but may always use a quarter of what
-        is left. The last of those sequences then skip the step.
-        """
-        for_short_prompts = 0
-        # The next prompts that fit whole in a quarter of the budget need not wait for a long prefill to end.
-        for sequence in itertools.islice(self.waiting, len(self.free_batch_slots) + num_lower):
-            if sequence.account.priority != priority or for_short_prompts + sequence.length > tokens_left // 4:
-                break
-            for_short_prompts += sequence.length
-        budget = max(tokens_left - num_lower, math.ceil(tokens_left / 4))
-        return min(budget, prefill_left + for_short_prompts), for_short_prompts
-
-    def _advance(self, running: list[Sequence], budget: int, plan: SchedulerOutputBuilder) -> int:
-        """Gives each sequence its one token, and prefills more of `budget`. Returns what is left of that."""
+    def _advance(self, priority: int, budget: TokenBudget, plan: SchedulerOutputBuilder) -> None:
+        """Gives each running sequence of this priority its one token, and prefills as much more as `budget` allows."""
+        start = bisect.bisect_left(self.running, priority, key=_PRIORITY)
+        end = bisect.bisect_right(self.running, priority, key=_PRIORITY)
+        running, num_lower = self.running[start : min(end, start + budget.left)], len(self.running) - end
+        next_prompts = self._next_prompts(priority, len(self.free_batch_slots) + num_lower)
+        for_short_prompts = budget.start_priority(len(running), num_lower, next_prompts)
+        max_count = 1 + budget.allowance - for_short_prompts
         for sequence in running:
             if sequence.is_preempted:  # just now, for an earlier sequence
                 continue
-            count = min(sequence.tokens_due, 1 + budget)
+            count = min(sequence.tokens_due, max_count)
             if sequence.num_computed + count > sequence.num_allocated:
                 count = self._allocate(sequence, count, plan)
             if count:
                 self._add_entry(sequence, count, plan)
-                budget -= count - 1
-        return budget
+                if count > 1:
+                    budget.spend_on_prefill(count - 1)
+                    max_count -= count - 1
 
-    def _admit(self, priority: int, budget: int, plan: SchedulerOutputBuilder) -> int:
-        """Admits waiting sequences of this priority, until one must wait. Returns what is left of `budget`."""
-        while (sequence := self._next_to_admit()) and sequence.account.priority <= priority:
-            if obstacle := self._try_admit(sequence, budget, plan):
-                is_overtaking = self._waiting_for is WaitReason.LORA_SLOT
-                may_preempt = budget and obstacle in _PREEMPTION_HELPS and not is_overtaking
-                if may_preempt and (victims := self._find_victims(sequence, budget)):
-                    self._preempt(victims)
-                    continue
+    def _next_prompts(self, priority: int, max_count: int) -> Iterator[int]:
+        """Yields the lengths of the first sequences in the queue, as long as they have this priority."""
+        for sequence in itertools.islice(self.waiting, max_count):
+            if sequence.account.priority != priority:
+                return
+            yield sequence.length
+
+    def _admit(self, priority: int, budget: TokenBudget, plan: SchedulerOutputBuilder) -> bool:
+        """Admits waiting sequences of this priority, until one must wait. Returns whether lower priorities may follow.
+
+        While the first in the queue waits for a LoRA slot, it holds nobody up: those who may overtake it take its turn.
+        """
+        while (sequence := self.waiting.first()) and sequence.account.priority <= priority:
+            obstacle = self._admit_or_preempt(sequence, self.waiting, priority, budget, plan)
+            if obstacle and self.lora_slots.is_full_without(sequence.request.lora_name):
+                self._waiting_for = self._waiting_for or obstacle
+                sequence = next(self.lora_slots.overtakers(self.waiting), None)
+                if sequence is None or sequence.account.priority > priority:
+                    break
+                line = self.lora_slots.overtakers(self.waiting)
+                obstacle = self._admit_or_preempt(sequence, line, priority, budget, plan)
+            if obstacle:
                 self._waiting_for = obstacle
-                if obstacle is WaitReason.LORA_SLOT and not is_overtaking:
-                    continue
-                break
-            count = self._allocate(sequence, min(sequence.tokens_due, budget), plan)
+                if obstacle is WaitReason.TOKEN_BUDGET:  # no lower prefill gets the tokens of its victims
+                    budget.prefill_left = 0
+                if self.shares.is_contested(sequence.account.priority):
+                    self._patience.count_wait(sequence)
+                else:
+                    self._patience.reset(priority)
+                return False
+        self._patience.reset(priority)
+        return True
+
+    def _admit_or_preempt(
+        self,
+        sequence: Sequence,
+        line: Iterable[Sequence],
+        priority: int,
+        budget: TokenBudget,
+        plan: SchedulerOutputBuilder,
+    ) -> WaitReason | None:
+        """Admits the sequence, which is the first of `line`, or preempts others for it, or returns why it must wait.
+
+        It preempts only in the turn of its own `priority`. Later, a victim might be one that this step has admitted.
+        """
+        budget.leave_only(len(self.running) - bisect.bisect_right(self.running, priority, key=_PRIORITY))
+        obstacle = self._try_admit(sequence, budget.allowance, plan)
+        if obstacle is None:
+            count = self._allocate(sequence, min(sequence.tokens_due, budget.allowance), plan)
+            if sequence.is_decoding:
+                budget.spend_on_decode()
+            else:
+                budget.spend_on_prefill(count)
             self._add_entry(sequence, count, plan)
-            budget -= count
-        return budget
+            return None
+        may_preempt = budget.allowance and obstacle in _PREEMPTION_HELPS and sequence.account.priority == priority
+        if may_preempt and (victims := self._find_victims(sequence, line, budget.allowance)):
+            self._preempt(victims)
+            return None
+        return obstacle
 
-    def _next_to_admit(self) -> Sequence | None:
-        if self._waiting_for is WaitReason.LORA_SLOT:
-            return self.lora_slots.next_to_overtake(self.waiting)
-        return self.waiting.first()
-
-    def _find_victims(self, first: Sequence, budget: int) -> list[Sequence]:
-        """Returns the sequences to preempt for `first`, and for as many after it as one step can start."""
+    def _find_victims(self, first: Sequence, line: Iterable[Sequence], budget: int) -> list[Sequence]:
+        """Returns the sequences to preempt for `first`, and for as many after it in `line` as one step can start."""
         # A restore from the CPU holds blocks only for a moment, and they may be the very ones that `first` needs.
         if self._never_preempt or first.steps_in_flight or self.cpu_cache.holds_blocks:
             return []
@@ -229,7 +250,7 @@ class Scheduler:
             running = itertools.chain(*(rank.running for rank in self._ranks))
             if not (required := self.lora_slots.victims_for(priority, running)):
                 return []
-        among_equals = self._steps_since_finish >= PATIENCE_STEPS and self.shares.is_contested(priority)
+        among_equals = self._patience.has_run_out(priority) and self.shares.is_contested(priority)
         if not (required or among_equals or (self.running and self.running[-1].account.priority > priority)):
             return []
 
@@ -243,7 +264,7 @@ class Scheduler:
             self.lora_slots.drain(required[0].request.lora_name)
             return victims + [each for each in required if each.request.id not in self.sequences]
         budget -= first.length
-        for sequence in itertools.islice(self.waiting, 1, None):
+        for sequence in itertools.islice(line, 1, None):
             is_ready = not sequence.steps_in_flight and self.lora_slots.has_room_for(sequence.request.lora_name)
             if budget <= 0 or sequence.account.priority > priority or not is_ready:
                 break
@@ -369,8 +390,6 @@ class Scheduler:
             self._leaving[sequence.request.id] = sequence
             self._kv.recount_spare()
             self.shares.refund_deposit(sequence.account)
-            if status is SequenceStatus.FINISHED:
-                self._steps_since_finish = 0
         else:
             self.waiting.remove(sequence)
         if sequence.is_preempted:

@@ -1,0 +1,57 @@
+"""`TokenBudget`: how the tokens of one step are divided among the priorities, from the highest down."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class TokenBudget:
+    left: int
+    """The step's tokens that nobody has been given."""
+    prefill_left: int
+    """How many of them may go to long prompts."""
+    _step_cap: int = 0
+    """What the current priority may still spend before it takes the tokens that lower ones need."""
+    _prefill_cap: int = 0
+    """What it may still spend under the limit on prefill."""
+
+    @property
+    def allowance(self) -> int:
+        """What the current priority may still spend, beyond one token for each of its running sequences."""
+        return min(self._step_cap, self._prefill_cap)
+
+    def start_priority(self, num_running: int, num_lower: int, next_prompts: Iterable[int]) -> int:
+        """Sets the allowance of the next priority. Returns the part of it that is kept for short prompts.
+
+        One token is set aside for each running sequence, so that no prompt can stall a stream. The priority also leaves
+        a token for each of the `num_lower` sequences of lower priority, but may always use a quarter of what is left.
+        The last of those sequences then skip the step.
+
+        `next_prompts` are the lengths of its waiting sequences. Those that fit whole in a quarter of what is left are
+        short, and need not wait for a long prefill to end.
+        """
+        self.left -= num_running
+        for_short_prompts = 0
+        for length in next_prompts:
+            if for_short_prompts + length > self.left // 4:
+                break
+            for_short_prompts += length
+        self._step_cap = max(self.left - num_lower, math.ceil(self.left / 4))
+        self._prefill_cap = self.prefill_left + for_short_prompts
+        return for_short_prompts
+
+    def leave_only(self, num_lower: int) -> None:
+        """Takes back the tokens that were left for sequences of lower priority which have been preempted since."""
+        self._step_cap = max(self._step_cap, self.left - num_lower)
+
+    def spend_on_prefill(self, count: int) -> None:
+        self.left -= count
+        self._step_cap -= count
+        self._prefill_cap -= count
+        self.prefill_left = max(self.prefill_left - count, 0)
+
+    def spend_on_decode(self) -> None:
+        """A preempted sequence resumes with all but its last token cached. The limit on prefill does not apply."""
+        self.left -= 1
+        self._step_cap -= 1
