@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import time
+import urllib.request
 from collections import defaultdict
 from pathlib import Path
 from types import FrameType
@@ -15,6 +16,7 @@ import steadylm
 
 _PACKAGE = f"{Path(steadylm.__file__).parent}/"
 _SAVE_PERIOD_S = 0.2
+_CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "stream": True}
 
 
 def plant(folder: str) -> None:
@@ -45,7 +47,6 @@ def _called_since(folder: str, began_at_s: float) -> set[str]:
 
 def main() -> None:
     from steadylm.serving.repository import write_repository
-    from tests.support.openai import HELLO, call_gateway
     from tests.support.server import running_server
 
     with tempfile.TemporaryDirectory() as folder:
@@ -58,7 +59,8 @@ def main() -> None:
         with running_server("--model-repository", repository, environment={"PYTHONPATH": folder}) as server:
             for _ in range(2):  # the first chat warms the server up
                 began_at_s = time.monotonic()
-                call_gateway(server, "/v1/chat/completions", {"messages": HELLO, "max_tokens": 8, "stream": True})
+                with urllib.request.urlopen(f"{server.openai_url}/chat/completions", json.dumps(_CHAT).encode()) as sse:
+                    sse.read()
             files = _called_since(folder, began_at_s)
     by_package = defaultdict(list)
     for file in sorted(files):

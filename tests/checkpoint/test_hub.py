@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from steadylm.checkpoint.hub import find_folder, open_checkpoint
+from steadylm.checkpoint.pins import PINS_VARIABLE
 from steadylm.config.settings import DEFAULT_MODEL
 from steadylm.system.errors import SetupError
 
@@ -93,5 +94,6 @@ def test_a_branch_that_moves_keeps_the_commit_that_was_pinned(tiny_model, tmp_pa
     (cached / "refs/main").write_text("a" * 40)
     (cached / "refs/v2").write_text("b" * 40)
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    environment.pop(PINS_VARIABLE, None)  # a test that runs a command in this process leaves it set
     output = subprocess.check_output([sys.executable, "-c", PIN_TWICE, cached / "refs"], env=environment, text=True)
     assert output.splitlines() == ["b b a", "b b a", "c c c"]

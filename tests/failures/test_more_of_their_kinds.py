@@ -54,7 +54,7 @@ def test_extreme_but_legal_values_give_sensible_text(server, fields):
 
 def test_deadlines_swept_around_the_finishing_time_give_exactly_one_ending(tiny_server, canary):
     reasons = set()
-    for limit_s in np.geomspace(0.002, 2, 40):
+    for limit_s in (*np.geomspace(0.002, 2, 40), 60):  # the last is for a machine that is very busy
         options = {"enable_empty_final_response": True}
         responses = list(
             Stream(tiny_server, options=options, stream=True, time_limit_s=limit_s, **CANARY | {"max_tokens": 300})

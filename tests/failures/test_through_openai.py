@@ -37,7 +37,9 @@ def test_f2_aborted_streams_leave_nothing_and_change_no_survivor(tiny_server, ca
         grammar = {"response_format": {"type": "regex", "regex": f"[a-z]{{{900 + index}}}"}}
         with send_without_reading(
             tiny_server, "/v1/completions", body | (grammar if index % 5 == 0 else {"ignore_eos": True})
-        ):
+        ) as connection:
+            if index % 4 > 1:  # a busy gateway drops most of the others before the server has seen them
+                connection.recv(1)
             time.sleep(rng.choice([0, 0.005, 0.05]))
 
     before = tiny_server.metrics()["steadylm_requests_ended_total{cancelled}"]

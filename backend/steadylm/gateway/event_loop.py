@@ -16,7 +16,7 @@ _MAX_WAKE_UPS = 4096
 
 
 class GatewayEventLoop(asyncio.SelectorEventLoop):
-    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:
+    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:  # type: ignore[override]
         owner = getattr(getattr(callback, "func", None), "__self__", None)  # gRPC passes a partial of a method
         if type(owner).__module__.startswith("grpc."):
             callback = functools.partial(_call_for_each_byte, fd, callback)

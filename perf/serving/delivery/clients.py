@@ -108,7 +108,7 @@ def stream_through_grpc(server: Server, load: StreamLoad) -> list[Stream]:
                 time.sleep(max(began_at_s + index * load.ramp_s / load.num_streams - time.monotonic(), 0))
             elif not turns.get() or time.monotonic() > began_at_s + load.duration_s:
                 return
-            fields = {"input_ids": random.choices(range(1000), k=_PROMPT_TOKENS), "max_tokens": load.output_tokens}
+            fields = {"input_ids": random.choices(range(300), k=_PROMPT_TOKENS), "max_tokens": load.output_tokens}
             request = raw_request(
                 "ensemble", fields | dict.fromkeys(("stream", "ignore_eos", "return_num_output_tokens"), True)
             )
