@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.gateway.triton_client import (
     ANONYMOUS,
     INPUT_FIELDS,
@@ -79,14 +80,18 @@ _MIN_TIME_LIMIT_S = 1e-3
 
 
 class ReplicaWorker:
-    def __init__(self, name: str, fingerprint: str, triton: Upstream, request_timeout_s: float) -> None:
+    def __init__(
+        self, name: str, fingerprint: str, triton: Upstream, request_timeout_s: float, stream_interval: int | str = 1
+    ) -> None:
         self.name, self.fingerprint = name, fingerprint
         self._triton, self._request_timeout_s = triton, request_timeout_s
+        # A message through Ray costs as much as a Triton response, so the streams share the same budget.
+        self._pacer, self._num_running = Pacer(stream_interval, TRITON_BUDGET, lambda now_s: False), 0
         self.trouble = ""
         """Why the replica accepts no more requests, or "" while it does."""
 
     async def run(self, request: ReplicaRequest) -> AsyncGenerator[ReplicaMessage, None]:
-        """Responses that arrive while one message is being sent go together in the next."""
+        """Responses that arrive while a stream waits for its next turn go together in one message."""
         if self.trouble or request.fingerprint not in ("", self.fingerprint):
             yield RequestDeclined(
                 self.name, self.trouble or "its model or settings differ from those that began the answer"
@@ -102,17 +107,21 @@ class ReplicaWorker:
         yield RequestAccepted(self.name, self.fingerprint)
         work = asyncio.create_task(self._work(request, on_response))
         work.add_done_callback(lambda _: changed.set())
+        self._num_running += 1
         try:
             while unsent or not work.done():
                 changed.clear()
                 if responses := unsent.copy():
                     unsent.clear()
+                    self._pacer.record_response(time.monotonic())
                     yield responses
+                    await asyncio.wait([work], timeout=self._pacer.gap_s(time.monotonic(), self._num_running))
                 else:
                     await changed.wait()
             if failure := work.result():
                 yield failure
         finally:
+            self._num_running -= 1
             work.cancel()
 
     async def report(self, inputs: InputValues | None) -> tuple[str, str] | None:

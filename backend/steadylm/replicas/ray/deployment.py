@@ -146,7 +146,11 @@ class Replica:
         triton = TritonUpstream(started.grpc_address, started.metrics_address)
         name = serve.get_replica_context().replica_id.unique_id
         self._worker = ReplicaWorker(
-            name, await compute_fingerprint(started.config_hash, triton), triton, settings.request_timeout_s
+            name,
+            await compute_fingerprint(started.config_hash, triton),
+            triton,
+            settings.request_timeout_s,
+            settings.stream_interval,
         )
         threading.Thread(target=self._watch, daemon=True).start()
         print(

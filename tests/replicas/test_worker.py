@@ -1,0 +1,22 @@
+import asyncio
+
+from steadylm.replicas.worker import ReplicaRequest, ReplicaWorker
+
+
+def test_many_streams_share_few_messages_and_lose_no_delta():
+    class Quick:
+        async def generate(self, rows, origin, on_delta):
+            for number in range(100):
+                on_delta(number)
+                await asyncio.sleep(0.001)
+
+    async def stream(worker):
+        return [message async for message in worker.run(ReplicaRequest("ensemble", [{}])) if isinstance(message, list)]
+
+    async def streams():
+        worker = ReplicaWorker("a", "same", Quick(), request_timeout_s=3600, stream_interval="auto")
+        return await asyncio.gather(*(stream(worker) for _ in range(32)))
+
+    for messages in asyncio.run(streams()):
+        assert [number for message in messages for number in message] == list(range(100))
+        assert len(messages) < 50
