@@ -18,6 +18,7 @@ from tests.support.triton import (
     text_of,
     tokens_and_logprobs,
 )
+from tests.support.waiting import wait_until
 
 PROMPTS = [
     "The capital of France is",
@@ -119,16 +120,24 @@ def test_the_bits_are_the_same_cold_warm_and_among_others(server):
 
 
 def test_an_arrival_joins_a_running_generation_at_the_next_step(server):
+    started, generating = "steadylm_queue_steps_count", "nv_trt_llm_inflight_batcher_metrics{generation_requests}"
+    at_first = server.metrics()[started]
+
+    def published(num_started, num_generating):
+        """A busy server publishes its metrics a little late."""
+        metrics = server.metrics()
+        return (metrics[started] - at_first, metrics[generating]) == (num_started, num_generating) and metrics
+
     endless = {"stream": True, "ignore_eos": True}
     first = Stream(server, text_input="Once upon a time", **endless)
     next(first)
-    before = server.metrics()
+    before = wait_until(lambda: published(1, 1))
     for _ in range(8):
         get_response(server, text_input="In a far land", max_tokens=2)
     second = Stream(server, text_input="In a far land", **endless)
     for _ in range(4):
         next(second)
-    after = server.metrics()
+    after = wait_until(lambda: published(10, 2))
     first.cancel()
     second.cancel()
     missed = {
@@ -137,5 +146,4 @@ def test_an_arrival_joins_a_running_generation_at_the_next_step(server):
     }
     assert missed[1] == 9  # a step can begin while a request is still being checked
     assert missed[0] >= 5
-    assert after["nv_trt_llm_inflight_batcher_metrics{generation_requests}"] == 2
     assert after["nv_trt_llm_request_metrics{scheduled}"] == 2
