@@ -20,7 +20,7 @@ _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "s
 
 
 def plant(folder: str) -> None:
-    """A sitecustomize calls this in every process. It keeps saving when each file's code was last called."""
+    """Run in each server process. Records the time of the last call into each source file, as JSON in `folder`."""
     called_at_s: dict[str, float] = {}
 
     def on_call(frame: FrameType, event: str, _: Any) -> None:

@@ -67,7 +67,7 @@ def connect():
 
 
 class ThreadedGateway:
-    """The real HTTP server on a thread, with a few more routes that show what it does in which order."""
+    """The real HTTP server on a thread, with extra routes that record the order of events in `events`."""
 
     def __init__(self, triton_address, limits):
         self.events = []

@@ -102,7 +102,7 @@ def _num_leaving(scheduler):
 
 
 def check_priority(scheduler, plan):
-    """Whoever is next in line does not wait for anything that lower priorities have."""
+    """No priority inversion: the next sequence in the queue never waits for resources that a lower priority holds."""
     if len(plan):
         for sequence in _next_in_line(scheduler):
             _check_priority_of(sequence, scheduler, plan)

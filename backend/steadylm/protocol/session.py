@@ -66,7 +66,7 @@ class SessionInputs(msgspec.Struct, array_like=True):
     """The tickets of requests to abort."""
     submissions: list[Submission]
     num_received: int
-    """How many deltas the gateway has read in this session."""
+    """How many deltas the gateway has read since the session opened."""
 
 
 class SequenceDelta(msgspec.Struct, array_like=True, gc=False):

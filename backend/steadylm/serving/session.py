@@ -61,7 +61,7 @@ class Session:
             self.send(outputs)
 
     def flush_refusals(self) -> None:
-        """Unlike replies, which can hold megabytes of logprobs, these are quick enough for Triton's thread."""
+        """Send the refusals only. They are small, so Triton's thread can do this without delaying other calls."""
         refused = {}
         with contextlib.suppress(IndexError):
             while True:

@@ -1,4 +1,4 @@
-"""Hands requests and stops to the dispatcher, whichever way they came, and matches a stop with a request that is late.
+"""Hands requests and stops to the dispatcher, and remembers a stop that arrives before its request.
 
 A stop can reach `llm` before the dispatcher has its request. The request may still be in the tokenizer, or may be
 waiting here for its turn, or for its grammar to be validated.
@@ -81,9 +81,10 @@ class Submitter:
     def submit_in_background(
         self, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller, errors: ErrorSender
     ) -> None:
-        """For Triton's own clients, whom nothing holds back. A flood of them must wait here, in a bounded queue.
+        """Queue a request from one of Triton's own clients, and return at once. A full queue refuses it.
 
-        If it waited in Triton's queue instead, every stop and health check would wait behind it.
+        Those clients have no back-pressure. If their requests waited in Triton's queue instead, every stop and health
+        check would wait behind them.
         """
         job = functools.partial(self._submit, self._arrive(rows, metadata, caller), errors)
         errors.run_in_background(self._request_worker, job, "new requests")
