@@ -4,14 +4,15 @@ It parses nothing but the status line, and keeps only the end of the response.
 """
 
 import asyncio
+import contextlib
 import json
+import socket
 from enum import Enum
-from typing import Any
 
 from perf.load.prompts import TokenIds
 
 _OPTIONS = {"temperature": 0, "ignore_eos": True, "stream": True}
-_TAIL_BYTES = 512
+_READ_BYTES, _TAIL_BYTES = 2**16, 512
 
 
 class Outcome(Enum):
@@ -21,15 +22,22 @@ class Outcome(Enum):
     FAILED = "failed"
 
 
-class _Response(asyncio.Protocol):
-    def __init__(self) -> None:
+class _Response:
+    """Reads straight from the socket, which costs less than an asyncio transport."""
+
+    def __init__(self, connection: socket.socket) -> None:
         self.head, self.tail, self.ended = b"", b"", asyncio.Event()
+        self._connection = connection
 
-    def data_received(self, data: bytes) -> None:
-        self.head = self.head or data[: len(b"HTTP/1.1 200")]
-        self.tail = (self.tail + data)[-_TAIL_BYTES:]
-
-    def connection_lost(self, error: Any) -> None:
+    def read(self) -> None:
+        try:
+            while data := self._connection.recv(_READ_BYTES):
+                self.head = self.head or data[: len(b"HTTP/1.1 200")]
+                self.tail = (self.tail + data)[-_TAIL_BYTES:]
+        except BlockingIOError:
+            return
+        except OSError:
+            pass  # `outcome` sees what is missing
         self.ended.set()
 
     def outcome(self) -> Outcome:
@@ -45,13 +53,18 @@ async def stream_completion(address: str, prompt: TokenIds, max_tokens: int) -> 
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     host, port = address.rsplit(":", 1)
-    try:
-        transport, response = await asyncio.get_running_loop().create_connection(_Response, host, int(port))
-    except OSError:
-        return Outcome.FAILED
-    try:
-        transport.write((head + body).encode())
-        await response.ended.wait()
-    finally:
-        transport.abort()
+    loop = asyncio.get_running_loop()
+    with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
+        response = _Response(connection)
+        try:
+            with contextlib.suppress(BlockingIOError):  # sending waits for the connection
+                connection.connect((host, int(port)))
+            await loop.sock_sendall(connection, (head + body).encode())
+            loop.add_reader(connection.fileno(), response.read)
+            await response.ended.wait()
+        except OSError:
+            return Outcome.FAILED
+        finally:
+            loop.remove_writer(connection.fileno())
+            loop.remove_reader(connection.fileno())
     return response.outcome()

@@ -29,6 +29,9 @@ class WatchedBackend:
     def __getattr__(self, name):
         return getattr(self._backend, name)
 
+    def count_refusal(self, reason):
+        self.refusals[reason] += 1
+
     def start(self, request, origin):
         self.users.append(origin.user)
         return self._backend.start(request, origin)

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -99,28 +99,40 @@ def running_tritonserver(*arguments: str, environment: Mapping[str, str] | None 
     """Triton alone, with no launcher and no gateway. `arguments` are those of `tritonserver`."""
     ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
     flags = [flag for name, port in ports.items() for flag in (f"--{name}-port={port}", f"--{name}-address=127.0.0.1")]
-    # Triton announces a service just before it listens, and starts this one after the HTTP service.
-    with _running(["tritonserver", *arguments, *flags], environment, "Started Metrics Service", 60) as started:
+
+    def is_listening(_log: str) -> bool:
+        """The log cannot tell, because Triton announces a service before it listens."""
+        return all(map(_accepts_connections, ports.values()))
+
+    with _running(["tritonserver", *arguments, *flags], environment, is_listening, 60) as started:
         yield Server(*started, *(f"127.0.0.1:{port}" for port in ports.values()))
+
+
+def _accepts_connections(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 def serving(
     arguments: Sequence[str | Path], environment: Mapping[str, str] | None, exit_timeout_s: float = 30
 ) -> contextlib.AbstractContextManager[tuple[subprocess.Popen[bytes], Path]]:
     """Starts `steadylm serve` and waits until it is ready. Yields the process and its log file."""
-    return _running(["serve", *arguments], environment, "steadylm is ready", exit_timeout_s)
+    return _running(["serve", *arguments], environment, lambda log: "steadylm is ready" in log, exit_timeout_s)
 
 
 @contextlib.contextmanager
 def _running(
-    arguments: Sequence[str | Path], environment: Mapping[str, str] | None, ready_text: str, exit_timeout_s: float
+    arguments: Sequence[str | Path],
+    environment: Mapping[str, str] | None,
+    is_ready: Callable[[str], bool],
+    exit_timeout_s: float,
 ) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     command = [sys.executable, "-m", "steadylm", *map(str, arguments)]
     with tempfile.NamedTemporaryFile(prefix="steadylm-", suffix=".log") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(environment or {})})
         try:
             deadline_s = time.monotonic() + _START_TIMEOUT_S
-            while ready_text not in (text := Path(log.name).read_text(errors="replace")):
+            while not is_ready(text := Path(log.name).read_text(errors="replace")):
                 if process.poll() is not None or time.monotonic() > deadline_s:
                     raise RuntimeError(f"the server did not start:\n{text}")
                 time.sleep(0.1)

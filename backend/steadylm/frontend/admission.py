@@ -25,7 +25,8 @@ _Account = tuple[int, str]  # a priority and a user
 class _Limit:
     """One limit, and how much of it each account holds."""
 
-    def __init__(self, size: int, unit: str, setting: str, cost: Callable[[SequenceState], int]) -> None:
+    def __init__(self, size: int, unit: str, setting: tuple[str, int], cost: Callable[[SequenceState], int]) -> None:
+        """`setting` is the name and value that errors give."""
         self.size, self.unit, self.setting, self.cost = size, unit, setting, cost
         self.used = 0
         self.held = Counter[_Account]()
@@ -55,13 +56,11 @@ class AdmissionControl:
     def __init__(self, settings: Settings, capacity: Capacity) -> None:
         max_samples, max_tokens = settings.max_queued_requests, settings.max_queued_tokens
         self.limits = (
-            _Limit(
-                capacity.max_batch_size + max_samples, "samples", f"max_queued_requests is {max_samples}", lambda _: 1
-            ),
+            _Limit(capacity.max_batch_size + max_samples, "samples", ("max_queued_requests", max_samples), lambda _: 1),
             _Limit(
                 capacity.max_total_tokens + max_tokens,
                 "tokens",
-                f"max_queued_tokens is {max_tokens}",
+                ("max_queued_tokens", max_tokens),
                 lambda sequence: sequence.charged_tokens,
             ),
         )
@@ -78,10 +77,7 @@ class AdmissionControl:
             excess = limit.used + limit.cost_of(request) - limit.size - sum(map(limit.cost_of, displaced))
             if excess <= 0:
                 continue
-            full = f"the queue is full ({limit.setting})"
-            error = RequestError.overloaded(
-                f"{full}, and this request gave way to a higher priority or to a user with less in the queue"
-            )
+            error = RequestError.queue_full(*limit.setting, is_displaced=True)
             for count, victim in enumerate(self._last_in_line(limit, request), 1):
                 if victim not in displaced:
                     displaced[victim] = error
@@ -89,7 +85,7 @@ class AdmissionControl:
                 if excess <= 0 or count == _MAX_DISPLACED:
                     break
             if excess > 0:
-                raise RequestError.overloaded(full)
+                raise RequestError.queue_full(*limit.setting)
         return displaced
 
     def add(self, request: RequestState) -> None:

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
 from steadylm.gateway import tokenization
-from steadylm.gateway.auth import fair_share_user
+from steadylm.gateway.auth import Authenticator, fair_share_user
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.chat import ChatHandler, ChatRequest
 from steadylm.gateway.completions import CompletionHandler, CompletionRequest
@@ -41,7 +41,8 @@ def create_app(connect: Callable[[], Upstream], keys: ApiKeys = NO_KEYS) -> Fast
     # FastAPI's two documentation pages are off, because they load scripts from a CDN.
     app = FastAPI(title="steadylm", version=_VERSION, lifespan=lifespan, docs_url=None, redoc_url=None)
     app.include_router(_routes)
-    app.add_middleware(RequestGuard, keys=keys)
+    app.state.authenticator = Authenticator(keys)
+    app.add_middleware(RequestGuard, authenticator=app.state.authenticator)
     app.add_exception_handler(HTTPException, _raise_as_api_error)
     return app
 

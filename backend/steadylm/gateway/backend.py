@@ -19,6 +19,7 @@ from steadylm.protocol.response import ServerInfo
 
 _DESCRIBE_TIMEOUT_S, _GENERATE_TIMEOUT_S, _CONTROL_TIMEOUT_S = 5, 30, 15
 _STALE_S = 5
+_OVERLOAD_LASTS_S = 0.2
 _OUTDATED = "the model repository predates the gateway; run `steadylm upgrade` on it"
 
 Result = TypeVar("Result")
@@ -32,7 +33,7 @@ class Backend:
             _SingleFlight(self._describe),
             _SingleFlight(self._generate_one_token),
         )
-        self._described_at_s = self._generated_at_s = -math.inf
+        self._described_at_s = self._generated_at_s = self._overloaded_at_s = -math.inf
         self.last_server_info: ServerInfo | None = None
         self._generations: set[Generation] = set()
         self.refusals: Counter[RefusalReason] = Counter()
@@ -46,6 +47,18 @@ class Backend:
         self._generations.add(generation)
         self._track(generation.task)
         return generation
+
+    def count_refusal(self, reason: RefusalReason) -> None:
+        self.refusals[reason] += 1
+        if reason is RefusalReason.OVERLOADED:
+            self._overloaded_at_s = time.monotonic()
+
+    def is_overloaded(self) -> bool:
+        """Whether a request has just been refused for overload."""
+        return time.monotonic() - self._overloaded_at_s < _OVERLOAD_LASTS_S
+
+    def certain_refusal(self, user: str, priority: int | None) -> RequestError | None:
+        return self._upstream.certain_refusal(user, priority)
 
     async def tokenize(self, request: GenerateRequest, output: str) -> OutputValues:
         task = asyncio.create_task(self._upstream.ask("tokenizer", request.rows[0], [output]))

@@ -5,7 +5,8 @@
                its first bytes arrive
 
 Probes and the operator's requests are urgent, and skip the gate. They are told by their first bytes, because parsing
-the headers of thousands of other requests first would already take too long.
+the headers of thousands of other requests first would already take too long. While the server is overloaded, the
+`LoadShedder` sees each request as it leaves a gate, and may refuse it there.
 """
 
 import asyncio
@@ -31,6 +32,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from steadylm.gateway.auth import ADMIN_PATHS, PROBE_PATHS
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.load_shedding import MAX_REQUEST_BYTES, LoadShedder
 from steadylm.gateway.middleware import REFUSAL_KEY
 from steadylm.gateway.work_gate import WorkGate
 from steadylm.protocol.errors import RefusalReason
@@ -77,11 +79,12 @@ class ConnectionManager:
         self,
         listener: socket.socket,
         limits: ConnectionLimits,
+        shedder: LoadShedder,
         make_protocol: Callable[..., "HttpConnection"],
         on_invalid_request: Callable[[], None],
     ) -> None:
-        self.on_invalid_request = on_invalid_request
-        self.limits, self.gate, self.loop = limits, WorkGate(), asyncio.get_running_loop()
+        self.on_invalid_request, self.shedder = on_invalid_request, shedder
+        self.limits, self.gate, self.loop = limits, WorkGate(shedder.is_active), asyncio.get_running_loop()
         self.make_protocol = partial(make_protocol, manager=self)
         self.open: set[_NewConnection | HttpConnection] = set()
         self.idle: OrderedDict[_NewConnection | HttpConnection, float] = OrderedDict()
@@ -160,17 +163,20 @@ class _NewConnection:
     """An accepted socket. Giving it a transport and a parser costs several times more than accepting it."""
 
     def __init__(self, manager: ConnectionManager, client: socket.socket) -> None:
-        self._manager, self._socket, self._accepted_at_s = manager, client, time.monotonic()
+        self._manager, self._socket, self._idle_since_s = manager, client, time.monotonic()
         self._attaching: asyncio.Task[None] | None = None
         manager.open.add(self)
         if not self._dispatch():
-            manager.idle[self] = self._accepted_at_s
-            manager.loop.add_reader(client.fileno(), self._dispatch)
+            self._wait_for_request()
 
     def close(self) -> None:
         self._stop_waiting()
         self._manager.forget(self)
         self._socket.close()
+
+    def _wait_for_request(self) -> None:
+        self._manager.idle[self] = self._idle_since_s = time.monotonic()
+        self._manager.loop.add_reader(self._socket.fileno(), self._dispatch)
 
     def _stop_waiting(self) -> None:
         if self._manager.idle.pop(self, None) is not None:
@@ -190,19 +196,35 @@ class _NewConnection:
         elif _URGENT.match(first_bytes):
             self._attach()
         else:
-            self._manager.gate.queue_start(self._attach_unless_gone)
+            self._manager.gate.queue_start(self._on_passing_gate)
         return True
 
-    def _attach_unless_gone(self) -> None:
-        if _has_hung_up(self._socket.fileno()):
+    def _on_passing_gate(self) -> None:
+        try:
+            if _has_hung_up(self._socket.fileno()):
+                self.close()
+            elif not (self._manager.shedder.is_active() and self._shed()):
+                self._attach()
+        except OSError:
             self.close()
+
+    def _shed(self) -> bool:
+        """Returns whether the request has been refused. Otherwise its bytes are still in the socket."""
+        data = self._socket.recv(MAX_REQUEST_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        if (refusal := self._manager.shedder.refuse(data)) is None:
+            return False
+        self._socket.recv(len(data), socket.MSG_DONTWAIT)
+        is_sent = self._socket.send(refusal.response, socket.MSG_DONTWAIT) == len(refusal.response)
+        if is_sent and refusal.keeps_alive:
+            self._wait_for_request()
         else:
-            self._attach()
+            self.close()
+        return True
 
     def _attach(self) -> None:
         def hand_over() -> HttpConnection:
             self._manager.forget(self)
-            return self._manager.make_protocol(accepted_at_s=self._accepted_at_s)
+            return self._manager.make_protocol(idle_since_s=self._idle_since_s)
 
         async def attach() -> None:
             await self._manager.loop.connect_accepted_socket(hand_over, self._socket)
@@ -217,9 +239,9 @@ class _NewConnection:
 class HttpConnection(H11Protocol):
     """uvicorn's protocol, with its parsing and its tear-down behind the gate. httptools has no limit on headers."""
 
-    def __init__(self, manager: ConnectionManager, accepted_at_s: float, **uvicorn_arguments: Any) -> None:
+    def __init__(self, manager: ConnectionManager, idle_since_s: float, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
-        self._manager, self._idle_since_s = manager, accepted_at_s
+        self._manager, self._idle_since_s = manager, idle_since_s
         self._has_passed_gate = True  # as a `_NewConnection`
         self._unparsed = b""
         self._unread_bytes = self._unread_s = 0
@@ -240,7 +262,7 @@ class HttpConnection(H11Protocol):
         else:
             self._unparsed = data
             self._manager.idle.pop(self, None)
-            self._manager.gate.queue_start(self._parse_unless_gone)
+            self._manager.gate.queue_start(self._on_passing_gate)
 
     def handle_events(self) -> None:
         previous_request = self.cycle
@@ -297,13 +319,29 @@ class HttpConnection(H11Protocol):
     def _is_responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
-    def _parse_unless_gone(self) -> None:
+    def _on_passing_gate(self) -> None:
         data, self._unparsed = self._unparsed, b""
         if self.transport.is_closing() or _has_hung_up(self.transport.get_extra_info("socket").fileno()):
             self.transport.close()
         else:
             self.flow.resume_reading()
-            self._parse(data)
+            if not (self._manager.shedder.is_active() and self._shed(data)):
+                self._parse(data)
+
+    def _shed(self, data: bytes) -> bool:
+        """Returns whether the request has been refused. h11 then never sees it, so it must be between requests."""
+        is_between_requests = self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
+        if not is_between_requests or self.transport.get_write_buffer_size():
+            return False
+        if (refusal := self._manager.shedder.refuse(data)) is None:
+            return False
+        self._unset_keepalive_if_required()  # uvicorn's timer still counts from an earlier response
+        self.transport.write(refusal.response)
+        if not refusal.keeps_alive:
+            self.close()
+        self._idle_since_s = time.monotonic()
+        self._note_if_idle()
+        return True
 
     def _parse(self, data: bytes) -> None:
         if self.conn.their_state in (h11.DONE, h11.MUST_CLOSE):  # the client is pipelining

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import Settings
 from steadylm.gateway.auth import PROBE_PATHS, Authenticator
 from steadylm.gateway.errors import ApiError
@@ -45,8 +44,8 @@ class RequestContext:
 class RequestGuard:
     """This waits on the socket itself and cancels the handler, so no inner middleware can hide a disconnect."""
 
-    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
-        self._app, self._authenticator = app, Authenticator(keys)
+    def __init__(self, app: ASGIApp, authenticator: Authenticator) -> None:
+        self._app, self._authenticator = app, authenticator
         self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -146,5 +145,5 @@ async def _answer_error(request: Request, context: RequestContext, error: ApiErr
         return
     is_failed_probe = error.status == 503 and request.scope["path"] in PROBE_PATHS
     if not (context.is_accepted or error.after_acceptance or is_failed_probe):
-        request.app.state.backend.refusals[error.refusal_reason] += 1
+        request.app.state.backend.count_refusal(error.refusal_reason)
     await error.response()(request.scope, request.receive, send)

@@ -5,7 +5,6 @@ The launcher runs `python -m steadylm.gateway.process SOCKET_FD HEARTBEAT_FD KEY
 
 import asyncio
 import contextlib
-import gc
 import logging
 import resource
 import socket
@@ -18,14 +17,14 @@ from fastapi import FastAPI
 
 from steadylm.config.api_keys import ApiKeys
 from steadylm.gateway.app import create_app
+from steadylm.gateway.backend import Backend
 from steadylm.gateway.connections import ConnectionLimits, ConnectionManager, HttpConnection
 from steadylm.gateway.event_loop import GatewayEventLoop
+from steadylm.gateway.garbage_collection import GarbageCollector
+from steadylm.gateway.load_shedding import LoadShedder
 from steadylm.gateway.log_limit import RateLimitFilter
 from steadylm.gateway.upstream import TritonUpstream, Upstream
 from steadylm.protocol.errors import RefusalReason
-
-_GC_THRESHOLDS = (10_000, 5, 20)
-"""Python's defaults would scan the objects of thousands of open streams again and again while more arrive."""
 
 
 class GatewayServer(uvicorn.Server):
@@ -38,6 +37,7 @@ class GatewayServer(uvicorn.Server):
         limits: ConnectionLimits,
         drain_timeout_s: int,
         heartbeat: socket.socket | None = None,
+        garbage_collector: GarbageCollector | None = None,
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -52,6 +52,7 @@ class GatewayServer(uvicorn.Server):
         )
         super().__init__(config)
         self._app, self._listener, self._limits, self._heartbeat = app, listener, limits, heartbeat
+        self._garbage_collector = garbage_collector
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         with asyncio.Runner(loop_factory=GatewayEventLoop) as runner:
@@ -62,21 +63,25 @@ class GatewayServer(uvicorn.Server):
         make_protocol = partial(
             HttpConnection, config=self.config, server_state=self.server_state, app_state=self.lifespan.state
         )
-        self.connections = ConnectionManager(self._listener, self._limits, make_protocol, self._count_invalid_request)
+        backend: Backend = self._app.state.backend
+        count_invalid_request = partial(backend.count_refusal, RefusalReason.INVALID_INPUT)
+        shedder = LoadShedder(backend, self._app.state.authenticator)
+        self.connections = ConnectionManager(
+            self._listener, self._limits, shedder, make_protocol, count_invalid_request
+        )
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls this ten times a second. The heartbeat shows the launcher that the event loop turns."""
         if self._heartbeat:
             with contextlib.suppress(OSError):  # the launcher is not reading
                 self._heartbeat.send(b".", socket.MSG_DONTWAIT)
+        if self._garbage_collector:
+            self._garbage_collector.tick(len(self.connections.open))
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.connections.stop_accepting()
         await super().shutdown()
-
-    def _count_invalid_request(self) -> None:
-        self._app.state.backend.refusals[RefusalReason.INVALID_INPUT] += 1
 
 
 def run_gateway(
@@ -90,11 +95,10 @@ def run_gateway(
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # the soft limit is often 1,024 connections
     app = create_app(connect, keys)
-    server = GatewayServer(app, listener, ConnectionLimits.for_this_process(), drain_timeout_s, heartbeat)
+    limits = ConnectionLimits.for_this_process()
+    server = GatewayServer(app, listener, limits, drain_timeout_s, heartbeat, GarbageCollector())
     for name in ("uvicorn.error", "asyncio"):
         logging.getLogger(name).addFilter(RateLimitFilter())
-    gc.freeze()  # the imported modules need never be scanned
-    gc.set_threshold(*_GC_THRESHOLDS)
     with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped
         server.run()
 

@@ -190,8 +190,7 @@ class SamplingBody(RequestBody):
             "stop_words": [self.stop] if isinstance(self.stop, str) else self.stop,
             "logit_bias_ids": list(self.logit_bias),
             "logit_bias_values": list(self.logit_bias.values()),
-            # From least to most urgent, the API's priority runs from 0 to 1, and the tensor's from 100 to 1.
-            "priority": None if self.priority is None else max(round(2 * DEFAULT_PRIORITY * (1 - self.priority)), 1),
+            "priority": tensor_priority(self.priority),
         }
 
     def field_names(self) -> dict[str, str]:
@@ -200,6 +199,11 @@ class SamplingBody(RequestBody):
 
 # These fields go to the tensor of the same name. `stop` goes to `stop_words`, as the `stop` tensor aborts a request.
 _PASSED_THROUGH = (SamplingBody.model_fields.keys() & INPUT_FIELDS.keys()) - {"stop"}
+
+
+def tensor_priority(priority: float | None) -> int | None:
+    """From least to most urgent, the API's priority runs from 0 to 1, and the tensor's from 100 to 1."""
+    return None if priority is None else max(round(2 * DEFAULT_PRIORITY * (1 - priority)), 1)
 
 
 def structured_output_inputs(spec: tuple[str, str] | None) -> dict[str, str]:

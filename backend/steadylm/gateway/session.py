@@ -66,10 +66,9 @@ class SessionClient:
         on_delta: Callable[[SequenceDelta], None],
         server_info: ServerInfo,
     ) -> None:
-        # If requests like this one fill the server on their own, `llm` is sure to refuse it, so it is not tokenized.
         peers = origin.user, rows[0].get("priority")
-        if self._num_live[peers] >= server_info.max_sequences:
-            raise RequestError.queue_full("max_queued_requests", server_info.max_queued_requests)
+        if refusal := self.certain_refusal(*peers, server_info):
+            raise refusal
         self._num_live[peers] += 1
         try:
             submission = await self._tokenize(rows, origin, server_info.max_prompt_bytes)
@@ -81,6 +80,12 @@ class SessionClient:
             self._num_live[peers] -= 1
             if not self._num_live[peers]:
                 del self._num_live[peers]
+
+    def certain_refusal(self, user: str, priority: int | None, server_info: ServerInfo) -> RequestError | None:
+        """If one user's requests of one priority fill the server on their own, `llm` has no room for another."""
+        if self._num_live[user, priority] >= server_info.max_sequences > 0:
+            return RequestError.queue_full("max_queued_requests", server_info.max_queued_requests)
+        return None
 
     async def close(self) -> None:
         if self._session is not None:

@@ -6,6 +6,7 @@ from typing import Protocol
 from steadylm.gateway.ensemble_client import EnsembleClient
 from steadylm.gateway.session import SessionClient
 from steadylm.gateway.triton_client import InputValues, OutputValues, RequestOrigin, TritonClient
+from steadylm.protocol.errors import RequestError
 from steadylm.protocol.response import ServerInfo
 from steadylm.protocol.session import SESSION_VERSION, SequenceDelta
 
@@ -20,6 +21,9 @@ class Upstream(Protocol):
         self, rows: Sequence[InputValues], origin: RequestOrigin, on_delta: Callable[[SequenceDelta], None]
     ) -> None:
         """Run a request with the ensemble's inputs. Cancelling this coroutine stops the generation."""
+
+    def certain_refusal(self, user: str, priority: int | None) -> RequestError | None:
+        """The error for overload that `generate` is sure to raise for such a request now, if there is one."""
 
     async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
         """Send a request that has at most one response. Do not cancel this coroutine."""
@@ -47,6 +51,9 @@ class TritonUpstream:
             await self._session.generate(rows, origin, on_delta, self._server_info)
         else:
             await self._ensemble.generate(rows, origin, on_delta)
+
+    def certain_refusal(self, user: str, priority: int | None) -> RequestError | None:
+        return self._session.certain_refusal(user, priority, self._server_info) if self._server_info else None
 
     async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
         answer = await self._triton.ask(model, inputs, outputs)

@@ -2,6 +2,9 @@
 
 A health check takes about a dozen turns, and asyncio runs everything that is ready in each of them. Starting a request
 costs about a millisecond, so 5,000 that start together would make one turn last for seconds.
+
+While the server is overloaded, the gate also gathers new requests for a moment. Many clients send a request's headers
+and its body apart, and the `LoadShedder` needs both. It also costs less to refuse several requests in one turn.
 """
 
 import asyncio
@@ -9,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 
 _STOPS_PER_TURN, _STARTS_PER_TURN = 32, 8
+_GATHER_S = 0.02
 
 
 class WorkGate:
@@ -17,18 +21,29 @@ class WorkGate:
     A connection has at most one callback in each queue, so the limit on connections bounds both.
     """
 
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, is_overloaded: Callable[[], bool]) -> None:
+        self._loop, self._is_overloaded = asyncio.get_running_loop(), is_overloaded
         self._stops: deque[Callable[[], None]] = deque()
         self._starts: deque[Callable[[], None]] = deque()
+        self._gathered: list[Callable[[], None]] = []  # starts that have yet to join their queue
         self._is_scheduled = False
 
     def queue_start(self, callback: Callable[[], None]) -> None:
-        self._starts.append(callback)
-        self._schedule()
+        self._gathered.append(callback)
+        if len(self._gathered) > 1:
+            return  # the timer is running
+        if self._is_overloaded():
+            self._loop.call_later(_GATHER_S, self._queue_gathered)
+        else:
+            self._queue_gathered()
 
     def queue_stop(self, callback: Callable[[], None]) -> None:
         self._stops.append(callback)
+        self._schedule()
+
+    def _queue_gathered(self) -> None:
+        self._starts += self._gathered
+        self._gathered.clear()
         self._schedule()
 
     def _schedule(self) -> None:

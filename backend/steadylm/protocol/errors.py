@@ -104,8 +104,11 @@ class RequestError(Exception):
         return cls(f"{cause}; try again soon", ErrorCode.OVERLOADED)
 
     @classmethod
-    def queue_full(cls, setting: str, value: int) -> "RequestError":
-        return cls.overloaded(f"the queue is full ({setting} is {value})")
+    def queue_full(cls, setting: str, value: int, *, is_displaced: bool = False) -> "RequestError":
+        cause = f"the queue is full ({setting} is {value})"
+        if is_displaced:
+            cause += ", and this request gave way to a higher priority or to a user with less in the queue"
+        return cls.overloaded(cause)
 
     def copy(self) -> "RequestError":
         """For raising one error in many places. An exception that is raised again keeps every earlier traceback."""

@@ -46,6 +46,10 @@ class ReplicaPool:
         failover = Failover(self._replicas, request, self._on_failover)
         await failover.run(progress.remaining_prompts, lambda delta: on_delta(progress.record(delta)))
 
+    def certain_refusal(self, user: str, priority: int | None) -> RequestError | None:
+        """Only the replicas know whether they have room."""
+        return None
+
     async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
         match inputs:
             case {"describe": True}:

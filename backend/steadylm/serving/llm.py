@@ -206,44 +206,51 @@ class TritonPythonModel(Model):
         self.link.send(Failed(cause))
 
 
-class _EnsembleCaller:
+class _TritonCaller:
+    """A request that has a Triton request of its own, unlike those of a session."""
+
+    needs_probes = True
+
+    def __init__(self, responder: Responder, pacer: Pacer) -> None:
+        self._responder, self.pacer = responder, pacer
+        self.counts_own_refusals = responder.is_gateway
+
+    def close(self) -> None:
+        self._responder.close()
+
+
+class _EnsembleCaller(_TritonCaller):
     """Every reply, even an error, goes whole to `detokenizer`. That model sends a stop if the client has cancelled."""
 
-    needs_probes = probed_by_replies = True
+    probed_by_replies = True
 
     def __init__(self, responder: Responder, pacer: Pacer, backlog: Backlog) -> None:
-        self._responder, self.pacer, self._backlog = responder, pacer, backlog
-        self.counts_own_refusals = responder.is_gateway
+        super().__init__(responder, pacer)
+        self._backlog = backlog
 
     def send(self, reply: Reply) -> None:
         data = REPLY_CODEC.encode(dataclasses.replace(reply, number=self._backlog.next_number()))
         self._responder.send({REPLY.name: np.array([[data]], dtype=object)}, reply.last)
-
-    def close(self) -> None:
-        self._responder.close()
 
     def probe(self, heartbeat: Reply) -> bool:
         self.send(heartbeat)
         return True
 
 
-class _DirectCaller:
+class _DirectCaller(_TritonCaller):
     """A client that calls `llm` itself. It gets output tensors, and must never see a heartbeat."""
 
-    needs_probes, probed_by_replies = True, False
+    probed_by_replies = False
 
     def __init__(self, responder: Responder, pacer: Pacer, requested: set[str], vocabulary: Vocabulary) -> None:
-        self._responder, self.pacer, self._requested, self._vocabulary = responder, pacer, requested, vocabulary
-        self.counts_own_refusals = responder.is_gateway
+        super().__init__(responder, pacer)
+        self._requested, self._vocabulary = requested, vocabulary
 
     def send(self, reply: Reply) -> None:
         if reply.error:
             self._responder.send_error(RequestError.from_wire(reply.error))
         else:
             self._responder.send(output_arrays(reply, self._requested, self._vocabulary), reply.last)
-
-    def close(self) -> None:
-        self._responder.close()
 
     def probe(self, heartbeat: Reply) -> bool:
         return not self._responder.is_cancelled()

@@ -50,15 +50,24 @@ class Session:
     def acknowledge(self, num_received: int) -> None:
         self._num_acknowledged, self._heard_at_s = num_received, time.monotonic()
 
-    def flush(self) -> None:
+    def flush(self) -> list[str]:
+        """Returns the tickets of the requests whose replies could not be encoded. The caller must stop them."""
         self.flush_refusals()
-        outputs = SessionOutputs([], {})
+        outputs, failed = SessionOutputs([], {}), []
         while self.replies:
-            self._add_reply(outputs, *self.replies.popleft())
+            ticket, reply = self.replies.popleft()
+            try:
+                outputs.deltas += [sequence_delta(ticket, update, self._vocabulary) for update in reply.updates]
+            except Exception as error:  # it must end this request, and not the dispatcher's thread
+                outputs.ended[ticket] = to_request_error(error).to_wire()
+                failed.append(ticket)
+            if reply.last:
+                outputs.ended.setdefault(ticket, reply.error)
         if outputs.deltas:
             self._num_sent, self._sent_deltas_at_s = self._num_sent + len(outputs.deltas), time.monotonic()
         if outputs.deltas or outputs.ended:
             self.send(outputs)
+        return failed
 
     def flush_refusals(self) -> None:
         """Send the refusals only. They are small, so Triton's thread can do this without delaying other calls."""
@@ -99,14 +108,6 @@ class Session:
         if self._num_sent - self._num_acknowledged < MAX_UNACKNOWLEDGED:
             return False
         return not self._is_silent(now_s) or now_s - self._sent_deltas_at_s < _SILENT_GAP_S
-
-    def _add_reply(self, outputs: SessionOutputs, ticket: str, reply: Reply) -> None:
-        try:
-            outputs.deltas += [sequence_delta(ticket, update, self._vocabulary) for update in reply.updates]
-        except Exception as error:  # it must end this request, and not the dispatcher's thread
-            outputs.ended[ticket] = to_request_error(error).to_wire()
-        if reply.last:
-            outputs.ended.setdefault(ticket, reply.error)
 
 
 class _SessionCaller(ErrorSender):
@@ -161,7 +162,8 @@ class SessionManager:
     def flush(self) -> None:
         now_s = time.monotonic()
         for session_id, session in self._sessions.copy().items():
-            session.flush()
+            if failed := session.flush():
+                self._submitter.abandon(failed)
             if session.is_over(now_s):
                 self._close(session_id)
 
