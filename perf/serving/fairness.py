@@ -135,8 +135,11 @@ def main(model: str, runs: int) -> None:
             urgent = [serve(server, max_tokens=2, priority=1, user="flooder") for _ in range(runs)]
             _report_first_tokens("A higher priority", urgent)
             _report_first_tokens("Another user", [serve(server, max_tokens=2, user="polite") for _ in range(runs)])
-            share = serve(server, n=128, max_tokens=16, user="polite").share
-            click.echo(f"Another user with 128 samples: {share:.0%} of the tokens")
+            for samples in (64, 128):
+                share = serve(server, n=samples, max_tokens=16, user="polite").share
+                click.echo(f"Another user with {samples} samples of 16 tokens: {share:.0%} of the tokens")
+            share = serve(server, prompt=["The sky is"] * 4, n=128, max_tokens=16, user="polite").share
+            click.echo(f"Another user with 512 samples of 16 tokens: {share:.0%} of the tokens")
         _report_first_tokens(f"{_BURST_CHATS} short chats at once, without the flood", burst(server))
 
 

@@ -8,14 +8,14 @@ import gc
 import time
 
 _THRESHOLDS = (10_000, 5, 2**30)
-"""For bursts between two ticks. Python never starts a full collection itself."""
-_TICKS_PER_MIDDLE_COLLECTION = 5
+"""For bursts between two of our collections. Python never starts a full collection itself."""
+_TICKS_PER_COLLECTION = 10
 _FEW_CONNECTIONS = 128
 _FULL_PERIOD_S, _BUSY_FULL_PERIOD_S = 60, 3600
 
 
 class GarbageCollector:
-    """Collects the young generations often, while they are small. A full collection waits for a quiet moment."""
+    """Collects the young generations every second, while they are small. A full collection waits for a quiet moment."""
 
     def __init__(self) -> None:
         gc.freeze()  # the imported modules need never be scanned
@@ -29,5 +29,5 @@ class GarbageCollector:
         if time.monotonic() - self._full_at_s > period_s:
             self._full_at_s = time.monotonic()
             gc.collect()
-        else:
-            gc.collect(0 if self._num_ticks % _TICKS_PER_MIDDLE_COLLECTION else 1)
+        elif self._num_ticks % _TICKS_PER_COLLECTION == 0:
+            gc.collect(1)
