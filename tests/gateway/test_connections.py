@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import http.client
 import json
 import logging
@@ -12,6 +13,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections import Counter
 
 import pytest
@@ -251,3 +253,32 @@ def test_the_log_says_how_much_it_left_out_and_warnings_hide_no_error():
     assert error.getMessage() == "(90 earlier messages were left out.) 5%"
     now_s = 60
     assert limit.filter(record(logging.WARNING))
+
+
+def test_a_closed_connection_is_freed_without_the_garbage_collector(tiny_server, connect):
+    with ThreadedGateway(tiny_server.grpc, ConnectionLimits(100)) as gateway:
+        opened = gateway.server.server_state.connections
+        wait_until(lambda: not opened)
+        gc.disable()
+        try:
+            finished, aborted = connect(gateway, get("/version")), connect(gateway, post("/wait", 0))
+            read_response(finished)
+            wait_until(lambda: gateway.events)
+            references = [weakref.ref(part) for each in opened.copy() for part in (each, each.transport)]
+            finished.close()
+            aborted.close()
+            assert len(references) == 4
+            wait_until(lambda: not any(reference() for reference in references), timeout_s=10)
+        finally:
+            gc.enable()
+
+
+def test_a_connection_that_waits_at_the_gate_starts_nothing_after_a_shutdown(tiny_server, connect):
+    with ThreadedGateway(tiny_server.grpc, ConnectionLimits(1000)) as gateway:
+        manager = gateway.server.connections
+        with gateway.paused():
+            crowd = [connect(gateway, post("/wait", 0)) for _ in range(CROWD)]
+            manager.loop.call_soon_threadsafe(lambda: (manager._accept(), manager.stop_accepting()))
+        wait_until(lambda: all(map(is_closed, crowd)))
+        manager.stop_accepting = lambda: None
+    assert not gateway.events

@@ -139,7 +139,7 @@ def test_with_several_keys_the_key_decides_and_a_wrong_one_gets_401(flooded):
 
 def test_whatever_is_in_doubt_goes_to_the_application(flooded):
     gateway, seen, _, _ = flooded()
-    for bad in (b"{", b"[]", b'{"user": "\xff"}', b"[" * 5000, SHORT | {"priority": 7}, SHORT | {"user": 5}):
+    for bad in (b"{", b"[]", b'{"user": "\xff"}', b'{"x":' + b"[" * 5000, SHORT | {"priority": 7}, SHORT | {"user": 5}):
         with connect(gateway) as connection:
             connection.sendall(post(bad))
             assert read_status(connection) == 400, bad
@@ -164,6 +164,6 @@ def test_a_body_that_holds_a_request_is_not_taken_for_one(flooded):
     outer, inner = post(b" " + post(SHORT)), post(SHORT)
     with connect(gateway) as connection:
         connection.sendall(outer.removesuffix(inner))
-        assert call_gateway(gateway, TEXT, SHORT).status == 429  # the first part has passed the gate by now
+        assert call_gateway(gateway, TEXT, SHORT | {"user": "polite"}).status == 200  # the first part is parsed by now
         connection.sendall(inner)
         assert read_status(connection) == 400

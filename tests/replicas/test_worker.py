@@ -20,3 +20,27 @@ def test_many_streams_share_few_messages_and_lose_no_delta():
     for messages in asyncio.run(streams()):
         assert [number for message in messages for number in message] == list(range(100))
         assert len(messages) < 50
+
+
+def test_queued_requests_do_not_slow_a_running_stream():
+    class OneRuns:
+        async def generate(self, rows, origin, on_delta):
+            if rows[0].get("runs"):
+                on_delta(0)
+            await asyncio.Future()
+
+    async def streams_counted():
+        worker, counted = ReplicaWorker("a", "same", OneRuns(), request_timeout_s=3600), asyncio.Queue()
+        worker._pacer.gap_s = lambda now_s, num_streams: counted.put_nowait(num_streams) or 0
+
+        async def stream(row):
+            async for _ in worker.run(ReplicaRequest("ensemble", [row])):
+                pass
+
+        tasks = [asyncio.create_task(stream(row)) for row in [{}] * 50 + [{"runs": True}]]
+        count = await counted.get()
+        for task in tasks:
+            task.cancel()
+        return count
+
+    assert asyncio.run(streams_counted()) == 1

@@ -114,3 +114,14 @@ def test_other_ranks_cannot_keep_an_adapters_slot_from_one_that_waits_for_it():
     while engine.has_work:
         ended += [output.sequence_id for output in engine.step().outputs if output.finish_reason]
     assert ended.index(4) < 2 * RANKS
+
+
+def test_a_lower_priority_does_not_make_placing_a_burst_quadratic(monkeypatch):
+    scheduler, burst = DPAttentionScheduler(Scheduler, Capacity(100, 8192, 120, 4000, 4), RANKS), 100 * RANKS
+    scheduler.add(replace(new_request(0, [1, 2], max_tokens=9), priority=99))
+    for number in range(1, burst):
+        scheduler.add(new_request(number, [number, 2], max_tokens=9))
+    calls, blocks_needed = [], Capacity.blocks_needed
+    monkeypatch.setattr(Capacity, "blocks_needed", lambda *args: calls.append(1) or blocks_needed(*args))
+    assert len(scheduler.schedule()) == burst
+    assert len(calls) < 20 * burst

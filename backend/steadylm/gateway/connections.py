@@ -89,7 +89,7 @@ class ConnectionManager:
         self.open: set[_NewConnection | HttpConnection] = set()
         self.idle: OrderedDict[_NewConnection | HttpConnection, float] = OrderedDict()
         """The open connections that have no request in progress, and since when."""
-        self._listener = listener
+        self._listener, self.is_accepting = listener, True
         listener.setblocking(False)
         listener.listen(_BACKLOG)
         self._accept_timer = self.loop.call_soon(self._resume_accepting)
@@ -104,6 +104,8 @@ class ConnectionManager:
         self.idle.pop(connection, None)
 
     def stop_accepting(self) -> None:
+        """A new connection that waits at the gate is closed when its turn comes. uvicorn drains the attached ones."""
+        self.is_accepting = False
         self._accept_timer.cancel()
         self._sweep_timer.cancel()
         self.loop.remove_reader(self._listener.fileno())
@@ -196,12 +198,12 @@ class _NewConnection:
         elif _URGENT.match(first_bytes):
             self._attach()
         else:
-            self._manager.gate.queue_start(self._on_passing_gate)
+            self._manager.gate.queue_new_request(self._on_passing_gate)
         return True
 
     def _on_passing_gate(self) -> None:
         try:
-            if _has_hung_up(self._socket.fileno()):
+            if not self._manager.is_accepting or _has_hung_up(self._socket.fileno()):
                 self.close()
             elif not (self._manager.shedder.is_active() and self._shed()):
                 self._attach()
@@ -237,7 +239,10 @@ class _NewConnection:
 
 
 class HttpConnection(H11Protocol):
-    """uvicorn's protocol, with its parsing and its tear-down behind the gate. httptools has no limit on headers."""
+    """uvicorn's protocol, with its parsing and its tear-down behind the gate.
+
+    It is the h11 protocol, because the httptools one has no limit on headers.
+    """
 
     def __init__(self, manager: ConnectionManager, idle_since_s: float, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
@@ -262,7 +267,8 @@ class HttpConnection(H11Protocol):
         else:
             self._unparsed = data
             self._manager.idle.pop(self, None)
-            self._manager.gate.queue_start(self._on_passing_gate)
+            gate = self._manager.gate
+            (gate.queue_new_request if self._is_between_requests else gate.queue_start)(self._on_passing_gate)
 
     def handle_events(self) -> None:
         previous_request = self.cycle
@@ -290,6 +296,8 @@ class HttpConnection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._manager.forget(self)
+        # On Python 3.11, a closed transport still refers to itself, and would stay until a full garbage collection.
+        vars(self.transport).pop("_read_ready_cb", None)
         if self._is_responding:
             self.cycle.disconnected = True  # so that nothing more is written in the meantime
             self._manager.gate.queue_stop(partial(super().connection_lost, exc))
@@ -316,6 +324,10 @@ class HttpConnection(H11Protocol):
             self.transport.abort()
 
     @property
+    def _is_between_requests(self) -> bool:
+        return self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
+
+    @property
     def _is_responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
@@ -330,8 +342,7 @@ class HttpConnection(H11Protocol):
 
     def _shed(self, data: bytes) -> bool:
         """Returns whether the request has been refused. h11 then never sees it, so it must be between requests."""
-        is_between_requests = self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
-        if not is_between_requests or self.transport.get_write_buffer_size():
+        if not self._is_between_requests or self.transport.get_write_buffer_size():
             return False
         if (refusal := self._manager.shedder.refuse(data)) is None:
             return False

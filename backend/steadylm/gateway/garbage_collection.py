@@ -15,7 +15,7 @@ _FULL_PERIOD_S, _BUSY_FULL_PERIOD_S = 60, 3600
 
 
 class GarbageCollector:
-    """Collects the young generations every second, while they are small. A full collection waits for a quiet moment."""
+    """Collects the young generations every second, which keeps them small. A full collection waits for a lull."""
 
     def __init__(self) -> None:
         gc.freeze()  # the imported modules need never be scanned

@@ -1,7 +1,7 @@
 """Refuses requests for overload from their raw bytes, at a fraction of what it costs to pass them to the application.
 
 This is only a shortcut. It gives the application's own 429, and only when the upstream is sure to refuse the request.
-Whatever it has any doubt about goes on to the application: a split or very large request, bad JSON, or a wrong key.
+The rest goes on to the application: a request that is large or has not fully arrived, bad JSON, a wrong key.
 """
 
 import contextlib

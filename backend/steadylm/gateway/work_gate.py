@@ -29,6 +29,11 @@ class WorkGate:
         self._is_scheduled = False
 
     def queue_start(self, callback: Callable[[], None]) -> None:
+        self._starts.append(callback)
+        self._schedule()
+
+    def queue_new_request(self, callback: Callable[[], None]) -> None:
+        """Like `queue_start`, for the first bytes of a request. Only those are gathered."""
         self._gathered.append(callback)
         if len(self._gathered) > 1:
             return  # the timer is running

@@ -86,7 +86,9 @@ class ReplicaWorker:
         self.name, self.fingerprint = name, fingerprint
         self._triton, self._request_timeout_s = triton, request_timeout_s
         # A message through Ray costs as much as a Triton response, so the streams share the same budget.
-        self._pacer, self._num_running = Pacer(stream_interval, TRITON_BUDGET, lambda now_s: False), 0
+        self._pacer = Pacer(stream_interval, TRITON_BUDGET, lambda now_s: False)
+        self._responding: set[asyncio.Task[RequestFailed | None]] = set()
+        """The work of the requests that have had a response. Queued requests take no part of the budget."""
         self.trouble = ""
         """Why the replica accepts no more requests, or "" while it does."""
 
@@ -107,21 +109,21 @@ class ReplicaWorker:
         yield RequestAccepted(self.name, self.fingerprint)
         work = asyncio.create_task(self._work(request, on_response))
         work.add_done_callback(lambda _: changed.set())
-        self._num_running += 1
         try:
             while unsent or not work.done():
                 changed.clear()
                 if responses := unsent.copy():
                     unsent.clear()
+                    self._responding.add(work)
                     self._pacer.record_response(time.monotonic())
                     yield responses
-                    await asyncio.wait([work], timeout=self._pacer.gap_s(time.monotonic(), self._num_running))
+                    await asyncio.wait([work], timeout=self._pacer.gap_s(time.monotonic(), len(self._responding)))
                 else:
                     await changed.wait()
             if failure := work.result():
                 yield failure
         finally:
-            self._num_running -= 1
+            self._responding.discard(work)
             work.cancel()
 
     async def report(self, inputs: InputValues | None) -> tuple[str, str] | None:

@@ -16,6 +16,7 @@ import numpy as np
 from steadylm.protocol.outputs import EngineOutputs, SchedulerStats, WaitReason
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.fair_share import Account
 from steadylm.scheduler.output import Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
 from steadylm.scheduler.preemption import PREEMPTION_RATIO
 from steadylm.scheduler.prefix_affinity import PrefixAffinity, request_keys
@@ -92,8 +93,11 @@ class DPAttentionScheduler:
     def schedule(self) -> SchedulerOutput:
         if self._drafts_in_flight:
             return self._empty_plan
-        while (sequence := self.queue.waiting.first()) and (loads := self._open_ranks(sequence)):
+        usages: dict[int, list[_RankUsage]] = {}  # by priority; counting visits every sequence, so it is done once
+        while (sequence := self.queue.waiting.first()) and (loads := self._open_ranks(sequence, usages)):
             chosen = self._affinity.choose(request_keys(sequence.request), loads)
+            if usage := usages.get(sequence.account.priority):
+                usage[chosen].add(sequence)
             self.ranks[chosen].add(sequence.request, sequence.matcher)
             self.queue.cancel(sequence.request.id)  # only now, so that the user's account stays open
         # The rank with the most urgent waiting sequence has the first pick of the LoRA slots.
@@ -121,7 +125,7 @@ class DPAttentionScheduler:
             verified=sum((report.verified for report in reports), ()),
         )
 
-    def _open_ranks(self, sequence: Sequence) -> dict[int, int]:
+    def _open_ranks(self, sequence: Sequence, usages: "dict[int, list[_RankUsage]]") -> dict[int, int]:
         """Returns the ranks that can take the sequence, each with its load. A free batch slot is better than a claim.
 
         While a rank waits for a LoRA slot, no rank takes new sequences that use an adapter, unless they have a higher
@@ -139,12 +143,14 @@ class DPAttentionScheduler:
         is_lowest = max(shares.levels) == priority
         if is_lowest and (free or not shares.is_contested(priority)):
             return free
-        claims = {index: _load_if_claimed(rank, sequence) for index, rank in enumerate(self.ranks)}
+        if priority not in usages:
+            usages[priority] = [_RankUsage(rank, priority) for rank in self.ranks]
+        claims = {index: usage.load_if_claimed(sequence) for index, usage in enumerate(usages[priority])}
         claimable = {index: load for index, load in claims.items() if load is not None}
         if is_lowest:
             return claimable
-        # On a rank where it lacks blocks that it cannot take, it would wait while lower priorities run elsewhere.
-        lacking = {index: _blocks_lacking(self.ranks[index], sequence) for index in claimable}
+        # Prefer the ranks where preempting lower priorities frees enough blocks. On another, it would have to wait.
+        lacking = {index: usages[priority][index].blocks_lacking(sequence) for index in claimable}
         least = min(lacking.values(), default=0)
         best = {index: load for index, load in claimable.items() if lacking[index] == least}
         return {index: load for index, load in free.items() if index in best} or best
@@ -155,26 +161,38 @@ def _urgency(rank: Scheduler) -> tuple[float, int]:
     return first.priority_key if first else (math.inf, 0)
 
 
-def _load_if_claimed(rank: Scheduler, sequence: Sequence) -> int | None:
-    """The sequences of a full rank that have this one's priority or a higher one, or None if none would give way."""
-    own, num_slots = sequence.account, rank.capacity.max_batch_size
-    counts = Counter(each.account for each in rank.sequences.values() if each.account.priority <= own.priority)
-    load = counts.total()
-    if load < num_slots:
-        return load
-    running = Counter(each.account for each in rank.running if each.account.priority == own.priority)
-    is_unfair = max(running.values(), default=0) >= PREEMPTION_RATIO * (counts[own] + 1)
-    # A sequence never leaves its rank, so claims must not drain the shared queue into one. As many may wait as can run.
-    num_waiting = load - num_slots
-    return load if is_unfair and num_waiting < num_slots else None
+class _RankUsage:
+    """What one rank holds for a priority and the higher ones. Lower priorities would give way, and are left out."""
 
+    def __init__(self, rank: Scheduler, priority: int) -> None:
+        self._capacity, self._counts, self._load, self._blocks = rank.capacity, Counter[Account](), 0, 0
+        running = Counter(each.account for each in rank.running if each.account.priority == priority)
+        self._most_running = max(running.values(), default=0)
+        for sequence in rank.sequences.values():
+            if sequence.account.priority <= priority:
+                self.add(sequence)
 
-def _blocks_lacking(rank: Scheduler, sequence: Sequence) -> int:
-    """The blocks that the sequence would still lack if all lower priorities left the rank. Sharing is not counted."""
-    capacity, priority = rank.capacity, sequence.account.priority
-    staying = [each for each in rank.sequences.values() if each.account.priority <= priority]
-    lengths = (min(each.length + HEADROOM_TOKENS, each.max_length) for each in (sequence, *staying))
-    return max(sum(map(capacity.blocks_needed, lengths)) - capacity.num_blocks, 0)
+    def add(self, sequence: Sequence) -> None:
+        self._counts[sequence.account] += 1
+        self._load += 1
+        self._blocks += self._blocks_for(sequence)
+
+    def load_if_claimed(self, sequence: Sequence) -> int | None:
+        """The number of sequences held, or None if the rank is full and none would give way to this one."""
+        num_slots = self._capacity.max_batch_size
+        if self._load < num_slots:
+            return self._load
+        is_unfair = self._most_running >= PREEMPTION_RATIO * (self._counts[sequence.account] + 1)
+        # A sequence never leaves its rank, so claims must not drain the shared queue. As many may wait as can run.
+        num_waiting = self._load - num_slots
+        return self._load if is_unfair and num_waiting < num_slots else None
+
+    def blocks_lacking(self, sequence: Sequence) -> int:
+        """The blocks that the sequence would lack even if all lower priorities left. Sharing is not counted."""
+        return max(self._blocks + self._blocks_for(sequence) - self._capacity.num_blocks, 0)
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return self._capacity.blocks_needed(min(sequence.length + HEADROOM_TOKENS, sequence.max_length))
 
 
 def _join(plans: list[SchedulerOutput]) -> _JointPlan:

@@ -202,7 +202,7 @@ class Scheduler:
                 obstacle = self._admit_or_preempt(sequence, line, priority, budget, plan)
             if obstacle:
                 self._waiting_for = obstacle
-                if obstacle is WaitReason.TOKEN_BUDGET:  # no lower prefill gets the tokens of its victims
+                if obstacle is WaitReason.TOKEN_BUDGET:  # it has the first claim, so lower priorities prefill nothing
                     budget.prefill_left = 0
                 if self.shares.is_contested(sequence.account.priority):
                     self._patience.count_wait(sequence)
@@ -222,7 +222,8 @@ class Scheduler:
     ) -> WaitReason | None:
         """Admits the sequence, which is the first of `line`, or preempts others for it, or returns why it must wait.
 
-        It preempts only in the turn of its own `priority`. Later, a victim might be one that this step has admitted.
+        After None, the caller looks at the queue again. It preempts only in the turn of its own `priority`.
+        Later, a victim might be one that this step has admitted.
         """
         budget.leave_only(len(self.running) - bisect.bisect_right(self.running, priority, key=_PRIORITY))
         obstacle = self._try_admit(sequence, budget.allowance, plan)

@@ -52,6 +52,6 @@ class TokenBudget:
         self.prefill_left = max(self.prefill_left - count, 0)
 
     def spend_on_decode(self) -> None:
-        """A preempted sequence resumes with all but its last token cached. The limit on prefill does not apply."""
+        """A preempted sequence resumes with all but its last token cached. That token is not charged as prefill."""
         self.left -= 1
         self._step_cap -= 1

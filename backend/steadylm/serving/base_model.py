@@ -35,11 +35,14 @@ from steadylm.serving.repository import read_repository_settings
 from steadylm.serving.sideband import SidebandSender, sideband_address
 from steadylm.serving.triton_workarounds import check_numpy_compatible
 from steadylm.system.errors import SetupError, did_you_mean, short_repr
+from steadylm.system.process import exit_after_parent
 from steadylm.system.worker import BackgroundJob, BackgroundWorker
 
 InferenceRequest = Any
 """Triton supplies this class at run time, without type hints."""
 
+_ORPHAN_GRACE_S = 3
+"""If Triton dies, its code in this process removes the shared memory and exits. But it sometimes hangs instead."""
 _GC_THRESHOLD = 10_000
 """Allocations between collections. At the default of 700, a large step's outputs would survive into the oldest
 generation, and cause full collections."""
@@ -130,6 +133,7 @@ class Model(ABC):
         self.name, self.version = args["model_name"], args["model_version"]
         self.repository = Path(args["model_repository"]).parent
         self.link = LauncherLink(self.name)
+        exit_after_parent(_ORPHAN_GRACE_S)
         _configure_transformers()
         if PINS_VARIABLE not in os.environ:
             hold_pins_with_siblings()

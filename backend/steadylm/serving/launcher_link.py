@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from steadylm.system.ipc import Channel, Codec
 
 ADDRESS_VARIABLE = "STEADYLM_LAUNCHER_SOCKET"
-_ORPHAN_GRACE_S = 3  # for Triton's code to remove the shared memory
 
 
 @dataclass(frozen=True)
@@ -84,15 +83,10 @@ class LauncherLink:
             self.send(Beat())
 
     def beat_in_background(self) -> None:
-        """The thread also ends this process if Triton dies. Triton's own code for that sometimes hangs."""
-        triton_pid = os.getppid()
-
         def keep_beating() -> None:
-            while os.getppid() == triton_pid:
+            while True:
                 self.beat()
                 time.sleep(1)
-            time.sleep(_ORPHAN_GRACE_S)
-            os._exit(1)
 
         threading.Thread(target=keep_beating, daemon=True).start()
 

@@ -1,10 +1,13 @@
 """Starting child processes, and leaving none behind."""
 
 import ctypes
+import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -63,6 +66,19 @@ def parent_channel(codec: Codec[Message]) -> Channel[Message]:
 def die_with_parent() -> None:
     """Have Linux kill this process, even if it is stopped, when the thread that started it ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def exit_after_parent(grace_s: float) -> None:
+    """End this process if it outlives its parent by `grace_s`, in which it may clean up and exit by itself."""
+    parent_pid = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(1)
+        time.sleep(grace_s)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def adopt_orphans() -> None:
