@@ -82,19 +82,11 @@ class Generation:
         self._samples_per_row = request.rows[0].get("num_return_sequences") or 1
         self._unfinished = len(request.rows) * self._samples_per_row
         self._prompt_counts: dict[int, tuple[int, int]] = {}  # by row: the prompt's tokens, and the cached ones
-        self.output_tokens = 0
+        self.input_tokens = self.cached_tokens = self.output_tokens = 0
         self._unread: deque[SequenceDelta | ApiError] = deque()
         self._has_unread = asyncio.Event()
         self.is_aborted = False
         self.task = asyncio.create_task(self._run())
-
-    @property
-    def input_tokens(self) -> int:
-        return sum(tokens for tokens, _ in self._prompt_counts.values())
-
-    @property
-    def cached_tokens(self) -> int:
-        return sum(cached for _, cached in self._prompt_counts.values())
 
     @property
     def unread_s(self) -> float:
@@ -133,7 +125,9 @@ class Generation:
             delta = msgspec.structs.replace(delta, **_NOTHING_GENERATED)
         row, counts = delta.batch_index, (delta.num_input_tokens, delta.num_cached_tokens)
         # A prompt counts once, as its first sample found it. Its later samples always hit the cache.
-        self._prompt_counts[row] = min(self._prompt_counts.get(row, counts), counts)
+        if row not in self._prompt_counts or counts < self._prompt_counts[row]:
+            self._prompt_counts[row] = counts
+            self.input_tokens, self.cached_tokens = map(sum, zip(*self._prompt_counts.values(), strict=True))
         self.output_tokens += delta.num_output_tokens
         finish_reason, stop_reason = (
             delta.finish_reason or None,

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from steadylm.gateway.errors import ApiError, from_validation
+from steadylm.gateway.middleware import RequestContext
 from steadylm.gateway.request_body import JsonObject
 from steadylm.system.text import decode_text
 
@@ -115,6 +116,9 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        RequestContext.of(Request(scope)).send_body = self._send_events
+
+    async def _send_events(self, send: Send) -> None:
         async for event in self._events:
             if isinstance(event, str):
                 frame = f"data: {event}\n\n".encode()

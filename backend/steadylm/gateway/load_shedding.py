@@ -104,4 +104,4 @@ def _to_http(error: ApiError, keeps_alive: bool) -> bytes:
     if not keeps_alive:
         headers.append((b"connection", b"close"))
     head = b"".join(b"%b: %b\r\n" % header for header in headers)
-    return b"HTTP/1.1 429 Too Many Requests\r\n%b\r\n%b" % (head, response.body)
+    return b"HTTP/1.1 429 Too Many Requests\r\n%b\r\n%b" % (head, bytes(response.body))

@@ -1,7 +1,7 @@
 """What wraps every request: the key check, the limits on its body, cancellation on a disconnect, and its error."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
@@ -32,6 +32,9 @@ class RequestContext:
     is_accepted: bool = False
     """Once the server has accepted a request, an error is a failure and no longer a refusal."""
     has_responded: bool = False
+    send_body: Callable[[Send], Awaitable[None]] | None = None
+    """The rest of a streamed response. The guard runs it once the application has returned, so that each chunk does
+    not resume a dozen of FastAPI's coroutines."""
     on_exit: Callable[[], None] | None = None
     """Called once the request is over, however it ends."""
 
@@ -126,6 +129,8 @@ class RequestGuard:
                 watcher = asyncio.create_task(cancel_on_disconnect())
                 try:
                     await self._app(request.scope, replay_body, note_and_send)
+                    if context.send_body:
+                        await context.send_body(send)
                 finally:
                     watcher.cancel()
         except TimeoutError:

@@ -11,7 +11,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-_STOPS_PER_TURN, _STARTS_PER_TURN = 32, 8
+_STOPS_PER_TURN, _STARTS_PER_TURN = 8, 2
 _GATHER_S = 0.02
 
 

@@ -335,7 +335,7 @@ class Scheduler:
         assert batch_slot is not None
         sequence.num_computed = end = start + count
         sampled = end == sequence.length
-        plan.entries.append((sequence.request.id, batch_slot, start, count, sampled))
+        plan.entries.append((sequence.id, batch_slot, start, count, sampled))
         sequence.steps_in_flight += 1
         sequence.account.tokens += count
         if sampled:

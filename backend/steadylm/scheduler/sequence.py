@@ -71,6 +71,8 @@ class Sequence:
 
         self.block_size, self.lookahead = block_size, lookahead  # see `DraftPlanner.lookahead`
         self._keys = [root_key]  # followed by one key for each full block
+        # Copies from `request`, which would be two cache misses away for every token.
+        self.id, self._has_stop_words = request.id, bool(request.sampling.stop_words_list)
         self._end_tokens = frozenset(request.sampling.stop_token_ids)
 
     @property
@@ -122,16 +124,16 @@ class Sequence:
     def append_token(self, token: int, logprob: float, top_logprobs: tuple[TopLogprob, ...]) -> TokenOutput:
         """Adds a sampled token, and returns the output for the frontend. An end token is not added."""
         if token == NO_TOKEN:
-            return TokenOutput(self.request.id, NO_TOKEN, 0.0, FinishReason.ERROR)
+            return TokenOutput(self.id, NO_TOKEN, 0.0, FinishReason.ERROR)
         if token in self._end_tokens:
-            return TokenOutput(self.request.id, NO_TOKEN, logprob, FinishReason.STOP, top_logprobs, end_token=token)
+            return TokenOutput(self.id, NO_TOKEN, logprob, FinishReason.STOP, top_logprobs, end_token=token)
         self.tokens.append(token)
-        return TokenOutput(self.request.id, token, logprob, self._finish_reason(), top_logprobs)
+        return TokenOutput(self.id, token, logprob, self._finish_reason(), top_logprobs)
 
     def _finish_reason(self) -> FinishReason | None:
-        sampling = self.request.sampling
         num_output = len(self.tokens) - self.prompt_length
-        if num_output >= sampling.min_tokens:
+        may_stop = self._has_stop_words or num_output % _LOOP_CHECK_INTERVAL == 0
+        if may_stop and num_output >= (sampling := self.request.sampling).min_tokens:
             for word in sampling.stop_words_list:
                 if word[-1] == self.tokens[-1] and len(word) <= num_output and tuple(self.tokens[-len(word) :]) == word:
                     return FinishReason.STOP

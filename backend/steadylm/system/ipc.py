@@ -86,11 +86,10 @@ def _record_converter(record_type: Any) -> _Converter:
     def convert_record(fields: Any) -> Any:
         if not isinstance(fields, tuple) or len(fields) != len(converters):
             raise ValueError(f"{record_type.__name__} has {len(converters)} fields")
-        values = list(fields)
         for index, convert in nested:
-            if (value := values[index]) is not None and value != ():
-                values[index] = convert(value)
-        return tuple.__new__(record_type, values) if is_named_tuple else record_type(*values)
+            if (value := fields[index]) is not None and value != ():
+                fields = (*fields[:index], convert(value), *fields[index + 1 :])
+        return tuple.__new__(record_type, fields) if is_named_tuple else record_type(*fields)
 
     return convert_record
 

@@ -71,11 +71,11 @@ class IncrementalDetokenizer:
         """Return True if the token completes a stop string. The text is then cut, and nothing more may be added."""
         if self._kept_ids and not self._is_in_text(token_id):
             return False
-        token_bytes = self._vocabulary.token_bytes(token_id, self._skip_special_tokens)
         self._token_ids.append(token_id)
-        self._data += token_bytes
         if not self._has_stops:
-            return False
+            return False  # `take` looks up the bytes of several tokens at once, which costs less
+        token_bytes = self._token_bytes(token_id)
+        self._data += token_bytes
         window_start = len(self._data) - len(token_bytes) - self._held_bytes
         window = bytes(self._data[window_start:])
         match = self._stops.first_match(window, self._held_bytes) if may_stop else None
@@ -88,6 +88,8 @@ class IncrementalDetokenizer:
 
     def take(self, final: bool) -> TextSpan:
         """Return the text that is safe to send and has not been sent."""
+        if not self._has_stops:
+            self._data = bytearray(self._vocabulary.join_bytes(self._token_ids, self._skip_special_tokens))
         end = len(self._data)
         if not final:
             _, complete_bytes = codecs.utf_8_decode(

@@ -45,15 +45,16 @@ class Vocabulary:
     def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
         return (self._plain_pieces if skip_special_tokens else self._pieces)[token_id]
 
+    def join_bytes(self, token_ids: Iterable[int], skip_special_tokens: bool) -> bytes:
+        return b"".join(map((self._plain_pieces if skip_special_tokens else self._pieces).__getitem__, token_ids))
+
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool) -> str:
         """Decode tokens that begin a text."""
-        data = b"".join(self.token_bytes(token_id, skip_special_tokens) for token_id in token_ids)
-        text = data.decode(errors="replace")
+        text = self.join_bytes(token_ids, skip_special_tokens).decode(errors="replace")
         return text.removeprefix(" ") if self.drops_first_space else text
 
     def decode_span(self, span: TextSpan) -> str:
-        pieces = self._plain_pieces if span.skip_special_tokens else self._pieces
-        data = b"".join(map(pieces.__getitem__, span.token_ids))
+        data = self.join_bytes(span.token_ids, span.skip_special_tokens)
         return data[span.start : span.end].decode(errors="replace")
 
 
