@@ -36,6 +36,9 @@ class Letters:
     def token_bytes(self, token_id, skip_special_tokens=False):
         return b"%c" % (97 + token_id)
 
+    def join_bytes(self, token_ids, skip_special_tokens):
+        return b"".join(map(self.token_bytes, token_ids))
+
 
 class Ledger:
     """In place of the observer."""
