@@ -8,12 +8,13 @@ from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import PromptInputs
 from steadylm.text.chat_template import ChatTemplate
 from steadylm.text.tokenizer import ModelTokenizer, PromptEncoder, load_tokenizer
+from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")
 def encoder(tokenizer, vocabulary):
-    return PromptEncoder(ModelTokenizer(tokenizer, vocabulary, frozenset(), "hermes", has_reasoning=False))
+    return PromptEncoder(ModelTokenizer(tokenizer, vocabulary, frozenset(), OutputFormat()))
 
 
 def chat_ids(encoder, content):
@@ -74,6 +75,6 @@ def test_a_template_finds_earlier_thoughts_as_it_does_in_transformers(tiny_model
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = template
     messages = [{"role": "assistant", "content": text} for text in ("<think>\nHm\n</think>\n\nA", "So</think>B", "C")]
-    chat = ChatTemplate(tokenizer, Vocabulary(tokenizer, len(tokenizer)), "hermes")
+    chat = ChatTemplate(tokenizer, Vocabulary(tokenizer, len(tokenizer)), OutputFormat())
     expected = tokenizer.apply_chat_template(messages, tokenize=False)
     assert chat.render(PromptInputs(messages=json.dumps(messages))).text == expected

@@ -13,6 +13,7 @@ from enum import StrEnum
 from typing import Any
 from urllib.parse import urlsplit
 
+from steadylm.config.output_formats import REASONING_FORMAT_NAMES, TOOL_FORMAT_NAMES
 from steadylm.system.errors import SetupError
 
 API_KEY_VARIABLE = "STEADYLM_API_KEY"
@@ -179,9 +180,10 @@ class Settings:
     chat_template: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
         doc="A Jinja chat template to use instead of the model's: a file, or the template's text.")
     tool_parser: str = _setting(
-        Topic.MODEL, _choice("auto", "hermes", "llama3", "mistral", "deepseek"), "auto", affects_answers=True,
+        Topic.MODEL, _choice("auto", *TOOL_FORMAT_NAMES), "auto", affects_answers=True,
         doc="The format in which the model writes tool calls. `auto` detects it from the chat template.")
-    reasoning_parser: str = _setting(Topic.MODEL, _choice("auto", "think", "none"), "auto", affects_answers=True,
+    reasoning_parser: str = _setting(
+        Topic.MODEL, _choice("auto", *REASONING_FORMAT_NAMES), "auto", affects_answers=True,
         doc="`think` returns the text in `<think>` tags as `reasoning_content`. `auto` decides from the chat template.")
     add_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,
         doc="Add special tokens such as BOS when tokenizing `text_input`. A request can override this.")

@@ -10,6 +10,7 @@ To support an option, move it to `ALIASES` or make it a setting's name or key. T
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from steadylm.config.output_formats import PARSER_NAME_RULES
 from steadylm.config.settings import SETTINGS, Setting
 
 LEGACY_SECTION = "pytorch_backend_config"
@@ -304,22 +305,7 @@ class ValueRule:
 VALUE_RULES = (
     ValueRule("log_level", "verbose trace", "debug"),
     ValueRule("log_level", "warning error internal_error", "info", "`info`, the quietest level, is used"),
-    ValueRule("tool_parser", "qwen3", "hermes"),
-    ValueRule("tool_parser", "deepseek_v3 deepseek_v31", "deepseek"),
-    ValueRule(
-        "tool_parser",
-        "qwen3_coder deepseek_v32 deepseek_v4 gemma4 glm4 glm47 kimi_k2 kimi_k3 minimax_m2 minimax_m3 poolside_v1",
-        None,
-        "steadylm does not read that format; `required` and named tool calls work without it",
-    ),
-    ValueRule("reasoning_parser", "deepseek-r1 qwen3 qwen3_5 minimax_m2 minimax_m2_append_think", "think"),
-    ValueRule(
-        "reasoning_parser",
-        "nano-v3 nemotron-v3 deepseek_v4 kimi_k2 kimi_k25 k-exaone laguna poolside_v1",
-        "think",
-        "`think` is used, which goes by `<think>` tags alone",
-    ),
-    ValueRule("reasoning_parser", "gemma4 kimi_k3 minimax_m3", None, "steadylm reads only `<think>` tags"),
+    *(ValueRule(*rule) for rule in PARSER_NAME_RULES),
     ValueRule("dtype", "bf16", "bfloat16"),
     ValueRule(
         "dtype",

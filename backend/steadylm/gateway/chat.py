@@ -1,9 +1,9 @@
 """The /v1/chat/completions API."""
 
 from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field
 
 from steadylm.gateway.choices import ChoicesBody, choice, full_response, response_header, stream_chunks
 from steadylm.gateway.conversation import (
@@ -11,45 +11,16 @@ from steadylm.gateway.conversation import (
     AssistantTurn,
     Conversation,
     Function,
-    TemplateFields,
     ToolMode,
     ToolName,
 )
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import GenerateRequest, Generation, OutputDelta
 from steadylm.gateway.logprobs import chat_logprobs, output_logprobs
+from steadylm.gateway.messages import ChatMessage, TemplateFields
 from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, TokenId, bounded_like, unsupported
 from steadylm.protocol.response import ServerInfo
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart
-
-
-class TextPart(RequestPart):
-    type: Literal["text", "input_text", "output_text", "refusal"] = Field(description="Images and audio are refused.")
-    text: str = ""
-    refusal: str = ""
-
-    @model_validator(mode="after")
-    def _has_its_text(self) -> Self:
-        if (key := "refusal" if self.type == "refusal" else "text") not in self.model_fields_set:
-            raise ValueError(f"has the type {self.type}, but no {key}")
-        return self
-
-
-def content_text(content: str | list[TextPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text or part.refusal for part in content)
-
-
-class ChatMessage(RequestPart):
-    """Any other key, such as `tool_calls`, goes to the chat template as it is."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: Annotated[str, Field(pattern=r"^\w{1,64}$")]
-    content: str | FailFastList[TextPart] | None = None
-
-    def for_template(self) -> JsonObject:
-        content = None if self.content is None else content_text(self.content)
-        return {**(self.model_extra or {}), "role": self.role, "content": content}
 
 
 class FunctionTool(RequestPart):
@@ -107,7 +78,7 @@ class ChatHandler:
             mode=tool_choice if isinstance(tool_choice, str) else "required",
             name=None if isinstance(tool_choice, str) else tool_choice.function.name,
             parallel=body.parallel_tool_calls,
-            has_response_format=body.response_format is not None and body.response_format.type != "text",
+            output_spec=body.output_spec(),
             server_info=server_info,
         )
         self._turns: dict[int, AssistantTurn] = {}

@@ -11,20 +11,18 @@ from steadylm.gateway.generation import Generation, OutputDelta
 from steadylm.gateway.json_io import LazyList
 from steadylm.gateway.request_body import (
     JsonObject,
-    ResponseFormat,
     SamplingBody,
     StreamOptions,
     bounded_like,
-    structured_output_inputs,
 )
+from steadylm.gateway.response_format import StructuredOutputFields, structured_output_inputs
 
 _MAX_ECHOED = {"characters": 2**23, "tokens": 2**19}
 
 
-class ChoicesBody(SamplingBody):
+class ChoicesBody(SamplingBody, StructuredOutputFields):
     n: int = bounded_like("num_return_sequences", 1)
     best_of: int | None = bounded_like("num_return_sequences")
-    response_format: ResponseFormat | None = None
 
     @property
     def num_samples(self) -> int:
@@ -48,9 +46,7 @@ class ChoicesBody(SamplingBody):
             "num_return_sequences": self.num_samples,
             "return_token_scores": num_top is not None or self.num_samples > self.n or None,
             "num_top_tokens": num_top,
-            **structured_output_inputs(
-                self.response_format.to_spec("response_format") if self.response_format else None
-            ),
+            **structured_output_inputs(self.output_spec()),
         }
 
 

@@ -6,11 +6,12 @@ import string
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import OutputDelta
-from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text, structured_output_inputs
+from steadylm.gateway.request_body import JsonObject, RequestPart, json_text
+from steadylm.gateway.response_format import OutputSpec, structured_output_inputs
 from steadylm.protocol.response import ServerInfo
 from steadylm.text.tool_parsers.base import (
     ArgumentsDelta,
@@ -51,28 +52,6 @@ class Function(RequestPart):
         }
 
 
-class TemplateFields(RequestPart):
-    """trtllm-serve's fields for controlling the chat template."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    add_generation_prompt: bool | None = None
-    add_special_tokens: bool | None = None
-    chat_template: str | None = None
-    chat_template_kwargs: JsonObject = {}
-    documents: FailFastList[JsonObject] | None = None
-
-    def template_inputs(self, **variables: Any) -> dict[str, Any]:
-        given = {name: value for name, value in {"documents": self.documents, **variables}.items() if value is not None}
-        given |= self.chat_template_kwargs
-        return {
-            "add_generation_prompt": self.add_generation_prompt,
-            "add_special_tokens": self.add_special_tokens,
-            "chat_template": self.chat_template or None,
-            "chat_template_kwargs": json_text(given) if given else None,
-        }
-
-
 @dataclass(frozen=True)
 class Conversation:
     messages: list[JsonObject]
@@ -81,7 +60,7 @@ class Conversation:
     name: str | None
     """The function that must be called, if one is named. The mode is then `required`."""
     parallel: bool
-    has_response_format: bool
+    output_spec: OutputSpec | None
     server_info: ServerInfo
 
     def __post_init__(self) -> None:
@@ -124,7 +103,7 @@ class Conversation:
             return create_forced_parser(self.name)
         names = [function.name for function in self.functions]
         parser = create_tool_parser(self.server_info.tool_format, names) if self._may_call else create_plain_parser()
-        if self.server_info.has_reasoning and not self.has_response_format:  # a grammar applies from the first token
+        if self.server_info.has_reasoning and not self.output_spec:  # a grammar applies from the first token
             return create_reasoning_parser(parser, prompt_opens_reasoning(prompt_ending))
         return parser
 
@@ -135,7 +114,7 @@ class Conversation:
 
     @property
     def _may_call(self) -> bool:
-        return self.mode == "auto" and bool(self.functions) and not self.has_response_format
+        return self.mode == "auto" and bool(self.functions) and not self.output_spec
 
 
 class AssistantTurn:

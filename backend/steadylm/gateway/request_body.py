@@ -1,7 +1,7 @@
 """The request fields that all three APIs share, and the input tensors that they become."""
 
 import time
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic_core
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -83,41 +83,6 @@ class RequestBody(RequestPart):
         known = cls.model_fields
         unknown = next((key for key, value in given.items() if key not in known and value is not None), None)
         return {key: given[key] for key in (*known, unknown) if key in given}
-
-
-class ResponseFormat(RequestPart):
-    type: Literal["text", "json_object", "json", "json_schema", "regex", "ebnf", "grammar", "choice"]
-    schema_: JsonObject | None = Field(None, alias="schema")
-    json_schema: JsonObject | None = None
-    regex: str | None = None
-    ebnf: str | None = None
-    grammar: str | None = None
-    choice: FailFastList[str] | None = None
-    choices: FailFastList[str] | None = None
-
-    def to_spec(self, param: str) -> tuple[str, str] | None:
-        """The kind of structured output and its text, or None for plain text."""
-        schema = self.schema_
-        if self.json_schema is not None:  # OpenAI wraps the schema with a name, and trtllm-serve also takes it bare
-            wrapped = "schema" in self.json_schema or self.json_schema.keys() <= {"name", "description", "strict"}
-            schema = self.json_schema.get("schema") if wrapped else self.json_schema
-        choices = self.choice or self.choices
-        match self.type:
-            case "text":
-                return None
-            case "json_object" | "json" if schema is None:
-                return "json", ""
-            case "json_object" | "json" | "json_schema":
-                key, kind, text = "schema", "json_schema", None if schema is None else json_text(schema)
-            case "regex":
-                key, kind, text = "regex", "regex", self.regex
-            case "choice":
-                key, kind, text = "choice", "choice", json_text(choices) if choices else None
-            case _:
-                key, kind, text = self.type, "ebnf_grammar", self.ebnf or self.grammar
-        if not text:
-            raise ApiError.invalid(param, f"has the type {self.type}, but no {key}")
-        return kind, text
 
 
 class StreamOptions(RequestPart):
@@ -204,10 +169,6 @@ _PASSED_THROUGH = (SamplingBody.model_fields.keys() & INPUT_FIELDS.keys()) - {"s
 def tensor_priority(priority: float | None) -> int | None:
     """From least to most urgent, the API's priority runs from 0 to 1, and the tensor's from 100 to 1."""
     return None if priority is None else max(round(2 * DEFAULT_PRIORITY * (1 - priority)), 1)
-
-
-def structured_output_inputs(spec: tuple[str, str] | None) -> dict[str, str]:
-    return {"guided_decoding_guide_type": spec[0], "guided_decoding_guide": spec[1]} if spec else {}
 
 
 def adapter_named(name: str | None, server_info: ServerInfo) -> str | None:

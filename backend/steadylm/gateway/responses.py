@@ -9,30 +9,28 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from steadylm.gateway.chat import TextPart, content_text
 from steadylm.gateway.conversation import (
     MAX_TOOLS,
     AssistantTurn,
     Conversation,
     Function,
-    TemplateFields,
     ToolMode,
     ToolName,
 )
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import GenerateRequest, Generation, Logprobs
 from steadylm.gateway.logprobs import chat_logprobs, output_logprobs
+from steadylm.gateway.messages import TemplateFields, TextPart, content_text
 from steadylm.gateway.request_body import (
     FailFastDict,
     FailFastList,
     JsonObject,
     RequestPart,
-    ResponseFormat,
     SamplingBody,
     bounded_like,
-    structured_output_inputs,
     unsupported,
 )
+from steadylm.gateway.response_format import ResponseFormat, structured_output_inputs
 from steadylm.protocol.response import ServerInfo
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ParserEvent, ToolCallStart
 
@@ -264,7 +262,7 @@ class ResponsesHandler:
             mode=tool_choice if isinstance(tool_choice, str) else "required",
             name=None if isinstance(tool_choice, str) else tool_choice.name,
             parallel=body.parallel_tool_calls,
-            has_response_format=bool(self._output_spec),
+            output_spec=self._output_spec,
             server_info=server_info,
         )
         self.id = f"resp_{uuid.uuid4().hex}"

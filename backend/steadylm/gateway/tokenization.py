@@ -3,10 +3,11 @@
 from pydantic import Field
 
 from steadylm.gateway.backend import Backend
-from steadylm.gateway.chat import ChatMessage, FunctionTool
-from steadylm.gateway.conversation import MAX_TOOLS, Conversation, TemplateFields
+from steadylm.gateway.chat import FunctionTool
+from steadylm.gateway.conversation import MAX_TOOLS, Conversation
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import GenerateRequest
+from steadylm.gateway.messages import ChatMessage, TemplateFields
 from steadylm.gateway.request_body import FailFastList, JsonObject, RequestBody, TokenId, adapter_named
 
 
@@ -30,7 +31,7 @@ async def tokenize(backend: Backend, body: TokenizeRequest) -> JsonObject:
         inputs |= {"text_input": body.prompt, "add_special_tokens": body.add_special_tokens is not False}
     else:
         messages, functions = [each.for_template() for each in body.messages], [tool.function for tool in body.tools]
-        inputs |= Conversation(messages, functions, "auto", None, True, False, server_info).prompt_inputs()
+        inputs |= Conversation(messages, functions, "auto", None, True, None, server_info).prompt_inputs()
     request = GenerateRequest(
         [inputs], {name: name for name in TokenizeRequest.model_fields} | {"text_input": "prompt"}
     )

@@ -48,6 +48,9 @@ class PromptInputs:
     add_generation_prompt: bool | None = tensor(
         "BOOL", None, "End `messages` with the opening of the assistant's turn. Default: true."
     )
+    continue_final_message: bool | None = tensor(
+        "BOOL", None, "Leave the last of `messages` open, so that the output continues it. Default: false."
+    )
     tools: str | None = tensor("STRING", None, "For `messages`: a JSON list of functions, in OpenAI's form.")
     chat_template_kwargs: str | None = tensor("STRING", None, "For `messages`: a JSON object of template variables.")
     chat_template: str | None = tensor(

@@ -107,6 +107,8 @@ class ServerInfo:
     max_sequences: int = 0
     """The limit on live sequences: the batch slots of all engines, and `max_queued_requests`."""
     max_queued_requests: int = 0
+    output_format: str = ""
+    """How the model writes tool calls and reasoning, as JSON. Older servers give only `tool_format` and `reasons`."""
 
     @property
     def has_reasoning(self) -> bool:

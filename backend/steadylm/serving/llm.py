@@ -72,6 +72,8 @@ class TritonPythonModel(Model):
         settings = Pins.of_server().pin(settings, Reader.ENGINE)
         pool = EnginePool(Path(settings.model), settings)
         tokenizer = ModelTokenizer.load(settings)  # while the engine processes start
+        for notice in tokenizer.output_format.notices:
+            self.announce(notice)
         tokenizer_info = tokenizer.tokenizer_info()
         one_engine = pool.wait_until_ready(self.announce, tokenizer_info)
         all_engines = total_capacity(one_engine, settings.dp_size)
@@ -84,12 +86,13 @@ class TritonPythonModel(Model):
             name,
             max_seq_len,
             settings.max_prompt_bytes,
-            tokenizer.tool_format,
-            tokenizer.has_reasoning,
+            tokenizer.output_format.tool_format,
+            tokenizer.output_format.has_reasoning,
             lora_names,
             session_version=0 if cause else SESSION_VERSION,
             max_sequences=all_engines.capacity.max_batch_size + settings.max_queued_requests,
             max_queued_requests=settings.max_queued_requests,
+            output_format=tokenizer.output_format.to_json(),
         )
         self._vocabulary, self._backlog = tokenizer.vocabulary, Backlog()
         self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, self._backlog.is_full)

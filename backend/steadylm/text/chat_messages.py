@@ -7,7 +7,8 @@ from typing import Any
 
 from steadylm.protocol.errors import RequestError
 from steadylm.system.errors import short_repr
-from steadylm.text.tool_parsers.formats import TOOL_PARSERS, ToolCall, to_json
+from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.formats import ToolCall, to_json
 
 Message = dict[str, Any]
 _MAX_DEPTH = 64
@@ -97,11 +98,13 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]], tool_format: str) -> list[Message]:
+def with_tools_as_text(
+    messages: list[Message], tools: list[dict[str, Any]], output_format: OutputFormat
+) -> list[Message]:
     """Describe the tools in the system message or the first user message. Some templates refuse a new message."""
     if not tools:
         return messages
-    instructions = _tool_instructions(tools, tool_format)
+    instructions = _tool_instructions(tools, output_format)
     roles = [message["role"] for message in messages]
     if "system" in roles:
         index = roles.index("system")
@@ -114,23 +117,23 @@ def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]], too
     return [*messages[:index], messages[index] | {"content": content}, *messages[index + 1 :]]
 
 
-def with_calls_as_text(messages: list[Message], tool_format: str) -> list[Message]:
+def with_calls_as_text(messages: list[Message], output_format: OutputFormat) -> list[Message]:
     """Turn tool calls into text and tool results into user turns. Neighbors are merged, so roles still alternate."""
     result: list[Message] = []
     for role, group in groupby(messages, lambda message: "user" if message["role"] == "tool" else message["role"]):
         turn = list(group)
         if any(message["role"] == "tool" or "tool_calls" in message for message in turn):
-            turn = [{"role": role, "content": _paragraphs(*(_as_text(message, tool_format) for message in turn))}]
+            turn = [{"role": role, "content": _paragraphs(*(_as_text(message, output_format) for message in turn))}]
         result += turn
     return result
 
 
-def _tool_instructions(tools: list[dict[str, Any]], tool_format: str) -> str:
+def _tool_instructions(tools: list[dict[str, Any]], output_format: OutputFormat) -> str:
     functions = [
         {key: value for key in ("name", "description", "parameters") if (value := tool["function"].get(key))}
         for tool in tools
     ]
-    example = TOOL_PARSERS[tool_format].write([_EXAMPLE_CALL])
+    example = output_format.write_calls([_EXAMPLE_CALL])
     return _paragraphs(
         "\n".join(["You can call these functions:", *map(to_json, functions)]),
         f"To call one, write this, with its name and arguments:\n{example}",
@@ -138,12 +141,12 @@ def _tool_instructions(tools: list[dict[str, Any]], tool_format: str) -> str:
     )
 
 
-def _as_text(message: Message, tool_format: str) -> str:
+def _as_text(message: Message, output_format: OutputFormat) -> str:
     if message["role"] == "tool":
         return f"<tool_response>\n{message['content']}\n</tool_response>"
     functions = (call["function"] for call in message.get("tool_calls", ()))
     calls = [ToolCall(function["name"], function["arguments"]) for function in functions]
-    return _paragraphs(message["content"], TOOL_PARSERS[tool_format].write(calls) if calls else "")
+    return _paragraphs(message["content"], output_format.write_calls(calls) if calls else "")
 
 
 def _paragraphs(*texts: str) -> str:

@@ -25,7 +25,7 @@ from steadylm.text.chat_messages import (
     with_tools_as_text,
 )
 from steadylm.text.sandbox import Sandbox, SandboxJob, SandboxLimitError, SandboxUnavailableError
-from steadylm.text.tool_parsers.parsers import END_THINK, THINK
+from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -46,8 +46,10 @@ class RenderedChat(NamedTuple):
 class ChatTemplate:
     """The model's own template runs in this process. A template that comes with a request runs in a sandbox."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary, tool_format: str) -> None:
-        self._tokenizer, self._vocabulary, self._tool_format = tokenizer, vocabulary, tool_format
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary, output_format: OutputFormat
+    ) -> None:
+        self._tokenizer, self._vocabulary, self._output_format = tokenizer, vocabulary, output_format
         self._markers = _MarkerMask(vocabulary, str(tokenizer.chat_template))
         self._sandbox = Sandbox(_client_template_job, "")
 
@@ -102,16 +104,16 @@ class ChatTemplate:
         """Ways to fit the chat to the template, best first. Tools that it has no place for become plain text."""
         if "developer" not in source:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        if END_THINK in source:
-            messages = [_split_off_reasoning(message, source) for message in messages]
+        if (tags := self._output_format.reasoning_markers)[1] in source:
+            messages = [_split_off_reasoning(message, source, *tags) for message in messages]
         if tools and not renders_tools(source):
-            messages = with_tools_as_text(messages, tools, self._tool_format)
+            messages = with_tools_as_text(messages, tools, self._output_format)
         if not any("tool_calls" in message for message in messages):
             yield messages
             return
         if renders_tool_calls(source):
             yield messages  # the template may still refuse them: Llama 3's takes only one call a turn
-        yield with_calls_as_text(messages, self._tool_format)
+        yield with_calls_as_text(messages, self._output_format)
 
 
 class _MarkerMask:
@@ -143,17 +145,17 @@ class _MarkerMask:
         return RenderedChat("".join(parts), literals)
 
 
-def _split_off_reasoning(message: Message, source: str) -> Message:
+def _split_off_reasoning(message: Message, source: str, begin: str, end: str) -> Message:
     """Move an earlier answer's `<think>` part to `reasoning_content`.
 
     Templates do this themselves, but cannot find the tag once it is masked. Those that keep the reasoning, such as
     Qwen3's, also trim the line breaks after it.
     """
-    if message["role"] != "assistant" or END_THINK not in message["content"]:
+    if message["role"] != "assistant" or end not in message["content"]:
         return message
-    reasoning, *_, content = message["content"].split(END_THINK)
+    reasoning, *_, content = message["content"].split(end)
     content = content.lstrip("\n") if "reasoning_content" in source else content
-    return {"reasoning_content": reasoning.split(THINK)[-1].strip("\n")} | message | {"content": content}
+    return {"reasoning_content": reasoning.split(begin)[-1].strip("\n")} | message | {"content": content}
 
 
 def renders_tools(source: str) -> bool:

@@ -17,8 +17,7 @@ from steadylm.system.errors import SetupError, short_repr
 from steadylm.system.text import decode_text
 from steadylm.text.chat_template import ChatTemplate, RenderedChat, check_template_syntax, run_template
 from steadylm.text.structured_output import TokenizerInfo
-from steadylm.text.tool_parsers.formats import detect_tool_format
-from steadylm.text.tool_parsers.parsers import END_THINK, THINK, detect_reasoning
+from steadylm.text.tool_parsers.detection import OutputFormat, detect_output_format
 from steadylm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -71,9 +70,7 @@ class ModelTokenizer:
     hf_tokenizer: "PreTrainedTokenizerFast"
     vocabulary: Vocabulary
     eos_token_ids: frozenset[int]
-    tool_format: str
-    has_reasoning: bool
-    """Whether an answer may begin with reasoning in `<think>` tags."""
+    output_format: OutputFormat
 
     @classmethod
     def load(cls, settings: Settings) -> "ModelTokenizer":
@@ -89,16 +86,14 @@ class ModelTokenizer:
         tokenizer = load_tokenizer(Path(settings.tokenizer or settings.model))
         if settings.chat_template:
             tokenizer.chat_template = _read_template(settings.chat_template)
-        size, template = checkpoint.size("vocab_size"), tokenizer.chat_template or ""
-        source = "\n".join(template.values()) if isinstance(template, dict) else template
+        size = checkpoint.size("vocab_size")
         vocabulary = Vocabulary(tokenizer, size)
         end_tokens = checkpoint.eos_token_ids() | {tokenizer.eos_token_id, _end_of_turn_token(tokenizer, vocabulary)}
         return cls(
             tokenizer,
             vocabulary,
             frozenset(token for token in end_tokens if token is not None and 0 <= token < size),
-            detect_tool_format(source) if settings.tool_parser == "auto" else settings.tool_parser,
-            detect_reasoning(source) if settings.reasoning_parser == "auto" else settings.reasoning_parser == "think",
+            detect_output_format(tokenizer, settings),
         )
 
     def tokenizer_info(self) -> TokenizerInfo | None:
@@ -112,7 +107,11 @@ class ModelTokenizer:
     def _tokenizer_json_for_grammars(self) -> str:
         """llguidance takes every added token in angle brackets for a special one, but Gemma's include HTML tags."""
         backend, template = self.hf_tokenizer.backend_tokenizer, str(self.hf_tokenizer.chat_template)
-        plain = self.vocabulary.added_tokens.keys() - self.vocabulary.special_tokens.keys() - {THINK, END_THINK}
+        plain = (
+            self.vocabulary.added_tokens.keys()
+            - self.vocabulary.special_tokens.keys()
+            - {*self.output_format.reasoning_markers}
+        )
         tags = {
             token
             for token in plain
@@ -156,7 +155,7 @@ class PromptEncoder:
     def __init__(self, model_tokenizer: ModelTokenizer, add_special_tokens: bool = True) -> None:
         self._backend, self._vocabulary = model_tokenizer.hf_tokenizer.backend_tokenizer, model_tokenizer.vocabulary
         self._template = ChatTemplate(
-            model_tokenizer.hf_tokenizer, model_tokenizer.vocabulary, model_tokenizer.tool_format
+            model_tokenizer.hf_tokenizer, model_tokenizer.vocabulary, model_tokenizer.output_format
         )
         self._added_ids = frozenset(model_tokenizer.vocabulary.added_tokens.values())
         self._add_special_tokens = add_special_tokens

@@ -4,6 +4,7 @@ import pytest
 
 from steadylm.text.chat_template import with_calls_as_text, with_tools_as_text
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ToolCallStart, merge_events
+from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import TOOL_PARSERS
 from steadylm.text.tool_parsers.parsers import create_tool_parser
 
@@ -25,7 +26,7 @@ def read(text, tool_format, name):
 
 def test_tools_follow_the_system_message():
     messages = [said("system", "Be brief."), said("user", "Hi")]
-    system, user = with_tools_as_text(messages, TOOLS, "hermes")
+    system, user = with_tools_as_text(messages, TOOLS, OutputFormat("hermes"))
     assert system["content"].startswith("Be brief.\n\n")
     assert '{"name": "add", "description": "Adds é", "parameters": {"type": "object"}}\n' in system["content"]
     assert '{"name": "now"}' in system["content"]
@@ -34,16 +35,19 @@ def test_tools_follow_the_system_message():
 
 def test_without_a_system_message_tools_come_before_the_first_question():
     messages = [said("user", "Hi"), said("assistant", "Hello"), said("user", "Bye")]
-    first, *rest = with_tools_as_text(messages, TOOLS, "hermes")
+    first, *rest = with_tools_as_text(messages, TOOLS, OutputFormat("hermes"))
     assert (first["role"], rest) == ("user", messages[1:])
     assert first["content"].endswith("\n\nHi")
-    assert [each["role"] for each in with_tools_as_text(messages[1:2], TOOLS, "hermes")] == ["user", "assistant"]
-    assert with_tools_as_text(messages, [], "hermes") == messages
+    assert [each["role"] for each in with_tools_as_text(messages[1:2], TOOLS, OutputFormat("hermes"))] == [
+        "user",
+        "assistant",
+    ]
+    assert with_tools_as_text(messages, [], OutputFormat("hermes")) == messages
 
 
 @pytest.mark.parametrize("tool_format", TOOL_PARSERS)
 def test_the_example_is_a_call_that_the_parser_reads(tool_format):
-    [message] = with_tools_as_text([said("user", "Hi")], TOOLS, tool_format)
+    [message] = with_tools_as_text([said("user", "Hi")], TOOLS, OutputFormat(tool_format))
     assert ToolCallStart("function_name") in read(message["content"], tool_format, "function_name")
 
 
@@ -59,7 +63,7 @@ def test_calls_and_results_become_alternating_turns(tool_format):
         said("assistant", "Three.", tool_calls=[]),
     ]
     before = copy.deepcopy(messages)
-    question, calls, results, answer = with_calls_as_text(messages, tool_format)
+    question, calls, results, answer = with_calls_as_text(messages, OutputFormat(tool_format))
     assert (question, calls.keys(), answer) == (messages[0], {"role", "content"}, said("assistant", "Three."))
     events = [ToolCallStart("add"), ArgumentsDelta('{"a": "é"}')]
     assert read(calls["content"], tool_format, "add") == [ContentDelta("Wait.\n\n"), *events, *events]
