@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,11 @@ from steadylm.config.settings import DEFAULT_REVISION, SETTINGS, Settings
 from steadylm.system.errors import SetupError, short_repr
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_NEEDED_WITH_WEIGHTS = ("generation_config.json", "hf_quant_config.json")
+_NEEDED_WITH_TOKENIZER = ("tokenizer_config.json", "chat_template.jinja")
+_PATIENCE = 3
+"""How many times `HF_HUB_ETAG_TIMEOUT` the hub gets to answer when the cache cannot stand in for it."""
 _COMMIT = re.compile("[0-9a-f]{40}")
 _PROGRESS_DELAY_S = 1
 
@@ -48,6 +54,7 @@ def fetch_remote_headers(model: str, revision: str = DEFAULT_REVISION) -> dict[s
     from huggingface_hub import get_safetensors_metadata
 
     try:
+        _limit_waiting()
         files = get_safetensors_metadata(model, revision=revision).files_metadata
     except Exception:  # the client raises many types, and a later download will report the cause
         return {}
@@ -69,7 +76,7 @@ def find_folder(model: str, large_files: Sequence[str] = (), revision: str = DEF
         return folder.absolute()
     if model.startswith(("/", ".", "~")) or folder.is_file():
         raise SetupError(f"The model {model} is not a folder; give the folder that holds config.json, or a hub name.")
-    return _download(model, [*_SMALL_FILES, *large_files], revision)
+    return _hub_snapshot(model, large_files, revision)
 
 
 def short_name(model: str) -> str:
@@ -78,38 +85,139 @@ def short_name(model: str) -> str:
     return Path(os.path.abspath(folder)).name if folder.is_dir() else model
 
 
-def _download(model: str, patterns: list[str], revision: str) -> Path:
+def _hub_snapshot(model: str, large_files: Sequence[str], revision: str) -> Path:
+    """Downloads what the cache lacks. If the hub is out of reach, or `HF_HUB_OFFLINE` is set, the cache must do."""
+    patterns = [*_SMALL_FILES, *large_files]
+    cached = _cached_snapshot(model, revision)
+    if cached and cached.name == revision and _missing_files(model, cached, [*patterns, _NAMED_TEMPLATES]) == []:
+        return cached  # a commit never changes
+    try:
+        commit = _served_commit(model, revision, is_patient=not cached)
+    except Exception as error:  # the hub's HTTP client has errors of its own, which differ between its releases
+        lacking = _lacking_file(model, cached, large_files) if cached else None
+        if cached and not lacking:
+            return cached
+        raise _fetch_error(model, revision, error, lacking) from None
+    try:
+        return _download(model, patterns, commit or revision)
+    except Exception as error:
+        raise _fetch_error(model, revision, error) from None
+
+
+def _cached_snapshot(model: str, revision: str) -> Path | None:
+    """Returns the revision's folder in the cache, whichever files it holds."""
     from huggingface_hub import snapshot_download  # slow to import, and a local folder does not need it
 
     try:
-        commit = revision if _COMMIT.fullmatch(revision) else _served_commit(model, revision) or revision
-        folder = snapshot_download(
-            model, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_delayed_tqdm()
-        )
-        return Path(folder)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0].rstrip(".")
-        also = "" if revision == DEFAULT_REVISION else f" the revision {short_repr(revision)},"
-        raise SetupError(
-            f"The model {short_repr(model, 120)} is not a folder and could not be fetched from the Hugging Face hub;"
-            f" check the name,{also} the connection and, for a gated model, HF_TOKEN ({cause})."
-        ) from None
+        return Path(snapshot_download(model, revision=revision, allow_patterns=[], local_files_only=True))
+    except (OSError, ValueError):
+        return None
 
 
-def _served_commit(model: str, revision: str) -> str | None:
-    """Returns the commit that `config.json` is served from, or None if offline or the file is absent, as for LoRA.
-
-    `snapshot_download` would ask the hub's API for the commit. A mirror's API can name one whose files it lacks.
-    """
-    from huggingface_hub import file_exists, hf_hub_download
+def _missing_files(model: str, snapshot: Path, patterns: Sequence[str]) -> list[str] | None:
+    """Returns the commit's files that match a pattern and are not cached, or None if the cache has no list of them."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     try:
-        if file_exists(model, "config.json", revision=revision):  # offline, it fails at once, and a download retries
-            config = hf_hub_download(model, "config.json", revision=revision, tqdm_class=_delayed_tqdm())
-            return Path(config).parent.name
-    except Exception:  # `snapshot_download` then uses the cache, or names the cause
-        pass
-    return None
+        names = [file.path for file in get_cached_repo_tree(model, revision=snapshot.name)]
+    except CachedRepoTreeNotFoundError:
+        return None
+    return [
+        name
+        for name in names
+        if any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
+        and not (snapshot / name).exists()
+    ]
+
+
+def _lacking_file(model: str, snapshot: Path, large_files: Sequence[str]) -> str | None:
+    """Names a file without which the cached snapshot cannot be used.
+
+    transformers caches only the files that it reads, so a snapshot need not be complete. Most files are reported by
+    their readers if they are absent. Those checked here are optional, so their absence would change answers in silence.
+    """
+    if large_files and not any((snapshot / name).exists() for name in large_files):
+        return "the weights"
+    needed = list(_NEEDED_WITH_WEIGHTS) if large_files else []
+    if (snapshot / "tokenizer.json").exists():
+        needed += _NEEDED_WITH_TOKENIZER
+    return next(iter(_missing_files(model, snapshot, needed) or ()), None)
+
+
+def _served_commit(model: str, revision: str, is_patient: bool) -> str | None:
+    """Returns the commit that `config.json` is served from, or None if the file is absent, as for LoRA.
+
+    `snapshot_download` would ask the hub's API for the commit. A mirror's API can name one whose files it lacks.
+    This makes one attempt, and so also shows quickly whether the hub is in reach. Downloads retry for minutes.
+    """
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+
+    timeout_s = constants.HF_HUB_ETAG_TIMEOUT * (_PATIENCE if is_patient else 1)
+    try:
+        get_hf_file_metadata(hf_hub_url(model, "config.json", revision=revision), timeout=timeout_s)
+    except HfHubHTTPError as error:
+        if error.response.status_code == 404 and not isinstance(error, RepositoryNotFoundError):
+            return None
+        raise
+    if _COMMIT.fullmatch(revision):
+        return revision
+    return Path(hf_hub_download(model, "config.json", revision=revision, tqdm_class=_delayed_tqdm())).parent.name
+
+
+def _download(model: str, patterns: list[str], revision: str) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    _limit_waiting()
+    progress = _delayed_tqdm()
+    snapshot = Path(  # in these patterns `*` matches `/` too, so subfolders are left out here
+        snapshot_download(
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=progress
+        )
+    )
+    for name in _missing_files(model, snapshot, [_NAMED_TEMPLATES]) or ():
+        hf_hub_download(model, name, revision=snapshot.name, tqdm_class=progress)
+    return snapshot
+
+
+def _limit_waiting() -> None:
+    """The hub's client sets no timeout on calls to the hub's API, so a silent hub would hang the start for ever."""
+    from huggingface_hub import get_session
+
+    hooks = get_session().event_hooks["request"]
+    if _add_timeout not in hooks:
+        hooks.append(_add_timeout)
+
+
+def _add_timeout(request: Any) -> None:
+    from huggingface_hub import constants
+
+    default_s, given = constants.HF_HUB_ETAG_TIMEOUT * _PATIENCE, request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {phase: seconds or default_s for phase, seconds in given.items()}
+
+
+def _fetch_error(model: str, revision: str, error: Exception, lacking: str | None = None) -> SetupError:
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
+
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+    first_line = str(cause).strip().partition("\n")[0]
+    detail = f"{type(cause).__name__}: {first_line[:200]}".rstrip(".: ")
+    is_refusal = isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404)
+    also = "" if revision == DEFAULT_REVISION else f", the revision {short_repr(revision)}"
+    if isinstance(cause, OfflineModeIsEnabled):
+        advice = f"HF_HUB_OFFLINE is set, so unset it, or check the name{also} and HF_HUB_CACHE"
+    elif is_refusal or isinstance(cause, HFValidationError):
+        advice = f"check the name{also} and, for a gated or private model, HF_TOKEN ({detail})"
+    elif isinstance(cause, OSError) and cause.errno:
+        advice = f"check that HF_HUB_CACHE is writable and has room ({detail})"
+    else:
+        advice = f"check the connection, HTTPS_PROXY and HF_ENDPOINT, or raise HF_HUB_ETAG_TIMEOUT ({detail})"
+    partial = f", and the cached copy lacks {lacking}" if lacking else ""
+    return SetupError(
+        f"The model {short_repr(model, 120)} is not a folder and could not be fetched from the Hugging Face hub"
+        f"{partial}; {advice}."
+    )
 
 
 def _delayed_tqdm() -> Any:
