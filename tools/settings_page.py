@@ -1,29 +1,27 @@
-"""The page about settings, written from the tables of settings and of TensorRT-LLM's options."""
+"""The page about settings, written from the tables of settings and of other servers' options."""
 
 from collections.abc import Iterable
 
+from steadylm.config import trtllm_compat, vllm_compat
+from steadylm.config.compat import Translation, UnsupportedOptions, ValueRule
+from steadylm.config.known_options import ALIASES, VALUE_RULES
 from steadylm.config.settings import SETTINGS, Setting
-from steadylm.config.trtllm_compat import (
-    ALIASES,
-    LEGACY_SECTION,
-    UNSUPPORTED_OPTIONS,
-    VALUE_RULES,
-    UnsupportedOptions,
-    ValueRule,
-)
+from steadylm.config.trtllm_compat import LEGACY_SECTION
 from tools.markdown import literal, table
 
 
 def settings_section() -> str:
     return """## Settings
 
-[Settings](settings.md) lists them all, and what becomes of each of TensorRT-LLM's flags, keys and parameters.
+[Settings](settings.md) lists them all, and what becomes of each of TensorRT-LLM's and vLLM's options.
 """
 
 
 def settings_page() -> str:
     settings = [(_spellings(s), s.value_type.description, literal(s.default), s.doc) for s in SETTINGS.values()]
     values = [(f"`{rule.name}`", _codes(rule.values.split()), _outcome(rule)) for rule in VALUE_RULES]
+    translations = [_translation_row(name, option) for name, option in vllm_compat.TRANSLATIONS.items()]
+    short_flags = ", ".join(f"`{short}` for `{flag}`" for short, flag in vllm_compat.SHORT_FLAGS.items())
     return f"""# Settings
 
 Give settings as flags, or put them in a YAML file and run `steadylm serve MODEL --config settings.yaml`:
@@ -35,9 +33,10 @@ speculative_config:
   max_draft_len: 4
 ```
 
-steadylm also knows trtllm-serve's flags and YAML keys, and TensorRT-LLM's `config.pbtxt` parameters. Each one is
-[honored](#honored), [ignored with a notice](#ignored-with-a-notice) or [refused](#refused). An unknown name is
-refused with a suggestion. All errors are reported together.
+steadylm also knows the flags and YAML keys of trtllm-serve and of [`vllm serve`](from-vllm.md), and TensorRT-LLM's
+`config.pbtxt` parameters. Each one is [honored](#honored), [ignored with a notice](#ignored-with-a-notice) or
+[refused](#refused). An unknown name is refused, with a suggestion if it is a misspelling. All errors are reported
+together.
 
 `scripts/generate` writes this page from the tables in the source.
 
@@ -57,7 +56,9 @@ Every name on this page works as a flag, a YAML key or a parameter, with `_` or 
 `STEADYLM_` and its first listed name, in capitals.
 
 An empty value, YAML's `null` and an unfilled `${{...}}` mean unset.
-A switch given as a bare flag is true.
+A switch given as a bare flag is true, and `no-` before its name turns it off: `--no-log-requests`.
+A whole number may end in `k`, `m` or `g` for powers of 1,000, or in `K`, `M` or `G` for powers of 1,024.
+A section may be given as JSON: `--speculative-config '{{"method": "ngram"}}'`.
 
 ## Checking
 
@@ -84,6 +85,8 @@ as a whole. Values are read by the setting's type, so `"16"`, `6e10` and `True` 
 and a key that only holds an anchor's mapping may have any name. Keys under `{LEGACY_SECTION}` are read as if
 they were at the top. A tab, a repeated key or a second document is refused, with its line.
 
+For `steadylm serve`, the file may also hold `host`, `port` and `api_key`. `init` and `deploy` refuse those.
+
 ## Honored
 
 {table(("Names", "Values", "Default", "Meaning"), settings)}
@@ -91,7 +94,13 @@ they were at the top. A tab, a repeated key or a second document is refused, wit
 `gpt_model_path` must name a Hugging Face checkpoint, not a TensorRT engine. `max_queue_size` is read as a parameter,
 not from a `dynamic_batching` block.
 
-### TensorRT-LLM's values
+### vLLM's options in other terms
+
+{table(("Name", "Values", "Setting", "How it is read"), translations)}
+
+The short flags are {short_flags}.
+
+### Other servers' values
 
 {table(("Name", "Values", "Outcome"), values)}
 
@@ -117,15 +126,34 @@ These are about speed, memory, placement or statistics. `steadylm serve` prints 
 under a plain `tritonserver`, `llm` logs it. A value in brackets asks for what steadylm does anyway, and gets no notice.
 `.*` stands for whatever else the section holds.
 
-{table(("Names", "In its place"), [_row(rule) for rule in UNSUPPORTED_OPTIONS if not rule.refused])}
+{_unsupported_tables("In its place", refused=False)}
 
 ## Refused
 
 These would change answers, or promise an API that steadylm lacks. A value in brackets is accepted. A refusal stands
 even if another source overrides the value.
 
-{table(("Names", "Why"), [_row(rule) for rule in UNSUPPORTED_OPTIONS if rule.refused])}
+{_unsupported_tables("Why", refused=True)}
 """
+
+
+def _unsupported_tables(heading: str, refused: bool) -> str:
+    groups = {
+        "TensorRT-LLM's names, some of which vLLM shares": trtllm_compat.UNSUPPORTED_OPTIONS,
+        "vLLM's other names": vllm_compat.UNSUPPORTED_OPTIONS,
+    }
+    return "\n\n".join(
+        f"{title}:\n\n{table(('Names', heading), [_row(rule) for rule in rules if rule.refused == refused])}"
+        for title, rules in groups.items()
+    )
+
+
+def _translation_row(name: str, option: Translation) -> tuple[str, str, str, str]:
+    return f"`{name}`", option.value_type.description, f"`{option.setting}`", _sentence(option.doc)
+
+
+def _sentence(text: str) -> str:
+    return f"{text}." if text.startswith("steadylm") else f"{text[0].upper()}{text[1:]}."
 
 
 def _spellings(setting: Setting) -> str:
@@ -144,8 +172,7 @@ def _row(rule: UnsupportedOptions) -> tuple[str, str]:
         f"`{name}`" + ("" if neutral is None else f" ({_codes(neutral if isinstance(neutral, tuple) else [neutral])})")
         for name, neutral in rule.names.items()
     ]
-    sentence = rule.reason if rule.reason.startswith("steadylm") else rule.reason[0].upper() + rule.reason[1:]
-    return ", ".join(names), f"{sentence}."
+    return ", ".join(names), _sentence(rule.reason)
 
 
 def _codes(values: Iterable[object]) -> str:

@@ -4,9 +4,10 @@ import pytest
 
 from steadylm.cli.repository import init
 from steadylm.cli.serve import serve
+from steadylm.config.known_options import ALIASES, KNOWN_OPTIONS, UNSUPPORTED_OPTIONS, VALUE_RULES
 from steadylm.config.settings import SETTINGS
 from steadylm.config.sources import environment_source, resolve_settings
-from steadylm.config.trtllm_compat import ALIASES, KNOWN_OPTIONS, UNSUPPORTED_OPTIONS, VALUE_RULES
+from steadylm.config.vllm_compat import SERVER_OPTIONS, TRANSLATIONS
 from steadylm.runner.cuda_graphs import decode_batch_sizes
 from tests.support.reported_setups import SETUPS
 from tests.support.settings import parse_configuration, repository_flags, setup_errors, yaml_flags
@@ -49,7 +50,8 @@ def test_a_reported_set_up_is_taken_whole_and_each_unused_part_is_named_once(tmp
 
 def test_no_option_name_is_listed_twice():
     own = {name for setting in SETTINGS.values() for name in (setting.name, setting.key)}
-    counts = Counter([*own, *ALIASES, *(name for option in UNSUPPORTED_OPTIONS for name in option.names)])
+    unsupported = [name for option in (*UNSUPPORTED_OPTIONS, SERVER_OPTIONS) for name in option.names]
+    counts = Counter([*own, *ALIASES, *TRANSLATIONS, *unsupported])
     assert [name for name, count in counts.items() if count > 1] == []
 
 
@@ -66,12 +68,13 @@ def test_a_neutral_value_passes_in_silence_and_any_other_is_ignored_or_refused(o
 
 
 @pytest.mark.parametrize("option", VALUE_RULES, ids=lambda option: option.values.split()[0])
-def test_each_of_tensorrt_llms_values_is_mapped_or_refused(option):
+def test_each_of_other_servers_values_is_mapped_or_refused(option):
     for value in option.values.split():
         if option.used is None:
             assert setup_errors(f"--{option.name}", value) == [f"--{option.name} {value} is refused: {option.reason}."]
         else:
-            configuration = parse_configuration(f"--{option.name}", value)
+            draft_model = ["--speculative_model=a/b"] if option.used == "DraftTarget" else []
+            configuration = parse_configuration(f"--{option.name}", value, *draft_model)
             assert str(configuration.values[KNOWN_OPTIONS[option.name].name]) == option.used
             assert len(configuration.notices) == bool(option.reason)
 
@@ -164,10 +167,39 @@ def test_keys_of_old_releases_are_known(tmp_path):
 
 
 def test_a_refused_section_is_refused_once(tmp_path):
-    (refusal,) = setup_errors(
-        *yaml_flags(tmp_path, "cache_transceiver_config:\n  backend: UCX\n  max_tokens_in_buffer: 2\n")
-    )
-    assert refusal.startswith("cache_transceiver_config (")
+    (refusal,) = setup_errors(*yaml_flags(tmp_path, "disagg_cluster:\n  cluster_uri: a\n  cluster_name: b\n"))
+    assert refusal.startswith("disagg_cluster (")
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("kv_cache_config: {avg_seq_len: 1000}", "kv_cache_config.avg_seq_len 1000"),
+        ("kv_cache_config: {pool_ratio: [0.5, 0.5]}", "kv_cache_config.pool_ratio [0.5, 0.5]"),
+        ("kv_cache_config: {block_reuse_config: {a: 1}}", "kv_cache_config.block_reuse_config"),
+        ("cache_transceiver_config: {backend: UCX, max_tokens_in_buffer: 2}", "cache_transceiver_config"),
+        ("modeling_v2: require", "modeling_v2 require"),
+        ("prefill_capture_num_tokens: [1, 2]", "prefill_capture_num_tokens [1, 2]"),
+        ("prefill_cuda_graph_backend: breakable", "prefill_cuda_graph_backend breakable"),
+        ("iter_perf_stats_interval: 10", "iter_perf_stats_interval 10"),
+        ("enable_tokenization_cache: true", "enable_tokenization_cache true"),
+        ("speculative_config: {decoding_type: DSpark}", "speculative_config.decoding_type DSpark"),
+        ("triton_config: {max_batch_size: 0, decoupled: false}", "triton_config"),
+        ("tokenizer_type: llama", "tokenizer_type llama"),
+        ("disable_mm_encoder: false", "disable_mm_encoder false"),
+    ],
+)
+def test_the_tuning_keys_of_published_files_get_one_notice(tmp_path, text, named):
+    (notice,) = parse_configuration(*yaml_flags(tmp_path, text)).notices
+    assert notice.startswith(f"Ignoring {named}: ")
+
+
+def test_keys_that_ask_for_what_steadylm_does_pass_in_silence(tmp_path):
+    text = "disable_mm_encoder: true\ntokenizer_type: auto\ngeneration_config: trtllm\n"
+    stored = repository_flags(tmp_path, max_num_sequences="9", batch_scheduler_policy="guaranteed_completion")
+    configuration = parse_configuration(*yaml_flags(tmp_path, text), *stored)
+    assert configuration.values == {"max_batch_size": 9, "capacity_scheduler_policy": "GUARANTEED_NO_EVICT"}
+    assert configuration.notices == []
 
 
 def test_an_override_takes_a_notice_away_but_not_a_refusal(tmp_path):

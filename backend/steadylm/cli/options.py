@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shlex
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -13,22 +14,33 @@ from typing import Any
 import click
 
 from steadylm.config.api_keys import ADMIN_KEY_VARIABLE, KEYS_FILE_VARIABLE, NAMED_KEYS_VARIABLE, ApiKeys, nonempty
+from steadylm.config.compat import UnsupportedOptions
+from steadylm.config.known_options import (
+    KNOWN_OPTIONS,
+    SECTIONS,
+    find_negated_option,
+    find_option,
+    intended_name,
+    known_names,
+    normalize_name,
+    option_type,
+)
 from steadylm.config.settings import API_KEY_VARIABLE, BOOLEAN, NAMED_PATHS, SETTINGS, Setting
 from steadylm.config.sources import (
+    UNFILLED_PLACEHOLDER,
     RawSetting,
     ResolvedSettings,
     SettingSource,
     environment_source,
-    known_names,
-    option_type,
     resolve_settings,
 )
-from steadylm.config.trtllm_compat import NULL_MEANS, SECTIONS, find_option, normalize_name
+from steadylm.config.trtllm_compat import NULL_MEANS
+from steadylm.config.vllm_compat import SERVER_OPTIONS, SHORT_FLAGS, extra_names_notice
 from steadylm.config.yaml_file import yaml_source
 from steadylm.launcher.ports import OPENAI_PORT
 from steadylm.replicas.placement import REQUESTS_PER_REPLICA
 from steadylm.serving.repository import read_repository_settings
-from steadylm.system.errors import did_you_mean, short_repr
+from steadylm.system.errors import short_repr
 
 Command = Callable[..., None]
 _PORT = click.IntRange(1, 65535)
@@ -66,13 +78,14 @@ def format_value(value: object) -> str:
 
 
 class SettingsCommand(click.Command):
-    """A command with `setting_options` that also accepts TensorRT-LLM's flags, as the parameter `other_flags`."""
+    """A command with `setting_options` that also accepts other servers' flags, as the parameter `other_flags`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = {flag: each for each in self.get_params(ctx) if isinstance(each, click.Option) for flag in each.opts}
-        flags = _SplitFlags(args, options, booleans_take_any_word=False)
-        if flags.num_positionals > sum(isinstance(each, click.Argument) for each in self.params):
-            flags = _SplitFlags(args, options, booleans_take_any_word=True)
+        max_positionals = sum(isinstance(each, click.Argument) for each in self.params)
+        flags = _SplitFlags(args, options, max_positionals, booleans_take_any_word=False)
+        if flags.num_positionals > max_positionals:
+            flags = _SplitFlags(args, options, max_positionals, booleans_take_any_word=True)
         rest = super().parse_args(ctx, flags.for_click)
         ctx.params["other_flags"] = flags.others
         return rest
@@ -92,7 +105,7 @@ class SettingsCommand(click.Command):
         formatter.write_paragraph()
         formatter.write_text(
             "Flags may be spelled with - or _, and a true/false flag without a value means true."
-            " trtllm-serve's other flags are recognized too: `steadylm check` shows how each is handled."
+            " trtllm-serve's and vLLM's flags are recognized too: `steadylm check` shows how each is handled."
         )
 
 
@@ -101,15 +114,21 @@ class _SplitFlags:
 
     A boolean flag may stand alone before MODEL, as in `--trust_remote_code gpt2`. So `--enable_split_k maybe` is
     ambiguous. The word is taken as a positional argument, with a notice, unless that would make too many of them.
+
+    Some of vLLM's flags take a list, as in `--served-model-name a b`. A further word is part of the list if MODEL has
+    been given already. Adapters can be told from MODEL by their form.
     """
 
-    def __init__(self, args: list[str], options: Mapping[str, click.Option], booleans_take_any_word: bool) -> None:
+    def __init__(
+        self, args: list[str], options: Mapping[str, click.Option], max_positionals: int, booleans_take_any_word: bool
+    ) -> None:
         self._words, self._options, self._booleans_take_any_word = deque(args), options, booleans_take_any_word
+        self._max_positionals = max_positionals
         self.for_click: list[str] = []
         self.others = SettingSource("flag")
         self.num_positionals = 0
         while self._words and self._words[0] != "--":
-            word = self._words.popleft()
+            word = _long_form(self._words.popleft())
             flag, equals, text = word.partition("=")
             if not flag.startswith("--"):
                 self.for_click.append(word)
@@ -118,11 +137,29 @@ class _SplitFlags:
                 self._add_other(flag, text if equals else self._take_value(flag))
             elif not equals and _is_boolean(flag):
                 self.for_click.append(f"{flag}={self._take_value(flag)}")
+            elif self._words and not equals and not options[flag].is_flag:
+                self._add_own(flag, self._words.popleft())
             else:
-                takes_next = self._words and not equals and not options[flag].is_flag
-                self.for_click += [word, self._words.popleft()] if takes_next else [word]
+                self.for_click.append(word)
         self.num_positionals += max(len(self._words) - 1, 0)  # those after `--`
         self.for_click += self._words
+
+    def _add_own(self, flag: str, text: str) -> None:
+        self.for_click += [flag, text]
+        name = self._options[flag].name
+        if name == "served_model_name" and (others := self._take_rest_of_list()):
+            self.others.notices.append(extra_names_notice([text, *others]))
+        elif name == "api_key" and self._take_rest_of_list():
+            self.others.refusals.append(f"{flag} takes one key; for several, repeat --named-api-key NAME=KEY.")
+
+    def _take_rest_of_list(self) -> list[str]:
+        return self._take_while(lambda word: self.num_positionals >= self._max_positionals)
+
+    def _take_while(self, belongs: Callable[[str], bool]) -> list[str]:
+        words = []
+        while self._words and not self._words[0].startswith("-") and belongs(self._words[0]):
+            words.append(self._words.popleft())
+        return words
 
     def _take_value(self, flag: str) -> str | None:
         if not _is_boolean(flag):
@@ -150,27 +187,81 @@ class _SplitFlags:
                 source.given.append(RawSetting(*NULL_MEANS.get(normalize_name(key), (key, "")), f"--set {key}"))
             else:
                 source.given.append(RawSetting(key, text, f"--set {key}"))
-        elif not find_option(name):
-            names = {normalize_name(each[2:]) for each in self._options if each.startswith("--")} | set(known_names())
-            flags = sorted(f"--{each}" for each in names - SECTIONS if ("." in each) == ("." in name))
-            source.refusals.append(f"{short_repr(flag)} is not a flag{did_you_mean(f'--{name}', flags)}.")
+        elif not (find_option(name) or find_negated_option(name) or name in SECTIONS):
+            self._take_rest_of_list()
+            source.refusals.append(f"{short_repr(flag)} is not a flag{self._suggestion(name)}.")
         elif text is None:
             source.refusals.append(f"{flag} needs a value.")
-        else:  # the last of a repeated flag wins
-            source.given = [each for each in source.given if each.name != name] + [RawSetting(name, text, flag)]
+        else:
+            self.num_positionals += name == "model"
+            text = self._whole_value(name, text)
+            if name not in SECTIONS:  # the last of a repeated flag wins, with or without `no-`
+                source.given = [each for each in source.given if _switch_name(each.name) != _switch_name(name)]
+            source.given.append(RawSetting(name, text, flag))
+
+    def _whole_value(self, name: str, first: str) -> str:
+        """Joins the words of a flag that takes a list. The adapters of a repeated `--lora-modules` add up."""
+        if name == "lora_modules":
+            earlier = [each.text for each in self.others.given if each.name == name]
+            more = self._take_while(lambda word: word.startswith(("{", "[")) or _is_named_path(word))
+            return " ".join([*earlier, shlex.join(filter(None, [first, *more]))])
+        if isinstance(KNOWN_OPTIONS.get(name), UnsupportedOptions) and not _is_boolean(f"--{name}"):
+            return " ".join([first, *self._take_rest_of_list()])
+        return first
+
+    def _suggestion(self, name: str) -> str:
+        own = (normalize_name(flag[2:]) for flag in self._options if flag.startswith("--"))
+        meant = intended_name(name, [*own, *known_names()])
+        return f" (did you mean --{meant}?)" if meant else "; --help lists the flags"
+
+
+def _long_form(word: str) -> str:
+    """Spells out vLLM's short flags, as in `-tp`, `-tp=2`, `-cc.mode=3` and `-O3`."""
+    if level := re.fullmatch(r"-O(\d)", word):
+        return f"{SHORT_FLAGS['-O']}={level[1]}"
+    short = re.split("[=.]", word)[0]
+    return SHORT_FLAGS.get(short, short) + word.removeprefix(short)
+
+
+def _is_named_path(word: str) -> bool:
+    return "=" in word and not os.path.exists(word)
+
+
+def _switch_name(name: str) -> str:
+    return find_negated_option(name) or name
 
 
 def _is_boolean(flag: str) -> bool:
-    name = find_option(flag[2:])
+    name = find_option(_switch_name(flag[2:]))
     return name is not None and option_type(name) is BOOLEAN
+
+
+def _read_settings_file(context: click.Context, _option: click.Parameter, path: Path | None) -> SettingSource | None:
+    """The file's `host`, `port` and `api_key` are not settings. They become the defaults of the command's flags."""
+    if path is None:
+        return None
+    source = yaml_source(path)
+    flags = SERVER_OPTIONS.names.keys() & {parameter.name for parameter in context.command.params}
+    defaults = {}
+    for raw in list(source.given):
+        name = normalize_name(raw.name)
+        text = "" if UNFILLED_PLACEHOLDER.fullmatch(raw.text.strip()) else raw.text
+        if name in flags and raw.is_scalar and (text or name == "api_key"):  # a missing key must not open the API
+            defaults[name] = text
+            source.given.remove(raw)
+    context.default_map = defaults
+    return source
 
 
 def resolve_options(options: Mapping[str, Any], repository: Path | None = None) -> ResolvedSettings:
     """Flags override variables, which override the YAML file, which overrides the model repository."""
     sources = [read_repository_settings(repository)] if repository else []
     if options["yaml_file"]:
-        sources.append(yaml_source(options["yaml_file"]))
+        sources.append(options["yaml_file"])
     others = options.get("other_flags", SettingSource("flag"))
+    if os.environ.get("VLLM_API_KEY"):
+        notice = f"Ignoring VLLM_API_KEY: the API key comes from --api-key or {API_KEY_VARIABLE}."
+        others = replace(others, notices=[*others.notices, notice])
     own = [RawSetting(name, options.get(name) or "", "MODEL" if name == "model" else f"--{name}") for name in SETTINGS]
     return resolve_settings(*sources, environment_source(os.environ), replace(others, given=own + others.given))
 
@@ -228,6 +319,8 @@ setting_options = option_group(
         "--config",
         "yaml_file",
         type=click.Path(path_type=Path),
+        is_eager=True,
+        callback=_read_settings_file,
         help="A YAML file of settings.",
     ),
     *(_setting_option(setting) for setting in SETTINGS.values() if setting.name != "model"),

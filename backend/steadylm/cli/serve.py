@@ -177,6 +177,7 @@ def _given_server_options(context: click.Context) -> Iterator[tuple[str, str, st
     for flag in context.command.params:
         name = str(flag.name)
         source = context.get_parameter_source(name)
-        if name not in SETTINGS and name != "yaml_file" and source is not ParameterSource.DEFAULT:
-            origin = f"variable {flag.envvar}" if source is ParameterSource.ENVIRONMENT else f"flag {flag.opts[0]}"
+        if name not in SETTINGS and name != "yaml_file" and source and source is not ParameterSource.DEFAULT:
+            origins = {ParameterSource.ENVIRONMENT: f"variable {flag.envvar}", ParameterSource.DEFAULT_MAP: "file"}
+            origin = origins.get(source, f"flag {flag.opts[0]}")
             yield name, "(hidden)" if name in SECRET_OPTIONS else format_value(context.params[name]), origin

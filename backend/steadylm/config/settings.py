@@ -1,6 +1,6 @@
 """The table of settings, from which the flags, YAML keys, variables, config.pbtxt parameters and docs derive.
 
-TensorRT-LLM's other names are in `trtllm_compat.py`. After a change here, run `scripts/generate`.
+Other servers' names are in `trtllm_compat.py` and `vllm_compat.py`. After a change here, run `scripts/generate`.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import StrEnum
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,6 +24,7 @@ MAX_LORA_ADAPTERS = 256
 MAX_LORA_NAME_LENGTH = 128
 _LORA_NAME = re.compile(rf"[\w.:@/-]{{1,{MAX_LORA_NAME_LENGTH}}}", re.ASCII)  # safe in logs, metric labels and URLs
 _INT32_MAX = 2**31 - 1
+_MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
 
 
 def parse_lora_setting(text: str | None) -> dict[str, str]:
@@ -51,7 +53,8 @@ class SettingType:
 
 def _integer(low: int, high: int = _INT32_MAX) -> SettingType:
     def parse(text: str) -> int:
-        value = float(text)  # accepts 6e5 and 512.0 too
+        scaled = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgKMG])", text)
+        value = float(Decimal(scaled[1]) * _MULTIPLIERS[scaled[2]] if scaled else text)  # accepts 6e5 and 512.0 too
         if not (value.is_integer() and low <= value <= high):
             raise ValueError
         return int(value)

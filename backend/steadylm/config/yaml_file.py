@@ -1,6 +1,7 @@
 """Reading a YAML settings file. Values stay text: each setting's own type parses them, and not YAML's rules."""
 
 import contextlib
+import json
 import re
 import shlex
 import textwrap
@@ -10,9 +11,11 @@ from pathlib import Path
 
 import yaml
 
-from steadylm.config.settings import NAMED_PATHS, SETTINGS
+from steadylm.config.known_options import SECTIONS, find_option, normalize_name, option_type
+from steadylm.config.settings import NAMED_PATHS
 from steadylm.config.sources import RawSetting, SettingSource
-from steadylm.config.trtllm_compat import NULL_MEANS, SECTIONS, find_option, normalize_name
+from steadylm.config.trtllm_compat import NULL_MEANS
+from steadylm.config.vllm_compat import LORA_MODULES, extra_names_notice
 from steadylm.system.errors import SetupError
 from steadylm.system.text import decode_text
 
@@ -133,8 +136,7 @@ class _SettingsDocument:
             ) from None
         for key, value in {_node_text(key): (key, value) for key, value in mapping.value}.values():
             name = prefix + _node_text(key)
-            if name in SETTINGS and SETTINGS[name].value_type is NAMED_PATHS:
-                value = _as_named_paths(value)
+            value = self._as_scalar(find_option(name), value)
             if isinstance(value, yaml.MappingNode):
                 if normalize_name(name) in SECTIONS:
                     yield from self._flatten(value, f"{name}.")
@@ -152,16 +154,30 @@ class _SettingsDocument:
             else:
                 yield RawSetting(name, text, name, location, isinstance(value, yaml.ScalarNode))
 
+    def _as_scalar(self, option: str | None, node: yaml.Node) -> yaml.Node:
+        """A few options have one value, but may be written as a list or a mapping."""
+        if option and option_type(option) in (NAMED_PATHS, LORA_MODULES):
+            return _as_named_paths(node)
+        items: list[yaml.Node] = node.value if isinstance(node, yaml.SequenceNode) else []
+        if option == "served_model_name" and len(items) > 1:
+            self._source.notices.append(extra_names_notice([_node_text(item) for item in items]))
+            return items[0]
+        return items[0] if option in ("served_model_name", "api_key") and len(items) == 1 else node
+
 
 def _as_named_paths(node: yaml.Node) -> yaml.Node:
-    """Turn a mapping of names to paths, or a list of NAME=PATH, into the shell-quoted text of the `lora` setting."""
+    """Turn a mapping of names to paths, or a list of adapters, into the shell-quoted text that a flag would give."""
     if isinstance(node, yaml.MappingNode):
         words = [f"{_node_text(name)}={'' if _is_null(path) else _node_text(path)}" for name, path in node.value]
     elif isinstance(node, yaml.SequenceNode):
-        words = [_node_text(item) for item in node.value]
+        words = [_as_json(item) if isinstance(item, yaml.MappingNode) else _node_text(item) for item in node.value]
     else:
         return node
     return yaml.ScalarNode("tag:yaml.org,2002:str", shlex.join(words))
+
+
+def _as_json(mapping: yaml.MappingNode) -> str:
+    return json.dumps({_node_text(key): "" if _is_null(value) else _node_text(value) for key, value in mapping.value})
 
 
 def _node_text(node: yaml.Node) -> str:
