@@ -114,6 +114,31 @@ def test_a_response_has_an_item_for_each(client):
     )
 
 
+def test_formats_that_only_the_template_and_the_vocabulary_show_reach_the_gateway(tmp_path):
+    call = ["<tool_call>", "<function=alarm>", "<parameter=hour>", "17</parameter>", "</function>", "</tool_call>"]
+    model = write_scripted_model(tmp_path / "model", ["[THINK]", "Hmm.", "[/THINK]", *call])
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    for token in tokenizer["added_tokens"]:
+        token["special"] |= "THINK" in token["content"]
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    template = (
+        "{% for m in messages %}<turn>{{ m.content }}{% for c in m.tool_calls %}<tool_call>"
+        "<function={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}"
+        "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>{% endfor %}{% endfor %}"
+    )
+    (model / "chat_template.jinja").write_text(template)
+    function = {"name": "alarm", "parameters": {"type": "object", "properties": {"hour": {"type": "string"}}}}
+    with running_server(model) as server, openai_client(server) as client:
+        tools = [{"type": "function", "function": function}]
+        (choice,) = client.chat.completions.create(model="any", messages=HELLO, tools=tools).choices
+    assert (choice.finish_reason, choice.message.reasoning_content, choice.message.content) == (
+        "tool_calls",
+        "Hmm.",
+        None,
+    )
+    assert choice.message.tool_calls[0].function.arguments == '{"hour": "17"}'
+
+
 def test_only_the_probes_need_no_key(reciter):
     with pytest.raises(openai.AuthenticationError), openai_client(reciter, api_key=KEY[:-1]) as stranger:
         stranger.models.list()

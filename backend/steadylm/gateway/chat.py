@@ -37,6 +37,16 @@ class NamedToolChoice(RequestPart):
     function: _Named
 
 
+class _AllowedTools(RequestPart):
+    mode: Literal["auto", "required"]
+    tools: FailFastList[NamedToolChoice] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedToolsChoice(RequestPart):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
+
+
 class ChatRequest(ChoicesBody, TemplateFields):
     messages: FailFastList[ChatMessage]
     max_tokens: int | None = bounded_like("max_tokens")
@@ -44,7 +54,7 @@ class ChatRequest(ChoicesBody, TemplateFields):
     logprobs: bool = False
     top_logprobs: int = bounded_like("num_top_tokens", 0)
     tools: FailFastList[FunctionTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolMode | NamedToolChoice = "auto"
+    tool_choice: ToolMode | NamedToolChoice | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = Field(None, description="A variable for the chat template.")
     echo: bool = Field(False, description="Begin with the last message, if it is the assistant's.")
@@ -65,18 +75,30 @@ class ChatRequest(ChoicesBody, TemplateFields):
     prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
 
+    def chosen_tools(self) -> tuple[list[Function], ToolMode, str | None]:
+        """The functions that the model may call, the mode, and the name of the function that it must call."""
+        functions, tool_choice = [tool.function for tool in self.tools], self.tool_choice
+        if isinstance(tool_choice, str):
+            return functions, tool_choice, None
+        if isinstance(tool_choice, NamedToolChoice):
+            return functions, "required", tool_choice.function.name
+        allowed = {tool.function.name for tool in tool_choice.allowed_tools.tools}
+        if not allowed <= {function.name for function in functions}:
+            raise ApiError.invalid("tool_choice", "allows a function that is not in tools")
+        return [function for function in functions if function.name in allowed], tool_choice.allowed_tools.mode, None
+
 
 class ChatHandler:
     def __init__(self, body: ChatRequest, server_info: ServerInfo) -> None:
         self._body, self._adapter = body, body.chosen_adapter(server_info)
         self._header = response_header("chatcmpl", "chat.completion", self._adapter or server_info.model_name)
         self.id: str = self._header["id"]
-        tool_choice = body.tool_choice
+        functions, mode, name = body.chosen_tools()
         self._conversation = Conversation(
             messages=[message.for_template() for message in body.messages],
-            functions=[tool.function for tool in body.tools],
-            mode=tool_choice if isinstance(tool_choice, str) else "required",
-            name=None if isinstance(tool_choice, str) else tool_choice.function.name,
+            functions=functions,
+            mode=mode,
+            name=name,
             parallel=body.parallel_tool_calls,
             output_spec=body.output_spec(),
             server_info=server_info,
@@ -141,7 +163,8 @@ class ChatHandler:
                 case ReasoningDelta(text):
                     delta["reasoning_content"] = delta.get("reasoning_content", "") + text
                 case ToolCallStart(name):
-                    call = {"index": self._num_calls[index], "id": self._conversation.new_call_id(), "type": "function"}
+                    call_id = self._conversation.new_call_id(name, self._num_calls[index])
+                    call = {"index": self._num_calls[index], "id": call_id, "type": "function"}
                     delta.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": ""}})
                     self._num_calls[index] += 1
                 case ArgumentsDelta(text):

@@ -4,6 +4,7 @@ import json
 import secrets
 import string
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -21,22 +22,17 @@ from steadylm.text.tool_parsers.base import (
     ReasoningDelta,
     ToolCallStart,
 )
+from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import TOOL_PARSERS
-from steadylm.text.tool_parsers.parsers import (
-    END_THINK,
-    THINK,
-    create_forced_parser,
-    create_plain_parser,
-    create_reasoning_parser,
-    create_tool_parser,
-    prompt_opens_reasoning,
-)
+from steadylm.text.tool_parsers.parsers import create_forced_parser, create_plain_parser, create_tool_parser
 from steadylm.text.tool_parsers.tool_choice import ToolDefinition, build_tool_choice_schema
 
 MAX_TOOLS = 512
 ToolName = Annotated[str, Field(pattern=r"^[^\s\"\\]{1,128}$")]
 ToolMode = Literal["none", "auto", "required"]
-_PROMPT_TAIL_TOKENS = 8  # enough for `<think>` and a line break
+_PROMPT_TAIL_TOKENS = 16  # enough for any marker that opens reasoning, and a line break
+_ID_CHARACTERS = string.ascii_letters + string.digits
+_read_output_format = lru_cache(maxsize=4)(OutputFormat.from_json)
 
 
 class Function(RequestPart):
@@ -85,10 +81,9 @@ class Conversation:
                 ("json_schema", json_text(build_tool_choice_schema(tools, self.name, self.parallel)))
             )
             return schema_inputs | {"stop_words": None, "stop_token_ids": None}  # a stop could only break a call
-        markers = TOOL_PARSERS[self.server_info.tool_format].MARKUP if self._may_call else ()
         return {
-            "kept_special_tokens": [*markers, *((THINK, END_THINK) if self.server_info.has_reasoning else ())],
-            "prompt_text_tokens": _PROMPT_TAIL_TOKENS if self.server_info.has_reasoning else None,
+            "kept_special_tokens": self._output_format.kept_special_tokens(self._may_call),
+            "prompt_text_tokens": _PROMPT_TAIL_TOKENS if self._output_format.has_reasoning else None,
         }
 
     def field_names(self) -> dict[str, str]:
@@ -101,16 +96,26 @@ class Conversation:
     def parser(self, prompt_ending: str) -> OutputParser:
         if self.mode == "required":
             return create_forced_parser(self.name)
-        names = [function.name for function in self.functions]
-        parser = create_tool_parser(self.server_info.tool_format, names) if self._may_call else create_plain_parser()
-        if self.server_info.has_reasoning and not self.output_spec:  # a grammar applies from the first token
-            return create_reasoning_parser(parser, prompt_opens_reasoning(prompt_ending))
-        return parser
+        if self.output_spec:  # a grammar applies from the first token
+            return create_plain_parser()
+        tools = {function.name: function.parameters for function in self.functions} if self._may_call else {}
+        output_format = self._output_format
+        reasoning_format = output_format.reasoning_format if output_format.has_reasoning else None
+        return create_tool_parser(output_format.tool_format, tools, reasoning_format, prompt_ending)
 
-    def new_call_id(self) -> str:
-        """The id comes back in later messages, where Mistral's templates require nine letters or digits."""
-        prefix, length = ("", 9) if self.server_info.tool_format == "mistral" else ("call_", 24)
-        return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
+    def new_call_id(self, name: str = "call", index: int | None = None) -> str:
+        """An id for the answer's call number `index`, in the form that the model expects to see in later prompts."""
+        if index is None:
+            number = secrets.randbelow(10**9)
+        else:
+            number = index + sum(len(message.get("tool_calls") or ()) for message in self.messages)
+        random = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(24))
+        return TOOL_PARSERS[self._output_format.tool_format].call_id.format(random=random, name=name, index=number)
+
+    @property
+    def _output_format(self) -> OutputFormat:
+        info = self.server_info
+        return _read_output_format(info.output_format, info.tool_format, info.has_reasoning)
 
     @property
     def _may_call(self) -> bool:

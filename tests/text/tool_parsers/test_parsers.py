@@ -6,15 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart, merge_events
+from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import TOOL_PARSERS, ToolCall
-from steadylm.text.tool_parsers.parsers import (
-    create_forced_parser,
-    create_plain_parser,
-    create_reasoning_parser,
-    create_tool_parser,
-    prompt_opens_reasoning,
-)
+from steadylm.text.tool_parsers.parsers import create_forced_parser, create_plain_parser, create_tool_parser
 
+JSON_FORMATS = ("hermes", "llama3", "mistral", "deepseek")
 NAMES = ("add", "now", "function")
 ADD, NOW = '{"name": "add", "arguments": {"a": 1}}', '{"name": "now", "arguments": {}}'
 ADD_EVENTS, NOW_EVENTS = (
@@ -29,9 +25,13 @@ PARSERS = {name: lambda name=name: create_tool_parser(name, NAMES) for name in T
     "plain": create_plain_parser,
     "named": lambda: create_forced_parser("add"),
     "required": lambda: create_forced_parser(None),
-    "may think": lambda: create_reasoning_parser(create_tool_parser("hermes", NAMES), thinking=False),
-    "thinking": lambda: create_reasoning_parser(create_tool_parser("hermes", NAMES), thinking=True),
+    "may think": lambda: create_tool_parser("hermes", NAMES, "think"),
+    "thinking": lambda: create_tool_parser("hermes", NAMES, "think", "<think>"),
 }
+
+
+def write(kind, calls):
+    return OutputFormat(kind).write_calls(calls)
 
 
 def tagged(text):
@@ -71,6 +71,7 @@ def parse(kind, text):
             f"{ONE}function{SEP}now\n```json\n{{}}\n```{END}{END_ALL}",
         ),
         ("deepseek", f'{ALL}{ONE}add{SEP}{{"a": 1}}{END}{ONE}now{SEP}{END}{END_ALL}'),
+        ("deepseek", f'{ONE}add\n```json\n{{"a": 1}}\n```{END}{ONE}now{SEP}{{}}\n```{END}'),
         ("required", f"[{ADD}, {NOW}]"),
     ],
 )
@@ -80,7 +81,7 @@ def test_calls_come_without_their_markup(kind, text):
 
 @pytest.mark.parametrize("kind", TOOL_PARSERS)
 def test_text_around_calls_is_kept(kind):
-    add, now = TOOL_PARSERS[kind].write([ToolCall("add", {"a": 1})]), TOOL_PARSERS[kind].write([ToolCall("now", {})])
+    add, now = write(kind, [ToolCall("add", {"a": 1})]), write(kind, [ToolCall("now", {})])
     expected = [ContentDelta(" First\n"), *ADD_EVENTS, ContentDelta("\nthen "), *NOW_EVENTS, ContentDelta(" done. ")]
     assert parse(kind, f" First\n{add}\nthen {now} done. ") == expected
 
@@ -116,10 +117,7 @@ def test_a_deepseek_tool_may_be_called_function():
             for kind in ("plain", "may think", *TOOL_PARSERS)
             for text in (" \n", "a < b [1] {c} <", "[TOOL")
         ),
-        *(
-            (kind, TOOL_PARSERS[kind].write([ToolCall("rm", {"a": TOOL_PARSERS[kind].write([ToolCall("now", {})])})]))
-            for kind in TOOL_PARSERS
-        ),
+        *((kind, write(kind, [ToolCall("rm", {"a": write(kind, [ToolCall("now", {})])})])) for kind in TOOL_PARSERS),
         ("hermes", "Write <tool_call> and then </tool_call>."),
         ("hermes", tagged("{'name': 'add'}")),
         ("hermes", tagged('{"arguments": {}}')),
@@ -161,8 +159,8 @@ def test_arguments_left_open_end_at_the_marker_and_are_not_mended():
 
 @pytest.mark.parametrize("kind", TOOL_PARSERS)
 def test_arguments_and_text_stream_as_they_arrive(kind):
-    text = "Hello " + TOOL_PARSERS[kind].write([ToolCall("add", {"a": "one two"})])
-    parser = PARSERS[kind]()
+    text = "Hello " + write(kind, [ToolCall("add", {"a": "one two"})])
+    parser = create_tool_parser(kind, {"add": {"properties": {"a": {"type": "string"}}}})
     assert parser.feed(text[: text.index("two")]) == [
         ContentDelta("Hello "),
         ToolCallStart("add"),
@@ -205,9 +203,12 @@ def test_thoughts_at_the_start_are_reasoning(kind, text, events):
 
 
 def test_a_prompt_is_thinking_only_if_it_leaves_the_tag_open():
-    assert prompt_opens_reasoning("<｜Assistant｜><think>\n")
-    assert not prompt_opens_reasoning("<|im_start|>assistant\n<think>\n\n</think>\n\n")
-    assert not prompt_opens_reasoning("What is <think>?<|im_end|>\n<|im_start|>assistant\n")
+    def first_event(prompt_ending):
+        return create_tool_parser("hermes", (), "think", prompt_ending).feed("a")[0]
+
+    assert first_event("<｜Assistant｜><think>\n") == ReasoningDelta("a")
+    assert first_event("<|im_start|>assistant\n<think>\n\n</think>\n\n") == ContentDelta("a")
+    assert first_event("What is <think>?<|im_end|>\n<|im_start|>assistant\n") == ContentDelta("a")
 
 
 FRAGMENTS = st.sampled_from(
@@ -227,8 +228,8 @@ CALLS = st.lists(
 @settings(max_examples=60)
 @given(calls=CALLS.filter(bool))
 def test_written_calls_read_back_whatever_their_strings_hold(calls):
-    for kind, tool_format in TOOL_PARSERS.items():
-        events = parse(kind, tool_format.write(calls))
+    for kind in JSON_FORMATS:
+        events = parse(kind, write(kind, calls))
         pairs = zip(events[::2], events[1::2], strict=True)
         assert [(start.name, json.loads(arguments.text)) for start, arguments in pairs] == calls
 
@@ -236,7 +237,7 @@ def test_written_calls_read_back_whatever_their_strings_hold(calls):
 @settings(max_examples=150)
 @given(kind=st.sampled_from(list(TOOL_PARSERS)), noise=TEXTS, place=st.integers(0, 150), size=st.integers(1, 9))
 def test_damaged_output_reads_the_same_however_it_is_cut(kind, noise, place, size):
-    good = TOOL_PARSERS[kind].write([ToolCall("add", {"a": ['"\\']}), ToolCall("now", {})])
+    good = write(kind, [ToolCall("add", {"a": ['"\\']}), ToolCall("now", {})])
     for text in (noise + good[place:], good[:place] + noise + good[place:], good[:place] + noise):
         pieces = [text[start : start + size] for start in range(0, len(text), size)]
         for reader in (kind, "plain", "named", "required", "may think", "thinking"):

@@ -1,1 +1,5 @@
-"""Streaming parsers for tool calls and reasoning in a model's output, and the schema that forces a tool call."""
+"""Tool calls and reasoning in a model's output.
+
+`formats` describes each model family's markup as data, in the terms of `syntax`. One streaming parser
+(`output_scanner`) and one writer (`writer`) serve them all. `detection` finds out which format a model uses.
+"""

@@ -2,9 +2,11 @@
 
 import json
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import Protocol, TypeVar
 
@@ -61,6 +63,7 @@ ScanStep = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s+")
+_NO_LIMIT = sys.maxsize // 2
 
 
 def discard(text: str) -> None:
@@ -70,8 +73,9 @@ def discard(text: str) -> None:
 class Scanner(ABC):
     """A streaming parser, written as a generator that `feed` resumes with more text.
 
-    The cursor never moves back and looks ahead by at most one marker, so the time is linear in the text. Each decision
-    waits for the characters that it depends on, so chunk boundaries cannot change it.
+    The cursor looks ahead by at most one marker, and moves back only over a few markers and words, so the time is
+    linear in the text. Text is kept only while its meaning is open. Each decision waits for the characters that it
+    depends on, so chunk boundaries cannot change it.
     """
 
     def __init__(self) -> None:
@@ -105,6 +109,18 @@ class Scanner(ABC):
         text, self._held = "".join(self._held), []
         return text
 
+    def _mark(self) -> int:
+        """A place to `_rewind` to. It is valid until the next `_release`."""
+        return len(self._held)
+
+    def _rewind(self, mark: int) -> None:
+        text = "".join(self._held[mark:])
+        del self._held[mark:]
+        if len(text) <= self._cursor:
+            self._cursor -= len(text)
+        else:  # part of it came in an earlier chunk
+            self._text, self._cursor = text + self._text[self._cursor :], 0
+
     def _peek(self) -> ScanStep[str]:
         """The next character, or "" at the end of the output."""
         while self._cursor == len(self._text) and not self._ended:
@@ -130,21 +146,24 @@ class Scanner(ABC):
     def _skip_space(self) -> ScanStep[None]:
         yield from self._take_while(_SPACE)
 
-    def _take_while(self, characters: re.Pattern[str], sink: Sink = discard) -> ScanStep[None]:
-        """Take characters for as long as they match."""
-        while (yield from self._peek()) and (match := characters.match(self._text, self._cursor)):
+    def _take_while(self, characters: re.Pattern[str], sink: Sink = discard, limit: int = _NO_LIMIT) -> ScanStep[None]:
+        """Take characters for as long as they match, but at most `limit`."""
+        while limit and (yield from self._peek()):
+            if not (match := characters.match(self._text, self._cursor, self._cursor + limit)):
+                return
+            limit -= len(match[0])
             sink(self._take(len(match[0])))
 
-    def _take_word(self, characters: re.Pattern[str]) -> ScanStep[str]:
+    def _take_word(self, characters: re.Pattern[str], limit: int = _NO_LIMIT) -> ScanStep[str]:
         """Take white space, and then a run of characters."""
         pieces: list[str] = []
         yield from self._skip_space()
-        yield from self._take_while(characters, pieces.append)
+        yield from self._take_while(characters, pieces.append, limit)
         return "".join(pieces)
 
     def _take_until(self, markers: tuple[str, ...], sink: Sink) -> ScanStep[None]:
         """Take everything before the next marker, or before the end."""
-        ordinary = _none_of("".join(marker[0] for marker in markers))
+        ordinary = none_of("".join(marker[0] for marker in markers))
         while True:
             yield from self._take_while(ordinary, sink)
             if not (yield from self._peek()) or (yield from self._lookahead(*markers)):
@@ -152,7 +171,9 @@ class Scanner(ABC):
             sink(self._take(1))
 
 
-def _none_of(characters: str) -> re.Pattern[str]:
+@cache
+def none_of(characters: str) -> re.Pattern[str]:
+    """A run of other characters. `characters` come from the formats and never from a request, so the cache is small."""
     return re.compile(f"[^{re.escape(characters)}]+" if characters else "(?s).+")
 
 
