@@ -69,3 +69,10 @@ def test_only_the_allowed_tools_are_shown_and_forced(mode):
 def test_an_allowed_tool_must_be_listed():
     with pytest.raises(ApiError, match="not in tools"):
         inputs_allowing("auto", "rain")
+
+
+@pytest.mark.parametrize("kind", ["function", "allowed_tools"])
+def test_a_tool_choice_needs_the_field_that_its_type_names(kind):
+    body = ChatRequest.model_validate({"messages": [], "tool_choice": {"type": kind, "name": "tide"}})
+    with pytest.raises(ApiError, match=f"tool_choice.{kind} is required"):
+        body.chosen_tools()

@@ -32,19 +32,22 @@ class _Named(RequestPart):
     name: ToolName
 
 
-class NamedToolChoice(RequestPart):
+class _NamedTool(RequestPart):
     type: Literal["function"] = "function"
     function: _Named
 
 
 class _AllowedTools(RequestPart):
     mode: Literal["auto", "required"]
-    tools: FailFastList[NamedToolChoice] = Field(max_length=MAX_TOOLS)
+    tools: FailFastList[_NamedTool] = Field(max_length=MAX_TOOLS)
 
 
-class AllowedToolsChoice(RequestPart):
-    type: Literal["allowed_tools"]
-    allowed_tools: _AllowedTools
+class ToolChoice(RequestPart):
+    """`type` names the field that is required. With a union of two classes, an error would blame the `type`."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: _Named | None = None
+    allowed_tools: _AllowedTools | None = None
 
 
 class ChatRequest(ChoicesBody, TemplateFields):
@@ -54,7 +57,7 @@ class ChatRequest(ChoicesBody, TemplateFields):
     logprobs: bool = False
     top_logprobs: int = bounded_like("num_top_tokens", 0)
     tools: FailFastList[FunctionTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolMode | NamedToolChoice | AllowedToolsChoice = "auto"
+    tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = Field(None, description="A variable for the chat template.")
     echo: bool = Field(False, description="Begin with the last message, if it is the assistant's.")
@@ -80,8 +83,10 @@ class ChatRequest(ChoicesBody, TemplateFields):
         functions, tool_choice = [tool.function for tool in self.tools], self.tool_choice
         if isinstance(tool_choice, str):
             return functions, tool_choice, None
-        if isinstance(tool_choice, NamedToolChoice):
+        if tool_choice.type == "function" and tool_choice.function:
             return functions, "required", tool_choice.function.name
+        if tool_choice.type == "function" or not tool_choice.allowed_tools:
+            raise ApiError.invalid(f"tool_choice.{tool_choice.type}", "is required")
         allowed = {tool.function.name for tool in tool_choice.allowed_tools.tools}
         if not allowed <= {function.name for function in functions}:
             raise ApiError.invalid("tool_choice", "allows a function that is not in tools")
