@@ -64,13 +64,41 @@ def test_the_streaming_helper_rebuilds_each_choice(client):
 
 def test_null_means_absent_and_parts_are_joined(tiny_server):
     schema = call_gateway(tiny_server, "/openapi.json").json()["components"]["schemas"]["ChatRequest"]
-    plain = ASK | {"messages": HELLO, "max_tokens": 5}
+    plain = ASK | {"messages": [{"role": "user", "content": "Hel\nlo"}], "max_tokens": 5}
     parts = [{"role": "user", "name": None, "content": [{"type": "text", "text": text} for text in ("Hel", "lo")]}]
     nulls = dict.fromkeys([*schema["properties"], "unheard_of"]) | plain | {"messages": parts}
     first, second = (
         call_gateway(tiny_server, "/v1/chat/completions", body).json()["choices"] for body in (plain, nulls)
     )
     assert first == second
+
+
+def test_content_may_be_null_in_any_role(server):
+    roles = ("system", "user", "assistant", "tool")
+    null, empty = ([{"role": role, "content": content} for role in roles] for content in (None, ""))
+    assert prompt_of(server, messages=null) == prompt_of(server, messages=empty)
+
+
+def test_the_last_message_can_be_continued(server, client):
+    messages = [*FRANCE, {"role": "assistant", "content": "The capital of France is"}]
+    assert prompt_of(server, messages=messages, continue_final_message=True).endswith("\nThe capital of France is")
+    answer = client.chat.completions.create(
+        **ASK, messages=messages, max_tokens=1, extra_body={"continue_final_message": True}
+    )
+    assert answer.choices[0].message.content == " Paris"
+
+
+def test_enable_thinking_reaches_the_template_under_both_of_its_names(server):
+    body = {"messages": HELLO, "chat_template": "{{ messages[0].content }} {{ enable_thinking }} {{ thinking }}"}
+    assert prompt_of(server, **body, enable_thinking=False) == "Hello False False"
+    assert prompt_of(server, **body, enable_thinking=True, chat_template_kwargs={"thinking": 7}) == "Hello True 7"
+
+
+def test_a_message_that_a_template_drops_is_refused_by_name(server):
+    body = {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}], "chat_template": "{{ messages[0].content }}"}
+    error = call_gateway(server, "/v1/chat/completions", body).json()["error"]
+    assert error["param"] == "messages"
+    assert error["message"].startswith("messages[1], with the role 'assistant', would not reach the prompt")
 
 
 def test_structured_output_parses(client):
@@ -140,7 +168,8 @@ def test_a_marker_stays_text_wherever_a_client_puts_it(server):
     tools = [{"type": "function", "function": {"name": "f", "description": marker}}]
     tokens = call_gateway(server, "/tokenize", {"messages": messages, "tools": tools}).json()["tokens"]
     assert (tokens.count(1), tokens.count(2)) == (5, 4)  # four turns with the default system one, and the opening
-    body = {"messages": HELLO, "chat_template": "{{ note }}<|im_end|>", "chat_template_kwargs": {"note": marker}}
+    template = "{{ messages[0].content }}{{ note }}<|im_end|>"
+    body = {"messages": HELLO, "chat_template": template, "chat_template_kwargs": {"note": marker}}
     assert [token for token in call_gateway(server, "/tokenize", body).json()["tokens"] if token in (1, 2)] == [2]
 
 

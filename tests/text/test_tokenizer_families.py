@@ -10,8 +10,9 @@ from transformers import PreTrainedTokenizerFast
 from steadylm.config.settings import Settings
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import PromptInputs
+from steadylm.system.errors import SetupError
 from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
-from steadylm.text.tokenizer import ModelTokenizer, PromptEncoder
+from steadylm.text.tokenizer import ModelTokenizer, PromptEncoder, load_tokenizer
 from tests.support.models import CORPUS, sentencepiece_tokenizer
 from tests.text.test_detokenizer import stream
 
@@ -148,3 +149,50 @@ def test_a_prompt_for_tekken_begins_with_its_first_token(languages):
 def test_an_image_is_refused_by_name(languages):
     with pytest.raises(RequestError, match=r"messages\[0\].content has a part of the type 'image_url'"):
         chat_ids(languages["gemma"], [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {}}])
+
+
+@pytest.mark.parametrize("write", [write_qwen, write_tekken])
+def test_a_lone_chat_template_json_is_read(tmp_path, write):
+    write(tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "from json"}')
+    assert "for m in messages" in load_tokenizer(tmp_path).chat_template
+    (tmp_path / "chat_template.jinja").unlink()
+    assert load_tokenizer(tmp_path).chat_template == "from json"
+    (tmp_path / "chat_template.json").write_text('{"chat_template": 5}')
+    with pytest.raises(SetupError, match=r"chat_template\.json must be text"):
+        load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("write", [write_qwen, write_tekken])
+@pytest.mark.parametrize("file", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])
+def test_a_template_for_tools_is_read_beside_the_default_one(tmp_path, write, file):
+    write(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    path = tmp_path / file
+    others = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text("plain" if file.endswith("jinja") else json.dumps(others | {"chat_template": "plain"}))
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("for tools")
+    tokenizer = load_tokenizer(tmp_path)
+    assert (tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])) == ("plain", "for tools")
+
+
+def test_a_template_that_shows_only_parts_still_gives_its_end_token(tmp_path):
+    write_qwen(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}<|im_end|>{% endfor %}"
+    )
+    loaded = load(tmp_path)
+    assert loaded.vocabulary.special_tokens["<|im_end|>"] in loaded.eos_token_ids
+
+
+@pytest.mark.parametrize(("fourth_token", "words"), [("[INST]", ["camel", "Case"]), ("other", ["camelCase"])])
+def test_only_mistrals_own_vocabulary_gets_mistrals_regex(tmp_path, fourth_token, words):
+    tokens = ["<unk>", "<s>", "</s>", fourth_token, *map(str, range(100_000))]  # transformers checks only large ones
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    split = pre_tokenizers.Split(" ", "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3", "transformers_version": "4.50.0"}')
+    pre_tokenizer = load_tokenizer(tmp_path).backend_tokenizer.pre_tokenizer
+    assert [word for word, _ in pre_tokenizer.pre_tokenize_str("camelCase")] == words

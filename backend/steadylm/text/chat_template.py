@@ -3,12 +3,16 @@
 A message that spells a marker such as `<|im_end|>` must not end its turn. So markers in the input are swapped for
 placeholders while the template runs. `RenderedChat.literals` then says where they are, and `PromptEncoder` tokenizes
 them as plain text.
+
+`chat_fitting.py` makes sure that every message reaches the prompt.
 """
 
+import hashlib
 import json
 import re
+import time
 import uuid
-from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
@@ -16,15 +20,9 @@ import jinja2
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import PromptInputs
 from steadylm.system.errors import SetupError, short_repr
-from steadylm.text.chat_messages import (
-    Message,
-    parse_messages,
-    parse_template_kwargs,
-    parse_tools,
-    with_calls_as_text,
-    with_tools_as_text,
-)
-from steadylm.text.sandbox import Sandbox, SandboxJob, SandboxLimitError, SandboxUnavailableError
+from steadylm.text.chat_fitting import ChatFitter, RenderInputs, Template
+from steadylm.text.chat_messages import Chat, Tool, parse_messages, parse_template_kwargs, parse_tools
+from steadylm.text.sandbox import CPU_LIMIT_S, Sandbox, SandboxJob, SandboxLimitError
 from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.vocabulary import Vocabulary
 
@@ -32,9 +30,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _MAX_RENDERED_CHARACTERS = 4 * 2**20
-_SHORTEST_CHAT = {"messages": [{"role": "user", "content": "Hi"}], "add_generation_prompt": True}
-_JINJA_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_JINJA_TAG = re.compile(rf"\{{#.*?#\}}|\{{[{{%]((?>{_JINJA_STRING}|.)*?)[%}}]\}}", re.DOTALL)
+_REQUEST_CPU_LIMIT_S = 3 * CPU_LIMIT_S
+"""For all the runs of a client's template that one request needs, probes included."""
 
 
 class RenderedChat(NamedTuple):
@@ -49,71 +46,79 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary, output_format: OutputFormat
     ) -> None:
-        self._tokenizer, self._vocabulary, self._output_format = tokenizer, vocabulary, output_format
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._markers = _MarkerMask(vocabulary, str(tokenizer.chat_template))
+        self._fitter = ChatFitter(output_format)
         self._sandbox = Sandbox(_client_template_job, "")
 
     def render(self, inputs: PromptInputs) -> RenderedChat:
-        messages, tools = parse_messages(inputs.messages or ""), parse_tools(inputs.tools or "[]")
-        if inputs.chat_template:
-            self._check_within_limits(inputs.chat_template)
-            source, markers = inputs.chat_template, _MarkerMask(self._vocabulary, inputs.chat_template)
+        chat = Chat(parse_messages(inputs.messages or ""), parse_tools(inputs.tools or "[]"))
+        special_tokens = self._tokenizer.special_tokens_map
+        if source := inputs.chat_template:
+            markers = _MarkerMask(self._vocabulary, source)
+            template = Template(_digest("client", source), _SandboxedRuns(self._sandbox, source, special_tokens).render)
         else:
-            source, markers = self._model_template(tools), self._markers
-        kwargs = parse_template_kwargs(inputs.chat_template_kwargs or "{}")
-        kwargs |= {"tools": tools or None, "add_generation_prompt": inputs.add_generation_prompt is not False}
-        nonce = uuid.uuid4().hex
+            source, markers = self._model_template(chat.tools), self._markers
+            template = Template(_digest("model", source), partial(_render_in_process, source, special_tokens))
+        variables = parse_template_kwargs(inputs.chat_template_kwargs or "{}")
+        variables["add_generation_prompt"] = _adds_generation_prompt(inputs, chat)
+        nonce, end_tag = uuid.uuid4().hex, uuid.uuid4().hex if inputs.continue_final_message else ""
+        mask = partial(markers.mask, nonce=nonce)
+        return markers.unmask(self._fitter.render(template, RenderInputs(chat, variables, end_tag), mask), nonce)
 
-        def run(variant: list[Message]) -> RenderedChat:
-            variables = self._tokenizer.special_tokens_map | markers.mask(kwargs | {"messages": variant}, nonce)
-            if inputs.chat_template:
-                return markers.unmask(self._sandbox.run(json.dumps([source, variables]), "chat_template"), nonce)
-            return markers.unmask(run_template(source, variables), nonce)
-
-        *preferred, fallback = self._message_variants(messages, tools, source)
-        for variant in preferred:
-            try:
-                return run(variant)
-            except SandboxUnavailableError:  # the template has not refused this variant
-                raise
-            except RequestError:
-                pass
-        return run(fallback)
-
-    def _check_within_limits(self, source: str) -> None:
-        """Run a client's template on the shortest chat first.
-
-        The sandbox remembers the inputs that exceeded its limits. So a template that does so on every chat costs the
-        limit only once, and one client's long chat cannot get a sound template refused for others.
-        """
+    def _model_template(self, tools: list[Tool]) -> str:
         try:
-            self._sandbox.run(json.dumps([source, _SHORTEST_CHAT]), "chat_template")
-        except (SandboxLimitError, SandboxUnavailableError):
-            raise
-        except RequestError:  # the template may need the request's variables
-            pass
-
-    def _model_template(self, tools: list[Any]) -> str:
-        try:
-            return self._tokenizer.get_chat_template(tools=tools or None)
+            return self._tokenizer.get_chat_template(tools=[*tools] or None)
         except ValueError:
             problem = "cannot be used, as the model has no chat template; send text, or set chat_template"
             raise RequestError.invalid("messages", problem) from None
 
-    def _message_variants(self, messages: list[Message], tools: list[Any], source: str) -> Iterator[list[Message]]:
-        """Ways to fit the chat to the template, best first. Tools that it has no place for become plain text."""
-        if "developer" not in source:
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        if (tags := self._output_format.reasoning_markers)[1] in source:
-            messages = [_split_off_reasoning(message, source, *tags) for message in messages]
-        if tools and not renders_tools(source):
-            messages = with_tools_as_text(messages, tools, self._output_format)
-        if not any("tool_calls" in message for message in messages):
-            yield messages
-            return
-        if renders_tool_calls(source):
-            yield messages  # the template may still refuse them: Llama 3's takes only one call a turn
-        yield with_calls_as_text(messages, self._output_format)
+
+def _adds_generation_prompt(inputs: PromptInputs, chat: Chat) -> bool:
+    if not inputs.continue_final_message:
+        return inputs.add_generation_prompt is not False
+    if inputs.add_generation_prompt:
+        problem = "and add_generation_prompt cannot both be true; leave out add_generation_prompt"
+        raise RequestError.invalid("continue_final_message", problem)
+    if "tool_calls" in chat.messages[-1]:
+        raise RequestError.invalid("continue_final_message", "cannot continue a message that has tool_calls")
+    return False
+
+
+def _digest(owner: str, source: str) -> bytes:
+    """The owner counts, because the same failure is blamed on a client's template but not on the model's."""
+    return hashlib.sha256(f"{owner} {source}".encode(errors="replace")).digest()
+
+
+def _render_in_process(source: str, special_tokens: dict[str, Any], variables: dict[str, Any]) -> str | RequestError:
+    try:
+        return run_template(source, special_tokens | variables)
+    except RequestError as error:
+        return error
+
+
+class _SandboxedRuns:
+    """One request's runs of a client's template.
+
+    The first run is a probe, which is the same for every request, and the sandbox remembers the inputs that exceeded
+    its limits. So a template that does so on every chat costs the limit only once, and one client's long chat cannot
+    get a sound template refused for others.
+    """
+
+    def __init__(self, sandbox: Sandbox, source: str, special_tokens: dict[str, Any]) -> None:
+        self._sandbox, self._source, self._special_tokens = sandbox, source, special_tokens
+        self._spent_s = 0.0
+
+    def render(self, variables: dict[str, Any]) -> str | RequestError:
+        if self._spent_s > _REQUEST_CPU_LIMIT_S:
+            raise SandboxLimitError(
+                f"chat_template is too complex; the limit is {_REQUEST_CPU_LIMIT_S} s of processor time for a request",
+                field="chat_template",
+            )
+        job = json.dumps([self._source, self._special_tokens | variables])
+        text, refusal, spent_s = json.loads(self._sandbox.run(job, "chat_template"))
+        self._spent_s += spent_s
+        return RequestError.from_wire(refusal) if refusal else str(text)
 
 
 class _MarkerMask:
@@ -145,39 +150,6 @@ class _MarkerMask:
         return RenderedChat("".join(parts), literals)
 
 
-def _split_off_reasoning(message: Message, source: str, begin: str, end: str) -> Message:
-    """Move an earlier answer's `<think>` part to `reasoning_content`.
-
-    Templates do this themselves, but cannot find the tag once it is masked. Those that keep the reasoning, such as
-    Qwen3's, also trim the line breaks after it.
-    """
-    if message["role"] != "assistant" or end not in message["content"]:
-        return message
-    reasoning, *_, content = message["content"].split(end)
-    content = content.lstrip("\n") if "reasoning_content" in source else content
-    return {"reasoning_content": reasoning.split(begin)[-1].strip("\n")} | message | {"content": content}
-
-
-def renders_tools(source: str) -> bool:
-    """Whether the template uses the `tools` variable, and not just the word or a message's field of that name."""
-    return bool(re.search(r"(?<![\w.])tools\b", re.sub(_JINJA_STRING, "''", _jinja_code(source), flags=re.DOTALL)))
-
-
-def renders_tool_calls(source: str) -> bool:
-    """Whether the template can write a message's `tool_calls` when their arguments are parsed values.
-
-    DeepSeek's templates cannot. They expect the arguments as a string, and some skip the calls of a message that has
-    content.
-    """
-    code = _jinja_code(source)
-    return bool(re.search(r"\btool_calls\b", code) and re.search(r"\b(tojson|items|dictsort)\b", code))
-
-
-def _jinja_code(source: str) -> str:
-    """The text inside Jinja's tags, without the comments."""
-    return "\n".join(_JINJA_TAG.findall(source))
-
-
 def run_template(source: str, variables: dict[str, Any], from_client: bool = False) -> str:
     """A failure is blamed on the messages, unless the template came from the client and has a bug."""
     try:
@@ -203,13 +175,22 @@ def _client_template_job(setup: str) -> SandboxJob:
     """Jinja's own sandbox keeps a template away from Python, but does not limit its time or memory."""
     check_template_syntax("")  # does the imports now, so that they do not count toward a job's time
 
-    def run(arguments: str) -> str:
-        source, variables = json.loads(arguments)
+    def render(source: str, variables: dict[str, Any]) -> str:
         text = run_template(source, variables, from_client=True)
         if not 0 < len(text) <= _MAX_RENDERED_CHARACTERS:
             problem = f"must make 1 to {_MAX_RENDERED_CHARACTERS} characters, not {len(text)}"
             raise RequestError.invalid("chat_template", problem)
         return text
+
+    def run(arguments: str) -> str:
+        """Return the text, the refusal and the CPU time, as JSON."""
+        began_at_s, text, refusal = time.process_time(), "", ""
+        try:
+            text = render(*json.loads(arguments))
+        except RequestError as error:
+            refusal = error.to_wire()
+        answer = json.dumps([text, refusal, time.process_time() - began_at_s], ensure_ascii=False)
+        return answer.encode(errors="replace").decode()  # a template can write half a surrogate pair
 
     return run
 

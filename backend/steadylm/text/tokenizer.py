@@ -1,10 +1,11 @@
 """Loads the model's tokenizer, EOS tokens and chat template, and encodes a request's text inputs as tokens."""
 
 import bisect
+import contextlib
 import json
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,28 +30,43 @@ _TEKKEN_FILE = "tekken.json"
 _PROBE_ANSWER = "An answer."
 _PROMPT_FIELDS = ("text_input", "messages", "input_ids")
 _REQUIRED_PROMPT_FIELD = {"input_lengths": "input_ids"} | dict.fromkeys(
-    ("add_generation_prompt", "tools", "chat_template_kwargs", "chat_template"), "messages"
+    ("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs", "chat_template"), "messages"
 )
 
 
 def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
     """Load through transformers, which patches some tokenizer.json files. Our token ids must equal its ids."""
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     has_hf_files = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
     if not has_hf_files and not (folder / _TEKKEN_FILE).exists():
         raise SetupError(f"{folder} has no tokenizer.json.")
     try:
-        if has_hf_files:  # with mistral-common installed, transformers would otherwise prefer tekken.json
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-        else:
-            tokenizer = _from_tekken(folder)
+        tokenizer = _from_hf_files(folder) if has_hf_files else _from_tekken(folder)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise SetupError(f"The tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())[:300]}") from None
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         raise SetupError(f"The tokenizer in {folder} has no tokenizer.json form.")
     tokenizer.backend_tokenizer.no_truncation()  # some files keep these from training
     tokenizer.backend_tokenizer.no_padding()
+    tokenizer.chat_template = _all_templates(folder, tokenizer.chat_template)
+    return tokenizer
+
+
+def _from_hf_files(folder: Path) -> Any:
+    """Some of Mistral's tokenizer.json files split text with another regex than the model was trained with.
+
+    transformers marks every large tokenizer beside an older Mistral config as a suspect, and mends it if asked. That
+    would break a model with a vocabulary of its own, so we ask only for Mistral's, in which token 3 is `[INST]`.
+    """
+    from transformers import AutoTokenizer
+
+    # With mistral-common installed, transformers would prefer tekken.json unless `mistral_format` is off.
+    load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False, mistral_format=False)
+    tokenizer = load()
+    backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+    if getattr(backend, "fix_mistral_regex", None) is False and backend.id_to_token(3) == "[INST]":
+        return load(fix_mistral_regex=True)
     return tokenizer
 
 
@@ -58,11 +74,41 @@ def _from_tekken(folder: Path) -> Any:
     """tekken.json does not say whether to add BOS. Mistral's models always have it."""
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-    config = folder / "tokenizer_config.json"
     tokenizer: Any = convert_tekken_tokenizer(str(folder / _TEKKEN_FILE))
     tokenizer.add_bos_token = True
-    tokenizer.chat_template = (config.exists() and read_json(config).get("chat_template")) or tokenizer.chat_template
+    templates = _templates_in(folder / "tokenizer_config.json")
+    if not (folder / "chat_template.jinja").exists():
+        templates = templates or _templates_in(folder / "chat_template.json")
+    tokenizer.chat_template = templates or tokenizer.chat_template
     return tokenizer
+
+
+def _all_templates(folder: Path, loaded: Any) -> Any:
+    """Add the templates that transformers' tokenizers pass over. Return one template, several by name, or None.
+
+    They do not read chat_template.json, and they forget the config's template if there are additional ones.
+    """
+    templates = _by_name(loaded)
+    for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
+        if path.stem not in templates:
+            templates[path.stem] = _read_template(str(path))
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        if "default" not in templates:
+            templates = _templates_in(folder / name) | templates
+    return templates if templates.keys() - {"default"} else templates.get("default")
+
+
+def _templates_in(path: Path) -> dict[str, str]:
+    try:
+        return _by_name(read_json(path).get("chat_template")) if path.exists() else {}
+    except (KeyError, TypeError):
+        raise SetupError(f"The chat_template in {path} must be text, or a list of names and templates.") from None
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    if isinstance(templates, list):
+        return {each["name"]: each["template"] for each in templates}
+    return {"default": templates} if templates and isinstance(templates, str) else {**(templates or {})}
 
 
 @dataclass(frozen=True)
@@ -128,12 +174,16 @@ class ModelTokenizer:
 
 def _end_of_turn_token(tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary) -> int | None:
     """The special token with which the template ends an answer. Gemma's fine-tunes often list it in no config."""
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE_ANSWER}]
-    try:
-        text = run_template(tokenizer.get_chat_template(), tokenizer.special_tokens_map | {"messages": chat})
-    except (RequestError, ValueError):  # the template refuses this chat, or there is none
-        return None
-    after = text.partition(_PROBE_ANSWER)[2].lstrip()
+    texts = {"user": "Hi", "assistant": _PROBE_ANSWER}
+    as_parts = {role: [{"type": "text", "text": text}] for role, text in texts.items()}
+    prompt = ""
+    for contents in (texts, as_parts):  # some templates show only content that is a list of parts
+        chat = [{"role": role, "content": content} for role, content in contents.items()]
+        with contextlib.suppress(RequestError, ValueError):  # the template refuses this chat, or there is none
+            prompt = run_template(tokenizer.get_chat_template(), tokenizer.special_tokens_map | {"messages": chat})
+        if _PROBE_ANSWER in prompt:
+            break
+    after = prompt.partition(_PROBE_ANSWER)[2].lstrip()
     return vocabulary.special_tokens.get(max(filter(after.startswith, vocabulary.special_tokens), key=len, default=""))
 
 
