@@ -24,6 +24,11 @@ def read(text, tool_format, name):
     return merge_events(parser.feed(text) + parser.finish())
 
 
+def test_results_that_end_a_turn_are_followed_by_a_request_for_the_answer():
+    [turn] = with_calls_as_text([said("tool", "1"), said("tool", "2")], OutputFormat())
+    assert turn["content"].endswith("2\n</tool_response>\n\nUse this result to answer the question.")
+
+
 def test_tools_follow_the_system_message():
     messages = [said("system", "Be brief."), said("user", "Hi")]
     system, user = with_tools_as_text(messages, TOOLS, OutputFormat("hermes"))

@@ -17,7 +17,7 @@ from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import ToolCall, to_json
 
 _EXAMPLE_CALL = ToolCall("function_name", {"argument_name": "value"})
-_AFTER_RESULTS = "Use this result to answer the question in plain words."
+_AFTER_RESULTS = "Use this result to answer the question."
 _ROLE_SYNONYMS = {"developer": "system", "function": "tool", "ipython": "tool"}
 
 
@@ -155,7 +155,7 @@ def with_tools_as_text(messages: list[Message], tools: list[Tool], output_format
 def with_calls_as_text(messages: list[Message], output_format: OutputFormat) -> list[Message]:
     """Turn tool calls into text and tool results into user turns. Neighbors are merged, so roles still alternate.
 
-    Results are followed by a sentence that says what to do with them. Without it, a small model imitates them.
+    A sentence after the results asks for an answer. Without it, or if it mentions functions, SmolLM2 calls again.
     """
     result: list[Message] = []
     for role, group in groupby(messages, lambda message: "user" if message["role"] == "tool" else message["role"]):
