@@ -202,6 +202,11 @@ def test_what_no_reshaping_can_show_is_refused(source, messages, start):
             render(template, messages)
 
 
+def test_a_marker_that_ends_every_turn_does_not_cut_an_answer():
+    source = each_message("{{ m.content }}</think>")
+    assert render(source, [said("assistant", "a</think>b")]).text == "a</think>b</think>"
+
+
 def test_an_escaped_text_is_not_taken_for_a_lost_one():
     messages = [each | {"content": 'a "b"\nc'} for each in chat("uauauau")]
     assert render(ESCAPING, messages).text.count(r'"a \"b\"\nc"') == 7

@@ -168,7 +168,8 @@ class _Prober:
         self._learn(ignores_calls=was_rendered)
 
     def learn_reasoning(self, begin: str, end: str) -> None:
-        if not (begin and end):
+        # A marker that ends every turn, as gpt-oss's does, is no sign that the text before it is reasoning.
+        if not end or _TEXT + end in self._prompt(_CHAT_WITH_TEXT_IN["user"]):
             return
         question, call, result = _TOOL_LOOP
         inline, answer = f"{begin}{_THOUGHT}{end}{_TEXT}", _said("assistant", "Bye")
