@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     # The prompt
     add_special_tokens: bool | None
     add_generation_prompt: bool | None
+    continue_final_message: bool | None
     tools: str | None
     chat_template: str | None
     chat_template_kwargs: str | None

@@ -102,6 +102,7 @@ def test_the_server_takes_every_keyword(tiny_client):
     options = Options(
         add_special_tokens=False,
         add_generation_prompt=None,
+        continue_final_message=None,
         tools=None,
         chat_template=None,
         chat_template_kwargs=None,

@@ -269,3 +269,10 @@ def test_a_clients_template_is_probed_only_in_the_sandbox_and_within_one_limit(m
             render(template, chat("du"), chat_template=PARTS)
     finally:
         template._sandbox.close()
+
+
+def test_fitting_stops_at_its_limit_on_time_and_a_chat_that_fits_at_once_never_meets_it(monkeypatch):
+    monkeypatch.setattr("steadylm.text.chat_fitting._MAX_FITTING_CPU_S", -1)
+    assert render(ALTERNATING, chat("uau")).text == "[user:u0][assistant:a1][user:u2]"
+    with pytest.raises(RequestError, match=r"could not be fitted .* refused by the chat template"):
+        render(ALTERNATING, chat("uu"))

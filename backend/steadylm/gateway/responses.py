@@ -326,7 +326,9 @@ class ResponsesHandler:
     def _on_parser_event(self, parsed: ParserEvent) -> Iterator[JsonObject]:
         if isinstance(parsed, ToolCallStart):
             yield from self._close("completed")
-            self._open_item = FunctionCallOutput(len(self._done_items), self._conversation.new_call_id(), parsed.name)
+            num_calls = sum(item["type"] == "function_call" for item in self._done_items)
+            call_id = self._conversation.new_call_id(parsed.name, num_calls)
+            self._open_item = FunctionCallOutput(len(self._done_items), call_id, parsed.name)
             yield from self._open_item.open()
             return
         kind = MessageOutput if isinstance(parsed, ContentDelta) else ReasoningOutput

@@ -86,7 +86,7 @@ class TritonPythonModel(Model):
             name,
             max_seq_len,
             settings.max_prompt_bytes,
-            tokenizer.output_format.tool_format,
+            tokenizer.output_format.basic_tool_format,
             tokenizer.output_format.has_reasoning,
             lora_names,
             session_version=0 if cause else SESSION_VERSION,

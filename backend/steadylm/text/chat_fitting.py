@@ -7,6 +7,7 @@ found anywhere. So each reshaping is tried on the chat's outline first, and the 
 import hashlib
 import json
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -21,6 +22,8 @@ from steadylm.text.tool_parsers.detection import OutputFormat
 
 _MAX_CACHED_TEMPLATES = 256
 _MAX_CACHED_OUTLINES = 4096
+_MAX_FITTING_CPU_S = 1
+"""After this, no further reshaping is tried. Each costs a render of the whole chat, and there are up to 40."""
 _OUTLINE_END_TAG = "0550918273"
 _Value = TypeVar("_Value")
 
@@ -89,8 +92,11 @@ class ChatFitter:
                 return _lost(outline.places[verdict.lost_sentinel], chat)
             return RequestError.from_wire(verdict.refusal) if verdict.refusal else None
 
-        tried, problem = set(), None
+        tried, problem, deadline_s = set(), None, time.thread_time() + _MAX_FITTING_CPU_S
         for reshaping in reshapings(chat, traits):
+            if problem and time.thread_time() > deadline_s:
+                cause = f"could not be fitted to the chat template in {_MAX_FITTING_CPU_S} s of processor time"
+                raise RequestError.invalid("messages", f"{cause}; the last try ended with: {problem}")
             variables = variables_of(outline.chat, reshaping, outline_tag)
             if (key := _digest(template, variables)) in tried:  # this reshaping changes nothing more in this chat
                 continue

@@ -1,4 +1,4 @@
-"""Rewrites a chat into a shape that its template can render. No rewrite drops a message's text.
+"""Rewrites a chat into a shape that its template can render. No rewrite drops anything but earlier reasoning.
 
 `TemplateTraits` are what a template needs of every chat, such as content parts. A `Reshaping` is what one chat may need
 on top of that, such as the merging of its two system messages. `reshapings` lists those, mildest first.
@@ -128,7 +128,7 @@ def with_reasoning_apart(messages: list[Message], traits: TemplateTraits, marker
     def split(message: Message) -> Message:
         if message["role"] != "assistant" or end not in message["content"]:
             return message
-        reasoning, *_, content = message["content"].split(end)
+        reasoning, *_, content = message["content"].split(end)  # as templates do, so the prompt is the one they make
         content = content.lstrip("\n") if traits.shows_reasoning else content
         return {"reasoning_content": reasoning.split(begin)[-1].strip("\n")} | message | {"content": content}
 
