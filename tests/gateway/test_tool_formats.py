@@ -38,9 +38,9 @@ def test_the_servers_formats_and_the_requests_schema_are_used():
 
 
 def test_a_call_id_has_the_form_that_the_model_expects():
-    earlier = [{"role": "assistant", "tool_calls": [{}, {}]}, {"role": "user"}]
+    earlier = [{"role": "assistant", "tool_calls": [{}, {}]}, {"role": "user"}, {"role": "user", "tool_calls": 5}]
     assert conversation(OutputFormat("kimi_k2"), earlier).new_call_id("tide", 1) == "functions.tide:3"
-    assert len(conversation(OutputFormat("mistral")).new_call_id()) == 9
+    assert len(conversation(OutputFormat("mistral")).new_call_id("tide", 0)) == 9
     assert conversation(OutputFormat("glm")).new_call_id("tide", 0).startswith("call_")
 
 

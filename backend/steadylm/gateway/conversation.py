@@ -103,12 +103,10 @@ class Conversation:
         reasoning_format = output_format.reasoning_format if output_format.has_reasoning else None
         return create_tool_parser(output_format.tool_format, tools, reasoning_format, prompt_ending)
 
-    def new_call_id(self, name: str = "call", index: int | None = None) -> str:
+    def new_call_id(self, name: str, index: int) -> str:
         """An id for the answer's call number `index`, in the form that the model expects to see in later prompts."""
-        if index is None:
-            number = secrets.randbelow(10**9)
-        else:
-            number = index + sum(len(message.get("tool_calls") or ()) for message in self.messages)
+        earlier = (message.get("tool_calls") for message in self.messages)  # not validated in the gateway
+        number = index + sum(len(calls) for calls in earlier if isinstance(calls, list))
         random = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(24))
         return TOOL_PARSERS[self._output_format.tool_format].call_id.format(random=random, name=name, index=number)
 
