@@ -68,6 +68,8 @@ def _repair_indentation(text: str) -> str:
     with contextlib.suppress(yaml.YAMLError):  # `_parse` reports it
         for token in yaml.scan(repaired, yaml.SafeLoader):
             if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+                assert token.start_mark is not None  # the scanner marks every token
+                assert token.end_mark is not None
                 start, end = token.start_mark.index, token.end_mark.index
                 repaired = repaired[:start] + original[start:end] + repaired[end:]
     return repaired
