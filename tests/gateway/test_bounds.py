@@ -11,7 +11,7 @@ from steadylm.gateway.completions import CompletionRequest
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import MAX_UNREAD_RESPONSES, GenerateRequest, Generation
 from steadylm.gateway.json_io import LazyList, json_response
-from steadylm.gateway.responses import ResponsesRequest
+from steadylm.gateway.responses.handler import ResponsesRequest
 from steadylm.gateway.tokenization import DetokenizeRequest, TokenizeRequest
 from steadylm.gateway.triton_client import RequestOrigin
 from steadylm.protocol.session import SequenceDelta

@@ -188,6 +188,8 @@ class Settings:
     reasoning_parser: str = _setting(
         Topic.MODEL, _choice("auto", *REASONING_FORMAT_NAMES), "auto", affects_answers=True,
         doc="`think` returns the text in `<think>` tags as `reasoning_content`. `auto` decides from the chat template.")
+    generation_config: str = _setting(Topic.MODEL, _choice("auto", "trtllm", "vllm"), "trtllm", affects_answers=True,
+        doc="`auto` takes the sampling defaults from the checkpoint's generation_config.json. The other two do not.")
     add_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,
         doc="Add special tokens such as BOS when tokenizing `text_input`. A request can override this.")
     skip_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,

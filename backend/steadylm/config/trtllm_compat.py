@@ -253,11 +253,6 @@ UNSUPPORTED_OPTIONS = (
         names("middleware custom_module_dirs custom_tokenizer post_processor_hook batched_logits_processor"),
         names("checkpoint_loader logits_post_processors.*"),
     ),
-    refused(
-        "sampling defaults do not come from the checkpoint; leave the option out, and send `temperature`, `top_p`"
-        " and the other values of generation_config.json with each request",
-        {"generation_config": ("trtllm", "vllm")},
-    ),
     refused("steadylm returns log-probabilities, not logits", {"gather_generation_logits": False}),
     refused("a streamed response holds only the new text; join it in the client", {"accumulate_tokens": False}),
     refused(

@@ -4,31 +4,29 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Callable
 from importlib import metadata
-from typing import Protocol
 
-from fastapi import APIRouter, FastAPI, Request, Response
-from starlette.datastructures import Headers
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
 from steadylm.gateway import tokenization
-from steadylm.gateway.auth import Authenticator, fair_share_user
+from steadylm.gateway.anthropic import routes as anthropic_routes
+from steadylm.gateway.auth import Authenticator
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.chat import ChatHandler, ChatRequest
 from steadylm.gateway.completions import CompletionHandler, CompletionRequest
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.generation import GenerateRequest, Generation
-from steadylm.gateway.json_io import EventStream, JsonRoute, json_response
-from steadylm.gateway.middleware import RequestContext, RequestGuard
-from steadylm.gateway.request_body import JsonObject, SamplingBody, model_card, model_cards
-from steadylm.gateway.responses import ResponsesHandler, ResponsesRequest
-from steadylm.gateway.triton_client import RequestOrigin
+from steadylm.gateway.handler import backend_of, create_router, generate
+from steadylm.gateway.json_io import json_response
+from steadylm.gateway.middleware import RequestGuard
+from steadylm.gateway.request_body import JsonObject, model_card, model_cards
+from steadylm.gateway.responses import routes as responses_routes
+from steadylm.gateway.responses.store import ResponseStore
 from steadylm.gateway.upstream import Upstream
-from steadylm.protocol.request import MAX_CLIENT_ID_LENGTH, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
 from steadylm.system.errors import short_repr
 
 _VERSION = metadata.version("steadylm")
-_routes = APIRouter(route_class=JsonRoute, responses={"4XX": {"description": "Refused, in OpenAI's shape of error"}})
+_routes = create_router("OpenAI")
 
 
 def create_app(connect: Callable[[], Upstream], keys: ApiKeys = NO_KEYS) -> FastAPI:
@@ -40,7 +38,9 @@ def create_app(connect: Callable[[], Upstream], keys: ApiKeys = NO_KEYS) -> Fast
 
     # FastAPI's two documentation pages are off, because they load scripts from a CDN.
     app = FastAPI(title="steadylm", version=_VERSION, lifespan=lifespan, docs_url=None, redoc_url=None)
-    app.include_router(_routes)
+    for router in (_routes, responses_routes.router, anthropic_routes.router):
+        app.include_router(router)
+    app.state.response_store = ResponseStore()
     app.state.authenticator = Authenticator(keys)
     app.add_middleware(RequestGuard, authenticator=app.state.authenticator)
     app.add_exception_handler(HTTPException, _raise_as_api_error)
@@ -53,86 +53,44 @@ async def _raise_as_api_error(request: Request, error: Exception) -> Response:
     raise ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes", headers=error.headers)
 
 
-def _backend(request: Request) -> Backend:
-    backend: Backend = request.app.state.backend
-    return backend
-
-
-class _Handler(Protocol):
-    """Translates one request of one API: its body into a `GenerateRequest`, and the outputs into its response."""
-
-    id: str
-
-    def generate_request(self) -> GenerateRequest: ...
-
-    async def full_response(self, generation: Generation) -> JsonObject: ...
-
-    def stream_events(self, generation: Generation) -> AsyncIterator[JsonObject | str]: ...
-
-
-def _origin(request: Request, body: SamplingBody, handler: _Handler) -> RequestOrigin:
-    headers = Headers(scope=request.scope)  # `request.headers` only says that the body is JSON
-    return RequestOrigin(
-        client_id=headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or handler.id,
-        trace_context=tuple(
-            (name, headers[name][:MAX_TRACE_HEADER_BYTES]) for name in TRACE_HEADERS if name in headers
-        ),
-        user=fair_share_user(RequestContext.of(request).key_name, body.user),
-    )
-
-
-async def _generate(request: Request, body: SamplingBody, handler: _Handler) -> Response:
-    context = RequestContext.of(request)
-    generation = _backend(request).start(handler.generate_request(), _origin(request, body, handler))
-    context.on_exit = generation.abort
-    await generation.wait_until_accepted()
-    context.is_accepted = True
-    if body.stream:
-        return EventStream(handler.stream_events(generation))
-    return await json_response(await handler.full_response(generation))
-
-
 @_routes.post("/v1/completions")
 async def completions(body: CompletionRequest, request: Request) -> Response:
-    return await _generate(request, body, CompletionHandler(body, await _backend(request).server_info()))
+    handler = CompletionHandler(body, await backend_of(request).server_info())
+    return await generate(request, handler, stream=body.stream, user=body.user)
 
 
 @_routes.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
-    return await _generate(request, body, ChatHandler(body, await _backend(request).server_info()))
-
-
-@_routes.post("/v1/responses")
-async def responses(body: ResponsesRequest, request: Request) -> Response:
-    return await _generate(request, body, ResponsesHandler(body, await _backend(request).server_info()))
+    handler = ChatHandler(body, await backend_of(request).server_info())
+    return await generate(request, handler, stream=body.stream, user=body.user)
 
 
 @_routes.post("/tokenize")
 async def tokenize(body: tokenization.TokenizeRequest, request: Request) -> Response:
-    return await json_response(await tokenization.tokenize(_backend(request), body))
+    return await json_response(await tokenization.tokenize(backend_of(request), body))
 
 
 @_routes.post("/detokenize")
 async def detokenize(body: tokenization.DetokenizeRequest, request: Request) -> Response:
-    return await json_response(await tokenization.detokenize(_backend(request), body))
+    return await json_response(await tokenization.detokenize(backend_of(request), body))
 
 
 @_routes.get("/v1/models")
 async def models(request: Request) -> JsonObject:
-    return {"object": "list", "data": model_cards(await _backend(request).server_info())}
+    return {"object": "list", "data": model_cards(await backend_of(request).server_info())}
 
 
 @_routes.get("/v1/models/{name:path}")
 async def model(name: str, request: Request) -> JsonObject:
     """The card of a LoRA adapter or of the base model. Without adapters, any name gives the base model's."""
-    return model_card(name, await _backend(request).server_info())
+    return model_card(name, await backend_of(request).server_info())
 
 
 @_routes.head("/health", include_in_schema=False)
 @_routes.get("/health")
 async def health(request: Request) -> Response:
     """200 if requests are accepted and the engine is making progress, or else 503."""
-    await _backend(request).check_health()
+    await backend_of(request).check_health()
     return Response()
 
 
@@ -140,7 +98,7 @@ async def health(request: Request) -> Response:
 @_routes.get("/health_generate")
 async def health_generate(request: Request) -> Response:
     """200 if a token can be generated, or else 503."""
-    await _backend(request).check_generation()
+    await backend_of(request).check_generation()
     return Response()
 
 
@@ -151,7 +109,7 @@ async def version() -> JsonObject:
 
 async def _report(request: Request, name: str) -> Response:
     """`llm` writes the reports. They pass through the gateway unparsed."""
-    return Response(await _backend(request).control({"inspect": name}), media_type="application/json")
+    return Response(await backend_of(request).control({"inspect": name}), media_type="application/json")
 
 
 @_routes.get("/status")
@@ -181,7 +139,7 @@ async def perf_metrics(request: Request) -> Response:
 @_routes.post("/requests/{request_id}/cancel")
 async def cancel(request_id: str, request: Request) -> Response:
     """Cancel the request that has this `id` in `/status`."""
-    answer = await _backend(request).control({"cancel": request_id})
+    answer = await backend_of(request).control({"cancel": request_id})
     if not json.loads(answer)["cancelled"]:
         raise ApiError(404, f"no live request has the id {short_repr(request_id)}; /status lists them")
     return Response(answer, media_type="application/json")
@@ -190,6 +148,6 @@ async def cancel(request_id: str, request: Request) -> Response:
 @_routes.get("/prometheus/metrics")
 async def prometheus_metrics(request: Request) -> Response:
     """The contents of Triton's metrics port."""
-    if (text := await _backend(request).metrics()) is None:
+    if (text := await backend_of(request).metrics()) is None:
         raise ApiError(404, "this gateway does not know Triton's metrics port; start it with --triton-metrics-url")
     return Response(text, media_type="text/plain; version=0.0.4")

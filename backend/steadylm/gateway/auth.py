@@ -27,16 +27,22 @@ class Authenticator:
         needs_admin_key = self._admin_digest is not None and path.startswith(ADMIN_PATHS)
         if path in PROBE_PATHS or not (self._names or needs_admin_key):
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip(" \t").encode("latin-1")).digest()
+        digest = key_digest(headers)
         is_admin = digest == self._admin_digest
-        if scheme.lower() != "bearer" or not (is_admin or digest in self._names):
+        if not (is_admin or digest in self._names):
             raise ApiError(
                 401, "the API key is missing or wrong; send `Authorization: Bearer KEY`", code="invalid_api_key"
             )
         if needs_admin_key and not is_admin:
             raise ApiError(403, "this route needs the server's admin key", code="admin_key_required")
         return self._names.get(digest, ADMIN_NAME) if self._has_several_names else None
+
+
+def key_digest(headers: Headers) -> bytes:
+    """The digest of the API key that a request presents. Anthropic's clients send theirs as `x-api-key`."""
+    scheme, _, bearer_key = headers.get("authorization", "").partition(" ")
+    key = bearer_key if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+    return hashlib.sha256(key.strip(" \t").encode("latin-1")).digest()
 
 
 def fair_share_user(key_name: str | None, user_field: str | None) -> str:

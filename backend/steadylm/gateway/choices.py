@@ -29,7 +29,11 @@ class ChoicesBody(SamplingBody, StructuredOutputFields):
         return self.best_of or self.n
 
     def field_names(self) -> dict[str, str]:
-        return super().field_names() | {"return_token_scores": "best_of" if self.num_samples > self.n else "logprobs"}
+        return super().field_names() | {
+            "return_token_scores": "best_of" if self.num_samples > self.n else "logprobs",
+            "guided_decoding_guide": self.output_field,
+            "guided_decoding_guide_type": self.output_field,
+        }
 
     def check_echo(self, size: int, unit: str) -> None:
         """Limit the echoed prompt, which every choice repeats."""

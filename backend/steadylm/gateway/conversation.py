@@ -58,6 +58,8 @@ class Conversation:
     parallel: bool
     output_spec: OutputSpec | None
     server_info: ServerInfo
+    thinking_budget: int | None = None
+    """The most tokens that the model may spend on reasoning."""
 
     def __post_init__(self) -> None:
         names = [function.name for function in self.functions]
@@ -81,7 +83,7 @@ class Conversation:
                 ("json_schema", json_text(build_tool_choice_schema(tools, self.name, self.parallel)))
             )
             return schema_inputs | {"stop_words": None, "stop_token_ids": None}  # a stop could only break a call
-        return {
+        return structured_output_inputs(self.output_spec) | {
             "kept_special_tokens": self._output_format.kept_special_tokens(self._may_call),
             "prompt_text_tokens": _PROMPT_TAIL_TOKENS if self._output_format.has_reasoning else None,
         }
@@ -129,6 +131,8 @@ class AssistantTurn:
         self._arguments: list[str] = []  # of the latest call
         self.was_cut_in_call = False
         """Whether a stop string or stop token ended the answer in the middle of a tool call."""
+        self.schema_mismatch: str | None = None
+        """How the finished answer or call differs from a part of its schema that the grammar could not enforce."""
 
     def read(self, output: OutputDelta) -> list[ParserEvent]:
         events = list(filter(self._accept, self._parser.feed(output.text)))

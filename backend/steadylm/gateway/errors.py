@@ -1,4 +1,4 @@
-"""Errors in OpenAI's format, with the HTTP statuses that its clients act on."""
+"""Errors in OpenAI's and Anthropic's formats, with the HTTP statuses that their clients act on."""
 
 import re
 import reprlib
@@ -16,6 +16,15 @@ _TYPES = {
     429: "rate_limit_error",
     500: "server_error",
     503: "server_error",
+}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 _FROM_ERROR_CODE = {
@@ -80,6 +89,10 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self._headers)

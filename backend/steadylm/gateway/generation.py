@@ -82,7 +82,7 @@ class Generation:
         self._samples_per_row = request.rows[0].get("num_return_sequences") or 1
         self._unfinished = len(request.rows) * self._samples_per_row
         self._prompt_counts: dict[int, tuple[int, int]] = {}  # by row: the prompt's tokens, and the cached ones
-        self.input_tokens = self.cached_tokens = self.output_tokens = 0
+        self.input_tokens = self.cached_tokens = self.output_tokens = self.reasoning_tokens = 0
         self._unread: deque[SequenceDelta | ApiError] = deque()
         self._has_unread = asyncio.Event()
         self.is_aborted = False

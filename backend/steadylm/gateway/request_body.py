@@ -30,8 +30,6 @@ FIELD_NAMES = {
     "num_return_sequences": "n",
     "logit_bias_ids": "logit_bias",
     "logit_bias_values": "logit_bias",
-    "guided_decoding_guide": "response_format",
-    "guided_decoding_guide_type": "response_format",
 }
 
 

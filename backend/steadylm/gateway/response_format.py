@@ -15,6 +15,7 @@ class ResponseFormat(RequestPart):
     type: Literal["text", "json_object", "json", "json_schema", "regex", "ebnf", "grammar", "choice"]
     schema_: JsonObject | None = Field(None, alias="schema")
     json_schema: JsonObject | None = None
+    strict: bool = False
     regex: str | None = None
     ebnf: str | None = None
     grammar: str | None = None
@@ -52,6 +53,11 @@ class StructuredOutputFields(RequestPart):
     model_config = ConfigDict(extra="forbid")
 
     response_format: ResponseFormat | None = None
+
+    @property
+    def output_field(self) -> str:
+        """The field that asks for structured output, for error messages."""
+        return "response_format"
 
     def output_spec(self) -> OutputSpec | None:
         return self.response_format.to_spec("response_format") if self.response_format else None

@@ -30,7 +30,7 @@ from steadylm.gateway.request_body import (
     bounded_like,
     unsupported,
 )
-from steadylm.gateway.response_format import ResponseFormat, structured_output_inputs
+from steadylm.gateway.response_format import ResponseFormat
 from steadylm.protocol.response import ServerInfo
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ParserEvent, ToolCallStart
 
@@ -279,7 +279,7 @@ class ResponsesHandler:
 
     def generate_request(self) -> GenerateRequest:
         body, conversation = self._body, self._conversation
-        inputs = body.sampling_inputs() | structured_output_inputs(self._output_spec) | conversation.output_inputs()
+        inputs = body.sampling_inputs() | conversation.output_inputs()
         inputs |= conversation.prompt_inputs() | body.template_inputs(reasoning_effort=body.reasoning.effort)
         inputs |= {"max_tokens": body.max_output_tokens, "adapter": self._adapter}
         if body.wants_logprobs:

@@ -1,0 +1,62 @@
+"""What the routes of all APIs share: a handler translates one request, and `generate` runs it."""
+
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from fastapi import APIRouter, Request, Response
+from starlette.datastructures import Headers
+
+from steadylm.gateway.auth import fair_share_user
+from steadylm.gateway.backend import Backend
+from steadylm.gateway.generation import GenerateRequest, Generation
+from steadylm.gateway.json_io import EventStream, JsonRoute, json_response
+from steadylm.gateway.middleware import RequestContext
+from steadylm.gateway.request_body import JsonObject
+from steadylm.gateway.triton_client import RequestOrigin
+from steadylm.protocol.request import MAX_CLIENT_ID_LENGTH, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
+
+
+class Handler(Protocol):
+    """Translates one request of one API: its body into a `GenerateRequest`, and the outputs into its response."""
+
+    id: str
+
+    def generate_request(self) -> GenerateRequest: ...
+
+    async def full_response(self, generation: Generation) -> JsonObject: ...
+
+    def stream_events(self, generation: Generation) -> AsyncIterator[JsonObject | str]: ...
+
+
+def create_router(api_owner: str) -> APIRouter:
+    return APIRouter(
+        route_class=JsonRoute, responses={"4XX": {"description": f"Refused, in {api_owner}'s shape of error"}}
+    )
+
+
+def backend_of(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+async def generate(request: Request, handler: Handler, *, stream: bool, user: str | None) -> Response:
+    """`user` is the end user that the body names, for fair sharing."""
+    context = RequestContext.of(request)
+    generation = backend_of(request).start(handler.generate_request(), _origin(request, handler, user))
+    context.on_exit = generation.abort
+    await generation.wait_until_accepted()
+    context.is_accepted = True
+    if stream:
+        return EventStream(handler.stream_events(generation))
+    return await json_response(await handler.full_response(generation))
+
+
+def _origin(request: Request, handler: Handler, user: str | None) -> RequestOrigin:
+    headers = Headers(scope=request.scope)  # `request.headers` only says that the body is JSON
+    return RequestOrigin(
+        client_id=headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or handler.id,
+        trace_context=tuple(
+            (name, headers[name][:MAX_TRACE_HEADER_BYTES]) for name in TRACE_HEADERS if name in headers
+        ),
+        user=fair_share_user(RequestContext.of(request).key_name, user),
+    )
