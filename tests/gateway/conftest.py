@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.connections import connect  # noqa: F401
 from tests.support.openai import openai_client
 
 

@@ -4,13 +4,19 @@ import contextlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import pytest
 from click.testing import CliRunner
+from starlette.datastructures import Headers
+from starlette.responses import Response
 
 from steadylm.cli.top import top
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
 from steadylm.gateway.app import create_app
+from steadylm.gateway.auth import key_digest
+from steadylm.gateway.connections import ConnectionLimits
 from steadylm.gateway.upstream import TritonUpstream
+from tests.support.connections import ThreadedGateway, get, post, read_response
 from tests.support.openai import HELLO, call_gateway, serving_app
 from tests.support.server import free_ports
 from tests.support.waiting import wait_until
@@ -128,3 +134,67 @@ def test_an_operators_cancel_is_no_refusal(tiny_server):
         call_gateway(gateway, f"/requests/{live['id']}/cancel", b"")
         assert answer.result().status == 410
     assert not backend.refusals
+
+
+def app_without_triton(keys):
+    return create_app(lambda: TritonUpstream(f"127.0.0.1:{free_ports(1)[0]}"), keys)
+
+
+@pytest.mark.parametrize(
+    ("authorization", "x_api_key", "accepted"),
+    [
+        (None, "k1", "k1"),
+        ("Bearer k1", "dummy", "k1"),
+        ("Bearer dummy", "k2", "k2"),
+        ("Basic k1", "k2", "k2"),
+        ("Bearer k1", "k2", "k1"),
+        ("Bearer dummy", "dummy", None),
+        ("Bearer", "", None),
+    ],
+)
+def test_either_header_may_hold_the_key_and_routes_see_the_one_that_was_accepted(authorization, x_api_key, accepted):
+    async def show_digest(request):
+        return Response(key_digest(request.headers).hex())
+
+    app = app_without_triton(TEAM)
+    app.add_route("/digest", show_digest)
+    headers = {"x-api-key": x_api_key} | ({"Authorization": authorization} if authorization else {})
+    with serving_app(app) as gateway:
+        answer = call_gateway(gateway, "/digest", **headers)
+    if accepted:
+        assert answer.text == key_digest(Headers(bearer(accepted))).hex()
+    else:
+        assert answer.status == 401
+        assert "`x-api-key: KEY`" in answer.json()["error"]["message"]
+
+
+def test_the_gateways_own_refusals_have_anthropics_format_under_its_path(connect):
+    key = "x-api-key: k1\r\n"
+    with ThreadedGateway(app_without_triton(TEAM), ConnectionLimits(16)) as gateway:
+
+        def refusal(request):
+            with connect(gateway, request) as connection:
+                answer = read_response(connection)
+            return answer.status, answer.json().get("type"), answer.json()["error"]["type"]
+
+        assert refusal(post("/v1/messages?beta=true")) == (401, "error", "authentication_error")
+        assert refusal(get("/v1/messages/batches", key)) == (404, "error", "not_found_error")
+        assert refusal(get("/v1/messages_of_another_kind", key)) == (404, None, "invalid_request_error")
+        assert refusal(post("/v1/messages", headers=key, length=10**9)) == (413, "error", "request_too_large")
+        wait_until(lambda: not gateway.server.connections.open)
+        uploads = [connect(gateway, post(TEXT, headers=key, length=1)) for _ in range(12)]
+        wait_until(lambda: len(gateway.server.server_state.tasks) == len(uploads))
+        assert refusal(post("/v1/messages/count_tokens", headers=key)) == (429, "error", "rate_limit_error")
+        for upload in uploads:
+            upload.close()
+
+
+def test_the_anthropic_package_lists_the_model_with_its_key(tiny_server):
+    with watched_gateway(tiny_server.grpc, TEAM) as (gateway, _):
+        (card,) = call_gateway(gateway, "/v1/models", **bearer("k1")).json()["data"]
+        with anthropic.Anthropic(base_url=f"http://{gateway.gateway}", api_key="k1", auth_token="dummy") as client:
+            (model,) = client.models.list()
+            assert client.models.retrieve(model.id) == model
+    anthropic.types.ModelInfo.model_validate(model.to_dict())
+    assert (model.display_name, model.created_at.timestamp()) == (card["id"], card["created"])
+    assert model.max_input_tokens == 1023

@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import http.client
 import json
-import socket
-import threading
 from collections import Counter
 
 import openai
@@ -14,11 +11,10 @@ import pytest
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
 from steadylm.gateway import backend
 from steadylm.gateway.app import create_app
-from steadylm.gateway.connections import ConnectionLimits
-from steadylm.gateway.process import GatewayServer
+from steadylm.gateway.generation_routes import GENERATION_ROUTES
 from steadylm.gateway.upstream import TritonUpstream
+from tests.support.connections import ThreadedGateway, post, read_response
 from tests.support.openai import HELLO, call_gateway, openai_client
-from tests.support.server import Server
 from tests.support.waiting import wait_until
 
 TEXT = "/v1/completions"
@@ -44,7 +40,7 @@ class HeldUpstream(TritonUpstream):
 
 
 @pytest.fixture
-def flooded(tiny_server, monkeypatch):
+def flooded(tiny_server, monkeypatch, connect):
     """Yields a gateway that the anonymous user has filled, and a count of the requests that reach its application."""
     monkeypatch.setattr(backend, "_OVERLOAD_LASTS_S", 600)
     monkeypatch.setattr("steadylm.gateway.work_gate._GATHER_S", 0.2)
@@ -52,17 +48,10 @@ def flooded(tiny_server, monkeypatch):
 
         def start(keys=NO_KEYS, authorization=""):
             app = create_app(lambda: HeldUpstream(tiny_server.grpc), keys)
-            listener = socket.create_server(("127.0.0.1", 0))
-            gateway = Server(None, None, "", "", "", f"127.0.0.1:{listener.getsockname()[1]}")
-            server = GatewayServer(app, listener, ConnectionLimits(1000), drain_timeout_s=1)
-            thread = threading.Thread(target=server.run)
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(setattr, server, "should_exit", True)
+            gateway = stack.enter_context(ThreadedGateway(app))
             assert call_gateway(gateway, "/health").status == 200
-            held = [stack.enter_context(connect(gateway)) for _ in range(MAX_SEQUENCES)]
-            for connection in held:
-                connection.sendall(post({"prompt": "hold"}, f"Authorization: {authorization}\r\n"))
+            hold = post(TEXT, {"prompt": "hold"}, f"Authorization: {authorization}\r\n")
+            held = [stack.enter_context(connect(gateway, hold)) for _ in range(MAX_SEQUENCES)]
             seen = app.state.backend._upstream.seen
             wait_until(lambda: seen["requests"] == MAX_SEQUENCES)
             first_refusal = call_gateway(gateway, TEXT, SHORT, Authorization=authorization)
@@ -70,23 +59,6 @@ def flooded(tiny_server, monkeypatch):
             return gateway, seen, first_refusal, held
 
         yield start
-
-
-def connect(gateway):
-    host, _, port = gateway.gateway.partition(":")
-    return socket.create_connection((host, int(port)), timeout=30)
-
-
-def post(body, headers=""):
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return f"POST {TEXT} HTTP/1.1\r\nHost: test\r\n{headers}Content-Length: {len(data)}\r\n\r\n".encode() + data
-
-
-def read_status(connection):
-    with contextlib.closing(http.client.HTTPResponse(connection)) as response:
-        response.begin()
-        response.read()
-        return response.status
 
 
 def test_the_shortcut_gives_the_applications_refusal_and_counts_it(flooded, tiny_server):
@@ -107,18 +79,18 @@ def test_the_shortcut_gives_the_applications_refusal_and_counts_it(flooded, tiny
     wait_until(lambda: tiny_server.metrics()[counted] >= before + 4)
 
 
-def test_a_connection_stays_usable_between_refusals_unless_it_asks_to_close(flooded):
+def test_a_connection_stays_usable_between_refusals_unless_it_asks_to_close(flooded, connect):
     gateway, seen, _, _ = flooded()
     with connect(gateway) as connection:
         statuses = []
         for user in ("", "", "polite", "", "", "polite"):
-            connection.sendall(post(SHORT | {"user": user}))
-            statuses.append(read_status(connection))
+            connection.sendall(post(TEXT, SHORT | {"user": user}))
+            statuses.append(read_response(connection).status)
         assert (statuses, seen["requests"]) == ([429, 429, 200] * 2, 2)
         with connect(gateway) as unused:
             for each in (connection, unused):
-                each.sendall(post(SHORT, "Connection: close\r\n"))
-                assert (read_status(each), each.recv(1)) == (429, b"")
+                each.sendall(post(TEXT, SHORT, "Connection: close\r\n"))
+                assert (read_response(each).status, each.recv(1)) == (429, b"")
 
 
 def test_another_user_or_priority_passes_and_so_does_the_flooder_once_there_is_room(flooded):
@@ -137,33 +109,51 @@ def test_with_several_keys_the_key_decides_and_a_wrong_one_gets_401(flooded):
     assert (statuses, seen["requests"]) == ([429, 200, 401], 1)
 
 
-def test_whatever_is_in_doubt_goes_to_the_application(flooded):
+def test_whatever_is_in_doubt_goes_to_the_application(flooded, connect):
     gateway, seen, _, _ = flooded()
     for bad in (b"{", b"[]", b'{"user": "\xff"}', b'{"x":' + b"[" * 5000, SHORT | {"priority": 7}, SHORT | {"user": 5}):
         with connect(gateway) as connection:
-            connection.sendall(post(bad))
-            assert read_status(connection) == 400, bad
+            connection.sendall(post(TEXT, bad))
+            assert read_response(connection).status == 400, bad
     for unusual in (
-        post(SHORT, "Connection: Upgrade\r\nUpgrade: h2c\r\n"),
-        post(json.dumps(SHORT).encode().ljust(2**17)),
+        post(TEXT, SHORT, "Connection: Upgrade\r\nUpgrade: h2c\r\n"),
+        post(TEXT, json.dumps(SHORT).encode().ljust(2**17)),
     ):
         with connect(gateway) as connection:
             connection.sendall(unusual)
-            assert read_status(connection) == 429
+            assert read_response(connection).status == 429
     assert seen.pop("requests") == 2
 
     with connect(gateway) as connection:
-        connection.sendall(post(SHORT) + post(SHORT | {"user": "polite"}, "Connection: close\r\n"))
+        connection.sendall(post(TEXT, SHORT) + post(TEXT, SHORT | {"user": "polite"}, "Connection: close\r\n"))
         answers = connection.makefile("rb").read()
     assert answers.startswith(b"HTTP/1.1 429")
     assert b"HTTP/1.1 200" in answers
 
 
-def test_a_body_that_holds_a_request_is_not_taken_for_one(flooded):
+def test_a_body_that_holds_a_request_is_not_taken_for_one(flooded, connect):
     gateway, _, _, _ = flooded()
-    outer, inner = post(b" " + post(SHORT)), post(SHORT)
+    outer, inner = post(TEXT, b" " + post(TEXT, SHORT)), post(TEXT, SHORT)
     with connect(gateway) as connection:
         connection.sendall(outer.removesuffix(inner))
         assert call_gateway(gateway, TEXT, SHORT | {"user": "polite"}).status == 200  # the first part is parsed by now
         connection.sendall(inner)
-        assert read_status(connection) == 400
+        assert read_response(connection).status == 400
+
+
+def test_the_shortcut_reads_anthropics_user_and_answers_in_anthropics_format(flooded):
+    gateway, seen, from_application, _ = flooded()
+    body = {"model": "any", "messages": HELLO, "max_tokens": 1}
+    for path in ("/v1/messages", "/v1/messages?beta=true"):
+        shed = call_gateway(gateway, path, body | {"metadata": {"user_id": None}})
+        error = {"type": "rate_limit_error", "message": from_application.json()["error"]["message"]}
+        assert (shed.status, shed.json()) == (429, {"type": "error", "error": error})
+    assert not seen
+    assert call_gateway(gateway, "/v1/messages", body | {"metadata": {"user_id": "polite"}}).status != 429
+    assert call_gateway(gateway, "/v1/messages/count_tokens", {"model": "any", "messages": HELLO}).status != 429
+
+
+def test_a_route_that_the_shortcut_does_not_know_cannot_generate(tiny_server, monkeypatch):
+    monkeypatch.delitem(GENERATION_ROUTES, TEXT)
+    with ThreadedGateway(create_app(lambda: TritonUpstream(tiny_server.grpc))) as gateway:
+        assert call_gateway(gateway, TEXT, SHORT).status == 500

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from collections.abc import AsyncIterator, Callable
 from importlib import metadata
 
@@ -77,13 +78,27 @@ async def detokenize(body: tokenization.DetokenizeRequest, request: Request) -> 
 
 @_routes.get("/v1/models")
 async def models(request: Request) -> JsonObject:
-    return {"object": "list", "data": model_cards(await backend_of(request).server_info())}
+    cards = [_card_for_client(card, request) for card in model_cards(await backend_of(request).server_info())]
+    return {"object": "list", "data": cards}
 
 
 @_routes.get("/v1/models/{name:path}")
 async def model(name: str, request: Request) -> JsonObject:
     """The card of a LoRA adapter or of the base model. Without adapters, any name gives the base model's."""
-    return model_card(name, await backend_of(request).server_info())
+    return _card_for_client(model_card(name, await backend_of(request).server_info()), request)
+
+
+def _card_for_client(card: JsonObject, request: Request) -> JsonObject:
+    """Anthropic's clients, which always send their API's version, read other fields than OpenAI's."""
+    if "anthropic-version" not in request.headers:
+        return card
+    return card | {
+        "type": "model",
+        "display_name": card["id"],
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(card["created"])),
+        "lifecycle": "active",
+        "max_input_tokens": card["max_model_len"] - 1,
+    }
 
 
 @_routes.head("/health", include_in_schema=False)

@@ -94,8 +94,10 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self._headers)
+    def response(self, path: str) -> JSONResponse:
+        """The request's path decides whose format the error has."""
+        is_anthropic = f"{path}/".startswith("/v1/messages/")
+        return JSONResponse(self.anthropic_body() if is_anthropic else self.body(), self.status, self._headers)
 
 
 def from_triton(error: RequestError, fields: Mapping[str, str]) -> ApiError:

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator
 from typing import Protocol
 
 from fastapi import APIRouter, Request, Response
-from starlette.datastructures import Headers
 
 from steadylm.gateway.auth import fair_share_user
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.generation import GenerateRequest, Generation
+from steadylm.gateway.generation_routes import GENERATION_ROUTES
 from steadylm.gateway.json_io import EventStream, JsonRoute, json_response
 from steadylm.gateway.middleware import RequestContext
 from steadylm.gateway.request_body import JsonObject
@@ -41,6 +41,7 @@ def backend_of(request: Request) -> Backend:
 
 async def generate(request: Request, handler: Handler, *, stream: bool, user: str | None) -> Response:
     """`user` is the end user that the body names, for fair sharing."""
+    assert request.scope["route"].path in GENERATION_ROUTES, "the load shedder must know each route that generates"
     context = RequestContext.of(request)
     generation = backend_of(request).start(handler.generate_request(), _origin(request, handler, user))
     context.on_exit = generation.abort
@@ -52,7 +53,7 @@ async def generate(request: Request, handler: Handler, *, stream: bool, user: st
 
 
 def _origin(request: Request, handler: Handler, user: str | None) -> RequestOrigin:
-    headers = Headers(scope=request.scope)  # `request.headers` only says that the body is JSON
+    headers = request.headers
     return RequestOrigin(
         client_id=headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or handler.id,
         trace_context=tuple(

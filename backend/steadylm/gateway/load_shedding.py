@@ -6,19 +6,18 @@ The rest goes on to the application: a request that is large or has not fully ar
 
 import contextlib
 from email.utils import formatdate
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import httptools
 import msgspec
-from starlette.datastructures import Headers
 
 from steadylm.gateway.auth import Authenticator, fair_share_user
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.errors import ApiError, from_triton
+from steadylm.gateway.generation_routes import GENERATION_ROUTES, user_and_priority
 from steadylm.gateway.request_body import tensor_priority
 
 MAX_REQUEST_BYTES = 2**16
-_GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
 
 
 class Refusal(NamedTuple):
@@ -26,18 +25,11 @@ class Refusal(NamedTuple):
     keeps_alive: bool
 
 
-class _AdmissionFields(msgspec.Struct):
-    """The fields of a body that admission depends on. The decoder skips the others."""
-
-    user: str | None = None
-    priority: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-
-
 class _RawRequest:
     """Parses some bytes with httptools, which calls the `on_*` methods."""
 
     def __init__(self, data: bytes) -> None:
-        self.path, self.headers, self.body = "", list[tuple[bytes, bytes]](), b""
+        self._target, self.headers, self.body = "", list[tuple[bytes, bytes]](), b""
         self.keeps_alive = self._is_complete = False
         self._num_begun = 0
         self._parser = httptools.HttpRequestParser(self)
@@ -52,11 +44,15 @@ class _RawRequest:
     def is_one_whole_request(self) -> bool:
         return self._is_complete and self._num_begun == 1
 
+    @property
+    def path(self) -> str:
+        return self._target.partition("?")[0]
+
     def on_message_begin(self) -> None:
         self._num_begun += 1
 
     def on_url(self, url: bytes) -> None:
-        self.path += url.decode("latin-1")
+        self._target += url.decode("latin-1")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.append((name.lower(), value))
@@ -85,23 +81,22 @@ class LoadShedder:
         if (error := self._certain_error(request)) is None:
             return None
         self._backend.count_refusal(error.refusal_reason)
-        return Refusal(_to_http(error, request.keeps_alive), request.keeps_alive)
+        return Refusal(_to_http(error, request), request.keeps_alive)
 
     def _certain_error(self, request: _RawRequest) -> ApiError | None:
-        if request.is_one_whole_request and request.path in _GENERATION_PATHS:
+        if request.is_one_whole_request and request.path in GENERATION_ROUTES:
             with contextlib.suppress(ApiError, msgspec.DecodeError, UnicodeError, RecursionError):
-                key_name = self._authenticator.check(request.path, Headers(raw=request.headers))
-                fields = msgspec.json.decode(request.body, type=_AdmissionFields)
-                user, priority = fair_share_user(key_name, fields.user), tensor_priority(fields.priority)
-                if error := self._backend.certain_refusal(user, priority):
+                key_name = self._authenticator.check(request.path, request.headers)
+                user, priority = user_and_priority(request.path, request.body)
+                if error := self._backend.certain_refusal(fair_share_user(key_name, user), tensor_priority(priority)):
                     return from_triton(error, {})
         return None
 
 
-def _to_http(error: ApiError, keeps_alive: bool) -> bytes:
-    response = error.response()
+def _to_http(error: ApiError, request: _RawRequest) -> bytes:
+    response = error.response(request.path)
     headers = [(b"date", formatdate(usegmt=True).encode()), *response.raw_headers]
-    if not keeps_alive:
+    if not request.keeps_alive:
         headers.append((b"connection", b"close"))
     head = b"".join(b"%b: %b\r\n" % header for header in headers)
     return b"HTTP/1.1 429 Too Many Requests\r\n%b\r\n%b" % (head, bytes(response.body))

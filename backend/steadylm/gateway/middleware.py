@@ -60,7 +60,7 @@ class RequestGuard:
         try:
             if refusal := scope.get(REFUSAL_KEY):
                 raise refusal
-            context.key_name = self._authenticator.check(scope["path"], request.headers)
+            context.key_name = self._authenticator.check(scope["path"], request.scope["headers"])
             context.body = await self._read_body(request, context)
             await self._handle(request, context, send)
         except ClientDisconnect:
@@ -151,4 +151,4 @@ async def _answer_error(request: Request, context: RequestContext, error: ApiErr
     is_failed_probe = error.status == 503 and request.scope["path"] in PROBE_PATHS
     if not (context.is_accepted or error.after_acceptance or is_failed_probe):
         request.app.state.backend.count_refusal(error.refusal_reason)
-    await error.response()(request.scope, request.receive, send)
+    await error.response(request.scope["path"])(request.scope, request.receive, send)

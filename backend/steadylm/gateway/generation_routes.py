@@ -1,0 +1,43 @@
+"""The routes that generate text, each with the fields of its body that decide whether a full server has room.
+
+The `LoadShedder` reads these fields without validating the rest. `handler.generate` runs only for a route in this
+table, so a new API cannot be left out of it.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+_Priority = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+class _OpenAIFields(msgspec.Struct):
+    user: str | None = None
+    priority: _Priority | None = None
+
+
+class _AnthropicMetadata(msgspec.Struct):
+    user_id: str | None = None
+
+
+class _AnthropicFields(msgspec.Struct):
+    metadata: _AnthropicMetadata | None = None
+    priority: _Priority | None = None
+
+    @property
+    def user(self) -> str | None:
+        return self.metadata.user_id if self.metadata else None
+
+
+GENERATION_ROUTES: dict[str, type[_OpenAIFields] | type[_AnthropicFields]] = {
+    "/v1/completions": _OpenAIFields,
+    "/v1/chat/completions": _OpenAIFields,
+    "/v1/responses": _OpenAIFields,
+    "/v1/messages": _AnthropicFields,
+}
+
+
+def user_and_priority(path: str, body: bytes) -> tuple[str | None, float | None]:
+    """Raises `msgspec.DecodeError` if the body is not JSON, or if one of the two fields is invalid."""
+    fields: _OpenAIFields | _AnthropicFields = msgspec.json.decode(body, type=GENERATION_ROUTES[path])
+    return fields.user, fields.priority
