@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
     embedding_bias_words: Sequence[str] | None
     embedding_bias_weights: Sequence[float] | None
     bad_words: Sequence[str] | None
+    allowed_token_ids: Sequence[int] | None
     guided_decoding_guide_type: str | None
     guided_decoding_guide: str | None
 

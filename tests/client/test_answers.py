@@ -128,6 +128,7 @@ def test_the_server_takes_every_keyword(tiny_client):
         embedding_bias_words=["dog"],
         embedding_bias_weights=[1],
         bad_words=["fox"],
+        allowed_token_ids=range(2, 400),
         max_tokens=3,
         min_tokens=3,
         stop_words=["sun"],

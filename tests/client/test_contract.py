@@ -24,6 +24,7 @@ GATEWAYS = (  # these ask for outputs that the client does not read
     "return_perf_metrics",
     "return_prompt_scores",
     "return_stop_reason",
+    "return_token_ids",
     "return_token_scores",
     "stalled_readers",
     "stream_gap_s",

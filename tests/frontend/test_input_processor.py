@@ -67,3 +67,12 @@ def test_an_output_without_max_tokens_ends_at_the_limit_on_logprobs(parts):
     row = {"input_ids": [5], "return_token_scores": [True], "num_top_tokens": [20], "num_return_sequences": [128]}
     _, samples = parts[0].process([row, row])
     assert {sample.request.sampling.max_tokens for sample in samples} == {MAX_LOGPROBS // (256 * 21)}
+
+
+def test_returned_prompts_are_limited_for_all_samples_together(tiny_model):
+    settings = Settings(model=str(tiny_model))
+    processor = InputProcessor(ModelTokenizer.load(settings), None, settings, max_seq_len=2**16)
+    row = {"input_ids": [5] * 2**15, "return_token_ids": [True], "num_return_sequences": [128]}
+    processor.process([row])
+    with pytest.raises(RequestError, match="return_token_ids asks for 8388608 prompt tokens"):
+        processor.process([row, row])

@@ -75,6 +75,12 @@ def test_end_tokens_are_banned_until_min_tokens():
     assert adjusted(torch.zeros(1, 3), [0], [0, 0], **fields).tolist() == [[0, 0, 5]]
 
 
+def test_allowed_tokens_are_narrowed_by_bad_words_and_min_tokens():
+    fields = {"allowed_token_ids": (1, 2, 3), "bad_words": ((0, 3),), "min_tokens": 1, "stop_token_ids": (1, 4)}
+    assert adjusted(torch.zeros(1, 5), [0], [], **fields).isfinite().nonzero()[:, 1].tolist() == [2]
+    assert adjusted(torch.zeros(1, 5), [0], [2], **fields).isfinite().nonzero()[:, 1].tolist() == [1, 2, 3]
+
+
 def test_an_extreme_repetition_penalty_leaves_a_choice():
     assert adjusted(torch.tensor([[3.0, -3.0]]), [0, 1], [], repetition_penalty=1e-45).isfinite().all()
 

@@ -69,6 +69,7 @@ def requests(compiler):
         "min_tokens": FEW | {"min_tokens": 31, "stop_token_ids": (4,)},
         "stop words": FEW | {"temperature": 2.0, "min_tokens": 40, "stop_words_list": ((4, 4),)},
         "structured": {"grammar": build_grammar(compiler, "regex", "(7 (8|9) ){12}[a-z]{20}"), "stop_token_ids": (2,)},
+        "allowed": {"allowed_token_ids": (2, 7, 8, 9), "temperature": 2.0, "min_tokens": 60, "stop_token_ids": (2,)},
     }
     rng = random.Random(0)
     return [

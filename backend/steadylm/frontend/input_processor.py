@@ -5,7 +5,7 @@ import itertools
 import secrets
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from steadylm.config.settings import Settings, parse_lora_setting
 from steadylm.frontend.request_state import SequenceState
@@ -24,6 +24,7 @@ from steadylm.protocol.request import (
 from steadylm.protocol.unsupported import check_supported
 from steadylm.system.errors import did_you_mean, short_repr
 from steadylm.text.detokenizer import IncrementalDetokenizer, StopStrings
+from steadylm.text.reasoning_counter import ReasoningCounter
 from steadylm.text.structured_output.validator import GrammarValidator, StructuredOutputSpec
 from steadylm.text.tokenizer import ModelTokenizer
 
@@ -33,14 +34,23 @@ MAX_STRUCTURED_OUTPUT_SPECS = 8
 """The limit on different schemas, regexes or grammars among a request's batch rows."""
 MAX_LOGPROBS = 2**19
 """The limit on a request's prompt logprobs, and separately on its output logprobs. Top logprobs count."""
+MAX_RETURNED_PROMPT_TOKENS = 2**22
+"""The limit on `prompt_token_ids` in all of a request's samples."""
+_PROMPT_ENDING_TOKENS = 64  # enough for any marker that opens reasoning
 
 
 class InputProcessor:
     """Safe to use from several threads."""
 
     def __init__(
-        self, tokenizer: ModelTokenizer, validator: GrammarValidator | None, settings: Settings, max_seq_len: int
+        self,
+        tokenizer: ModelTokenizer,
+        validator: GrammarValidator | None,
+        settings: Settings,
+        max_seq_len: int,
+        sampling_defaults: Mapping[str, float] | None = None,
     ) -> None:
+        self._output_format, self._sampling_defaults = tokenizer.output_format, sampling_defaults or {}
         self._vocabulary, self._eos_token_ids = tokenizer.vocabulary, tokenizer.eos_token_ids
         self._validator, self._max_seq_len = validator, max_seq_len
         self._server_defaults = {
@@ -72,6 +82,10 @@ class InputProcessor:
         if num_logprobs > MAX_LOGPROBS:
             problem = f"asks for {num_logprobs} log-probabilities; the limit is {MAX_LOGPROBS}"
             raise RequestError.invalid("return_prompt_scores", problem)
+        num_returned = sum(len(each.request.prompt_ids) for each in sequences if each.returns_token_ids)
+        if num_returned > MAX_RETURNED_PROMPT_TOKENS:
+            problem = f"asks for {num_returned} prompt tokens in all samples; the limit is {MAX_RETURNED_PROMPT_TOKENS}"
+            raise RequestError.invalid("return_token_ids", problem)
         return options, sequences
 
     def _response_options(self, rows: Sequence[InputRow]) -> ResponseOptions:
@@ -97,7 +111,7 @@ class InputProcessor:
         tokenized = parse_inputs(TokenizedInputs, row, self._vocabulary.size)
         generation = self._generation_options(row)
         prompt_ids = self._prompt_ids(tokenized)
-        sampling = self._sampling_params(row, tokenized, generation)
+        sampling = self._sampling_params(self._with_sampling_defaults(row), tokenized, generation)
         if sampling.return_token_scores:
             sampling = self._limit_output_logprobs(sampling, len(prompt_ids), num_rows * options.num_return_sequences)
         shared = SequenceRequest(
@@ -115,14 +129,15 @@ class InputProcessor:
         )
         # These take memory too. The samples share them, so they count toward `max_queued_tokens` only once.
         shared_lists = (sampling.logit_bias_ids, *sampling.stop_words_list, *shared.bad_words, *generation.stop_words)
-        shared_size = sum(map(len, shared_lists)) + len(shared.grammar)
+        shared_size = sum(map(len, shared_lists)) + len(sampling.allowed_token_ids) + len(shared.grammar)
 
         stops = StopStrings(generation.stop_words, generation.include_stop_str_in_output)
         special = self._vocabulary.special_tokens
         kept_ids = {special[token] for token in generation.kept_special_tokens if token in special}
         echoed_ids = () if generation.exclude_input_in_output or options.stream else prompt_ids
         prompt_tail_ids = prompt_ids[max(len(prompt_ids) - generation.prompt_text_tokens, 0) :]
-        client_stop_token_ids = tuple(row.get("stop_token_ids", ()))
+        client_stop_token_ids: dict[int, int | str] = {**self._spelled_stop_tokens(generation)}
+        client_stop_token_ids.update((token, token) for token in row.get("stop_token_ids", ()))
         max_output_len = min(sampling.max_tokens or self._max_seq_len, self._max_seq_len - len(prompt_ids))
         for sample_index, resumed_ids in _resumed_outputs(generation, options, max_output_len).items():
             detokenizer = IncrementalDetokenizer(self._vocabulary, stops, generation.skip_special_tokens, kept_ids)
@@ -137,6 +152,8 @@ class InputProcessor:
                 client_stop_token_ids=client_stop_token_ids,
                 ignores_eos=generation.ignores_eos,
                 num_rows=num_rows,
+                returns_token_ids=generation.return_token_ids,
+                reasoning_counter=self._reasoning_counter(prompt_tail_ids, detokenizer),
             )
             shared_size = 0
             if resumed_ids:
@@ -145,6 +162,22 @@ class InputProcessor:
 
     def _generation_options(self, row: InputRow) -> GenerationOptions:
         return parse_inputs(GenerationOptions, {**self._server_defaults, **row}, self._vocabulary.size)
+
+    def _with_sampling_defaults(self, row: InputRow) -> InputRow:
+        if not self._sampling_defaults:
+            return row
+        fields = input_fields(SamplingParams)
+        absent = {name: [value] for name, value in self._sampling_defaults.items() if not fields[name].spelling_in(row)}
+        return {**row, **absent}
+
+    def _reasoning_counter(
+        self, prompt_tail_ids: tuple[int, ...], detokenizer: IncrementalDetokenizer
+    ) -> ReasoningCounter | None:
+        """A caller that reads reasoning asks for the prompt's end. Other requests pay nothing for the count."""
+        if not (prompt_tail_ids and self._output_format.has_reasoning):
+            return None
+        ending = b"".join(map(detokenizer.text_bytes, prompt_tail_ids[-_PROMPT_ENDING_TOKENS:]))
+        return ReasoningCounter(self._output_format, ending.decode(errors="replace"), detokenizer.text_bytes)
 
     def _lora_name(self, name: str) -> str:
         if not name or name in self._lora_names:
@@ -189,6 +222,9 @@ class InputProcessor:
             raise RequestError.invalid(min_name, problem)
         if sampling.min_tokens and len({*sampling.stop_token_ids, *self._eos_token_ids}) >= self._vocabulary.size:
             raise RequestError.invalid("stop_token_ids", "and min_tokens together ban every token")
+        stop_token_ids = self._stop_token_ids(sampling, generation)
+        if sampling.min_tokens and sampling.allowed_token_ids and stop_token_ids.issuperset(sampling.allowed_token_ids):
+            raise RequestError.invalid("allowed_token_ids", "has only end tokens, which min_tokens bans")
         if sampling.num_top_tokens and not (sampling.return_token_scores or sampling.return_prompt_scores):
             raise RequestError.invalid("num_top_tokens", "goes with return_token_scores or return_prompt_scores")
         temperature = sampling.temperature
@@ -204,7 +240,7 @@ class InputProcessor:
             detect_loops=sampling.detect_loops and not generation.ignores_eos,
             logit_bias_ids=tuple(bias),
             logit_bias_values=tuple(bias.values()),
-            stop_token_ids=tuple(sorted(self._stop_token_ids(sampling, generation))),
+            stop_token_ids=tuple(sorted(stop_token_ids)),
         )
 
     def _limit_output_logprobs(self, sampling: SamplingParams, prompt_len: int, num_sequences: int) -> SamplingParams:
@@ -237,10 +273,13 @@ class InputProcessor:
             raise RequestError.invalid("embedding_bias", problem)
         return bias
 
-    def _stop_token_ids(self, sampling: SamplingParams, generation: GenerationOptions) -> set[int]:
-        # Special tokens are left out of the text, so a stop string that names one has to become a stop token.
+    def _spelled_stop_tokens(self, generation: GenerationOptions) -> dict[int, str]:
+        """Special tokens are left out of the text, so a stop string that spells one has to become a stop token."""
         special = self._vocabulary.special_tokens
-        token_ids = {*sampling.stop_token_ids, *(special[word] for word in generation.stop_words if word in special)}
+        return {special[word]: word for word in generation.stop_words if word in special}
+
+    def _stop_token_ids(self, sampling: SamplingParams, generation: GenerationOptions) -> set[int]:
+        token_ids = {*sampling.stop_token_ids, *self._spelled_stop_tokens(generation)}
         if not generation.ignores_eos:
             token_ids |= self._eos_token_ids
             if generation.end_id is not None:

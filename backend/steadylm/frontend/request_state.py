@@ -15,6 +15,7 @@ from steadylm.protocol.request import ResponseOptions, SequenceRequest
 from steadylm.protocol.response import PerfMetrics, Reply, SequenceUpdate
 from steadylm.system.errors import short_repr
 from steadylm.text.detokenizer import IncrementalDetokenizer
+from steadylm.text.reasoning_counter import ReasoningCounter
 
 
 class Caller(Protocol):
@@ -86,11 +87,13 @@ class SequenceState:
     charged_tokens: int
     """How much this sequence counts toward `max_queued_tokens`."""
     prompt_tail_ids: tuple[int, ...] = ()
-    client_stop_token_ids: tuple[int, ...] = ()
-    """The stop tokens that the client named, without the model's EOS tokens."""
+    client_stop_token_ids: Mapping[int, int | str] = field(default_factory=dict)
+    """The stop tokens that the client named, each with its `stop_reason`: the id, or the string that spells it."""
     ignores_eos: bool = False
     num_rows: int = 1
     """The number of batch rows in the whole request."""
+    returns_token_ids: bool = False
+    reasoning_counter: ReasoningCounter | None = None
 
     output_ids: list[int] = field(default_factory=list)
     cum_log_prob: float = 0.0
@@ -98,6 +101,7 @@ class SequenceState:
     """These begin with the prompt's second token, because the first has no logprob."""
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    end_token: int = NO_TOKEN
     cached_tokens: int | None = None
     """Prompt tokens found in the prefix cache. None until the engine has admitted the sequence."""
     history: SequenceHistory = field(default_factory=SequenceHistory)
@@ -142,6 +146,7 @@ class SequenceState:
                 stop_string = short_repr(self.detokenizer.stopped_by)
                 raise RequestError.invalid("resumed_ids", f"has the stop word {stop_string}, so it has ended")
         self.detokenizer.take(final=False)
+        self._count_reasoning(output_ids)
         self.num_sent_tokens = len(output_ids)
 
     def append_output(self, output: TokenOutput) -> None:
@@ -152,7 +157,7 @@ class SequenceState:
         if self._wants_logprobs and sampled_token != NO_TOKEN:
             self.unsent_logprobs.append(TokenLogprobs(sampled_token, logprob, top_logprobs))
         if token == NO_TOKEN:
-            self.stop_reason = sampled_token if sampled_token in self.client_stop_token_ids else None
+            self.end_token, self.stop_reason = end_token, self.client_stop_token_ids.get(end_token)
             return
         self.cum_log_prob += logprob
         self.output_ids.append(token)
@@ -183,7 +188,17 @@ class SequenceState:
             prompt_logprobs=prompt_logprobs,
             prompt_tail_ids=self.prompt_tail_ids if is_first else (),
             perf=perf,
+            num_reasoning_tokens=self._count_reasoning(new_ids),
+            prompt_token_ids=self.request.prompt_ids if is_first and self.returns_token_ids else (),
+            end_token_id=self.end_token if self.returns_token_ids else NO_TOKEN,
         )
+
+    def _count_reasoning(self, new_ids: Sequence[int]) -> int:
+        """Returns the count for the whole output so far."""
+        if self.reasoning_counter is None:
+            return 0
+        self.reasoning_counter.add(new_ids, final=self.finish_reason is not None)
+        return self.reasoning_counter.count
 
 
 @dataclass(eq=False, slots=True)

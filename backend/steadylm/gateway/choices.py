@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.generation import Generation, OutputDelta
+from steadylm.gateway.generation import Generation, Logprobs, OutputDelta
 from steadylm.gateway.json_io import LazyList
+from steadylm.gateway.logprobs import output_logprobs, vllm_prompt_logprobs
 from steadylm.gateway.request_body import (
     JsonObject,
     SamplingBody,
@@ -16,11 +17,13 @@ from steadylm.gateway.request_body import (
     bounded_like,
 )
 from steadylm.gateway.response_format import StructuredOutputFields, structured_output_inputs
+from steadylm.gateway.vllm_fields import VllmFields
+from steadylm.protocol.response import ServerInfo
 
 _MAX_ECHOED = {"characters": 2**23, "tokens": 2**19}
 
 
-class ChoicesBody(SamplingBody, StructuredOutputFields):
+class ChoicesBody(SamplingBody, StructuredOutputFields, VllmFields):
     n: int = bounded_like("num_return_sequences", 1)
     best_of: int | None = bounded_like("num_return_sequences")
 
@@ -31,6 +34,7 @@ class ChoicesBody(SamplingBody, StructuredOutputFields):
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {
             "return_token_scores": "best_of" if self.num_samples > self.n else "logprobs",
+            "return_prompt_scores": "logprobs" if self.prompt_logprobs is None else "prompt_logprobs",
             "guided_decoding_guide": self.output_field,
             "guided_decoding_guide_type": self.output_field,
         }
@@ -40,31 +44,57 @@ class ChoicesBody(SamplingBody, StructuredOutputFields):
         if (total := size * self.num_samples) > _MAX_ECHOED[unit]:
             raise ApiError.invalid("echo", f"comes to {total} {unit} in all choices; the limit is {_MAX_ECHOED[unit]}")
 
-    def choices_inputs(self, num_top: int | None) -> dict[str, Any]:
+    def choices_inputs(self, num_top: int | None, server_info: ServerInfo) -> dict[str, Any]:
         """`num_top` is the number of top logprobs, or None if the client wants no logprobs at all."""
         if self.num_samples < self.n:
             raise ApiError.invalid("best_of", f"must be at least n, which is {self.n}")
         if self.num_samples > self.n and self.stream:
             raise ApiError.invalid("best_of", "cannot be above n in a stream, as the best are known only at the end")
-        return self.sampling_inputs() | {
+        if self.prompt_logprobs is not None and self.stream:
+            raise ApiError.invalid("prompt_logprobs", "cannot go with stream, as a chunk has no place for them")
+        return self.sampling_inputs(server_info) | {
             "num_return_sequences": self.num_samples,
             "return_token_scores": num_top is not None or self.num_samples > self.n or None,
-            "num_top_tokens": num_top,
+            "return_prompt_scores": self.prompt_logprobs is not None or None,
+            "num_top_tokens": max(num_top or 0, self.prompt_logprobs or 0) or None,
+            "return_output_ids": self.return_token_ids or None,
+            "return_token_ids": self.return_token_ids or None,
             **structured_output_inputs(self.output_spec()),
         }
 
+    def response_header(self, id_prefix: str, kind: str, model: str) -> JsonObject:
+        response_id = f"{id_prefix}-{self.request_id or uuid.uuid4().hex}"
+        return {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
 
-def response_header(id_prefix: str, kind: str, model: str) -> JsonObject:
-    return {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    def shown_logprobs(self, output: OutputDelta) -> Logprobs:
+        """A client that asks for token ids gets an entry for the end token too."""
+        return output.logprobs if self.return_token_ids or self.return_tokens_as_token_ids else output_logprobs(output)
+
+    def prompt_fields(self, output: OutputDelta) -> JsonObject:
+        """What the client has asked to know about the prompt. Only a choice's first delta has any of it."""
+        fields: JsonObject = {"prompt_token_ids": output.prompt_token_ids} if output.prompt_token_ids else {}
+        if self.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = vllm_prompt_logprobs(output.prompt_logprobs, self.prompt_logprobs)
+        return fields
 
 
 def choice(output: OutputDelta, **contents: Any) -> JsonObject:
     return {"index": output.index, "finish_reason": output.finish_reason, "stop_reason": output.stop_reason} | contents
 
 
+def _no_fields(output: OutputDelta) -> JsonObject:
+    return {}
+
+
 async def full_response(
-    generation: Generation, body: ChoicesBody, header: JsonObject, format_choice: Callable[[OutputDelta], JsonObject]
+    generation: Generation,
+    body: ChoicesBody,
+    header: JsonObject,
+    format_choice: Callable[[OutputDelta], JsonObject],
+    format_usage: Callable[[Generation], JsonObject],
+    shared_fields: Callable[[OutputDelta], JsonObject] = _no_fields,
 ) -> JsonObject:
+    """`shared_fields` gives the response's fields that are the same for every choice."""
     by_index = defaultdict(list)
     async for output in generation:
         by_index[output.index].append(output)
@@ -73,7 +103,7 @@ async def full_response(
         prompts = (outputs[start : start + body.num_samples] for start in range(0, len(outputs), body.num_samples))
         outputs = [output for samples in prompts for output in sorted(samples, key=_mean_negative_logprob)[: body.n]]
     choices = LazyList(lambda index: format_choice(outputs[index]) | {"index": index}, range(len(outputs)))
-    return header | {"choices": choices, "usage": _usage(generation)}
+    return header | {"choices": choices, "usage": format_usage(generation)} | shared_fields(outputs[0])
 
 
 async def stream_chunks(
@@ -81,15 +111,21 @@ async def stream_chunks(
     body: ChoicesBody,
     header: JsonObject,
     format_choice: Callable[[OutputDelta], Iterable[JsonObject]],
+    format_usage: Callable[[Generation], JsonObject],
+    shared_fields: Callable[[OutputDelta], JsonObject] = _no_fields,
 ) -> AsyncIterator[JsonObject | str]:
-    options = body.stream_options or StreamOptions(include_usage=False)
+    """The first chunk has the `shared_fields`."""
+    options = body.stream_options or StreamOptions()
+    wants_usage, is_first = options.wants_usage, True
     try:
         async for output in generation:
-            usage = {"usage": _usage(generation) if options.continuous_usage_stats else None}
+            usage = {"usage": format_usage(generation) if options.continuous_usage_stats else None}
             for delta in format_choice(output):
-                yield header | {"choices": [delta]} | (usage if options.include_usage else {})
-        if options.include_usage:
-            yield header | {"choices": [], "usage": _usage(generation)}
+                chunk = header | {"choices": [delta]} | (usage if wants_usage else {})
+                yield chunk | shared_fields(output) if is_first else chunk
+                is_first = False
+        if wants_usage:
+            yield header | {"choices": [], "usage": format_usage(generation)}
     except ApiError as error:
         yield error.body()
     yield "[DONE]"
@@ -99,7 +135,7 @@ def _mean_negative_logprob(output: OutputDelta) -> float:
     return -sum(entry.logprob or 0 for entry in output.logprobs) / max(len(output.logprobs), 1)
 
 
-def _usage(generation: Generation) -> JsonObject:
+def token_usage(generation: Generation) -> JsonObject:
     return {
         "prompt_tokens": generation.input_tokens,
         "completion_tokens": generation.output_tokens,

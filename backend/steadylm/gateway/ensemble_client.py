@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from steadylm.gateway.triton_client import InputValues, OutputValues, RequestOrigin, TritonClient
 from steadylm.protocol.errors import RequestError
+from steadylm.protocol.outputs import NO_TOKEN
 from steadylm.protocol.session import SequenceDelta
 
 _FOR_DELTAS = dict.fromkeys(("return_num_input_tokens", "return_num_output_tokens", "return_stop_reason"), True)
+_PADDED_OUTPUTS = ("output_ids", "prompt_token_ids")
 _FIRST_STOP_RETRY_S, _LAST_STOP_RETRY_S = 1, 8
 
 
@@ -61,10 +63,16 @@ class EnsembleClient:
 
 
 def _to_deltas(response: OutputValues, ticket: str) -> Iterator[SequenceDelta]:
-    num_samples, ids = len(response["text_output"]), response.get("output_ids", [])
+    num_samples = len(response["text_output"])
+
+    def token_ids(name: str, sample: int) -> tuple[int, ...]:
+        """The tensor is flattened, and has one padded row for each sample."""
+        ids = response.get(name, [])
+        width = len(ids) // num_samples
+        return tuple(token for token in ids[sample * width : (sample + 1) * width] if token != NO_TOKEN)
+
     for sample in range(num_samples):
-        values = {name: column[sample] for name, column in response.items() if name != "output_ids"}
-        start = sample * len(ids) // num_samples  # `output_ids` is flattened, with one padded row for each sample
+        values = {name: column[sample] for name, column in response.items() if name not in _PADDED_OUTPUTS}
         yield SequenceDelta(
             ticket=ticket,
             batch_index=values.get("batch_index", 0),
@@ -75,8 +83,11 @@ def _to_deltas(response: OutputValues, ticket: str) -> Iterator[SequenceDelta]:
             num_input_tokens=values["num_input_tokens"],
             num_cached_tokens=values["num_cached_tokens"],
             num_output_tokens=values["num_output_tokens"],
-            output_ids=tuple(ids[start : start + values["num_output_tokens"]]),
+            output_ids=token_ids("output_ids", sample),
             token_scores=values.get("token_scores", ""),
             prompt_scores=values.get("prompt_scores", ""),
             prompt_text=values.get("prompt_text", ""),
+            num_reasoning_tokens=values.get("num_reasoning_tokens", 0),
+            prompt_token_ids=token_ids("prompt_token_ids", sample),
+            end_token_id=values.get("end_token_id", NO_TOKEN),
         )

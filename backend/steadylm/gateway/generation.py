@@ -15,7 +15,7 @@ from steadylm.gateway.triton_client import InputValues, RequestOrigin
 from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.logprobs import LogprobEntry, decode_logprobs
-from steadylm.protocol.outputs import FinishReason
+from steadylm.protocol.outputs import NO_TOKEN, FinishReason
 from steadylm.protocol.response import CANCELLED_BY_OPERATOR
 from steadylm.protocol.session import SequenceDelta
 
@@ -23,6 +23,7 @@ Logprobs = list[LogprobEntry]
 
 MAX_UNREAD_RESPONSES = 2**14
 _OPENAI_FINISH_REASONS = (None, FinishReason.STOP, FinishReason.LENGTH)
+_LARGE_OUTPUTS = ("return_token_scores", "return_prompt_scores")
 _NOTHING_GENERATED = {
     "text": "",
     "finish_reason": "length",
@@ -30,6 +31,7 @@ _NOTHING_GENERATED = {
     "num_output_tokens": 0,
     "output_ids": (),
     "token_scores": "",
+    "end_token_id": NO_TOKEN,
 }
 
 
@@ -58,6 +60,14 @@ class OutputDelta:
     logprobs: Logprobs
     prompt_logprobs: Logprobs
     prompt_text: str
+    prompt_token_ids: tuple[int, ...] = ()
+    end_token_id: int = NO_TOKEN
+    """This field and the one above need `return_token_ids`."""
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        """The new tokens, and then the end token if one was sampled."""
+        return self.token_ids if self.end_token_id == NO_TOKEN else [*self.token_ids, self.end_token_id]
 
     @staticmethod
     def joined(outputs: Sequence["OutputDelta"]) -> "OutputDelta":
@@ -67,6 +77,7 @@ class OutputDelta:
             text="".join(output.text for output in outputs),
             finish_reason=outputs[-1].finish_reason,
             stop_reason=outputs[-1].stop_reason,
+            end_token_id=outputs[-1].end_token_id,
             num_tokens=sum(output.num_tokens for output in outputs),
             token_ids=[token for output in outputs for token in output.token_ids],
             logprobs=[score for output in outputs for score in output.logprobs],
@@ -82,6 +93,7 @@ class Generation:
         self._samples_per_row = request.rows[0].get("num_return_sequences") or 1
         self._unfinished = len(request.rows) * self._samples_per_row
         self._prompt_counts: dict[int, tuple[int, int]] = {}  # by row: the prompt's tokens, and the cached ones
+        self._reasoning_counts: dict[int, int] = {}  # by choice
         self.input_tokens = self.cached_tokens = self.output_tokens = self.reasoning_tokens = 0
         self._unread: deque[SequenceDelta | ApiError] = deque()
         self._has_unread = asyncio.Event()
@@ -129,6 +141,10 @@ class Generation:
             self._prompt_counts[row] = counts
             self.input_tokens, self.cached_tokens = map(sum, zip(*self._prompt_counts.values(), strict=True))
         self.output_tokens += delta.num_output_tokens
+        index = row * self._samples_per_row + delta.sequence_index
+        if delta.num_reasoning_tokens:
+            self.reasoning_tokens += delta.num_reasoning_tokens - self._reasoning_counts.get(index, 0)
+            self._reasoning_counts[index] = delta.num_reasoning_tokens
         finish_reason, stop_reason = (
             delta.finish_reason or None,
             json.loads(delta.stop_reason) if delta.stop_reason else None,
@@ -136,7 +152,7 @@ class Generation:
         if finish_reason not in _OPENAI_FINISH_REASONS:
             finish_reason, stop_reason = "length", finish_reason
         return OutputDelta(
-            index=row * self._samples_per_row + delta.sequence_index,
+            index=index,
             text=delta.text,
             finish_reason=finish_reason,
             stop_reason=stop_reason,
@@ -145,11 +161,13 @@ class Generation:
             logprobs=decode_logprobs(delta.token_scores),
             prompt_logprobs=decode_logprobs(delta.prompt_scores),
             prompt_text=delta.prompt_text,
+            prompt_token_ids=delta.prompt_token_ids,
+            end_token_id=delta.end_token_id,
         )
 
     async def _run(self) -> None:
         required = {"exclude_input_in_output": True}
-        if self._request.rows[0].get("return_token_scores"):
+        if any(map(self._request.rows[0].get, _LARGE_OUTPUTS)):
             required["stream"] = True  # one huge response would hold up all other requests in `llm`
         ending = ApiError(503, "Triton broke off its answer")  # it is read only if a sequence has not finished
         try:

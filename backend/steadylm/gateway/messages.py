@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text
+from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text, unsupported
 
 
 class TextPart(RequestPart):
@@ -30,6 +30,7 @@ class ChatMessage(RequestPart):
 
     role: Annotated[str, Field(pattern=r"^\w{1,64}$")]
     content: str | FailFastList[TextPart] | None = None
+    audio: Annotated[Any, unsupported("audio")] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -42,6 +43,8 @@ class ChatMessage(RequestPart):
 
     def for_template(self) -> JsonObject:
         message = {**(self.model_extra or {}), "role": self.role}
+        if isinstance(message.get("reasoning"), str):  # vLLM's name, which a few templates read too
+            message.setdefault("reasoning_content", message["reasoning"])
         return message if self.content is None else message | {"content": content_text(self.content)}
 
 

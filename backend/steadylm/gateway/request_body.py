@@ -7,6 +7,7 @@ import pydantic_core
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.field_suggestions import suggest_field
 from steadylm.gateway.triton_client import INPUT_FIELDS
 from steadylm.protocol.request import DEFAULT_PRIORITY, MAX_BIAS
 from steadylm.protocol.response import ServerInfo
@@ -24,6 +25,7 @@ FailFastList = Annotated[list[Value], Field(fail_fast=True)]
 FailFastDict = Annotated[dict[Key, Value], Field(fail_fast=True)]
 
 _SMALLEST_TOP_P = 1e-30  # a smaller value would round to 0 in float32, which means "off"
+_MAX_SHOWN_NAME = 60
 FIELD_NAMES = {
     "adapter": "model",
     "stop_words": "stop",
@@ -43,15 +45,21 @@ def bounded_like(tensor: str, default: Any = None) -> Any:
     return Field(default, ge=field.low, gt=field.above, le=field.high or INT32_MAX)
 
 
-def unsupported(feature: str, *neutral: Any) -> AfterValidator:
+def unsupported(feature: str, *neutral: Any, advice: str = "leave it out") -> AfterValidator:
     """For a field that is accepted only if it is empty, or has one of the `neutral` values."""
 
     def check(value: Any) -> Any:
         if value and value not in neutral:
-            raise ValueError(f"cannot be honoured, as {feature} is not supported; leave it out")
+            raise ValueError(f"cannot be honoured, as {feature} is not supported; {advice}")
         return value
 
     return AfterValidator(check)
+
+
+def _check_not_empty(token_ids: list[int]) -> list[int]:
+    if not token_ids:
+        raise ValueError("is empty, which would allow no token; leave it out to allow all")
+    return token_ids
 
 
 class RequestPart(BaseModel):
@@ -74,18 +82,27 @@ class RequestBody(RequestPart):
 
     @model_validator(mode="before")
     @classmethod
-    def _keep_first_unknown_field(cls, given: Any) -> Any:
-        """Drop every unknown field but the first that is not null, so that pydantic reports one error for them all."""
+    def _refuse_unknown_field(cls, given: Any) -> Any:
+        """This raises at the first one that is not null. pydantic would build an error for each."""
         if not isinstance(given, dict):
             return given
         known = cls.model_fields
         unknown = next((key for key, value in given.items() if key not in known and value is not None), None)
-        return {key: given[key] for key in (*known, unknown) if key in given}
+        if unknown is not None:
+            name = unknown[:_MAX_SHOWN_NAME]
+            meant = suggest_field(name, known)
+            raise ApiError.invalid(name, "is not a known field" + (f" (did you mean {meant}?)" if meant else ""))
+        return {key: given[key] for key in known if key in given}
 
 
 class StreamOptions(RequestPart):
-    include_usage: bool = True
+    include_usage: bool | None = Field(None, description="Default: false, unless `continuous_usage_stats` is true.")
     continuous_usage_stats: bool = False
+
+    @property
+    def wants_usage(self) -> bool:
+        """trtllm-serve's clients send `continuous_usage_stats` alone."""
+        return self.continuous_usage_stats if self.include_usage is None else self.include_usage
 
 
 class LoraRequest(RequestPart):
@@ -115,7 +132,7 @@ class SamplingBody(RequestBody):
     stop_token_ids: FailFastList[TokenId] = []
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None
     truncate_prompt_tokens: Count | None = None
     cache_salt: str | None = None
     priority: float | None = Field(None, ge=0, le=1, description="1 is served first. The default is 0.5.")
@@ -127,6 +144,10 @@ class SamplingBody(RequestBody):
     top_p_min: float | None = Field(None, description="No effect: top_p does not decay.")
     prompt_ignore_length: int | None = Field(None, description="No effect: those penalties never count the prompt.")
     spaces_between_special_tokens: bool | None = Field(None, description="No effect: none are added.")
+
+    # vLLM's extensions
+    bad_words: FailFastList[str] = []
+    allowed_token_ids: Annotated[FailFastList[TokenId], AfterValidator(_check_not_empty)] | None = None
 
     # steadylm's extensions
     detect_loops: bool | None = None
@@ -145,9 +166,12 @@ class SamplingBody(RequestBody):
             )
         return name
 
-    def sampling_inputs(self) -> dict[str, Any]:
+    def sampling_inputs(self, server_info: ServerInfo | None = None) -> dict[str, Any]:
+        """The server fills in its own defaults, but for the temperature: Triton's API has 0, and these APIs have 1."""
+        defaults = server_info.sampling_defaults if server_info and "temperature" not in self.model_fields_set else {}
         greedy = self.top_p is not None and self.top_p < _SMALLEST_TOP_P
         return {name: getattr(self, name) for name in _PASSED_THROUGH} | {
+            "temperature": defaults.get("temperature", self.temperature),
             "top_k": 1 if greedy else self.top_k,
             "seed": self.seed and self.seed % 2**64,
             "stop_words": [self.stop] if isinstance(self.stop, str) else self.stop,

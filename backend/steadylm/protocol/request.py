@@ -16,6 +16,7 @@ MAX_TENSOR_ITEMS = 2**22
 DEFAULT_PRIORITY = 50
 MAX_BIASES = 16384
 MAX_BIAS = 1e9
+MAX_ALLOWED_TOKENS = 65536
 MAX_WORD_TOKENS = 8192
 MAX_TOP_LOGPROBS = 20
 MAX_GUIDE_BYTES = 256 * 2**10
@@ -156,6 +157,14 @@ class SamplingParams:
         low=-MAX_BIAS,
         high=MAX_BIAS,
     )
+    allowed_token_ids: tuple[int, ...] = tensor(
+        "INT32",
+        (),
+        "Generate only these tokens. An EOS token must be listed too, except to end a grammar that is complete.",
+        shape=Shape.LIST,
+        max_items=MAX_ALLOWED_TOKENS,
+        tokens=True,
+    )
     stop_token_ids: tuple[int, ...] = tensor(
         "INT32",
         (),
@@ -215,7 +224,16 @@ class GenerationOptions:
         max_items=64,
         max_bytes=256,
     )
-    prompt_text_tokens: int = tensor("INT32", 0, "Return the last N tokens of the prompt as `prompt_text`.", low=0)
+    prompt_text_tokens: int = tensor(
+        "INT32",
+        0,
+        "Return the last N tokens of the prompt as `prompt_text`. They show whether the output starts as reasoning, so"
+        " this also turns on `num_reasoning_tokens`.",
+        low=0,
+    )
+    return_token_ids: bool = tensor(
+        "BOOL", False, "Return the tokens that `output_ids` leaves out: `prompt_token_ids` and `end_token_id`."
+    )
     cache_salt: str = tensor("STRING", "", "Only requests with equal salts share cached prefixes.", max_bytes=1024)
     adapter: str = tensor(
         "STRING",

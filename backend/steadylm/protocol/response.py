@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from steadylm.protocol.outputs import FinishReason, TokenLogprobs
+from steadylm.protocol.outputs import NO_TOKEN, FinishReason, TokenLogprobs
 from steadylm.protocol.request import ResponseOptions
 
 CANCELLED_BY_OPERATOR = "operator"
@@ -64,6 +64,10 @@ class SequenceUpdate(NamedTuple):
     prompt_tail_ids: tuple[int, ...] = ()
     """The tokens to return as `prompt_text`."""
     perf: PerfMetrics | None = None
+    num_reasoning_tokens: int = 0
+    """In the whole output so far."""
+    prompt_token_ids: tuple[int, ...] = ()
+    end_token_id: int = NO_TOKEN
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,10 @@ class ServerInfo:
     max_queued_requests: int = 0
     output_format: str = ""
     """How the model writes tool calls and reasoning, as JSON. Older servers give only `tool_format` and `reasons`."""
+    sampling_defaults: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """What `generation_config: auto` has taken from the checkpoint, by the name of the input tensor."""
+    skip_special_tokens: bool = True
+    """The server's default."""
 
     @property
     def has_reasoning(self) -> bool:

@@ -18,10 +18,14 @@ import msgspec
 
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import InputRow
+from steadylm.protocol.outputs import NO_TOKEN
 
 BATCH_TENSOR = "batch"
-SESSION_VERSION = 1
-"""Raise this with any change to these messages. A gateway of another version calls the ensemble instead."""
+SESSION_VERSION = 2
+"""Raise this with any change to these messages, and with any new input, which an older `llm` would pass over.
+
+A gateway of another version calls the ensemble instead.
+"""
 MAX_UNACKNOWLEDGED = 2048
 """With this many deltas on their way to a gateway, `llm` holds back all but each sequence's first and last."""
 
@@ -85,6 +89,9 @@ class SequenceDelta(msgspec.Struct, array_like=True, gc=False):
     token_scores: str
     prompt_scores: str
     prompt_text: str
+    num_reasoning_tokens: int = 0
+    prompt_token_ids: tuple[int, ...] = ()
+    end_token_id: int = NO_TOKEN
 
 
 class SessionOutputs(msgspec.Struct, array_like=True):

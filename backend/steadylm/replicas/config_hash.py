@@ -29,6 +29,8 @@ def config_hash(settings: Settings) -> str:
     """Hashes the settings that affect answers, the code, and the contents of the files that the settings name."""
     values = dataclasses.asdict(settings).items()
     hashed = {name: value for name, value in values if name not in _PATH_SETTINGS and SETTINGS[name].affects_answers}
+    if settings.generation_config != "auto":  # the other values all mean that nothing is taken from the file
+        del hashed["generation_config"]
     template = settings.chat_template or ""
     is_file = os.path.isfile(template := os.path.expanduser(template))
     files = [
@@ -51,6 +53,7 @@ async def compute_fingerprint(config: str, triton: Upstream) -> str:
     """Combines `config_hash` with what only a running server shows: its context length and its kernels' exact bits."""
     description = ServerInfo.from_json((await triton.ask("llm", {"describe": True}))["description"][0])
     probe = {"text_input": _PROBE_TEXT, "truncate_prompt_tokens": description.max_seq_len // 2, "max_tokens": 4}
+    probe["temperature"] = 0  # the checkpoint's default may be to sample
     wanted = dict.fromkeys(("ignore_eos", "return_prompt_scores", "return_token_scores"), True)
     responses: list[SequenceDelta] = []
     await triton.generate([probe | wanted], ANONYMOUS._replace(client_id="fingerprint"), responses.append)

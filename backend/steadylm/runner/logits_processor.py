@@ -1,6 +1,7 @@
 """Changes a request's logits before sampling: logit bias, penalties, and a mask of allowed tokens.
 
-The masks come from structured output grammars, bad words and `min_tokens`, and are computed on the host.
+The masks come from structured output grammars, `allowed_token_ids`, bad words and `min_tokens`. They are computed on
+the host.
 """
 
 from collections import defaultdict
@@ -27,6 +28,10 @@ class TokenMask:
         self._matcher, self._vocab_size = admission.matcher, vocab_size
         self._prompt_length, self._stop_token_ids = len(request.prompt_ids), list(request.sampling.stop_token_ids)
         self._min_length = self._prompt_length + request.sampling.min_tokens
+        self._listed: NDArray[np.bool_] | None = None  # `allowed_token_ids`
+        if request.sampling.allowed_token_ids:
+            self._listed = np.zeros(vocab_size, np.bool_)
+            self._listed[np.array(request.sampling.allowed_token_ids)] = True
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in request.bad_words:
             self._banned_after[word[:-1]].append(word[-1])
@@ -42,19 +47,22 @@ class TokenMask:
         return self._min_length if length < self._min_length else NEVER
 
     def bits(self, length: int) -> NDArray[np.uint8]:
-        history, may_end = self.history, length >= self._min_length
+        history, ends = self.history, self._stop_token_ids
         assert len(history) == length or not self.is_stateful, "the last token has not arrived"
         if self._matcher is None:
-            allowed = np.ones(self._vocab_size, np.bool_)
+            allowed, accepting = np.ones(self._vocab_size, np.bool_), True
         else:
             self._matcher.consume(history[self._prompt_length + self._matcher.num_consumed :])
             allowed, accepting = self._matcher.allowed_tokens()
-            allowed[self._stop_token_ids] = False
-            may_end = accepting and (may_end or not allowed.any())  # a grammar that is complete overrules min_tokens
-        allowed[self._stop_token_ids] = may_end
+            allowed = allowed[: self._vocab_size]
+        allowed[ends] = accepting and length >= self._min_length
+        if self._listed is not None:
+            allowed &= self._listed
+        if self._matcher is not None and accepting and not allowed.any():
+            allowed[ends] = True  # a grammar that is complete overrules min_tokens and allowed_token_ids
         for count in self._prefix_lengths:
             allowed[self._banned_after.get(tuple(history[len(history) - count :]), [])] = False
-        return np.packbits(allowed[: self._vocab_size], bitorder="little")
+        return np.packbits(allowed, bitorder="little")
 
 
 _OUTPUT_INCREMENT = 2
@@ -195,6 +203,5 @@ def _increments(like: IntArray) -> NDArray[np.int32]:
 def _adjusts(request: SequenceRequest) -> bool:
     s = request.sampling
     penalized = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
-    return bool(
-        penalized or s.logit_bias_ids or request.bad_words or request.grammar or (s.min_tokens and s.stop_token_ids)
-    )
+    masked = request.grammar or s.allowed_token_ids or request.bad_words or (s.min_tokens and s.stop_token_ids)
+    return bool(penalized or s.logit_bias_ids or masked)

@@ -22,6 +22,7 @@ from steadylm.frontend.engine_client import EnginePool, total_capacity
 from steadylm.frontend.input_processor import InputProcessor
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.frontend.request_state import Caller
+from steadylm.frontend.sampling_defaults import SamplingDefaults
 from steadylm.metrics.collector import MetricsCollector
 from steadylm.metrics.prometheus import PrometheusMetrics
 from steadylm.metrics.status import StatusReporter
@@ -70,6 +71,7 @@ class TritonPythonModel(Model):
             lora_names.append(adapter.name)
 
         settings = Pins.of_server().pin(settings, Reader.ENGINE)
+        sampling_defaults = self._read_sampling_defaults(settings)
         pool = EnginePool(Path(settings.model), settings)
         tokenizer = ModelTokenizer.load(settings)  # while the engine processes start
         for notice in tokenizer.output_format.notices:
@@ -93,6 +95,8 @@ class TritonPythonModel(Model):
             max_sequences=all_engines.capacity.max_batch_size + settings.max_queued_requests,
             max_queued_requests=settings.max_queued_requests,
             output_format=tokenizer.output_format.to_json(),
+            sampling_defaults=sampling_defaults,
+            skip_special_tokens=settings.skip_special_tokens,
         )
         self._vocabulary, self._backlog = tokenizer.vocabulary, Backlog()
         self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, self._backlog.is_full)
@@ -106,7 +110,7 @@ class TritonPythonModel(Model):
         self._report_worker = BackgroundWorker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
 
         validator = GrammarValidator(tokenizer_info) if tokenizer_info else None
-        input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len)
+        input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len, sampling_defaults)
         self._submitter = Submitter(input_processor, dispatcher, settings)
         self._sessions = SessionManager(self._submitter, settings.stream_interval, self._vocabulary)
         self._sideband = SidebandReceiver(sideband_address(self.repository), self._on_report)
@@ -154,6 +158,14 @@ class TritonPythonModel(Model):
     def finalize(self) -> None:
         self._dispatcher.close()
         self._collector.close()
+
+    def _read_sampling_defaults(self, settings: Settings) -> Mapping[str, float]:
+        if settings.generation_config != "auto":
+            return {}
+        with Pins.of_server().reading(settings, Reader.ENGINE):
+            defaults = SamplingDefaults.read(Path(settings.model))
+        self.announce(defaults.summary)
+        return defaults.values
 
     def _generate(self, request: InferenceRequest, responder: Responder, rows: list[InputRow]) -> None:
         requested = set(request.requested_output_names())

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from steadylm.protocol.fields import pad_rows, string_array
 from steadylm.protocol.logprobs import encode_logprobs
-from steadylm.protocol.outputs import TokenLogprobs
+from steadylm.protocol.outputs import NO_TOKEN, TokenLogprobs
 from steadylm.protocol.response import Reply, SequenceUpdate
 from steadylm.protocol.session import SequenceDelta
 from steadylm.system.ipc import Codec
@@ -105,6 +105,22 @@ OUTPUT_TENSORS = (
         lambda reply: reply.options.return_output_ids,
     ),
     OutputTensor(
+        "prompt_token_ids",
+        "INT32",
+        (-1, -1),
+        "The prompt's tokens, padded with -1, in a sample's first response. With `return_token_ids`.",
+        lambda update: update.prompt_token_ids,
+        lambda reply: any(update.prompt_token_ids for update in reply.updates),
+    ),
+    OutputTensor(
+        "end_token_id",
+        "INT32",
+        (-1,),
+        "The end token that was sampled, or -1. It is left out if no sample has one. With `return_token_ids`.",
+        lambda update: update.end_token_id,
+        lambda reply: any(update.end_token_id != NO_TOKEN for update in reply.updates),
+    ),
+    OutputTensor(
         "output_log_probs",
         "FP32",
         (-1, -1),
@@ -189,6 +205,17 @@ OUTPUT_TENSORS = (
         lambda update: update.num_output_tokens,
         lambda reply: reply.options.return_num_output_tokens,
     ),
+    OutputTensor(
+        "num_reasoning_tokens",
+        "INT32",
+        (-1,),
+        "The sample's tokens so far that are between the model's reasoning markers. It is left out while there are"
+        " none. With `return_num_output_tokens` and `prompt_text_tokens`.",
+        lambda update: update.num_reasoning_tokens,
+        lambda reply: (
+            reply.options.return_num_output_tokens and any(update.num_reasoning_tokens for update in reply.updates)
+        ),
+    ),
     _perf_output("kv_cache_alloc_new_blocks", "INT32", "The sample's KV blocks so far, without the reused ones."),
     _perf_output("kv_cache_reused_blocks", "INT32", "The KV blocks that came from the prefix cache."),
     _perf_output("kv_cache_alloc_total_blocks", "INT32", "Equal to the new blocks, because none is ever copied."),
@@ -231,4 +258,7 @@ def sequence_delta(ticket: str, update: SequenceUpdate, vocabulary: Vocabulary) 
         token_scores=token_scores,
         prompt_scores=prompt_scores,
         prompt_text=prompt_text,
+        num_reasoning_tokens=update.num_reasoning_tokens,
+        prompt_token_ids=update.prompt_token_ids,
+        end_token_id=update.end_token_id,
     )

@@ -110,6 +110,10 @@ class IncrementalDetokenizer:
         self._sent_bytes = end - done_bytes
         return span
 
+    def text_bytes(self, token_id: int) -> bytes:
+        """What the token adds to the text. A special token that is skipped adds nothing."""
+        return self._token_bytes(token_id) if self._is_in_text(token_id) else b""
+
     def _is_in_text(self, token_id: int) -> bool:
         return not self._kept_ids or token_id in self._kept_ids or token_id not in self._vocabulary.special_ids
 
