@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from steadylm.config import trtllm_compat, vllm_compat
 from steadylm.config.compat import Translation, UnsupportedOptions, ValueRule
 from steadylm.config.known_options import ALIASES, VALUE_RULES
-from steadylm.config.settings import SETTINGS, Setting
+from steadylm.config.settings import GATEWAY_SETTINGS, SETTINGS, Setting
 from steadylm.config.trtllm_compat import LEGACY_SECTION
 from tools.markdown import literal, table
 
@@ -18,7 +18,6 @@ def settings_section() -> str:
 
 
 def settings_page() -> str:
-    settings = [(_spellings(s), s.value_type.description, literal(s.default), s.doc) for s in SETTINGS.values()]
     values = [(f"`{rule.name}`", _codes(rule.values.split()), _outcome(rule)) for rule in VALUE_RULES]
     translations = [_translation_row(name, option) for name, option in vllm_compat.TRANSLATIONS.items()]
     short_flags = ", ".join(f"`{short}` for `{flag}`" for short, flag in vllm_compat.SHORT_FLAGS.items())
@@ -89,10 +88,18 @@ For `steadylm serve`, the file may also hold `host`, `port` and `api_key`. `init
 
 ## Honored
 
-{table(("Names", "Values", "Default", "Meaning"), settings)}
+{_settings_table(SETTINGS.values())}
 
 `gpt_model_path` must name a Hugging Face checkpoint, not a TensorRT engine. `max_queue_size` is read as a parameter,
 not from a `dynamic_batching` block.
+
+### The gateway's settings
+
+`steadylm serve` and `steadylm gateway` take these, and [HTTP](http.md) explains them. They are not stored in a model
+repository, so `init` and `deploy` refuse them. vLLM's variable `{vllm_compat.KEEP_ALIVE_VARIABLE}` is read as
+`keep_alive_timeout_s`.
+
+{_settings_table(GATEWAY_SETTINGS.values())}
 
 ### vLLM's options in other terms
 
@@ -135,6 +142,15 @@ even if another source overrides the value.
 
 {_unsupported_tables("Why", refused=True)}
 """
+
+
+def _settings_table(settings: Iterable[Setting]) -> str:
+    rows = [(_spellings(each), each.value_type.description, _default(each), each.doc) for each in settings]
+    return table(("Names", "Values", "Default", "Meaning"), rows)
+
+
+def _default(setting: Setting) -> str:
+    return _codes(setting.default) if isinstance(setting.default, tuple) else literal(setting.default)
 
 
 def _unsupported_tables(heading: str, refused: bool) -> str:

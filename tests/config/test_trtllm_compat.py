@@ -5,7 +5,7 @@ import pytest
 from steadylm.cli.repository import init
 from steadylm.cli.serve import serve
 from steadylm.config.known_options import ALIASES, KNOWN_OPTIONS, UNSUPPORTED_OPTIONS, VALUE_RULES
-from steadylm.config.settings import SETTINGS
+from steadylm.config.settings import ALL_SETTINGS, SETTINGS
 from steadylm.config.sources import environment_source, resolve_settings
 from steadylm.config.vllm_compat import SERVER_OPTIONS, TRANSLATIONS
 from steadylm.runner.cuda_graphs import decode_batch_sizes
@@ -49,7 +49,7 @@ def test_a_reported_set_up_is_taken_whole_and_each_unused_part_is_named_once(tmp
 
 
 def test_no_option_name_is_listed_twice():
-    own = {name for setting in SETTINGS.values() for name in (setting.name, setting.key)}
+    own = {name for setting in ALL_SETTINGS.values() for name in (setting.name, setting.key)}
     unsupported = [name for option in (*UNSUPPORTED_OPTIONS, SERVER_OPTIONS) for name in option.names]
     counts = Counter([*own, *ALIASES, *TRANSLATIONS, *unsupported])
     assert [name for name, count in counts.items() if count > 1] == []
@@ -198,7 +198,11 @@ def test_keys_that_ask_for_what_steadylm_does_pass_in_silence(tmp_path):
     text = "disable_mm_encoder: true\ntokenizer_type: auto\ngeneration_config: trtllm\n"
     stored = repository_flags(tmp_path, max_num_sequences="9", batch_scheduler_policy="guaranteed_completion")
     configuration = parse_configuration(*yaml_flags(tmp_path, text), *stored)
-    assert configuration.values == {"max_batch_size": 9, "capacity_scheduler_policy": "GUARANTEED_NO_EVICT"}
+    assert configuration.values == {
+        "max_batch_size": 9,
+        "capacity_scheduler_policy": "GUARANTEED_NO_EVICT",
+        "generation_config": "trtllm",
+    }
     assert configuration.notices == []
 
 

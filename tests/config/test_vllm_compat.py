@@ -1,15 +1,18 @@
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import click
 import pytest
 from click.testing import CliRunner
 
 from steadylm.cli.repository import init
-from steadylm.cli.serve import check, serve
+from steadylm.cli.serve import check, gateway, serve
+from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import parse_lora_setting
 from steadylm.system.errors import SetupError
+from tests.support.server import free_ports
 from tests.support.settings import parse_configuration, setup_errors, yaml_flags
 
 REUSE, TYPE = "kv_cache_enable_block_reuse", "speculative_decoding_type"
@@ -32,7 +35,14 @@ REUSE, TYPE = "kv_cache_enable_block_reuse", "speculative_decoding_type"
         ("--no-async-scheduling --disable-log-requests", {"disable_overlap_scheduler": True, "log_requests": False}),
         ("-tp 2 -dp=3 --block-size 16", {"tp_size": 2, "dp_size": 3, "kv_cache_tokens_per_block": 16}),
         ("--enable-auto-tool-choice --tool-call-parser hermes", {"tool_parser": "hermes"}),
-        ("--generation-config vllm --load-format safetensors --hf-overrides {} --swap-space 0", {}),
+        ("--load-format safetensors --hf-overrides {} --swap-space 0", {}),
+        ("--generation-config vllm", {"generation_config": "vllm"}),
+        ("--generation-config auto", {"generation_config": "auto"}),
+        ("--structured-outputs-config.reasoning_parser think", {"reasoning_parser": "think"}),
+        (
+            """--structured-outputs-config '{"reasoning_parser": "qwen3", "enable_in_reasoning": false}'""",
+            {"reasoning_parser": "think"},
+        ),
         (
             """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}'""",
             {TYPE: "NGram", "speculative_max_draft_len": 3, "speculative_max_matching_ngram_size": 4},
@@ -96,7 +106,8 @@ def test_another_speculative_method_does_not_load_its_model_as_a_draft_model():
 @pytest.mark.parametrize(
     ("arguments", "refusal"),
     [
-        ("--generation-config auto", "--generation-config auto is refused: .* with each request"),
+        ("--generation-config /a/folder", "--generation_config must be auto or"),
+        ("""--override-generation-config '{"top_k": 5}'""", "is refused: .* `generation_config: auto`"),
         ("""--hf-overrides '{"a": 1, "b": {"c": 2}}'""", "hf_overrides is refused: .* config.json"),
         ("--quantization awq", "--quantization awq is refused"),
         ("--speculative-config {method:ngram}", "--speculative-config is a section; give it a JSON object"),
@@ -197,11 +208,35 @@ def test_a_command_that_does_not_listen_refuses_the_key_without_showing_it(tmp_p
     assert "secret" not in str(error.value)
 
 
-def test_vllms_key_variable_is_pointed_out(monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "secret")
-    assert parse_configuration().notices == [
-        "Ignoring VLLM_API_KEY: the API key comes from --api-key or STEADYLM_API_KEY."
-    ]
+def test_a_file_may_ask_for_the_checkpoints_sampling_defaults(tmp_path):
+    configuration = parse_configuration(*yaml_flags(tmp_path, "generation_config: auto\n"))
+    assert (configuration.values, configuration.notices) == ({"generation_config": "auto"}, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "names", "notice"),
+    [
+        ([], {"secret": "default"}, "Using VLLM_API_KEY"),
+        (["--named-api-key=ann=k1"], {"k1": "ann", "secret": "default"}, "Using VLLM_API_KEY"),
+        (["--named-api-key=ann=secret"], {"secret": "ann"}, "Using VLLM_API_KEY"),
+        (["--api-key=k1"], {"k1": "default"}, "Ignoring VLLM_API_KEY"),
+    ],
+)
+def test_vllms_key_variable_stands_in_for_the_flag(flags, names, notice):
+    with mock.patch("steadylm.gateway.process.run_gateway") as run_gateway:
+        arguments = [f"--port={free_ports(1)[0]}", *flags]
+        output = CliRunner().invoke(gateway, arguments, env={"VLLM_API_KEY": "secret\n"}).output
+    assert run_gateway.call_args.args[2].names == names
+    assert notice in output
+    assert "secret" not in output
+
+
+def test_vllms_key_variable_never_leaves_the_api_open():
+    assert ApiKeys.from_environment({"VLLM_API_KEY": "secret"}).names == {"secret": "default"}
+    assert "VLLM_API_KEY is empty" in str(CliRunner().invoke(check, env={"VLLM_API_KEY": ""}).exception)
+    assert CliRunner().invoke(check, ["--api-key=k1"], env={"VLLM_API_KEY": ""}).exit_code == 0
+    with pytest.raises(SetupError, match="admin key is also VLLM_API_KEY"):
+        ApiKeys.from_environment({"VLLM_API_KEY": "secret", "STEADYLM_ADMIN_KEY": "secret"})
 
 
 def test_the_command_on_the_page_about_vllm_is_accepted():

@@ -1,6 +1,7 @@
 """Refusals: their status, their shape and the field that they name."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -136,6 +137,19 @@ def test_the_openai_package_raises_its_own_classes(tiny_server, tiny_client):
         with pytest.raises(openai.RateLimitError, match="the queue is full") as refusal:
             tiny_client.completions.create(model="any", prompt=[5], n=100, stream=True)
     assert refusal.value.response.headers["Retry-After"] == "1"
+
+
+@pytest.mark.parametrize(("path", "field"), [(CHAT, "messages"), (TEXT, "prompt"), (RESPONSES, "input")])
+def test_a_long_prompt_is_refused_in_the_words_that_frameworks_look_for(tiny_server, path, field):
+    def message_for(text):
+        prompt = [{"role": "user", "content": text}] if path == CHAT else text
+        return call_gateway(tiny_server, path, {field: prompt}).json()["error"]["message"]
+
+    message = message_for("dog " * 2000)
+    assert re.match(rf"{field} has \d+ tokens; the limit is 1023", message)
+    assert "prompt is too long" in message
+    assert "is longer than the model's context length" in message
+    assert re.match(rf"{field} .* \(max_prompt_bytes\).* prompt is too long", message_for("x" * 3_000_000))
 
 
 def test_a_large_body_is_refused_unread_while_health_answers(tiny_server):

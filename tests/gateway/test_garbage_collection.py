@@ -1,9 +1,13 @@
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 
-from steadylm.gateway import garbage_collection
+from steadylm.config.api_keys import NO_KEYS
+from steadylm.gateway import garbage_collection, process
+from tests.support.connections import ThreadedGateway, app_without_triton
+from tests.support.waiting import wait_until
 
 
 class Cycle:
@@ -20,8 +24,8 @@ def tick(monkeypatch):
 
     def tick(at_s, num_connections):
         now_s[0] = at_s
-        for _ in range(10):
-            collector.tick(num_connections)
+        for number in range(10):
+            collector.tick(number, num_connections)
 
     yield tick
     gc.unfreeze()
@@ -44,3 +48,18 @@ def test_old_garbage_goes_at_a_quiet_moment_or_within_an_hour(tick, at_s, num_co
     assert old() is not None
     tick(at_s, num_connections)
     assert old() is None
+
+
+def test_the_server_numbers_the_ticks_and_counts_its_connections(connect):
+    collector = mock.Mock()
+    with ThreadedGateway(app_without_triton(), garbage_collector=collector) as gateway:
+        connect(gateway)
+        wait_until(lambda: collector.tick.call_count > 2 and collector.tick.call_args.args[1] == 1)
+    assert [call.args[0] for call in collector.tick.call_args_list] == list(range(collector.tick.call_count))
+
+
+def test_the_gateways_process_has_a_collector():
+    replaced = dict.fromkeys(("GatewayServer", "GarbageCollector", "logging"), mock.DEFAULT)
+    with mock.patch.multiple(process, **replaced) as mocks, mock.patch("resource.setrlimit"):
+        process.run_gateway(None, None, NO_KEYS, drain_timeout_s=1)
+    assert mocks["GarbageCollector"].return_value in mocks["GatewayServer"].call_args.args

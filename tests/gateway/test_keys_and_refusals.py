@@ -16,7 +16,7 @@ from steadylm.gateway.app import create_app
 from steadylm.gateway.auth import key_digest
 from steadylm.gateway.connections import ConnectionLimits
 from steadylm.gateway.upstream import TritonUpstream
-from tests.support.connections import ThreadedGateway, get, post, read_response
+from tests.support.connections import ThreadedGateway, app_without_triton, get, post, read_response
 from tests.support.openai import HELLO, call_gateway, serving_app
 from tests.support.server import free_ports
 from tests.support.waiting import wait_until
@@ -134,10 +134,6 @@ def test_an_operators_cancel_is_no_refusal(tiny_server):
         call_gateway(gateway, f"/requests/{live['id']}/cancel", b"")
         assert answer.result().status == 410
     assert not backend.refusals
-
-
-def app_without_triton(keys):
-    return create_app(lambda: TritonUpstream(f"127.0.0.1:{free_ports(1)[0]}"), keys)
 
 
 @pytest.mark.parametrize(

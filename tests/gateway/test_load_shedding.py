@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
+from steadylm.config.settings import GatewaySettings
 from steadylm.gateway import backend
 from steadylm.gateway.app import create_app
 from steadylm.gateway.generation_routes import GENERATION_ROUTES
@@ -46,8 +47,8 @@ def flooded(tiny_server, monkeypatch, connect):
     monkeypatch.setattr("steadylm.gateway.work_gate._GATHER_S", 0.2)
     with contextlib.ExitStack() as stack:
 
-        def start(keys=NO_KEYS, authorization=""):
-            app = create_app(lambda: HeldUpstream(tiny_server.grpc), keys)
+        def start(keys=NO_KEYS, authorization="", **settings):
+            app = create_app(lambda: HeldUpstream(tiny_server.grpc), keys, GatewaySettings(**settings))
             gateway = stack.enter_context(ThreadedGateway(app))
             assert call_gateway(gateway, "/health").status == 200
             hold = post(TEXT, {"prompt": "hold"}, f"Authorization: {authorization}\r\n")
@@ -157,3 +158,10 @@ def test_a_route_that_the_shortcut_does_not_know_cannot_generate(tiny_server, mo
     monkeypatch.delitem(GENERATION_ROUTES, TEXT)
     with ThreadedGateway(create_app(lambda: TritonUpstream(tiny_server.grpc))) as gateway:
         assert call_gateway(gateway, TEXT, SHORT).status == 500
+
+
+def test_a_web_page_can_read_its_refusal(flooded):
+    gateway, _, _, _ = flooded(allowed_origins=("https://chat.test",))
+    refusal = call_gateway(gateway, TEXT, SHORT, Origin="https://chat.test")
+    assert (refusal.status, refusal.headers["Access-Control-Allow-Origin"]) == (429, "https://chat.test")
+    assert refusal.headers["Access-Control-Expose-Headers"] == "Retry-After"

@@ -8,12 +8,22 @@ import threading
 
 import pytest
 
+from steadylm.config.api_keys import NO_KEYS
+from steadylm.config.settings import GatewaySettings
+from steadylm.gateway.app import create_app
 from steadylm.gateway.connections import ConnectionLimits
 from steadylm.gateway.process import GatewayServer
+from steadylm.gateway.upstream import TritonUpstream
 from tests.support.openai import HttpResponse
+from tests.support.server import free_ports
 from tests.support.waiting import wait_until
 
 _LIMITS = ConnectionLimits(1000)
+
+
+def app_without_triton(keys=NO_KEYS, **settings):
+    """For what the gateway answers by itself. A request that needs the model gets 503."""
+    return create_app(lambda: TritonUpstream(f"127.0.0.1:{free_ports(1)[0]}"), keys, GatewaySettings(**settings))
 
 
 class ThreadedGateway:

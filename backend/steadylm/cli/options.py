@@ -13,7 +13,14 @@ from typing import Any
 
 import click
 
-from steadylm.config.api_keys import ADMIN_KEY_VARIABLE, KEYS_FILE_VARIABLE, NAMED_KEYS_VARIABLE, ApiKeys, nonempty
+from steadylm.config.api_keys import (
+    ADMIN_KEY_VARIABLE,
+    KEYS_FILE_VARIABLE,
+    NAMED_KEYS_VARIABLE,
+    VLLM_KEY_VARIABLE,
+    ApiKeys,
+    nonempty,
+)
 from steadylm.config.compat import UnsupportedOptions
 from steadylm.config.known_options import (
     KNOWN_OPTIONS,
@@ -25,13 +32,22 @@ from steadylm.config.known_options import (
     normalize_name,
     option_type,
 )
-from steadylm.config.settings import API_KEY_VARIABLE, BOOLEAN, NAMED_PATHS, SETTINGS, Setting
+from steadylm.config.settings import (
+    ALL_SETTINGS,
+    API_KEY_VARIABLE,
+    BOOLEAN,
+    GATEWAY_SETTINGS,
+    NAMED_PATHS,
+    SETTINGS,
+    Setting,
+)
 from steadylm.config.sources import (
     UNFILLED_PLACEHOLDER,
     RawSetting,
     ResolvedSettings,
     SettingSource,
     environment_source,
+    gateway_environment_sources,
     resolve_settings,
 )
 from steadylm.config.trtllm_compat import NULL_MEANS
@@ -61,7 +77,7 @@ def option_group(*options: Callable[[Command], Command]) -> Callable[[Command], 
 def _setting_option(setting: Setting) -> Callable[[Command], Command]:
     """The flag's value stays text, so that `resolve_settings` checks every source in the same way."""
     attributes: dict[str, Any] = {"metavar": setting.value_type.metavar, "help": setting.doc}
-    if setting.default is not None:
+    if setting.default not in (None, ()):
         attributes["help"] += f"  [default: {format_value(setting.default)}]"
     if setting.value_type is BOOLEAN:
         attributes |= {"is_flag": False, "flag_value": "true"}
@@ -71,8 +87,10 @@ def _setting_option(setting: Setting) -> Callable[[Command], Command]:
 
 
 def format_value(value: object) -> str:
-    if value is None:
+    if value is None or value == ():
         return "unset"
+    if isinstance(value, tuple) and isinstance(value[0], str):
+        return ",".join(value)
     text = str(value).lower() if isinstance(value, bool) else str(value)
     return text if text.isprintable() else short_repr(text)
 
@@ -94,7 +112,7 @@ class SettingsCommand(click.Command):
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                if setting := SETTINGS.get(str(parameter.name)):
+                if setting := ALL_SETTINGS.get(str(parameter.name)):
                     row = f"--{setting.name} {setting.value_type.metavar}", record[1]
                     sections.setdefault(setting.topic, []).append(row)
                 else:
@@ -254,24 +272,35 @@ def _read_settings_file(context: click.Context, _option: click.Parameter, path: 
 
 
 def resolve_options(options: Mapping[str, Any], repository: Path | None = None) -> ResolvedSettings:
-    """Flags override variables, which override the YAML file, which overrides the model repository."""
+    """Flags override variables, which override the YAML file, which overrides the model repository.
+
+    A command reads only the variables of the settings that it has flags for.
+    """
     sources = [read_repository_settings(repository)] if repository else []
-    if options["yaml_file"]:
+    if options.get("yaml_file"):
         sources.append(options["yaml_file"])
+    if SETTINGS.keys() <= options.keys():
+        sources.append(environment_source(os.environ))
+    if has_gateway := GATEWAY_SETTINGS.keys() <= options.keys():
+        sources += gateway_environment_sources(os.environ)
+    own = [
+        RawSetting(name, options.get(name) or "", "MODEL" if name == "model" else f"--{name}") for name in ALL_SETTINGS
+    ]
     others = options.get("other_flags", SettingSource("flag"))
-    if os.environ.get("VLLM_API_KEY"):
-        notice = f"Ignoring VLLM_API_KEY: the API key comes from --api-key or {API_KEY_VARIABLE}."
-        others = replace(others, notices=[*others.notices, notice])
-    own = [RawSetting(name, options.get(name) or "", "MODEL" if name == "model" else f"--{name}") for name in SETTINGS]
-    return resolve_settings(*sources, environment_source(os.environ), replace(others, given=own + others.given))
+    return resolve_settings(*sources, replace(others, given=own + others.given), has_gateway=has_gateway)
+
+
+def resolve_with_notices(options: Mapping[str, Any], repository: Path | None = None) -> ResolvedSettings:
+    """Like `resolve_options`, and prints the notices."""
+    resolved = resolve_options(options, repository)
+    for notice in resolved.notices:
+        click.echo(notice, err=True)
+    return resolved
 
 
 def given_settings(options: Mapping[str, Any], repository: Path | None = None) -> dict[str, Any]:
     """Print the notices, and return the settings that the user gave."""
-    resolved = resolve_options(options, repository)
-    for notice in resolved.notices:
-        click.echo(notice, err=True)
-    return dict(resolved.values)
+    return dict(resolve_with_notices(options, repository).values)
 
 
 SECRET_OPTIONS = ("api_key", "named_api_keys", "admin_key")
@@ -308,7 +337,12 @@ def _collect_keys(command: Command) -> Command:
     ) -> None:
         for variable in (NAMED_KEYS_VARIABLE, KEYS_FILE_VARIABLE, ADMIN_KEY_VARIABLE):
             nonempty(os.environ.get(variable), variable)  # click takes an empty variable for an unset one
-        command(keys=ApiKeys.collect(api_key, named_api_keys, api_keys_file, admin_key), **options)
+        keys = ApiKeys.collect(api_key, named_api_keys, api_keys_file, admin_key).with_vllm_key(os.environ)
+        if vllm_key := os.environ.get(VLLM_KEY_VARIABLE, "").strip():
+            used = f"Using {VLLM_KEY_VARIABLE} as an API key."
+            ignored = f"Ignoring {VLLM_KEY_VARIABLE}: the key from --api-key or {API_KEY_VARIABLE} overrides it."
+            click.echo(used if vllm_key in keys.names else ignored, err=True)
+        command(keys=keys, **options)
 
     return with_keys
 
@@ -347,6 +381,7 @@ gateway_options = option_group(
         help="A file with one NAME=KEY on each line.",
     ),
     admin_key_option("The only key that may read the status, traces and metrics, and cancel requests."),
+    *map(_setting_option, GATEWAY_SETTINGS.values()),
     _collect_keys,
 )
 triton_options = option_group(

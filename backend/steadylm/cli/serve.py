@@ -1,7 +1,7 @@
 """The commands that run a server or check its settings: `serve`, `gateway`, `deploy` and `check`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,13 @@ from steadylm.cli.options import (
     option,
     ray_address_option,
     resolve_options,
+    resolve_with_notices,
     scaling_options,
     setting_options,
     triton_options,
 )
 from steadylm.config.api_keys import ApiKeys
-from steadylm.config.settings import SETTINGS, Settings
+from steadylm.config.settings import ALL_SETTINGS, Settings
 from steadylm.launcher.launcher import check_loadable, prepare_model_files, serve_repository
 from steadylm.launcher.ports import OPENAI_PORT, choose_ports, listen_for_gateway, local_address
 from steadylm.launcher.tritonserver import find_tritonserver, warn_if_exposed
@@ -54,7 +55,8 @@ def serve(
     **options: Any,
 ) -> None:
     """Serve MODEL, a Hugging Face hub name or a folder. `steadylm MODEL` means the same."""
-    settings = Settings(**given_settings(options, model_repository))
+    resolved = resolve_with_notices(options, model_repository)
+    settings = resolved.settings
     hold_pins()
     if scaling := _scaling_config(options):
         if http_port or grpc_port or metrics_port or model_repository or triton_host != "127.0.0.1":
@@ -64,14 +66,15 @@ def serve(
             )
         settings = replace(settings, log_level="debug") if verbose else settings
         with listen_for_gateway(host, port, keys, taken=()) as listener:
-            serve_replicas(settings, scaling, options["ray_address"], listener, keys)
+            serve_replicas(settings, scaling, options["ray_address"], listener, keys, resolved.gateway)
         return
     ports = choose_ports(triton_host, http_port, grpc_port, metrics_port, port or OPENAI_PORT)
     with listen_for_gateway(host, port, keys, taken=(ports.http, ports.grpc, ports.metrics)) as listener:
         server = find_tritonserver()
         warn_if_exposed(server, [triton_host])
         verbose |= settings.log_level == "debug"
-        serve_repository(server, model_repository, prepare_model_files(settings), ports, listener, keys, verbose)
+        settings = prepare_model_files(settings)
+        serve_repository(server, model_repository, settings, ports, listener, keys, verbose, resolved.gateway)
 
 
 @click.command()
@@ -80,15 +83,22 @@ def serve(
 @ray_address_option
 @gateway_options
 def gateway(
-    triton_url: str, metrics_url: str | None, ray_address: str | None, host: str, port: int | None, keys: ApiKeys
+    triton_url: str,
+    metrics_url: str | None,
+    ray_address: str | None,
+    host: str,
+    port: int | None,
+    keys: ApiKeys,
+    **options: Any,
 ) -> None:
     """Serve the OpenAI API alone, for a Triton that is already running steadylm's models, or for replicas on Ray."""
     from steadylm.gateway.process import run_gateway  # FastAPI takes half a second to import
     from steadylm.gateway.upstream import TritonUpstream
 
+    gateway_settings = resolve_with_notices(options).gateway
     if ray_address:
         with listen_for_gateway(host, port or OPENAI_PORT, keys, taken=()) as listener:
-            serve_existing_replicas(ray_address, listener, keys)
+            serve_existing_replicas(ray_address, listener, keys, gateway_settings)
         return
     address = triton_url.removeprefix("grpc://").rstrip("/")
     if not _is_host_and_port(address):
@@ -100,7 +110,8 @@ def gateway(
         click.echo(
             f"The OpenAI API is at http://{local_address(*listener.getsockname()[:2])}/v1, for Triton at {address}"
         )
-        run_gateway(listener, partial(TritonUpstream, address, metrics_address), keys, Settings.drain_timeout_s)
+        connect = partial(TritonUpstream, address, metrics_address)
+        run_gateway(listener, connect, keys, Settings.drain_timeout_s, settings=gateway_settings)
 
 
 def _is_host_and_port(address: str) -> bool:
@@ -160,9 +171,9 @@ def check(context: click.Context, /, checkpoint: bool, **options: Any) -> None:
         check_loadable(settings)
         return
     rows = [("Setting", "Value", "From")]
-    for name in SETTINGS:
+    for name, value in (asdict(settings) | asdict(resolved.gateway)).items():
         origins = resolved.origins.get(name, ["default"])
-        rows.append((name, format_value(getattr(settings, name)), "; over ".join(reversed(origins))))
+        rows.append((name, format_value(value), "; over ".join(reversed(origins))))
     rows += _given_server_options(context)
     name_width = max(len(name) for name, _, _ in rows)
     value_width = min(max(len(value) for _, value, _ in rows), _MAX_VALUE_WIDTH)
@@ -177,7 +188,7 @@ def _given_server_options(context: click.Context) -> Iterator[tuple[str, str, st
     for flag in context.command.params:
         name = str(flag.name)
         source = context.get_parameter_source(name)
-        if name not in SETTINGS and name != "yaml_file" and source and source is not ParameterSource.DEFAULT:
+        if name not in ALL_SETTINGS and name != "yaml_file" and source and source is not ParameterSource.DEFAULT:
             origins = {ParameterSource.ENVIRONMENT: f"variable {flag.envvar}", ParameterSource.DEFAULT_MAP: "file"}
             origin = origins.get(source, f"flag {flag.opts[0]}")
             yield name, "(hidden)" if name in SECRET_OPTIONS else format_value(context.params[name]), origin

@@ -14,6 +14,7 @@ from steadylm.system.text import decode_text
 NAMED_KEYS_VARIABLE = "STEADYLM_NAMED_API_KEYS"
 KEYS_FILE_VARIABLE = "STEADYLM_API_KEYS_FILE"
 ADMIN_KEY_VARIABLE = "STEADYLM_ADMIN_KEY"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 DEFAULT_NAME, ADMIN_NAME = "default", "admin"
 """The names of the keys given by `--api-key` and `--admin-key`."""
 
@@ -52,7 +53,19 @@ class ApiKeys:
             nonempty(environment.get(variable), variable)
             for variable in (API_KEY_VARIABLE, NAMED_KEYS_VARIABLE, KEYS_FILE_VARIABLE, ADMIN_KEY_VARIABLE)
         )
-        return cls.collect(api_key, [named] if named else [], Path(file) if file else None, admin_key)
+        keys = cls.collect(api_key, [named] if named else [], Path(file) if file else None, admin_key)
+        return keys.with_vllm_key(environment)
+
+    def with_vllm_key(self, environment: Mapping[str, str]) -> "ApiKeys":
+        """vLLM's variable stands in for `--api-key`, so that a deployment that moves over does not start open."""
+        key = environment.get(VLLM_KEY_VARIABLE, "").strip()
+        if not self.names:
+            nonempty(environment.get(VLLM_KEY_VARIABLE), VLLM_KEY_VARIABLE)
+        if not key or key in self.names or DEFAULT_NAME in self.names.values():
+            return self
+        if key == self.admin_key:
+            raise SetupError(f"The admin key is also {VLLM_KEY_VARIABLE}; give it a value of its own.")
+        return ApiKeys({**self.names, key: DEFAULT_NAME}, self.admin_key)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

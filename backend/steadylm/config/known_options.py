@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from steadylm.config import trtllm_compat, vllm_compat
 from steadylm.config.compat import Translation, UnsupportedOptions, ValueRule
-from steadylm.config.settings import BOOLEAN, NUMBER, SETTINGS, TEXT, Setting, SettingType
+from steadylm.config.settings import ALL_SETTINGS, BOOLEAN, NUMBER, SETTINGS, TEXT, Setting, SettingType
 from steadylm.config.trtllm_compat import LEGACY_SECTION
 
 ALIASES = trtllm_compat.ALIASES | vllm_compat.ALIASES
@@ -15,7 +15,7 @@ KNOWN_OPTIONS: dict[str, Setting | Translation | UnsupportedOptions] = {
     **{name: option for option in (*UNSUPPORTED_OPTIONS, vllm_compat.SERVER_OPTIONS) for name in option.names},
     **vllm_compat.TRANSLATIONS,
     **{spelling: SETTINGS[name] for spelling, name in ALIASES.items()},
-    **{name: setting for setting in SETTINGS.values() for name in (setting.name, setting.key)},
+    **{name: setting for setting in ALL_SETTINGS.values() for name in (setting.name, setting.key)},
 }
 SECTIONS = {name[:index] for name in KNOWN_OPTIONS for index, character in enumerate(name) if character == "."}
 SECTIONS.add(LEGACY_SECTION)

@@ -4,6 +4,7 @@ Other servers' names are in `trtllm_compat.py` and `vllm_compat.py`. After a cha
 """
 
 import dataclasses
+import json
 import math
 import re
 import shlex
@@ -23,6 +24,7 @@ DEFAULT_REVISION = "main"
 MAX_LORA_ADAPTERS = 256
 MAX_LORA_NAME_LENGTH = 128
 _LORA_NAME = re.compile(rf"[\w.:@/-]{{1,{MAX_LORA_NAME_LENGTH}}}", re.ASCII)  # safe in logs, metric labels and URLs
+_ORIGIN = re.compile(r"null|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?", re.ASCII)
 _INT32_MAX = 2**31 - 1
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
 
@@ -49,6 +51,8 @@ class SettingType:
     metavar: str
     description: str
     parse: Callable[[str], Any]
+    is_list: bool = False
+    """Whether a YAML or JSON list may give the value."""
 
 
 def _integer(low: int, high: int = _INT32_MAX) -> SettingType:
@@ -113,10 +117,34 @@ def _parse_integers(text: str) -> tuple[int, ...]:
     return tuple(map(_integer(1).parse, text.strip("[]()").replace(",", " ").split()))
 
 
+def _list_of(metavar: str, description: str, parse_item: Callable[[str], str]) -> SettingType:
+    """The items are separated by commas or spaces. They may be written as a JSON list, as vLLM's flags are."""
+
+    def parse(text: str) -> tuple[str, ...]:
+        words = (text[1:].removesuffix("]") if text.startswith("[") else text).replace(",", " ").split()
+        return tuple(word if word == "*" else parse_item(word) for word in (each.strip("\"'") for each in words))
+
+    return SettingType(f"{metavar},...", f"`*` or a list of {description}", parse, is_list=True)
+
+
+def _parse_origin(text: str) -> str:
+    """Returns the origin as a browser sends it: in lower case, without a final slash or a default port."""
+    origin = text.lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise ValueError
+    return re.sub("^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _parse_token(text: str) -> str:
+    if not re.fullmatch(r"[\w-]+", text, re.ASCII):
+        raise ValueError
+    return text
+
+
 TEXT = SettingType("TEXT", "text", _parse_text)
 NUMBER = SettingType("X", "a number", _parse_number)
 BOOLEAN = SettingType("[true|false]", "true or false", _parse_boolean)
-INTEGER_LIST = SettingType("N,N,...", "a list of whole numbers from 1 up", _parse_integers)
+INTEGER_LIST = SettingType("N,N,...", "a list of whole numbers from 1 up", _parse_integers, is_list=True)
 NAMED_PATHS = SettingType(
     "NAME=PATH",
     f"up to {MAX_LORA_ADAPTERS} words of the form NAME=PATH, whose names differ"
@@ -125,6 +153,9 @@ NAMED_PATHS = SettingType(
 )
 _FRACTION = SettingType("FRACTION", "a number above 0 and at most 1", _parse_fraction)
 _ENDPOINT = SettingType("URL", "a grpc://, http:// or https:// URL", _parse_endpoint)
+_ORIGINS = _list_of("ORIGIN", "origins such as `https://chat.example.com:8443`, without a path", _parse_origin)
+_METHODS = _list_of("METHOD", "HTTP methods", lambda text: _parse_token(text).upper())
+_HEADER_NAMES = _list_of("NAME", "header names", _parse_token)
 _GROUP_SIZE = _integer(1, 64)
 _DECODING_TYPES = ("NGram", "DraftTarget", "MTP")
 
@@ -143,6 +174,7 @@ class Topic(StrEnum):
     CUDA_GRAPHS = "CUDA graphs"
     GPU_KERNELS = "GPU kernels"
     MONITORING = "Logs, statistics and traces"
+    GATEWAY = "The gateway"
 
 
 @dataclass(frozen=True)
@@ -165,7 +197,7 @@ class Setting:
 
 
 def _setting(topic: Topic, value_type: SettingType, default: Any, **fields: Any) -> Any:
-    """Declare a field of `Settings`. The arguments are those of `Setting`, whose `key` defaults to its name."""
+    """Declare a setting. The arguments are those of `Setting`, whose `key` defaults to its name."""
     return dataclasses.field(default=default, metadata={"topic": topic, "value_type": value_type, **fields})
 
 
@@ -399,7 +431,42 @@ class Settings:
             raise SetupError("quantization int8 is for the CPU's own kernels; set device to cpu and kernels to auto.")
 
 
-SETTINGS = {
-    field.name: Setting(field.name, default=field.default, **{"key": field.name, **field.metadata})
-    for field in dataclasses.fields(Settings)
-}
+@dataclass(frozen=True)
+class GatewaySettings:
+    """These have the same sources as `Settings`, but never reach Triton, a model repository or a replica."""
+
+    # fmt: off
+    allowed_origins: tuple[str, ...] = _setting(Topic.GATEWAY, _ORIGINS, (), affects_answers=False,
+        doc="The web origins whose pages may call the gateway from a browser (CORS). Default: none.")
+    allowed_methods: tuple[str, ...] = _setting(Topic.GATEWAY, _METHODS, ("*",), affects_answers=False,
+        doc="The methods that pages of `allowed_origins` may use.")
+    allowed_headers: tuple[str, ...] = _setting(Topic.GATEWAY, _HEADER_NAMES, ("*",), affects_answers=False,
+        doc="The request headers that pages of `allowed_origins` may send.")
+    allow_credentials: bool = _setting(Topic.GATEWAY, BOOLEAN, False, affects_answers=False,
+        doc="Let pages of `allowed_origins` send cookies, for a proxy that reads them. An API key does not need this.")
+    keep_alive_timeout_s: int = _setting(Topic.GATEWAY, _integer(1), 620, affects_answers=False,
+        doc="Seconds after which an unused connection is closed. Keep it above the idle time of any proxy in front.")
+    response_store_bytes: int = _setting(Topic.GATEWAY, _integer(0, 2**53), 256 * 2**20, affects_answers=False,
+        doc="Bytes that each gateway keeps of earlier responses, for `previous_response_id`. 0 turns the store off.")
+    # fmt: on
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "GatewaySettings":
+        values: dict[str, Any] = json.loads(text)
+        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        return cls(**values)
+
+
+def _table_of(declared: type) -> dict[str, Setting]:
+    return {
+        field.name: Setting(field.name, default=field.default, **{"key": field.name, **field.metadata})
+        for field in dataclasses.fields(declared)
+    }
+
+
+SETTINGS, GATEWAY_SETTINGS = _table_of(Settings), _table_of(GatewaySettings)
+ALL_SETTINGS = SETTINGS | GATEWAY_SETTINGS
+GATEWAY_DEFAULTS = GatewaySettings()

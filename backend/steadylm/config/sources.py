@@ -19,8 +19,16 @@ from steadylm.config.known_options import (
     normalize_name,
     option_type,
 )
-from steadylm.config.settings import BOOLEAN, INTEGER_LIST, SETTINGS, Setting, Settings, SettingType
-from steadylm.config.vllm_compat import SECRET_OPTIONS
+from steadylm.config.settings import (
+    BOOLEAN,
+    GATEWAY_SETTINGS,
+    SETTINGS,
+    GatewaySettings,
+    Setting,
+    Settings,
+    SettingType,
+)
+from steadylm.config.vllm_compat import KEEP_ALIVE_VARIABLE, SECRET_OPTIONS
 from steadylm.system.errors import SetupError, short_repr
 
 UNFILLED_PLACEHOLDER = re.compile(r"\$\{[^{}]*\}")
@@ -67,32 +75,43 @@ class SettingSource:
 @dataclass(frozen=True)
 class ResolvedSettings:
     values: Mapping[str, Any]
-    """Only the settings that the user gave, by name."""
+    """Only the fields of `Settings` that the user gave, by name."""
     origins: Mapping[str, list[str]]
-    """For each of them, every place where it was given. The last one wins."""
+    """For each setting that was given, every place where it was. The last one wins."""
     notices: list[str]
+    gateway: GatewaySettings
 
     @property
     def settings(self) -> Settings:
         return Settings(**self.values)
 
 
-def resolve_settings(*sources: SettingSource) -> ResolvedSettings:
-    """A later source overrides an earlier one. A refused value raises SetupError even if it is overridden."""
-    resolver = _Resolver()
+def resolve_settings(*sources: SettingSource, has_gateway: bool = False) -> ResolvedSettings:
+    """A later source overrides an earlier one. A refused value raises SetupError even if it is overridden.
+
+    Unless the caller runs a gateway, the gateway's settings are refused.
+    """
+    resolver = _Resolver(has_gateway)
     for source in sources:
         resolver.add_source(source)
     return resolver.finish()
 
 
-def environment_source(environment: Mapping[str, str]) -> SettingSource:
+def environment_source(environment: Mapping[str, str], table: Mapping[str, Setting] = SETTINGS) -> SettingSource:
     """Unknown STEADYLM_* variables are not errors: Kubernetes defines some for any service named steadylm."""
-    given = [RawSetting(each.name, environment.get(each.variable, ""), each.variable) for each in SETTINGS.values()]
+    given = [RawSetting(each.name, environment.get(each.variable, ""), each.variable) for each in table.values()]
     return SettingSource("variable", given)
 
 
+def gateway_environment_sources(environment: Mapping[str, str]) -> list[SettingSource]:
+    """steadylm's variables override vLLM's."""
+    theirs = RawSetting("keep_alive_timeout_s", environment.get(KEEP_ALIVE_VARIABLE, ""), KEEP_ALIVE_VARIABLE)
+    return [SettingSource("variable", [theirs]), environment_source(environment, GATEWAY_SETTINGS)]
+
+
 class _Resolver:
-    def __init__(self) -> None:
+    def __init__(self, has_gateway: bool) -> None:
+        self._has_gateway = has_gateway
         self._values: dict[str, Any] = {}
         self._origins: dict[str, list[str]] = {}
         self._implied: dict[str, tuple[Any, str]] = {}  # setting name -> (its value unless it is given, the origin)
@@ -117,6 +136,7 @@ class _Resolver:
         for name, (value, origin) in self._implied.items():
             self._values.setdefault(name, value)
             self._origins.setdefault(name, [origin])
+        gateway = GatewaySettings(**{name: self._values.pop(name) for name in GATEWAY_SETTINGS.keys() & self._values})
         try:
             Settings(**self._values)
         except SetupError as conflict:
@@ -125,11 +145,13 @@ class _Resolver:
             heading = [f"{len(refusals)} things are wrong with the settings:"] if len(refusals) > 1 else []
             raise SetupError("\n  ".join(heading + refusals))
         self._ignore_settings_without_effect()
+        self._ignore_cors_without_origins(gateway)
         ignored_by_reason: dict[str, list[str]] = {}
         for written, reason in self._ignored.values():
             ignored_by_reason.setdefault(reason, []).append(written)
         notices = [f"Ignoring {', '.join(written)}: {reason}." for reason, written in ignored_by_reason.items()]
-        return ResolvedSettings(self._values, self._origins, [*self._notices, *self._inexact.values(), *notices])
+        notices = [*self._notices, *self._inexact.values(), *notices]
+        return ResolvedSettings(self._values, self._origins, notices, gateway)
 
     def _add(self, raw: RawSetting, first_mentions: dict[str, RawSetting], source_kind: str) -> None:
         name = _option_name(raw)
@@ -157,10 +179,17 @@ class _Resolver:
             if name in ("ep_size", "moe_tensor_parallel_size") and value > 1 and tp_size == 1:
                 self._ignored[name] = setting.key, "`tp_size` is 1, so there are no ranks to divide experts among"
 
+    def _ignore_cors_without_origins(self, gateway: GatewaySettings) -> None:
+        for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
+            if not gateway.allowed_origins and getattr(gateway, name) != GATEWAY_SETTINGS[name].default:
+                self._ignored[name] = name, "`allowed_origins` is not set, so no web page may call the gateway"
+
     def _add_setting(self, setting: Setting, raw: RawSetting, first_mention: RawSetting, origin: str) -> None:
         _check_scalar(raw, setting.value_type)
         rule = _check_value_rules(raw, setting.name, normalize_name(raw.name))
         value = setting.value_type.parse(rule.used) if rule and rule.used else _parse(setting.value_type, raw)
+        if setting.name in GATEWAY_SETTINGS and not self._has_gateway and value != setting.default:
+            raise SetupError(f"{raw} is refused: it is the gateway's, so give it to `steadylm serve` or `gateway`.")
         self._set(setting.name, value, raw, first_mention, origin)
         self._update_notice(setting.name, raw, rule.reason if rule else "")
 
@@ -253,7 +282,7 @@ def _suggestion(name: str) -> str:
 
 
 def _check_scalar(raw: RawSetting, value_type: SettingType) -> None:
-    if not raw.is_scalar and value_type is not INTEGER_LIST:
+    if not (raw.is_scalar or value_type.is_list):
         raise SetupError(f"{raw} takes a single value, not {raw.text if len(raw.text) < 40 else '[...]'}.")
 
 

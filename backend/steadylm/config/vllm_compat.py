@@ -18,6 +18,7 @@ ALIASES = {
     "enable_prefix_caching": "kv_cache_enable_block_reuse",
     "data_parallel_size": "dp_size",
     "tool_call_parser": "tool_parser",
+    "structured_outputs_config.reasoning_parser": "reasoning_parser",
     "enable_log_requests": "log_requests",
     "enable_logging_iteration_details": "print_iter_log",
     "shutdown_timeout": "drain_timeout_s",
@@ -41,6 +42,9 @@ SHORT_FLAGS = {
     "-cc": "--compilation-config",
     "-O": "--optimization-level",
 }
+
+KEEP_ALIVE_VARIABLE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
+"""It is read as `keep_alive_timeout_s`."""
 
 SECRET_OPTIONS = ("api_key", "hf_token")
 """No message shows their values."""
@@ -220,7 +224,8 @@ UNSUPPORTED_OPTIONS = (
         neutral(False, "disable_fastapi_docs enable_request_id_headers"),
     ),
     refused(
-        "steadylm has no sampling defaults to set; send the values with each request",
+        "sampling defaults come only from the checkpoint's generation_config.json, with `generation_config: auto`;"
+        " edit that file in a copy of the model, or send the values with each request",
         names("override_generation_config.*"),
     ),
     refused(
@@ -242,6 +247,7 @@ UNSUPPORTED_OPTIONS = (
         "steadylm runs no code of yours; leave the option out",
         names("tool_parser_plugin reasoning_parser_plugin io_processor_plugin tool_server scheduler_cls"),
         names("logits_processors logits_processor_pattern worker_extension_cls"),
+        names("structured_outputs_config.reasoning_parser_plugin"),
         {"worker_cls": "auto"},
     ),
     refused(
@@ -257,9 +263,9 @@ UNSUPPORTED_OPTIONS = (
         {"ssl_cert_reqs": 0, "enable_ssl_refresh": False},
     ),
     refused(
-        "the gateway sends no CORS headers; add them in a reverse proxy",
-        names("allowed_origins allowed_methods allowed_headers"),
-        {"allow_credentials": False},
+        "a schema is enforced as the request gives it, and only on the answer; leave the option out",
+        neutral(False, "structured_outputs_config.enable_in_reasoning guided_decoding_disable_additional_properties"),
+        neutral(False, "structured_outputs_config.disable_additional_properties"),
     ),
     refused(
         "one server cannot span machines; use `--replicas` with `--ray-address` for a server on each",

@@ -7,9 +7,12 @@ from collections.abc import AsyncIterator, Callable
 from importlib import metadata
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
+from steadylm.config.settings import GATEWAY_DEFAULTS, GatewaySettings
 from steadylm.gateway import tokenization
 from steadylm.gateway.anthropic import routes as anthropic_routes
 from steadylm.gateway.auth import Authenticator
@@ -19,7 +22,8 @@ from steadylm.gateway.completions import CompletionHandler, CompletionRequest
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.handler import backend_of, create_router, generate
 from steadylm.gateway.json_io import json_response
-from steadylm.gateway.middleware import RequestGuard
+from steadylm.gateway.middleware import RequestContext, RequestGuard
+from steadylm.gateway.paths import not_found_message
 from steadylm.gateway.request_body import JsonObject, model_card, model_cards
 from steadylm.gateway.responses import routes as responses_routes
 from steadylm.gateway.responses.store import ResponseStore
@@ -28,9 +32,12 @@ from steadylm.system.errors import short_repr
 
 _VERSION = metadata.version("steadylm")
 _routes = create_router("OpenAI")
+_ROUTERS = (_routes, responses_routes.router, anthropic_routes.router)
 
 
-def create_app(connect: Callable[[], Upstream], keys: ApiKeys = NO_KEYS) -> FastAPI:
+def create_app(
+    connect: Callable[[], Upstream], keys: ApiKeys = NO_KEYS, settings: GatewaySettings = GATEWAY_DEFAULTS
+) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.backend = Backend(connect())
@@ -39,11 +46,20 @@ def create_app(connect: Callable[[], Upstream], keys: ApiKeys = NO_KEYS) -> Fast
 
     # FastAPI's two documentation pages are off, because they load scripts from a CDN.
     app = FastAPI(title="steadylm", version=_VERSION, lifespan=lifespan, docs_url=None, redoc_url=None)
-    for router in (_routes, responses_routes.router, anthropic_routes.router):
+    for router in _ROUTERS:
         app.include_router(router)
-    app.state.response_store = ResponseStore()
+    app.state.response_store = ResponseStore(settings.response_store_bytes)
     app.state.authenticator = Authenticator(keys)
     app.add_middleware(RequestGuard, authenticator=app.state.authenticator)
+    if settings.allowed_origins:
+        app.add_middleware(  # around the guard, so that a preflight needs no key, and errors get the headers too
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=["Retry-After"],
+        )
     app.add_exception_handler(HTTPException, _raise_as_api_error)
     return app
 
@@ -51,6 +67,11 @@ def create_app(connect: Callable[[], Upstream], keys: ApiKeys = NO_KEYS) -> Fast
 async def _raise_as_api_error(request: Request, error: Exception) -> Response:
     """The router's own errors, such as 404, are answered by `RequestGuard` like all others."""
     assert isinstance(error, HTTPException)
+    if request.headers.get("upgrade", "").lower() == "websocket":  # on this status, Codex falls back to HTTP at once
+        raise ApiError(426, "this server has no WebSocket API; POST the request over HTTP, with `stream` for events")
+    if error.status_code == 404:
+        routes = {route.path for router in _ROUTERS for route in router.routes if isinstance(route, APIRoute)}
+        raise ApiError(404, not_found_message(RequestContext.of(request).path, routes))
     raise ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes", headers=error.headers)
 
 

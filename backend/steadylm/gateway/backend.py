@@ -38,6 +38,7 @@ class Backend:
         self._generations: set[Generation] = set()
         self.refusals: Counter[RefusalReason] = Counter()
         """The requests that this gateway has answered with an error status, and has yet to report to `llm`."""
+        self.has_stopped = False
         self._closing = asyncio.Event()
         self._track(asyncio.create_task(self._report_periodically()))
 
@@ -108,7 +109,14 @@ class Backend:
         else:
             await self._generation_probe.result(_GENERATE_TIMEOUT_S)
 
+    def stop(self) -> None:
+        """The gateway is shutting down, and the drain is over. Each generation ends with 503 for its client."""
+        self.has_stopped = True
+        for generation in self._generations:
+            generation.task.cancel()
+
     async def close(self) -> None:
+        self.stop()
         self._closing.set()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)

@@ -25,11 +25,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 from typing import Any, cast
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from steadylm.config.settings import GatewaySettings
 from steadylm.gateway.auth import ADMIN_PATHS, PROBE_PATHS
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.load_shedding import MAX_REQUEST_BYTES, LoadShedder
@@ -37,7 +39,11 @@ from steadylm.gateway.middleware import REFUSAL_KEY
 from steadylm.gateway.work_gate import WorkGate
 from steadylm.protocol.errors import RefusalReason
 
+MAX_HEADER_BYTES = 2**16
+"""A request line and headers of this size always pass. Larger ones are refused, unless they arrive in one piece."""
+
 _URGENT = re.compile(f"(GET|HEAD|POST) ({'|'.join(PROBE_PATHS + ADMIN_PATHS)})".encode())
+_REQUEST_LINE = re.compile(rb"[A-Z]+ (/[\w/]*)")
 _PEEK_BYTES = 32
 _BACKLOG = 4096
 _MAX_CONNECTIONS = 2**16
@@ -54,17 +60,17 @@ _log = logging.getLogger("uvicorn.error")
 @dataclass(frozen=True)
 class ConnectionLimits:
     max_connections: int
-    idle_timeout_s: int = 75
-    """For a request's complete headers. Clients and load balancers close an unused connection sooner than this."""
+    idle_timeout_s: int = GatewaySettings.keep_alive_timeout_s
+    """For a request's complete headers. It can be long, as an idle connection gives way to a new one at the limit."""
     unread_timeout_s: int = 300
     """For a client to take any of a response that is waiting."""
 
     @classmethod
-    def for_this_process(cls) -> "ConnectionLimits":
+    def for_this_process(cls, idle_timeout_s: int) -> "ConnectionLimits":
         """Leaves files for the channels to Triton or Ray, and for late imports."""
         max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         available = max_files - len(os.listdir("/proc/self/fd")) - max(_MIN_SPARE_FILES, max_files // 16)
-        return cls(min(max(available, 4), _MAX_CONNECTIONS))
+        return cls(min(max(available, 4), _MAX_CONNECTIONS), idle_timeout_s)
 
     @property
     def max_requests(self) -> int:
@@ -205,23 +211,25 @@ class _NewConnection:
         try:
             if not self._manager.is_accepting or _has_hung_up(self._socket.fileno()):
                 self.close()
-            elif not (self._manager.shedder.is_active() and self._shed()):
+            elif not self._shed():
                 self._attach()
         except OSError:
             self.close()
 
     def _shed(self) -> bool:
         """Returns whether the request has been refused. Otherwise its bytes are still in the socket."""
-        data = self._socket.recv(MAX_REQUEST_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        if (refusal := self._manager.shedder.refuse(data)) is None:
+        if (refusal := self._manager.shedder.refuse(self._peek)) is None:
             return False
-        self._socket.recv(len(data), socket.MSG_DONTWAIT)
+        self._socket.recv(refusal.request_bytes, socket.MSG_DONTWAIT)
         is_sent = self._socket.send(refusal.response, socket.MSG_DONTWAIT) == len(refusal.response)
         if is_sent and refusal.keeps_alive:
             self._wait_for_request()
         else:
             self.close()
         return True
+
+    def _peek(self) -> bytes:
+        return self._socket.recv(MAX_REQUEST_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
     def _attach(self) -> None:
         def hand_over() -> HttpConnection:
@@ -267,15 +275,20 @@ class HttpConnection(H11Protocol):
         else:
             self._unparsed = data
             self._manager.idle.pop(self, None)
-            gate = self._manager.gate
-            (gate.queue_new_request if self._is_between_requests else gate.queue_start)(self._on_passing_gate)
+            if self._is_between_requests:
+                self._manager.gate.queue_new_request(self._on_passing_gate)
+            else:
+                self._manager.gate.queue_start(self._on_passing_gate)
 
     def handle_events(self) -> None:
         previous_request = self.cycle
         super().handle_events()
         if self.cycle is not previous_request:
             self._manager.idle.pop(self, None)
-            self._refuse_if_full()
+            if not self._manager.is_accepting:  # this connection was still being attached when the drain began
+                self._refuse(ApiError.shutting_down())
+            elif self._manager.is_full:
+                self._refuse_unless_urgent()
         if self.conn.their_state is h11.DONE:
             # uvicorn stops reading when a client pipelines a request, and would then miss a disconnect behind it.
             self.flow.resume_reading()
@@ -284,7 +297,7 @@ class HttpConnection(H11Protocol):
         """The bytes are not valid HTTP, so the application never sees a request to refuse."""
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             self._manager.on_invalid_request()
-            super().send_400_response(msg)
+            self._send_protocol_error()
         if self._is_responding:
             self.cycle.disconnected = True
         self.close()
@@ -332,20 +345,24 @@ class HttpConnection(H11Protocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _on_passing_gate(self) -> None:
-        data, self._unparsed = self._unparsed, b""
         if self.transport.is_closing() or _has_hung_up(self.transport.get_extra_info("socket").fileno()):
+            self._unparsed = b""
             self.transport.close()
-        else:
-            self.flow.resume_reading()
-            if not (self._manager.shedder.is_active() and self._shed(data)):
-                self._parse(data)
+            return
+        self.flow.resume_reading()
+        if not self._shed():
+            data, self._unparsed = self._unparsed, b""
+            self._parse(data)
 
-    def _shed(self, data: bytes) -> bool:
-        """Returns whether the request has been refused. h11 then never sees it, so it must be between requests."""
-        if not self._is_between_requests or self.transport.get_write_buffer_size():
+    def _sheddable_bytes(self) -> bytes:
+        """h11 never sees a request that is shed, so it must be between requests, and have written its last response."""
+        return self._unparsed if self._is_between_requests and not self.transport.get_write_buffer_size() else b""
+
+    def _shed(self) -> bool:
+        """Returns whether the request has been refused. Otherwise its bytes are still unparsed."""
+        if (refusal := self._manager.shedder.refuse(self._sheddable_bytes)) is None:
             return False
-        if (refusal := self._manager.shedder.refuse(data)) is None:
-            return False
+        self._unparsed = b""
         self._unset_keepalive_if_required()  # uvicorn's timer still counts from an earlier response
         self.transport.write(refusal.response)
         if not refusal.keeps_alive:
@@ -369,16 +386,36 @@ class HttpConnection(H11Protocol):
             if not self._unread_bytes:
                 self._manager.idle[self] = self._idle_since_s
 
-    def _refuse_if_full(self) -> None:
+    def _refuse_unless_urgent(self) -> None:
         """A request that has yet to send its body could hold its connection for long, so it is never urgent."""
-        if not self._manager.is_full:
-            return
         if self.scope["path"].startswith(PROBE_PATHS + ADMIN_PATHS) and not self.cycle.more_body:
             return
         limit = self._manager.limits.max_requests
         message = f"the gateway has its limit of {limit} connections in use; try again soon"
-        cast(dict[str, Any], self.scope)[REFUSAL_KEY] = ApiError(429, message, code=RefusalReason.TOO_MANY_CONNECTIONS)
+        self._refuse(ApiError(429, message, code=RefusalReason.TOO_MANY_CONNECTIONS))
+
+    def _refuse(self, error: ApiError) -> None:
+        cast(dict[str, Any], self.scope)[REFUSAL_KEY] = error
         self.cycle.keep_alive = False
+
+    def _send_protocol_error(self) -> None:
+        """In place of uvicorn's plain text, which names no cause."""
+        unparsed = self.conn.trailing_data[0]
+        if self.conn.our_state is h11.SEND_RESPONSE:
+            path, error = self.scope["path"], ApiError(400, "the body's chunked encoding is not valid")
+        elif len(unparsed) > MAX_HEADER_BYTES and (request_line := _REQUEST_LINE.match(unparsed)):
+            message = f"the headers are over the limit of {MAX_HEADER_BYTES} bytes; look for large cookies"
+            path, error = request_line[1].decode(), ApiError(431, message)
+        else:
+            path, error = "", ApiError(400, "the request is not valid HTTP/1.1; this port has no TLS and no HTTP/2")
+        response = error.response(path)
+        headers = [*response.raw_headers, (b"connection", b"close")]
+        head = h11.Response(status_code=error.status, headers=headers, reason=HTTPStatus(error.status).phrase)
+        self.transport.write(self.conn.send(head) + response.body)
+
+    def _should_upgrade(self) -> bool:
+        """Java's clients offer HTTP/2 with every request. uvicorn declines too, but logs two warnings each time."""
+        return False
 
 
 def _has_hung_up(descriptor: int) -> bool:

@@ -45,10 +45,18 @@ _REFUSAL_REASONS = {
     405: RefusalReason.NOT_FOUND,
     408: RefusalReason.SLOW_UPLOAD,
     413: RefusalReason.REQUEST_TOO_LARGE,
+    426: RefusalReason.NOT_FOUND,
     429: RefusalReason.OVERLOADED,
     500: RefusalReason.INTERNAL,
     503: RefusalReason.UNAVAILABLE,
 }
+_ADVICE = {
+    ErrorCode.CONTEXT_LENGTH_EXCEEDED: (
+        ". The prompt is too long: with any output, it is longer than the model's context length, so shorten it"
+    ),
+    ErrorCode.REQUEST_TOO_LARGE: ". The prompt is too long, so shorten it",
+}
+"""Keep these words. LiteLLM, LangChain and Anthropic's clients look for them, and then trim or summarize the chat."""
 _CODES_AFTER_ACCEPTANCE = ("cancelled", "timeout", "slow_reader")
 _REWORDING = {
     r"^\w+ should | or instance of \w+": "",
@@ -86,6 +94,10 @@ class ApiError(Exception):
     def invalid(cls, param: str, problem: str) -> "ApiError":
         return cls(400, f"{param} {problem}", param)
 
+    @classmethod
+    def shutting_down(cls) -> "ApiError":
+        return cls(503, "the server is shutting down")
+
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
@@ -104,7 +116,7 @@ def from_triton(error: RequestError, fields: Mapping[str, str]) -> ApiError:
     """`fields` maps a tensor's name to the API field that it came from."""
     status, code = _FROM_ERROR_CODE[error.code]
     param = fields.get(error.field or "") if error.code.status is Status.INVALID_ARG else None
-    message = str(error.with_field_name(param) if param else error)
+    message = str(error.with_field_name(param) if param else error) + _ADVICE.get(error.code, "")
     return ApiError(status, message, param, code, after_acceptance=error.code.status is Status.INTERNAL)
 
 

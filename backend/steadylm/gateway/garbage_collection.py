@@ -8,7 +8,11 @@ import gc
 import time
 
 _THRESHOLDS = (10_000, 5, 2**30)
-"""For bursts between two of our collections. Python never starts a full collection itself."""
+"""When Python collects by itself, for each of its three generations.
+
+The first two still apply if a burst of requests allocates much between two of our collections. The third is out of
+reach, so a full collection happens only when `tick` chooses one.
+"""
 _TICKS_PER_COLLECTION = 10
 _FEW_CONNECTIONS = 128
 _FULL_PERIOD_S, _BUSY_FULL_PERIOD_S = 60, 3600
@@ -20,14 +24,13 @@ class GarbageCollector:
     def __init__(self) -> None:
         gc.freeze()  # the imported modules need never be scanned
         gc.set_threshold(*_THRESHOLDS)
-        self._num_ticks, self._full_at_s = 0, time.monotonic()
+        self._full_at_s = time.monotonic()
 
-    def tick(self, num_connections: int) -> None:
-        """Call this about ten times a second."""
-        self._num_ticks += 1
+    def tick(self, tick_number: int, num_connections: int) -> None:
+        """Call this about ten times a second, with consecutive numbers."""
         period_s = _FULL_PERIOD_S if num_connections <= _FEW_CONNECTIONS else _BUSY_FULL_PERIOD_S
         if time.monotonic() - self._full_at_s > period_s:
             self._full_at_s = time.monotonic()
             gc.collect()
-        elif self._num_ticks % _TICKS_PER_COLLECTION == 0:
+        elif tick_number % _TICKS_PER_COLLECTION == 0:
             gc.collect(1)

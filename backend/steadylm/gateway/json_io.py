@@ -112,7 +112,8 @@ class EventStream(Response):
 
     def __init__(self, events: AsyncIterator[JsonObject | str]) -> None:
         self._events, self.status_code, self.background = events, 200, None
-        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        # A proxy holds events back if it buffers or compresses a response. These headers ask it to do neither.
+        self.init_headers({"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})

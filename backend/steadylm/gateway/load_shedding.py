@@ -1,10 +1,12 @@
 """Refuses requests for overload from their raw bytes, at a fraction of what it costs to pass them to the application.
 
 This is only a shortcut. It gives the application's own 429, and only when the upstream is sure to refuse the request.
-The rest goes on to the application: a request that is large or has not fully arrived, bad JSON, a wrong key.
+The rest goes on to the application: a request that is large or has not fully arrived, bad JSON, a wrong key. So
+does a browser's request, whose answer may need CORS headers.
 """
 
 import contextlib
+from collections.abc import Callable
 from email.utils import formatdate
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ MAX_REQUEST_BYTES = 2**16
 class Refusal(NamedTuple):
     response: bytes
     keeps_alive: bool
+    request_bytes: int
 
 
 class _RawRequest:
@@ -47,6 +50,10 @@ class _RawRequest:
     @property
     def path(self) -> str:
         return self._target.partition("?")[0]
+
+    @property
+    def is_from_browser(self) -> bool:
+        return b"origin" in dict(self.headers)
 
     def on_message_begin(self) -> None:
         self._num_begun += 1
@@ -73,18 +80,24 @@ class LoadShedder:
         """Requests are parsed twice only while the server is refusing some."""
         return self._backend.is_overloaded()
 
-    def refuse(self, data: bytes) -> Refusal | None:
-        """`data` is all that a connection has sent since its last request. A refusal is counted, and must be sent."""
+    def refuse(self, read_request: Callable[[], bytes]) -> Refusal | None:
+        """`read_request` gives all that a connection has sent since its last request, and is called only in overload.
+
+        A refusal is counted, and must be sent.
+        """
+        if not self.is_active():
+            return None
+        data = read_request()
         if len(data) > MAX_REQUEST_BYTES or not data.startswith(b"POST "):
             return None
         request = _RawRequest(data)
         if (error := self._certain_error(request)) is None:
             return None
         self._backend.count_refusal(error.refusal_reason)
-        return Refusal(_to_http(error, request), request.keeps_alive)
+        return Refusal(_to_http(error, request), request.keeps_alive, len(data))
 
     def _certain_error(self, request: _RawRequest) -> ApiError | None:
-        if request.is_one_whole_request and request.path in GENERATION_ROUTES:
+        if request.is_one_whole_request and request.path in GENERATION_ROUTES and not request.is_from_browser:
             with contextlib.suppress(ApiError, msgspec.DecodeError, UnicodeError, RecursionError):
                 key_name = self._authenticator.check(request.path, request.headers)
                 user, priority = user_and_priority(request.path, request.body)

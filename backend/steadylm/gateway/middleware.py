@@ -9,11 +9,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from steadylm.config.settings import Settings
 from steadylm.gateway.auth import PROBE_PATHS, Authenticator
+from steadylm.gateway.compression import decompress
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.paths import canonical_path
 
 REFUSAL_KEY = "steadylm.refusal"
 """The HTTP server puts an `ApiError` in the scope under this key to have the request refused."""
 _CONTEXT_KEY = "steadylm.context"
+
+_CORS_IS_OFF = "web pages may not call this server; start it with --allowed-origins and the page's origin"
 
 _BODY_BYTES_PER_PROMPT_BYTE = 4  # JSON's escapes can triple a text
 _MIN_BODY_BYTES = 2**20
@@ -26,6 +30,8 @@ _SMALL_BODY_BYTES, _MEDIUM_BODY_BYTES, _MEDIUM_RESERVE_BYTES = 2**14, 2**20, 64 
 class RequestContext:
     """What the guard and the route know about one request."""
 
+    path: str
+    """In its canonical form, and without the prefix that Ray Serve may put the application under."""
     key_name: str | None = None
     body: bytes = b""
     held_bytes: int = 0
@@ -55,12 +61,17 @@ class RequestGuard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        context = RequestContext()
-        request = Request({**scope, _CONTEXT_KEY: context}, receive, send)
+        prefix = scope.get("root_path", "")
+        context = RequestContext(canonical_path(scope["path"].removeprefix(prefix)))
+        request = Request({**scope, "path": prefix + context.path, _CONTEXT_KEY: context}, receive, send)
         try:
             if refusal := scope.get(REFUSAL_KEY):
                 raise refusal
-            context.key_name = self._authenticator.check(scope["path"], request.scope["headers"])
+            if scope["method"] == "OPTIONS" and "access-control-request-method" in request.headers:
+                raise ApiError(
+                    403, _CORS_IS_OFF, code="origin_not_allowed"
+                )  # else `CORSMiddleware` would have answered
+            context.key_name = self._authenticator.check(context.path, request.scope["headers"])
             context.body = await self._read_body(request, context)
             await self._handle(request, context, send)
         except ClientDisconnect:
@@ -69,6 +80,11 @@ class RequestGuard:
             # A traceback ties all of the request's objects into a cycle, which only the garbage collector could free.
             error.__traceback__ = error.__context__ = None
             await _answer_error(request, context, error, send)
+        except asyncio.CancelledError:
+            if not request.app.state.backend.has_stopped:
+                raise
+            # The process is about to exit. If this were raised, uvicorn would log it as a bug and answer 500.
+            await _answer_error(request, context, ApiError.shutting_down(), send)
         except Exception as error:
             failure = ApiError(500, f"the gateway failed with {type(error).__name__}")
             await _answer_error(request, context, failure, send)
@@ -83,7 +99,7 @@ class RequestGuard:
         # The setting's default applies until `llm` has answered.
         max_prompt_bytes = server_info.max_prompt_bytes if server_info else Settings.max_prompt_bytes
         limit = max(max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES)
-        if request.scope["path"] in PROBE_PATHS:
+        if context.path in PROBE_PATHS:
             limit = 0
         declared_bytes = int(request.headers.get("content-length", 0))
         _check_size(declared_bytes, limit)
@@ -93,21 +109,31 @@ class RequestGuard:
                 async for chunk in request.stream():
                     size = max(declared_bytes, len(body) + len(chunk))
                     _check_size(size, limit)
-                    if chunk and not self._has_room(len(chunk), size, limit):
-                        raise ApiError(429, "the requests in progress fill the gateway's memory; try again soon")
-                    body += chunk
-                    context.held_bytes += len(chunk)
-                    self._held_bytes += len(chunk)
+                    if chunk:
+                        self._hold(context, len(chunk), size, limit)
+                        body += chunk
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from None
+        if body and not body.startswith(b"{"):  # spares plain JSON the search for the header
+            return self._decompress(bytes(body), request, context, limit)
         return bytes(body)
 
-    def _has_room(self, chunk_bytes: int, body_bytes: int, body_limit: int) -> bool:
+    def _decompress(self, body: bytes, request: Request, context: RequestContext, limit: int) -> bytes:
+        """The limits apply to a compressed body both as it was sent and as it comes out."""
+        data = decompress(body, request.headers.get("content-encoding", ""), limit + 1)
+        _check_size(len(data), limit)
+        if len(data) > len(body):
+            self._hold(context, len(data) - len(body), len(data), limit)
+        return data
+
+    def _hold(self, context: RequestContext, new_bytes: int, body_bytes: int, body_limit: int) -> None:
         """Large bodies cannot crowd out smaller ones. The smallest are bounded by the limit on connections alone."""
-        if body_bytes <= _SMALL_BODY_BYTES:
-            return True
-        reserve = _MEDIUM_RESERVE_BYTES if body_bytes <= _MEDIUM_BODY_BYTES else 0
-        return self._held_bytes + chunk_bytes <= max(_MAX_HELD_BYTES, body_limit) + reserve
+        if body_bytes > _SMALL_BODY_BYTES:
+            reserve = _MEDIUM_RESERVE_BYTES if body_bytes <= _MEDIUM_BODY_BYTES else 0
+            if self._held_bytes + new_bytes > max(_MAX_HELD_BYTES, body_limit) + reserve:
+                raise ApiError(429, "the requests in progress fill the gateway's memory; try again soon")
+        context.held_bytes += new_bytes
+        self._held_bytes += new_bytes
 
     async def _handle(self, request: Request, context: RequestContext, send: Send) -> None:
         """Raises `ClientDisconnect` if the client leaves first."""
@@ -148,7 +174,11 @@ async def _answer_error(request: Request, context: RequestContext, error: ApiErr
     """Every error status is sent from here, so this is where refusals are counted."""
     if context.has_responded:
         return
-    is_failed_probe = error.status == 503 and request.scope["path"] in PROBE_PATHS
+    is_failed_probe = error.status == 503 and context.path in PROBE_PATHS
     if not (context.is_accepted or error.after_acceptance or is_failed_probe):
         request.app.state.backend.count_refusal(error.refusal_reason)
-    await error.response(request.scope["path"])(request.scope, request.receive, send)
+    response = error.response(context.path)
+    if not context.held_bytes and "expect" in request.headers:
+        # The client was waiting for `100 Continue`, and will not send its body. Its next request would be taken for it.
+        response.headers["Connection"] = "close"
+    await response(request.scope, request.receive, send)

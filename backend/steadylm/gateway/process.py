@@ -1,6 +1,8 @@
 """The gateway's process.
 
-The launcher runs `python -m steadylm.gateway.process SOCKET_FD HEARTBEAT_FD KEYS_FD GRPC_ADDRESS METRICS_ADDRESS`.
+The launcher runs this command:
+
+    python -m steadylm.gateway.process SOCKET_FD HEARTBEAT_FD KEYS_FD GRPC_ADDRESS [METRICS_ADDRESS [SETTINGS_JSON]]
 """
 
 import asyncio
@@ -16,15 +18,19 @@ import uvicorn
 from fastapi import FastAPI
 
 from steadylm.config.api_keys import ApiKeys
+from steadylm.config.settings import GATEWAY_DEFAULTS, GatewaySettings
 from steadylm.gateway.app import create_app
 from steadylm.gateway.backend import Backend
-from steadylm.gateway.connections import ConnectionLimits, ConnectionManager, HttpConnection
+from steadylm.gateway.connections import MAX_HEADER_BYTES, ConnectionLimits, ConnectionManager, HttpConnection
 from steadylm.gateway.event_loop import GatewayEventLoop
 from steadylm.gateway.garbage_collection import GarbageCollector
 from steadylm.gateway.load_shedding import LoadShedder
 from steadylm.gateway.log_limit import RateLimitFilter
 from steadylm.gateway.upstream import TritonUpstream, Upstream
 from steadylm.protocol.errors import RefusalReason
+
+_LAST_WORDS_S = 1
+"""After the drain, the requests that are left have this long to send their errors. Then uvicorn cancels them."""
 
 
 class GatewayServer(uvicorn.Server):
@@ -48,11 +54,12 @@ class GatewayServer(uvicorn.Server):
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=limits.idle_timeout_s,
-            timeout_graceful_shutdown=drain_timeout_s,
+            timeout_graceful_shutdown=drain_timeout_s + _LAST_WORDS_S,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         )
         super().__init__(config)
         self._app, self._listener, self._limits, self._heartbeat = app, listener, limits, heartbeat
-        self._garbage_collector = garbage_collector
+        self._garbage_collector, self._drain_timeout_s = garbage_collector, drain_timeout_s
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         with asyncio.Runner(loop_factory=GatewayEventLoop) as runner:
@@ -76,12 +83,16 @@ class GatewayServer(uvicorn.Server):
             with contextlib.suppress(OSError):  # the launcher is not reading
                 self._heartbeat.send(b".", socket.MSG_DONTWAIT)
         if self._garbage_collector:
-            self._garbage_collector.tick(len(self.connections.open))
+            self._garbage_collector.tick(counter, len(self.connections.open))
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.connections.stop_accepting()
+        backend: Backend = self._app.state.backend
+        end_of_drain = asyncio.get_running_loop().call_later(self._drain_timeout_s, backend.stop)
         await super().shutdown()
+        end_of_drain.cancel()
+        backend.stop()  # after a second Ctrl-C, uvicorn returns while requests are in progress
 
 
 def run_gateway(
@@ -90,12 +101,13 @@ def run_gateway(
     keys: ApiKeys,
     drain_timeout_s: int,
     heartbeat: socket.socket | None = None,
+    settings: GatewaySettings = GATEWAY_DEFAULTS,
 ) -> None:
     """Returns after a signal, once the requests in progress have ended or the timeout has passed."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # the soft limit is often 1,024 connections
-    app = create_app(connect, keys)
-    limits = ConnectionLimits.for_this_process()
+    app = create_app(connect, keys, settings)
+    limits = ConnectionLimits.for_this_process(settings.keep_alive_timeout_s)
     server = GatewayServer(app, listener, limits, drain_timeout_s, heartbeat, GarbageCollector())
     for name in ("uvicorn.error", "asyncio"):
         logging.getLogger(name).addFilter(RateLimitFilter())
@@ -103,12 +115,20 @@ def run_gateway(
         server.run()
 
 
-def _main(listener_fd: str, heartbeat_fd: str, keys_fd: str, *triton_addresses: str) -> None:
+def _main(
+    listener_fd: str,
+    heartbeat_fd: str,
+    keys_fd: str,
+    grpc_address: str,
+    metrics_address: str = "",
+    settings_json: str = "{}",
+) -> None:
     with open(int(keys_fd)) as keys_file:
         keys = ApiKeys.from_json(keys_file.read())
     listener, heartbeat = socket.socket(fileno=int(listener_fd)), socket.socket(fileno=int(heartbeat_fd))
+    connect, settings = partial(TritonUpstream, grpc_address, metrics_address), GatewaySettings.from_json(settings_json)
     # The launcher has drained the requests by the time that it signals us.
-    run_gateway(listener, partial(TritonUpstream, *triton_addresses), keys, drain_timeout_s=2, heartbeat=heartbeat)
+    run_gateway(listener, connect, keys, drain_timeout_s=2, heartbeat=heartbeat, settings=settings)
 
 
 if __name__ == "__main__":

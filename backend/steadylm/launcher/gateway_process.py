@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from steadylm.config.api_keys import ApiKeys
+from steadylm.config.settings import GATEWAY_DEFAULTS, GatewaySettings
 from steadylm.launcher.ports import TritonPorts, local_address
 from steadylm.launcher.restart_budget import RestartBudget
 from steadylm.launcher.triton_process import EXIT_TIMEOUT_S
@@ -46,11 +47,16 @@ class GatewayProcess:
     """The launcher owns the listening socket, so a client that connects during a restart waits and is not refused."""
 
     def __init__(
-        self, listener: socket.socket, ports: TritonPorts, keys: ApiKeys, silence_timeout_s: float = _SILENCE_TIMEOUT_S
+        self,
+        listener: socket.socket,
+        ports: TritonPorts,
+        keys: ApiKeys,
+        silence_timeout_s: float = _SILENCE_TIMEOUT_S,
+        settings: GatewaySettings = GATEWAY_DEFAULTS,
     ) -> None:
         self._listener, self._triton_addresses = listener, [ports.address(ports.grpc), ports.address(ports.metrics)]
         self.address, self.keys = local_address(*listener.getsockname()[:2]), keys
-        self._silence_timeout_s = silence_timeout_s
+        self._silence_timeout_s, self._settings = silence_timeout_s, settings
         self._heartbeats, self._heartbeat_sender = socket.socketpair()
         self._heartbeats.setblocking(False)
         self._restarts = RestartBudget(_MAX_RESTARTS, _RESTART_WINDOW_S)
@@ -100,6 +106,7 @@ class GatewayProcess:
                 self._listener,
                 *map(str, descriptors),
                 *self._triton_addresses,
+                self._settings.to_json(),
                 pass_fds=descriptors,
                 new_session=True,  # Ctrl-C must reach the launcher alone, so that it can drain first
                 before_exec=die_with_parent,

@@ -20,7 +20,7 @@ from steadylm.checkpoint.lora import snapshot_lora_adapters
 from steadylm.checkpoint.pins import Pins, Reader
 from steadylm.checkpoint.tensor_parallel import check_tp_size
 from steadylm.config.api_keys import ApiKeys
-from steadylm.config.settings import SETTINGS, Settings
+from steadylm.config.settings import GATEWAY_DEFAULTS, SETTINGS, GatewaySettings, Settings
 from steadylm.engine.messages import CODEC, LoadEngine
 from steadylm.kernels.cuda.tile_table import resolve_tile_table
 from steadylm.launcher.gateway_process import GatewayProcess
@@ -49,9 +49,10 @@ def serve_repository(
     listener: socket.socket,
     keys: ApiKeys,
     verbose: bool,
+    gateway_settings: GatewaySettings = GATEWAY_DEFAULTS,
 ) -> None:
     """Returns after a signal. Raises SetupError if the server cannot start, or cannot go on."""
-    gateway = GatewayProcess(listener, ports, keys)
+    gateway = GatewayProcess(listener, ports, keys, settings=gateway_settings)
     launcher = _Launcher(ports, gateway, settings.drain_timeout_s)
     restarts = RestartBudget(_MAX_RESTARTS, _RESTART_WINDOW_S)
     with contextlib.closing(gateway), stage_repository(repository) as folder:

@@ -12,7 +12,7 @@ import click
 
 from steadylm.checkpoint.hub import absolute_if_exists
 from steadylm.config.api_keys import ApiKeys
-from steadylm.config.settings import Settings, format_lora_setting, parse_lora_setting
+from steadylm.config.settings import GatewaySettings, Settings, format_lora_setting, parse_lora_setting
 from steadylm.kernels.cuda.tile_table import custom_table_path
 from steadylm.launcher.launcher import prepare_model_files, top_command
 from steadylm.launcher.ports import local_address
@@ -44,7 +44,12 @@ def prepare_for_ray(ray_address: str | None) -> None:
 
 
 def serve_replicas(
-    settings: Settings, scaling: ScalingConfig, ray_address: str | None, listener: socket.socket, keys: ApiKeys
+    settings: Settings,
+    scaling: ScalingConfig,
+    ray_address: str | None,
+    listener: socket.socket,
+    keys: ApiKeys,
+    gateway_settings: GatewaySettings,
 ) -> None:
     """Serve until a signal, then remove the replicas. Without an address, a local Ray runs for that long."""
     prepare_for_ray(ray_address)
@@ -65,13 +70,15 @@ def serve_replicas(
         try:
             click.echo("Starting the replicas", err=True)
             cluster.deploy(_with_absolute_paths(settings), scaling)
-            _run_gateway(listener, address, keys, settings.drain_timeout_s)
+            _run_gateway(listener, address, keys, settings.drain_timeout_s, gateway_settings)
         finally:
             click.echo("Stopping", err=True)
             cluster.remove()
 
 
-def serve_existing_replicas(ray_address: str, listener: socket.socket, keys: ApiKeys) -> None:
+def serve_existing_replicas(
+    ray_address: str, listener: socket.socket, keys: ApiKeys, gateway_settings: GatewaySettings
+) -> None:
     prepare_for_ray(ray_address)
     from steadylm.replicas.ray import cluster
 
@@ -79,7 +86,7 @@ def serve_existing_replicas(ray_address: str, listener: socket.socket, keys: Api
         _interrupt_on_signals()
         if not cluster.is_deployed():
             raise SetupError(f"The Ray at {address} has no replicas; `steadylm deploy` starts some.")
-        _run_gateway(listener, address, keys, Settings.drain_timeout_s)
+        _run_gateway(listener, address, keys, Settings.drain_timeout_s, gateway_settings)
 
 
 def deploy_replicas(settings: Settings, scaling: ScalingConfig, ray_address: str) -> None:
@@ -120,7 +127,9 @@ def _interrupt_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-def _run_gateway(listener: socket.socket, ray_address: str, keys: ApiKeys, drain_timeout_s: int) -> None:
+def _run_gateway(
+    listener: socket.socket, ray_address: str, keys: ApiKeys, drain_timeout_s: int, settings: GatewaySettings
+) -> None:
     from steadylm.gateway.process import run_gateway
     from steadylm.replicas.ray.cluster import pool_factory
 
@@ -129,4 +138,4 @@ def _run_gateway(listener: socket.socket, ray_address: str, keys: ApiKeys, drain
         f"\nsteadylm is ready.\n  OpenAI   http://{address}/v1\n  Metrics  http://{address}/prometheus/metrics\n"
         f"  Status   {top_command(address, keys)}\n  Ray      {ray_address}\n"
     )
-    run_gateway(listener, connect, keys, drain_timeout_s)
+    run_gateway(listener, connect, keys, drain_timeout_s, settings=settings)

@@ -19,7 +19,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from steadylm.config.settings import Settings
+from steadylm.config.settings import GatewaySettings, Settings
 from steadylm.gateway.app import create_app
 from steadylm.gateway.triton_client import InputValues
 from steadylm.gateway.upstream import TritonUpstream
@@ -187,12 +187,12 @@ class Replica:
 
 
 class Gateway:
-    def __init__(self, replicas: Any) -> None:
+    def __init__(self, replicas: Any, settings: GatewaySettings) -> None:
         private_api.keep_replica_port_on_loopback()
-        self._transport, self._keys = RayTransport(replicas), read_api_keys()
+        self._transport, self._keys, self._settings = RayTransport(replicas), read_api_keys(), settings
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(lambda: ReplicaPool(self._transport), self._keys)
+        return create_app(lambda: ReplicaPool(self._transport), self._keys, self._settings)
 
 
 def build_replicas_application(settings: Settings, scaling: ScalingConfig) -> Any:
@@ -226,7 +226,7 @@ def build_replicas_application(settings: Settings, scaling: ScalingConfig) -> An
     return private_api.versioned(deployment, version).bind(settings)
 
 
-def build_gateway_application(replicas: Any, count: int, drain_timeout_s: int) -> Any:
+def build_gateway_application(replicas: Any, count: int, drain_timeout_s: int, settings: GatewaySettings) -> Any:
     deployment = serve.deployment(
         serve.ingress()(Gateway),
         num_replicas=count,
@@ -235,4 +235,4 @@ def build_gateway_application(replicas: Any, count: int, drain_timeout_s: int) -
         graceful_shutdown_timeout_s=drain_timeout_s,
         logging_config=LOGGING,
     )
-    return deployment.bind(replicas)
+    return deployment.bind(replicas, settings)
