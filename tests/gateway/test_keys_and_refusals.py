@@ -188,7 +188,7 @@ def test_the_gateways_own_refusals_have_anthropics_format_under_its_path(connect
 def test_the_anthropic_package_lists_the_model_with_its_key(tiny_server):
     with watched_gateway(tiny_server.grpc, TEAM) as (gateway, _):
         (card,) = call_gateway(gateway, "/v1/models", **bearer("k1")).json()["data"]
-        with anthropic.Anthropic(base_url=f"http://{gateway.gateway}", api_key="k1", auth_token="dummy") as client:
+        with anthropic.Anthropic(base_url=f"http://{gateway.gateway}", api_key="k1") as client:
             (model,) = client.models.list()
             assert client.models.retrieve(model.id) == model
     anthropic.types.ModelInfo.model_validate(model.to_dict())

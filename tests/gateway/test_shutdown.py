@@ -48,7 +48,8 @@ def test_generations_that_outlast_the_drain_are_told_so(tiny_server, connect, tr
         whole, streamed = (connect(gateway, post(TEXT, body | {"stream": stream})) for stream in (False, True))
         wait_until(lambda: app.state.backend._upstream.num_stalled == 2)
     assert read_response(whole).status == 503
-    assert json.loads(read_response(streamed).events()[-1])["error"]["type"] == "server_error"
+    *_, error, last = read_response(streamed).events()
+    assert (json.loads(error)["error"]["type"], last) == ("server_error", "[DONE]")
     assert not tracebacks()
 
 
