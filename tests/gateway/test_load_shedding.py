@@ -150,7 +150,8 @@ def test_the_shortcut_reads_anthropics_user_and_answers_in_anthropics_format(flo
         error = {"type": "rate_limit_error", "message": from_application.json()["error"]["message"]}
         assert (shed.status, shed.json()) == (429, {"type": "error", "error": error})
     assert not seen
-    assert call_gateway(gateway, "/v1/messages", body | {"metadata": {"user_id": "polite"}}).status != 429
+    for polite in ({"metadata": {"user_id": "polite"}}, {"user": "polite"}):
+        assert call_gateway(gateway, "/v1/messages", body | polite).status != 429
     assert call_gateway(gateway, "/v1/messages/count_tokens", {"model": "any", "messages": HELLO}).status != 429
 
 

@@ -22,11 +22,12 @@ class _AnthropicMetadata(msgspec.Struct):
 
 class _AnthropicFields(msgspec.Struct):
     metadata: _AnthropicMetadata | None = None
+    openai_user: str | None = msgspec.field(default=None, name="user")
     priority: _Priority | None = None
 
     @property
     def user(self) -> str | None:
-        return self.metadata.user_id if self.metadata else None
+        return (self.metadata.user_id if self.metadata else None) or self.openai_user
 
 
 GENERATION_ROUTES: dict[str, type[_OpenAIFields] | type[_AnthropicFields]] = {
