@@ -16,7 +16,7 @@ from tests.released.stored_requests import (
     ask_triton,
     rope_checksum,
 )
-from tests.support.openai import send_without_reading, serving_app
+from tests.support.openai import call_gateway, send_without_reading, serving_app
 from tests.support.server import running_server, running_tritonserver
 from tests.support.waiting import is_idle, wait_until
 
@@ -77,6 +77,9 @@ def test_the_stored_repository_gives_them_under_a_plain_tritonserver(plain_trito
     assert "needs `steadylm upgrade`" in plain_tritonserver.log()
     with serving_app(create_app(lambda: TritonUpstream(plain_tritonserver.grpc))) as gateway:
         assert_stored_answers(gateway, ask_gateway, OPENAI_REQUESTS)
+        for name, value in (("allowed_token_ids", [5]), ("return_token_ids", True)):
+            refusal = call_gateway(gateway, "/v1/completions", {"prompt": "Hi", name: value})
+            assert (refusal.status, name in refusal.text, "steadylm upgrade" in refusal.text) == (503, True, True)
         with send_without_reading(gateway, "/v1/completions", {"prompt": "Hi", "ignore_eos": True, "user": "a"}):
             wait_until(lambda: plain_tritonserver.metrics()["steadylm_requests_live"])
         wait_until(lambda: is_idle(plain_tritonserver))

@@ -30,7 +30,7 @@ from steadylm.gateway.request_body import (
 from steadylm.protocol.response import ServerInfo
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart
 
-_TEMPLATE_DEFAULTS = {
+_TEMPLATE_DEFAULTS: JsonObject = {
     "add_generation_prompt": True,
     "continue_final_message": False,
     "add_special_tokens": False,

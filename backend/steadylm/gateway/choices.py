@@ -115,7 +115,7 @@ async def stream_chunks(
     shared_fields: Callable[[OutputDelta], JsonObject] = _no_fields,
 ) -> AsyncIterator[JsonObject | str]:
     """The first chunk has the `shared_fields`."""
-    options = body.stream_options or StreamOptions()
+    options = body.stream_options or StreamOptions(include_usage=False)
     wants_usage, is_first = options.wants_usage, True
     try:
         async for output in generation:

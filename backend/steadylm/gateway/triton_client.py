@@ -121,7 +121,10 @@ class TritonClient:
         if error:
             # Triton's own errors have no code. It quotes an input in this way if config.pbtxt does not declare it.
             is_outdated = any(f"input '{tensor.name}'" in error for tensor in request.inputs)
-            raise RequestError.from_wire(error, ErrorCode.OUTDATED_REPOSITORY if is_outdated else ErrorCode.UNAVAILABLE)
+            code = ErrorCode.OUTDATED_REPOSITORY if is_outdated else ErrorCode.UNAVAILABLE
+            if (refusal := RequestError.from_wire(error, code)).code is ErrorCode.OUTDATED_REPOSITORY:
+                raise RequestError(f"{refusal}; run `steadylm upgrade` on the model repository", refusal.code)
+            raise refusal
 
 
 def _why_unreachable(failure: grpc.aio.AioRpcError) -> str:
