@@ -1,0 +1,118 @@
+"""Rebuilds a conversation from the store: the chain behind `previous_response_id`, and the items that references name.
+
+A part that is gone is an error. The model never gets a shorter conversation than the client meant.
+"""
+
+from collections.abc import Sequence
+
+import pydantic_core
+from pydantic import TypeAdapter
+
+from steadylm.gateway.errors import ApiError
+from steadylm.gateway.responses.ids import item_id, locate_item
+from steadylm.gateway.responses.input_items import InputItem, ItemReference, ReasoningItem
+from steadylm.gateway.responses.store import MAX_IDLE_S, ResponseStore, StoredResponse
+from steadylm.protocol.response import ServerInfo
+from steadylm.system.errors import short_repr
+
+MAX_OBJECTS = 2**16
+_BYTES_PER_PROMPT_BYTE, _MIN_BYTES = 4, 2**20  # as for a request's body
+_ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
+_WHY_GONE = (
+    "A response is kept only with `store`, for its own API key, in the gateway process that made it, "
+    f"and until it is deleted, evicted or unused for {MAX_IDLE_S // 3600} hours."
+)
+
+
+def response_not_found(response_id: str) -> ApiError:
+    return ApiError(404, f"Response with id {short_repr(response_id)} not found. {_WHY_GONE}")
+
+
+def encode_items(items: Sequence[object]) -> tuple[bytes, ...]:
+    """Input items, or JSON objects of their form, as the store keeps them."""
+    return tuple(pydantic_core.to_json(item, exclude_none=True) for item in items)
+
+
+class History:
+    """Reads stored items for one request. Together with the request's own body, they may be as large as a body."""
+
+    def __init__(self, store: ResponseStore, key: bytes, server_info: ServerInfo, body_bytes: int = 0) -> None:
+        self._store, self._key, self._body_bytes = store, key, body_bytes
+        self._max_bytes = max(server_info.max_prompt_bytes * _BYTES_PER_PROMPT_BYTE, _MIN_BYTES)
+        self.num_bytes = self._num_objects = 0
+
+    def conversation(self, previous_id: str | None, items: Sequence[InputItem]) -> list[InputItem]:
+        """The inputs and outputs of the chain that ends at `previous_id`, and then `items`, without references."""
+        earlier: list[InputItem] = []
+        for response in reversed(self._chain(previous_id)):
+            earlier += self._input(response)
+            earlier += (self._read(response, index) for index in range(len(response.output)))
+        return [self._resolved(item) for item in (*earlier, *items)]
+
+    def input_of(self, response: StoredResponse) -> list[InputItem]:
+        """The whole conversation that a stored response answered."""
+        return self.conversation(response.previous_id, self._input(response))
+
+    def _chain(self, last_id: str | None) -> list[StoredResponse]:
+        """The latest response comes first."""
+        chain: list[StoredResponse] = []
+        response_id = last_id
+        while response_id:
+            if (response := self._store.get(self._key, response_id)) is None:
+                role = f" It is an earlier part of {short_repr(last_id)}." if chain else ""
+                message = (
+                    f"Previous response with id {short_repr(response_id)} not found.{role} {_WHY_GONE} "
+                    "Send the whole conversation in `input` instead."
+                )
+                raise ApiError(400, message, "previous_response_id", "previous_response_not_found")
+            chain.append(response)
+            response_id = response.previous_id
+        return chain
+
+    def _input(self, response: StoredResponse) -> list[InputItem]:
+        return [self._read(response, len(response.output) + index) for index in range(len(response.input))]
+
+    def _resolved(self, item: InputItem) -> InputItem:
+        if isinstance(item, ItemReference):
+            if (found := self._find(item.id)) is None:
+                message = f"Item with id {short_repr(item.id)} not found. {_WHY_GONE} Send the item itself instead."
+                raise ApiError(404, message, "input")
+            return found
+        if isinstance(item, ReasoningItem) and item.id and not item.text:  # some clients keep only the id
+            found = self._find(item.id)
+            return found if isinstance(found, ReasoningItem) else item
+        return item
+
+    def _find(self, identifier: str) -> InputItem | None:
+        if (place := locate_item(identifier)) is None:
+            return None
+        response_id, index = place
+        response = self._store.get(self._key, response_id)
+        if response is None or index >= len(response.output) + len(response.input):
+            return None
+        item = self._read(response, index)
+        return item if item.id == identifier and not isinstance(item, ItemReference) else None
+
+    def _read(self, response: StoredResponse, index: int) -> InputItem:
+        num_outputs = len(response.output)
+        data = response.output[index] if index < num_outputs else response.input[index - num_outputs]
+        self._count(data)
+        try:
+            item = _ITEM.validate_python(pydantic_core.from_json(data))
+        except ValueError:  # the model can nest a search's arguments deeper than the parser reads
+            raise ApiError.invalid("input", f"refers to an item of {response.id} that is not valid as input") from None
+        return item if item.id else item.model_copy(update={"id": item_id(item.id_prefix, response.id, index)})
+
+    def _count(self, data: bytes) -> None:
+        """This runs before an item is parsed, so many references to one large item cost no more than a body."""
+        self.num_bytes += len(data)
+        self._num_objects += data.count(b'{"')  # inside a string, the quote would be escaped
+        for count, limit, unit in (
+            (self._body_bytes + self.num_bytes, self._max_bytes, "bytes"),
+            (self._num_objects, MAX_OBJECTS, "JSON objects"),
+        ):
+            if count > limit:
+                message = (
+                    f"with its stored items, the conversation is over the limit of {limit} {unit}; begin a new one"
+                )
+                raise ApiError(413, message, "input", "request_too_large")

@@ -1,0 +1,237 @@
+"""The items of a request's `input`, and the chat messages that they become."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from steadylm.gateway.conversation import MAX_TOOLS
+from steadylm.gateway.messages import TextPart, content_text
+from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text
+from steadylm.gateway.responses.tools import CUSTOM_INPUT, TOOL_SEARCH, Tool, Toolset
+from steadylm.system.errors import short_repr
+
+UNENCRYPTED = "unencrypted:"
+"""Begins this server's `encrypted_content`. The reasoning follows as plain text, so that any gateway can read it."""
+
+
+class _Item(RequestPart):
+    id: str | None = None
+
+    id_prefix: ClassVar[str] = ""
+
+    def listed(self) -> JsonObject:
+        """The item as `GET /v1/responses/{id}/input_items` shows it."""
+        return self.model_dump(exclude_none=True) | {"status": "completed"}
+
+
+class MessageItem(_Item):
+    type: Literal["message"] = "message"
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | FailFastList[TextPart]
+
+    id_prefix = "msg"
+
+    def listed(self) -> JsonObject:
+        texts = [self.content] if isinstance(self.content, str) else [content_text([part]) for part in self.content]
+        kind = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
+        return super().listed() | {"content": [{**kind, "text": text} for text in texts]}
+
+
+class _ReasoningPart(RequestPart):
+    type: str | None = None
+    text: str = ""
+
+
+class ReasoningItem(_Item):
+    type: Literal["reasoning"]
+    content: FailFastList[_ReasoningPart] = []
+    encrypted_content: str | None = None
+    summary: FailFastList[_ReasoningPart] = []
+
+    id_prefix = "rs"
+
+    @property
+    def text(self) -> str:
+        """The reasoning, from the fullest form that the client has kept. Empty if none can be read."""
+        carried = self.encrypted_content or ""
+        return (
+            "\n\n".join(part.text for part in self.content if part.text)
+            or (carried.removeprefix(UNENCRYPTED) if carried.startswith(UNENCRYPTED) else "")
+            or "\n\n".join(part.text for part in self.summary if part.text)
+        )
+
+
+class _CallItem(_Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+
+    def json_arguments(self) -> str:
+        raise NotImplementedError
+
+
+class FunctionCallItem(_CallItem):
+    type: Literal["function_call"]
+    arguments: str = ""
+
+    id_prefix = "fc"
+
+    def json_arguments(self) -> str:
+        return self.arguments
+
+
+class CustomCallItem(_CallItem):
+    type: Literal["custom_tool_call"]
+    input: str
+
+    id_prefix = "ctc"
+
+    def json_arguments(self) -> str:
+        return json_text({CUSTOM_INPUT: self.input})
+
+
+class ToolSearchCallItem(_CallItem):
+    type: Literal["tool_search_call"]
+    name: str = Field(TOOL_SEARCH, exclude=True)
+    execution: Literal["client"] = "client"
+    arguments: Any = {}
+
+    id_prefix = "tsc"
+
+    def json_arguments(self) -> str:
+        return self.arguments if isinstance(self.arguments, str) else json_text(self.arguments)
+
+
+class CallOutputItem(_Item):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: str | FailFastList[TextPart]
+
+    id_prefix = "fco"
+
+    def listed(self) -> JsonObject:
+        return super().listed() | {"output": content_text(self.output)}
+
+
+class ToolSearchOutputItem(_Item):
+    type: Literal["tool_search_output"]
+    call_id: str
+    execution: Literal["client"] = "client"
+    tools: FailFastList[Tool] = Field(max_length=MAX_TOOLS)
+
+    id_prefix = "tso"
+
+
+class AdditionalToolsItem(_Item):
+    type: Literal["additional_tools"]
+    role: Literal["developer"] = "developer"
+    tools: FailFastList[Tool] = Field(max_length=MAX_TOOLS)
+
+    id_prefix = "at"
+
+
+class ItemReference(_Item):
+    type: Literal["item_reference"]
+    id: str
+
+
+_ITEM_TYPES = (
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "tool_search_call",
+    "tool_search_output",
+    "additional_tools",
+    "item_reference",
+)
+
+
+def _with_type(item: Any) -> Any:
+    """A message and a reference may leave out their `type`."""
+    if not isinstance(item, dict):
+        return item
+    if not (kind := item.get("type")):
+        return item | {"type": "item_reference" if item.keys() - {"type"} == {"id"} else "message"}
+    if kind not in _ITEM_TYPES:
+        named = f"the type {short_repr(kind)}" if isinstance(kind, str) else "a type that is not a string"
+        raise ValueError(f"has {named}, which cannot be put in a prompt; the types are {', '.join(_ITEM_TYPES)}")
+    return item
+
+
+InputItem = Annotated[
+    MessageItem
+    | ReasoningItem
+    | FunctionCallItem
+    | CustomCallItem
+    | ToolSearchCallItem
+    | CallOutputItem
+    | ToolSearchOutputItem
+    | AdditionalToolsItem
+    | ItemReference,
+    Field(discriminator="type"),
+    BeforeValidator(_with_type),
+]
+
+
+def loaded_tools(items: Sequence[InputItem]) -> list[Tool]:
+    return [
+        tool for item in items if isinstance(item, ToolSearchOutputItem | AdditionalToolsItem) for tool in item.tools
+    ]
+
+
+def without_earlier_reasoning(items: Sequence[InputItem]) -> list[InputItem]:
+    """Keep the reasoning of the current turn, which begins with the last user message."""
+    from_user = (index for index, item in enumerate(items) if isinstance(item, MessageItem) and item.role == "user")
+    start = max(from_user, default=0)
+    return [item for index, item in enumerate(items) if index >= start or not isinstance(item, ReasoningItem)]
+
+
+def chat_messages(items: Sequence[InputItem], toolset: Toolset) -> list[JsonObject]:
+    """A call joins the assistant's message before it. Reasoning joins the message or call after it."""
+    messages: list[JsonObject] = []
+    thoughts: dict[int, list[str]] = {}  # by the index of their message
+    waiting: list[str] = []
+
+    def add_to_answer() -> JsonObject:
+        """Give the waiting reasoning to the assistant's message at the end, which is opened if there is none."""
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        if waiting:
+            thoughts.setdefault(len(messages) - 1, []).extend(waiting)
+            waiting.clear()
+        return messages[-1]
+
+    for item in items:
+        if isinstance(item, ReasoningItem):
+            waiting.extend(filter(None, [item.text]))
+        elif isinstance(item, _CallItem):
+            function = {"name": toolset.function_name(item.namespace, item.name), "arguments": item.json_arguments()}
+            add_to_answer().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
+        elif isinstance(item, MessageItem) and item.role == "assistant":
+            messages.append(_message(item, toolset))
+            add_to_answer()
+        elif isinstance(item, MessageItem | CallOutputItem | ToolSearchOutputItem):
+            if waiting:
+                add_to_answer()
+            messages.append(_message(item, toolset))
+        else:
+            assert isinstance(item, AdditionalToolsItem), "references are resolved first"
+    if waiting:
+        add_to_answer()
+    for index, texts in thoughts.items():
+        messages[index]["reasoning_content"] = "\n\n".join(texts)
+    return messages
+
+
+def _message(item: MessageItem | CallOutputItem | ToolSearchOutputItem, toolset: Toolset) -> JsonObject:
+    if isinstance(item, MessageItem):
+        return {"role": item.role, "content": content_text(item.content)}
+    if isinstance(item, CallOutputItem):
+        content = content_text(item.output)
+    else:  # the definitions are in the prompt's list of tools
+        content = json_text({"loaded_tools": toolset.function_names(item.tools)})
+    return {"role": "tool", "tool_call_id": item.call_id, "content": content}
