@@ -1,0 +1,230 @@
+"""A request's messages and content blocks, and the chat messages that they become."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Discriminator, Field, ValidationInfo, field_validator
+
+from steadylm.gateway.anthropic.signature import read_signature
+from steadylm.gateway.anthropic.validation import ClosedPart, one_of
+from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text, unsupported
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+
+class TextBlock(RequestPart):
+    type: Literal["text"]
+    text: str
+
+    def for_template(self) -> str:
+        return self.text
+
+
+PlainText = str | FailFastList[Annotated[TextBlock, one_of("text")]]
+
+
+class _Citations(RequestPart):
+    enabled: Annotated[bool, unsupported("citing sources")] = False
+
+
+class _TextSource(RequestPart):
+    type: Literal["text"]
+    data: str
+
+
+class _ContentSource(RequestPart):
+    type: Literal["content"]
+    content: PlainText
+
+
+class DocumentBlock(RequestPart):
+    type: Literal["document"]
+    source: Annotated[_TextSource | _ContentSource, Discriminator("type"), one_of("text", "content")]
+    title: str = ""
+    context: str = ""
+    citations: _Citations | None = None
+
+    def for_template(self) -> str:
+        text = self.source.data if isinstance(self.source, _TextSource) else text_of(self.source.content)
+        return _quoted("document", text, Title=self.title, Context=self.context)
+
+
+class SearchResultBlock(RequestPart):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: PlainText
+    citations: _Citations | None = None
+
+    def for_template(self) -> str:
+        return _quoted("search_result", text_of(self.content), Title=self.title, Source=self.source)
+
+
+class ToolReferenceBlock(RequestPart):
+    """The result of a client's own tool search. It loads a tool that has `defer_loading`."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def for_template(self) -> str:
+        return f"The tool {self.tool_name} is now available."
+
+
+_ResultBlock = Annotated[
+    TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock,
+    Discriminator("type"),
+    one_of("text", "document", "search_result", "tool_reference"),
+]
+
+
+class ToolResultBlock(RequestPart):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | FailFastList[_ResultBlock] = ""
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    def for_template(self) -> JsonObject:
+        """Chat templates have no flag for a failed call, so the text says it."""
+        prefix = "Error: " if self.is_error or self.status == "failed" else ""
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": prefix + text_of(self.content)}
+
+
+class ToolUseBlock(RequestPart):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: JsonObject
+
+    def for_template(self) -> JsonObject:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": json_text(self.input)}}
+
+
+class ThinkingBlock(RequestPart):
+    type: Literal["thinking"]
+    signature: Any = None
+    thinking: str = Field("", validate_default=True)
+
+    @field_validator("thinking")
+    @classmethod
+    def _restore_omitted_thoughts(cls, thoughts: str, info: ValidationInfo) -> str:
+        if thoughts or not (signature := info.data["signature"]):
+            return thoughts
+        try:
+            return read_signature(str(signature))
+        except ValueError:
+            raise ValueError("is empty, and this server cannot read the block's signature; remove the block") from None
+
+
+_UserBlock = Annotated[
+    TextBlock | DocumentBlock | SearchResultBlock | ToolResultBlock,
+    Discriminator("type"),
+    one_of("text", "document", "search_result", "tool_result"),
+]
+_AssistantBlock = Annotated[
+    TextBlock | ThinkingBlock | ToolUseBlock, Discriminator("type"), one_of("text", "thinking", "tool_use")
+]
+
+
+class UserMessage(ClosedPart):
+    role: Literal["user"]
+    content: str | FailFastList[_UserBlock]
+
+
+class AssistantMessage(ClosedPart):
+    role: Literal["assistant"]
+    content: str | FailFastList[_AssistantBlock]
+
+
+class _TurnConfig(ClosedPart):
+    effort: Effort | None = None
+
+
+class SystemMessage(ClosedPart):
+    """An instruction in the middle of a chat."""
+
+    role: Literal["system"]
+    content: PlainText = ""
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: _TurnConfig = _TurnConfig()
+
+
+Message = Annotated[
+    UserMessage | AssistantMessage | SystemMessage,
+    Discriminator("role"),
+    one_of("user", "assistant", "system", key="role"),
+]
+_TextualBlock = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+_Block = _TextualBlock | ToolResultBlock | ToolUseBlock | ThinkingBlock
+
+
+class SourcedMessage(NamedTuple):
+    source: str
+    """The field that the message came from, such as `messages[2]`, for error messages."""
+    message: JsonObject
+
+
+def chat_messages(system: PlainText, messages: Sequence[Message]) -> Iterator[SourcedMessage]:
+    """Neighbors of one role are one turn, as at Anthropic. Each tool result becomes a message of its own."""
+    if system_text := text_of(system):
+        yield SourcedMessage("system", {"role": "system", "content": system_text})
+    for role, run in groupby(_shown(messages), lambda numbered: numbered[1].role):
+        indices, turn = zip(*run, strict=True)
+        blocks = [block for message in turn for block in _blocks(message)]
+        for message in [_assistant_message(blocks)] if role == "assistant" else _other_messages(role, blocks):
+            yield SourcedMessage(f"messages[{indices[0]}]", message)
+
+
+def referenced_tools(messages: Sequence[Message]) -> set[str]:
+    results = (block for message in messages for block in _blocks(message) if isinstance(block, ToolResultBlock))
+    return {block.tool_name for result in results for block in result.content if isinstance(block, ToolReferenceBlock)}
+
+
+def text_of(content: str | Iterable[_Block]) -> str:
+    """The blocks that are text, with a line break between them, as for the text parts of a chat completion."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(block.for_template() for block in content if isinstance(block, _TextualBlock))
+
+
+def _shown(messages: Sequence[Message]) -> Iterator[tuple[int, Message]]:
+    """Skip the system messages that have expired or have no text, and an empty prefill."""
+    last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
+    for index, message in enumerate(messages):
+        if isinstance(message, SystemMessage):
+            has_expired = message.clear_at == "next_user_message" and index < last_user
+            if message.content and not has_expired:
+                yield index, message
+        elif message.content or message.role == "user" or index < len(messages) - 1:
+            yield index, message
+
+
+def _blocks(message: Message) -> Sequence[_Block]:
+    if isinstance(message.content, str):
+        return [TextBlock(type="text", text=message.content)] if message.content else []
+    return message.content
+
+
+def _assistant_message(blocks: Sequence[_Block]) -> JsonObject:
+    message: JsonObject = {"role": "assistant", "content": text_of(blocks)}
+    if thoughts := "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)):
+        message["reasoning_content"] = thoughts
+    if calls := [block.for_template() for block in blocks if isinstance(block, ToolUseBlock)]:
+        message["tool_calls"] = calls
+    return message
+
+
+def _other_messages(role: str, blocks: Sequence[_Block]) -> list[JsonObject]:
+    messages: list[JsonObject] = []
+    for are_results, run in groupby(blocks, lambda block: isinstance(block, ToolResultBlock)):
+        if are_results:
+            messages += (block.for_template() for block in run if isinstance(block, ToolResultBlock))
+        else:
+            messages.append({"role": role, "content": text_of(run)})
+    return messages or [{"role": role, "content": ""}]
+
+
+def _quoted(tag: str, text: str, **headings: str) -> str:
+    lines = [f"{name}: {value}" for name, value in headings.items() if value]
+    return "\n".join([f"<{tag}>", *lines, text, f"</{tag}>"])
