@@ -180,7 +180,7 @@ DROPS_ANSWERS = "{% for m in messages if m.role != 'assistant' %}{{ m.content }}
 )
 def test_the_servers_refusals_name_anthropics_fields(client, fields, start):
     with pytest.raises(anthropic.BadRequestError) as caught:
-        client.messages.create(**request(**fields))
+        client.messages.create(**request(extra_body={}) | fields)
     assert caught.value.body["error"]["message"].startswith(start)
 
 

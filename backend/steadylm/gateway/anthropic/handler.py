@@ -25,9 +25,9 @@ class MessagesHandler:
         self._ending = _ending(None)
 
     def generate_request(self) -> GenerateRequest:
-        body = self._body
-        inputs = body.sampling_inputs() | {"stop_words": body.stop_sequences}
-        inputs |= self.prompt.conversation.output_inputs() | self.prompt.inputs()
+        body, conversation = self._body, self.prompt.conversation
+        inputs = body.sampling_inputs(conversation.server_info) | {"stop_words": body.stop_sequences}
+        inputs |= conversation.output_inputs() | self.prompt.inputs()
         inputs |= {"max_tokens": max(body.max_tokens, 1), "adapter": self._adapter}
         names = body.field_names() | self.prompt.field_names() | {"stop_words": "stop_sequences"}
         return GenerateRequest([inputs], names, prompt_logprobs_only=body.max_tokens == 0)

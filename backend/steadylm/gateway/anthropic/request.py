@@ -28,7 +28,7 @@ class Thinking(ClosedPart):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     budget_tokens: Count | None = None
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
-    block_binding: JsonObject | None = Field(None, description="No effect: signatures are not checked.")
+    block_binding: JsonObject | None = Field(default=None, description="No effect: signatures are not checked.")
 
     @model_validator(mode="after")
     def _has_its_budget(self) -> Self:
@@ -44,13 +44,15 @@ class JsonFormat(ClosedPart):
 
 
 class OutputConfig(ClosedPart):
-    effort: Effort | None = Field(None, description="The chat template's variable `reasoning_effort`.")
+    effort: Effort | None = Field(default=None, description="The chat template's variable `reasoning_effort`.")
     format: JsonFormat | None = None
     task_budget: Annotated[Any, unsupported("a budget for a whole task")] = None
 
 
 class Metadata(RequestPart):
-    user_id: str | None = Field(None, description="Who gets a fair share, unless the server has several API keys.")
+    user_id: str | None = Field(
+        default=None, description="Who gets a fair share, unless the server has several API keys."
+    )
 
 
 class PromptBody(RequestBody, TemplateFields):
@@ -62,7 +64,7 @@ class PromptBody(RequestBody, TemplateFields):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
-    output_format: JsonFormat | None = Field(None, description="The older name of `output_config.format`.")
+    output_format: JsonFormat | None = Field(default=None, description="The older name of `output_config.format`.")
     context_management: ContextManagement | None = None
     metadata: Metadata = Metadata()
 
@@ -106,8 +108,9 @@ class MessagesRequest(PromptBody, SamplingBody):
 
     container: Annotated[Any, unsupported("running code")] = None
     thread: Annotated[Any, unsupported("keeping a chat on the server")] = None
-    server_timeout_minutes: Annotated[Any, unsupported("this form of time_limit_s")] = None
-    stop: Annotated[Any, unsupported("this name for stop_sequences")] = []
+    server_timeout_minutes: Annotated[Any, unsupported("a limit in minutes", advice="use time_limit_s")] = None
+    stop: Annotated[Any, unsupported("OpenAI's name for it", advice="use stop_sequences")] = []
+    user: Annotated[Any, unsupported("OpenAI's name for it", advice="use metadata.user_id")] = None
     stream_options: Annotated[Any, unsupported("changing when usage is sent")] = None
     # These configure Anthropic's own service. They are accepted and have no effect.
     service_tier: str | None = None
