@@ -27,6 +27,7 @@ BENCHMARKS = (
     Benchmark("tensor_parallel", "engine/tensor_parallel.py", "ranks", "The host time and memory of several ranks"),
     Benchmark("transformers_backend", "engine/transformers_backend.py", "general", "The cost of the fallback models"),
     Benchmark("weight_loading", "engine/weight_loading.py", "loading", "Peak memory while weights load"),
+    Benchmark("json_schemas", "accuracy/json_schemas/__main__.py", "", "The share of JSON schemas that is enforced"),
     Benchmark("model_types", "accuracy/model_types.py", "model_types", "Every causal model type against transformers"),
     Benchmark("perplexity", "accuracy/perplexity.py", "perplexity", "Perplexity at each precision"),
     Benchmark("real_models", "accuracy/real_models.py", "real_models", "Real weights, served, against transformers"),

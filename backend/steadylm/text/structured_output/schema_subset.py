@@ -1,0 +1,245 @@
+"""Builds schemas in the subset of JSON Schema that llguidance enforces, and asks llguidance whether it takes one.
+
+A built subschema is a boolean, a lone `allOf`, `anyOf` or `$ref`, or a set of keywords with none of these three.
+"""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLTokenizer
+
+from steadylm.text.structured_output.ecma_regex import PatternError
+from steadylm.text.structured_output.regex_automaton import to_plain_regex
+from steadylm.text.structured_output.schema_analysis import NUMBERS, Types
+from steadylm.text.structured_output.schema_normal_form import DEFINITIONS, ENFORCED_FORMATS, TYPE_NAMES, Schema
+
+MAX_BOUND = 10**18
+"""llguidance computes a range of numbers in 64-bit integers."""
+_BYTE_TOKENIZER = LLTokenizer("byte")  # llguidance would otherwise build one for each question
+_MAX_CACHED_PATTERNS = 1024
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "x-guidance"}
+_PLAIN_DRAFTS = ("http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema")
+_RANGE_KEYWORDS = {
+    "integer": ("minimum", "maximum"),
+    "number": ("minimum", "maximum"),
+    "string": ("minLength", "maxLength"),
+    "array": ("minItems", "maxItems"),
+}
+_UNSATISFIABLE = re.compile(r"Unsatisfiable schema(?s:.*?)(?:while processing json-schema:///#/\$defs/(\w+)\s*)?")
+_REFERENCE_SIZE = 10
+"""A guess, as a reference's target may not have been built yet."""
+
+
+class InexpressibleError(Exception):
+    """The subset has no equivalent."""
+
+
+class Expansion(NamedTuple):
+    """What a schema grows to when llguidance multiplies out its intersections of unions."""
+
+    alternatives: int
+    size: int
+
+
+def compile_error(schema: dict[str, Any]) -> str:
+    """Return llguidance's reason for refusing the schema, or "" if it takes it."""
+    error = LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}", _BYTE_TOKENIZER)
+    return error.partition("\n   1 | ")[0].rpartition("failed to compile JSON schema: ")[2]
+
+
+def is_plain(node: Any) -> bool:
+    """Whether a client's schema is so simple that llguidance surely takes it, and that some value matches it.
+
+    Most tools' parameters are. Asking llguidance takes a millisecond, and a request may have 512 tools.
+    """
+    if not isinstance(node, dict) or node.get("$schema", _PLAIN_DRAFTS[0]) not in _PLAIN_DRAFTS:
+        return False
+    keywords, own_type = node.keys() - _ANNOTATIONS, node.get("type", "null")
+    if keywords == {"anyOf"}:
+        return _is_list_of(is_plain, node["anyOf"])
+    keywords.discard("type")
+    if keywords == {"enum"} and node.get("type", "string") == "string":
+        return _is_list_of(lambda value: isinstance(value, str), node["enum"])
+    if keywords == {"format"} and own_type == "string":
+        return node["format"] in ENFORCED_FORMATS
+    if isinstance(own_type, str) and own_type in _RANGE_KEYWORDS:
+        low, high = _RANGE_KEYWORDS[own_type]
+        ends = [node.get(low, 0), node.get(high, 2**31)]
+        if not (all(type(end) is int for end in ends) and 0 <= ends[0] <= ends[1] <= 2**31):
+            return False
+        keywords -= {low, high}
+    if not keywords:
+        return _is_list_of(TYPE_NAMES.__contains__, own_type if isinstance(own_type, list) else [own_type])
+    if own_type == "array":
+        return keywords == {"items"} and is_plain(node["items"])
+    properties, required = node.get("properties", {}), node.get("required", [])
+    return (
+        own_type == "object"
+        and keywords <= {"properties", "required", "additionalProperties"}
+        and isinstance(node.get("additionalProperties", True), bool)
+        and isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+        and all(map(is_plain, properties.values()))
+    )
+
+
+def _is_list_of(test: Callable[[Any], bool], values: Any) -> bool:
+    return isinstance(values, list) and bool(values) and all(map(test, values))
+
+
+def compile_built(document: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """Return a built schema with its options, and llguidance's error. Raise ValueError if no value matches it.
+
+    llguidance refuses a definition that no value matches, even an optional one, so that is replaced by `false`. It has
+    no error codes, so this reads its wording, which a test pins.
+    """
+    while found := _UNSATISFIABLE.fullmatch(error := compile_error(document | options)):
+        definitions = dict(document.get("$defs", {}))
+        root = {keyword: value for keyword, value in document.items() if keyword != "$defs"}
+        if definitions.pop(found[1], None) is None:
+            raise ValueError(error)
+        forbid = functools.partial(_forbid_reference, DEFINITIONS + found[1])
+        if not isinstance(rest := forbid(root), dict):
+            raise ValueError(error.partition("\n")[0])
+        document = rest | {"$defs": {name: forbid(each) for name, each in definitions.items()}}
+    return document | options, error
+
+
+def _forbid_reference(reference: str, schema: Schema) -> Schema:
+    if isinstance(schema, bool) or "$ref" in schema:
+        return schema != {"$ref": reference} and schema
+    forbid = functools.partial(_forbid_reference, reference)
+    if operands := _operands(schema):
+        return (all_of if "allOf" in schema else any_of)(map(forbid, operands))
+    return _map_children(schema, forbid)
+
+
+@functools.lru_cache(_MAX_CACHED_PATTERNS)
+def _takes_pattern(pattern: str) -> bool:
+    return not compile_error({"type": ["string", "null"], "pattern": pattern})
+
+
+def plain_pattern(pattern: str) -> str:
+    """Return a pattern that llguidance takes, and that matches the same strings."""
+    try:
+        plain = pattern if _takes_pattern(pattern) else to_plain_regex(pattern)
+    except PatternError:
+        raise InexpressibleError from None
+    if not _takes_pattern(plain):
+        raise InexpressibleError
+    return plain
+
+
+def all_of(schemas: Iterable[Schema]) -> Schema:
+    return _join("allOf", schemas, decisive=False)
+
+
+def any_of(schemas: Iterable[Schema]) -> Schema:
+    return _join("anyOf", schemas, decisive=True)
+
+
+def _join(keyword: str, schemas: Iterable[Schema], decisive: bool) -> Schema:
+    terms: list[Schema] = []
+    for schema in schemas:
+        if schema is decisive:
+            return decisive
+        if isinstance(schema, dict):
+            terms += schema.get(keyword, [schema])
+    if len(terms) > 1:
+        return {keyword: terms}
+    return terms[0] if terms else not decisive
+
+
+def of_types(types: Types, within: Types) -> Schema:
+    """A schema that tells the values of `types` from the other values of `within`."""
+    types &= within
+    if not types or types == within:
+        return bool(types)
+    if "fraction" not in types:
+        return {"type": sorted(types)}
+    if "integer" in within - types:
+        raise InexpressibleError
+    return {"type": sorted(types - NUMBERS | {"number"})}
+
+
+def expansion(schema: Schema) -> Expansion:
+    if isinstance(schema, bool):
+        return Expansion(1, 1)
+    if "allOf" in schema:
+        return intersect_expansions(list(map(expansion, schema["allOf"])))
+    if "anyOf" in schema:
+        return Expansion(*map(sum, zip(*map(expansion, schema["anyOf"]), strict=True)))
+    sizes = [_REFERENCE_SIZE if "$ref" in schema else 1, len(schema.get("enum", ()))]
+
+    def measure(child: Schema) -> Schema:
+        sizes.append(expansion(child).size)
+        return child
+
+    _map_children(schema, measure)
+    return Expansion(1, sum(sizes))
+
+
+def intersect_expansions(parts: list[Expansion]) -> Expansion:
+    alternatives = math.prod(part.alternatives for part in parts)
+    return Expansion(alternatives, sum(part.size * alternatives // part.alternatives for part in parts))
+
+
+def inline_intersected_references(document: dict[str, Any]) -> dict[str, Any]:
+    """Return an equivalent schema in which no `allOf` has a `$ref` as an operand.
+
+    llguidance cannot intersect a definition while it is still reading it, as when a base class has a property whose
+    value is a subclass. So the target is copied in. Each such `allOf` becomes a definition, which ends the copying.
+    """
+    intersections: dict[str, Schema] = {}
+
+    def has_reference(schema: Schema) -> bool:
+        return isinstance(schema, dict) and ("$ref" in schema or any(map(has_reference, _operands(schema))))
+
+    def hoist(schema: Schema, is_operand: bool = False) -> Schema:
+        if isinstance(schema, bool):
+            return schema
+        if operands := _operands(schema):
+            hoisted = {
+                keyword: [hoist(each, is_operand or keyword == "allOf") for each in operands] for keyword in schema
+            }
+            if is_operand or "allOf" not in schema or not has_reference(schema):
+                return hoisted
+            intersections[name := f"allOf{len(intersections)}"] = hoisted
+            return {"$ref": DEFINITIONS + name}
+        return _map_children(schema, hoist)
+
+    def inline(schema: Schema, open_names: tuple[str, ...]) -> Schema:
+        if isinstance(schema, dict) and "$ref" in schema:
+            name = schema["$ref"].removeprefix(DEFINITIONS)
+            return schema if name in open_names else inline(definitions[name], (*open_names, name))
+        if isinstance(schema, dict) and (operands := _operands(schema)):
+            return {keyword: [inline(each, open_names) for each in operands] for keyword in schema}
+        return schema
+
+    root = hoist({keyword: value for keyword, value in document.items() if keyword != "$defs"})
+    definitions = {name: hoist(each) for name, each in document.get("$defs", {}).items()} | intersections
+    if not intersections or isinstance(root, bool):
+        return document
+    return root | {"$defs": definitions | {name: inline(each, ()) for name, each in intersections.items()}}
+
+
+def _operands(schema: dict[str, Any]) -> list[Schema]:
+    return schema.get("allOf") or schema.get("anyOf") or []
+
+
+def _map_children(schema: dict[str, Any], change: Callable[[Schema], Schema]) -> dict[str, Any]:
+    """Apply `change` to the subschemas of a value's items and properties."""
+    changed = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in ("items", "additionalProperties"):
+            changed[keyword] = change(value)
+        elif keyword == "prefixItems":
+            changed[keyword] = list(map(change, value))
+        elif keyword in ("properties", "patternProperties"):
+            changed[keyword] = {name: change(each) for name, each in value.items()}
+    return changed

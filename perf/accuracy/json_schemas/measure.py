@@ -1,0 +1,85 @@
+"""Prepares each schema and checks each output in a sandbox, under the server's limits."""
+
+import contextlib
+import dataclasses
+import json
+import random
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from llguidance import LLTokenizer
+
+from perf.accuracy.json_schemas.walks import Walker, is_valid
+from steadylm.protocol.errors import RequestError
+from steadylm.text.sandbox import Sandbox, SandboxJob
+from steadylm.text.structured_output import TokenizerInfo
+from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.structured_output.json_schema import prepare_schema
+from steadylm.text.structured_output.schema_check import find_mismatch
+
+UNREPORTED = "outputs invalid and not reported"
+
+
+def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int, seed: int) -> Counter[str]:
+    """Count the outcomes, and print each one that calls for a look."""
+    tokenizer = LLTokenizer(tokenizer_info.tokenizer_json)
+    walker = Walker([tokenizer.decode_bytes([token]) for token in range(tokenizer.vocab_size)])
+    compiler, counts = GrammarCompiler(tokenizer_info, max_compiled=1), Counter[str]({UNREPORTED: 0})
+
+    def note(outcome: str, file: Path, detail: object) -> None:
+        counts[outcome] += 1
+        print(f"{outcome}: {file.parent.name}/{file.name}: {ascii(detail)[:300]}", flush=True)
+
+    with contextlib.closing(Sandbox(_job, json.dumps(dataclasses.astuple(tokenizer_info)))) as sandbox:
+        for file in files:
+            schema = json.loads(file.read_text())
+            try:
+                grammar, unenforced = json.loads(sandbox.run(json.dumps([schema, None]), "schema"))
+            except RequestError as error:
+                note("schemas refused", file, str(error))
+                continue
+            counts["schemas enforced in part" if unenforced else "schemas enforced in full"] += 1
+            rng = random.Random(f"{seed} {file.name}")
+            for _ in range(num_walks):
+                matcher = compiler.create_matcher(grammar)
+                if (output := walker.walk(matcher, schema, rng)) is None:
+                    if matcher.error:
+                        note("outputs ended by the parser's limits", file, matcher.error)
+                    else:
+                        counts["outputs unfinished"] += 1
+                    continue
+                mismatch = sandbox.run(json.dumps([schema, output]), "output")
+                try:
+                    valid = is_valid(schema, output)
+                except Exception as error:  # such as a pattern that Python's `re` lacks
+                    note("outputs that the second validator cannot judge", file, error)
+                    continue
+                if valid and not mismatch:
+                    counts["outputs valid"] += 1
+                elif valid:
+                    note("outputs reported, but valid by the second validator", file, mismatch)
+                elif not mismatch:
+                    note(UNREPORTED, file, output)
+                elif unenforced:
+                    counts["outputs invalid and reported"] += 1
+                else:
+                    note("outputs invalid and reported, though all keywords were enforced", file, mismatch)
+    return counts
+
+
+def _job(tokenizer_info: str) -> SandboxJob:
+    tokenizer_json, num_tokens, eos_token_ids = json.loads(tokenizer_info)
+    compiler = GrammarCompiler(TokenizerInfo(tokenizer_json, num_tokens, tuple(eos_token_ids)), max_compiled=0)
+
+    def prepare_or_check(argument: str) -> str:
+        schema, output = json.loads(argument)
+        if output is not None:
+            return find_mismatch(schema, output) or ""
+        try:
+            enforced, unenforced = prepare_schema(schema, strict=False)
+        except ValueError as error:
+            raise RequestError.invalid("schema", str(error)) from None
+        return json.dumps([build_grammar(compiler, "json_schema", json.dumps(enforced)), unenforced])
+
+    return prepare_or_check
