@@ -1,6 +1,7 @@
 """`python -m perf json_schemas FOLDER`: how many schemas are accepted, and whether each invalid output is reported."""
 
 import argparse
+import os
 import random
 import sys
 from pathlib import Path
@@ -29,6 +30,8 @@ def main() -> None:
     text = (open_checkpoint(DEFAULT_MODEL, weights=False).folder / "tokenizer.json").read_text()
     tokenizer = Tokenizer.from_str(text)
     tokenizer_info = TokenizerInfo(text, tokenizer.get_vocab_size(), (tokenizer.token_to_id(_END_TOKEN),))
+    # The sandbox's process imports its job from this package.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.getenv("PYTHONPATH")]))
     counts = measure(drawn, tokenizer_info, args.walks, args.seed)
 
     print(f"\nAccepted: {1 - counts['schemas refused'] / len(drawn):.1%} of {len(drawn)} schemas")

@@ -12,7 +12,7 @@ from llguidance import LLTokenizer
 
 from perf.accuracy.json_schemas.walks import Walker, is_valid
 from steadylm.protocol.errors import RequestError
-from steadylm.text.sandbox import Sandbox, SandboxJob
+from steadylm.text.sandbox import Sandbox, SandboxJob, SandboxUnavailableError
 from steadylm.text.structured_output import TokenizerInfo
 from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
 from steadylm.text.structured_output.json_schema import prepare_schema
@@ -36,6 +36,8 @@ def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int
             schema = json.loads(file.read_text())
             try:
                 grammar, unenforced = json.loads(sandbox.run(json.dumps([schema, None]), "schema"))
+            except SandboxUnavailableError:
+                raise
             except RequestError as error:
                 note("schemas refused", file, str(error))
                 continue

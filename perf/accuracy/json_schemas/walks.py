@@ -1,4 +1,4 @@
-"""Makes outputs by random walks over a grammar's masks, and judges them with a validator that the server does not use."""
+"""Makes outputs by random walks over a grammar's masks, and judges them with a second validator."""
 
 import decimal
 import json
@@ -14,6 +14,7 @@ from steadylm.text.structured_output.grammar import GrammarMatcher
 
 _MAX_TOKENS = 1000
 _TOKENS_UNTIL_HURRY = 150
+_MAX_EXPONENT = 500
 _PROPERTY_NAME = re.compile(r'"([^"\\]{1,40})": [{\[tf]')
 _FORMATS = jsonschema.FormatChecker(("date", "email", "ipv4", "ipv6", "uuid"))  # the others need more packages
 
@@ -58,10 +59,12 @@ def is_valid(schema: Any, output: str) -> bool:
     """The verdict of the `jsonschema` package, on the schema as the client wrote it. It fetches nothing."""
     exact_schema, value = (json.loads(text, parse_float=_exact) for text in (json.dumps(schema), output))
     dialect = jsonschema.validators.validator_for(exact_schema, default=jsonschema.Draft202012Validator)
-    with decimal.localcontext(prec=2 * _MAX_TOKENS):
+    with decimal.localcontext(prec=_MAX_TOKENS + 2 * _MAX_EXPONENT):
         return bool(dialect(exact_schema, registry=referencing.Registry(), format_checker=_FORMATS).is_valid(value))
 
 
 def _exact(text: str) -> int | decimal.Decimal:
-    number = decimal.Decimal(text)
-    return int(number) if number.adjusted() < _MAX_TOKENS and number == number.to_integral_value() else number
+    """A walk can write 1e98765432. Cutting such an exponent changes no comparison, and no divisibility."""
+    digits, _, exponent = text.lower().partition("e")
+    number = decimal.Decimal(f"{digits}e{max(-_MAX_EXPONENT, min(int(exponent or 0), _MAX_EXPONENT))}")
+    return int(number) if number == number.to_integral_value() else number

@@ -53,6 +53,7 @@ _FIRST_DRAFT = {
 }
 """In an earlier draft, such a keyword is an annotation."""
 _META_SCHEMA = re.compile(r"https?://json-schema\.org/draft(?:-0([467])|/(2019)-09|/(2020)-12)/schema#?")
+_BUNDLED_META_SCHEMAS = {f"http://json-schema.org/draft-0{draft}/schema": draft for draft in (4, 6, 7)}
 _MAX_REGEX_BYTES = 64 * 2**20  # a Unicode class that is repeated 500 times needs more than the default
 
 
@@ -101,7 +102,7 @@ class _Scope(NamedTuple):
 
 
 class _References:
-    """Finds what a reference names. Nothing is fetched: the drafts' own meta-schemas come with jsonschema_rs."""
+    """Finds what a reference names. Nothing is fetched: the older drafts' meta-schemas come with jsonschema_rs."""
 
     def __init__(self, schema: Any) -> None:
         self.scopes: dict[str, _Scope] = {}
@@ -119,8 +120,8 @@ class _References:
         """Return the target and its place."""
         address, _, fragment = reference.partition("#")
         uri = urljoin(scope.base_uri, address) if address else scope.base_uri
-        if uri not in self._targets and uri.startswith(("http://json-schema.org/", "https://json-schema.org/")):
-            self._add_meta_schema(uri)
+        if uri not in self._targets and uri in _BUNDLED_META_SCHEMAS:
+            self._add_meta_schema(uri, _BUNDLED_META_SCHEMAS[uri])
         if fragment and not fragment.startswith("/"):
             return self._targets.get(f"{uri}#{fragment}")
         try:
@@ -136,14 +137,9 @@ class _References:
         """With one anchor of its name or none, a dynamic reference is an ordinary one."""
         return self._dynamic_anchors.count(dynamic_reference.partition("#")[2]) > 1
 
-    def _add_meta_schema(self, uri: str) -> None:
-        known = _META_SCHEMA.fullmatch(uri)
-        referrer = {"allOf": [{"$ref": uri}]} | ({"$schema": uri} if known else {})
-        try:
-            registry = jsonschema_rs.Registry([("urn:referrer", referrer)], retriever=_refuse_to_fetch)
-            self._add_document(registry.resolver("urn:referrer").lookup(uri).contents, uri, f"{uri}#")
-        except (ValueError, jsonschema_rs.ReferencingError):
-            pass  # the reference is then reported as unresolved
+    def _add_meta_schema(self, uri: str, draft: int) -> None:
+        registry = jsonschema_rs.Registry([("urn:referrer", {"$ref": uri})], draft=draft, retriever=_refuse_to_fetch)
+        self._add_document(registry.resolver("urn:referrer").lookup(uri).contents, uri, f"{uri}#")
 
     def _add_document(self, schema: Any, uri: str, place: str) -> None:
         self._targets[uri], self.scopes[place] = (schema, place), _Scope(uri, 2020)
