@@ -29,7 +29,7 @@ def main() -> None:
 
     text = (open_checkpoint(DEFAULT_MODEL, weights=False).folder / "tokenizer.json").read_text()
     tokenizer = Tokenizer.from_str(text)
-    tokenizer_info = TokenizerInfo(text, tokenizer.get_vocab_size(), (tokenizer.token_to_id(_END_TOKEN),))
+    tokenizer_info = TokenizerInfo(text, tokenizer.get_vocab_size(), (tokenizer.get_vocab()[_END_TOKEN],))
     # The sandbox's process imports its job from this package.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.getenv("PYTHONPATH")]))
     counts = measure(drawn, tokenizer_info, args.walks, args.seed)

@@ -48,8 +48,10 @@ def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int
                 if (output := walker.walk(matcher, schema, rng)) is None:
                     if matcher.error:
                         note("outputs ended by the parser's limits", file, matcher.error)
-                    else:
+                    elif matcher.allowed_tokens()[0].any():
                         counts["outputs unfinished"] += 1
+                    else:
+                        note("outputs at a dead end", file, unenforced)
                     continue
                 mismatch = sandbox.run(json.dumps([schema, output]), "output")
                 try:

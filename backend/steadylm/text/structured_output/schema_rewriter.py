@@ -44,7 +44,7 @@ from steadylm.text.structured_output.schema_subset import (
 )
 
 # An equivalent is often a union, and the unions at one place multiply. Each alternative is work for every mask.
-_MAX_ALTERNATIVES = 32
+_MAX_ALTERNATIVES = 16
 _MAX_EXPANDED_SIZE = 2000
 _MAX_OVERLAPPING_OPTIONS = 12
 _MAX_OVERLAPPING_PATTERNS = 3
@@ -169,7 +169,8 @@ class _Rewriter:
             elif keyword == "oneOf":
                 parts.append(self._one_of(node, types))
             elif keyword in DEPENDENCIES:
-                equivalents += [_Part(source, self._dependency(node, *each, types), True) for each in value.items()]
+                for name, needs in value.items():
+                    equivalents.append(_Part(source, self._dependency(node, name, needs, types), True))
             elif keyword in self._equivalents:
                 try:
                     equivalents.append(_Part(source, self._equivalents[keyword](node, types), True))
@@ -238,7 +239,7 @@ class _Rewriter:
 
     def _drop_costly_lengths(self, node: _Node, native: _Node) -> None:
         """llguidance must prove that some string has both the pattern and the length, and it may give up."""
-        string = {key: native[key] for key in ("pattern", "format", "minLength", "maxLength") if key in native}
+        string: _Node = {key: native[key] for key in ("pattern", "format", "minLength", "maxLength") if key in native}
         lengths = [keyword for keyword in string if keyword.endswith("Length")]
         if 0 < len(lengths) < len(string) and compile_error(string):
             for keyword in lengths:
@@ -296,7 +297,7 @@ class _Rewriter:
             return
         if keyword == "maxProperties" and is_closed and count >= len(required) + len(optional):
             return
-        outline = {name: native[name] for name in ("required", "minProperties") if name in native}
+        outline: _Node = {name: native[name] for name in ("required", "minProperties") if name in native}
         outline |= {"properties": dict.fromkeys(native.get("properties", ()), True), keyword: count}
         if self._features.property_counts and not compile_error(outline | {"additionalProperties": not is_closed}):
             native[keyword] = count
@@ -331,7 +332,7 @@ class _Rewriter:
         """Each option excludes the others that it may overlap with. Most often there are none."""
         source = Loss("oneOf", node[PLACE])
         options = [self.rewrite(each, types) for each in node["oneOf"]]
-        context = {keyword: node[keyword] for keyword in ("required", "properties") if keyword in node}
+        context: _Node = {keyword: node[keyword] for keyword in ("required", "properties") if keyword in node}
         values = [Intersection(self._analysis, [each, context]) for each in node["oneOf"]]
         overlaps: dict[int, dict[int, Types]] = {}
         for first, second in itertools.combinations(range(len(options)), 2):
