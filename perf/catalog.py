@@ -36,6 +36,7 @@ BENCHMARKS = (
     Benchmark("fairness", "serving/fairness.py", "", "An urgent request and a polite user beside a flood"),
     Benchmark("gateway", "serving/gateway.py", "gateway", "The gateway's share of the server's CPU time"),
     Benchmark("observability", "serving/observability.py", "observation", "The CPU time of metrics, logs and traces"),
+    Benchmark("slow_grammars", "serving/slow_grammars.py", "", "What slow token masks add to other requests' steps"),
     Benchmark("slow_readers", "serving/slow_readers.py", "slow_readers", "What Triton holds for unread streams"),
     Benchmark("faults", "reliability/soak/faults.py", "", "The soak's last part alone: kills and freezes"),
     Benchmark("hang_ups", "reliability/hang_ups/__main__.py", "", "Recovery after 5,000 streams hang up at once"),

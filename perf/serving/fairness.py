@@ -39,14 +39,14 @@ def flood(server: Server, requests: int, samples: int, max_tokens: int, **fields
     body = {"prompt": "Once", "n": samples, "max_tokens": max_tokens, "ignore_eos": True, "user": "flooder"} | fields
 
     def is_full() -> bool:
-        status = _call(server, "/status")
+        status = call(server, "/status")
         steps = [event["args"] for event in _timeline(server) if _is_step(event)][-3:]
         is_decoding = len(steps) == 3 and all(step["waiting_for"] and not step["prefill_tokens"] for step in steps)
         return is_decoding and status["running"] + status["queued"] == requests * samples
 
     with contextlib.ExitStack() as connections:
         for _ in range(requests):
-            connections.enter_context(_send(server, _COMPLETIONS, body))
+            connections.enter_context(send(server, _COMPLETIONS, body))
         _wait_until(is_full)
         yield
     _wait_until(lambda: not server.metrics()["steadylm_requests_live"])
@@ -54,7 +54,7 @@ def flood(server: Server, requests: int, samples: int, max_tokens: int, **fields
 
 def serve(server: Server, **fields: Any) -> Service:
     client_id = uuid.uuid4().hex
-    _call(server, _COMPLETIONS, {"prompt": "The sky is", "ignore_eos": True} | fields, client_id)
+    call(server, _COMPLETIONS, {"prompt": "The sky is", "ignore_eos": True} | fields, client_id)
     return _service(_timeline(server), client_id)
 
 
@@ -63,7 +63,7 @@ def burst(server: Server) -> list[Service]:
 
     def chat(client_id: str) -> None:
         messages = [{"role": "user", "content": f"Say something about {client_id}."}]
-        _call(server, "/v1/chat/completions", {"messages": messages, "max_tokens": 32, "ignore_eos": True}, client_id)
+        call(server, "/v1/chat/completions", {"messages": messages, "max_tokens": 32, "ignore_eos": True}, client_id)
 
     client_ids = [uuid.uuid4().hex[:16] for _ in range(_BURST_CHATS)]
     with ThreadPoolExecutor(_BURST_CHATS) as threads:
@@ -73,15 +73,15 @@ def burst(server: Server) -> list[Service]:
 
 
 @contextlib.contextmanager
-def _send(server: Server, path: str, body: object, client_id: str = "") -> Iterator[http.client.HTTPConnection]:
+def send(server: Server, path: str, body: object, client_id: str = "") -> Iterator[http.client.HTTPConnection]:
     with contextlib.closing(http.client.HTTPConnection(server.gateway, timeout=_TIMEOUT_S)) as connection:
         data = json.dumps(body) if body else None
         connection.request("POST" if body else "GET", path, data, {"X-Request-Id": client_id})
         yield connection
 
 
-def _call(server: Server, path: str, body: object = None, client_id: str = "") -> Any:
-    with _send(server, path, body, client_id) as connection:
+def call(server: Server, path: str, body: object = None, client_id: str = "") -> Any:
+    with send(server, path, body, client_id) as connection:
         response = connection.getresponse()
         if response.status != 200:
             raise click.ClickException(f"{path} gave {response.status}: {response.read().decode()}")
@@ -97,7 +97,7 @@ def _wait_until(condition: Callable[[], bool]) -> None:
 
 
 def _timeline(server: Server) -> list[dict[str, Any]]:
-    return list(_call(server, "/trace")["traceEvents"])
+    return list(call(server, "/trace")["traceEvents"])
 
 
 def _is_step(event: dict[str, Any]) -> bool:

@@ -25,8 +25,8 @@ from steadylm.checkpoint.hub import open_checkpoint
 from steadylm.config.settings import DEFAULT_MODEL
 from steadylm.frontend.request_manager import RequestManager
 from steadylm.frontend.request_state import RequestState, SequenceHistory
-from steadylm.gateway.app import _origin
 from steadylm.gateway.backend import Backend
+from steadylm.gateway.handler import _origin
 from steadylm.scheduler.output import SchedulerOutput
 from steadylm.scheduler.scheduler import Scheduler
 from tests.support.server import cpu_time_s, running_server

@@ -11,7 +11,8 @@ from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.checkpoint.tensor_parallel import check_tp_size
 from steadylm.config.settings import Settings, format_lora_setting
 from steadylm.system.errors import EngineFault, SetupError
-from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.structured_output.grammar import build_grammar
+from steadylm.text.structured_output.matcher import GrammarCompiler
 from steadylm.text.tokenizer import ModelTokenizer
 from tests.support.architectures import ARCHITECTURES, VARIANTS, write_checkpoint
 from tests.support.deepseek import write_deepseek

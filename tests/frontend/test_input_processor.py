@@ -60,7 +60,7 @@ def test_any_row_is_refused_by_name_or_served(parts, row):
         (output,), _ = run_requests(engines.new(blocks=1), add.shared)
         assert 0 < len(output) <= 16 - len(add.shared.prompt_ids)
         return
-    assert any(name in message for name in row)
+    assert any(name in message for name in row), message
 
 
 def test_an_output_without_max_tokens_ends_at_the_limit_on_logprobs(parts):

@@ -78,9 +78,8 @@ REFUSED = [
     (TEXT, {"max_tokens": 0}, "max_tokens", "at least 1"),
     (TEXT, {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 30}, "logprobs", "the limit is 524288"),
     (TEXT, {"min_tokens": 9, "stop_token_ids": list(range(413))}, "stop_token_ids", "every token"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", "'function', not 'web_search'"),
-    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "state"),
-    (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0]", "a function_call"),
+    (RESPONSES, {"tools": [{"type": "local_shell"}]}, "tools[0]", "'local_shell', which is not supported"),
+    (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].id", "is required"),
     (RESPONSES, {"input": "dog " * 2000}, "input", "max_seq_len"),
 ]
 

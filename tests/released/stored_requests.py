@@ -63,7 +63,10 @@ OPENAI_REQUESTS = {
     "completion, two prompts": (_COMPLETIONS, {"prompt": [STORY, REPETITIVE], "temperature": 0, "stop": ["."]}),
     "completion, best_of": (_COMPLETIONS, {"prompt": STORY, "seed": 11, "best_of": 3}),
     "completion, scored echo": (_COMPLETIONS, {"prompt": STORY, "echo": True, "logprobs": 1, "max_tokens": 0}),
-    "response": ("/v1/responses", {"input": "Name a color.", "temperature": 0, "max_output_tokens": 16}),
+    "response": (
+        "/v1/responses",
+        {"input": "Name a color.", "temperature": 0, "max_output_tokens": 16, "store": False},
+    ),
     "too long": (_COMPLETIONS, {"prompt": [5] * 9000}),
     "bad token": (_COMPLETIONS, {"prompt": [10**6]}),
     "bad bias": (_CHAT, {"messages": CHAT, "logit_bias": {"999999": 1}}),

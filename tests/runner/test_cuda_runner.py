@@ -17,7 +17,8 @@ from steadylm.runner import kv_cache
 from steadylm.runner.device import Device
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.speculation import DraftModelPlanner, NGramPlanner, SpecDecodeConfig
-from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.structured_output.grammar import build_grammar
+from steadylm.text.structured_output.matcher import GrammarCompiler
 from steadylm.text.tokenizer import ModelTokenizer
 from tests.support.engines import EngineFactory, make_request, run_requests
 

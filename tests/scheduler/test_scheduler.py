@@ -1,5 +1,6 @@
 import dataclasses
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -150,3 +151,19 @@ def test_the_limit_on_prefill_yields_to_a_long_queue_that_has_batch_slots(queued
     scheduler = Scheduler(Capacity(batch_slots, 512, 512, 8192, block_size=4, max_prefill_while_decoding=64))
     step(scheduler, request(1, 3))
     assert sum(step(scheduler, *(request(2 + index, 200) for index in range(queued))).values()) == 1 + prefill
+
+
+def test_sequences_with_slow_masks_take_turns_and_hold_up_no_other():
+    scheduler = scheduler_with(batch_slots=16, blocks=256)
+    mask_times_s = {1: 0.008, 2: None, 3: 0.0009, **dict.fromkeys(range(4, 10), 0.008)}
+    for sequence_id, time_s in mask_times_s.items():
+        scheduler.add(request(sequence_id, 1), time_s and SimpleNamespace(mask_time_s=time_s))
+    assert len(step(scheduler)) == 9  # a first mask is computed before its sequence arrives
+    assert [sorted(step(scheduler)) for _ in range(4)] == [[1, 2, 3, first, first + 1] for first in (4, 6, 8, 4)]
+
+
+def test_a_mask_that_alone_is_over_the_budget_still_gets_its_turn():
+    scheduler = scheduler_with()
+    for sequence_id in (1, 2, 3):
+        scheduler.add(request(sequence_id, 1), SimpleNamespace(mask_time_s=1))
+    assert [sorted(step(scheduler)) for _ in range(4)] == [[1, 2, 3], [1, 2], [1, 3], [1, 2]]

@@ -4,7 +4,8 @@ import json
 
 from steadylm.config.settings import Settings
 from steadylm.kernels.interface import FP8
-from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.structured_output.grammar import build_grammar
+from steadylm.text.structured_output.matcher import GrammarCompiler
 from steadylm.text.tokenizer import ModelTokenizer
 from tests.support.deepseek import write_deepseek
 from tests.support.engines import EngineFactory, make_request, run_requests

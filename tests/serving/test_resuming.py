@@ -18,7 +18,8 @@ def test_a_stream_goes_on_from_the_ids_that_it_is_given(tiny_server):
     ("fields", "message"),
     [
         ({"resumed_ids": [5], "resumed_lengths": [1], "stream": False}, "need stream to be true"),
-        ({"resumed_ids": [5]}, "resumed_lengths must have 1 items"),
+        ({"resumed_ids": [5]}, "resumed_ids needs resumed_lengths"),
+        ({"resumed_ids": [5], "resumed_lengths": [1, 0]}, "resumed_lengths must have 1 items"),
         ({"resumed_ids": [5], "resumed_lengths": [2]}, "adds up to 2, and resumed_ids has 1"),
         ({"resumed_ids": [5] * 12, "resumed_lengths": [12]}, "resumed_lengths must be below 12"),
         ({"resumed_ids": [10**6], "resumed_lengths": [1]}, "resumed_ids must be from 0 to"),

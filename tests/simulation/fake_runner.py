@@ -35,6 +35,11 @@ class Matcher:
     def num_consumed(self):
         return len(self._consumed)
 
+    @property
+    def mask_time_s(self):
+        """Every other mask is so slow that a step has room for only one."""
+        return 0.015 * (self.num_consumed % 2)
+
     def consume(self, token_ids):
         self._consumed += token_ids
 

@@ -8,6 +8,7 @@ import itertools
 import math
 import random
 from collections import Counter, deque
+from concurrent.futures import Future
 
 from steadylm.config.settings import Settings
 from steadylm.engine.engine import Engine
@@ -270,7 +271,7 @@ class World:
         )
         self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, is_congested=lambda now_s: rng.random() < 0.3)
         (self._detector,) = self._requests.router.detectors
-        self._engine, self._clients = None, {}
+        self._engine, self._clients, self._checks = None, {}, []
 
     def run(self, requests):
         """Returns how often each kind of thing happened."""
@@ -285,6 +286,7 @@ class World:
             if self._rng.random() < self._cancel_rate:
                 self._cancel()
             self._turn_engine()
+            self._finish_checks()
             self._requests.tick(self._now_s)
             quiet_ticks = 0 if self.counts["ended"] > ended_before else quiet_ticks + 1
             assert quiet_ticks < 20_000, "no request ends any more"
@@ -369,6 +371,8 @@ class World:
             SequenceState(request, 0, IncrementalDetokenizer(Letters(), stops, True), (), len(prompt))
             for request in requests
         ]
+        for sample in samples if first.grammar and first.parent_id % 2 else ():
+            sample.check_output = self._start_check
 
         client, ticket = Client(requests, max_seq_len, stops is STOP_STRING, self._pacer), str(first.parent_id)
         client.has_deadline = rng.random() < 0.1
@@ -386,6 +390,18 @@ class World:
         for displaced in invariants.check_displacement(request, before, self._requests, self._max_samples):
             by_priority = displaced.sequences[0].request.priority > first.priority
             self.counts["displaced by priority" if by_priority else "displaced for fairness"] += 1
+
+    def _start_check(self, output_ids):
+        self.counts["output checks"] += 1
+        self._checks.append(Future())
+        return self._checks[-1]
+
+    def _finish_checks(self):
+        """A check takes several ticks, in which its request may be stopped or its engine die."""
+        if round(self._now_s / TICK_S) % 5 == 0:
+            while self._checks:
+                if (check := self._checks.pop()).set_running_or_notify_cancel():
+                    check.set_result(None)
 
     def _in_a_flood(self, request):
         """User "a" sends its long requests in bursts."""

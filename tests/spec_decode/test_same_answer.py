@@ -21,7 +21,8 @@ from steadylm.kernels.reference import ReferenceKernels
 from steadylm.models.architectures import load_model
 from steadylm.scheduler.speculation import DraftModelPlanner, NGramPlanner, SpecDecodeConfig
 from steadylm.system.errors import SetupError
-from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.structured_output.grammar import build_grammar
+from steadylm.text.structured_output.matcher import GrammarCompiler
 from steadylm.text.tokenizer import ModelTokenizer
 from tests.support.engines import EngineFactory, make_request, run_requests
 from tests.support.models import write_tiny_model

@@ -24,7 +24,7 @@ from tests.support.capturable_kernels import CapturableCpuKernels
 _ids = itertools.count()
 
 
-def make_request(prompt_ids, sample=0, bad_words=(), grammar="", **sampling):
+def make_request(prompt_ids, sample=0, bad_words=(), grammar=None, **sampling):
     sampling = SamplingParams(**{"seed": 0, "max_tokens": 12, "return_log_probs": True} | sampling)
     return SequenceRequest(next(_ids), 0, sample, tuple(prompt_ids), sampling, bad_words, grammar=grammar)
 

@@ -13,7 +13,7 @@ from steadylm.config.settings import Settings
 from steadylm.engine.builder import load_engine
 from steadylm.engine.distributed import start_tp_group
 from steadylm.engine.messages import LoadEngine
-from steadylm.text.structured_output.grammar import GrammarCompiler
+from steadylm.text.structured_output.matcher import GrammarCompiler
 from tests.support.engines import run_with_logits
 
 WARMING_MODEL = "TEST_WARMING_MODEL"

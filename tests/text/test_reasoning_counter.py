@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadylm.text.reasoning_counter import ReasoningCounter
+from steadylm.text.reasoning_counter import ReasoningCounter, reasoning_markers
 from steadylm.text.tool_parsers.base import ReasoningDelta
 from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS
 from steadylm.text.tool_parsers.parsers import create_tool_parser
+from steadylm.text.tool_parsers.turn import ReasoningState
 
 ANALYSIS = ["<|channel|>", "analysis", "<|message|>"]
 
@@ -16,7 +17,8 @@ ANALYSIS = ["<|channel|>", "analysis", "<|message|>"]
 def count(pieces, name="think", prompt="", cuts=(), tool_format="hermes"):
     """Each piece is a token. `cuts` are the places at which a new response starts."""
     output_format = OutputFormat(tool_format, True, reasoning_format=name)
-    counter, counts = ReasoningCounter(output_format, prompt, lambda token: pieces[token].encode()), []
+    markers = reasoning_markers(output_format, ReasoningState.after(prompt, REASONING_PARSERS[name]))
+    counter, counts = ReasoningCounter(markers, lambda token: pieces[token].encode()), []
     for start, end in itertools.pairwise([0, *sorted(cuts), len(pieces)]):
         counter.add(range(start, end), final=False)
         counts.append(counter.count)

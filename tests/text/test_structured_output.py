@@ -13,7 +13,8 @@ from tokenizers import Tokenizer
 
 from steadylm.protocol.errors import RequestError
 from steadylm.text.structured_output import TokenizerInfo
-from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.structured_output.grammar import build_grammar
+from steadylm.text.structured_output.matcher import GrammarCompiler
 from steadylm.text.tool_parsers.tool_choice import ToolDefinition, build_tool_choice_schema
 
 SQL = r"""

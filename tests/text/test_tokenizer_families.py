@@ -11,7 +11,8 @@ from steadylm.config.settings import Settings
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import PromptInputs
 from steadylm.system.errors import SetupError
-from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+from steadylm.text.structured_output.grammar import build_grammar
+from steadylm.text.structured_output.matcher import GrammarCompiler
 from steadylm.text.tokenizer import ModelTokenizer, PromptEncoder, load_tokenizer
 from tests.support.models import CORPUS, sentencepiece_tokenizer
 from tests.text.test_detokenizer import stream

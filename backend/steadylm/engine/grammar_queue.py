@@ -11,7 +11,7 @@ from steadylm.scheduler.dp_attention import DPAttentionScheduler
 from steadylm.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:  # a GPU machine may lack llguidance
-    from steadylm.text.structured_output.grammar import GrammarCompiler, GrammarMatcher
+    from steadylm.text.structured_output.matcher import GrammarCompiler, GrammarMatcher
 
 _MATCHERS_PER_BATCH_SLOT = 2
 """Bounds the compiled matchers, each of which can take megabytes.
@@ -55,6 +55,7 @@ class GrammarQueue:
         assert self._compiler is not None
         for pending in self._next_in_line():
             request = pending.request
+            assert request.grammar is not None
             pending.matcher = pending.matcher or self._thread.submit(
                 self._compiler.create_matcher, request.grammar, request.output_ids
             )

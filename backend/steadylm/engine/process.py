@@ -38,7 +38,7 @@ from steadylm.system.process import parent_channel
 from steadylm.text.structured_output import TokenizerInfo
 
 if TYPE_CHECKING:
-    from steadylm.text.structured_output.grammar import GrammarCompiler
+    from steadylm.text.structured_output.matcher import GrammarCompiler
 
 
 class Inbox:
@@ -135,7 +135,7 @@ def _load(
 
 
 def _grammar_compiler(tokenizer_info: TokenizerInfo) -> "GrammarCompiler | None":
-    from steadylm.text.structured_output.grammar import GrammarCompiler
+    from steadylm.text.structured_output.matcher import GrammarCompiler
 
     try:
         return GrammarCompiler(tokenizer_info)

@@ -6,11 +6,13 @@ import secrets
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from steadylm.config.settings import Settings, parse_lora_setting
-from steadylm.frontend.request_state import SequenceState
+from steadylm.frontend.request_state import OutputCheck, SequenceState
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.fields import InputRow, input_fields, parse_inputs
+from steadylm.protocol.grammar import Grammar
 from steadylm.protocol.request import (
     DEFAULT_PRIORITY,
     MAX_BIASES,
@@ -24,9 +26,11 @@ from steadylm.protocol.request import (
 from steadylm.protocol.unsupported import check_supported
 from steadylm.system.errors import did_you_mean, short_repr
 from steadylm.text.detokenizer import IncrementalDetokenizer, StopStrings
-from steadylm.text.reasoning_counter import ReasoningCounter
+from steadylm.text.reasoning_counter import ReasoningCounter, reasoning_markers
 from steadylm.text.structured_output.validator import GrammarValidator, StructuredOutputSpec
 from steadylm.text.tokenizer import ModelTokenizer
+from steadylm.text.tool_parsers.formats import REASONING_PARSERS
+from steadylm.text.tool_parsers.turn import PROMPT_TAIL_TOKENS, ReasoningState
 
 MAX_SEQUENCES = 1024
 """The limit on a request's batch rows times `num_return_sequences`."""
@@ -36,7 +40,6 @@ MAX_LOGPROBS = 2**19
 """The limit on a request's prompt logprobs, and separately on its output logprobs. Top logprobs count."""
 MAX_RETURNED_PROMPT_TOKENS = 2**22
 """The limit on `prompt_token_ids` in all of a request's samples."""
-_PROMPT_ENDING_TOKENS = 64  # enough for any marker that opens reasoning
 
 
 class InputProcessor:
@@ -63,7 +66,10 @@ class InputProcessor:
     def needs_grammar_compile(self, rows: Sequence[InputRow]) -> bool:
         """Whether `process` would block while a new grammar is validated."""
         structured_rows = (row for row in rows if "guided_decoding_guide_type" in row)
-        specs = {_structured_output_spec(self._generation_options(row)) for row in structured_rows}
+        specs = {
+            self._structured_output_spec(self._generation_options(row), row.get("input_ids", ()))
+            for row in structured_rows
+        }
         if len(specs) > MAX_STRUCTURED_OUTPUT_SPECS:
             problem = f"has {len(specs)} different values; the limit is {MAX_STRUCTURED_OUTPUT_SPECS}"
             raise RequestError.invalid("guided_decoding_guide", problem)
@@ -86,6 +92,8 @@ class InputProcessor:
         if num_returned > MAX_RETURNED_PROMPT_TOKENS:
             problem = f"asks for {num_returned} prompt tokens in all samples; the limit is {MAX_RETURNED_PROMPT_TOKENS}"
             raise RequestError.invalid("return_token_ids", problem)
+        if any(each.check_output for each in sequences):  # a mismatch must not go unreported
+            options = dataclasses.replace(options, return_stop_reason=True)
         return options, sequences
 
     def _response_options(self, rows: Sequence[InputRow]) -> ResponseOptions:
@@ -114,6 +122,7 @@ class InputProcessor:
         sampling = self._sampling_params(self._with_sampling_defaults(row), tokenized, generation)
         if sampling.return_token_scores:
             sampling = self._limit_output_logprobs(sampling, len(prompt_ids), num_rows * options.num_return_sequences)
+        grammar, check_output = self._structured_output(generation, prompt_ids)
         shared = SequenceRequest(
             id=0,
             parent_id=next(self._ids),
@@ -123,17 +132,20 @@ class InputProcessor:
             bad_words=tokenized.bad_words_list,
             priority=options.priority or DEFAULT_PRIORITY,
             lora_name=self._lora_name(generation.adapter),
-            grammar=self._grammar(generation),
+            grammar=grammar,
             cache_salt=generation.cache_salt,
             user=user,
         )
         # These take memory too. The samples share them, so they count toward `max_queued_tokens` only once.
         shared_lists = (sampling.logit_bias_ids, *sampling.stop_words_list, *shared.bad_words, *generation.stop_words)
-        shared_size = sum(map(len, shared_lists)) + len(sampling.allowed_token_ids) + len(shared.grammar)
+        shared_size = (
+            sum(map(len, shared_lists)) + len(sampling.allowed_token_ids) + len(grammar.lark if grammar else "")
+        )
 
         stops = StopStrings(generation.stop_words, generation.include_stop_str_in_output)
         special = self._vocabulary.special_tokens
         kept_ids = {special[token] for token in generation.kept_special_tokens if token in special}
+        kept_ids.update((grammar and grammar.marker_ids) or ())
         echoed_ids = () if generation.exclude_input_in_output or options.stream else prompt_ids
         prompt_tail_ids = prompt_ids[max(len(prompt_ids) - generation.prompt_text_tokens, 0) :]
         client_stop_token_ids: dict[int, int | str] = {**self._spelled_stop_tokens(generation)}
@@ -154,6 +166,7 @@ class InputProcessor:
                 num_rows=num_rows,
                 returns_token_ids=generation.return_token_ids,
                 reasoning_counter=self._reasoning_counter(prompt_tail_ids, detokenizer),
+                check_output=check_output,
             )
             shared_size = 0
             if resumed_ids:
@@ -176,8 +189,9 @@ class InputProcessor:
         """A caller that reads reasoning asks for the prompt's end. Other requests pay nothing for the count."""
         if not (prompt_tail_ids and self._output_format.has_reasoning):
             return None
-        ending = b"".join(map(detokenizer.text_bytes, prompt_tail_ids[-_PROMPT_ENDING_TOKENS:]))
-        return ReasoningCounter(self._output_format, ending.decode(errors="replace"), detokenizer.text_bytes)
+        ending = self._vocabulary.decode(prompt_tail_ids[-PROMPT_TAIL_TOKENS:], skip_special_tokens=False)
+        state = ReasoningState.after(ending, REASONING_PARSERS[self._output_format.reasoning_format])
+        return ReasoningCounter(reasoning_markers(self._output_format, state), detokenizer.text_bytes)
 
     def _lora_name(self, name: str) -> str:
         if not name or name in self._lora_names:
@@ -187,15 +201,31 @@ class InputProcessor:
         )
         raise RequestError.invalid("adapter", f"{short_repr(name)} is not served here{hint}")
 
-    def _grammar(self, generation: GenerationOptions) -> str:
-        if (spec := _structured_output_spec(generation)) is None:
-            return ""
+    def _structured_output_spec(
+        self, generation: GenerationOptions, prompt_ids: Sequence[int]
+    ) -> StructuredOutputSpec | None:
+        kind, text = generation.guided_decoding_guide_type, generation.guided_decoding_guide
+        if text and not kind:
+            raise RequestError.invalid("guided_decoding_guide", "needs a guided_decoding_guide_type")
+        if not kind:
+            return None
+        if kind != "json" and not text:
+            raise RequestError.invalid("guided_decoding_guide", f"is missing or empty, and a {kind} needs one")
         if self._validator is None:
             raise RequestError.invalid("guided_decoding_guide_type", "cannot be used, as the model has no end token")
+        return self._validator.spec(kind, text, prompt_ids)
+
+    def _structured_output(
+        self, generation: GenerationOptions, prompt_ids: Sequence[int]
+    ) -> tuple[Grammar | None, OutputCheck | None]:
+        if (spec := self._structured_output_spec(generation, prompt_ids)) is None:
+            return None, None
+        assert self._validator is not None
         if generation.ignores_eos:
             message = "ignore_eos, or an end_id of -1, cannot go with a grammar, which says where the output ends"
             raise RequestError(message, field="ignore_eos")
-        return self._validator.get_grammar(spec)
+        grammar = self._validator.get_grammar(spec)
+        return grammar, partial(self._validator.check_output, spec, prompt_ids) if grammar.needs_check else None
 
     def _prompt_ids(self, tokenized: TokenizedInputs) -> tuple[int, ...]:
         field = tokenized.prompt_source or "input_ids"
@@ -287,15 +317,6 @@ class InputProcessor:
         return token_ids
 
 
-def _structured_output_spec(generation: GenerationOptions) -> StructuredOutputSpec | None:
-    kind, text = generation.guided_decoding_guide_type, generation.guided_decoding_guide
-    if text and not kind:
-        raise RequestError.invalid("guided_decoding_guide", "needs a guided_decoding_guide_type")
-    if kind not in ("", "json") and not text:
-        raise RequestError.invalid("guided_decoding_guide", f"is missing or empty, and a {kind} needs one")
-    return StructuredOutputSpec(kind, text) if kind else None
-
-
 def _resumed_outputs(
     generation: GenerationOptions, options: ResponseOptions, max_len: int
 ) -> dict[int, tuple[int, ...]]:
@@ -305,6 +326,8 @@ def _resumed_outputs(
         return dict.fromkeys(range(count), ())
     if not options.stream:
         raise RequestError.invalid("resumed_ids", "and resumed_lengths need stream to be true")
+    if not lengths:
+        raise RequestError.invalid("resumed_ids", f"needs resumed_lengths, with an item for each of {count} samples")
     ends = list(itertools.accumulate(max(length, 0) for length in lengths))
     if len(lengths) != count:
         problem = f"must have {count} items, one for each sample, not {len(lengths)}"

@@ -4,7 +4,8 @@ import bisect
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 from steadylm.config.settings import Settings
@@ -63,17 +64,18 @@ class RequestManager:
         self._by_deadline: list[RequestState] = []  # the earliest first
         self._sequences: dict[int, tuple[RequestState, SequenceState]] = {}  # the unfinished ones, by id
         self._due: OrderedDict[int, None] = OrderedDict()  # ids of sequences whose response is due, oldest first
+        self._checks: dict[int, Future[str | None]] = {}  # by the id of a sequence whose output is being validated
         self._prober = CancelProber()
         self._step = 0
         self._ticked_at_s = 0.0
-        self.router = DPRouter(lambda: (sequence for _, sequence in self._sequences.values()), engines)
+        self.router = DPRouter(self._generating, engines)
 
     def __len__(self) -> int:
         return len(self._requests)
 
     @property
     def has_delayed_responses(self) -> bool:
-        return bool(self._due)
+        return bool(self._due or self._checks)
 
     def live(self) -> list[RequestState]:
         """The live requests, oldest first. Any thread may call this, because `dict.copy` is atomic."""
@@ -206,6 +208,7 @@ class RequestManager:
     def tick(self, now_s: float) -> None:
         """Send delayed responses, time out overdue requests, and probe quiet ones for a cancel."""
         self._send_due(now_s)
+        self._finish_checked(now_s)
         elapsed_s = now_s - self._ticked_at_s
         if elapsed_s < _TICK_S:
             return
@@ -234,8 +237,26 @@ class RequestManager:
     def _on_sequence_end(self, request: RequestState, sequence: SequenceState, now_s: float) -> None:
         if sequence.finish_reason is FinishReason.ERROR:
             self._finish_request(request, FinishReason.ERROR, now_s, _no_token_error(sequence))
+        elif (
+            sequence.check_output
+            and sequence.finish_reason is FinishReason.STOP
+            and not sequence.detokenizer.stopped_by
+        ):
+            sequence.finish_reason = None  # until the check is over, a stop or a timeout can still end it
+            self._due.pop(sequence.request.id, None)
+            self._checks[sequence.request.id] = sequence.check_output(sequence.output_ids)
         else:
             self._finish_sequence(request, sequence, now_s)
+
+    def _finish_checked(self, now_s: float) -> None:
+        for sequence_id, check in [each for each in self._checks.items() if each[1].done()]:
+            request, sequence = self._sequences[sequence_id]
+            sequence.finish_reason, sequence.stop_reason = FinishReason.STOP, check.result() or sequence.stop_reason
+            self._finish_sequence(request, sequence, now_s)
+
+    def _generating(self) -> Iterator[SequenceState]:
+        """The sequences that still need an engine."""
+        return (sequence for each_id, (_, sequence) in self._sequences.items() if each_id not in self._checks)
 
     def _send_due(self, now_s: float) -> None:
         """While a route is congested, its tokens accumulate here. That keeps first and last responses from queueing."""
@@ -271,6 +292,8 @@ class RequestManager:
         """The only exit. It releases the sequence and, after a request's last sequence, the request."""
         del self._sequences[sequence.request.id]
         self._due.pop(sequence.request.id, None)
+        if check := self._checks.pop(sequence.request.id, None):
+            check.cancel()
         self._admission.release(request, sequence)
         self.router.remove(sequence, now_s)
         sequence.history.last_step = self._step
@@ -315,6 +338,8 @@ def _no_token_error(sequence: SequenceState) -> RequestError:
             causes.append("stop_token_ids has a token that the grammar needs")
     if sequence.request.bad_words:
         causes.append("bad words ban every token that is left")
+    if causes and sequence.request.sampling.allowed_token_ids:
+        causes.append("allowed_token_ids has no token that may come next")
     code = ErrorCode.INVALID_INPUT if causes else ErrorCode.INTERNAL
     causes.append("the model's logits are not finite")
     return RequestError(f"no token could be chosen: {'; or '.join(causes)}", code)

@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
@@ -16,6 +17,9 @@ from steadylm.protocol.response import PerfMetrics, Reply, SequenceUpdate
 from steadylm.system.errors import short_repr
 from steadylm.text.detokenizer import IncrementalDetokenizer
 from steadylm.text.reasoning_counter import ReasoningCounter
+
+OutputCheck = Callable[[Sequence[int]], Future[str | None]]
+"""Starts to validate a finished output. The result is the `stop_reason` that describes a mismatch, or None."""
 
 
 class Caller(Protocol):
@@ -94,6 +98,8 @@ class SequenceState:
     """The number of batch rows in the whole request."""
     returns_token_ids: bool = False
     reasoning_counter: ReasoningCounter | None = None
+    check_output: OutputCheck | None = None
+    """Only for a grammar that does not enforce all of its schema."""
 
     output_ids: list[int] = field(default_factory=list)
     cum_log_prob: float = 0.0

@@ -1,18 +1,20 @@
-"""A chat with tools: what /v1/chat/completions and /v1/responses have in common."""
+"""A chat with tools: what chat completions, the Responses API and the Messages API have in common."""
 
 import json
 import secrets
 import string
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal
 
+import msgspec
 from pydantic import Field
 
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import OutputDelta
 from steadylm.gateway.request_body import JsonObject, RequestPart, json_text
-from steadylm.gateway.response_format import OutputSpec, structured_output_inputs
+from steadylm.gateway.response_format import OutputSpec, describes_whole_output, structured_output_inputs
+from steadylm.protocol.grammar import SCHEMA_MISMATCH
 from steadylm.protocol.response import ServerInfo
 from steadylm.text.tool_parsers.base import (
     ArgumentsDelta,
@@ -24,13 +26,13 @@ from steadylm.text.tool_parsers.base import (
 )
 from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import TOOL_PARSERS
-from steadylm.text.tool_parsers.parsers import create_forced_parser, create_plain_parser, create_tool_parser
+from steadylm.text.tool_parsers.parsers import create_answer_parser, create_forced_parser, create_tool_parser
 from steadylm.text.tool_parsers.tool_choice import ToolDefinition, build_tool_choice_schema
+from steadylm.text.tool_parsers.turn import PROMPT_TAIL_TOKENS, TURN_GUIDE_TYPE, Turn
 
 MAX_TOOLS = 512
 ToolName = Annotated[str, Field(pattern=r"^[^\s\"\\]{1,128}$")]
 ToolMode = Literal["none", "auto", "required"]
-_PROMPT_TAIL_TOKENS = 16  # enough for any marker that opens reasoning, and a line break
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _read_output_format = lru_cache(maxsize=4)(OutputFormat.from_json)
 
@@ -77,33 +79,28 @@ class Conversation:
 
     def output_inputs(self) -> dict[str, Any]:
         """The tensors that make the output fit the parser. They override the request's own."""
-        if self.mode == "required":
-            tools = [ToolDefinition(each.name, each.parameters or {}, each.strict) for each in self.functions]
-            schema_inputs = structured_output_inputs(
-                ("json_schema", json_text(build_tool_choice_schema(tools, self.name, self.parallel)))
-            )
-            return schema_inputs | {"stop_words": None, "stop_token_ids": None}  # a stop could only break a call
-        return structured_output_inputs(self.output_spec) | {
+        spec = (TURN_GUIDE_TYPE, msgspec.json.encode(self._turn).decode()) if self._turn else self._answer_spec
+        inputs = structured_output_inputs(spec) | {
             "kept_special_tokens": self._output_format.kept_special_tokens(self._may_call),
-            "prompt_text_tokens": _PROMPT_TAIL_TOKENS if self._output_format.has_reasoning else None,
+            "prompt_text_tokens": PROMPT_TAIL_TOKENS if self._output_format.has_reasoning else None,
         }
+        no_stops = {"stop_words": None, "stop_token_ids": None}  # a stop could only break a forced call
+        return inputs | no_stops if self.mode == "required" else inputs
 
     def field_names(self) -> dict[str, str]:
-        return (
-            dict.fromkeys(("guided_decoding_guide", "guided_decoding_guide_type"), "tools")
-            if self.mode == "required"
-            else {}
-        )
+        if self.output_spec and self.mode != "required":
+            return {}
+        return dict.fromkeys(("guided_decoding_guide", "guided_decoding_guide_type"), "tools")
 
     def parser(self, prompt_ending: str) -> OutputParser:
-        if self.mode == "required":
-            return create_forced_parser(self.name)
-        if self.output_spec:  # a grammar applies from the first token
-            return create_plain_parser()
+        tool_format, turn = self._output_format.tool_format, self._turn
         tools = {function.name: function.parameters for function in self.functions} if self._may_call else {}
-        output_format = self._output_format
-        reasoning_format = output_format.reasoning_format if output_format.has_reasoning else None
-        return create_tool_parser(output_format.tool_format, tools, reasoning_format, prompt_ending)
+        if self._answer_spec is None or self._answer_spec[0] == "structural_tag":
+            return create_tool_parser(tool_format, tools, self._reasoning_format, prompt_ending)
+        reasoning_format = self._reasoning_format if turn else None  # or else the format applies from the first token
+        if self.mode == "required":
+            return create_forced_parser(self.name, reasoning_format, prompt_ending)
+        return create_answer_parser(tool_format, tools if turn else {}, reasoning_format, prompt_ending)
 
     def new_call_id(self, name: str, index: int) -> str:
         """An id for the answer's call number `index`, in the form that the model expects to see in later prompts."""
@@ -118,8 +115,42 @@ class Conversation:
         return _read_output_format(info.output_format, info.tool_format, info.has_reasoning)
 
     @property
+    def _reasoning_format(self) -> str | None:
+        return self._output_format.reasoning_format if self._output_format.has_reasoning else None
+
+    @property
     def _may_call(self) -> bool:
-        return self.mode == "auto" and bool(self.functions) and not self.output_spec
+        return self.mode == "auto" and bool(self.functions)
+
+    @cached_property
+    def _answer_spec(self) -> OutputSpec | None:
+        """The format of what follows the reasoning. Forced calls are plain JSON, which any model can write."""
+        if self.mode != "required":
+            return self.output_spec
+        tools = [ToolDefinition(each.name, each.parameters or {}, each.strict) for each in self.functions]
+        return "json_schema", json_text(build_tool_choice_schema(tools, self.name, self.parallel))
+
+    @cached_property
+    def _turn(self) -> Turn | None:
+        """What the server is to compose a grammar from. None if `_answer_spec` alone says what the output may be."""
+        answer, reasons = self._answer_spec, self._reasoning_format is not None
+        budget = self.thinking_budget if reasons else None
+        # A structural tag has its own rules for the calls.
+        functions = self.functions if self._may_call and not (answer and answer[0] == "structural_tag") else []
+        if not self.server_info.output_format:  # the first release, which cannot compose grammars
+            if budget is not None:
+                raise ApiError(400, "a budget for thinking needs a newer server behind this gateway")
+            return None
+        if answer and describes_whole_output(answer, self._reasoning_format):
+            if functions or budget is not None:
+                other = "tools" if functions else "a budget for thinking"
+                raise ApiError(400, f"a format that names a token or the end of reasoning cannot go with {other}")
+            return None
+        has_several_parts = answer and (reasons or functions)
+        if not (has_several_parts or budget is not None or any(each.strict for each in functions)):
+            return None
+        tools = (ToolDefinition(each.name, (each.strict and each.parameters) or {}, each.strict) for each in functions)
+        return Turn(answer, tuple(tools), self.parallel, budget)
 
 
 class AssistantTurn:
@@ -137,12 +168,13 @@ class AssistantTurn:
     def read(self, output: OutputDelta) -> list[ParserEvent]:
         events = list(filter(self._accept, self._parser.feed(output.text)))
         if output.finish_reason:
+            if str(output.stop_reason).startswith(f"{SCHEMA_MISMATCH}: "):
+                self.schema_mismatch = str(output.stop_reason)
             # `finish` completes an open call as best it can, so check the arguments before calling it.
             is_complete = not self._num_calls or _is_json("".join(self._arguments))
             held = list(filter(self._accept, self._parser.finish()))
-            self.was_cut_in_call = output.stop_reason is not None and (
-                not is_complete or ToolCallStart in map(type, held)
-            )
+            was_stopped = output.stop_reason is not None and not self.schema_mismatch
+            self.was_cut_in_call = was_stopped and (not is_complete or ToolCallStart in map(type, held))
             events += held
         return events
 

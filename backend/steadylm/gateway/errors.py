@@ -2,13 +2,13 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from starlette.responses import JSONResponse
 
 from steadylm.protocol.errors import ErrorCode, RefusalReason, RequestError, Status
-from steadylm.system.errors import did_you_mean, short_repr
+from steadylm.system.errors import short_repr
 
 _TYPES = {
     401: "authentication_error",
@@ -120,7 +120,7 @@ def from_triton(error: RequestError, fields: Mapping[str, str]) -> ApiError:
     return ApiError(status, message, param, code, after_acceptance=error.code.status is Status.INTERNAL)
 
 
-def from_validation(errors: Sequence[Mapping[str, Any]], body: Any, known: Iterable[str]) -> ApiError:
+def from_validation(errors: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
     """pydantic reports an error for each member of a union. The relevant ones are those with the deepest path."""
     located = [(_path(error, body), error) for error in errors[:100]]
     first = located[0][0][:1]
@@ -134,7 +134,7 @@ def from_validation(errors: Sequence[Mapping[str, Any]], body: Any, known: Itera
         case "missing":
             return ApiError.invalid(param, "is required")
         case "extra_forbidden":
-            return ApiError.invalid(param, f"is not a known field{did_you_mean(param, known)}")
+            return ApiError.invalid(param, "is not a known field")
         case "too_long" | "string_too_long":
             given, limit = relevant[0]["input"], relevant[0]["ctx"]["max_length"]
             unit = "characters" if isinstance(given, str) else "items"

@@ -169,7 +169,8 @@ class Generation:
         required = {"exclude_input_in_output": True}
         if any(map(self._request.rows[0].get, _LARGE_OUTPUTS)):
             required["stream"] = True  # one huge response would hold up all other requests in `llm`
-        ending = ApiError(503, "Triton broke off its answer")  # it is read only if a sequence has not finished
+        # This error is read only if a sequence has not finished.
+        ending = ApiError(503, "the answer was broken off, as Triton or the gateway is stopping")
         try:
             await self._upstream.generate([{**row, **required} for row in self._request.rows], self._origin, self._add)
         except RequestError as error:

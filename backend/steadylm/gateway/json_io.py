@@ -57,7 +57,7 @@ def _validate(body_type: type[BaseModel], value: Any) -> BaseModel:
     try:
         return body_type.model_validate(value)
     except ValidationError as error:
-        raise from_validation(error.errors(include_url=False), value, body_type.model_fields) from None
+        raise from_validation(error.errors(include_url=False), value) from None
 
 
 def _parse(data: bytes) -> Any:

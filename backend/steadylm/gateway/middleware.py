@@ -98,7 +98,7 @@ class RequestGuard:
         server_info = request.app.state.backend.last_server_info
         # The setting's default applies until `llm` has answered.
         max_prompt_bytes = server_info.max_prompt_bytes if server_info else Settings.max_prompt_bytes
-        limit = max(max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES)
+        limit = max_body_bytes(max_prompt_bytes)
         if context.path in PROBE_PATHS:
             limit = 0
         declared_bytes = int(request.headers.get("content-length", 0))
@@ -163,6 +163,10 @@ class RequestGuard:
             if cancel_scope.expired():
                 raise ClientDisconnect from None
             raise
+
+
+def max_body_bytes(max_prompt_bytes: int) -> int:
+    return max(max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES)
 
 
 def _check_size(size: int, limit: int) -> None:

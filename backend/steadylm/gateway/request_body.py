@@ -166,9 +166,9 @@ class SamplingBody(RequestBody):
             )
         return name
 
-    def sampling_inputs(self, server_info: ServerInfo | None = None) -> dict[str, Any]:
+    def sampling_inputs(self, server_info: ServerInfo) -> dict[str, Any]:
         """The server fills in its own defaults, but for the temperature: Triton's API has 0, and these APIs have 1."""
-        defaults = server_info.sampling_defaults if server_info and "temperature" not in self.model_fields_set else {}
+        defaults = server_info.sampling_defaults if "temperature" not in self.model_fields_set else {}
         greedy = self.top_p is not None and self.top_p < _SMALLEST_TOP_P
         return {name: getattr(self, name) for name in _PASSED_THROUGH} | {
             "temperature": defaults.get("temperature", self.temperature),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from steadylm.config.settings import MAX_LORA_NAME_LENGTH
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import Shape, tensor
+from steadylm.protocol.grammar import Grammar
 
 MAX_ROWS = 64
 """The limit on batch rows in one request."""
@@ -244,13 +245,14 @@ class GenerationOptions:
     guided_decoding_guide_type: str = tensor(
         "STRING",
         "",
-        "The kind of structured output. `json` is any object, and needs no `guided_decoding_guide`.",
-        choices=("json", "json_schema", "regex", "ebnf_grammar", "choice"),
+        "The kind of [structured output](structured-output.md). `json` is any object, and needs no"
+        " `guided_decoding_guide`. `assistant_turn` is internal.",
+        choices=("json", "json_schema", "regex", "ebnf_grammar", "choice", "structural_tag", "assistant_turn"),
     )
     guided_decoding_guide: str = tensor(
         "STRING",
         "",
-        "The schema, the regex, a GBNF or Lark grammar, or a JSON list of strings.",
+        "The schema, the regex, a GBNF or Lark grammar, a JSON list of strings, or a structural tag as JSON.",
         max_bytes=MAX_GUIDE_BYTES,
     )
     resumed_ids: tuple[int, ...] = tensor(
@@ -339,8 +341,7 @@ class SequenceRequest:
     priority: int = DEFAULT_PRIORITY
     output_ids: tuple[int, ...] = ()
     """Tokens that an earlier engine generated before it failed."""
-    grammar: str = ""
-    """For structured output: an llguidance grammar that is known to compile."""
+    grammar: Grammar | None = None
     cache_salt: str = ""
     lora_name: str = ""
     """A LoRA adapter that the engine serves. Empty for the base model."""

@@ -20,6 +20,7 @@ class Matcher(Protocol):
     """A sequence's position in its structured output grammar. See `GrammarMatcher`."""
 
     num_consumed: int
+    mask_time_s: float
 
     def consume(self, token_ids: list[int]) -> None: ...
 

@@ -14,6 +14,7 @@ from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.fair_share import FairShares, WaitingQueue
 from steadylm.scheduler.kv_cache.manager import KVCacheManager
 from steadylm.scheduler.lora_slots import LoRASlots
+from steadylm.scheduler.mask_budget import MaskBudget, has_slow_masks
 from steadylm.scheduler.output import Admission, Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
 from steadylm.scheduler.preemption import Patience, PreemptionPlanner, victim_for_blocks
 from steadylm.scheduler.sequence import Sequence, SequenceStatus
@@ -60,7 +61,7 @@ class Scheduler:
         self._kv = KVCacheManager(capacity, capacity.num_cpu_blocks if reuse_prefixes else 0, self.running, headroom)
         self.block_pool, self.cpu_cache = self._kv.block_pool, self._kv.cpu_cache
         self._drafts_in_flight = False
-        self._patience = Patience(capacity, self.running)
+        self._patience, self._mask_budget = Patience(capacity, self.running), MaskBudget()
         self._newly_preempted: list[int] = []
 
         self._waiting_for: WaitReason | None = None  # this and the following are only for `SchedulerStats`
@@ -100,9 +101,10 @@ class Scheduler:
         self._starved, self._waiting_for = (), None
         self._kv.recount_spare()
         budget, may_admit = TokenBudget(self.capacity.max_num_tokens, self._prefill_limit()), True
+        deferred = self._mask_budget.defer(self.running)
         for priority in sorted(self.shares.levels):
             left_before = budget.left
-            self._advance(priority, budget, plan)
+            self._advance(priority, budget, deferred, plan)
             if may_admit:
                 may_admit = self._admit(priority, budget, plan)
             self.shares.advance_clock(priority, left_before - budget.left)
@@ -159,11 +161,15 @@ class Scheduler:
             return limit * (1 + min(len(self.waiting), len(self.free_batch_slots)) // _LONG_QUEUE)
         return self.capacity.max_num_tokens
 
-    def _advance(self, priority: int, budget: TokenBudget, plan: SchedulerOutputBuilder) -> None:
+    def _advance(
+        self, priority: int, budget: TokenBudget, deferred: set[Sequence], plan: SchedulerOutputBuilder
+    ) -> None:
         """Gives each running sequence of this priority its one token, and prefills as much more as `budget` allows."""
         start = bisect.bisect_left(self.running, priority, key=_PRIORITY)
         end = bisect.bisect_right(self.running, priority, key=_PRIORITY)
         running, num_lower = self.running[start : min(end, start + budget.left)], len(self.running) - end
+        if deferred:
+            running = [sequence for sequence in running if sequence not in deferred]
         next_prompts = self._next_prompts(priority, len(self.free_batch_slots) + num_lower)
         for_short_prompts = budget.start_priority(len(running), num_lower, next_prompts)
         max_count = 1 + budget.allowance - for_short_prompts
@@ -347,7 +353,7 @@ class Scheduler:
         plan.verifies_in_parallel = speculation.parallel_verification
         for entry, (sequence_id, _, _, count, sampled) in enumerate(plan.entries):
             sequence = self.sequences[sequence_id]
-            if count > 1 or not sampled or sequence.is_preempted:
+            if count > 1 or not sampled or sequence.is_preempted or has_slow_masks(sequence):
                 continue
             start = sequence.num_computed
             # One free block per group is left for each running sequence.

@@ -48,6 +48,7 @@ class Sequence:
     ) -> None:
         self.request, self.priority_key, self.account = request, request.priority_key, account
         self.matcher = matcher  # only the runner uses it, but it is kept here so that it survives a preemption
+        self.last_mask_turn = 0  # see `MaskBudget`
         self.prompt_length = len(request.prompt_ids)
         self.tokens = array("i", request.prompt_ids + request.output_ids)
         self.length = len(self.tokens)  # also counts the tokens that steps in flight will sample

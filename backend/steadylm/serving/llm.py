@@ -109,7 +109,9 @@ class TritonPythonModel(Model):
         )
         self._report_worker = BackgroundWorker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
 
-        validator = GrammarValidator(tokenizer_info) if tokenizer_info else None
+        validator = None
+        if tokenizer_info:
+            validator = GrammarValidator(tokenizer_info, tokenizer.vocabulary, tokenizer.output_format)
         input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len, sampling_defaults)
         self._submitter = Submitter(input_processor, dispatcher, settings)
         self._sessions = SessionManager(self._submitter, settings.stream_interval, self._vocabulary)

@@ -1,4 +1,4 @@
-"""Counts the tokens that an output spends on reasoning.
+"""Counts the tokens that an output spends on reasoning, for `usage` and for a thinking budget.
 
 The gateway finds the reasoning in the text, but one chunk of text can hold many tokens. So the server counts them.
 """
@@ -9,8 +9,17 @@ from array import array
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
+from steadylm.protocol.grammar import ReasoningMarkers
 from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS
+from steadylm.text.tool_parsers.turn import ReasoningState
+
+
+def reasoning_markers(output_format: OutputFormat, state: ReasoningState) -> ReasoningMarkers:
+    reasoning = REASONING_PARSERS[output_format.reasoning_format]
+    syntaxes = TOOL_PARSERS[output_format.tool_format].syntaxes if reasoning.ends_at_call else ()
+    ends = (reasoning.end, *(opener for syntax in syntaxes for opener in syntax.openers))
+    return ReasoningMarkers(reasoning.begin, ends, state is ReasoningState.OPEN, reasoning.repeats)
 
 
 class _Part(Enum):
@@ -27,15 +36,9 @@ class ReasoningCounter:
     far, and not on how they were split among the calls to `add`.
     """
 
-    def __init__(self, output_format: OutputFormat, prompt_ending: str, token_bytes: Callable[[int], bytes]) -> None:
-        reasoning, syntaxes = (
-            REASONING_PARSERS[output_format.reasoning_format],
-            TOOL_PARSERS[output_format.tool_format].syntaxes,
-        )
-        call_openers = [opener for syntax in syntaxes for opener in syntax.openers] if reasoning.ends_at_call else []
-        self._begin, self._repeats = reasoning.begin.encode(), reasoning.repeats
-        self._ends = [marker.encode() for marker in (reasoning.end, *call_openers)]
-        self._is_opened_by_prompt, self._token_bytes = prompt_ending.rstrip().endswith(reasoning.begin), token_bytes
+    def __init__(self, markers: ReasoningMarkers, token_bytes: Callable[[int], bytes]) -> None:
+        self._begin, self._ends = markers.begin.encode(), [marker.encode() for marker in markers.ends]
+        self._is_opened_by_prompt, self._repeats, self._token_bytes = markers.is_open, markers.repeats, token_bytes
         self._text, self._token_ends = bytearray(), array("q")  # the offset in the text at which each token ends
         self._part, self._part_start = _Part.START, 0
         self._cursor = 0  # no marker that ends the present part starts before this offset
@@ -45,6 +48,16 @@ class ReasoningCounter:
     def count(self) -> int:
         """Until the output ends, this leaves out the last few bytes, which may be the start of a marker."""
         return self._in_earlier_parts + self._count_in_part(self._cursor)
+
+    def has_reached(self, budget: int) -> bool:
+        """Whether the output is in the middle of reasoning, and has spent so many tokens on it."""
+        if self._part is _Part.START:
+            return self._is_opened_by_prompt and len(self._token_ends) >= budget
+        return self._part is _Part.REASONING and self._in_earlier_parts + self._count_in_part(len(self._text)) >= budget
+
+    def end_marker_progress(self) -> int:
+        """How many bytes of the marker that ends reasoning the output ends with."""
+        return max(length for length in range(len(self._ends[0])) if self._text.endswith(self._ends[0][:length]))
 
     def add(self, token_ids: Iterable[int], final: bool) -> None:
         if self._part is _Part.ANSWER and not self._repeats:

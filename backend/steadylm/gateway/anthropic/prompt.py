@@ -52,7 +52,7 @@ class Prompt:
         names = {name: name for name in type(self._body).model_fields}
         names |= dict.fromkeys(("guided_decoding_guide", "guided_decoding_guide_type"), self._body.format_field)
         names |= self.conversation.field_names()
-        return names | {"continue_final_message": self._sources[-1], "thinking_budget": "thinking.budget_tokens"}
+        return names | {"continue_final_message": self._sources[-1]}
 
     async def edit_context(self, backend: Backend) -> None:
         if self._body.context_management:

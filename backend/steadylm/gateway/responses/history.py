@@ -9,6 +9,7 @@ import pydantic_core
 from pydantic import TypeAdapter
 
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.middleware import max_body_bytes
 from steadylm.gateway.responses.ids import item_id, locate_item
 from steadylm.gateway.responses.input_items import InputItem, ItemReference, ReasoningItem
 from steadylm.gateway.responses.store import MAX_IDLE_S, ResponseStore, StoredResponse
@@ -16,7 +17,6 @@ from steadylm.protocol.response import ServerInfo
 from steadylm.system.errors import short_repr
 
 MAX_OBJECTS = 2**16
-_BYTES_PER_PROMPT_BYTE, _MIN_BYTES = 4, 2**20  # as for a request's body
 _ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 _WHY_GONE = (
     "A response is kept only with `store`, for its own API key, in the gateway process that made it, "
@@ -38,7 +38,7 @@ class History:
 
     def __init__(self, store: ResponseStore, key: bytes, server_info: ServerInfo, body_bytes: int = 0) -> None:
         self._store, self._key, self._body_bytes = store, key, body_bytes
-        self._max_bytes = max(server_info.max_prompt_bytes * _BYTES_PER_PROMPT_BYTE, _MIN_BYTES)
+        self._max_bytes = max_body_bytes(server_info.max_prompt_bytes)
         self.num_bytes = self._num_objects = 0
 
     def conversation(self, previous_id: str | None, items: Sequence[InputItem]) -> list[InputItem]:

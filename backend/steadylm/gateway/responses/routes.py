@@ -120,4 +120,4 @@ def _read_query(kind: type[Query], request: Request) -> Query:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        raise from_validation(error.errors(include_url=False), given, kind.model_fields) from None
+        raise from_validation(error.errors(include_url=False), given) from None

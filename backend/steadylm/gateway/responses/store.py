@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from steadylm.config.settings import GatewaySettings
 from steadylm.gateway.errors import ApiError
 
-DEFAULT_STORE_BYTES = 256 * 2**20
 MAX_RESPONSES = 2**16
 MAX_IDLE_S = 24 * 3600
 MAX_LENT_BYTES = 256 * 2**20
@@ -55,7 +55,9 @@ class ResponseStore:
     it loses nothing, whatever the others send.
     """
 
-    def __init__(self, max_bytes: int = DEFAULT_STORE_BYTES, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, max_bytes: int = GatewaySettings.response_store_bytes, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         """With a `max_bytes` of 0, nothing is stored."""
         self._max_bytes, self._clock = max_bytes, clock
         self.num_bytes = self._lent_bytes = 0

@@ -1,6 +1,8 @@
 """Structured output. `llm` validates a client's schema, regex or grammar, and the engine masks each token with it.
 
-Only `grammar.py` imports llguidance, so the rest of the server loads without it.
+`grammar.py` builds a grammar, `matcher.py` computes its masks, and `output_check.py` validates what a grammar cannot
+enforce. `validator.py` runs the first and the last in a sandbox. It does not import llguidance, so the rest of the
+server loads without it.
 """
 
 from dataclasses import dataclass

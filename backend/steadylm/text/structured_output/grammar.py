@@ -1,142 +1,106 @@
-"""Translates a schema, regex or choice into an llguidance grammar, and computes the tokens that a grammar allows."""
+"""Turns a client's guide into a `Grammar`, or refuses it. This runs in the sandbox."""
 
-import functools
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
-from numpy.typing import NDArray
+import msgspec
 
 from steadylm.protocol.errors import RequestError
+from steadylm.protocol.grammar import Grammar, ThinkingBudget
 from steadylm.system.errors import short_repr
-from steadylm.text.structured_output import TokenizerInfo
+from steadylm.text.reasoning_counter import reasoning_markers
+from steadylm.text.structured_output.guides import guide_to_lark
+from steadylm.text.structured_output.json_schema import prepare_schema
+from steadylm.text.structured_output.lark import LarkBuilder
+from steadylm.text.structured_output.matcher import GrammarCompiler
+from steadylm.text.structured_output.structural_tag import structural_tag_rule
+from steadylm.text.structured_output.turn_grammar import turn_rule
+from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS
+from steadylm.text.tool_parsers.turn import TURN_GUIDE_TYPE, ReasoningState, Turn
 
-_MAX_COMPILED = 64
-FROM_SCHEMA = "// from a JSON schema"
-"""The last line of a grammar that was made from a JSON schema."""
-# Masks are computed in the step loop, so their work is bounded. The bounds are counts and not times, so that load does
-# not decide what fails. A row is one position of the Earley parser. An ambiguous grammar's rows grow with the output,
-# at cubic cost. A schema needs larger rows, to hold all its alternatives.
-_MAX_ITEMS_PER_MASK = 10_000
-_MAX_ITEMS_PER_ROW, _MAX_ITEMS_PER_SCHEMA_ROW = 200, 2000
 _MAX_GRAMMAR_BYTES = 2**20
-# If whitespace were free, a model could emit it forever. A schema's own `x-guidance` overrides this layout.
-_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # With forcing, llguidance allows only the canonical tokenization of a fixed text. That may not spell the text, because
 # the tokenizer can normalize it or take a part of it for an added token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
-_ERROR_NOISE = re.compile(r"NoExtensionBias|<non-verbose/>|^at .* compile JSON schema: |\s+1 \| start: %json (?s:.*)")
-_ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_LITERAL_KEYWORDS = ("const", "enum")
-_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_ERROR_NOISE = re.compile(r"NoExtensionBias|<non-verbose/>|^at .* compile JSON schema: |\s+\d+ \| \w+: %json (?s:.*)")
 
 
-class GrammarMatcher:
-    """A grammar's state partway through one output. It depends only on that output, so it can be rebuilt."""
+def build_grammar(
+    compiler: GrammarCompiler,
+    kind: str,
+    text: str,
+    output_format: OutputFormat | None = None,
+    state: ReasoningState = ReasoningState.CLOSED,
+) -> Grammar:
+    """Return a grammar that compiles and matches some text, or raise RequestError.
 
-    def __init__(self, matcher: LLMatcher, eos_token_ids: Sequence[int], output_ids: Sequence[int]) -> None:
-        self._matcher, self._eos_token_ids = matcher, list(eos_token_ids)
-        self.num_consumed = 0
-        self.consume(output_ids)
-
-    @property
-    def error(self) -> str:
-        return self._matcher.get_error()
-
-    def consume(self, token_ids: Sequence[int]) -> None:
-        if token_ids:
-            self._matcher.consume_tokens(list(token_ids))
-            self.num_consumed += len(token_ids)
-
-    def allowed_tokens(self) -> tuple[NDArray[np.bool_], bool]:
-        """Return a mask of the tokens that may come next, without EOS, and whether the output may end here."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
-        allowed[self._eos_token_ids] = False
-        return (np.zeros_like(allowed), False) if self.error else (allowed, self._matcher.is_accepting())
-
-
-class GrammarCompiler:
-    def __init__(self, tokenizer_info: TokenizerInfo, max_compiled: int = _MAX_COMPILED) -> None:
-        """The constructor holds the GIL for up to seconds. Compiling a grammar releases it."""
-        self._eos_token_ids = tokenizer_info.eos_token_ids
-        tokenizer = LLTokenizer(
-            tokenizer_info.tokenizer_json, tokenizer_info.num_tokens, list(tokenizer_info.eos_token_ids)
-        )
-        self._compiled = functools.lru_cache(max_compiled)(
-            lambda grammar: LLMatcher(tokenizer, grammar, log_level=0, limits=_limits(grammar))
-        )
-
-    def create_matcher(self, grammar: str, output_ids: Sequence[int] = ()) -> GrammarMatcher:
-        """This never raises. The matcher of a bad grammar has an `error`, and allows no token."""
-        return GrammarMatcher(self._compiled(grammar).deep_copy(), self._eos_token_ids, output_ids)
-
-
-def _limits(grammar: str) -> LLParserLimits:
-    per_row = _MAX_ITEMS_PER_SCHEMA_ROW if grammar.endswith(FROM_SCHEMA) else _MAX_ITEMS_PER_ROW
-    return LLParserLimits(max_items_in_row=per_row, step_max_items=_MAX_ITEMS_PER_MASK, verbose_errors=False)
-
-
-def build_grammar(compiler: GrammarCompiler, kind: str, text: str) -> str:
-    """Return a grammar that compiles and matches some text, or raise RequestError. This runs in the sandbox."""
+    Only an assistant's turn depends on `output_format` and `state`.
+    """
+    name = kind
     try:
-        grammar = "\n".join([_to_lark(kind, text.removeprefix("\ufeff")), _NO_FORCING])
+        if kind == TURN_GUIDE_TYPE:
+            turn = msgspec.json.decode(text, type=Turn)
+            name = _name_in_errors(turn)
+            grammar = _turn_grammar(compiler, turn, output_format or OutputFormat(), state)
+        else:
+            grammar = _guide_grammar(compiler, kind, text)
     except (ValueError, RecursionError) as error:
-        raise _unusable(kind, str(error)) from None
-    if kind in ("json", "json_schema"):
-        grammar += f"\n{FROM_SCHEMA}"
-    if len(grammar) > _MAX_GRAMMAR_BYTES:
-        raise _unusable(kind, f"it grows to {len(grammar)} bytes, and the limit is {_MAX_GRAMMAR_BYTES}")
+        raise _unusable(name, str(error)) from None
+    grammar = replace(grammar, lark=f"{grammar.lark}\n{_NO_FORCING}")
+    if len(grammar.lark) > _MAX_GRAMMAR_BYTES:
+        raise _unusable(name, f"it grows to {len(grammar.lark)} bytes, and the limit is {_MAX_GRAMMAR_BYTES}")
     matcher = compiler.create_matcher(grammar)
-    allowed, may_end = (None, False) if matcher.error else matcher.allowed_tokens()
-    if allowed is None or not (may_end or allowed.any()):
-        raise _unusable(kind, _ERROR_NOISE.sub("", matcher.error).strip() or "no text matches it")
+    allowed, may_end = matcher.allowed_tokens()
+    if not (may_end or allowed.any()):
+        raise _unusable(name, _ERROR_NOISE.sub("", matcher.error).strip() or "no text matches it")
     return grammar
 
 
-def _to_lark(kind: str, text: str) -> str:
-    match kind:
-        case "json" | "json_schema":
-            if not isinstance(schema := json.loads(text) if kind == "json_schema" else {"type": "object"}, dict):
-                raise ValueError("a schema must be a JSON object")
-            grammars = LLMatcher.grammar_from_json_schema(json.dumps(_drop_unknown_formats(schema)), _JSON_LAYOUT)
-            return f"start: %json {json.dumps(_first_grammar(grammars)['json_schema'])}"
-        case "regex":
-            return str(_first_grammar(grammar_from("regex", text))["lark_grammar"])
-        case "choice":
-            choices = json.loads(text)
-            if not (isinstance(choices, list) and choices and all(isinstance(each, str) for each in choices)):
-                raise ValueError("it must be a JSON list of at least one string")
-            # As a single terminal, any number of choices costs the parser one item.
-            return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}"
-        case _:
-            return grammar_from("ebnf", text)  # GBNF or Lark
+def _guide_grammar(compiler: GrammarCompiler, kind: str, text: str) -> Grammar:
+    text = text.removeprefix("\ufeff")
+    if kind in ("json", "json_schema"):
+        if not isinstance(schema := json.loads(text) if kind == "json_schema" else {"type": "object"}, dict):
+            raise ValueError("a schema must be a JSON object")
+        enforced, unenforced = prepare_schema(schema, strict=False)
+        return Grammar(f"start: %json {json.dumps(enforced)}", has_schema=True, needs_check=bool(unenforced))
+    if kind == "structural_tag":
+        lark = LarkBuilder(compiler.eos_texts)
+        start = structural_tag_rule(lark, text)
+        return Grammar(lark.build(start), lark.has_schema, compiler.special_ids_in(lark.markers))
+    return Grammar(guide_to_lark(kind, text))
 
 
-def _first_grammar(grammars: str) -> Any:
-    return json.loads(grammars)["grammars"][0]
+def _turn_grammar(compiler: GrammarCompiler, turn: Turn, output_format: OutputFormat, state: ReasoningState) -> Grammar:
+    answer = _guide_grammar(compiler, *turn.answer) if turn.answer else None
+    if answer and not turn.tools and state is ReasoningState.CLOSED:
+        return answer
+    lark, tool_format = LarkBuilder(compiler.eos_texts), TOOL_PARSERS[output_format.tool_format]
+    reasoning = REASONING_PARSERS[output_format.reasoning_format] if output_format.has_reasoning else None
+    start = turn_rule(lark, turn, lark.subgrammar(answer.lark) if answer else None, tool_format, reasoning, state)
+
+    budget = None
+    if reasoning and turn.thinking_budget is not None:
+        markers = replace(reasoning_markers(output_format, state), repeats=reasoning.repeats and not answer)
+        budget = ThinkingBudget(turn.thinking_budget, markers, closing_ids=compiler.spell(reasoning.end))
+    # The parser accepts more spellings of a call than start one in the grammar, so a model could evade the grammar.
+    has_calls_to_check = bool(answer and turn.tools) or any(tool.strict for tool in turn.tools)
+    return Grammar(
+        lark.build(start),
+        has_schema=bool(turn.tools or (answer and answer.has_schema)),
+        marker_ids=(*compiler.special_ids_in(lark.markers), *((answer and answer.marker_ids) or ())),
+        thinking_budget=budget,
+        needs_check=has_calls_to_check or bool(answer and answer.needs_check),
+    )
 
 
-def _drop_unknown_formats(schema: Any) -> Any:
-    """llguidance refuses a `format` that it cannot enforce. In JSON Schema, a format is only an annotation."""
-    if isinstance(schema, list):
-        return list(map(_drop_unknown_formats, schema))
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for keyword, value in schema.items():
-        if keyword in _LITERAL_KEYWORDS:
-            kept[keyword] = value
-        elif keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
-            kept[keyword] = {name: _drop_unknown_formats(each) for name, each in value.items()}
-        elif keyword != "format" or not isinstance(value, str) or value in _ENFORCED_FORMATS:
-            kept[keyword] = _drop_unknown_formats(value)
-    return kept
+def _name_in_errors(turn: Turn) -> str:
+    if turn.answer is None:
+        return "list of strict tools"
+    return f"{turn.answer[0]} or list of tools" if turn.tools else turn.answer[0]
 
 
-def _unusable(kind: str, cause: str) -> RequestError:
-    problem = f"is not a usable {kind}: {short_repr(' '.join(cause.split()), 300)}"
+def _unusable(name: str, cause: str) -> RequestError:
+    problem = f"is not a usable {name}: {short_repr(' '.join(cause.split()), 400)}"
     return RequestError.invalid("guided_decoding_guide", problem)

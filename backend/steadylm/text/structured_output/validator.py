@@ -1,62 +1,138 @@
-"""Validates each schema, regex or grammar in a sandbox before an engine sees it, and caches the results."""
+"""Validates each guide in a sandbox before an engine sees it, and each output that its grammar does not vouch for."""
 
 import dataclasses
 import json
 import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
+import msgspec
 from cachetools import LRUCache, cached
 
 from steadylm.protocol.errors import RequestError, Status
-from steadylm.text.sandbox import Sandbox, SandboxJob
+from steadylm.protocol.grammar import SCHEMA_MISMATCH, Grammar
+from steadylm.system.worker import BackgroundWorker
+from steadylm.text.sandbox import MAX_QUEUE_WAIT_S, Sandbox, SandboxJob
 from steadylm.text.structured_output import TokenizerInfo
+from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.formats import REASONING_PARSERS
+from steadylm.text.tool_parsers.turn import PROMPT_TAIL_TOKENS, TURN_GUIDE_TYPE, ReasoningState
+from steadylm.text.vocabulary import Vocabulary
 
 _MAX_CACHED = 256
+_MAX_QUEUED_CHECKS = 4096
 
 
 class StructuredOutputSpec(NamedTuple):
     kind: str
     text: str
+    reasoning_state: ReasoningState = ReasoningState.CLOSED
 
 
 class _Result(NamedTuple):
-    grammar: str = ""
+    grammar: Grammar | None = None
     error_text: str = ""
 
 
 class GrammarValidator:
     """Safe to use from several threads."""
 
-    def __init__(self, tokenizer_info: TokenizerInfo) -> None:
-        self._sandbox = Sandbox(_grammar_job, json.dumps(dataclasses.astuple(tokenizer_info)))
+    def __init__(self, tokenizer_info: TokenizerInfo, vocabulary: Vocabulary, output_format: OutputFormat) -> None:
+        self._vocabulary = vocabulary
+        self._reasoning = REASONING_PARSERS[output_format.reasoning_format] if output_format.has_reasoning else None
+        format_json = msgspec.json.encode(output_format).decode()
+        self._sandbox = Sandbox(_grammar_job, json.dumps([dataclasses.astuple(tokenizer_info), format_json]))
         self._results: LRUCache[StructuredOutputSpec, _Result] = LRUCache(_MAX_CACHED)
         self._cached_validate = cached(self._results, key=lambda spec: spec, lock=threading.Lock())(self._validate)
+        # Outputs have a sandbox of their own, so that a finished request never waits behind new grammars.
+        self._check_sandbox = Sandbox(_check_job, format_json)
+        self._check_worker = BackgroundWorker(_MAX_QUEUED_CHECKS, MAX_QUEUE_WAIT_S)
+
+    def spec(self, kind: str, text: str, prompt_ids: Sequence[int]) -> StructuredOutputSpec:
+        """The grammar of an assistant's turn also depends on whether the prompt has opened or closed the reasoning."""
+        if kind != TURN_GUIDE_TYPE:
+            return StructuredOutputSpec(kind, text)
+        return StructuredOutputSpec(kind, text, ReasoningState.after(self._ending(prompt_ids), self._reasoning))
 
     def is_cached(self, spec: StructuredOutputSpec) -> bool:
         return spec in self._results
 
-    def get_grammar(self, spec: StructuredOutputSpec) -> str:
-        """Return the llguidance grammar, or raise RequestError. This blocks unless `is_cached`."""
+    def get_grammar(self, spec: StructuredOutputSpec) -> Grammar:
+        """Raises RequestError. This blocks unless `is_cached`."""
         grammar, error_text = self._cached_validate(spec)
-        if error_text:
+        if grammar is None:
             raise RequestError.from_wire(error_text)
         return grammar
 
+    def check_output(
+        self, spec: StructuredOutputSpec, prompt_ids: Sequence[int], output_ids: Sequence[int]
+    ) -> Future[str | None]:
+        """Start to validate a finished output. The result is its `stop_reason`, or None if it fits its schemas."""
+        future: Future[str | None] = Future()
+
+        def finish(mismatch: str) -> None:
+            future.set_result(f"{SCHEMA_MISMATCH}: {mismatch}" if mismatch else None)
+
+        def check() -> None:
+            if future.set_running_or_notify_cancel():
+                finish(self._find_mismatch(spec, prompt_ids, output_ids))
+
+        def give_up() -> None:
+            if future.set_running_or_notify_cancel():
+                finish("the output could not be checked, as too many others were waiting")
+
+        if not self._check_worker.try_submit(check, on_timeout=give_up):
+            give_up()
+        return future
+
     def close(self) -> None:
         self._sandbox.close()
+        self._check_sandbox.close()
+
+    def _ending(self, prompt_ids: Sequence[int]) -> str:
+        known_ids = (token for token in prompt_ids[-PROMPT_TAIL_TOKENS:] if 0 <= token < self._vocabulary.size)
+        return self._vocabulary.decode(known_ids, skip_special_tokens=False)
 
     def _validate(self, spec: StructuredOutputSpec) -> _Result:
         try:
-            return _Result(grammar=self._sandbox.run(json.dumps(spec), "guided_decoding_guide"))
+            grammar = self._sandbox.run(json.dumps(spec), "guided_decoding_guide")
         except RequestError as error:
             if error.code.status is not Status.INVALID_ARG:
                 raise
             return _Result(error_text=error.to_wire())
+        return _Result(msgspec.convert(json.loads(grammar), Grammar))
+
+    def _find_mismatch(self, spec: StructuredOutputSpec, prompt_ids: Sequence[int], output_ids: Sequence[int]) -> str:
+        output = self._vocabulary.join_bytes(output_ids, skip_special_tokens=False).decode(errors="replace")
+        try:
+            return self._check_sandbox.run(json.dumps([spec.kind, spec.text, output, self._ending(prompt_ids)]), "it")
+        except (RequestError, OSError) as error:  # OSError: the sandbox's process could not be started
+            return f"the output could not be checked: {error}"
 
 
-def _grammar_job(tokenizer_info: str) -> SandboxJob:
-    from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
+def _grammar_job(setup: str) -> SandboxJob:
+    from steadylm.text.structured_output.grammar import build_grammar
+    from steadylm.text.structured_output.matcher import GrammarCompiler
 
-    tokenizer_json, num_tokens, eos_token_ids = json.loads(tokenizer_info)
+    (tokenizer_json, num_tokens, eos_token_ids), format_json = json.loads(setup)
     compiler = GrammarCompiler(TokenizerInfo(tokenizer_json, num_tokens, tuple(eos_token_ids)), max_compiled=0)
-    return lambda spec: build_grammar(compiler, *json.loads(spec))
+    output_format = msgspec.json.decode(format_json, type=OutputFormat)
+
+    def job(spec: str) -> str:
+        kind, text, state = json.loads(spec)
+        return json.dumps(dataclasses.asdict(build_grammar(compiler, kind, text, output_format, ReasoningState(state))))
+
+    return job
+
+
+def _check_job(format_json: str) -> SandboxJob:
+    from steadylm.text.structured_output.output_check import check_output
+
+    output_format = msgspec.json.decode(format_json, type=OutputFormat)
+
+    def job(argument: str) -> str:
+        kind, guide, output, prompt_ending = json.loads(argument)
+        return check_output(kind, guide, output, output_format, prompt_ending) or ""
+
+    return job

@@ -28,15 +28,17 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", "\\": "\\", "
 
 
 class ArgumentScanner(JsonScanner):
-    """Each `_take` method gives its sink the JSON, piece by piece."""
+    """Each `_consume` method gives its sink the JSON, piece by piece."""
 
-    def _take_tagged(self, tags: TaggedArguments, closers: tuple[str, ...], schema: Any, sink: Sink) -> ScanStep[None]:
-        """Take a call's arguments, up to one of its `closers`. `schema` is the tool's."""
+    def _consume_tagged(
+        self, tags: TaggedArguments, closers: tuple[str, ...], schema: Any, sink: Sink
+    ) -> ScanStep[None]:
+        """Consume a call's arguments, up to one of its `closers`. `schema` is the tool's."""
         sink("{")
         comma = ""
         value_begins = [marker.strip() for marker in (tags.string_begin, tags.value_begin) if marker]
         while (yield from self._accept(tags.key_begin)):
-            key = yield from self._take_word(none_of(f"\n{tags.key_end[0]}"), MAX_WORD_LENGTH)
+            key = yield from self._consume_word(none_of(f"\n{tags.key_end[0]}"), MAX_WORD_LENGTH)
             if not (yield from self._accept(tags.key_end)):
                 return
             begin = (yield from self._accept(*value_begins)) if value_begins else ""
@@ -48,55 +50,55 @@ class ArgumentScanner(JsonScanner):
                 types = frozenset(["string"] if begin == tags.string_begin.strip() else ["object"])
             else:
                 types = argument_types(schema, key)
-            if not (yield from self._take_typed_value(tags, closers, types, sink)):
+            if not (yield from self._consume_typed_value(tags, closers, types, sink)):
                 return
         if (yield from self._lookahead(*closers)):
             sink("}")
 
-    def _take_typed_value(
+    def _consume_typed_value(
         self, tags: TaggedArguments, closers: tuple[str, ...], types: frozenset[str], sink: Sink
     ) -> ScanStep[bool]:
         """A string streams. Any other value is held until it ends. Return False if the output ends first."""
         if types == {"string"}:
             sink('"')
-            if ended := (yield from self._take_tagged_text(tags, closers, lambda piece: sink(_escaped(piece)))):
+            if ended := (yield from self._consume_tagged_text(tags, closers, lambda piece: sink(_escaped(piece)))):
                 sink('"')
         else:
             pieces: list[str] = []
-            if ended := (yield from self._take_tagged_text(tags, closers, pieces.append)):
+            if ended := (yield from self._consume_tagged_text(tags, closers, pieces.append)):
                 sink(_typed_json("".join(pieces), types))
         return ended
 
-    def _take_tagged_text(self, tags: TaggedArguments, closers: tuple[str, ...], sink: Sink) -> ScanStep[bool]:
+    def _consume_tagged_text(self, tags: TaggedArguments, closers: tuple[str, ...], sink: Sink) -> ScanStep[bool]:
         """Nothing is escaped, so a closing tag counts only if the next argument or the call's end follows it."""
         value_end = tags.value_end.strip()
         ends = (tags.padding + value_end, value_end, *tags.unclosed_ends)
-        self._take(len((yield from self._lookahead(tags.padding))))
+        self._consume(len((yield from self._lookahead(tags.padding))))
         while True:
-            yield from self._take_until(ends, sink)
+            yield from self._consume_until(ends, sink)
             end = yield from self._lookahead(*ends)
             if not end or end in tags.unclosed_ends:
                 return bool(end)
             mark = self._mark()
-            self._take(len(end))
+            self._consume(len(end))
             yield from self._skip_space()
             if (yield from self._lookahead(tags.key_begin, *closers)) or not (yield from self._peek()):
                 return True
             self._rewind(mark)
-            sink(self._take(len(end)))
+            sink(self._consume(len(end)))
 
     def _literals_follow(self, syntax: LiteralArguments) -> ScanStep[bool]:
         """Whether a keyword argument comes next, or the end of the arguments. The cursor stays."""
         mark = self._mark()
-        if (yield from self._take_word(_FIRST_KEY, MAX_WORD_LENGTH)):
+        if (yield from self._consume_word(_FIRST_KEY, MAX_WORD_LENGTH)):
             found = yield from self._accept(syntax.assign)
         else:
             found = yield from self._accept(syntax.close, *(() if syntax.is_python else syntax.quotes))
         self._rewind(mark)
         return bool(found)
 
-    def _take_literals(self, syntax: LiteralArguments, sink: Sink) -> ScanStep[None]:
-        """Take arguments after their opening bracket, through the closing one. Tuples become arrays."""
+    def _consume_literals(self, syntax: LiteralArguments, sink: Sink) -> ScanStep[None]:
+        """Consume arguments after their opening bracket, through the closing one. Tuples become arrays."""
         sink("{")
         depth, comma = 1, ""  # a comma waits for the next item, because JSON allows none before a bracket
         while depth:
@@ -105,33 +107,33 @@ class ArgumentScanner(JsonScanner):
             if not character or (yield from self._lookahead(*self._markers)):
                 return
             if character == ",":
-                self._take(1)
+                self._consume(1)
                 comma = ", "
                 continue
             if character in ")]}":
                 depth -= 1
-                sink("}" if self._take(1) == "}" or not depth else "]")
+                sink("}" if self._consume(1) == "}" or not depth else "]")
             elif character in "([{":
                 depth += 1
-                sink(comma + self._take(1).replace("(", "["))
+                sink(comma + self._consume(1).replace("(", "["))
             elif character in ":=":
-                self._take(1)
+                self._consume(1)
                 sink(": ")
             elif quote := (yield from self._accept(*syntax.quotes)):
                 sink(comma + '"')
-                yield from self._take_quoted(quote, syntax.is_python, sink)
+                yield from self._consume_quoted(quote, syntax.is_python, sink)
             else:
-                word = (yield from self._take_word(_BARE_WORD)).rstrip() or self._take(1)
+                word = (yield from self._consume_word(_BARE_WORD)).rstrip() or self._consume(1)
                 is_key = yield from self._lookahead(":", "=")
                 sink(comma + (to_json(word) if is_key else _word_as_json(word)))
             comma = ""
 
-    def _take_quoted(self, quote: str, has_escapes: bool, sink: Sink) -> ScanStep[None]:
-        """Take a string after its opening quote, through the closing one."""
+    def _consume_quoted(self, quote: str, has_escapes: bool, sink: Sink) -> ScanStep[None]:
+        """Consume a string after its opening quote, through the closing one."""
         stops = (quote, "\\") if has_escapes else (quote,)
         while True:
-            yield from self._take_until(stops, lambda piece: sink(_escaped(piece)))
-            if not (stop := self._take(len((yield from self._lookahead(*stops))))):
+            yield from self._consume_until(stops, lambda piece: sink(_escaped(piece)))
+            if not (stop := self._consume(len((yield from self._lookahead(*stops))))):
                 return
             if stop == quote:
                 sink('"')
@@ -139,14 +141,14 @@ class ArgumentScanner(JsonScanner):
             sink((yield from self._read_python_escape()))
 
     def _read_python_escape(self) -> ScanStep[str]:
-        """Take what follows a backslash, and return it as JSON. As in Python, an unknown escape keeps its backslash."""
+        """Return what follows a backslash, as JSON. As in Python, an unknown escape keeps its backslash."""
         yield from self._peek()
-        letter = self._take(1)
+        letter = self._consume(1)
         if letter in _ESCAPES:
             return _escaped(_ESCAPES[letter])
         pieces: list[str] = []
         length = _HEX_ESCAPE_LENGTHS.get(letter, 0)
-        yield from self._take_while(_HEX_DIGITS, pieces.append, length)
+        yield from self._consume_while(_HEX_DIGITS, pieces.append, length)
         digits = "".join(pieces)
         if digits and len(digits) == length and int(digits, 16) <= sys.maxunicode:
             return json.dumps(chr(int(digits, 16)))[1:-1]  # stays an escape, since it may be half a surrogate pair
@@ -186,7 +188,7 @@ def _type_of_json(text: str) -> str | None:
 class _PythonValueScanner(ArgumentScanner):
     def _read(self) -> ScanStep[None]:
         pieces: list[str] = []
-        yield from self._take_literals(PYTHON_ARGUMENTS, pieces.append)
+        yield from self._consume_literals(PYTHON_ARGUMENTS, pieces.append)
         if not (yield from self._peek()) and pieces[-1] == "}":
             self._events.append(ArgumentsDelta("".join(pieces[1:-1])))
 

@@ -80,7 +80,7 @@ class Scanner(ABC):
 
     def __init__(self) -> None:
         self._text, self._cursor, self._ended = "", 0, False
-        self._held: list[str] = []  # text that has been taken, and is not yet known to be content or markup
+        self._held: list[str] = []  # text that has been consumed, and is not yet known to be content or markup
         self._events: list[ParserEvent] = []
         self._coroutine = self._read()
 
@@ -98,7 +98,7 @@ class Scanner(ABC):
         self._ended = True
         return self.feed("")
 
-    def _take(self, length: int) -> str:
+    def _consume(self, length: int) -> str:
         text = self._text[self._cursor : self._cursor + length]
         self._cursor += len(text)
         self._held.append(text)
@@ -139,36 +139,38 @@ class Scanner(ABC):
         return ""
 
     def _accept(self, *markers: str) -> ScanStep[str]:
-        """Take white space, and then one of the markers if it is there."""
+        """Consume white space, and then one of the markers if it is there."""
         yield from self._skip_space()
-        return self._take(len((yield from self._lookahead(*markers))))
+        return self._consume(len((yield from self._lookahead(*markers))))
 
     def _skip_space(self) -> ScanStep[None]:
-        yield from self._take_while(_SPACE)
+        yield from self._consume_while(_SPACE)
 
-    def _take_while(self, characters: re.Pattern[str], sink: Sink = discard, limit: int = _NO_LIMIT) -> ScanStep[None]:
-        """Take characters for as long as they match, but at most `limit`."""
+    def _consume_while(
+        self, characters: re.Pattern[str], sink: Sink = discard, limit: int = _NO_LIMIT
+    ) -> ScanStep[None]:
+        """Consume characters for as long as they match, but at most `limit`."""
         while limit and (yield from self._peek()):
             if not (match := characters.match(self._text, self._cursor, self._cursor + limit)):
                 return
             limit -= len(match[0])
-            sink(self._take(len(match[0])))
+            sink(self._consume(len(match[0])))
 
-    def _take_word(self, characters: re.Pattern[str], limit: int = _NO_LIMIT) -> ScanStep[str]:
-        """Take white space, and then a run of characters."""
+    def _consume_word(self, characters: re.Pattern[str], limit: int = _NO_LIMIT) -> ScanStep[str]:
+        """Consume white space, and then a run of characters."""
         pieces: list[str] = []
         yield from self._skip_space()
-        yield from self._take_while(characters, pieces.append, limit)
+        yield from self._consume_while(characters, pieces.append, limit)
         return "".join(pieces)
 
-    def _take_until(self, markers: tuple[str, ...], sink: Sink) -> ScanStep[None]:
-        """Take everything before the next marker, or before the end."""
+    def _consume_until(self, markers: tuple[str, ...], sink: Sink) -> ScanStep[None]:
+        """Consume everything before the next marker, or before the end."""
         ordinary = none_of("".join(marker[0] for marker in markers))
         while True:
-            yield from self._take_while(ordinary, sink)
+            yield from self._consume_while(ordinary, sink)
             if not (yield from self._peek()) or (yield from self._lookahead(*markers)):
                 return
-            sink(self._take(1))
+            sink(self._consume(1))
 
 
 @cache
@@ -190,45 +192,45 @@ class JsonScanner(Scanner):
     _markers: tuple[str, ...] = ()
     """Outside a string, one of these ends a value whose brackets were left open."""
 
-    def _take_value(self, sink: Sink = discard) -> ScanStep[None]:
-        """Take a value. The sink gets a string's contents, nothing for null, and any other value as it is written."""
+    def _consume_value(self, sink: Sink = discard) -> ScanStep[None]:
+        """Consume a value. The sink gets a string's contents, nothing for null, and any other value as written."""
         if (yield from self._accept('"')):
-            yield from self._take_string(lambda piece: sink(_unescaped(piece)))
-            self._take(1)
+            yield from self._consume_string(lambda piece: sink(_unescaped(piece)))
+            self._consume(1)
         elif (yield from self._lookahead("{", "[")):
-            yield from self._take_brackets(sink)
-        elif (scalar := (yield from self._take_word(_SCALAR))) != "null":
+            yield from self._consume_brackets(sink)
+        elif (scalar := (yield from self._consume_word(_SCALAR))) != "null":
             sink(scalar)
 
     def _read_value(self) -> ScanStep[str]:
         pieces: list[str] = []
-        yield from self._take_value(pieces.append)
+        yield from self._consume_value(pieces.append)
         return "".join(pieces)
 
-    def _take_brackets(self, sink: Sink, depth: int = 0) -> ScanStep[None]:
-        """Take an object or an array, or the rest of `depth` open ones."""
+    def _consume_brackets(self, sink: Sink, depth: int = 0) -> ScanStep[None]:
+        """Consume an object or an array, or the rest of `depth` open ones."""
         while True:
-            yield from self._take_until((*self._markers, *'"{[]}'), sink)
+            yield from self._consume_until((*self._markers, *'"{[]}'), sink)
             if not (yield from self._peek()) or (yield from self._lookahead(*self._markers)):
                 return
-            sink(character := self._take(1))
+            sink(character := self._consume(1))
             if character == '"':
-                yield from self._take_string(sink)
-                sink(self._take(1))
+                yield from self._consume_string(sink)
+                sink(self._consume(1))
             elif not (depth := depth + (1 if character in "{[" else -1)):
                 return
 
-    def _take_string(self, sink: Sink) -> ScanStep[None]:
-        """Take a string's contents, up to its closing quote. The sink never gets half an escape."""
-        yield from self._take_while(_UNESCAPED, sink)
+    def _consume_string(self, sink: Sink) -> ScanStep[None]:
+        """Consume a string's contents, up to its closing quote. The sink never gets half an escape."""
+        yield from self._consume_while(_UNESCAPED, sink)
         while (yield from self._lookahead("\\")):
-            escape = self._take(1)
+            escape = self._consume(1)
             yield from self._peek()
-            escape += self._take(1)
+            escape += self._consume(1)
             while escape.startswith("\\u") and len(escape) < 6 and _HEX_DIGIT.match((yield from self._peek())):
-                escape += self._take(1)
+                escape += self._consume(1)
             sink(escape)
-            yield from self._take_while(_UNESCAPED, sink)
+            yield from self._consume_while(_UNESCAPED, sink)
 
 
 def _unescaped(piece: str) -> str:

@@ -95,7 +95,7 @@ def _python_list(begin: tuple[str, ...] = (), end: tuple[str, ...] = ()) -> Call
 # Harmony's recipient stands after the channel when gpt-oss writes it, and before the channel in its chat template.
 _CHANNEL = ("<|channel|>", Maybe("commentary", ("analysis",)))
 _RECIPIENT = (" to=functions.", _NAME)
-_MESSAGE = (Maybe(" <|constrain|>"), Maybe("json", ("code",)), "<|message|>")
+_MESSAGE = (Maybe(" <|constrain|>json", (" <|constrain|>",)), Maybe("", (" json", " code")), "<|message|>")
 _HARMONY = CallSyntax((*_CHANNEL, *_RECIPIENT, *_MESSAGE), _JSON, ("<|call|>",), separator="<|start|>assistant")
 
 _COHERE_CALLS = JsonCalls("tool_name", "parameters", in_array=True)

@@ -8,6 +8,7 @@ from typing import Any
 from steadylm.text.tool_parsers.arguments import MAX_WORD_LENGTH, ArgumentScanner
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ScanStep, Sink, ToolCallStart
 from steadylm.text.tool_parsers.syntax import (
+    ARGUMENT_KEYS,
     CallSyntax,
     JsonCalls,
     LiteralArguments,
@@ -19,8 +20,6 @@ from steadylm.text.tool_parsers.syntax import (
     spellings,
 )
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 _NEWLINES = re.compile(r"[\r\n]+")
 
 
@@ -65,21 +64,24 @@ class OutputScanner(ArgumentScanner):
                 yield from self._skip_space()  # emitted only if content follows
             else:
                 self._emit_content()
-                yield from self._take_until((*markup, *more_reasoning, *self._openers), self._emit_content)
+                yield from self._consume_until((*markup, *more_reasoning, *self._openers), self._emit_content)
             if not (yield from self._peek()):
                 return
 
     def _read_reasoning(self, reasoning: ReasoningFormat) -> ScanStep[None]:
         yield from self._skip_space()
         self._release()
-        ends = (reasoning.end, *(self._openers if reasoning.ends_at_call else ()))
-        yield from self._take_until(ends, lambda _: self._events.append(ReasoningDelta(self._release())))
+        ends = self._markers_that_end(reasoning)
+        yield from self._consume_until(ends, lambda _: self._events.append(ReasoningDelta(self._release())))
         yield from self._accept(reasoning.end)
-        yield from self._take_while(_NEWLINES)
+        yield from self._consume_while(_NEWLINES)
         self._release()
 
+    def _markers_that_end(self, reasoning: ReasoningFormat) -> tuple[str, ...]:
+        return (reasoning.end, *(self._openers if reasoning.ends_at_call else ()))
+
     def _read_calls(self) -> ScanStep[bool]:
-        """Take an opener and what follows it. Return True if that ended with a call."""
+        """Consume an opener and what follows it. Return True if that ended with a call."""
         mark = self._mark()
         for syntax in self._syntaxes:
             if (yield from self._read_parts(syntax.begin)) is None:
@@ -93,11 +95,11 @@ class OutputScanner(ArgumentScanner):
         return False
 
     def _read_parts(self, parts: Sequence[Part]) -> ScanStep[str | None]:
-        """Take the parts, and return the name among them, or "". Return None as soon as the text does not fit."""
+        """Consume text that matches `parts`. Return the tool's name, "" if they have no name, or None on a mismatch."""
         name = ""
         for index, part in enumerate(parts):
             if isinstance(part, Slot):
-                word = yield from self._take_word(_word_before(*parts[index + 1 : index + 2]), MAX_WORD_LENGTH)
+                word = yield from self._consume_word(_word_before(*parts[index + 1 : index + 2]), MAX_WORD_LENGTH)
                 if part is Slot.NAME and not (name := word):
                     return None
             elif isinstance(part, Maybe):
@@ -129,7 +131,7 @@ class OutputScanner(ArgumentScanner):
         return not (yield from self._peek()) or bool((yield from self._lookahead(*syntax.openers)))
 
     def _read_call_list(self, syntax: CallSyntax, name: str | None) -> ScanStep[bool]:
-        """Take the body after a head, and each call that a separator adds. Return True if the last one was a call."""
+        """Consume the body after a head, and each call that a separator adds. Return whether the last was a call."""
         called = False
         while name is not None:
             if called := (yield from self._read_body(syntax, name)):
@@ -149,23 +151,23 @@ class OutputScanner(ArgumentScanner):
         if isinstance(syntax.body, JsonCalls):
             return (yield from self._read_json_calls(syntax.body))
         if not self._is_known(name):  # its arguments are content, even where they look like a call
-            yield from self._take_arguments(syntax, name, self._emit_content)
+            yield from self._consume_arguments(syntax, name, self._emit_content)
             return False
         self._start_call(name)
-        yield from self._take_arguments(syntax, name, self._add_arguments)
+        yield from self._consume_arguments(syntax, name, self._add_arguments)
         self._end_call()
         return True
 
-    def _take_arguments(self, syntax: CallSyntax, name: str, sink: Sink) -> ScanStep[None]:
+    def _consume_arguments(self, syntax: CallSyntax, name: str, sink: Sink) -> ScanStep[None]:
         if isinstance(syntax.body, TaggedArguments):
-            yield from self._take_tagged(syntax.body, syntax.closers, (self._schemas or {}).get(name), sink)
+            yield from self._consume_tagged(syntax.body, syntax.closers, (self._schemas or {}).get(name), sink)
         elif isinstance(syntax.body, LiteralArguments):
-            yield from self._take_literals(syntax.body, sink)
+            yield from self._consume_literals(syntax.body, sink)
         elif (yield from self._lookahead("{", '"')):
-            yield from self._take_value(sink)
+            yield from self._consume_value(sink)
 
     def _read_json_calls(self, form: JsonCalls) -> ScanStep[bool]:
-        """Take call objects, in an array or not."""
+        """Consume call objects, in an array or not."""
         in_array, called = bool((yield from self._accept("["))), False
         while (yield from self._accept("{")):
             yield from self._skip_space()
@@ -175,7 +177,7 @@ class OutputScanner(ArgumentScanner):
                 yield from self._drop_markup("}", ",", ";")  # models often write one brace too many
             else:
                 self._emit_content()
-                yield from self._take_brackets(self._emit_content, depth=2 if in_array and form.unmarked else 1)
+                yield from self._consume_brackets(self._emit_content, depth=2 if in_array and form.unmarked else 1)
                 if form.unmarked:
                     return False
                 yield from self._accept(",")
@@ -184,40 +186,53 @@ class OutputScanner(ArgumentScanner):
         return called
 
     def _read_json_call(self, form: JsonCalls) -> ScanStep[bool]:
-        """Take an object after its opening brace. If it is not a call, stop as soon as that is clear."""
-        name = arguments = None
-        while name is None or arguments is None:
-            key = yield from self._read_key()
-            if key is None and name is not None and (yield from self._lookahead("}")):
-                arguments = ""
-            elif key is None or (form.unmarked and key not in _CALL_KEYS):
+        """Consume an object after its opening brace. If it is not a call, stop as soon as that is clear."""
+        if form.name_key is None:
+            name, arguments = (yield from self._read_key()), None
+        else:
+            name, arguments = yield from self._read_name(form)
+        if name is None or not self._is_known(name):
+            return False
+        if arguments is None and form.name_key is not None:
+            if (has_arguments := (yield from self._skip_to_arguments(form))) is None:
                 return False
-            elif form.name_key is None:
-                if not self._is_known(name := key):
-                    return False
-                break
-            elif key in _ARGUMENT_KEYS and name is not None:
-                break
-            elif key in _ARGUMENT_KEYS:
-                arguments = yield from self._read_value()
-            elif key != form.name_key:
-                yield from self._take_value()
-            elif not self._is_known(name := (yield from self._read_value())):
-                return False
+            arguments = None if has_arguments else ""
         self._start_call(name)
         if arguments is None:
-            yield from self._take_value(self._add_arguments)
+            yield from self._consume_value(self._add_arguments)
         else:
             self._add_arguments(arguments)
         self._end_call()
         while (yield from self._read_key()) is not None:
-            yield from self._take_value(lambda _: self._release())
+            yield from self._consume_value(lambda _: self._release())
             self._release()
         yield from self._drop_markup("}")
         return True
 
+    def _read_name(self, form: JsonCalls) -> ScanStep[tuple[str | None, str | None]]:
+        """Consume a call object through its name. Return the name, and the arguments if they came before it."""
+        arguments = None
+        while (key := (yield from self._read_key())) is not None and form.allows(key):
+            if key == form.name_key:
+                return (yield from self._read_value()), arguments
+            if key in ARGUMENT_KEYS:
+                arguments = yield from self._read_value()
+            else:
+                yield from self._consume_value()
+        return None, None
+
+    def _skip_to_arguments(self, form: JsonCalls) -> ScanStep[bool | None]:
+        """Return True at the arguments' value, False at the end of the object, and None if it is not a call."""
+        while (key := (yield from self._read_key())) is not None:
+            if key in ARGUMENT_KEYS:
+                return True
+            if not form.allows(key):
+                return None
+            yield from self._consume_value()
+        return False if (yield from self._lookahead("}")) else None
+
     def _read_key(self) -> ScanStep[str | None]:
-        """Take an object's next key and its colon. Return None if no value follows."""
+        """Consume an object's next key and its colon. Return None if no value follows."""
         yield from self._accept(",")
         yield from self._skip_space()
         if not (yield from self._lookahead('"')):
@@ -244,7 +259,7 @@ class OutputScanner(ArgumentScanner):
         self._add_arguments("" if self._has_arguments else "{}")
 
     def _drop_markup(self, *markers: str) -> ScanStep[None]:
-        """Take and discard each of the markers that is present, in this order."""
+        """Consume and discard each of the markers that is present, in this order."""
         for marker in markers:
             if (yield from self._accept(marker.strip())):
                 self._release()

@@ -35,7 +35,7 @@ def _alternatives(starts: list[Any], root: Any) -> list[dict[str, Any]]:
         if isinstance(schema, dict):
             inner = [each for keyword in ("anyOf", "oneOf", "allOf") for each in _items(schema.get(keyword))]
             if isinstance(reference := schema.get("$ref"), str):
-                inner.append(_resolve(reference, root))
+                inner.append(resolve_reference(reference, root))
             found += inner[: MAX_SUBSCHEMAS - len(found)]
     return [schema for schema in found if isinstance(schema, dict)]
 
@@ -44,7 +44,7 @@ def _items(value: Any) -> list[Any]:
     return value[:MAX_SUBSCHEMAS] if isinstance(value, list) else []
 
 
-def _resolve(reference: str, root: Any) -> Any:
+def resolve_reference(reference: str, root: Any) -> Any:
     """Follow a reference such as `#/$defs/Unit`. Return None if it leads out of the schema."""
     document, *steps = reference[:_MAX_REFERENCE_LENGTH].split("/")
     target = root if document == "#" else None

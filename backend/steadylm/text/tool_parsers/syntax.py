@@ -1,13 +1,16 @@
-"""The terms in which a format is described.
+"""The classes with which `formats.py` describes how a model writes tool calls and reasoning.
 
-A description is a regular pattern around the arguments, so it can drive a parser, a writer and a grammar alike. Its
-strings are exactly what is written. A parser allows any white space, or none, in place of that at a string's ends.
+One description drives the parser, the writer and the grammar. Its strings are what the model writes, with their white
+space. The parser is more lenient: for `"<tool_call>\\n"` it accepts `<tool_call>` with any white space around it.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+
+ARGUMENT_KEYS = ("arguments", "parameters")
+"""A parser accepts either key for a call's arguments."""
 
 
 class Slot(Enum):
@@ -22,7 +25,7 @@ class Slot(Enum):
 
 @dataclass(frozen=True)
 class Maybe:
-    """Markup that models do not always write. A parser takes `written`, one of `others`, or nothing."""
+    """Markup that models do not always write. A parser accepts `written`, one of `others`, or nothing."""
 
     written: str
     others: tuple[str, ...] = ()
@@ -50,6 +53,10 @@ class JsonCalls:
     """Whether a turn's calls are written as one array. A parser reads them either way."""
     unmarked: bool = False
     """No marker announces a call, so the JSON may as well be part of the answer."""
+
+    def allows(self, key: str) -> bool:
+        """Without a marker, a key that no call has shows that the object is part of the answer."""
+        return not self.unmarked or key in ("name", "type", "id", *ARGUMENT_KEYS)
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,9 @@ class LiteralArguments:
     """Python has backslash escapes, `True` and `None`, and quotes the keys of nested objects."""
 
 
+CallBody = JsonCalls | JsonArguments | TaggedArguments | LiteralArguments
+
+
 @dataclass(frozen=True)
 class CallSyntax:
     """A turn's calls are `begin call (separator call)* end`, and each call is `head body tail`.
@@ -95,7 +105,7 @@ class CallSyntax:
     """
 
     head: tuple[Part, ...]
-    body: JsonCalls | JsonArguments | TaggedArguments | LiteralArguments
+    body: CallBody
     tail: tuple[str | Maybe, ...] = ()
     begin: tuple[str, ...] = ()
     separator: str = ""

@@ -30,7 +30,7 @@ def build_tool_choice_schema(tools: Sequence[ToolDefinition], name: str | None, 
         calls = {"anyOf": [_call_schema(tool, index) for index, tool in enumerate(allowed)]}
         schema = {"type": "array", "items": calls, "minItems": 1, "maxItems": MAX_PARALLEL_CALLS if parallel else 1}
     else:
-        schema = _arguments_schema(allowed[0].parameters)
+        schema = arguments_schema(allowed[0].parameters)
     # llguidance reads its options at the root only, so one strict tool makes all of them strict.
     return schema | {"x-guidance": {"lenient": not any(tool.strict for tool in allowed), "coerce_one_of": True}}
 
@@ -45,14 +45,15 @@ def _call_schema(tool: ToolDefinition, index: int) -> dict[str, Any]:
         "type": "object",
         "properties": {
             "name": {"const": tool.name},
-            "arguments": {"$id": "arguments"} | _arguments_schema(tool.parameters),
+            "arguments": {"$id": "arguments"} | arguments_schema(tool.parameters),
         },
         "required": ["name", "arguments"],
         "additionalProperties": False,
     }
 
 
-def _arguments_schema(parameters: object) -> dict[str, Any]:
+def arguments_schema(parameters: object) -> dict[str, Any]:
+    """A tool's parameters as the schema of an object. If it lists its properties, it allows no others."""
     if not isinstance(parameters, dict):
         return {"type": "object", "allOf": [parameters]}
     # `$schema` could name an older draft, in which the `$id` of `_call_schema` would not always apply.

@@ -45,7 +45,8 @@ def _body(syntax: CallSyntax, call: ToolCall, index: int) -> str:
         return "".join(_tagged(body, key, value) for key, value in arguments.items())
     if isinstance(body, LiteralArguments):
         return (
-            body.comma.join(key + body.assign + _literal(body, value) for key, value in arguments.items()) + body.close
+            body.comma.join(key + body.assign + write_literal(body, value) for key, value in arguments.items())
+            + body.close
         )
     return to_json(call.arguments)
 
@@ -58,12 +59,12 @@ def _tagged(tags: TaggedArguments, key: str, value: Any) -> str:
     return "".join((tags.key_begin, key, tags.key_end, begin, tags.padding, text, tags.padding, tags.value_end))
 
 
-def _literal(syntax: LiteralArguments, value: Any) -> str:
+def write_literal(syntax: LiteralArguments, value: Any) -> str:
     if isinstance(value, list):
-        return "[" + syntax.comma.join([_literal(syntax, item) for item in value]) + "]"
+        return "[" + syntax.comma.join([write_literal(syntax, item) for item in value]) + "]"
     if isinstance(value, dict):
         keys = [f"{to_json(key)}: " if syntax.is_python else f"{key}:" for key in value]
-        pairs = [key + _literal(syntax, item) for key, item in zip(keys, value.values(), strict=True)]
+        pairs = [key + write_literal(syntax, item) for key, item in zip(keys, value.values(), strict=True)]
         return "{" + syntax.comma.join(pairs) + "}"
     if isinstance(value, str):
         return to_json(value) if syntax.is_python else syntax.quotes[-1] + value + syntax.quotes[-1]
