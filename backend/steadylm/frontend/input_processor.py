@@ -92,8 +92,6 @@ class InputProcessor:
         if num_returned > MAX_RETURNED_PROMPT_TOKENS:
             problem = f"asks for {num_returned} prompt tokens in all samples; the limit is {MAX_RETURNED_PROMPT_TOKENS}"
             raise RequestError.invalid("return_token_ids", problem)
-        if any(each.check_output for each in sequences):  # a mismatch must not go unreported
-            options = dataclasses.replace(options, return_stop_reason=True)
         return options, sequences
 
     def _response_options(self, rows: Sequence[InputRow]) -> ResponseOptions:

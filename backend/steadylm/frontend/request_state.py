@@ -99,7 +99,6 @@ class SequenceState:
     returns_token_ids: bool = False
     reasoning_counter: ReasoningCounter | None = None
     check_output: OutputCheck | None = None
-    """Only for a grammar that does not enforce all of its schema."""
 
     output_ids: list[int] = field(default_factory=list)
     cum_log_prob: float = 0.0

@@ -43,4 +43,4 @@ class Grammar:
     """
     thinking_budget: ThinkingBudget | None = None
     needs_check: bool = False
-    """Whether the grammar allows more than its schemas do, so that a finished output has to be validated."""
+    """Whether a finished output has to be validated against schemas, which a grammar never enforces exactly."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.protocol.fields import pad_rows, string_array
+from steadylm.protocol.grammar import SCHEMA_MISMATCH
 from steadylm.protocol.logprobs import encode_logprobs
 from steadylm.protocol.outputs import NO_TOKEN, TokenLogprobs
 from steadylm.protocol.response import Reply, SequenceUpdate
@@ -62,6 +63,12 @@ def _perf_output(name: str, dtype: str, doc: str) -> OutputTensor:
     return OutputTensor(name, dtype, (-1,), doc, attrgetter(f"perf.{name}"), lambda reply: bool(reply.updates[0].perf))
 
 
+def _has_stop_reason(reply: Reply) -> bool:
+    if reply.options.return_stop_reason:
+        return any(update.finish_reason for update in reply.updates)
+    return any(update.stop_reason.startswith(f'"{SCHEMA_MISMATCH}: ') for update in reply.updates)
+
+
 OUTPUT_TENSORS = (
     OutputTensor(
         "finish_reason",
@@ -76,9 +83,9 @@ OUTPUT_TENSORS = (
         "STRING",
         (-1,),
         'As JSON, which of `stop_words` or `stop_token_ids` ended it, or null. `"operator"` goes with an'
-        " operator's cancel. With `return_stop_reason`.",
+        " operator's cancel. With `return_stop_reason`, and for any [schema mismatch](json-schemas.md#mismatches).",
         lambda update: update.stop_reason or "null",
-        lambda reply: reply.options.return_stop_reason and any(update.finish_reason for update in reply.updates),
+        _has_stop_reason,
     ),
     OutputTensor(
         "error_message",

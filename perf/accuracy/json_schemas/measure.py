@@ -12,11 +12,13 @@ from llguidance import LLTokenizer
 
 from perf.accuracy.json_schemas.walks import Walker, is_valid
 from steadylm.protocol.errors import RequestError
+from steadylm.protocol.grammar import Grammar
 from steadylm.text.sandbox import Sandbox, SandboxJob, SandboxUnavailableError
 from steadylm.text.structured_output import TokenizerInfo
-from steadylm.text.structured_output.grammar import GrammarCompiler, build_grammar
-from steadylm.text.structured_output.json_schema import prepare_schema
-from steadylm.text.structured_output.schema_check import find_mismatch
+from steadylm.text.structured_output.grammar import build_grammar
+from steadylm.text.structured_output.json_schema.check import find_mismatch
+from steadylm.text.structured_output.json_schema.prepare import prepare_schema
+from steadylm.text.structured_output.matcher import GrammarCompiler
 
 UNREPORTED = "outputs invalid and not reported"
 
@@ -35,7 +37,7 @@ def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int
         for file in files:
             schema = json.loads(file.read_text())
             try:
-                grammar, unenforced = json.loads(sandbox.run(json.dumps([schema, None]), "schema"))
+                lark, unenforced = json.loads(sandbox.run(json.dumps([schema, None]), "schema"))
             except SandboxUnavailableError:
                 raise
             except RequestError as error:
@@ -44,7 +46,7 @@ def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int
             counts["schemas enforced in part" if unenforced else "schemas enforced in full"] += 1
             rng = random.Random(f"{seed} {file.name}")
             for _ in range(num_walks):
-                matcher = compiler.create_matcher(grammar)
+                matcher = compiler.create_matcher(Grammar(lark, has_schema=True))
                 if (output := walker.walk(matcher, schema, rng)) is None:
                     if matcher.error:
                         note("outputs ended by the parser's limits", file, matcher.error)
@@ -80,10 +82,7 @@ def _job(tokenizer_info: str) -> SandboxJob:
         schema, output = json.loads(argument)
         if output is not None:
             return find_mismatch(schema, output) or ""
-        try:
-            enforced, unenforced = prepare_schema(schema, strict=False)
-        except ValueError as error:
-            raise RequestError.invalid("schema", str(error)) from None
-        return json.dumps([build_grammar(compiler, "json_schema", json.dumps(enforced)), unenforced])
+        grammar = build_grammar(compiler, "json_schema", json.dumps(schema))
+        return json.dumps([grammar.lark, prepare_schema(schema, strict=False).unenforced])
 
     return prepare_or_check

@@ -10,7 +10,7 @@ from typing import Any
 import jsonschema
 import referencing
 
-from steadylm.text.structured_output.grammar import GrammarMatcher
+from steadylm.text.structured_output.matcher import GrammarMatcher
 
 _MAX_TOKENS = 1000
 _TOKENS_UNTIL_HURRY = 150

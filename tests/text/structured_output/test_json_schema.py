@@ -13,10 +13,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from perf.accuracy.json_schemas.walks import Walker, is_valid
-from steadylm.text.structured_output.grammar import GrammarMatcher
-from steadylm.text.structured_output.json_schema import prepare_schema
-from steadylm.text.structured_output.schema_check import find_mismatch
-from steadylm.text.structured_output.schema_subset import compile_error, is_plain
+from steadylm.text.structured_output.json_schema.check import find_mismatch
+from steadylm.text.structured_output.json_schema.prepare import prepare_schema
+from steadylm.text.structured_output.json_schema.subset import compile_error, is_plain
+from steadylm.text.structured_output.matcher import GrammarMatcher
 
 BYTES = LLTokenizer("byte")
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -359,7 +359,7 @@ def test_no_valid_value_is_forbidden_and_every_invalid_output_is_reported(seed):
             if allowed:
                 assert (find_mismatch(schema, json.dumps(value)) is None) == expected, (schema, value)
         for _ in range(2):
-            if output := walker.walk(GrammarMatcher(matcher.deep_copy(), [BYTES.eos_token], ()), schema, rng):
+            if output := walker.walk(GrammarMatcher(matcher.deep_copy(), [BYTES.eos_token], None), schema, rng):
                 assert find_mismatch(schema, output) or is_valid(schema, output), (schema, output)
                 num_outputs += 1
     assert num_outputs > 100

@@ -6,14 +6,14 @@ import re
 
 import pytest
 
-from steadylm.text.structured_output.ecma_regex import (
+from steadylm.text.structured_output.json_schema.ecma_regex import (
     NEVER,
     PatternError,
     drop_lookarounds,
     respell,
     split_lookaheads,
 )
-from steadylm.text.structured_output.regex_automaton import to_plain_regex
+from steadylm.text.structured_output.json_schema.regex_automaton import to_plain_regex
 
 TEXTS = ["".join(letters) for length in range(5) for letters in itertools.product("ab1.", repeat=length)]
 

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from steadylm.text.structured_output.json_schema import prepare_schema
-from steadylm.text.structured_output.schema_check import find_mismatch
+from steadylm.text.structured_output.json_schema.check import find_mismatch
+from steadylm.text.structured_output.json_schema.prepare import prepare_schema
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from steadylm.system.errors import short_repr
 from steadylm.text.structured_output.argument_grammar import OPTIONAL_NEWLINE, ArgumentGrammar, Schema
-from steadylm.text.structured_output.json_schema import prepare_schema
+from steadylm.text.structured_output.json_schema.prepare import prepare_schema
 from steadylm.text.structured_output.lark import ANY_TEXT, LarkBuilder, literal, one_of, optional, repeated, sequence
 from steadylm.text.tool_parsers.formats import to_json
 from steadylm.text.tool_parsers.syntax import (

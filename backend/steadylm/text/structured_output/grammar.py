@@ -11,7 +11,7 @@ from steadylm.protocol.grammar import Grammar, ThinkingBudget
 from steadylm.system.errors import short_repr
 from steadylm.text.reasoning_counter import reasoning_markers
 from steadylm.text.structured_output.guides import guide_to_lark
-from steadylm.text.structured_output.json_schema import prepare_schema
+from steadylm.text.structured_output.json_schema.prepare import prepare_schema
 from steadylm.text.structured_output.lark import LarkBuilder
 from steadylm.text.structured_output.matcher import GrammarCompiler
 from steadylm.text.structured_output.structural_tag import structural_tag_rule
@@ -63,8 +63,9 @@ def _guide_grammar(compiler: GrammarCompiler, kind: str, text: str) -> Grammar:
     if kind in ("json", "json_schema"):
         if not isinstance(schema := json.loads(text) if kind == "json_schema" else {"type": "object"}, dict):
             raise ValueError("a schema must be a JSON object")
-        enforced, unenforced = prepare_schema(schema, strict=False)
-        return Grammar(f"start: %json {json.dumps(enforced)}", has_schema=True, needs_check=bool(unenforced))
+        enforced = prepare_schema(schema, strict=False).enforced
+        # Even with every keyword enforced, llguidance allows a few invalid outputs, such as the date 2023-02-29.
+        return Grammar(f"start: %json {json.dumps(enforced)}", has_schema=True, needs_check=kind == "json_schema")
     if kind == "structural_tag":
         lark = LarkBuilder(compiler.eos_texts)
         start = structural_tag_rule(lark, text)

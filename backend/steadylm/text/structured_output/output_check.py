@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from steadylm.system.errors import short_repr
-from steadylm.text.structured_output.schema_check import find_mismatch
+from steadylm.text.structured_output.json_schema.check import find_mismatch
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ParserEvent, ToolCallStart, merge_events
 from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.parsers import create_answer_parser, create_tool_parser

@@ -8,7 +8,7 @@ import msgspec
 from steadylm.system.errors import short_repr
 from steadylm.text.structured_output.argument_grammar import ArgumentGrammar
 from steadylm.text.structured_output.guides import guide_to_lark
-from steadylm.text.structured_output.json_schema import prepare_schema
+from steadylm.text.structured_output.json_schema.prepare import prepare_schema
 from steadylm.text.structured_output.lark import EMPTY, LarkBuilder, one_of, optional, repeated, sequence, text_without
 from steadylm.text.tool_parsers.formats import TOOL_PARSERS
 from steadylm.text.tool_parsers.syntax import TaggedArguments

@@ -1,4 +1,4 @@
-"""Validates each guide in a sandbox before an engine sees it, and each output that its grammar does not vouch for."""
+"""Validates each guide in a sandbox before an engine sees it, and each finished output against its schemas."""
 
 import dataclasses
 import json

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from steadylm.text.structured_output.ecma_regex import (
+from steadylm.text.structured_output.json_schema.ecma_regex import (
     EVERY_CHARACTER,
     MAX_CODE_POINT,
     NEVER,

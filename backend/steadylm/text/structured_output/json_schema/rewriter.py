@@ -10,9 +10,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from steadylm.text.structured_output import ecma_regex
-from steadylm.text.structured_output.ecma_regex import NEVER, PatternError
-from steadylm.text.structured_output.schema_analysis import (
+from steadylm.text.structured_output.json_schema import ecma_regex
+from steadylm.text.structured_output.json_schema.analysis import (
     ALL_TYPES,
     Analysis,
     Intersection,
@@ -22,8 +21,9 @@ from steadylm.text.structured_output.schema_analysis import (
     type_of,
     value_key,
 )
-from steadylm.text.structured_output.schema_negation import negate
-from steadylm.text.structured_output.schema_normal_form import (
+from steadylm.text.structured_output.json_schema.ecma_regex import NEVER, PatternError
+from steadylm.text.structured_output.json_schema.negation import negate
+from steadylm.text.structured_output.json_schema.normal_form import (
     BOUNDS,
     DEFINITIONS,
     DEPENDENCIES,
@@ -31,7 +31,7 @@ from steadylm.text.structured_output.schema_normal_form import (
     NormalSchema,
     Schema,
 )
-from steadylm.text.structured_output.schema_subset import (
+from steadylm.text.structured_output.json_schema.subset import (
     MAX_BOUND,
     InexpressibleError,
     all_of,

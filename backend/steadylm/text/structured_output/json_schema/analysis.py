@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from steadylm.text.structured_output.schema_normal_form import TYPE_OF_KEYWORD, NormalSchema, Schema
+from steadylm.text.structured_output.json_schema.normal_form import TYPE_OF_KEYWORD, NormalSchema, Schema
 
 Types = frozenset[str]
 """JSON's types, with `number` divided into `integer` and `fraction`."""

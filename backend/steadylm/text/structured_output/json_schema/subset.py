@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
-from steadylm.text.structured_output.ecma_regex import PatternError
-from steadylm.text.structured_output.regex_automaton import to_plain_regex
-from steadylm.text.structured_output.schema_analysis import NUMBERS, Types
-from steadylm.text.structured_output.schema_normal_form import DEFINITIONS, ENFORCED_FORMATS, TYPE_NAMES, Schema
+from steadylm.text.structured_output.json_schema.analysis import NUMBERS, Types
+from steadylm.text.structured_output.json_schema.ecma_regex import PatternError
+from steadylm.text.structured_output.json_schema.normal_form import DEFINITIONS, ENFORCED_FORMATS, TYPE_NAMES, Schema
+from steadylm.text.structured_output.json_schema.regex_automaton import to_plain_regex
 
 MAX_BOUND = 10**18
 """llguidance computes a range of numbers in 64-bit integers."""

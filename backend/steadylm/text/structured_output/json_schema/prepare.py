@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from steadylm.system.errors import short_repr
-from steadylm.text.structured_output.schema_normal_form import ENFORCED_FORMATS, normalize
-from steadylm.text.structured_output.schema_rewriter import Features, Loss, rewrite
-from steadylm.text.structured_output.schema_subset import (
+from steadylm.text.structured_output.json_schema.normal_form import ENFORCED_FORMATS, normalize
+from steadylm.text.structured_output.json_schema.rewriter import Features, Loss, rewrite
+from steadylm.text.structured_output.json_schema.subset import (
     compile_built,
     compile_error,
     inline_intersected_references,

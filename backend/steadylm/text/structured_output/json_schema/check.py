@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from jsonschema_rs import ValidationError, ValidationErrorKind
 
 from steadylm.system.errors import short_repr
-from steadylm.text.structured_output.schema_normal_form import child_place, normalize
+from steadylm.text.structured_output.json_schema.normal_form import child_place, normalize
 
 _UNCHECKED = "the output could not be checked"
 _MAX_CAUSE_LENGTH = 200

@@ -16,7 +16,7 @@ from urllib.parse import unquote, urljoin
 import jsonschema_rs
 
 from steadylm.system.errors import short_repr
-from steadylm.text.structured_output.ecma_regex import PatternError, respell
+from steadylm.text.structured_output.json_schema.ecma_regex import PatternError, respell
 
 Schema = bool | dict[str, Any]
 

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from steadylm.text.structured_output.ecma_regex import NEVER, match_exactly, match_none
-from steadylm.text.structured_output.schema_analysis import ALL_TYPES, NUMBERS, Analysis, Types, applies, type_of
-from steadylm.text.structured_output.schema_normal_form import PLACE, TYPE_OF_KEYWORD, Schema
-from steadylm.text.structured_output.schema_subset import (
+from steadylm.text.structured_output.json_schema.analysis import ALL_TYPES, NUMBERS, Analysis, Types, applies, type_of
+from steadylm.text.structured_output.json_schema.ecma_regex import NEVER, match_exactly, match_none
+from steadylm.text.structured_output.json_schema.normal_form import PLACE, TYPE_OF_KEYWORD, Schema
+from steadylm.text.structured_output.json_schema.subset import (
     MAX_BOUND,
     InexpressibleError,
     all_of,
