@@ -9,9 +9,9 @@ import pytest
 
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import PromptInputs
-from steadylm.text import chat_template
+from steadylm.text import chat_rendering
 from steadylm.text.chat_template import ChatTemplate
-from steadylm.text.sandbox import SandboxLimitError
+from steadylm.text.sandbox import SandboxLimitError, SandboxUnavailableError
 from steadylm.text.tool_parsers.detection import OutputFormat
 
 END = "<|end|>"
@@ -62,12 +62,14 @@ PRINTS_ARGUMENTS = with_calls("{{ c.function.name }} {{ c.function.arguments }}"
 FIRST_CALL_ONLY = with_calls(CALL, calls="m.tool_calls[:1]")
 CALL_HIDES_TEXT = with_calls(CALL, text="{{ m.content if not m.tool_calls }}")
 NEEDS_TOOL_LIST = NATIVE.replace("tools or []", "tools")
+WRITES_TO_MESSAGES = each_message("{% if m.role == 'assistant' %}{% set m.role = 'bot' %}{% endif %}" + TURN)
 TEMPLATES = {name: value for name, value in globals().items() if name.isupper() and "in messages" in str(value)}
 
 
-def template_of(source):
+def template_of(source, **output_format):
     tokenizer = SimpleNamespace(chat_template=source, special_tokens_map={}, get_chat_template=lambda tools: source)
-    return ChatTemplate(tokenizer, SimpleNamespace(added_tokens={END: 0}, special_tokens={END: 0}), OutputFormat())
+    vocabulary = SimpleNamespace(added_tokens={END: 0}, special_tokens={END: 0})
+    return ChatTemplate(tokenizer, vocabulary, OutputFormat(**output_format))
 
 
 def render(template, messages, tools=None, **inputs):
@@ -123,6 +125,7 @@ def test_no_order_of_roles_loses_or_repeats_a_text(source):
         (PARTS, "sua", "[system:s0][user:u1][assistant:a2]"),
         (PARTS_BUT_SYSTEM, "sua", "[system:s0][user:u1][assistant:a2]"),
         (NEEDS_TOOL_LIST, "u", "[user:u0]"),
+        (WRITES_TO_MESSAGES, "uau", "[user:u0][bot:a1][user:u2]"),
     ],
 )
 def test_turns_change_no_more_than_the_template_needs(source, roles, prompt):
@@ -180,6 +183,7 @@ def test_tools_whose_schema_the_template_cannot_write_become_text():
         (said("user", [{"type": "text", "text": text} for text in ("12", "34")]), "[user:12\n34]"),
         (said("user", None), "[user:]"),
         (said("assistant", None, refusal="No."), "[assistant:No.]"),
+        (said("assistant", "Well", refusal="No."), "[assistant:Well\nNo.]"),
         (said("assistant", None, function_call={"name": "f", "arguments": "{}"}), "[assistant:( f {})]"),
     ],
 )
@@ -213,9 +217,9 @@ def test_an_escaped_text_is_not_taken_for_a_lost_one():
 
 
 def test_a_dialogue_of_any_length_is_rendered_once(monkeypatch):
-    template, runs, run = template_of(NATIVE), [], chat_template.run_template
+    template, runs, run = template_of(NATIVE), [], chat_rendering.run_template
     render(template, chat("suau"), TOOLS)
-    monkeypatch.setattr(chat_template, "run_template", lambda *arguments: runs.append(1) or run(*arguments))
+    monkeypatch.setattr(chat_rendering, "run_template", lambda *arguments: runs.append(1) or run(*arguments))
     for length in range(1, 11):
         render(template, [each | {"content": f"{END} {length} "} for each in chat("su" + "au" * length)], TOOLS)
     assert len(runs) == 10
@@ -261,10 +265,10 @@ def test_a_message_that_cannot_be_continued_is_refused(source, messages, inputs,
 
 def test_a_clients_template_is_probed_only_in_the_sandbox_and_within_one_limit(monkeypatch):
     template = template_of(ANY_ROLE)
-    monkeypatch.setattr(chat_template, "run_template", None)
+    monkeypatch.setattr(chat_rendering, "run_template", None)
     try:
         assert render(template, chat("du"), chat_template=THREE_ROLES).text == "[system:d0][user:u1]"
-        monkeypatch.setattr(chat_template, "_REQUEST_CPU_LIMIT_S", 0)
+        monkeypatch.setattr(chat_rendering, "_REQUEST_CPU_LIMIT_S", 0)
         with pytest.raises(SandboxLimitError, match="processor time for a request"):
             render(template, chat("du"), chat_template=PARTS)
     finally:
@@ -276,3 +280,129 @@ def test_fitting_stops_at_its_limit_on_time_and_a_chat_that_fits_at_once_never_m
     assert render(ALTERNATING, chat("uau")).text == "[user:u0][assistant:a1][user:u2]"
     with pytest.raises(RequestError, match=r"could not be fitted .* refused by the chat template"):
         render(ALTERNATING, chat("uu"))
+
+
+def test_a_template_whose_probes_exceed_the_limit_is_not_run_again(monkeypatch):
+    template, runs = template_of(ANY_ROLE), []
+
+    def run_for_two_seconds(job, field):
+        runs.append(job)
+        return json.dumps(["text", "", 2.0])
+
+    monkeypatch.setattr(template._sandbox, "run", run_for_two_seconds)
+    for roles in ("u", "su", "uau"):
+        with pytest.raises(SandboxLimitError, match=r"^chat_template is too complex"):
+            render(template, chat(roles), chat_template=ANY_ROLE)
+    assert len(runs) == 2
+
+
+def test_a_sandbox_that_was_unavailable_does_not_count_against_a_template(monkeypatch):
+    template = template_of(ANY_ROLE)
+
+    def fail(job, field):
+        raise SandboxUnavailableError("killed")
+
+    monkeypatch.setattr(template._sandbox, "run", fail)
+    with pytest.raises(SandboxUnavailableError):
+        render(template, chat("u"), chat_template=THREE_ROLES)
+    monkeypatch.setattr(template._sandbox, "run", lambda job, field: chat_rendering._client_template_job("")(job))
+    assert render(template, chat("u"), chat_template=THREE_ROLES).text == "[user:u0]"
+
+
+CHANNELS = each_message(
+    "{% if m.tool_calls %}"
+    + refuse_if("m.content and m.thinking")
+    + "{% set is_answered = messages[loop.index:] | selectattr('role', '==', 'assistant') | rejectattr('tool_calls')"
+    " | list %}{{ '[analysis:' ~ (m.content or m.thinking) ~ ']' if (m.content or m.thinking) and not is_answered }}"
+    "{% set f = m.tool_calls[0].function %}"
+    "<|start|>assistant to=functions.{{ f.name }} {{ f.arguments.values() | join }}"
+    "{% else %}" + TURN + "{% endif %}"
+)
+"""In Harmony's manner: the text beside a call is taken for reasoning, which is dropped once an answer follows."""
+
+
+def preamble(text):
+    return f"<|start|>assistant<|channel|>commentary<|message|>{text}<|end|>"
+
+
+def harmony_call(name):
+    return f"<|start|>assistant to=functions.f_{name} v_{name}[tool:r_{name}]"
+
+
+def test_harmony_keeps_the_text_of_an_earlier_call_in_that_turn():
+    messages = [*chat("u"), *calls("a", "b", text=f"So{END}"), *calls("c"), *chat("au")]
+    rendered = render(template_of(CHANNELS, tool_format="harmony"), messages)
+    turn = preamble(f"So{END}") + "".join(map(harmony_call, "abc"))
+    assert rendered.text == f"[user:u0]{turn}[assistant:a0][user:u1]"
+    start = rendered.text.index(END)
+    assert rendered.literals == [range(start, start + len(END))]
+
+
+def test_harmony_keeps_both_reasoning_and_text_within_a_tool_loop():
+    messages = [*chat("u"), *calls("a"), *calls("b", text="So")]
+    messages[1]["reasoning_content"], messages[3]["reasoning_content"] = "First", "Second"
+    expected = f"[user:u0][analysis:First]{harmony_call('a')}[analysis:Second]{preamble('So')}{harmony_call('b')}"
+    assert render(template_of(CHANNELS, tool_format="harmony"), messages).text == expected
+
+
+REASONING_KEYS = ["reasoning_content", "reasoning", "thinking"]
+
+
+@pytest.mark.parametrize("sent", REASONING_KEYS)
+@pytest.mark.parametrize("read", REASONING_KEYS)
+def test_reasoning_reaches_the_template_under_any_of_its_names(sent, read):
+    source = with_calls(CALL, text="{{ m." + read + " }}/{{ m.content }}")
+    messages = chat("u") + calls("a")
+    messages[1] |= dict.fromkeys(REASONING_KEYS, "") | {sent: "Hm"}
+    assert "[assistant:Hm/(a f_a" in render(source, messages).text
+
+
+def test_reasoning_becomes_a_part_only_for_a_template_that_reads_such_parts():
+    parts = "{% for part in m.content %}{{ '{' ~ part.thinking ~ '}' if part.thinking else part.text }}{% endfor %}"
+    source = each_message("[{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}]")
+    messages = [*chat("u"), said("assistant", "A", reasoning_content="Hm")]
+    assert render(source, messages).text == "[u0][{Hm}A]"
+    assert render(ESCAPING, messages).text == '[user:"u0"][assistant:"A"]'
+
+
+def test_merged_turns_keep_all_reasoning_and_no_wrong_name():
+    source = ALTERNATING.replace("{{ m.role }}:", "{{ m.name or m.role }}:{{ m.reasoning_content }}/")
+    messages = [said("user", "1", name="Ann"), said("user", "2", name="Bo")]
+    messages += [said("assistant", text, name="Bot", reasoning=f"r{text}") for text in "34"]
+    assert render(source, messages).text == "[user:/1\n\n2][Bot:r3\n\nr4/3\n\n4]"
+
+
+def test_keys_that_a_template_does_not_read_leave_the_prompt_as_it_is():
+    messages = chat("u") + calls("a") + chat("a")
+    extras = {"name": "agent", "reasoning": "Hm", "annotations": [], "images": [], "audio": None}
+    assert render(NATIVE, [each | extras for each in messages]) == render(NATIVE, messages)
+
+
+@pytest.mark.parametrize("key", ["audio", "images"])
+def test_media_beside_the_content_is_refused_by_name(key):
+    with pytest.raises(RequestError, match=rf"^messages\[0\]\.{key} cannot be used"):
+        render(ANY_ROLE, [said("user", "See", **{key: ["data"]})])
+
+
+SHOWS_DOCUMENTS = "{% for d in documents or [] %}<{{ d.text }}>{% endfor %}" + ALTERNATING
+DOCUMENTS_NEED_TOOL_LIST = "{{ tools | length if documents }}" + SHOWS_DOCUMENTS
+AS_TEXT = "[user:You can use these documents to answer:\n{}\n\nu0\n\nu1]"
+
+
+@pytest.mark.parametrize(
+    ("source", "document", "prompt"),
+    [
+        (SHOWS_DOCUMENTS, {"title": "T", "text": "Tides"}, "<Tides>[user:u0\n\nu1]"),
+        (SHOWS_DOCUMENTS, {"text": "T", "body": "Tides"}, AS_TEXT.format('{"text": "T", "body": "Tides"}')),
+        (SHOWS_DOCUMENTS, {"height": 3}, AS_TEXT.format('{"height": 3}')),
+        (DOCUMENTS_NEED_TOOL_LIST, {"text": "Tides"}, "0<Tides>[user:u0\n\nu1]"),
+        (ALTERNATING, {"text": "Tides"}, AS_TEXT.format('{"text": "Tides"}')),
+    ],
+)
+def test_documents_that_the_template_does_not_show_become_text(source, document, prompt):
+    assert render(source, chat("uu"), chat_template_kwargs=json.dumps({"documents": [document]})).text == prompt
+
+
+def test_documents_that_are_no_objects_are_refused_by_name():
+    with pytest.raises(RequestError, match=r"^documents must be a list of objects"):
+        render(ANY_ROLE, chat("u"), chat_template_kwargs='{"documents": ["Tides"]}')

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from steadylm.config.settings import Settings
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import PromptInputs
 from steadylm.text.chat_template import ChatTemplate
@@ -14,7 +15,7 @@ from steadylm.text.vocabulary import Vocabulary
 
 @pytest.fixture(scope="module")
 def encoder(tokenizer, vocabulary):
-    return PromptEncoder(ModelTokenizer(tokenizer, vocabulary, frozenset(), OutputFormat()))
+    return PromptEncoder(ModelTokenizer(tokenizer, vocabulary, frozenset(), Settings(model="any")))
 
 
 def chat_ids(encoder, content):

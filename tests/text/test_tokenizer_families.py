@@ -197,3 +197,76 @@ def test_only_mistrals_own_vocabulary_gets_mistrals_regex(tmp_path, fourth_token
     (tmp_path / "config.json").write_text('{"model_type": "mistral3", "transformers_version": "4.50.0"}')
     pre_tokenizer = load_tokenizer(tmp_path).backend_tokenizer.pre_tokenizer
     assert [word for word, _ in pre_tokenizer.pre_tokenize_str("camelCase")] == words
+
+
+def load_with_template(folder, template, special=()):
+    write_qwen(folder)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return load(folder)
+
+
+def tool_turns(after_call="", before_result="", after_answer="<|im_end|>"):
+    return (
+        "{% for m in messages %}{% if m.thinking %}{{ m.thinking }}<|end|>{% endif %}"
+        "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}"
+        + after_call
+        + "{% elif m.role == 'tool' %}"
+        + before_result
+        + "{{ m.content }}{% else %}{{ m.content }}"
+        + after_answer
+        + "{% endif %}{% endfor %}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "ends"),
+    [
+        (tool_turns("<|call|>", after_answer="<|return|>"), {"<|call|>", "<|return|>"}),
+        (tool_turns("<|call|>", after_answer="<|end|>"), {"<|call|>"}),
+        (tool_turns("</tool_call>", "<|observation|>"), {"<|observation|>", "<|im_end|>"}),
+        (tool_turns("</tool_call>", "<|tool_response>"), {"<|tool_response>", "<|im_end|>"}),
+        (turns("", "<|end|>"), {"<|end|>"}),
+    ],
+    ids=["harmony", "answer ends as reasoning does", "glm", "gemma4", "phi"],
+)
+def test_what_ends_a_call_is_an_end_token_and_what_ends_reasoning_is_not(tmp_path, template, ends):
+    special = ["<|call|>", "<|return|>", "<|end|>", "<|observation|>", "<|tool_response>", "</tool_call>"]
+    loaded = load_with_template(tmp_path, template, special)
+    assert set(loaded.hf_tokenizer.convert_ids_to_tokens(list(loaded.eos_token_ids))) == {"<|endoftext|>", *ends}
+
+
+def test_loading_and_plain_text_do_not_run_the_template(tmp_path, monkeypatch):
+    write_qwen(tmp_path)
+    monkeypatch.setattr("steadylm.text.chat_rendering.run_template", None)
+    assert PromptEncoder(load(tmp_path)).encode(PromptInputs(text_input="Hi")).input_ids
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("m.content.replace('/no_think', '')", ["<|im_/no_thinkend|>"]),
+        ("m.content.replace('/no_think', '')", ["</no_think|im_end|/no_think>"]),
+        ("m.content.replace('</think>', '')", ["<|im_</think>end|>"]),
+        ("m.content | lower", ["<|IM_END|>"]),
+        ("m.content | trim", ["<|im_ ", " end|>"]),
+        ("'<' ~ m.content ~ '>'", ["|im_end|"]),
+    ],
+)
+def test_a_template_cannot_assemble_a_control_token_from_a_clients_text(tmp_path, content, texts):
+    template = "<|im_start|>{% for m in messages %}{{ " + content + " }}{% endfor %}<|im_end|>"
+    loaded = load_with_template(tmp_path, template)
+    messages, special = [{"role": "user", "content": text} for text in texts], loaded.vocabulary.special_tokens
+    unguarded = loaded.hf_tokenizer.apply_chat_template(messages)["input_ids"]
+    assert unguarded.count(special["<|im_end|>"]) == 2
+    token_ids = PromptEncoder(loaded).encode(PromptInputs(messages=json.dumps(messages))).input_ids
+    assert [each for each in token_ids if each in special.values()] == [special["<|im_start|>"], special["<|im_end|>"]]
+
+
+def test_a_template_still_sees_brackets_that_make_no_control_token(tmp_path):
+    template = turns("<|im_start|>", "<|im_end|>").replace("m.content", "m.content.replace('<b>', '') | e")
+    loaded, content = load_with_template(tmp_path, template), "a <b> c < d | e"
+    expected = loaded.hf_tokenizer.apply_chat_template([{"role": "user", "content": content}])["input_ids"]
+    assert list(chat_ids(loaded, content)) == expected

@@ -1,7 +1,7 @@
 """Finds the mildest reshaping with which all of a chat reaches the prompt, or refuses the chat.
 
-A prompt cannot be searched for the messages themselves: a template may escape them, and a short one such as "1" is
-found anywhere. So each reshaping is tried on the chat's outline first, and the result is cached.
+Each reshaping from `chat_reshaping.py` is tried on the chat's outline (`chat_outline.py`). The chat itself is rendered
+only once its outline comes out whole.
 """
 
 import hashlib
@@ -9,43 +9,44 @@ import json
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
 from steadylm.protocol.errors import RequestError
 from steadylm.system.errors import short_repr
+from steadylm.text.chat_markers import MarkerGuard, RenderedChat
 from steadylm.text.chat_messages import Chat, Message
-from steadylm.text.chat_reshaping import Reshaping, TemplateTraits, reshape, reshapings, with_reasoning_apart
-from steadylm.text.template_probes import Outline, Place, Render, find_sentinels, probe_traits
+from steadylm.text.chat_outline import Outline, Place
+from steadylm.text.chat_rendering import Template
+from steadylm.text.chat_reshaping import Reshaped, Reshaping, reshape, reshapings, with_preambles, with_reasoning_apart
+from steadylm.text.chat_traits import TemplateTraits
+from steadylm.text.sandbox import SandboxLimitError
+from steadylm.text.template_probes import TemplateProbe
 from steadylm.text.tool_parsers.detection import OutputFormat
 
 _MAX_CACHED_TEMPLATES = 256
 _MAX_CACHED_OUTLINES = 4096
 _MAX_FITTING_CPU_S = 1
-"""After this, no further reshaping is tried. Each costs a render of the whole chat, and there are up to 40."""
+"""After this, no further reshaping is tried. Each may cost a render of the whole chat."""
 _OUTLINE_END_TAG = "0550918273"
 _Value = TypeVar("_Value")
-
-
-class Template(NamedTuple):
-    digest: bytes
-    """Identifies the source in the caches."""
-    render: Render
 
 
 class RenderInputs(NamedTuple):
     chat: Chat
     variables: dict[str, Any]
-    """The template's variables other than `messages` and `tools`."""
+    """The template's variables other than `messages`, `tools` and `documents`."""
     end_tag: str = ""
     """To leave the last message open: a text that occurs nowhere in the request, and marks where the prompt ends."""
 
 
 class _Verdict(NamedTuple):
-    """What became of an outline. It holds no RequestError, as an exception must not be raised in two requests."""
+    """What a template did with an outline. Both fields are empty if the outline came out whole."""
 
     refusal: str = ""
+    """The error as text, because one exception object must not be raised in two requests."""
     lost_sentinel: str = ""
 
 
@@ -66,55 +67,111 @@ class _Cache(Generic[_Value]):
 
 
 class ChatFitter:
-    """Safe to use from several threads."""
+    """Holds what is known about templates and outlines. Safe to use from several threads."""
 
     def __init__(self, output_format: OutputFormat) -> None:
         self._output_format = output_format
-        self._traits = _Cache[TemplateTraits](_MAX_CACHED_TEMPLATES)
+        self._traits = _Cache[TemplateTraits | str](_MAX_CACHED_TEMPLATES)
         self._verdicts = _Cache[_Verdict](_MAX_CACHED_OUTLINES)
 
-    def render(self, template: Template, request: RenderInputs, mask: Callable[[Any], Any]) -> str:
-        """Return the prompt. `mask` is applied to the template's variables, after every rewrite of their text."""
-        markers = self._output_format.reasoning_markers
-        traits = self._traits.get(template.digest, lambda: probe_traits(template.render, markers))
-        chat = request.chat._replace(messages=with_reasoning_apart(request.chat.messages, traits, markers))
-        everything = range(len(chat.messages))
-        sample = _sample_of_dialogue(chat.messages)
-        outline = Outline(chat, sample or everything)
-        outline_tag = request.end_tag and _OUTLINE_END_TAG
+    def render(self, template: Template, request: RenderInputs, guard: MarkerGuard) -> RenderedChat:
+        traits = self._traits.get(template.digest, lambda: self._probe(template))
+        if isinstance(traits, str):
+            raise SandboxLimitError(traits, field="chat_template")
+        return _Fitting(template, traits, self._output_format, request, guard, self._verdicts).first_fit()
 
-        def variables_of(chat: Chat, reshaping: Reshaping, end_tag: str) -> dict[str, Any]:
-            return request.variables | reshape(_with_end_tag(chat, end_tag), reshaping, traits, self._output_format)
+    def _probe(self, template: Template) -> TemplateTraits | str:
+        """Return the error's message if the probes exceed the sandbox's limits, so that this is cached too.
 
-        def check(outline: Outline, variables: dict[str, Any], key: bytes) -> RequestError | None:
-            verdict = self._verdicts.get(key, lambda: _judge(template.render(variables), outline, outline_tag))
-            if verdict.lost_sentinel:
-                return _lost(outline.places[verdict.lost_sentinel], chat)
-            return RequestError.from_wire(verdict.refusal) if verdict.refusal else None
+        The probes hold nothing from the request. So one client's long chat cannot get a template refused for others.
+        """
+        try:
+            return TemplateProbe(template.render).traits(*self._output_format.reasoning_markers)
+        except SandboxLimitError as error:
+            return str(error)
 
-        tried, problem, deadline_s = set(), None, time.thread_time() + _MAX_FITTING_CPU_S
-        for reshaping in reshapings(chat, traits):
-            if problem and time.thread_time() > deadline_s:
+
+class _Fitting:
+    """The search for one request's reshaping."""
+
+    def __init__(
+        self,
+        template: Template,
+        traits: TemplateTraits,
+        output_format: OutputFormat,
+        request: RenderInputs,
+        guard: MarkerGuard,
+        verdicts: _Cache[_Verdict],
+    ) -> None:
+        self._template, self._traits, self._output_format = template, traits, output_format
+        self._guard, self._verdicts = guard, verdicts
+        messages = with_reasoning_apart(request.chat.messages, traits, output_format.reasoning_markers)
+        self._chat, self._variables = request.chat._replace(messages=messages), request.variables
+        self._end_tag = request.end_tag
+        self._outline_end_tag = _OUTLINE_END_TAG if request.end_tag else ""  # a constant, so that outlines are equal
+        self._sample = _sample_of_dialogue(messages)
+        self._outline = Outline(self._chat, self._sample or range(len(messages)))
+
+    def first_fit(self) -> RenderedChat:
+        """If nothing fits, raise the problem of the last reshaping, which is one that no reshaping cures."""
+        deadline_s = time.thread_time() + _MAX_FITTING_CPU_S
+        problems: dict[bytes, RequestError] = {}
+        for reshaping in reshapings(self._chat, self._traits, self._output_format):
+            if problems and time.thread_time() > deadline_s:
                 cause = f"could not be fitted to the chat template in {_MAX_FITTING_CPU_S} s of processor time"
-                raise RequestError.invalid("messages", f"{cause}; the last try ended with: {problem}")
-            variables = variables_of(outline.chat, reshaping, outline_tag)
-            if (key := _digest(template, variables)) in tried:  # this reshaping changes nothing more in this chat
+                raise RequestError.invalid("messages", f"{cause}; the last try ended with: {_last(problems)}")
+            key, outline_inputs = self._reshape_outline(self._outline, reshaping)
+            if key in problems:  # this reshaping gives the same chat as an earlier one
                 continue
-            tried.add(key)
-            if problem := check(outline, variables, key):
-                continue
-            prompt = _cut(template.render(mask(variables_of(chat, reshaping, request.end_tag))), request.end_tag)
-            if isinstance(prompt, RequestError):  # such as for a tool's schema, which the outline does not have
-                problem = prompt
-                continue
-            if sample and not _has_every_turn(prompt, mask([each["content"] for each in chat.messages])):
-                whole = Outline(chat, everything)
-                variables = variables_of(whole.chat, reshaping, outline_tag)
-                if problem := check(whole, variables, _digest(template, variables)):
-                    continue
+            result = self._outline_problem(self._outline, key, outline_inputs) or self._render_chat(reshaping)
+            if isinstance(result, RenderedChat):
+                return result
+            problems[key] = result
+        raise _last(problems)
+
+    def _render_chat(self, reshaping: Reshaping) -> RenderedChat | RequestError:
+        """The template may still refuse what the outline lacks, such as a tool's schema."""
+        inputs = self._reshape(self._chat, reshaping, self._end_tag)
+        rendered = self._guard.render(partial(self._run_template, end_tag=self._end_tag), inputs)
+        if isinstance(rendered, RequestError) or not self._sample:
+            return rendered
+        if _has_every_turn(rendered.text, self._chat.messages):
+            return rendered
+        # A turn outside the sample is missing, or only escaped. The outline of all turns shows which.
+        whole = Outline(self._chat, range(len(self._chat.messages)))
+        return self._outline_problem(whole, *self._reshape_outline(whole, reshaping)) or rendered
+
+    def _reshape_outline(self, outline: Outline, reshaping: Reshaping) -> tuple[bytes, Reshaped]:
+        """Return the result with its key in the cache of verdicts."""
+        inputs = self._reshape(outline.chat, reshaping, self._outline_end_tag)
+        return hashlib.sha256(self._template.digest + json.dumps(inputs).encode()).digest(), inputs
+
+    def _outline_problem(self, outline: Outline, key: bytes, inputs: Reshaped) -> RequestError | None:
+        def judge() -> _Verdict:
+            prompt = self._run_template(inputs, self._outline_end_tag)
+            if isinstance(prompt, RequestError):
+                return _Verdict(refusal=prompt.to_wire())
+            return _Verdict(lost_sentinel=outline.first_lost_sentinel(prompt))
+
+        verdict = self._verdicts.get(key, judge)
+        if verdict.lost_sentinel:
+            return _loss_error(outline.places[verdict.lost_sentinel], self._chat)
+        return RequestError.from_wire(verdict.refusal) if verdict.refusal else None
+
+    def _reshape(self, chat: Chat, reshaping: Reshaping, end_tag: str) -> Reshaped:
+        variables, preambles = reshape(_with_end_tag(chat, end_tag), reshaping, self._traits, self._output_format)
+        return Reshaped(self._variables | variables, preambles)
+
+    def _run_template(self, inputs: Reshaped, end_tag: str) -> str | RequestError:
+        variables, preambles = inputs
+        prompt = self._template.render(variables)
+        if isinstance(prompt, RequestError):
             return prompt
-        assert problem is not None
-        raise problem  # of the last reshaping, so it is one that no reshaping cures
+        return _cut_at_end_tag(with_preambles(prompt, preambles, self._output_format), end_tag)
+
+
+def _last(problems: dict[bytes, RequestError]) -> RequestError:
+    return next(reversed(problems.values()))
 
 
 def _sample_of_dialogue(messages: list[Message]) -> list[int] | None:
@@ -133,9 +190,9 @@ def _sample_of_dialogue(messages: list[Message]) -> list[int] | None:
     return [*range(start + 2), *range(last_question, len(messages))] if is_dialogue else None
 
 
-def _has_every_turn(prompt: str, texts: list[str]) -> bool:
+def _has_every_turn(prompt: str, messages: list[Message]) -> bool:
     """The texts must come in order, except for the first. Some templates put the system message in the last turn."""
-    first, *others = map(str.strip, texts)
+    first, *others = (message["content"].strip() for message in messages)
     position = 0
     for text in others:
         if (position := prompt.find(text, position)) < 0:
@@ -144,36 +201,24 @@ def _has_every_turn(prompt: str, texts: list[str]) -> bool:
     return first in prompt
 
 
-def _digest(template: Template, variables: dict[str, Any]) -> bytes:
-    return hashlib.sha256(template.digest + json.dumps(variables).encode()).digest()
-
-
-def _judge(rendered: str | RequestError, outline: Outline, end_tag: str) -> _Verdict:
-    prompt = _cut(rendered, end_tag)
-    if isinstance(prompt, RequestError):
-        return _Verdict(refusal=prompt.to_wire())
-    return _Verdict(lost_sentinel=min(outline.places.keys() - find_sentinels(prompt), default=""))
-
-
-def _lost(place: Place, chat: Chat) -> RequestError:
+def _loss_error(place: Place, chat: Chat) -> RequestError:
+    subject = str(place)
+    if place.field == "messages" and place.position is not None:
+        subject += f", with the role {short_repr(chat.messages[place.position]['role'])},"
     advice = "would not reach the prompt, as the chat template leaves it out; change it, or use another chat_template"
-    if place.message is None:
-        return RequestError.invalid("tools", advice)
-    name = f"messages[{place.message}]" + ("" if place.call is None else f".tool_calls[{place.call}]")
-    role = short_repr(chat.messages[place.message]["role"])
-    return RequestError(f"{name}, with the role {role}, {advice}", field="messages")
+    return RequestError(f"{subject} {advice}", field=place.field)
 
 
 def _with_end_tag(chat: Chat, end_tag: str) -> Chat:
+    """The space after the tag shows whether the template trims the message."""
     if not end_tag:
         return chat
     *earlier, last = chat.messages
     return chat._replace(messages=[*earlier, last | {"content": f"{last['content']}{end_tag} "}])
 
 
-def _cut(prompt: str | RequestError, end_tag: str) -> str | RequestError:
-    """End the prompt at the tag. If the template trims the space after the tag, it would trim the message too."""
-    if isinstance(prompt, RequestError) or not end_tag:
+def _cut_at_end_tag(prompt: str, end_tag: str) -> str | RequestError:
+    if not end_tag:
         return prompt
     before, found, after = prompt.rpartition(end_tag)
     if not found:

@@ -9,12 +9,19 @@ from steadylm.system.errors import short_repr
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
+Document = dict[str, Any]
+ROLE_SYNONYMS = {"developer": "system", "function": "tool", "ipython": "tool"}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""The names that clients and templates have for an assistant's reasoning. A parsed message has only the first."""
+_MEDIA_KEYS = ("audio", "images")
+"""Where OpenAI's and Ollama's messages carry media outside of the content."""
 _MAX_DEPTH = 64
 
 
 class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Tool]
+    documents: list[Document]
 
 
 def parse_messages(text: str) -> list[Message]:
@@ -30,6 +37,13 @@ def parse_tools(text: str) -> list[Tool]:
     if not isinstance(tools, list) or not all(map(_has_function_name, tools)):
         raise RequestError.invalid("tools", 'must be a list of {"type": "function", "function": {"name": ...}}')
     return tools
+
+
+def parse_documents(documents: Any) -> list[Document]:
+    """`documents` is one of the template's variables, so it is no longer JSON text."""
+    if not isinstance(documents, list) or not all(isinstance(each, dict) for each in documents):
+        raise RequestError.invalid("documents", 'must be a list of objects, such as {"title": ..., "text": ...}')
+    return documents
 
 
 def parse_template_kwargs(text: str) -> dict[str, Any]:
@@ -64,6 +78,8 @@ def _parse_message(message: Any, index: int) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise invalid(" must be an object with a string role")
     parsed = {key: value for key, value in message.items() if value is not None}
+    if key := next(filter(parsed.get, _MEDIA_KEYS), None):
+        raise invalid(f".{key} cannot be used; images, audio and video are not served")
     calls = parsed.pop("tool_calls", None)
     if not calls and parsed.get("function_call"):  # OpenAI's older form of a call
         calls = [{"function": parsed.pop("function_call")}]
@@ -74,15 +90,24 @@ def _parse_message(message: Any, index: int) -> Message:
     if "content" not in message and parsed["role"] != "assistant":  # the key is probably misspelled
         raise invalid(".content must be a string, a list of text parts or null, but is missing")
     content = parsed.get("content", "")
-    if content == "" and isinstance(parsed.get("refusal"), str):  # where OpenAI puts the text of a declining answer
-        content = parsed.pop("refusal")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
     if isinstance(content, list) and (kind := next(filter(None, map(_non_text_type, content)), None)):
         raise invalid(f".content has a part of the type {short_repr(kind)}; images, audio and video are not served")
     if not isinstance(content, str):
         raise invalid(".content must be a string or a list of text parts")
-    return parsed | {"content": content}
+    if isinstance(parsed.get("refusal"), str):  # where OpenAI puts the text of a declining answer
+        content = "\n".join(filter(None, (content, parsed.pop("refusal"))))
+    return _with_one_reasoning_key(parsed) | {"content": content}
+
+
+def _with_one_reasoning_key(message: Message) -> Message:
+    texts = (message.get(key) for key in REASONING_KEYS)
+    reasoning = next((text for text in texts if text and isinstance(text, str)), None)
+    if reasoning is None:
+        return message
+    others = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    return others | {"reasoning_content": reasoning}
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -1,52 +1,39 @@
-"""Rewrites a chat into a shape that its template can render. No rewrite drops anything but earlier reasoning.
+"""Rewrites a chat into a shape that its template can render, such as by merging its two system messages.
 
-`TemplateTraits` are what a template needs of every chat, such as content parts. A `Reshaping` is what one chat may need
-on top of that, such as the merging of its two system messages. `reshapings` lists those, mildest first.
+A `Reshaping` is one such rewrite, and `reshapings` lists them, mildest first. None of them drops a text or a call.
+`chat_traits.py` has the rewrites that a template needs for every chat.
 """
 
-import base64
-import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import Enum, IntEnum, auto
+from enum import IntEnum, auto
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
-from steadylm.text.chat_messages import Chat, Message, Tool
+from steadylm.text.chat_messages import ROLE_SYNONYMS, Chat, Document, Message, Tool
+from steadylm.text.chat_traits import TemplateTraits, template_variables
 from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import ToolCall, to_json
 
 _EXAMPLE_CALL = ToolCall("function_name", {"argument_name": "value"})
 _AFTER_RESULTS = "Use this result to answer the question."
-_ROLE_SYNONYMS = {"developer": "system", "function": "tool", "ipython": "tool"}
+_BEFORE_DOCUMENTS = "You can use these documents to answer:"
 
 
-class CallIds(Enum):
-    AS_SENT = auto()
-    NINE_CHARACTERS = auto()
-    """Mistral's templates refuse any other length."""
-    NAMED = auto()
-    """Such as `functions.get_tide:0`. Kimi's templates write a call's id in place of its name."""
+class _PreambleSyntax(NamedTuple):
+    """How a model writes the text that it addresses to the user before a call."""
+
+    begin: str
+    end: str
+    call_start: str
+    """How the template starts each call."""
 
 
-@dataclass(frozen=True)
-class TemplateTraits:
-    """What `template_probes.probe_traits` has learned about a template."""
-
-    roles_with_parts: frozenset[str] = frozenset()
-    """The roles whose content must be a list of parts, as in LLaVA's template."""
-    knows_developer: bool = False
-    needs_tool_list: bool = False
-    """Whether `tools` must be a list even if there are none."""
-    ignores_tools: bool = False
-    ignores_calls: bool = False
-    arguments_as_json: bool = False
-    """Whether a call's arguments must be JSON text, and not an object."""
-    call_ids: CallIds = CallIds.AS_SENT
-    separates_reasoning: bool = False
-    """Whether the template writes the tag that ends reasoning, or looks for it in an earlier answer."""
-    shows_reasoning: bool = False
-    """Whether the template ever writes a message's `reasoning_content`."""
+# gpt-oss's template cannot write a preamble. It takes such text for reasoning, and drops it once an answer follows.
+_PREAMBLE_SYNTAXES = {
+    "harmony": _PreambleSyntax(
+        "<|start|>assistant<|channel|>commentary<|message|>", "<|end|>", "<|start|>assistant to=functions."
+    )
+}
 
 
 class Turns(IntEnum):
@@ -65,56 +52,79 @@ class Turns(IntEnum):
 class Calls(IntEnum):
     AS_SENT = auto()
     ONE_PER_TURN = auto()
+    WITH_PREAMBLES = auto()
+    """One call a turn. The text that came with the calls bypasses the template, and `with_preambles` writes it."""
     APART_FROM_TEXT = auto()
     """One call a turn, and the text that came with the calls has its own turn before them."""
     AS_TEXT = auto()
 
 
 class Reshaping(NamedTuple):
-    tools_as_text: bool = False
-    calls: Calls = Calls.AS_SENT
-    turns: Turns = Turns.AS_SENT
+    tools_as_text: bool
+    calls: Calls
+    turns: Turns
+    documents_as_text: bool
 
 
-def reshapings(chat: Chat, traits: TemplateTraits) -> Iterator[Reshaping]:
-    """Roles give way before calls do, because a model calls tools best in the syntax that it was trained on."""
+class Reshaped(NamedTuple):
+    variables: dict[str, Any]
+    """For the template."""
+    preambles: list[str]
+    """For `with_preambles`: the text that came with each call. Empty if the template writes those texts."""
+
+
+def reshapings(chat: Chat, traits: TemplateTraits, output_format: OutputFormat) -> Iterator[Reshaping]:
+    """All changes to the turns are tried before a change to the calls, as a model calls best in its own syntax."""
     tools_as_text = [False]
     if chat.tools:
         tools_as_text = [True] if traits.ignores_tools else [False, True]
-    calls = [Calls.AS_SENT, Calls.AS_TEXT]
-    if any("tool_calls" in message for message in chat.messages):
-        calls = [Calls.AS_TEXT] if traits.ignores_calls else list(Calls)
-    return map(Reshaping._make, product(tools_as_text, calls, Turns))
+    if not any("tool_calls" in message for message in chat.messages):
+        calls = [Calls.AS_SENT, Calls.AS_TEXT]  # the chat may still have results
+    elif traits.ignores_calls:
+        calls = [Calls.AS_TEXT]
+    else:
+        has_preambles = output_format.tool_format in _PREAMBLE_SYNTAXES
+        calls = [each for each in Calls if has_preambles or each is not Calls.WITH_PREAMBLES]
+    documents_as_text = [False, True] if chat.documents else [False]
+    return map(Reshaping._make, product(tools_as_text, calls, Turns, documents_as_text))
 
 
-def reshape(chat: Chat, reshaping: Reshaping, traits: TemplateTraits, output_format: OutputFormat) -> dict[str, Any]:
-    """Return the template's variables `messages` and `tools`."""
-    messages, tools = chat
+def reshape(chat: Chat, reshaping: Reshaping, traits: TemplateTraits, output_format: OutputFormat) -> Reshaped:
+    messages, tools, documents = chat
     if reshaping.turns >= Turns.MERGED:
-        messages = _with_roles(messages, _ROLE_SYNONYMS)
+        messages = _with_roles(messages, ROLE_SYNONYMS)
     elif not traits.knows_developer:
         messages = _with_roles(messages, {"developer": "system"})
+    if reshaping.documents_as_text:
+        messages, documents = _with_documents_as_text(messages, documents), []
     if reshaping.tools_as_text:
         messages, tools = with_tools_as_text(messages, tools, output_format), []
     if reshaping.calls is Calls.AS_TEXT:
         messages = with_calls_as_text(messages, output_format)
     if reshaping.turns >= Turns.MERGED:
         messages = _with_regular_turns(messages, reshaping.turns)
-    if reshaping.calls in (Calls.ONE_PER_TURN, Calls.APART_FROM_TEXT):
+    if reshaping.calls in (Calls.ONE_PER_TURN, Calls.WITH_PREAMBLES, Calls.APART_FROM_TEXT):
         messages = _with_one_call_per_turn(messages, text_apart=reshaping.calls is Calls.APART_FROM_TEXT)
-    return template_variables(Chat(messages, tools), traits)
+    preambles = []
+    if reshaping.calls is Calls.WITH_PREAMBLES:
+        preambles = [each["content"] for each in messages if "tool_calls" in each]
+        messages = [each | {"content": ""} if "tool_calls" in each else each for each in messages]
+    return Reshaped(template_variables(Chat(messages, tools, documents), traits), preambles)
 
 
-def template_variables(chat: Chat, traits: TemplateTraits) -> dict[str, Any]:
-    """Give ids, arguments and content the types that the template expects."""
-    messages = chat.messages
-    if traits.call_ids is not CallIds.AS_SENT:
-        messages = list(_with_mapped_ids(messages, traits.call_ids))
-    if traits.arguments_as_json:
-        messages = list(map(_with_json_arguments, messages))
-    if traits.roles_with_parts:
-        messages = [_with_parts(message, traits.roles_with_parts) for message in messages]
-    return {"messages": messages, "tools": chat.tools if chat.tools or traits.needs_tool_list else None}
+def with_preambles(prompt: str, preambles: list[str], output_format: OutputFormat) -> str:
+    """Write each call's text before that call in a rendered prompt.
+
+    If the prompt does not have one call for each preamble, it stays as it is. The outline then shows the loss.
+    """
+    if not preambles:
+        return prompt
+    syntax = _PREAMBLE_SYNTAXES[output_format.tool_format]
+    start, *calls = prompt.split(syntax.call_start)
+    if len(calls) != len(preambles):
+        return prompt
+    written = (syntax.begin + text + syntax.end if text else "" for text in preambles)
+    return start + "".join(preamble + syntax.call_start + call for preamble, call in zip(written, calls, strict=True))
 
 
 def with_reasoning_apart(messages: list[Message], traits: TemplateTraits, markers: tuple[str, str]) -> list[Message]:
@@ -136,10 +146,15 @@ def with_reasoning_apart(messages: list[Message], traits: TemplateTraits, marker
 
 
 def with_tools_as_text(messages: list[Message], tools: list[Tool], output_format: OutputFormat) -> list[Message]:
-    """Describe the tools in the system message or the first user message. Some templates refuse a new message."""
-    if not tools:
-        return messages
-    instructions = _tool_instructions(tools, output_format)
+    return _with_instructions(messages, _tool_instructions(tools, output_format)) if tools else messages
+
+
+def _with_documents_as_text(messages: list[Message], documents: list[Document]) -> list[Message]:
+    return _with_instructions(messages, "\n".join([_BEFORE_DOCUMENTS, *map(to_json, documents)]))
+
+
+def _with_instructions(messages: list[Message], instructions: str) -> list[Message]:
+    """Add text to the system message, or else to the first user message. Some templates refuse a new message."""
     roles = [message["role"] for message in messages]
     if "system" in roles:
         index = roles.index("system")
@@ -164,7 +179,7 @@ def with_calls_as_text(messages: list[Message], output_format: OutputFormat) -> 
             texts = [_as_text(message, output_format) for message in turn]
             if turn[-1]["role"] == "tool":
                 texts.append(_AFTER_RESULTS)
-            turn = [{"role": role, "content": _paragraphs(*texts)}]
+            turn = [{"role": role, "content": _paragraphs(*texts)} | _merged_reasoning(turn)]
         result += turn
     return result
 
@@ -224,8 +239,16 @@ def _runs(messages: list[Message]) -> list[list[Message]]:
 
 
 def _merged(run: list[Message]) -> Message:
+    """A `name` is kept only if the whole run has it, so that no text is put in another speaker's mouth."""
     fields = {key: value for message in run for key, value in message.items()}
-    return fields | {"content": _paragraphs(*(message["content"] for message in run))}
+    if any(message.get("name") != fields.get("name") for message in run):
+        del fields["name"]
+    return fields | _merged_reasoning(run) | {"content": _paragraphs(*(message["content"] for message in run))}
+
+
+def _merged_reasoning(run: list[Message]) -> Message:
+    texts = [text for message in run if isinstance(text := message.get("reasoning_content"), str)]
+    return {"reasoning_content": _paragraphs(*texts)} if texts else {}
 
 
 def _with_one_call_per_turn(messages: list[Message], text_apart: bool) -> list[Message]:
@@ -250,45 +273,6 @@ def _with_one_call_per_turn(messages: list[Message], text_apart: bool) -> list[M
             if message["role"] != "tool":
                 unanswered = {}
     return [message for turn in turns for message in turn]
-
-
-def _with_mapped_ids(messages: list[Message], style: CallIds) -> Iterator[Message]:
-    """A new id depends only on the chat up to its call, so a chat's next turn still hits the prefix cache."""
-    new_ids: dict[str, str] = {}
-    num_calls = 0
-    for message in messages:
-        calls = []
-        for call in message.get("tool_calls", ()):
-            old, named = str(call["id"]), f"functions.{call['function']['name']}:{num_calls}"
-            new_ids[old] = named if style is CallIds.NAMED else _nine_characters(old)
-            calls.append(call | {"id": new_ids[old]})
-            num_calls += 1
-        if calls:
-            message = message | {"tool_calls": calls}
-        if message["role"] == "tool":
-            old = str(message.get("tool_call_id", ""))
-            message = message | {"tool_call_id": new_ids.get(old) or _nine_characters(old)}
-        yield message
-
-
-def _nine_characters(call_id: str) -> str:
-    return call_id if len(call_id) == 9 else base64.b32encode(hashlib.sha256(call_id.encode()).digest()).decode()[:9]
-
-
-def _with_json_arguments(message: Message) -> Message:
-    def convert(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else to_json(arguments)
-        return call | {"function": call["function"] | {"arguments": text}}
-
-    return message | {"tool_calls": list(map(convert, message["tool_calls"]))} if "tool_calls" in message else message
-
-
-def _with_parts(message: Message, roles: frozenset[str]) -> Message:
-    """There is only ever one part. Templates glue parts together, so two could spell a special token between them."""
-    if _ROLE_SYNONYMS.get(message["role"], message["role"]) not in roles:
-        return message
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _paragraphs(*texts: str) -> str:

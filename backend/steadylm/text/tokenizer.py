@@ -1,7 +1,6 @@
 """Loads the model's tokenizer, EOS tokens and chat template, and encodes a request's text inputs as tokens."""
 
 import bisect
-import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -16,8 +15,11 @@ from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import MAX_WORD_TOKENS, PromptInputs, TokenizedInputs, TokenSequences, strip_padding
 from steadylm.system.errors import SetupError, short_repr
 from steadylm.system.text import decode_text
-from steadylm.text.chat_template import ChatTemplate, RenderedChat, check_template_syntax, run_template
+from steadylm.text.chat_markers import RenderedChat
+from steadylm.text.chat_rendering import check_template_syntax
+from steadylm.text.chat_template import ChatTemplate
 from steadylm.text.structured_output import TokenizerInfo
+from steadylm.text.template_probes import TemplateProbe
 from steadylm.text.tool_parsers.detection import OutputFormat, detect_output_format
 from steadylm.text.vocabulary import Vocabulary
 
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
 
 
 _TEKKEN_FILE = "tekken.json"
-_PROBE_ANSWER = "An answer."
 _PROMPT_FIELDS = ("text_input", "messages", "input_ids")
 _REQUIRED_PROMPT_FIELD = {"input_lengths": "input_ids"} | dict.fromkeys(
     ("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs", "chat_template"), "messages"
@@ -113,10 +114,13 @@ def _by_name(templates: Any) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class ModelTokenizer:
+    """The chat template is probed on first use, because not every Triton model needs what the probes find."""
+
     hf_tokenizer: "PreTrainedTokenizerFast"
     vocabulary: Vocabulary
-    eos_token_ids: frozenset[int]
-    output_format: OutputFormat
+    listed_eos_token_ids: frozenset[int]
+    """Those in the model's config files."""
+    settings: Settings
 
     @classmethod
     def load(cls, settings: Settings) -> "ModelTokenizer":
@@ -132,15 +136,25 @@ class ModelTokenizer:
         tokenizer = load_tokenizer(Path(settings.tokenizer or settings.model))
         if settings.chat_template:
             tokenizer.chat_template = _read_template(settings.chat_template)
-        size = checkpoint.size("vocab_size")
-        vocabulary = Vocabulary(tokenizer, size)
-        end_tokens = checkpoint.eos_token_ids() | {tokenizer.eos_token_id, _end_of_turn_token(tokenizer, vocabulary)}
-        return cls(
-            tokenizer,
-            vocabulary,
-            frozenset(token for token in end_tokens if token is not None and 0 <= token < size),
-            detect_output_format(tokenizer, settings),
-        )
+        vocabulary = Vocabulary(tokenizer, checkpoint.size("vocab_size"))
+        return cls(tokenizer, vocabulary, frozenset(checkpoint.eos_token_ids()), settings)
+
+    @cached_property
+    def output_format(self) -> OutputFormat:
+        return detect_output_format(self.hf_tokenizer, self.settings)
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        """The listed tokens, and those with which the template ends an answer or a call.
+
+        Configs often lack the latter. Gemma's fine-tunes leave out `<end_of_turn>`, and early gpt-oss `<|call|>`.
+        """
+        special = self.vocabulary.special_tokens
+        answer_end = TemplateProbe.of_model(self.hf_tokenizer, has_tools=False).answer_end_token(special)
+        call_ends = TemplateProbe.of_model(self.hf_tokenizer, has_tools=True).call_end_tokens()
+        probed = (special[token] for token in (answer_end, *call_ends) if token in special)
+        token_ids = {*self.listed_eos_token_ids, self.hf_tokenizer.eos_token_id, *probed}
+        return frozenset(each for each in token_ids if each is not None and 0 <= each < self.vocabulary.size)
 
     def tokenizer_info(self) -> TokenizerInfo | None:
         """None if the model has no EOS token, with which a structured output could end."""
@@ -172,21 +186,6 @@ class ModelTokenizer:
         return json.dumps(tokenizer_json, ensure_ascii=False)
 
 
-def _end_of_turn_token(tokenizer: "PreTrainedTokenizerFast", vocabulary: Vocabulary) -> int | None:
-    """The special token with which the template ends an answer. Gemma's fine-tunes often list it in no config."""
-    texts = {"user": "Hi", "assistant": _PROBE_ANSWER}
-    as_parts = {role: [{"type": "text", "text": text}] for role, text in texts.items()}
-    prompt = ""
-    for contents in (texts, as_parts):  # some templates show only content that is a list of parts
-        chat = [{"role": role, "content": content} for role, content in contents.items()]
-        with contextlib.suppress(RequestError, ValueError):  # the template refuses this chat, or there is none
-            prompt = run_template(tokenizer.get_chat_template(), tokenizer.special_tokens_map | {"messages": chat})
-        if _PROBE_ANSWER in prompt:
-            break
-    after = prompt.partition(_PROBE_ANSWER)[2].lstrip()
-    return vocabulary.special_tokens.get(max(filter(after.startswith, vocabulary.special_tokens), key=len, default=""))
-
-
 def _read_template(setting: str) -> str:
     source = setting
     if os.path.exists(path := os.path.expanduser(setting)) or not ("{{" in setting or "{%" in setting):
@@ -204,11 +203,15 @@ class PromptEncoder:
 
     def __init__(self, model_tokenizer: ModelTokenizer, add_special_tokens: bool = True) -> None:
         self._backend, self._vocabulary = model_tokenizer.hf_tokenizer.backend_tokenizer, model_tokenizer.vocabulary
-        self._template = ChatTemplate(
-            model_tokenizer.hf_tokenizer, model_tokenizer.vocabulary, model_tokenizer.output_format
-        )
+        self._model_tokenizer = model_tokenizer
         self._added_ids = frozenset(model_tokenizer.vocabulary.added_tokens.values())
         self._add_special_tokens = add_special_tokens
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        """Made for the first chat, so that an encoder that gets only plain text never probes the template."""
+        tokenizer = self._model_tokenizer
+        return ChatTemplate(tokenizer.hf_tokenizer, tokenizer.vocabulary, tokenizer.output_format)
 
     def encode(self, inputs: PromptInputs) -> TokenizedInputs:
         given = [name for name in _PROMPT_FIELDS if getattr(inputs, name) is not None]

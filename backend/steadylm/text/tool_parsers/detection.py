@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 from steadylm.config.settings import Settings
 from steadylm.system.errors import short_repr
+from steadylm.text.template_probes import TOOL_NAME, TemplateProbe
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS, ToolCall
-from steadylm.text.tool_parsers.probes import TemplateProbe
+from steadylm.text.tool_parsers.probe_reading import generated_part, is_turn_header, read_call, reads_reasoning
 from steadylm.text.tool_parsers.writer import write_calls
 
 if TYPE_CHECKING:
@@ -115,26 +116,26 @@ def detect_output_format(tokenizer: "PreTrainedTokenizerFast", settings: Setting
     source = "\n".join(template.values()) if isinstance(template, dict) else template
     added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
     tokens, special = {token.content for token in added}, sorted(token.content for token in added if token.special)
-    probe = TemplateProbe(tokenizer)
+    probe = TemplateProbe.of_model(tokenizer, has_tools=True)
 
     readers = _call_readers(probe)
     tool_format = settings.tool_parser
     if tool_format == "auto":
         tool_format = readers[0][0] if readers else _by_signs(_TOOL_SIGNS, source, _TOOL_TOKENS, tokens) or "hermes"
 
-    thought_readers = [name for name, reasoning in REASONING_PARSERS.items() if probe.reads_thoughts(reasoning)]
+    thought_readers = [name for name, reasoning in REASONING_PARSERS.items() if reads_reasoning(probe, reasoning)]
     reasoning_format = next(iter(thought_readers), _by_signs(_REASONING_SIGNS, source, _REASONING_TOKENS, tokens))
     if settings.reasoning_parser in REASONING_PARSERS:
         reasoning_format = settings.reasoning_parser
 
     # The token that ends an answer ends the generation, so no parser gets to see it.
-    end_token = max(filter(probe.after_answer.lstrip().startswith, special), key=len, default=None)
+    end_token = probe.answer_end_token(special)
     notices = list(_call_notices(probe, tool_format, readers, end_token))
-    if probe.thoughts and settings.reasoning_parser != "none" and reasoning_format not in thought_readers:
+    if probe.reasoning_turns and settings.reasoning_parser != "none" and reasoning_format not in thought_readers:
         advice = f" Set reasoning_parser to {thought_readers[0]}." if thought_readers else ""
         notices.append(
             f"The reasoning_parser {reasoning_format or 'none'} does not read reasoning as the chat template writes "
-            f"it: {_quoted(probe, probe.thoughts[0])}. Such reasoning stays in the content.{advice}"
+            f"it: {_quoted(probe, probe.reasoning_turns[0])}. Such reasoning stays in the content.{advice}"
         )
     markers = (*TOOL_PARSERS[tool_format].markers, *REASONING_PARSERS[reasoning_format or "think"].markers)
     return OutputFormat(
@@ -148,12 +149,12 @@ def detect_output_format(tokenizer: "PreTrainedTokenizerFast", settings: Setting
 
 
 def _call_readers(probe: TemplateProbe) -> list[tuple[str, int]]:
-    """Each format and syntax that reads the template's call. The one that leaves the least text unread is first."""
+    """Each format's name and syntax's index that reads the template's call. The one that reads the most is first."""
     unread = {
         (name, index): len("".join("".join(left).split()))
         for name, tool_format in TOOL_PARSERS.items()
         for index, syntax in enumerate(tool_format.syntaxes)
-        if (left := probe.read_call([syntax])) is not None
+        if (left := read_call(probe, [syntax])) is not None
     }
     return sorted(unread, key=unread.__getitem__)
 
@@ -161,30 +162,32 @@ def _call_readers(probe: TemplateProbe) -> list[tuple[str, int]]:
 def _call_notices(
     probe: TemplateProbe, tool_format: str, readers: list[tuple[str, int]], end_token: str | None
 ) -> Iterator[str]:
-    if not probe.calls:
+    if not probe.call_turns:
         return
     advice = 'A tool_choice of "required" or of one function still works.'
-    if end_token and end_token in probe.call_opening():
+    call_opening = generated_part(probe, probe.call_turns[0]).partition(TOOL_NAME)[0]
+    if end_token and end_token in call_opening:
         yield (
             f"The chat template starts a tool call with {short_repr(end_token)}, which also ends an answer, so the "
             f"model stops before the call. {advice}"
         )
-    left = probe.read_call(TOOL_PARSERS[tool_format].syntaxes)
-    if left is None or not probe.is_turn_header(left[0]):
+    left = read_call(probe, TOOL_PARSERS[tool_format].syntaxes)
+    if left is None or not is_turn_header(probe, left.before):
         if readers and readers[0][0] != tool_format:
             advice = f"Set tool_parser to {readers[0][0]}."
+        unread = "The call" if left is None else "Some markup"
         yield (
             f"The tool_parser {tool_format} does not read a call as the chat template writes it: "
-            f"{_quoted(probe, probe.calls[0])}. {'The call' if left is None else 'Some markup'} stays in the content. "
-            f"{advice}"
+            f"{_quoted(probe, probe.call_turns[0])}. {unread} stays in the content. {advice}"
         )
 
 
 def _quoted(probe: TemplateProbe, turn: str) -> str:
-    return short_repr(probe.generated(turn), 200)
+    return short_repr(generated_part(probe, turn), 200)
 
 
 def _by_signs(signs: _Signs, source: str, token_signs: Mapping[str, str], tokens: Collection[str]) -> str | None:
+    """Name the format whose markers are in the template's source, or else among the vocabulary's added tokens."""
     by_source = (name for name, *strings in signs if all(string in source for string in strings))
     by_token = (name for token, name in token_signs.items() if token in tokens)
     return next(by_source, next(by_token, None))
