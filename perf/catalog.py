@@ -38,6 +38,7 @@ BENCHMARKS = (
     Benchmark("observability", "serving/observability.py", "observation", "The CPU time of metrics, logs and traces"),
     Benchmark("slow_grammars", "serving/slow_grammars.py", "", "What slow token masks add to other requests' steps"),
     Benchmark("slow_readers", "serving/slow_readers.py", "slow_readers", "What Triton holds for unread streams"),
+    Benchmark("api_fuzz", "reliability/api_fuzz.py", "", "Mutated requests to the three chat APIs, for ten minutes"),
     Benchmark("faults", "reliability/soak/faults.py", "", "The soak's last part alone: kills and freezes"),
     Benchmark("hang_ups", "reliability/hang_ups/__main__.py", "", "Recovery after 5,000 streams hang up at once"),
     Benchmark("overload", "reliability/overload/__main__.py", "", "Throughput and refusals at ten times the peak"),

@@ -1,7 +1,6 @@
 """`python -m perf hang_ups`"""
 
 import contextlib
-import subprocess
 import sys
 import tempfile
 
@@ -12,6 +11,7 @@ from perf.reliability.checks import Check, print_checks
 from perf.reliability.hang_ups.crowd import MAX_TOKENS, Route
 from perf.reliability.hang_ups.measure import Recovery, measure
 from perf.reliability.hang_ups.throttle import on_one_core, stopped_half_the_time
+from perf.reliability.tiny_model import write_tiny_model
 from tests.support.server import running_server
 
 _CONTEXT = 2 * MAX_TOKENS
@@ -36,13 +36,6 @@ def judge(recovery: Recovery, target_s: float) -> list[Check]:
     ]
 
 
-def _write_tiny_model(folder: str) -> str:
-    """Another process writes it, which keeps torch out of the load generator."""
-    code = f"import sys, tests.support.models as m; m.write_tiny_model(sys.argv[1], max_position_embeddings={_CONTEXT})"
-    subprocess.run([sys.executable, "-c", code, folder], check=True)
-    return folder
-
-
 @click.command(context_settings={"show_default": True})
 @click.argument("model", required=False)
 @click.option("--streams", type=click.IntRange(1), help="Default: 5,000, or 1,000 with --half-core.")
@@ -62,7 +55,7 @@ def main(model: str | None, streams: int | None, route: Route, hold_s: float | N
     default_streams, target_s = (_HALF_CORE_STREAMS, _HALF_CORE_TARGET_S) if half_core else (_STREAMS, _TARGET_S)
     streams = streams or default_streams
     with contextlib.ExitStack() as stack:
-        folder = model or _write_tiny_model(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = model or write_tiny_model(stack.enter_context(tempfile.TemporaryDirectory()), _CONTEXT)
         with on_one_core() if half_core else contextlib.nullcontext():
             flags = ("--kv_cache_max_tokens=16384", f"--max_queued_requests={streams}")
             server = stack.enter_context(running_server(folder, *flags))
