@@ -137,6 +137,7 @@ def test_a_full_gateway_says_so_and_still_answers_probes(tiny_server, connect):
         before = tiny_server.metrics().get(counted, 0)
         extra = [connect(gateway, post(path, length=100)) for path in (TEXT, "/requests/1/cancel") * 10]
         assert call_gateway(gateway, "/health").status == call_gateway(gateway, "/status").status == 200
+        assert read_response(connect(gateway, get("http://proxied/health"))).status == 200
         for status, _, body in map(read_response, extra):
             assert (status, json.loads(body)["error"]["code"]) == (429, "too_many_connections")
         wait_until(lambda: tiny_server.metrics().get(counted) == before + len(extra))

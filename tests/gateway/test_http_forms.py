@@ -1,8 +1,10 @@
 """Browsers, proxies and HTTP libraries write one request in many ways."""
 
 import asyncio
+import codecs
 import gzip
 import json
+import random
 import zlib
 
 import pytest
@@ -37,6 +39,11 @@ def encoded(body, encoding):
     return post(TEXT, body, f"Content-Encoding: {encoding}\r\n")
 
 
+def compressed(size):
+    """A body of `size` bytes, in about a sixteenth of that."""
+    return gzip.compress(random.Random(0).randbytes(size // 16).ljust(size), compresslevel=1)
+
+
 def preflight(origin):
     asked = "Access-Control-Request-Method: POST\r\nAccess-Control-Request-Headers: authorization,x-stainless-os\r\n"
     return get(TEXT, f"Origin: {origin}\r\n{asked}").replace(b"GET", b"OPTIONS")
@@ -53,6 +60,8 @@ FORMS = {
     "deflate": encoded(zlib.compress(BODY), "deflate"),
     "charset-as-encoding": encoded(b" " + BODY, "UTF-8"),
     "decompressed-by-a-proxy": encoded(BODY, "zstd"),
+    "mislabeled-with-a-byte-order-mark": encoded(codecs.BOM_UTF8 + BODY, "gzip"),
+    "mislabeled-with-a-newline": encoded(b"\n" + BODY, "none"),
     "h2c": post(TEXT, BODY, H2C),
     "absolute-form": post(f"http://test:9000{TEXT}", BODY),
     "trailing-slash": post(f"{TEXT}/", BODY),
@@ -137,13 +146,16 @@ def test_a_client_that_expects_100_continue_gets_it_or_a_refusal_that_ends_the_c
 
 def test_a_compressed_body_has_the_limits_of_a_plain_one(gateway, connect, monkeypatch):
     def send(size):
-        request = post("/size", gzip.compress(bytes(size)), f"{KEY}Content-Encoding: gzip\r\n")
+        request = post("/size", compressed(size), f"{KEY}Content-Encoding: gzip\r\n")
         return read_response(connect(gateway, request))
 
     assert send(8 * 2**20).text == str(8 * 2**20)
-    assert send(8 * 2**20 + 1).status == 413
+    too_large = send(8 * 2**20 + 1)
+    assert (too_large.status, message_of(too_large)) == (413, f"the body is over the limit of {8 * 2**20} bytes")
+    tiny = post("/size", gzip.compress(bytes(2**17)), f"{KEY}Content-Encoding: gzip\r\n")
+    assert read_response(connect(gateway, tiny)).text == str(2**17)
     monkeypatch.setattr(middleware, "_MAX_HELD_BYTES", 0)  # leaves room for one body of the largest size
-    with connect(gateway, post("/wait", gzip.compress(bytes(7 * 2**20)), f"{KEY}Content-Encoding: gzip\r\n")):
+    with connect(gateway, post("/wait", compressed(7 * 2**20), f"{KEY}Content-Encoding: gzip\r\n")):
         wait_until(lambda: send(2 * 2**20).status == 429)
     wait_until(lambda: send(2 * 2**20).status == 200)
 
@@ -156,8 +168,9 @@ def test_a_compressed_body_has_the_limits_of_a_plain_one(gateway, connect, monke
         (b"not gzip", "gzip", 400, "not gzip data"),
         (gzip.compress(BODY)[:-4], "gzip", 400, "one complete gzip stream"),
         (gzip.compress(BODY) * 2, "gzip", 400, "nothing after it"),
+        (gzip.compress(bytes(2**17 + 1)), "gzip", 413, "32 times its compressed size; send it uncompressed"),
     ],
-    ids=["zstd", "twice", "garbage", "cut", "two-streams"],
+    ids=["zstd", "twice", "garbage", "cut", "two-streams", "ratio"],
 )
 def test_a_body_that_cannot_be_decompressed_is_refused(gateway, connect, body, encoding, status, cause):
     answer = read_response(connect(gateway, post("/size", body, f"{KEY}Content-Encoding: {encoding}\r\n")))
@@ -165,11 +178,16 @@ def test_a_body_that_cannot_be_decompressed_is_refused(gateway, connect, body, e
     assert cause in message_of(answer)
 
 
-def test_a_client_that_offered_http_2_can_still_hang_up(gateway, connect):
+@pytest.mark.parametrize("pipelined", [b"", get("/version")], ids=["alone", "pipelined"])
+@pytest.mark.parametrize("header", [H2C, "Connection: close\r\n"], ids=["h2c", "close"])
+def test_a_hang_up_is_seen_whatever_the_client_asked_of_its_connection(gateway, connect, header, pipelined):
     tasks = gateway.server.server_state.tasks
     wait_until(lambda: not tasks)
-    with connect(gateway, post("/wait", b"{}", KEY + H2C)):
+    with connect(gateway, post("/wait", b"{}", KEY + header)) as connection:
         wait_until(lambda: tasks)
+        connection.sendall(pipelined)
+        for _ in range(3):  # turns of the event loop, in which it reads those bytes
+            assert call_gateway(gateway, "/openapi.json").status == 401
     wait_until(lambda: not tasks)
 
 
@@ -189,6 +207,8 @@ def test_under_a_prefix_the_routes_keep_their_keys():
     with ThreadedGateway(app) as gateway:
         assert call_gateway(gateway, "/llm/version/").status == 200
         assert call_gateway(gateway, "/llm/status", Authorization="Bearer k1").status == 403
+        app.root_path = "/sta"
+        assert call_gateway(gateway, "/status", Authorization="Bearer k1").status == 404
 
 
 def test_a_models_name_keeps_its_slashes():

@@ -53,6 +53,17 @@ def test_generations_that_outlast_the_drain_are_told_so(tiny_server, connect, tr
     assert not tracebacks()
 
 
+def test_a_body_that_arrives_after_the_drain_starts_no_generation(tiny_server, connect):
+    app, body = create_app(lambda: TritonUpstream(tiny_server.grpc)), b'{"prompt": "Hi", "max_tokens": 1}'
+    with ThreadedGateway(app) as gateway:
+        uploading = connect(gateway, post(TEXT, length=len(body)))
+        wait_until(lambda: gateway.server.server_state.tasks)
+        gateway.server.connections.loop.call_soon_threadsafe(app.state.backend.stop)
+        wait_until(lambda: app.state.backend.has_stopped)
+        uploading.sendall(body)
+        assert read_response(uploading).status == 503
+
+
 @pytest.mark.parametrize("is_forced", [False, True], ids=["drained", "second-ctrl-c"])
 def test_a_request_that_is_cancelled_gets_503(connect, tracebacks, is_forced):
     with ThreadedGateway(app_without_triton(), drain_timeout_s=0) as gateway:

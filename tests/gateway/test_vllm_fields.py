@@ -8,14 +8,17 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
+from steadylm.gateway.app import create_app
 from steadylm.gateway.chat import ChatHandler, ChatRequest
 from steadylm.gateway.completions import CompletionRequest
 from steadylm.gateway.ensemble_client import EnsembleClient
 from steadylm.gateway.generation import OutputDelta
 from steadylm.gateway.triton_client import ANONYMOUS, TritonClient
 from steadylm.protocol.response import ServerInfo
+from steadylm.replicas.pool import ReplicaPool
+from tests.support.fake_replicas import FakeReplicas
 from tests.support.models import write_scripted_model
-from tests.support.openai import HELLO, call_gateway
+from tests.support.openai import HELLO, call_gateway, serving_app
 from tests.support.server import running_server
 from tests.support.triton import generate
 
@@ -215,6 +218,24 @@ def test_ids_cover_reasoning_and_calls_on_both_routes(reciter):
         return [([*d.output_ids, d.end_token_id], [*d.prompt_token_ids], d.num_reasoning_tokens) for d in deltas]
 
     assert asyncio.run(through_the_ensemble()) == [(recital, whole["prompt_token_ids"], 2)] * 2
+
+
+def test_ids_and_the_reasoning_count_are_the_same_wherever_a_replica_is_lost(reciter):
+    def ids_and_count(gateway):
+        fields = {"temperature": 0, "return_token_ids": True, "stream_options": {"include_usage": True}}
+        *chunks, last = ask(gateway, CHAT, **fields, stream=True)
+        prompts = [chunk["prompt_token_ids"] for chunk in chunks if "prompt_token_ids" in chunk]
+        ids = [token for chunk in chunks for token in chunk["choices"][0].get("token_ids", ())]
+        return prompts, ids, last["usage"]["completion_tokens_details"]["reasoning_tokens"]
+
+    undisturbed, replicas = ids_and_count(reciter), FakeReplicas(reciter)
+    assert undisturbed[2] == 2
+    with serving_app(create_app(lambda: ReplicaPool(replicas.connect()))) as gateway:
+        for cut in range(len(SCRIPT) + 1):
+            replicas.reset()
+            replicas.cuts.append(cut)
+            assert ids_and_count(gateway) == undisturbed, cut
+            assert len(replicas.accepted) == 2
 
 
 def test_the_older_functions_get_the_older_answer(reciter):

@@ -21,6 +21,8 @@ ALARM = {
     "required": ["hour"],
     "additionalProperties": False,
 }
+NEVER_UNIQUE = {"type": "array", "items": {"type": "array", "maxItems": 0}, "minItems": 3, "maxItems": 3}
+NEVER_UNIQUE |= {"uniqueItems": True}
 CANCELLED = "steadylm_requests_ended_total{cancelled}"
 
 
@@ -67,6 +69,8 @@ CASES = {
     "a-stop-string": (TEXT, reciting("1234567") | {"stop": ["3456"]}),
     "half-a-stop-string": (TEXT, reciting("1234567") | {"stop": ["2349", "679"]}),
     "a-stop-string-too-early": (TEXT, reciting("1201201") | {"stop": ["12"], "min_tokens": 3}),
+    "token-ids": (TEXT, reciting("1234567") | {"return_token_ids": True, "logprobs": 0}),
+    "a-schema-mismatch": (TEXT, {"prompt": PROMPT, "seed": 1, "guided_json": NEVER_UNIQUE}),
     "chat": (CHAT, {"messages": HELLO, "seed": 3, "max_tokens": 5, "logprobs": True, "top_logprobs": 2}),
     "responses": (RESPONSES, {"input": "Hello", "seed": 3, "max_output_tokens": 5}),
 }
@@ -83,6 +87,7 @@ def test_a_stream_is_the_same_wherever_two_replicas_are_lost(fake_replicas, tiny
         if len(fake_replicas.accepted) == 1:
             break
     assert 2 < cut < 99
+    assert ("schema_mismatch" in str(undisturbed)) == (case == "a-schema-mismatch")
 
 
 def test_a_tool_call_is_made_once(fake_replicas, tiny_server):

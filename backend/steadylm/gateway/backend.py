@@ -44,6 +44,8 @@ class Backend:
 
     def start(self, request: GenerateRequest, origin: RequestOrigin = ANONYMOUS) -> Generation:
         """The caller must call `abort` on the result once it is done with it."""
+        if self.has_stopped:  # nothing would end this generation before the process exits
+            raise ApiError.shutting_down()
         generation = Generation(self._upstream, request, origin)
         self._generations.add(generation)
         self._track(generation.task)

@@ -97,9 +97,7 @@ class ChatRequest(ChoicesBody, TemplateFields):
     audio: Annotated[Any, unsupported("audio")] = None
     web_search_options: Annotated[Any, unsupported("web search")] = None
     moderation: Annotated[Any, unsupported("moderation")] = None
-    return_prompt_text: Annotated[bool, unsupported("returning the prompt", advice="use /tokenize and /detokenize")] = (
-        False
-    )
+    return_prompt_text: Annotated[bool, unsupported("returning the prompt", advice="use /tokenize")] = False
     # vLLM's options for images, audio and video. A request has none, so these have no effect.
     media_io_kwargs: JsonObject | None = None
     mm_processor_kwargs: JsonObject | None = None

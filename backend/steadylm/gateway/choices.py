@@ -10,12 +10,7 @@ from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import Generation, Logprobs, OutputDelta
 from steadylm.gateway.json_io import LazyList
 from steadylm.gateway.logprobs import output_logprobs, vllm_prompt_logprobs
-from steadylm.gateway.request_body import (
-    JsonObject,
-    SamplingBody,
-    StreamOptions,
-    bounded_like,
-)
+from steadylm.gateway.request_body import JsonObject, SamplingBody, StreamOptions, bounded_like
 from steadylm.gateway.response_format import StructuredOutputFields, structured_output_inputs
 from steadylm.gateway.vllm_fields import VllmFields
 from steadylm.protocol.response import ServerInfo
@@ -114,7 +109,7 @@ async def stream_chunks(
     format_usage: Callable[[Generation], JsonObject],
     shared_fields: Callable[[OutputDelta], JsonObject] = _no_fields,
 ) -> AsyncIterator[JsonObject | str]:
-    """The first chunk has the `shared_fields`."""
+    """`shared_fields` gives the fields that are the same for every choice. Only the first chunk has them."""
     options = body.stream_options or StreamOptions(include_usage=False)
     wants_usage, is_first = options.wants_usage, True
     try:

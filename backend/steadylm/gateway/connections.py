@@ -36,6 +36,7 @@ from steadylm.gateway.auth import ADMIN_PATHS, PROBE_PATHS
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.load_shedding import MAX_REQUEST_BYTES, LoadShedder
 from steadylm.gateway.middleware import REFUSAL_KEY
+from steadylm.gateway.paths import canonical_path
 from steadylm.gateway.work_gate import WorkGate
 from steadylm.protocol.errors import RefusalReason
 
@@ -44,6 +45,8 @@ MAX_HEADER_BYTES = 2**16
 
 _URGENT = re.compile(f"(GET|HEAD|POST) ({'|'.join(PROBE_PATHS + ADMIN_PATHS)})".encode())
 _REQUEST_LINE = re.compile(rb"[A-Z]+ (/[\w/]*)")
+_REQUEST_IS_COMPLETE = (h11.DONE, h11.MUST_CLOSE, h11.MIGHT_SWITCH_PROTOCOL)
+"""h11's states of a client that has sent a whole request. The last is for a request with an `Upgrade` header."""
 _PEEK_BYTES = 32
 _BACKLOG = 4096
 _MAX_CONNECTIONS = 2**16
@@ -289,7 +292,7 @@ class HttpConnection(H11Protocol):
                 self._refuse(ApiError.shutting_down())
             elif self._manager.is_full:
                 self._refuse_unless_urgent()
-        if self.conn.their_state is h11.DONE:
+        if self.conn.their_state in _REQUEST_IS_COMPLETE:
             # uvicorn stops reading when a client pipelines a request, and would then miss a disconnect behind it.
             self.flow.resume_reading()
 
@@ -372,7 +375,7 @@ class HttpConnection(H11Protocol):
         return True
 
     def _parse(self, data: bytes) -> None:
-        if self.conn.their_state in (h11.DONE, h11.MUST_CLOSE):  # the client is pipelining
+        if self.conn.their_state in _REQUEST_IS_COMPLETE:  # the client is pipelining
             self.cycle.keep_alive &= len(self.conn.trailing_data[0]) + len(data) <= _MAX_UNPARSED_BYTES
             if not self.cycle.keep_alive:
                 return  # the connection closes after this response, which tells the client to resend the rest
@@ -388,7 +391,7 @@ class HttpConnection(H11Protocol):
 
     def _refuse_unless_urgent(self) -> None:
         """A request that has yet to send its body could hold its connection for long, so it is never urgent."""
-        if self.scope["path"].startswith(PROBE_PATHS + ADMIN_PATHS) and not self.cycle.more_body:
+        if canonical_path(self.scope["path"]).startswith(PROBE_PATHS + ADMIN_PATHS) and not self.cycle.more_body:
             return
         limit = self._manager.limits.max_requests
         message = f"the gateway has its limit of {limit} connections in use; try again soon"
@@ -408,7 +411,7 @@ class HttpConnection(H11Protocol):
             path, error = request_line[1].decode(), ApiError(431, message)
         else:
             path, error = "", ApiError(400, "the request is not valid HTTP/1.1; this port has no TLS and no HTTP/2")
-        response = error.response(path)
+        response = error.response(canonical_path(path))
         headers = [*response.raw_headers, (b"connection", b"close")]
         head = h11.Response(status_code=error.status, headers=headers, reason=HTTPStatus(error.status).phrase)
         self.transport.write(self.conn.send(head) + response.body)

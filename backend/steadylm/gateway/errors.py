@@ -95,6 +95,10 @@ class ApiError(Exception):
         return cls(400, f"{param} {problem}", param)
 
     @classmethod
+    def body_too_large(cls, limit: int) -> "ApiError":
+        return cls(413, f"the body is over the limit of {limit} bytes", code="request_too_large")
+
+    @classmethod
     def shutting_down(cls) -> "ApiError":
         return cls(503, "the server is shutting down")
 

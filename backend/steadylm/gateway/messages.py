@@ -43,8 +43,6 @@ class ChatMessage(RequestPart):
 
     def for_template(self) -> JsonObject:
         message = {**(self.model_extra or {}), "role": self.role}
-        if isinstance(message.get("reasoning"), str):  # vLLM's name, which a few templates read too
-            message.setdefault("reasoning_content", message["reasoning"])
         return message if self.content is None else message | {"content": content_text(self.content)}
 
 

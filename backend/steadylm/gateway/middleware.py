@@ -1,4 +1,4 @@
-"""What wraps every request: the key check, the limits on its body, cancellation on a disconnect, and its error."""
+"""What wraps every request: its path and key, the limits on its body, cancellation on a disconnect, and its error."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from steadylm.config.settings import Settings
 from steadylm.gateway.auth import PROBE_PATHS, Authenticator
-from steadylm.gateway.compression import decompress
+from steadylm.gateway.compression import compression_of, decompress
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.paths import canonical_path
 
@@ -67,10 +67,8 @@ class RequestGuard:
         try:
             if refusal := scope.get(REFUSAL_KEY):
                 raise refusal
-            if scope["method"] == "OPTIONS" and "access-control-request-method" in request.headers:
-                raise ApiError(
-                    403, _CORS_IS_OFF, code="origin_not_allowed"
-                )  # else `CORSMiddleware` would have answered
+            if _is_preflight(request):  # one gets here only if there is no `CORSMiddleware` to answer it
+                raise ApiError(403, _CORS_IS_OFF, code="origin_not_allowed")
             context.key_name = self._authenticator.check(context.path, request.scope["headers"])
             context.body = await self._read_body(request, context)
             await self._handle(request, context, send)
@@ -114,14 +112,13 @@ class RequestGuard:
                         body += chunk
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from None
-        if body and not body.startswith(b"{"):  # spares plain JSON the search for the header
-            return self._decompress(bytes(body), request, context, limit)
-        return bytes(body)
+        return self._decompressed(bytes(body), request, context, limit)
 
-    def _decompress(self, body: bytes, request: Request, context: RequestContext, limit: int) -> bytes:
+    def _decompressed(self, body: bytes, request: Request, context: RequestContext, limit: int) -> bytes:
         """The limits apply to a compressed body both as it was sent and as it comes out."""
-        data = decompress(body, request.headers.get("content-encoding", ""), limit + 1)
-        _check_size(len(data), limit)
+        if (encoding := compression_of(body, request.headers)) is None:
+            return body
+        data = decompress(body, encoding, limit)
         if len(data) > len(body):
             self._hold(context, len(data) - len(body), len(data), limit)
         return data
@@ -171,7 +168,13 @@ def max_body_bytes(max_prompt_bytes: int) -> int:
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise ApiError(413, f"the body is over the limit of {limit} bytes", code="request_too_large")
+        raise ApiError.body_too_large(limit)
+
+
+def _is_preflight(request: Request) -> bool:
+    """A browser asks in this way whether a page from another origin may send a request."""
+    headers = request.headers
+    return request.method == "OPTIONS" and "origin" in headers and "access-control-request-method" in headers
 
 
 async def _answer_error(request: Request, context: RequestContext, error: ApiError, send: Send) -> None:

@@ -10,8 +10,11 @@ _MODEL_CARD = re.compile("/+v1/+models/(.+)", re.DOTALL)
 
 
 def canonical_path(target: str) -> str:
-    """Drops the scheme and host that a proxy may send, and the extra slashes that come of joining URLs."""
-    if "//" not in target and target[-1:] != "/":
+    """Drops the scheme and host that a proxy may send, and the extra slashes that come of joining URLs.
+
+    The key check and the router both get this path. It begins with a slash, so it cannot merge with a route's prefix.
+    """
+    if target.startswith("/") and not target.endswith("/") and "//" not in target:
         return target
     path = _SCHEME_AND_HOST.sub("", target)
     if card := _MODEL_CARD.fullmatch(path):

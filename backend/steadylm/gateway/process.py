@@ -29,12 +29,16 @@ from steadylm.gateway.log_limit import RateLimitFilter
 from steadylm.gateway.upstream import TritonUpstream, Upstream
 from steadylm.protocol.errors import RefusalReason
 
-_LAST_WORDS_S = 1
-"""After the drain, the requests that are left have this long to send their errors. Then uvicorn cancels them."""
+_SEND_ERRORS_S = 1
+"""After the drain, the requests that are left have this long to send their errors."""
 
 
 class GatewayServer(uvicorn.Server):
-    """uvicorn, with our own handling of connections."""
+    """uvicorn, with our own handling of connections.
+
+    On a signal, it stops accepting and drains: the requests in progress have `drain_timeout_s` to finish. Then
+    `Backend.stop` ends each generation with an error, and `_SEND_ERRORS_S` later uvicorn cancels whatever is left.
+    """
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class GatewayServer(uvicorn.Server):
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=limits.idle_timeout_s,
-            timeout_graceful_shutdown=drain_timeout_s + _LAST_WORDS_S,
+            timeout_graceful_shutdown=drain_timeout_s + _SEND_ERRORS_S,
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         )
         super().__init__(config)

@@ -167,11 +167,17 @@ class SamplingBody(RequestBody):
         return name
 
     def sampling_inputs(self, server_info: ServerInfo) -> dict[str, Any]:
-        """The server fills in its own defaults, but for the temperature: Triton's API has 0, and these APIs have 1."""
-        defaults = server_info.sampling_defaults if "temperature" not in self.model_fields_set else {}
+        """An absent field is left to the server's default.
+
+        The temperature is always sent, because its default is 0 in Triton's API and 1 here. So the gateway itself
+        applies the one that the server has taken from the checkpoint.
+        """
+        temperature = self.temperature
+        if "temperature" not in self.model_fields_set:
+            temperature = server_info.sampling_defaults.get("temperature", temperature)
         greedy = self.top_p is not None and self.top_p < _SMALLEST_TOP_P
         return {name: getattr(self, name) for name in _PASSED_THROUGH} | {
-            "temperature": defaults.get("temperature", self.temperature),
+            "temperature": temperature,
             "top_k": 1 if greedy else self.top_k,
             "seed": self.seed and self.seed % 2**64,
             "stop_words": [self.stop] if isinstance(self.stop, str) else self.stop,
