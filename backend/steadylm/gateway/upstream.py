@@ -6,7 +6,7 @@ from typing import Protocol
 from steadylm.gateway.ensemble_client import EnsembleClient
 from steadylm.gateway.session import SessionClient
 from steadylm.gateway.triton_client import InputValues, OutputValues, RequestOrigin, TritonClient
-from steadylm.protocol.errors import RequestError
+from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.response import ServerInfo
 from steadylm.protocol.session import SESSION_VERSION, SequenceDelta
 
@@ -58,7 +58,7 @@ class TritonUpstream:
     async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
         answer = await self._triton.ask(model, inputs, outputs)
         if "describe" in inputs:
-            self._server_info = ServerInfo.from_json(answer["description"][0])
+            self._server_info = _checked_release(ServerInfo.from_json(answer["description"][0]))
         return answer
 
     async def metrics(self) -> str | None:
@@ -68,3 +68,11 @@ class TritonUpstream:
         await self._session.close()
         await self._ensemble.close()
         await self._triton.close()
+
+
+def _checked_release(server_info: ServerInfo) -> ServerInfo:
+    """A server of the first release would refuse every request as invalid, for the parameters that the gateway adds."""
+    if not server_info.output_format:
+        cause = "the server behind this gateway runs an older release of steadylm; upgrade the server"
+        raise RequestError(cause, ErrorCode.UNAVAILABLE)
+    return server_info
