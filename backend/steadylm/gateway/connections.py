@@ -45,7 +45,7 @@ MAX_HEADER_BYTES = 2**16
 
 _URGENT = re.compile(f"(GET|HEAD|POST) ({'|'.join(PROBE_PATHS + ADMIN_PATHS)})".encode())
 _REQUEST_LINE = re.compile(rb"[A-Z]+ (/[\w/]*)")
-_REQUEST_IS_COMPLETE = (h11.DONE, h11.MUST_CLOSE, h11.MIGHT_SWITCH_PROTOCOL)
+_REQUEST_IS_COMPLETE = (h11.DONE, h11.MUST_CLOSE, h11.MIGHT_SWITCH_PROTOCOL)  # type: ignore[attr-defined]
 """h11's states of a client that has sent a whole request. The last is for a request with an `Upgrade` header."""
 _PEEK_BYTES = 32
 _BACKLOG = 4096
