@@ -5,6 +5,7 @@ import enum
 import itertools
 import json
 import random
+import re
 import uuid
 from typing import Annotated, Literal
 
@@ -14,8 +15,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from perf.accuracy.json_schemas.walks import Walker, is_valid
 from steadylm.text.structured_output.json_schema.check import find_mismatch
-from steadylm.text.structured_output.json_schema.prepare import prepare_schema
-from steadylm.text.structured_output.json_schema.subset import compile_error, is_plain
+from steadylm.text.structured_output.json_schema.native import compile_error
+from steadylm.text.structured_output.json_schema.prepare import is_plain, prepare_schema
 from steadylm.text.structured_output.matcher import GrammarMatcher
 
 BYTES = LLTokenizer("byte")
@@ -145,6 +146,7 @@ DERIVED = {"allOf": [{"$ref": "#/$defs/base"}, having(n=INTEGER) | {"required": 
         ({"oneOf": [{"const": 1}, {"const": 2}, {"const": True}]}, [1, 2, True], [3]),
         ({"oneOf": [INTEGER | {"minimum": 0}, INTEGER | {"maximum": 5}]}, [-1, 6], [0, 5]),
         ({"not": {"enum": ["a", 1, None, True]}}, ["b", "", 2, 1.5, False, []], ["a", 1, None, True]),
+        ({"not": {"const": None, "enum": [1]}}, [None, 1], []),
         ({"not": {"required": ["a", "b"]}}, [{"a": 1}], [{"a": 1, "b": 1}, 1]),
         ({"enum": ["aa", "ab"], "pattern": r"(.)\1"}, ["aa"], ["ab"]),
         (
@@ -184,6 +186,7 @@ def test_a_keyword_with_an_equivalent_is_enforced_when_strict(schema, good, bad)
         (ARRAY | {"contains": STRING}, "contains", [1], []),
         (STRING | {"pattern": r"^(.)\1$", "maxLength": 2}, "pattern", "ab", "aaa"),
         (STRING | {"pattern": r"^[ab]+(?<!b)$"}, "pattern", "ab", "c"),
+        (OBJECT | {"$ref": "https://json-schema.org/draft/2020-12/schema"}, "$ref", {"items": {"type": 5}}, 1),
         (INTEGER | {"not": {"multipleOf": 2}}, "not", 2, ""),
         (INTEGER | {"if": {"multipleOf": 2}, "then": {"minimum": 10}, "else": {"maximum": 5}}, "if", 2, 7),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf", 1, ""),
@@ -201,12 +204,36 @@ def test_a_keyword_with_an_equivalent_is_enforced_when_strict(schema, good, bad)
 )
 def test_any_other_keyword_is_named_and_the_rest_is_enforced(inner, keyword, reported, forbidden):
     schema = having(x=inner)
-    with pytest.raises(ValueError, match=f"^{keyword} at '#/properties/x' cannot be enforced.*turn strict off"):
+    with pytest.raises(
+        ValueError, match=f"^{re.escape(keyword)} at '#/properties/x' cannot be enforced.*turn strict off"
+    ):
         prepare_schema(schema, strict=True)
     prepared = prepare_schema(schema, strict=False)
     assert prepared.unenforced == (f"{keyword} at '#/properties/x'",)
     assert_separates(prepared, schema, [{"x": reported}], [{"x": forbidden}])
     assert find_mismatch(schema, json.dumps({"x": reported}))
+
+
+@pytest.mark.parametrize("beside", [{}, {"propertyNames": STRING}], ids=["as given", "rewritten"])
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^\[[^]]+\]$", "[ab]", "[a]]"),
+        ("^[[:alpha:]]+$", "ab", "a1"),
+        ("^[a-z&&[^b]]$", "a", "b"),
+        ("^a{2}{2}$", "aaaa", "aa"),
+        ("^a{1, 2}$", "aa", "aaa"),
+        (r"(?i)^a\a$", "A\a", "A"),
+        ("^.{0,65535}$", 'a"\t\x7f', "a\n"),
+        (r"^[\p{L} ]{1,5000}$", "a b", "1"),
+        ("^[^]$", "]", "ab"),
+    ],
+)
+def test_the_grammar_and_the_check_read_a_pattern_alike(beside, pattern, good, bad):
+    schema = {"pattern": pattern} | beside
+    assert_separates(prepare_schema(schema, strict=True), schema, [good], [bad])
+    assert find_mismatch(schema, json.dumps(good)) is None
+    assert find_mismatch(schema, json.dumps(bad)) == "pattern is not met at the top level"
 
 
 def test_equivalents_stop_before_they_multiply_too_far():
@@ -237,15 +264,16 @@ def test_lenient_in_the_schema_overrides_strict():
     schema = {"not": {"const": 1}, "items": SET, "propertyNames": STRING}
     prepared = prepare_schema(schema | {"x-guidance": {"lenient": True}}, strict=True)
     assert prepared.enforced == schema | {"x-guidance": LAYOUT | {"lenient": True}}
-    assert set(prepared.unenforced) == {"not at '#'", "uniqueItems at '#/items'"}
+    assert find_mismatch(prepared.enforced, "1") == "not is not met at the top level"
+    assert find_mismatch(prepared.enforced, "[[1, 1]]") == "uniqueItems is not met at '/0'"
 
 
 @pytest.mark.parametrize("other", [STRING, STRING | {"pattern": "^(?!a)"}])
 def test_coerce_one_of_is_honoured_when_strict(other):
     schema = having(a={"oneOf": [INTEGER, {"minimum": 0}]}, b=other) | {"x-guidance": {"coerce_one_of": True}}
     prepared = prepare_schema(schema, strict=True)
-    assert prepared.unenforced == ("oneOf at '#/properties/a'",)
     assert allows(matcher_of(prepared), '{"a": 1}')
+    assert find_mismatch(schema, '{"a": 1}') == "oneOf is not met at '/a'"
 
 
 def test_a_schemas_own_layout_survives_a_rewriting():

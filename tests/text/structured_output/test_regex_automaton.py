@@ -73,8 +73,8 @@ def test_every_translation_matches_the_same_strings():
     ],
 )
 def test_a_pattern_means_what_it_does_in_javascript(pattern, good, bad):
-    assert re.search(respell(pattern), good)
-    assert not re.search(respell(pattern), bad)
+    assert re.search(respell(pattern, stray_brackets=True), good)
+    assert not re.search(respell(pattern, stray_brackets=True), bad)
 
 
 @pytest.mark.parametrize("pattern", ["(", ")", "[a", "*", "a{2,1}", "[b-a]", "\\", r"(a)\1", "(?i)a", r"\p{L}"])

@@ -27,6 +27,10 @@ NUMBER, STRING = {"type": "number"}, {"type": "string"}
         ({"maximum": 0.3}, "0.3", "0.30000000000000001", "maximum is not met at the top level"),
         ({"pattern": r"^(?!0)\d$"}, '"3"', '"٣"', "pattern is not met at the top level"),
         ({"pattern": r"^(.)\1$"}, '"aa"', '"ab"', "pattern is not met at the top level"),
+        ({"format": "hostname"}, '"r3---sn.example"', '"a--.example"', "format is not met at the top level"),
+        ({"format": "email"}, '"a@ab--c.example"', '"a@-b.example"', "format is not met at the top level"),
+        ({"nativePattern": "a", "type": "string"}, '"b"', "1", "type is not met at the top level"),
+        ({"$ref": "https://json-schema.org/draft/2020-12/schema#"}, "{}", "1", "$ref is not met at the top level"),
         ({}, "1", "NaN", "the output is not valid JSON"),
         ({}, "[]", "[", "the output is not valid JSON"),
     ],
@@ -53,6 +57,10 @@ def test_a_mismatch_names_its_keyword_and_place(schema, good, bad, description):
             [""],
         ),
         ({"items": {"$ref": "#/any/a%20b~1/0"}, "any": {"a b/": [NUMBER]}}, [1], [""]),
+        ({"$id": "app://s/a", "items": {"$ref": "b"}, "$defs": {"x": {"$id": "APP://S/b"} | NUMBER}}, [1], [""]),
+        ({"$id": "urn:a", "items": {"$ref": "urn:a#/$defs/x"}, "$defs": {"x": NUMBER}}, [1], [""]),
+        ({"$ref": "https://json-schema.org/draft/2019-09/schema"}, STRING, {"items": {"type": 5}}),
+        ({"$ref": "https://json-schema.org/draft/2020-12/schema"}, STRING, {"items": {"type": 5}}),
         ({"$dynamicAnchor": "a", "type": "array", "items": {"$dynamicRef": "#a"}}, [[]], [1]),
         ({"$ref": DRAFT_4["$schema"]}, STRING, {"type": 5}),
         ({"$ref": DRAFT_7["$schema"]}, STRING, {"type": 5}),
@@ -78,6 +86,12 @@ def test_each_draft_is_read_by_its_own_rules(schema, good, bad):
 )
 def test_what_cannot_be_checked_never_passes(schema, text):
     assert find_mismatch(schema, text).startswith("the output could not be checked: ")
+
+
+@pytest.mark.parametrize("text", ["9" * 5000, "1e" + "9" * 30, "1.5E-0" + "9" * 30], ids=["long", "large", "small"])
+def test_any_number_that_a_grammar_allows_can_be_checked(text):
+    assert find_mismatch(NUMBER, text) is None
+    assert find_mismatch(STRING, text)
 
 
 def test_a_description_is_short_and_printable():

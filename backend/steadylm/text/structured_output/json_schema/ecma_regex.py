@@ -1,6 +1,6 @@
 r"""Parses the regex dialect of JSON Schema, which is JavaScript's, and writes it so that every engine reads it alike.
 
-Engines disagree on `\d`, `\w`, `\s`, `.` and on stray brackets and braces. The written form spells out each set of
+Engines disagree on `\d`, `\w`, `\s`, `.` and on stray brackets and braces. So `respell` spells out each set of
 characters. A pattern matches anywhere in a string, unless it has `^` or `$`.
 """
 
@@ -64,17 +64,31 @@ class Repeat:
 Node = Characters | Anchor | Group | Repeat
 
 
-def parse(pattern: str) -> Group:
-    parser = _Parser(pattern)
+def parse(pattern: str, stray_brackets: bool = False) -> Group:
+    """With `stray_brackets`, an unpaired `]` or `{` is itself, as in JavaScript without the `u` flag.
+
+    Otherwise it is an error, as it is a sign of another dialect. In Python and Rust, `[^]]` is one class.
+    """
+    parser = _Parser(pattern, stray_brackets)
     alternatives = parser.alternatives()
     if parser.position < len(pattern):
         raise PatternError("it has an unmatched )")
     return Group(alternatives)
 
 
-def respell(pattern: str) -> str:
-    """Return the same pattern in the written form."""
-    return _write_alternatives(parse(pattern), lookarounds=True)
+def respell(pattern: str, stray_brackets: bool = False) -> str:
+    """Return the same pattern, with each set of characters spelled out."""
+    return _write_alternatives(parse(pattern, stray_brackets), lookarounds=True)
+
+
+def unrolled_length(node: Node) -> int:
+    """How many sets of characters there are once each count is written out. `(ab){3}` has six."""
+    match node:
+        case Group(alternatives):
+            return sum(unrolled_length(each) for nodes in alternatives for each in nodes)
+        case Repeat(inner, least, most):
+            return unrolled_length(inner) * max(least, most or 1)
+    return 1
 
 
 def drop_lookarounds(pattern: str) -> str:
@@ -166,8 +180,8 @@ def _write(node: Node, lookarounds: bool) -> str:
 
 
 class _Parser:
-    def __init__(self, pattern: str) -> None:
-        self._pattern, self.position = pattern, 0
+    def __init__(self, pattern: str, stray_brackets: bool) -> None:
+        self._pattern, self._stray_brackets, self.position = pattern, stray_brackets, 0
 
     def alternatives(self) -> tuple[tuple[Node, ...], ...]:
         alternatives: list[list[Node]] = [[]]
@@ -188,6 +202,8 @@ class _Parser:
             return group
         if self._peek() == "(" or self._match(_QUANTIFIER):
             raise PatternError("it has a flag, or a quantifier with nothing to repeat")
+        if self._peek() in "]{" and not self._stray_brackets:
+            raise PatternError("it has a stray bracket")
         if self._skip("."):
             return Characters(_complement(_LINE_ENDS))
         return Characters(self._character_class() if self._skip("[") else self._character())

@@ -12,8 +12,8 @@ from steadylm.text.structured_output.json_schema.subset import (
     InexpressibleError,
     all_of,
     any_of,
+    native_pattern,
     of_types,
-    plain_pattern,
 )
 
 _OPPOSITE_BOUND = {
@@ -88,14 +88,16 @@ class _Negation:
 
 
 def _strings_without(pattern: str) -> Schema:
-    plain = plain_pattern(match_none([pattern]))
-    return plain != NEVER and {"type": "string", "pattern": plain}
+    plain = native_pattern(match_none([pattern]))
+    return False if plain == NEVER else {"type": "string", "pattern": plain}
 
 
 def _other_values(values: list[Any], types: Types) -> Iterator[Schema]:
-    """Null needs no case: if `types` still has it, then it is one of the values."""
+    """The values of `types` that are not among `values`."""
     if types & {"array", "object"}:
         raise InexpressibleError
+    if "null" in types and None not in values:
+        yield {"type": "null"}
     if "boolean" in types:
         yield from ({"const": flag} for flag in (False, True) if not any(value is flag for value in values))
     if "string" in types:

@@ -5,23 +5,33 @@ The normal form is a schema of draft 2020-12 with these properties:
 - It has only the keywords that constrain a value, and only those of the types that their subschema allows.
 - Each `$ref` is `#/$defs/N`. Definitions that nothing refers to are gone.
 - Each subschema's `$comment` is its place in the client's schema, such as `#/properties/tags`.
+- Two keywords have a meaning of their own: see `NATIVE_PATTERN` and `META_SCHEMA_REFERENCE`.
 """
 
-import json
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urljoin
+from urllib.parse import unquote, urljoin, urlsplit
 
 import jsonschema_rs
 
 from steadylm.system.errors import short_repr
-from steadylm.text.structured_output.json_schema.ecma_regex import PatternError, respell
+from steadylm.text.structured_output.json_schema.ecma_regex import PatternError, parse, respell, unrolled_length
+from steadylm.text.structured_output.json_schema.native import takes_pattern
 
 Schema = bool | dict[str, Any]
 
 PLACE = "$comment"
 DEFINITIONS = "#/$defs/"
+NATIVE_PATTERN = "nativePattern"
+"""Replaces `pattern` where the check has to match it with llguidance.
+
+That is so for Rust's syntax, such as `[[:alpha:]]`, which jsonschema_rs reads differently. It is also so for large
+counts. jsonschema_rs writes those out, and cannot compile `.{0,65535}`.
+"""
+META_SCHEMA_REFERENCE = "metaSchemaReference"
+"""Replaces a `$ref` to a meta-schema of 2019-09 or 2020-12. Only the check can follow their dynamic references."""
 ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 """The formats that llguidance knows. Any other `format` is an annotation."""
 TYPE_NAMES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -29,7 +39,7 @@ BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 TYPE_OF_KEYWORD = {
     **dict.fromkeys((*BOUNDS, "multipleOf"), "number"),
-    **dict.fromkeys(("minLength", "maxLength", "pattern", "format"), "string"),
+    **dict.fromkeys(("minLength", "maxLength", "pattern", NATIVE_PATTERN, "format"), "string"),
     **dict.fromkeys(("prefixItems", "items", "unevaluatedItems", "minItems", "maxItems", "uniqueItems"), "array"),
     **dict.fromkeys(("contains", "minContains", "maxContains"), "array"),
     **dict.fromkeys(("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"), "object"),
@@ -54,7 +64,8 @@ _FIRST_DRAFT = {
 """In an earlier draft, such a keyword is an annotation."""
 _META_SCHEMA = re.compile(r"https?://json-schema\.org/draft(?:-0([467])|/(2019)-09|/(2020)-12)/schema#?")
 _BUNDLED_META_SCHEMAS = {f"http://json-schema.org/draft-0{draft}/schema": draft for draft in (4, 6, 7)}
-_MAX_REGEX_BYTES = 64 * 2**20  # a Unicode class that is repeated 500 times needs more than the default
+_DYNAMIC_META_SCHEMA = re.compile(r"https://json-schema\.org/draft/(2019-09|2020-12)/schema#?")
+_MAX_UNROLLED_LENGTH = 256
 
 
 @dataclass(frozen=True)
@@ -64,19 +75,6 @@ class NormalSchema:
 
     def resolve(self, reference: str) -> Schema:
         return self.definitions[reference.removeprefix(DEFINITIONS)]
-
-    def validator(self, subschema: Schema) -> jsonschema_rs.Validator:
-        """Raise ValueError if the subschema cannot be checked. The validator never fetches anything."""
-        document: dict[str, Any] = {"allOf": [subschema]}
-        if DEFINITIONS in json.dumps(subschema):
-            document["$defs"] = self.definitions
-        options = jsonschema_rs.FancyRegexOptions(size_limit=_MAX_REGEX_BYTES)
-        try:
-            return jsonschema_rs.Draft202012Validator(
-                document, validate_formats=True, pattern_options=options, offline=True
-            )
-        except jsonschema_rs.ValidationError as error:
-            raise ValueError(short_repr(error.message, 200)) from None
 
 
 def normalize(schema: Any) -> NormalSchema:
@@ -119,7 +117,7 @@ class _References:
     def find(self, reference: str, scope: _Scope) -> tuple[Any, str] | None:
         """Return the target and its place."""
         address, _, fragment = reference.partition("#")
-        uri = urljoin(scope.base_uri, address) if address else scope.base_uri
+        uri = _join_uri(scope.base_uri, address) if address else scope.base_uri
         if uri not in self._targets and uri in _BUNDLED_META_SCHEMAS:
             self._add_meta_schema(uri, _BUNDLED_META_SCHEMAS[uri])
         if fragment and not fragment.startswith("/"):
@@ -168,7 +166,7 @@ class _References:
             address, _, fragment = identifier.partition("#")
             anchors.append(fragment)
             if address:
-                scope = self.scopes[place] = _Scope(urljoin(scope.base_uri, address), scope.draft)
+                scope = self.scopes[place] = _Scope(_join_uri(scope.base_uri, address), scope.draft)
                 self._targets.setdefault(scope.base_uri, (node, place))
         if isinstance(dynamic := "" if node.get("$recursiveAnchor") is True else node.get("$dynamicAnchor"), str):
             self._dynamic_anchors.append(dynamic)
@@ -176,6 +174,13 @@ class _References:
             if anchor and isinstance(anchor, str):
                 self._targets.setdefault(f"{scope.base_uri}#{anchor}", (node, place))
         return scope
+
+
+def _join_uri(base_uri: str, address: str) -> str:
+    """`urljoin` alone resolves nothing against a scheme that it does not know, such as `app:`."""
+    scheme, _, rest = base_uri.partition(":")
+    joined = urlsplit(urljoin(f"https:{rest}", address))
+    return joined._replace(scheme=urlsplit(address).scheme or scheme, netloc=joined.netloc.lower()).geturl()
 
 
 def _refuse_to_fetch(uri: str) -> Any:
@@ -215,6 +220,8 @@ class _Normalizer:
                 continue
             if keyword == "type":
                 normal[keyword] = types
+            elif keyword == "$ref" and isinstance(value, str) and _DYNAMIC_META_SCHEMA.fullmatch(value):
+                normal[META_SCHEMA_REFERENCE] = value
             elif keyword in _REFERENCES:
                 if "$ref" in normal:
                     raise _invalid(f"only one of {', '.join(_REFERENCES)} is supported in a subschema", place)
@@ -228,7 +235,10 @@ class _Normalizer:
                 normal[keyword] = self._subschemas(value, f"{place}/{keyword}", scope)
             elif keyword in ("properties", "patternProperties", *DEPENDENCIES):
                 normal[keyword] = self._members(keyword, value, place, scope)
-            elif own_type or keyword in ("const", "enum"):
+            elif keyword == "pattern":
+                pattern = _read_pattern(_read_value(keyword, value, place))
+                normal[NATIVE_PATTERN if _needs_llguidance(pattern) else keyword] = pattern
+            elif (own_type and keyword != NATIVE_PATTERN) or keyword in ("const", "enum"):
                 normal[keyword] = _read_value(keyword, value, place)
         normal = {keyword: value for keyword, value in normal.items() if not _says_nothing(keyword, value)}
         return normal | {PLACE: place} if normal else True
@@ -246,7 +256,7 @@ class _Normalizer:
             if keyword == "dependentRequired" or (keyword == "dependencies" and isinstance(value, list)):
                 normal[name] = _read_names(keyword, value, place)
                 continue
-            key = _respell_if_possible(name) if keyword == "patternProperties" else name
+            key = _read_pattern(name) if keyword == "patternProperties" else name
             while key in normal:  # two spellings of one pattern
                 key = f"(?:{key})"
             normal[key] = self._subschema(value, child_place(f"{place}/{keyword}", name), scope)
@@ -305,9 +315,7 @@ def _read_value(keyword: str, value: Any, place: str) -> Any:
     elif keyword in BOUNDS:
         wanted = "" if is_number else "a number"
     elif keyword in ("pattern", "format"):
-        if isinstance(value, str):
-            return _respell_if_possible(value) if keyword == "pattern" else value
-        wanted = "a string"
+        wanted = "" if isinstance(value, str) else "a string"
     elif keyword == "uniqueItems":
         wanted = "" if isinstance(value, bool) else "a boolean"
     else:
@@ -317,11 +325,21 @@ def _read_value(keyword: str, value: Any, place: str) -> Any:
     return value
 
 
-def _respell_if_possible(pattern: str) -> str:
-    try:
+def _read_pattern(pattern: str) -> str:
+    """Respell a pattern in JavaScript's syntax. Leave any other as it is, for llguidance or jsonschema_rs to read."""
+    with contextlib.suppress(PatternError):
         return respell(pattern)
-    except PatternError:
-        return pattern  # llguidance or the validator may still know its syntax
+    if not takes_pattern(pattern):
+        with contextlib.suppress(PatternError):
+            return respell(pattern, stray_brackets=True)
+    return pattern
+
+
+def _needs_llguidance(pattern: str) -> bool:
+    with contextlib.suppress(PatternError):
+        if unrolled_length(parse(pattern)) <= _MAX_UNROLLED_LENGTH:
+            return False
+    return takes_pattern(pattern)
 
 
 def _says_nothing(keyword: str, value: Any) -> bool:

@@ -2,6 +2,9 @@
 
 A keyword that llguidance lacks is replaced by an equivalent, or else left out. Leaving one out only ever allows more
 values. For example, `dependentRequired: {"a": ["b"]}` becomes "there is no `a`, or there are both `a` and `b`".
+
+Each subschema becomes an `allOf` of parts. One part has the keywords that llguidance knows, and each other keyword
+gives a part of its own. llguidance multiplies out the unions among the parts, so `_within_limits` may give some up.
 """
 
 import contextlib
@@ -21,12 +24,16 @@ from steadylm.text.structured_output.json_schema.analysis import (
     type_of,
     value_key,
 )
+from steadylm.text.structured_output.json_schema.check import create_validator
 from steadylm.text.structured_output.json_schema.ecma_regex import NEVER, PatternError
+from steadylm.text.structured_output.json_schema.native import compile_error
 from steadylm.text.structured_output.json_schema.negation import negate
 from steadylm.text.structured_output.json_schema.normal_form import (
     BOUNDS,
     DEFINITIONS,
     DEPENDENCIES,
+    META_SCHEMA_REFERENCE,
+    NATIVE_PATTERN,
     PLACE,
     NormalSchema,
     Schema,
@@ -36,11 +43,10 @@ from steadylm.text.structured_output.json_schema.subset import (
     InexpressibleError,
     all_of,
     any_of,
-    compile_error,
     expansion,
     intersect_expansions,
+    native_pattern,
     of_types,
-    plain_pattern,
 )
 
 # An equivalent is often a union, and the unions at one place multiply. Each alternative is work for every mask.
@@ -60,11 +66,16 @@ class Features(NamedTuple):
     """What the rewriter may use. llguidance refuses some combinations of things that it takes one by one."""
 
     property_counts: bool = True
+    """`minProperties` and `maxProperties`."""
     equivalents: bool = True
+    """Replacements for the keywords that llguidance lacks."""
     intersections: bool = True
+    """`allOf`. Without it, only one part of each subschema is kept."""
 
 
 class Loss(NamedTuple):
+    """A keyword that the grammar does not enforce in full."""
+
     keyword: str
     place: str
 
@@ -73,12 +84,14 @@ class _Part(NamedTuple):
     """One of the schemas whose intersection stands for a subschema."""
 
     source: Loss
+    """What to record if this part is given up."""
     schema: Schema
     fallback: Schema | None = None
     """For an equivalent, the wider schema to use if it is too large."""
 
 
 def rewrite(schema: NormalSchema, features: Features, coerce_one_of: bool) -> tuple[Schema, list[Loss]]:
+    """With `coerce_one_of`, a `oneOf` whose options may overlap becomes an `anyOf`, and counts as lost."""
     rewriter = _Rewriter(schema, features, coerce_one_of)
     root, definitions = rewriter.rewrite(schema.root), {}
     for reference in rewriter.references:  # the list grows meanwhile
@@ -124,6 +137,7 @@ class _Rewriter:
         total, kept = intersect_expansions(sizes), []
         for part, size in zip(parts, sizes, strict=True):
             if part.fallback is not None:
+                # The total counts the fallback. Estimate what it would be with the equivalent instead.
                 wanted = expansion(part.schema)
                 factor = wanted.alternatives / size.alternatives
                 grown = total._replace(
@@ -162,6 +176,8 @@ class _Rewriter:
                 parts.append(_Part(source, {keyword: value}))
             elif keyword == "$ref":
                 parts.append(_Part(source, self._reference(value)))
+            elif keyword == META_SCHEMA_REFERENCE:
+                self._lose("$ref", node)
             elif keyword == "allOf":
                 parts += [part for each in value for part in self._parts(each, types)]
             elif keyword == "anyOf":
@@ -170,10 +186,10 @@ class _Rewriter:
                 parts.append(self._one_of(node, types))
             elif keyword in DEPENDENCIES:
                 for name, needs in value.items():
-                    equivalents.append(_Part(source, self._dependency(node, name, needs, types), True))
+                    equivalents.append(_Part(source, self._dependency(node, name, needs, types), fallback=True))
             elif keyword in self._equivalents:
                 try:
-                    equivalents.append(_Part(source, self._equivalents[keyword](node, types), True))
+                    equivalents.append(_Part(source, self._equivalents[keyword](node, types), fallback=True))
                 except InexpressibleError:
                     self.losses.append(source)
         name = next((keyword for keyword in native if keyword != "type"), "type")
@@ -193,10 +209,10 @@ class _Rewriter:
             types = node.get("type")
             values = [value for value in values if types is None or type_of(value) in types]
         else:
-            values = list(filter(self._schema.validator(node).is_valid, values))
+            values = list(filter(create_validator(self._schema, node).is_valid, values))
         if any(type(value) is int and abs(value) > 2**53 for value in values):  # llguidance would round it
             self._lose("const" if "const" in node else "enum", node)
-        return bool(values) and {"enum": values}
+        return {"enum": values} if values else False
 
     # The keywords that llguidance has.
 
@@ -211,6 +227,8 @@ class _Rewriter:
             native["properties"] = {name: self.rewrite(each) for name, each in node["properties"].items()}
         if node.get("patternProperties"):
             native |= self._pattern_properties(node, native.get("additionalProperties", True))
+        if NATIVE_PATTERN in node:
+            native["pattern"] = node[NATIVE_PATTERN]
         if "pattern" in node:
             patterns = self._string_patterns(node)
             native |= {"pattern": patterns.pop()} if patterns else {}
@@ -226,7 +244,8 @@ class _Rewriter:
         for keyword in filter(node.__contains__, BOUNDS):
             bound = max(-MAX_BOUND, min(node[keyword], MAX_BOUND))
             # A bound such as int64's is tightened. Every output is still valid.
-            if bound == node[keyword] or (bound > 0) == (keyword in ("maximum", "exclusiveMaximum")):
+            is_tighter = (bound > 0) == (keyword in ("maximum", "exclusiveMaximum"))
+            if bound == node[keyword] or is_tighter:
                 kept[keyword] = bound
             else:
                 self._lose(keyword, node)
@@ -255,11 +274,11 @@ class _Rewriter:
         patterns = []
         for piece in pieces:
             try:
-                patterns.append(plain_pattern(piece))
+                patterns.append(native_pattern(piece))
             except InexpressibleError:
                 self._lose("pattern", node)
                 with contextlib.suppress(InexpressibleError, PatternError):
-                    patterns.append(plain_pattern(ecma_regex.drop_lookarounds(piece)))
+                    patterns.append(native_pattern(ecma_regex.drop_lookarounds(piece)))
         return patterns
 
     def _pattern_properties(self, node: _Node, additional: Schema) -> _Node:
@@ -270,7 +289,7 @@ class _Rewriter:
             try:
                 if "properties" in node and not self._features.intersections:
                     raise InexpressibleError  # a listed name that matches the pattern has two schemas
-                plain = plain_pattern(pattern)
+                plain = native_pattern(pattern)
                 by_pattern[plain] = all_of([by_pattern.get(plain, True), value])
             except InexpressibleError:
                 self._lose("patternProperties", node)
@@ -278,7 +297,7 @@ class _Rewriter:
         if "propertyNames" in node and self._features.equivalents:
             try:
                 if (allowed := self._name_pattern(node["propertyNames"])) is not None:
-                    by_pattern = _make_disjoint(by_pattern | {plain_pattern(ecma_regex.match_none([allowed])): False})
+                    by_pattern = _make_disjoint(by_pattern | {native_pattern(ecma_regex.match_none([allowed])): False})
             except InexpressibleError:
                 self._lose("propertyNames", node)
         try:
@@ -302,9 +321,11 @@ class _Rewriter:
         if self._features.property_counts and not compile_error(outline | {"additionalProperties": not is_closed}):
             native[keyword] = count
         elif self._features.property_counts and keyword == "minProperties" and count == len(required) + 1:
-            only_unlisted = not is_closed and {"properties": dict.fromkeys(optional, False), keyword: count}
-            one_more = any_of([*({"required": [name]} for name in optional), only_unlisted])
-            more_parts.append(_Part(Loss(keyword, node[PLACE]), one_more, True))
+            # The one more property is an optional one, or else an unlisted one, which llguidance can count.
+            ways: list[Schema] = [{"required": [name]} for name in optional]
+            if not is_closed:
+                ways.append({"properties": dict.fromkeys(optional, False), keyword: count})
+            more_parts.append(_Part(Loss(keyword, node[PLACE]), any_of(ways), fallback=True))
         else:
             self._lose(keyword, node)
 
@@ -317,6 +338,7 @@ class _Rewriter:
         return self._negate(node["not"], types)
 
     def _if(self, node: _Node, types: Types) -> Schema:
+        """Either the condition holds and so does `then`, or it fails and `else` holds."""
         then, otherwise = (self.rewrite(node.get(keyword, True), types) for keyword in ("then", "else"))
         if then is True and otherwise is True:
             return True
@@ -383,7 +405,7 @@ class _Rewriter:
         arrays = list(map(list, itertools.islice(orderings, _MAX_LISTED_ARRAYS + 1)))
         if len(arrays) > _MAX_LISTED_ARRAYS:
             raise InexpressibleError
-        return any_of([of_types(types - {"array"}, types), bool(arrays) and {"enum": arrays}])
+        return any_of([of_types(types - {"array"}, types), {"enum": arrays} if arrays else False])
 
     def _contains(self, node: _Node, types: Types) -> Schema:
         least, most = node.get("minContains", 1), node.get("maxContains")
@@ -440,11 +462,12 @@ class _Rewriter:
             return True  # `_pattern_properties` has done it
         names = node["propertyNames"]
         if (values := Intersection(self._analysis, [names]).values) is not None:
-            allowed = filter(self._schema.validator(names).is_valid, [each for each in values if isinstance(each, str)])
+            validator = create_validator(self._schema, names)
+            allowed = [each for each in values if isinstance(each, str) and validator.is_valid(each)]
             return {"properties": dict.fromkeys(allowed, True), "additionalProperties": False}
         if (pattern := self._name_pattern(names)) is None:
             return True
-        plain = plain_pattern(pattern)
+        plain = native_pattern(pattern)
         return {"patternProperties": {} if plain == NEVER else {plain: True}, "additionalProperties": False}
 
     def _name_pattern(self, names: Schema, depth: int = 0) -> str | None:
@@ -457,7 +480,7 @@ class _Rewriter:
                 least, most = node.get("minLength", 0), node.get("maxLength", "")
                 patterns.append(NEVER if most != "" and most < least else rf"^[\s\S]{{{least},{most}}}$")
             for keyword, value in node.items():
-                if keyword == "pattern":
+                if keyword in ("pattern", NATIVE_PATTERN):
                     patterns.append(value)
                 elif keyword == "format" and value == "uuid":
                     patterns.append(_UUID)
@@ -495,14 +518,14 @@ def _make_disjoint(by_pattern: dict[str, Schema]) -> dict[str, Schema]:
         return by_pattern
     first, *others = by_pattern.values()
     if all(value_key(each) == value_key(first) for each in others):
-        return {plain_pattern(ecma_regex.match_any(by_pattern)): first}
+        return {native_pattern(ecma_regex.match_any(by_pattern)): first}
     if len(by_pattern) > _MAX_OVERLAPPING_PATTERNS:
         raise InexpressibleError
     regions = {}
     for count in range(1, len(by_pattern) + 1):
         for inside in itertools.combinations(by_pattern, count):
             outside = ecma_regex.match_none(pattern for pattern in by_pattern if pattern not in inside)
-            if (region := plain_pattern(ecma_regex.match_all([*inside, outside]))) != NEVER:
+            if (region := native_pattern(ecma_regex.match_all([*inside, outside]))) != NEVER:
                 regions[region] = all_of(by_pattern[pattern] for pattern in inside)
     if not _are_disjoint(regions):  # llguidance gives up on proving it for large patterns
         raise InexpressibleError

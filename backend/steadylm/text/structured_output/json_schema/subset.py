@@ -1,34 +1,22 @@
-"""Builds schemas in the subset of JSON Schema that llguidance enforces, and asks llguidance whether it takes one.
+"""Builds schemas in the subset of JSON Schema that llguidance enforces.
 
 A built subschema is a boolean, a lone `allOf`, `anyOf` or `$ref`, or a set of keywords with none of these three.
 """
 
 import functools
-import json
 import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLTokenizer
-
 from steadylm.text.structured_output.json_schema.analysis import NUMBERS, Types
 from steadylm.text.structured_output.json_schema.ecma_regex import PatternError
-from steadylm.text.structured_output.json_schema.normal_form import DEFINITIONS, ENFORCED_FORMATS, TYPE_NAMES, Schema
+from steadylm.text.structured_output.json_schema.native import compile_error, takes_pattern
+from steadylm.text.structured_output.json_schema.normal_form import DEFINITIONS, Schema
 from steadylm.text.structured_output.json_schema.regex_automaton import to_plain_regex
 
 MAX_BOUND = 10**18
 """llguidance computes a range of numbers in 64-bit integers."""
-_BYTE_TOKENIZER = LLTokenizer("byte")  # llguidance would otherwise build one for each question
-_MAX_CACHED_PATTERNS = 1024
-_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "x-guidance"}
-_PLAIN_DRAFTS = ("http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema")
-_RANGE_KEYWORDS = {
-    "integer": ("minimum", "maximum"),
-    "number": ("minimum", "maximum"),
-    "string": ("minLength", "maxLength"),
-    "array": ("minItems", "maxItems"),
-}
 _UNSATISFIABLE = re.compile(r"Unsatisfiable schema(?s:.*?)(?:while processing json-schema:///#/\$defs/(\w+)\s*)?")
 _REFERENCE_SIZE = 10
 """A guess, as a reference's target may not have been built yet."""
@@ -43,53 +31,7 @@ class Expansion(NamedTuple):
 
     alternatives: int
     size: int
-
-
-def compile_error(schema: dict[str, Any]) -> str:
-    """Return llguidance's reason for refusing the schema, or "" if it takes it."""
-    error = LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}", _BYTE_TOKENIZER)
-    return error.partition("\n   1 | ")[0].rpartition("failed to compile JSON schema: ")[2]
-
-
-def is_plain(node: Any) -> bool:
-    """Whether a client's schema is so simple that llguidance surely takes it, and that some value matches it.
-
-    Most tools' parameters are. Asking llguidance takes a millisecond, and a request may have 512 tools.
-    """
-    if not isinstance(node, dict) or node.get("$schema", _PLAIN_DRAFTS[0]) not in _PLAIN_DRAFTS:
-        return False
-    keywords, own_type = node.keys() - _ANNOTATIONS, node.get("type", "null")
-    if keywords == {"anyOf"}:
-        return _is_list_of(is_plain, node["anyOf"])
-    keywords.discard("type")
-    if keywords == {"enum"} and node.get("type", "string") == "string":
-        return _is_list_of(lambda value: isinstance(value, str), node["enum"])
-    if keywords == {"format"} and own_type == "string":
-        return node["format"] in ENFORCED_FORMATS
-    if isinstance(own_type, str) and own_type in _RANGE_KEYWORDS:
-        low, high = _RANGE_KEYWORDS[own_type]
-        ends = [node.get(low, 0), node.get(high, 2**31)]
-        if not (all(type(end) is int for end in ends) and 0 <= ends[0] <= ends[1] <= 2**31):
-            return False
-        keywords -= {low, high}
-    if not keywords:
-        return _is_list_of(TYPE_NAMES.__contains__, own_type if isinstance(own_type, list) else [own_type])
-    if own_type == "array":
-        return keywords == {"items"} and is_plain(node["items"])
-    properties, required = node.get("properties", {}), node.get("required", [])
-    return (
-        own_type == "object"
-        and keywords <= {"properties", "required", "additionalProperties"}
-        and isinstance(node.get("additionalProperties", True), bool)
-        and isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-        and all(map(is_plain, properties.values()))
-    )
-
-
-def _is_list_of(test: Callable[[Any], bool], values: Any) -> bool:
-    return isinstance(values, list) and bool(values) and all(map(test, values))
+    """The number of subschemas and constants in all the alternatives."""
 
 
 def compile_built(document: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
@@ -111,26 +53,23 @@ def compile_built(document: dict[str, Any], options: dict[str, Any]) -> tuple[di
 
 
 def _forbid_reference(reference: str, schema: Schema) -> Schema:
-    if isinstance(schema, bool) or "$ref" in schema:
-        return schema != {"$ref": reference} and schema
+    if schema == {"$ref": reference}:
+        return False
+    if isinstance(schema, bool):
+        return schema
     forbid = functools.partial(_forbid_reference, reference)
     if operands := _operands(schema):
         return (all_of if "allOf" in schema else any_of)(map(forbid, operands))
     return _map_children(schema, forbid)
 
 
-@functools.lru_cache(_MAX_CACHED_PATTERNS)
-def _takes_pattern(pattern: str) -> bool:
-    return not compile_error({"type": ["string", "null"], "pattern": pattern})
-
-
-def plain_pattern(pattern: str) -> str:
+def native_pattern(pattern: str) -> str:
     """Return a pattern that llguidance takes, and that matches the same strings."""
     try:
-        plain = pattern if _takes_pattern(pattern) else to_plain_regex(pattern)
+        plain = pattern if takes_pattern(pattern) else to_plain_regex(pattern)
     except PatternError:
         raise InexpressibleError from None
-    if not _takes_pattern(plain):
+    if not takes_pattern(plain):
         raise InexpressibleError
     return plain
 
@@ -144,6 +83,7 @@ def any_of(schemas: Iterable[Schema]) -> Schema:
 
 
 def _join(keyword: str, schemas: Iterable[Schema], decisive: bool) -> Schema:
+    """`decisive` is the boolean operand that settles the result. Nested lists of the same keyword are flattened."""
     terms: list[Schema] = []
     for schema in schemas:
         if schema is decisive:
@@ -156,13 +96,13 @@ def _join(keyword: str, schemas: Iterable[Schema], decisive: bool) -> Schema:
 
 
 def of_types(types: Types, within: Types) -> Schema:
-    """A schema that tells the values of `types` from the other values of `within`."""
+    """A schema that allows the values of `types`, given that a value is of one of the types `within`."""
     types &= within
     if not types or types == within:
         return bool(types)
     if "fraction" not in types:
         return {"type": sorted(types)}
-    if "integer" in within - types:
+    if "integer" in within - types:  # no type stands for the fractions alone
         raise InexpressibleError
     return {"type": sorted(types - NUMBERS | {"number"})}
 
