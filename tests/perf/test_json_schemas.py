@@ -16,6 +16,7 @@ def test_the_benchmark_counts_each_outcome(tmp_path):
     for line in (
         "Accepted: 66.7% of 3 schemas",
         "Enforced in full: 33.3%",
+        " 1 schemas taken as they are",
         " 2 outputs valid",
         " 2 outputs invalid and reported",
         " 0 outputs invalid and not reported",

@@ -37,12 +37,14 @@ def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int
         for file in files:
             schema = json.loads(file.read_text())
             try:
-                lark, unenforced = json.loads(sandbox.run(json.dumps([schema, None]), "schema"))
+                lark = sandbox.run(json.dumps(["build", schema]), "schema")
             except SandboxUnavailableError:
                 raise
             except RequestError as error:
                 note("schemas refused", file, str(error))
                 continue
+            unenforced, is_rewritten = json.loads(sandbox.run(json.dumps(["describe", schema]), "schema"))
+            counts["schemas rewritten" if is_rewritten else "schemas taken as they are"] += 1
             counts["schemas enforced in part" if unenforced else "schemas enforced in full"] += 1
             rng = random.Random(f"{seed} {file.name}")
             for _ in range(num_walks):
@@ -55,7 +57,7 @@ def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int
                     else:
                         note("outputs at a dead end", file, unenforced)
                     continue
-                mismatch = sandbox.run(json.dumps([schema, output]), "output")
+                mismatch = sandbox.run(json.dumps(["check", schema, output]), "output")
                 try:
                     valid = is_valid(schema, output)
                 except Exception as error:  # such as a pattern that Python's `re` lacks
@@ -78,11 +80,13 @@ def _job(tokenizer_info: str) -> SandboxJob:
     tokenizer_json, num_tokens, eos_token_ids = json.loads(tokenizer_info)
     compiler = GrammarCompiler(TokenizerInfo(tokenizer_json, num_tokens, tuple(eos_token_ids)), max_compiled=0)
 
-    def prepare_or_check(argument: str) -> str:
-        schema, output = json.loads(argument)
-        if output is not None:
-            return find_mismatch(schema, output) or ""
-        grammar = build_grammar(compiler, "json_schema", json.dumps(schema))
-        return json.dumps([grammar.lark, prepare_schema(schema, strict=False).unenforced])
+    def job(argument: str) -> str:
+        task, schema, *output = json.loads(argument)
+        if task == "build":
+            return build_grammar(compiler, "json_schema", json.dumps(schema)).lark
+        if task == "describe":  # a job of its own, so that it does not count against the server's limit
+            prepared = prepare_schema(schema, strict=False)
+            return json.dumps([prepared.unenforced, prepared.is_rewritten])
+        return find_mismatch(schema, *output) or ""
 
-    return prepare_or_check
+    return job

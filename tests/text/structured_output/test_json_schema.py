@@ -76,6 +76,8 @@ def assert_separates(prepared, schema, good, bad):
         {"oneOf": [STRING, INTEGER], "$defs": {"unused": SET}},
         DRAFT_7 | {"$ref": "#/definitions/a", "maximum": 3, "definitions": {"a": INTEGER}},
         STRING | {"required": True},
+        having(a=STRING | {"$id": "#/properties/a"}, b={"$id": "b"}) | {"$id": "app://s/a"},
+        DRAFT_7 | having(a=STRING | {"$id": "#"}),
     ],
 )
 def test_a_schema_that_llguidance_takes_is_passed_on_as_it_is(schema):
@@ -166,6 +168,10 @@ DERIVED = {"allOf": [{"$ref": "#/$defs/base"}, having(n=INTEGER) | {"required": 
         ),
         (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, [-(10**17), 5], [2**63]),
         ({"type": "number", "maximum": 1.7e308, "minimum": 0}, [1.5], [-1]),
+        (having(a=STRING | {"$id": ""}), [{"a": ""}], ["", {"a": 1}]),
+        (having(a=STRING | {"$id": "#"}), [{"a": ""}], ["", {"a": 1}]),
+        (having(a=STRING | {"$id": "urn:a"}) | {"$id": "urn:a"}, [{"a": ""}], ["", {"a": 1}]),
+        (having(a=STRING) | {"$id": "#/properties/a"}, [{"a": ""}], ["", {"a": 1}]),
         (ARRAY | {"minItems": 1.0}, [[1]], [[]]),
         ({"$ref": "#/$defs/base", "$defs": {"base": BASE, "derived": DERIVED}}, [{"child": {"n": 1}}], [{"child": {}}]),
         (having(a={"$ref": "#/$defs/a"}) | {"$defs": {"a": INTEGER | {"minimum": 2, "maximum": 1}}}, [{}], [{"a": 1}]),

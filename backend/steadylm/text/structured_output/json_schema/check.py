@@ -50,7 +50,7 @@ def find_mismatch(schema: Any, text: str) -> str | None:
     except json.JSONDecodeError:
         return "the output is not valid JSON"
     except ValidationError as error:
-        return _describe(error)
+        return _describe(_innermost(error))
     except RecursionError:
         return f"{_UNCHECKED}: it or the schema is nested too deeply"
     except (ValueError, ArithmeticError) as error:
@@ -128,6 +128,23 @@ def _read_integer(text: str) -> int | Decimal:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise json.JSONDecodeError("JSON has no such number", name, 0)
+
+
+def _innermost(error: ValidationError) -> ValidationError:
+    """Where a union fails, find the fault in the option that was meant, such as the tool that was called."""
+    if isinstance(error.kind, ValidationErrorKind.AnyOf | ValidationErrorKind.OneOfNotValid):
+        depth = len(error.instance_path)
+        meant = [errors for errors in error.kind.context if not any(_rules_out_option(each, depth) for each in errors)]
+        if len(meant) == 1:
+            return _innermost(meant[0][0])
+    return error
+
+
+def _rules_out_option(error: ValidationError, union_depth: int) -> bool:
+    """An option was not meant if the value has another type, or another constant in a property such as `name`."""
+    if isinstance(error.kind, ValidationErrorKind.Type):
+        return len(error.instance_path) == union_depth
+    return isinstance(error.kind, ValidationErrorKind.Constant) and len(error.instance_path) <= union_depth + 1
 
 
 def _describe(error: ValidationError) -> str:

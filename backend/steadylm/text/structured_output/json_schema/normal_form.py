@@ -86,6 +86,11 @@ def normalize(schema: Any) -> NormalSchema:
     return _Normalizer(schema).run()
 
 
+def has_misleading_id(schema: Any) -> bool:
+    """Whether the root's URI also names a subschema, as when a property has `"$id": ""`."""
+    return _References(schema).has_misleading_id
+
+
 def child_place(place: str, name: str | int) -> str:
     return f"{place}/{str(name).replace('~', '~0').replace('/', '~1')}"
 
@@ -107,6 +112,7 @@ class _References:
         """By place, for each subschema whose scope differs from its parent's."""
         self._targets: dict[str, tuple[Any, str]] = {}
         self._dynamic_anchors: list[str] = []
+        self.has_misleading_id = False
         self._add_document(schema, "https://schema.invalid/", "#")
 
     def scope_at(self, place: str) -> _Scope:
@@ -168,6 +174,11 @@ class _References:
             if address:
                 scope = self.scopes[place] = _Scope(_join_uri(scope.base_uri, address), scope.draft)
                 self._targets.setdefault(scope.base_uri, (node, place))
+            is_anchor = scope.draft <= 7 and identifier.startswith("#")
+            if not is_anchor and place == "#":
+                self.has_misleading_id |= fragment.startswith("/")
+            elif not is_anchor:
+                self.has_misleading_id |= not fragment and scope.base_uri == self.scopes["#"].base_uri
         if isinstance(dynamic := "" if node.get("$recursiveAnchor") is True else node.get("$dynamicAnchor"), str):
             self._dynamic_anchors.append(dynamic)
         for anchor in (*anchors, dynamic):

@@ -12,7 +12,12 @@ from llguidance import LLMatcher
 from steadylm.system.errors import short_repr
 from steadylm.text.structured_output.json_schema.check import create_validator
 from steadylm.text.structured_output.json_schema.native import compile_error
-from steadylm.text.structured_output.json_schema.normal_form import ENFORCED_FORMATS, TYPE_NAMES, normalize
+from steadylm.text.structured_output.json_schema.normal_form import (
+    ENFORCED_FORMATS,
+    TYPE_NAMES,
+    has_misleading_id,
+    normalize,
+)
 from steadylm.text.structured_output.json_schema.rewriter import Features, Loss, rewrite
 from steadylm.text.structured_output.json_schema.subset import compile_built, inline_intersected_references
 
@@ -43,6 +48,7 @@ class PreparedSchema(NamedTuple):
     An output can be invalid even if this is empty. llguidance passes over what the schema's own `x-guidance` tells it
     to, and it has gaps such as February 29 of any year. So every finished output needs `find_mismatch`.
     """
+    is_rewritten: bool
 
 
 def prepare_schema(schema: Any, *, strict: bool) -> PreparedSchema:
@@ -66,8 +72,9 @@ def prepare_schema(schema: Any, *, strict: bool) -> PreparedSchema:
 def _prepare(schema: dict[str, Any], strict: bool, coerce_one_of: bool) -> PreparedSchema:
     grammars = LLMatcher.grammar_from_json_schema(json.dumps(_drop_unknown_formats(schema)), _JSON_LAYOUT)
     as_given = json.loads(grammars)["grammars"][0]["json_schema"]
-    if is_plain(as_given) or not compile_error(as_given):
-        return PreparedSchema(as_given, ())
+    # llguidance finds the root by its URI, so a misleading `$id` would have it enforce a subschema instead.
+    if is_plain(as_given) or not (compile_error(as_given) or has_misleading_id(schema)):
+        return PreparedSchema(as_given, (), is_rewritten=False)
     exact_options = {_OPTIONS: as_given[_OPTIONS] | _NO_APPROXIMATIONS}
     enforced, losses = _rewrite_until_accepted(schema, exact_options, coerce_one_of)
     refused = [loss for loss in losses if not (coerce_one_of and loss.keyword == "oneOf")]
@@ -77,7 +84,7 @@ def _prepare(schema: dict[str, Any], strict: bool, coerce_one_of: bool) -> Prepa
             f"{_describe(refused[0])}{others} cannot be enforced, and the request is strict; remove the keyword,"
             " or turn strict off to have the finished output checked instead"
         )
-    return PreparedSchema(enforced, tuple(map(_describe, losses)))
+    return PreparedSchema(enforced, tuple(map(_describe, losses)), is_rewritten=True)
 
 
 def _rewrite_until_accepted(
