@@ -1,6 +1,14 @@
+import math
+from concurrent.futures import Future
+from unittest.mock import Mock
+
+from steadylm.config.settings import Settings
 from steadylm.frontend.dp_router import DPRouter
-from steadylm.frontend.request_state import SequenceState, SubmitState
-from steadylm.protocol.request import SamplingParams, SequenceRequest
+from steadylm.frontend.request_manager import RequestManager
+from steadylm.frontend.request_state import RequestState, SequenceState, SubmitState
+from steadylm.protocol.outputs import NO_TOKEN, EngineOutputs, FinishReason, TokenOutput
+from steadylm.protocol.request import ResponseOptions, SamplingParams, SequenceRequest
+from steadylm.scheduler.capacity import Capacity
 
 
 def test_only_a_sequence_that_crashes_the_engine_alone_is_poison():
@@ -20,6 +28,29 @@ def test_only_a_sequence_that_crashes_the_engine_alone_is_poison():
 
     router.engine_ready(0)
     assert router.engine_lost(0) is innocent  # alone, it has no excuse
+
+
+def test_a_suspect_whose_output_is_being_checked_neither_isolates_the_engine_nor_is_blamed():
+    manager, check = RequestManager(Settings(), Capacity(4, 64, 64, 16, 16), Mock(), [Mock()]), Future()
+    other, suspect = (
+        SequenceState(SequenceRequest(i, i, 0, (i,), SamplingParams()), 0, Mock(stopped_by=None), (), 1) for i in (1, 2)
+    )
+    suspect.check_output = lambda output_ids: check
+    for each in (other, suspect):
+        options = ResponseOptions(ticket=str(each.request.id))
+        manager.add_request(RequestState(options, [each], Mock(needs_probes=False), "", 0, math.inf))
+    for _ in range(2):
+        manager.engine_ready()
+        manager.engine_lost(0)
+    manager.engine_ready()
+    assert other.submit_state is SubmitState.HELD
+
+    manager.process_outputs(EngineOutputs((TokenOutput(2, NO_TOKEN, 0, FinishReason.STOP),), Mock()), 0)
+    assert other.submit_state is SubmitState.SUBMITTED
+    assert not manager.engine_lost(0)
+    check.set_result(None)
+    manager.tick(0)
+    assert (suspect.finish_reason, manager.router.load(0)) == (FinishReason.STOP, 1)
 
 
 def test_crash_counts_follow_a_retried_request_until_they_expire():

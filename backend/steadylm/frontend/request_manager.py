@@ -245,6 +245,7 @@ class RequestManager:
             sequence.finish_reason = None  # until the check is over, a stop or a timeout can still end it
             self._due.pop(sequence.request.id, None)
             self._checks[sequence.request.id] = sequence.check_output(sequence.output_ids)
+            self.router.remove(sequence, now_s)  # it needs no engine now, so it must not keep one isolated
         else:
             self._finish_sequence(request, sequence, now_s)
 
@@ -294,8 +295,9 @@ class RequestManager:
         self._due.pop(sequence.request.id, None)
         if check := self._checks.pop(sequence.request.id, None):
             check.cancel()
+        else:
+            self.router.remove(sequence, now_s)
         self._admission.release(request, sequence)
-        self.router.remove(sequence, now_s)
         sequence.history.last_step = self._step
         request.num_finished += 1
         last = request.num_finished == len(request.sequences)

@@ -1,12 +1,14 @@
 """The grammar of an assistant's turn, against the parser that reads it back, in every format."""
 
+import itertools
 import json
 import random
+import string
 
 import jsonschema
 import msgspec
 import pytest
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders, models
 
 from steadylm.protocol.errors import RequestError
 from steadylm.text.structured_output import TokenizerInfo
@@ -16,7 +18,7 @@ from steadylm.text.structured_output.output_check import check_output
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart, merge_events
 from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS, ToolCall
-from steadylm.text.tool_parsers.parsers import create_answer_parser, create_tool_parser
+from steadylm.text.tool_parsers.parsers import create_answer_parser, create_forced_parser, create_tool_parser
 from steadylm.text.tool_parsers.tool_choice import ToolDefinition
 from steadylm.text.tool_parsers.turn import TURN_GUIDE_TYPE, ReasoningState, Turn
 from steadylm.text.tool_parsers.writer import write_calls
@@ -131,7 +133,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls_or_as_the_answer(tes
             for call in calls:
                 jsonschema.validate(call.arguments, BOOKING if call.name == "book" else {"const": {}})
         else:
-            assert events == [ContentDelta(text)]
+            assert events == [ContentDelta(text.lstrip("\n"))]
             jsonschema.validate(json.loads(text), VERDICT)
         num_calls += len(calls)
     assert num_calls
@@ -232,12 +234,126 @@ def test_a_strict_tool_is_refused_by_name_for_a_keyword_that_cannot_be_enforced(
         compose(tester, Turn(None, (ToolDefinition("sets", parameters, True),)))
 
 
-@pytest.mark.parametrize("name", ["hermes", "mistral", "qwen3_xml", "llama3", "gemma4"])
+@pytest.fixture(scope="module")
+def wide_tester():
+    """The work for a mask grows with the vocabulary. This one has 9,000 short strings, and long markers as tokens."""
+    characters = string.ascii_letters + string.digits + string.punctuation
+    pieces = [
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *map("".join, itertools.product(characters, repeat=2)),
+    ]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    markers = {marker.strip() for name in ("deepseek", "kimi_k2") for marker in TOOL_PARSERS[name].markers}
+    backend.add_special_tokens(["</s>", *sorted(marker for marker in markers if marker.startswith("<"))])
+    return GrammarTester(GrammarCompiler(TokenizerInfo(backend.to_str(), backend.get_vocab_size(), (0,))), backend)
+
+
+@pytest.mark.parametrize(
+    "name", ["hermes", "mistral", "qwen3_xml", "llama3", "gemma4", "deepseek", "kimi_k2", "pythonic"]
+)
 @pytest.mark.parametrize("answer", [None, ANSWER])
-def test_the_most_tools_that_a_request_may_have_are_within_the_limits(tester, name, answer):
+def test_the_most_tools_that_a_request_may_have_are_within_the_limits(wide_tester, name, answer):
     tools = [ToolDefinition(f"tool_{n}", {"properties": {f"key_{n}": {"type": "string"}}}, True) for n in range(512)]
-    grammar = compose(tester, Turn(answer, tuple(tools)), output_format(name))
-    assert tester.allows(grammar, OutputFormat(name).write_calls([ToolCall("tool_317", {"key_317": "x"})] * 2))
+    grammar = compose(wide_tester, Turn(answer, tuple(tools)), output_format(name))
+    text = OutputFormat(name).write_calls([ToolCall("tool_317", {"key_317": "x"})] * 2)
+    assert wide_tester.allows(grammar, text)
+    assert not wide_tester.allows(grammar, text.replace("key_317", "key_318"))
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm", "gemma4"])
+@pytest.mark.parametrize(
+    "bounds", [{"maxLength": 200}, {"minLength": 2, "maxLength": 5000}, {"pattern": "^[^@]{1,500}$"}, {"pattern": "^"}]
+)
+def test_a_string_without_escapes_can_have_any_bounds(tester, name, bounds):
+    tool = ToolDefinition("note", {"properties": {"text": {"type": "string"} | bounds}}, True)
+    text = OutputFormat(name).write_calls([ToolCall("note", {"text": "a <b>bold</b> word"})])
+    assert tester.allows(compose(tester, Turn(None, (tool,)), output_format(name)), text)
+
+
+PAID = {"paid": True, "deck": None}
+PAY = ToolDefinition("pay", {"properties": {"paid": {"type": "boolean"}, "deck": {"type": "null"}}}, True)
+
+
+@pytest.mark.parametrize("answer", [None, ANSWER])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<tool_call>[{"name": "pay", "arguments": ARGUMENTS}]</tool_call>'),
+        ("hermes", '\n\n<tool_call>\n{\n  "name": "pay",\n  "arguments": ARGUMENTS\n}\n</tool_call>'),
+        ("mistral", '[TOOL_CALLS][{"name": "pay", "arguments": ARGUMENTS, "id": "a1b2c3d4e"}]'),
+        (
+            "cohere",
+            '<|START_ACTION|>[\n    {"tool_call_id": "0", "tool_name": "pay", "parameters": ARGUMENTS}\n]'
+            "<|END_ACTION|>",
+        ),
+        (
+            "command_r",
+            'Action:\n```json\n[\n    {\n        "tool_name": "pay",\n        "parameters": ARGUMENTS\n    }\n]\n```',
+        ),
+        (
+            "seed_oss",
+            "<seed:tool_call><function=pay><parameter=paid>True</parameter><parameter=deck>None</parameter></function>"
+            "</seed:tool_call>",
+        ),
+    ],
+)
+def test_a_model_may_keep_its_habits_in_a_call(tester, name, text, answer):
+    formats, turn, text = output_format(name), Turn(answer, (PAY,)), text.replace("ARGUMENTS", json.dumps(PAID))
+    grammar = compose(tester, turn, formats)
+    assert tester.allows(grammar, text)
+    assert calls_in(parse(turn, formats, text)) == [ToolCall("pay", PAID)]
+    assert not tester.allows(grammar, text.replace("paid", "owed"))
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm", "deepseek_v32", "gemma4", "pythonic"])
+def test_keys_that_no_strict_schema_lists_need_not_be_identifiers(tester, name):
+    counts = {"type": "object", "additionalProperties": {"type": "integer"}}
+    turn = Turn(None, (ToolDefinition("count", {"properties": {"by_city": counts}}, True), TOOLS[2]))
+    calls = [ToolCall("find", {"-i": 1, "$top": 2, "año": 3}), ToolCall("count", {"by_city": {"São Paulo": 1, "7": 2}})]
+    text = OutputFormat(name).write_calls(calls)
+    assert tester.allows(compose(tester, turn, output_format(name)), text)
+    assert calls_in(parse(turn, output_format(name), text)) == calls
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("llama3", 'See {"name": "Ann"} and {"name": '), ("pythonic", "See [1] or [")]
+)
+@pytest.mark.parametrize("parallel", [False, True])
+def test_text_may_start_like_an_unmarked_call_any_number_of_times(tester, name, start, parallel):
+    grammar = compose(tester, Turn(None, TOOLS, parallel), output_format(name))
+    assert tester.allows(grammar, start)
+    assert tester.allows(grammar, start + "no. " + OutputFormat(name).write_calls([ToolCall("book", BOOKED)]))
+    assert not tester.allows(grammar, start + "no. " + OutputFormat(name).write_calls([ToolCall("book", {"port": 1})]))
+
+
+@pytest.mark.parametrize("tools", [(), TOOLS])
+def test_reasoning_may_start_on_a_new_line(tester, tools):
+    formats, turn, text = output_format(reasoning="think"), Turn(ANSWER, tools), '\n<think>Hm</think>\n{"nice": true}'
+    assert tester.allows(compose(tester, turn, formats), text)
+    assert parse(turn, formats, text) == [ReasoningDelta("Hm"), ContentDelta('{"nice": true}')]
+
+
+@pytest.mark.parametrize("tools", [(), TOOLS])
+@pytest.mark.parametrize("state", [OPEN, OPTIONAL, CLOSED])
+def test_the_answer_fits_a_format_that_allows_line_breaks(tester, tools, state):
+    formats, turn = output_format(reasoning="think"), Turn(("regex", "[a\\n]{3}"), tools)
+    grammar, prompt_ending = compose(tester, turn, formats, state), {OPEN: "<think>", CLOSED: "</think>"}.get(state, "")
+    starts = ("", "Hm</think>", "<think>Hm</think>")
+    texts = [start + "\n" * breaks + "a" * letters for start in starts for breaks in range(6) for letters in range(4)]
+    answers = {parse(turn, formats, text, prompt_ending)[-1] for text in texts if tester.allows(grammar, text)}
+    assert answers == set(map(ContentDelta, ["aaa", "\naa", "\n\na", "\n\n\n"]))
+
+
+def test_an_answer_may_end_with_the_models_own_marker(tester):
+    formats, turn = output_format("cohere", "cohere"), Turn(("regex", "[0-9]+"))
+    text = "<|START_RESPONSE|>42<|END_RESPONSE|>"
+    assert tester.allows(compose(tester, turn, formats), text)
+    assert parse(turn, formats, text) == [ContentDelta("42")]
+    assert parse(turn, formats, text + "!") == [ContentDelta("42<|END_RESPONSE|>!")]
+    forced = create_forced_parser("add", "cohere")
+    assert forced.feed("{}<|END_RESPONSE|>") + forced.finish() == [ToolCallStart("add"), ArgumentsDelta("{}")]
 
 
 def test_recursive_parameters_work_without_json(tester):

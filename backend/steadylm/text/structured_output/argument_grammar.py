@@ -14,6 +14,7 @@ from llguidance import LLMatcher, regex_to_lark
 from steadylm.text.structured_output.lark import (
     ANY_TEXT,
     EMPTY,
+    OPTIONAL_NEWLINE,
     LarkBuilder,
     literal,
     one_of,
@@ -22,18 +23,18 @@ from steadylm.text.structured_output.lark import (
     sequence,
     text_without,
 )
-from steadylm.text.tool_parsers.formats import to_json
+from steadylm.text.tool_parsers.formats import PYTHON_ARGUMENTS, to_json
 from steadylm.text.tool_parsers.schema_types import resolve_reference
 from steadylm.text.tool_parsers.syntax import LiteralArguments, TaggedArguments
 from steadylm.text.tool_parsers.writer import write_literal
 
 Schema = dict[str, Any]
 
-OPTIONAL_NEWLINE = r"/\n?/"
-"""Goes before a tag, because the models of one family differ in whether they put each tag on a line of its own."""
-
 _ANY_VALUE: Schema = {}
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_-]{0,63}/"
+# Any key that the parser can read back: inside a tag, without quotes, and as a JSON string.
+_TAGGED_KEY = r'/[^\s<>"][^\n<>"]{0,127}/'
+_BARE_KEY = r"/[\pL0-9_$@.-][\pL0-9_$@. -]*/"
+_QUOTED_KEY = r'/"([^"\\\x00-\x1F]|\\["\\])*"/'
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _SCALAR_KEYWORDS = (
     *("type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
@@ -52,6 +53,7 @@ class _Notation:
 
 
 _JSON = _Notation(to_json)
+_PYTHON = _Notation(partial(write_literal, PYTHON_ARGUMENTS))
 
 
 class ArgumentGrammar:
@@ -62,7 +64,7 @@ class ArgumentGrammar:
 
     def tagged(self, tags: TaggedArguments) -> str:
         def argument(key: str | None, schema: Any) -> str:
-            lark, key_text = self._lark, _ANY_KEY if key is None else literal(key)
+            lark, key_text = self._lark, _TAGGED_KEY if key is None else literal(key)
             opening = lark.terminal(OPTIONAL_NEWLINE, literal(tags.key_begin), key_text, literal(tags.key_end))
             return sequence(opening, one_of(self._tagged_value(tags, each) for each in self._alternatives(schema)))
 
@@ -72,7 +74,7 @@ class ArgumentGrammar:
         notation = _Notation(
             partial(write_literal, syntax), syntax.comma, "" if syntax.is_python else syntax.quotes[-1]
         )
-        argument = partial(self._pair, notation, "", syntax.assign)
+        argument = partial(self._pair, notation, False, syntax.assign)
         members = one_of(self._members(each, argument, literal(syntax.comma)) for each in self._objects())
         return sequence(members, literal(syntax.close))
 
@@ -120,11 +122,11 @@ class ArgumentGrammar:
                 later = self._lark.rule(optional(comma, written), later)
         return first
 
-    def _pair(self, notation: _Notation, key_quote: str, assign: str, key: str | None, schema: Any) -> str:
-        if key is None:
-            key_text = sequence(literal(key_quote), _ANY_KEY, literal(key_quote))
+    def _pair(self, notation: _Notation, quotes_key: bool, assign: str, key: str | None, schema: Any) -> str:
+        if quotes_key:
+            key_text = _QUOTED_KEY if key is None else literal(to_json(key))
         else:
-            key_text = literal(to_json(key) if key_quote else key)
+            key_text = _BARE_KEY if key is None else literal(key)
         return sequence(self._lark.terminal(key_text, literal(assign)), self._value(notation, schema))
 
     def _tagged_value(self, tags: TaggedArguments, schema: Schema) -> str:
@@ -133,7 +135,10 @@ class ArgumentGrammar:
         begin = (tags.string_begin if is_string else "") or tags.value_begin
         opening = sequence(OPTIONAL_NEWLINE if begin.startswith("<") else "", literal(begin + tags.padding))
         if not is_string:
-            return sequence(lark.terminal(opening), self._typed_value(_JSON, schema), closing)
+            # Many templates print `True` and `None`. Without those, a model that means true could be pushed to false.
+            notations = (_JSON, _PYTHON) if schema.get("type") in (None, "boolean", "null") else (_JSON,)
+            value = one_of(self._typed_value(notation, schema) for notation in notations)
+            return sequence(lark.terminal(opening), value, closing)
         text = _raw_string(schema, (tags.value_end.strip(), *tags.unclosed_ends))
         return sequence(lark.terminal(opening), lark.terminal(text, closing))
 
@@ -157,7 +162,7 @@ class ArgumentGrammar:
             case "array":
                 return sequence(literal("["), self._items(notation, schema), literal("]"))
             case "object":
-                member = partial(self._pair, notation, *(("", ":") if notation.raw_quote else ('"', ": ")))
+                member = partial(self._pair, notation, *((False, ":") if notation.raw_quote else (True, ": ")))
                 return sequence(literal("{"), self._members(schema, member, literal(notation.comma)), literal("}"))
             case "string" if quote := notation.raw_quote:
                 return self._lark.terminal(literal(quote), _raw_string(schema, [quote]), literal(quote))
@@ -186,7 +191,7 @@ def _raw_string(schema: Schema, forbidden: Sequence[str]) -> str:
         high = schema.get("maxLength")
         conditions.append(repeated("/(?s:.)/", int(schema.get("minLength", 0)), None if high is None else int(high)))
     if pattern := schema.get("pattern"):
-        regex = f"/{regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}/"
+        regex = f"/({regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')})/"
         if not LLMatcher.validate_grammar(f"start: {regex}"):
             before, after = ("" if pattern[0] == "^" else ANY_TEXT), ("" if pattern[-1] == "$" else ANY_TEXT)
             conditions.append(f"({sequence(before, regex, after)})")

@@ -11,6 +11,9 @@ from typing import Any
 
 ANY_TEXT = "/(?s:.*)/"
 EMPTY = '""'
+OPTIONAL_NEWLINE = r"/\n?/"
+"""Goes before a tag, because the models of one family differ in whether they put each tag on a line of its own."""
+_ANY_BYTES = '(~("" & "a"))'  # the complement of nothing, as a regex can match only valid UTF-8
 
 
 def literal(text: str) -> str:
@@ -34,8 +37,12 @@ def repeated(expression: str, low: int = 0, high: int | None = None) -> str:
 
 
 def text_without(markers: Collection[str]) -> str:
-    """For use inside a terminal."""
-    return f"({ANY_TEXT} & ~({ANY_TEXT} {one_of(map(literal, markers))} {ANY_TEXT}))" if markers else ANY_TEXT
+    """For use inside a terminal.
+
+    With `_ANY_BYTES` after a marker, llguidance sees at once that the text has no way on. With `ANY_TEXT`, it searches
+    for one, and a `maxLength` of 200 is enough for that search to exceed the limit on a mask's work.
+    """
+    return f"({ANY_TEXT} & ~({ANY_TEXT} {one_of(map(literal, markers))} {_ANY_BYTES}))" if markers else ANY_TEXT
 
 
 class LarkBuilder:

@@ -74,6 +74,9 @@ class OutputScanner(ArgumentScanner):
         ends = self._markers_that_end(reasoning)
         yield from self._consume_until(ends, lambda _: self._events.append(ReasoningDelta(self._release())))
         yield from self._accept(reasoning.end)
+        yield from self._drop_line_breaks()
+
+    def _drop_line_breaks(self) -> ScanStep[None]:
         yield from self._consume_while(_NEWLINES)
         self._release()
 

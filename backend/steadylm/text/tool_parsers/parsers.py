@@ -3,7 +3,8 @@
 Each may start with reasoning. `prompt_ending` shows whether the prompt has opened or closed that already.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from steadylm.text.tool_parsers.base import (
@@ -17,9 +18,10 @@ from steadylm.text.tool_parsers.base import (
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS
 from steadylm.text.tool_parsers.output_scanner import OutputScanner
 from steadylm.text.tool_parsers.syntax import CallSyntax, JsonCalls, ReasoningFormat
-from steadylm.text.tool_parsers.turn import ReasoningState
+from steadylm.text.tool_parsers.turn import MAX_LINE_BREAKS, ReasoningState
 
 _FORCED_CALLS = CallSyntax((), JsonCalls(in_array=True))
+_LINE_BREAKS = re.compile("\n+")
 
 
 def create_tool_parser(
@@ -93,13 +95,20 @@ class _AnswerScanner(OutputScanner):
         )
 
     def _read(self) -> ScanStep[None]:
+        if self._syntaxes and not self._thinking:
+            yield from self._drop_line_breaks()
         if reasoning := self._reasoning:
-            if self._consume(len((yield from self._lookahead(reasoning.begin)))) or self._thinking:
+            begin = yield from self._lookahead(reasoning.begin, f"\n{reasoning.begin}")
+            if self._consume(len(begin)) or self._thinking:
                 yield from self._read_reasoning(reasoning)
             while markup := (yield from self._lookahead(*reasoning.answer_markup)):
                 self._consume(len(markup))
                 self._release()
         yield from self._read_answer()
+
+    def _drop_line_breaks(self) -> ScanStep[None]:
+        yield from self._consume_while(_LINE_BREAKS, limit=MAX_LINE_BREAKS)
+        self._release()
 
     def _read_answer(self) -> ScanStep[None]:
         while self._openers:
@@ -107,7 +116,15 @@ class _AnswerScanner(OutputScanner):
             if not ((yield from self._lookahead(*self._openers)) and (yield from self._read_calls())):
                 break
         self._emit_content()
-        yield from self._consume_until((), self._emit_content)
+        yield from self._read_rest(self._emit_content)
+
+    def _read_rest(self, emit_held: Callable[[], None]) -> ScanStep[None]:
+        """Emit the rest of the output. Markup such as `<|END_RESPONSE|>` is dropped only if nothing follows it."""
+        markup = self._reasoning.answer_markup if self._reasoning else ()
+        while (yield from self._peek()):
+            emit_held()
+            yield from self._consume_until(markup, lambda _: emit_held())
+            self._consume(len((yield from self._lookahead(*markup))))
 
 
 class _RequiredCallScanner(_AnswerScanner):
@@ -127,4 +144,4 @@ class _NamedCallScanner(_AnswerScanner):
     def _read_answer(self) -> ScanStep[None]:
         if (yield from self._peek()):
             self._events.append(ToolCallStart(self._name))
-            yield from self._consume_until((), lambda _: self._events.append(ArgumentsDelta(self._release())))
+            yield from self._read_rest(lambda: self._events.append(ArgumentsDelta(self._release())))

@@ -11,6 +11,8 @@ TURN_GUIDE_TYPE = "assistant_turn"
 """The `guided_decoding_guide_type` whose guide is a `Turn` as JSON."""
 PROMPT_TAIL_TOKENS = 16
 """Enough of a prompt's end to hold any marker of reasoning, and a line break."""
+MAX_LINE_BREAKS = 2
+"""So many line breaks before an answer in a format are no part of it, if reasoning or a call could come first."""
 
 
 class Turn(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
