@@ -172,6 +172,22 @@ def test_a_result_in_plain_text_asks_for_an_answer():
     assert re.search(r"\[user:<tool_response>\nr_a\n</tool_response>\n\n[^<]*[Aa]nswer[^<]*\]$", prompt)
 
 
+def for_json_answer(messages):
+    return [each | {"answer_in_json": True} if each["role"] == "tool" else each for each in messages]
+
+
+def test_a_result_in_plain_text_asks_for_json_if_the_answer_must_be_json():
+    messages = chat("u") + calls("a")
+    prompt = render(THREE_ROLES, for_json_answer(messages), TOOLS).text
+    assert prompt == render(THREE_ROLES, messages, TOOLS).text.removesuffix("]") + " Write only the answer, as JSON.]"
+    assert render(THREE_ROLES, for_json_answer(messages + calls("b")), TOOLS).text.startswith(prompt)
+
+
+def test_a_template_that_writes_results_itself_is_not_told_that_the_answer_must_be_json():
+    source, messages = with_calls(CALL, text="{{ m | tojson }}"), chat("u") + calls("a")
+    assert render(source, for_json_answer(messages), TOOLS).text == render(source, messages, TOOLS).text
+
+
 def test_tools_whose_schema_the_template_cannot_write_become_text():
     source = NATIVE.replace("t.function.name", "t.function.name + t.function.description")
     assert render(source, chat("u"), TOOLS).text.startswith('[user:You can call these functions:\n{"name": "get_tide"}')

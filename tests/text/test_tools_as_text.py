@@ -26,7 +26,7 @@ def read(text, tool_format, name):
 
 def test_results_that_end_a_turn_are_followed_by_a_request_for_the_answer():
     [turn] = with_calls_as_text([said("tool", "1"), said("tool", "2")], OutputFormat())
-    assert turn["content"].endswith("2\n</tool_response>\n\nUse this result to answer the question.")
+    assert turn["content"].endswith("2\n</tool_response>\n\nUse this result to answer the question in your own words.")
 
 
 def test_tools_follow_the_system_message():

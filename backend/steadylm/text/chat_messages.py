@@ -13,6 +13,8 @@ Document = dict[str, Any]
 ROLE_SYNONYMS = {"developer": "system", "function": "tool", "ipython": "tool"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The names that clients and templates have for an assistant's reasoning. A parsed message has only the first."""
+ANSWER_IN_JSON = "answer_in_json"
+"""A key of a tool's result. If it is true, a grammar lets the model go on only with JSON or with another call."""
 _MEDIA_KEYS = ("audio", "images")
 """Where OpenAI's and Ollama's messages carry media outside of the content."""
 _MAX_DEPTH = 64

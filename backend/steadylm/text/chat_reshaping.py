@@ -9,13 +9,14 @@ from enum import IntEnum, auto
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
-from steadylm.text.chat_messages import ROLE_SYNONYMS, Chat, Document, Message, Tool
+from steadylm.text.chat_messages import ANSWER_IN_JSON, ROLE_SYNONYMS, Chat, Document, Message, Tool
 from steadylm.text.chat_traits import TemplateTraits, template_variables
 from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import ToolCall, to_json
 
 _EXAMPLE_CALL = ToolCall("function_name", {"argument_name": "value"})
-_AFTER_RESULTS = "Use this result to answer the question."
+_AFTER_RESULTS = "Use this result to answer the question in your own words."
+_ASK_FOR_JSON = "Write only the answer, as JSON."
 _BEFORE_DOCUMENTS = "You can use these documents to answer:"
 
 
@@ -101,6 +102,8 @@ def reshape(chat: Chat, reshaping: Reshaping, traits: TemplateTraits, output_for
         messages, tools = with_tools_as_text(messages, tools, output_format), []
     if reshaping.calls is Calls.AS_TEXT:
         messages = with_calls_as_text(messages, output_format)
+    # Some templates print a whole result as JSON, so they must not see this key.
+    messages = [{key: value for key, value in each.items() if key != ANSWER_IN_JSON} for each in messages]
     if reshaping.turns >= Turns.MERGED:
         messages = _with_regular_turns(messages, reshaping.turns)
     if reshaping.calls in (Calls.ONE_PER_TURN, Calls.WITH_PREAMBLES, Calls.APART_FROM_TEXT):
@@ -168,20 +171,27 @@ def _with_instructions(messages: list[Message], instructions: str) -> list[Messa
 
 
 def with_calls_as_text(messages: list[Message], output_format: OutputFormat) -> list[Message]:
-    """Turn tool calls into text and tool results into user turns. Neighbors are merged, so roles still alternate.
-
-    A sentence after the results asks for an answer. Without it, or if it mentions functions, SmolLM2 calls again.
-    """
+    """Turn tool calls into text and tool results into user turns. Neighbors are merged, so roles still alternate."""
     result: list[Message] = []
     for role, group in groupby(messages, lambda message: "user" if message["role"] == "tool" else message["role"]):
         turn = list(group)
         if any(message["role"] == "tool" or "tool_calls" in message for message in turn):
             texts = [_as_text(message, output_format) for message in turn]
             if turn[-1]["role"] == "tool":
-                texts.append(_AFTER_RESULTS)
+                texts.append(_request_for_answer(turn[-1]))
             turn = [{"role": role, "content": _paragraphs(*texts)} | _merged_reasoning(turn)]
         result += turn
     return result
+
+
+def _request_for_answer(last_result: Message) -> str:
+    """The wording was chosen on SmolLM2-1.7B-Instruct. Run `perf/clients/agents` after changing it.
+
+    Without this text, or if it mentions functions, the model calls again. Without "in your own words", it may copy the
+    result with its tags. If it is not asked for JSON, it wants to write prose. A grammar that forbids prose then leaves
+    another call as the likeliest output.
+    """
+    return f"{_AFTER_RESULTS} {_ASK_FOR_JSON}" if last_result.get(ANSWER_IN_JSON) else _AFTER_RESULTS
 
 
 def _tool_instructions(tools: list[Tool], output_format: OutputFormat) -> str:
