@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import string
 
 import jsonschema
@@ -234,19 +235,14 @@ def test_a_strict_tool_is_refused_by_name_for_a_keyword_that_cannot_be_enforced(
         compose(tester, Turn(None, (ToolDefinition("sets", parameters, True),)))
 
 
-@pytest.fixture(scope="module")
-def wide_tester():
-    """The work for a mask grows with the vocabulary. This one has 9,000 short strings, and long markers as tokens."""
-    characters = string.ascii_letters + string.digits + string.punctuation
-    pieces = [
-        "</s>",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        *map("".join, itertools.product(characters, repeat=2)),
-    ]
+def wide_tester(text):
+    """A mask's work grows with the vocabulary. This one has all pairs of characters, and the words of `text`."""
+    pairs = map("".join, itertools.product(string.ascii_letters + string.digits + string.punctuation, repeat=2))
+    pieces = ["</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pairs]
     backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-    markers = {marker.strip() for name in ("deepseek", "kimi_k2") for marker in TOOL_PARSERS[name].markers}
-    backend.add_special_tokens(["</s>", *sorted(marker for marker in markers if marker.startswith("<"))])
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    backend.add_special_tokens(["</s>"])
+    backend.add_tokens(re.findall(r"<[^<>=▁]+>|[a-z]+|\{\"", text))
     return GrammarTester(GrammarCompiler(TokenizerInfo(backend.to_str(), backend.get_vocab_size(), (0,))), backend)
 
 
@@ -254,12 +250,16 @@ def wide_tester():
     "name", ["hermes", "mistral", "qwen3_xml", "llama3", "gemma4", "deepseek", "kimi_k2", "pythonic"]
 )
 @pytest.mark.parametrize("answer", [None, ANSWER])
-def test_the_most_tools_that_a_request_may_have_are_within_the_limits(wide_tester, name, answer):
-    tools = [ToolDefinition(f"tool_{n}", {"properties": {f"key_{n}": {"type": "string"}}}, True) for n in range(512)]
-    grammar = compose(wide_tester, Turn(answer, tuple(tools)), output_format(name))
-    text = OutputFormat(name).write_calls([ToolCall("tool_317", {"key_317": "x"})] * 2)
-    assert wide_tester.allows(grammar, text)
-    assert not wide_tester.allows(grammar, text.replace("key_317", "key_318"))
+def test_the_most_tools_that_a_request_may_have_are_within_the_limits(name, answer):
+    tools = [
+        ToolDefinition(f"workspace_tool_{n}", {"properties": {f"key_{n}": {"type": "string"}}}, True)
+        for n in range(512)
+    ]
+    text = OutputFormat(name).write_calls([ToolCall("workspace_tool_317", {"key_317": "x"})] * 2)
+    tester = wide_tester(text)
+    grammar = compose(tester, Turn(answer, tuple(tools)), output_format(name))
+    assert tester.allows(grammar, text)
+    assert not tester.allows(grammar, text.replace("key_317", "key_318"))
 
 
 @pytest.mark.parametrize("name", ["qwen3_xml", "glm", "gemma4"])
