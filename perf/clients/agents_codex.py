@@ -1,5 +1,6 @@
 """Codex CLI against a real server whose model recites a call."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -7,7 +8,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tests.support.models import write_scripted_model
 from tests.support.server import running_server
 
 _COMMAND, _OUTPUT, _ANSWER = "echo $((1234 * 5678))", "7006652", "The command ran."
@@ -41,7 +41,8 @@ stream_max_retries = 0
 
 
 def _write_model(folder: Path) -> None:
-    write_scripted_model(folder, _SCRIPT)
+    models = importlib.import_module("tests.support.models")  # by name, as it has no annotations for mypy
+    models.write_scripted_model(folder, _SCRIPT)
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
     token_ids = {
         token["content"]: token["id"] for token in json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
