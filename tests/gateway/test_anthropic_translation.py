@@ -20,7 +20,7 @@ from steadylm.gateway.conversation import AssistantTurn
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.response import ServerInfo
 from steadylm.protocol.session import SequenceDelta
-from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from tests.support.openai import HELLO, call_gateway, serving_app
 
 INFO = ServerInfo("base", 4096, 2**20, "hermes", True, ("sql",), output_format=OutputFormat("hermes", True).to_json())

@@ -10,7 +10,7 @@ from steadylm.gateway.conversation import AssistantTurn, Conversation, Function
 from steadylm.gateway.errors import ApiError
 from steadylm.protocol.response import ServerInfo
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ReasoningDelta, ToolCallStart
-from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.output_format import OutputFormat
 
 TIDE = Function(name="tide", parameters={"properties": {"port": {"type": "string"}}})
 

@@ -12,7 +12,7 @@ from steadylm.protocol.request import PromptInputs
 from steadylm.text import chat_rendering
 from steadylm.text.chat_template import ChatTemplate
 from steadylm.text.sandbox import SandboxLimitError, SandboxUnavailableError
-from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.output_format import OutputFormat
 
 END = "<|end|>"
 TOOLS = [{"type": "function", "function": {"name": "get_tide"}}]

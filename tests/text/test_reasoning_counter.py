@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from steadylm.text.reasoning_counter import ReasoningCounter, reasoning_markers
 from steadylm.text.tool_parsers.base import ReasoningDelta
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.parsers import create_tool_parser
 from steadylm.text.tool_parsers.turn import ReasoningState
 

@@ -9,7 +9,7 @@ from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import PromptInputs
 from steadylm.text.chat_template import ChatTemplate
 from steadylm.text.tokenizer import ModelTokenizer, PromptEncoder, load_tokenizer
-from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.vocabulary import Vocabulary
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from steadylm.text.chat_reshaping import with_calls_as_text, with_tools_as_text
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ToolCallStart, merge_events
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import TOOL_PARSERS
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.parsers import create_tool_parser
 
 TOOLS = [

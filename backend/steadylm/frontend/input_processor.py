@@ -120,7 +120,7 @@ class InputProcessor:
         sampling = self._sampling_params(self._with_sampling_defaults(row), tokenized, generation)
         if sampling.return_token_scores:
             sampling = self._limit_output_logprobs(sampling, len(prompt_ids), num_rows * options.num_return_sequences)
-        grammar, check_output = self._structured_output(generation, prompt_ids)
+        grammar, check_output = self._structured_output(generation, prompt_ids, user)
         shared = SequenceRequest(
             id=0,
             parent_id=next(self._ids),
@@ -214,7 +214,7 @@ class InputProcessor:
         return self._validator.spec(kind, text, prompt_ids)
 
     def _structured_output(
-        self, generation: GenerationOptions, prompt_ids: Sequence[int]
+        self, generation: GenerationOptions, prompt_ids: Sequence[int], user: str
     ) -> tuple[Grammar | None, OutputCheck | None]:
         if (spec := self._structured_output_spec(generation, prompt_ids)) is None:
             return None, None
@@ -223,7 +223,7 @@ class InputProcessor:
             message = "ignore_eos, or an end_id of -1, cannot go with a grammar, which says where the output ends"
             raise RequestError(message, field="ignore_eos")
         grammar = self._validator.get_grammar(spec)
-        return grammar, partial(self._validator.check_output, spec, prompt_ids) if grammar.needs_check else None
+        return grammar, partial(self._validator.check_output, spec, user, prompt_ids) if grammar.needs_check else None
 
     def _prompt_ids(self, tokenized: TokenizedInputs) -> tuple[int, ...]:
         field = tokenized.prompt_source or "input_ids"

@@ -24,8 +24,8 @@ from steadylm.text.tool_parsers.base import (
     ReasoningDelta,
     ToolCallStart,
 )
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import TOOL_PARSERS
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.parsers import create_answer_parser, create_forced_parser, create_tool_parser
 from steadylm.text.tool_parsers.tool_choice import ToolDefinition, build_tool_choice_schema
 from steadylm.text.tool_parsers.turn import PROMPT_TAIL_TOKENS, TURN_GUIDE_TYPE, Turn
@@ -137,10 +137,6 @@ class Conversation:
         budget = self.thinking_budget if reasons else None
         # A structural tag has its own rules for the calls.
         functions = self.functions if self._may_call and not (answer and answer[0] == "structural_tag") else []
-        if not self.server_info.output_format:  # the first release, which cannot compose grammars
-            if budget is not None:
-                raise ApiError(400, "a budget for thinking needs a newer server behind this gateway")
-            return None
         if answer and describes_whole_output(answer, self._reasoning_format):
             if functions or budget is not None:
                 other = "tools" if functions else "a budget for thinking"

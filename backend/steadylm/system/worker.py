@@ -31,6 +31,7 @@ class BackgroundWorker:
     """One thread with a bounded queue. It is a daemon, or Triton's Python process would outlive the server."""
 
     def __init__(self, max_queued: int, max_wait_s: float = math.inf) -> None:
+        """A `max_queued` of 0 is for a caller that bounds its jobs itself."""
         self._jobs: queue.Queue[BackgroundJob] = queue.Queue(max_queued)
         self._max_wait_s = max_wait_s
         threading.Thread(target=self._run, daemon=True).start()

@@ -24,7 +24,7 @@ from steadylm.text.chat_reshaping import Reshaped, Reshaping, reshape, reshaping
 from steadylm.text.chat_traits import TemplateTraits
 from steadylm.text.sandbox import SandboxLimitError
 from steadylm.text.template_probes import TemplateProbe
-from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.output_format import OutputFormat
 
 _MAX_CACHED_TEMPLATES = 256
 _MAX_CACHED_OUTLINES = 4096

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from steadylm.text.chat_messages import ANSWER_IN_JSON, ROLE_SYNONYMS, Chat, Document, Message, Tool
 from steadylm.text.chat_traits import TemplateTraits, template_variables
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import ToolCall, to_json
+from steadylm.text.tool_parsers.output_format import OutputFormat
 
 _EXAMPLE_CALL = ToolCall("function_name", {"argument_name": "value"})
 _AFTER_RESULTS = "Use this result to answer the question in your own words."

@@ -15,7 +15,7 @@ from steadylm.text.chat_fitting import ChatFitter, RenderInputs
 from steadylm.text.chat_markers import MarkerGuard, RenderedChat
 from steadylm.text.chat_messages import Chat, parse_documents, parse_messages, parse_template_kwargs, parse_tools
 from steadylm.text.chat_rendering import client_template, create_template_sandbox, model_template, model_template_source
-from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

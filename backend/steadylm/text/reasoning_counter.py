@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
 from steadylm.protocol.grammar import ReasoningMarkers
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.turn import ReasoningState
 
 

@@ -20,7 +20,8 @@ from steadylm.text.chat_rendering import check_template_syntax
 from steadylm.text.chat_template import ChatTemplate
 from steadylm.text.structured_output import TokenizerInfo
 from steadylm.text.template_probes import TemplateProbe
-from steadylm.text.tool_parsers.detection import OutputFormat, detect_output_format
+from steadylm.text.tool_parsers.detection import detect_output_format
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

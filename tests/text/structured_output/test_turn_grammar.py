@@ -15,10 +15,10 @@ from steadylm.protocol.errors import RequestError
 from steadylm.text.structured_output import TokenizerInfo
 from steadylm.text.structured_output.grammar import build_grammar
 from steadylm.text.structured_output.matcher import GrammarCompiler
-from steadylm.text.structured_output.output_check import check_output
+from steadylm.text.structured_output.output_mismatch import find_output_mismatch
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart, merge_events
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS, ToolCall
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.parsers import create_answer_parser, create_forced_parser, create_tool_parser
 from steadylm.text.tool_parsers.tool_choice import ToolDefinition
 from steadylm.text.tool_parsers.turn import TURN_GUIDE_TYPE, ReasoningState, Turn
@@ -371,16 +371,19 @@ def test_a_call_that_evades_the_grammar_is_reported(tester):
     text = '{"parameters": {"port": "Oslo"}, "name": "book"}'
     assert tester.allows(grammar, text)
     assert grammar.needs_check
-    assert "'book'" in check_output(TURN_GUIDE_TYPE, guide, text, formats, "")
-    assert check_output(TURN_GUIDE_TYPE, guide, formats.write_calls([ToolCall("book", BOOKED)]), formats, "") is None
+    assert "'book'" in find_output_mismatch(TURN_GUIDE_TYPE, guide, text, formats, "")
+    assert (
+        find_output_mismatch(TURN_GUIDE_TYPE, guide, formats.write_calls([ToolCall("book", BOOKED)]), formats, "")
+        is None
+    )
 
 
 def test_only_the_answer_is_checked_against_the_schema():
     schema = json.dumps({"type": "array", "uniqueItems": True})
     guide, formats = msgspec.json.encode(Turn(("json_schema", schema))).decode(), output_format(reasoning="think")
-    assert check_output(TURN_GUIDE_TYPE, guide, "[1, 1]</think>[1, 2]", formats, "<think>\n") is None
-    assert "unique" in check_output(TURN_GUIDE_TYPE, guide, "[1, 2]</think>[1, 1]", formats, "<think>\n")
-    assert "unique" in check_output("json_schema", schema, "[1, 1]", formats, "<think>\n")
+    assert find_output_mismatch(TURN_GUIDE_TYPE, guide, "[1, 1]</think>[1, 2]", formats, "<think>\n") is None
+    assert "unique" in find_output_mismatch(TURN_GUIDE_TYPE, guide, "[1, 2]</think>[1, 1]", formats, "<think>\n")
+    assert "unique" in find_output_mismatch("json_schema", schema, "[1, 1]", formats, "<think>\n")
 
 
 @pytest.mark.parametrize("name", REASONING_PARSERS)

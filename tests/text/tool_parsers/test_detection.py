@@ -4,8 +4,9 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from steadylm.text.tool_parsers.detection import OutputFormat, detect_output_format
+from steadylm.text.tool_parsers.detection import detect_output_format
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS, ToolCall
+from steadylm.text.tool_parsers.output_format import OutputFormat
 
 JSON = "{{ f.arguments | tojson }}"
 OBJECT = '{"name": "{{ f.name }}", "arguments": ' + JSON + "}"

@@ -7,8 +7,8 @@ import pytest
 
 from steadylm.config.output_formats import REASONING_FORMAT_NAMES, TOOL_FORMAT_NAMES
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart, merge_events
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS, ToolCall
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.parsers import create_tool_parser
 from steadylm.text.tool_parsers.writer import write_calls
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart, merge_events
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import TOOL_PARSERS, ToolCall
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.parsers import create_forced_parser, create_plain_parser, create_tool_parser
 
 JSON_FORMATS = ("hermes", "llama3", "mistral", "deepseek")

@@ -1,8 +1,9 @@
 """Structured output. `llm` validates a client's schema, regex or grammar, and the engine masks each token with it.
 
-`grammar.py` builds a grammar, `matcher.py` computes its masks, and `output_check.py` validates what a grammar cannot
-enforce. `validator.py` runs the first and the last in a sandbox. It does not import llguidance, so the rest of the
-server loads without it.
+- `validator.py` and `output_checker.py` run in `llm`. They import no llguidance, and work through sandboxes.
+- `grammar.py` builds a grammar. `json_schema/`, `guides.py` and `structural_tag.py` translate each type of guide.
+- `turn_grammar.py` puts reasoning, calls and an answer together, with `call_grammar.py` and `argument_grammar.py`.
+- `matcher.py` computes a grammar's masks in the engine.
 """
 
 from dataclasses import dataclass

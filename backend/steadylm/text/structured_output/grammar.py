@@ -16,8 +16,8 @@ from steadylm.text.structured_output.lark import LarkBuilder
 from steadylm.text.structured_output.matcher import GrammarCompiler
 from steadylm.text.structured_output.structural_tag import structural_tag_rule
 from steadylm.text.structured_output.turn_grammar import turn_rule
-from steadylm.text.tool_parsers.detection import OutputFormat
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.turn import TURN_GUIDE_TYPE, ReasoningState, Turn
 
 _MAX_GRAMMAR_BYTES = 2**20

@@ -11,17 +11,16 @@ import msgspec
 from cachetools import LRUCache, cached
 
 from steadylm.protocol.errors import RequestError, Status
-from steadylm.protocol.grammar import SCHEMA_MISMATCH, Grammar
-from steadylm.system.worker import BackgroundWorker
-from steadylm.text.sandbox import MAX_QUEUE_WAIT_S, Sandbox, SandboxJob
+from steadylm.protocol.grammar import Grammar
+from steadylm.text.sandbox import Sandbox, SandboxJob
 from steadylm.text.structured_output import TokenizerInfo
-from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.structured_output.output_checker import FinishedOutput, OutputChecker
 from steadylm.text.tool_parsers.formats import REASONING_PARSERS
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.turn import PROMPT_TAIL_TOKENS, TURN_GUIDE_TYPE, ReasoningState
 from steadylm.text.vocabulary import Vocabulary
 
 _MAX_CACHED = 256
-_MAX_QUEUED_CHECKS = 4096
 
 
 class StructuredOutputSpec(NamedTuple):
@@ -45,9 +44,7 @@ class GrammarValidator:
         self._sandbox = Sandbox(_grammar_job, json.dumps([dataclasses.astuple(tokenizer_info), format_json]))
         self._results: LRUCache[StructuredOutputSpec, _Result] = LRUCache(_MAX_CACHED)
         self._cached_validate = cached(self._results, key=lambda spec: spec, lock=threading.Lock())(self._validate)
-        # Outputs have a sandbox of their own, so that a finished request never waits behind new grammars.
-        self._check_sandbox = Sandbox(_check_job, format_json)
-        self._check_worker = BackgroundWorker(_MAX_QUEUED_CHECKS, MAX_QUEUE_WAIT_S)
+        self._checker = OutputChecker(output_format)
 
     def spec(self, kind: str, text: str, prompt_ids: Sequence[int]) -> StructuredOutputSpec:
         """The grammar of an assistant's turn also depends on whether the prompt has opened or closed the reasoning."""
@@ -66,29 +63,19 @@ class GrammarValidator:
         return grammar
 
     def check_output(
-        self, spec: StructuredOutputSpec, prompt_ids: Sequence[int], output_ids: Sequence[int]
+        self, spec: StructuredOutputSpec, user: str, prompt_ids: Sequence[int], output_ids: Sequence[int]
     ) -> Future[str | None]:
-        """Start to validate a finished output. The result is its `stop_reason`, or None if it fits its schemas."""
-        future: Future[str | None] = Future()
+        """Start to validate a finished output. Without a `user`, the requests with one guide share their turns."""
 
-        def finish(mismatch: str) -> None:
-            future.set_result(f"{SCHEMA_MISMATCH}: {mismatch}" if mismatch else None)
+        def read_output() -> FinishedOutput:
+            text = self._vocabulary.join_bytes(output_ids, skip_special_tokens=False).decode(errors="replace")
+            return FinishedOutput(spec.kind, spec.text, text, self._ending(prompt_ids))
 
-        def check() -> None:
-            if future.set_running_or_notify_cancel():
-                finish(self._find_mismatch(spec, prompt_ids, output_ids))
-
-        def give_up() -> None:
-            if future.set_running_or_notify_cancel():
-                finish("the output could not be checked, as too many others were waiting")
-
-        if not self._check_worker.try_submit(check, on_timeout=give_up):
-            give_up()
-        return future
+        return self._checker.start(user or spec, read_output)
 
     def close(self) -> None:
         self._sandbox.close()
-        self._check_sandbox.close()
+        self._checker.close()
 
     def _ending(self, prompt_ids: Sequence[int]) -> str:
         known_ids = (token for token in prompt_ids[-PROMPT_TAIL_TOKENS:] if 0 <= token < self._vocabulary.size)
@@ -103,13 +90,6 @@ class GrammarValidator:
             return _Result(error_text=error.to_wire())
         return _Result(msgspec.convert(json.loads(grammar), Grammar))
 
-    def _find_mismatch(self, spec: StructuredOutputSpec, prompt_ids: Sequence[int], output_ids: Sequence[int]) -> str:
-        output = self._vocabulary.join_bytes(output_ids, skip_special_tokens=False).decode(errors="replace")
-        try:
-            return self._check_sandbox.run(json.dumps([spec.kind, spec.text, output, self._ending(prompt_ids)]), "it")
-        except (RequestError, OSError) as error:  # OSError: the sandbox's process could not be started
-            return f"the output could not be checked: {error}"
-
 
 def _grammar_job(setup: str) -> SandboxJob:
     from steadylm.text.structured_output.grammar import build_grammar
@@ -122,17 +102,5 @@ def _grammar_job(setup: str) -> SandboxJob:
     def job(spec: str) -> str:
         kind, text, state = json.loads(spec)
         return json.dumps(dataclasses.asdict(build_grammar(compiler, kind, text, output_format, ReasoningState(state))))
-
-    return job
-
-
-def _check_job(format_json: str) -> SandboxJob:
-    from steadylm.text.structured_output.output_check import check_output
-
-    output_format = msgspec.json.decode(format_json, type=OutputFormat)
-
-    def job(argument: str) -> str:
-        kind, guide, output, prompt_ending = json.loads(argument)
-        return check_output(kind, guide, output, output_format, prompt_ending) or ""
 
     return job

@@ -4,17 +4,15 @@ The chat template renders a probe, and the format that reads it back is the mode
 call, or no thoughts, do markers in its source or in the vocabulary decide.
 """
 
-import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from steadylm.config.settings import Settings
 from steadylm.system.errors import short_repr
 from steadylm.text.template_probes import TOOL_NAME, TemplateProbe
-from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS, ToolCall
+from steadylm.text.tool_parsers.formats import REASONING_PARSERS, TOOL_PARSERS
+from steadylm.text.tool_parsers.output_format import OutputFormat, tokens_in
 from steadylm.text.tool_parsers.probe_reading import generated_part, is_turn_header, read_call, reads_reasoning
-from steadylm.text.tool_parsers.writer import write_calls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -45,70 +43,6 @@ _REASONING_SIGNS: _Signs = (
 # The templates of LFM2.5 and Magistral can lack the markers that the models write.
 _TOOL_TOKENS = {"<|tool_call_start|>": "lfm2"}
 _REASONING_TOKENS = {"[THINK]": "mistral"}
-_FIRST_TOOL_FORMATS = ("hermes", "llama3", "mistral", "deepseek")
-
-
-@dataclass(frozen=True)
-class OutputFormat:
-    tool_format: str = "hermes"
-    has_reasoning: bool = False
-    notices: tuple[str, ...] = ()
-    """What the operator should be told at the start."""
-    reasoning_format: str = "think"
-    syntax_index: int = 0
-    """Which of the tool format's syntaxes the chat template writes."""
-    special_tokens: tuple[str, ...] | None = None
-    """The special tokens that occur in the formats' markers. None if the vocabulary is not known."""
-
-    @property
-    def reasoning_markers(self) -> tuple[str, str]:
-        reasoning = REASONING_PARSERS[self.reasoning_format]
-        return reasoning.begin, reasoning.end
-
-    @property
-    def basic_tool_format(self) -> str:
-        """For `ServerInfo.tool_format`: a name that gateways of every release know."""
-        return self.tool_format if self.tool_format in _FIRST_TOOL_FORMATS else "hermes"
-
-    def write_calls(self, calls: Sequence[ToolCall]) -> str:
-        return write_calls(TOOL_PARSERS[self.tool_format].syntaxes[self.syntax_index], calls)
-
-    def kept_special_tokens(self, may_call: bool) -> list[str]:
-        """The tokens that the parser must see, although they are special."""
-        markers = [
-            *(TOOL_PARSERS[self.tool_format].markers if may_call else ()),
-            *(REASONING_PARSERS[self.reasoning_format].markers if self.has_reasoning else ()),
-        ]
-        if self.special_tokens is None:  # the server passes over the strings that are no special token
-            return list(dict.fromkeys(marker.strip() for marker in markers))
-        return _tokens_in(markers, self.special_tokens)
-
-    def to_json(self) -> str:
-        """For `ServerInfo.output_format`."""
-        return json.dumps(
-            {
-                "tool_format": self.tool_format,
-                "reasoning_format": self.reasoning_format if self.has_reasoning else None,
-                "special_tokens": self.special_tokens,
-            }
-        )
-
-    @classmethod
-    def from_json(cls, text: str, tool_format: str, has_reasoning: bool) -> "OutputFormat":
-        """The other arguments are what every server gives.
-
-        They apply if an older server gives no `text`, or if a newer one names a format that this release lacks.
-        """
-        fields = json.loads(text or "{}")
-        reasoning_format, tokens = fields.get("reasoning_format"), fields.get("special_tokens")
-        if fields.get("tool_format") not in TOOL_PARSERS or reasoning_format not in (None, *REASONING_PARSERS):
-            return cls(tool_format, has_reasoning)
-        return cls(
-            fields["tool_format"],
-            has_reasoning=reasoning_format is not None,
-            reasoning_format=reasoning_format or "think",
-            special_tokens=None if tokens is None else tuple(tokens),
-        )
 
 
 def detect_output_format(tokenizer: "PreTrainedTokenizerFast", settings: Settings) -> OutputFormat:
@@ -144,7 +78,7 @@ def detect_output_format(tokenizer: "PreTrainedTokenizerFast", settings: Setting
         notices=tuple(notices),
         reasoning_format=reasoning_format or "think",
         syntax_index=next((index for name, index in readers if name == tool_format), 0),
-        special_tokens=tuple(token for token in _tokens_in(markers, special) if token != end_token),
+        special_tokens=tuple(token for token in tokens_in(markers, special) if token != end_token),
     )
 
 
@@ -191,8 +125,3 @@ def _by_signs(signs: _Signs, source: str, token_signs: Mapping[str, str], tokens
     by_source = (name for name, *strings in signs if all(string in source for string in strings))
     by_token = (name for token, name in token_signs.items() if token in tokens)
     return next(by_source, next(by_token, None))
-
-
-def _tokens_in(markers: Sequence[str], tokens: Sequence[str]) -> list[str]:
-    """A marker can hold several tokens, or plain text as well: `<|channel|>analysis<|message|>`."""
-    return [token for token in tokens if any(token in marker for marker in markers)]

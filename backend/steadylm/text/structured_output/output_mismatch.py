@@ -1,4 +1,4 @@
-"""Validates a finished output against the whole of its schemas. This runs in the sandbox."""
+"""Takes a finished output apart, and validates its answer and its calls. This runs in the sandbox."""
 
 import json
 from collections.abc import Iterator
@@ -9,12 +9,14 @@ import msgspec
 from steadylm.system.errors import short_repr
 from steadylm.text.structured_output.json_schema.check import find_mismatch
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ParserEvent, ToolCallStart, merge_events
-from steadylm.text.tool_parsers.detection import OutputFormat
+from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.tool_parsers.parsers import create_answer_parser, create_tool_parser
 from steadylm.text.tool_parsers.turn import TURN_GUIDE_TYPE, Turn
 
 
-def check_output(kind: str, guide: str, output: str, output_format: OutputFormat, prompt_ending: str) -> str | None:
+def find_output_mismatch(
+    kind: str, guide: str, output: str, output_format: OutputFormat, prompt_ending: str
+) -> str | None:
     """Describe the first mismatch, or return None."""
     turn = msgspec.json.decode(guide, type=Turn) if kind == TURN_GUIDE_TYPE else Turn(answer=(kind, guide))
     reasoning_format = output_format.reasoning_format if output_format.has_reasoning else None
