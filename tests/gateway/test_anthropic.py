@@ -188,3 +188,12 @@ def test_the_docs_first_example_runs(tiny_server):
     page = (Path(__file__).parents[2] / "docs/anthropic.md").read_text()
     code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("localhost:9000", tiny_server.gateway)
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_the_sdks_tool_runner_goes_on_without_a_thread(client):
+    @anthropic.beta_tool
+    def tide(port: str) -> str:
+        return "High at noon."
+
+    message = client.beta.messages.tool_runner(**request(tools=[tide])).until_done()
+    assert message.usage.output_tokens == 8

@@ -76,3 +76,19 @@ def test_a_tool_choice_needs_the_field_that_its_type_names(kind):
     body = ChatRequest.model_validate({"messages": [], "tool_choice": {"type": kind, "name": "tide"}})
     with pytest.raises(ApiError, match=f"tool_choice.{kind} is required"):
         body.chosen_tools()
+
+
+@pytest.mark.parametrize(
+    ("mode", "spec", "is_marked"),
+    [
+        ("auto", ("json_schema", "{}"), True),
+        ("auto", ("json", ""), True),
+        ("auto", ("regex", "a"), False),
+        ("auto", None, False),
+        ("none", ("json", ""), False),
+    ],
+)
+def test_results_say_when_the_model_must_call_or_answer_in_json(mode, spec, is_marked):
+    messages = [{"role": "user", "content": "Tide?"}, {"role": "tool", "content": "High."}]
+    inputs = Conversation(messages, [TIDE], mode, None, True, spec, server_info(OutputFormat())).prompt_inputs()
+    assert [each.get("answer_in_json", False) for each in json.loads(inputs["messages"])] == [False, is_marked]

@@ -16,6 +16,7 @@ from steadylm.gateway.request_body import JsonObject, RequestPart, json_text
 from steadylm.gateway.response_format import OutputSpec, describes_whole_output, structured_output_inputs
 from steadylm.protocol.grammar import SCHEMA_MISMATCH
 from steadylm.protocol.response import ServerInfo
+from steadylm.text.chat_messages import ANSWER_IN_JSON, ROLE_SYNONYMS
 from steadylm.text.tool_parsers.base import (
     ArgumentsDelta,
     ContentDelta,
@@ -73,7 +74,7 @@ class Conversation:
     def prompt_inputs(self) -> dict[str, Any]:
         tools = [function.for_template() for function in self.functions] if self.mode != "none" else []
         return {
-            "messages": json_text(self.messages),
+            "messages": json_text(self._prompt_messages),
             "tools": json_text(tools) if tools else None,
         }
 
@@ -108,6 +109,16 @@ class Conversation:
         number = index + sum(len(calls) for calls in earlier if isinstance(calls, list))
         random = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(24))
         return TOOL_PARSERS[self._output_format.tool_format].call_id.format(random=random, name=name, index=number)
+
+    @property
+    def _prompt_messages(self) -> list[JsonObject]:
+        """If the model must either call or answer in JSON, each tool result says so."""
+        if not (self._may_call and self.output_spec and self.output_spec[0] in ("json", "json_schema")):
+            return self.messages
+        return [
+            each | {ANSWER_IN_JSON: True} if ROLE_SYNONYMS.get(each["role"], each["role"]) == "tool" else each
+            for each in self.messages
+        ]
 
     @property
     def _output_format(self) -> OutputFormat:

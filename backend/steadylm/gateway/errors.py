@@ -26,6 +26,8 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+_ANTHROPIC_DETAILS = {"thread": {"error_code": "thread_unsupported_request", "unsupported": []}}
+"""By the refused field. The SDK's tool runner sends `thread` by default. On this code, it sends whole chats instead."""
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 _FROM_ERROR_CODE = {
     ErrorCode.INVALID_INPUT: (400, None),
@@ -108,7 +110,8 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        details = {"details": _ANTHROPIC_DETAILS[self.param]} if self.param in _ANTHROPIC_DETAILS else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self), **details}}
 
     def response(self, path: str) -> JSONResponse:
         """The request's path decides whose format the error has."""

@@ -194,7 +194,11 @@ class _Converter:
         return ArgumentGrammar(self._lark, enforced).tagged(tags)
 
     def _sequence(self, elements: list[_AnyFormat], then: _Following) -> str:
-        """An element that starts with a fixed string hands that string to the element before it."""
+        """Converts the elements from the last to the first.
+
+        If an element starts with a fixed string, that string becomes `then` for the element before it, and is matched
+        there. For example, in `any_text, const_string("Sum:"), regex`, the first expression matches through "Sum:".
+        """
         expressions: list[str] = []
         for index, element in reversed(list(enumerate(elements))):
             if index and isinstance(element, _Tag) and element.begin:
