@@ -1,5 +1,7 @@
 """What agents need of /v1/responses: state, reasoning items and every kind of tool. The model's text is scripted."""
 
+import asyncio
+import codecs
 import dataclasses
 import json
 from pathlib import Path
@@ -9,20 +11,23 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
+from steadylm.config.api_keys import ApiKeys
 from steadylm.gateway.app import create_app
 from steadylm.gateway.conversation import AssistantTurn
-from steadylm.gateway.responses import history
+from steadylm.gateway.responses import history, store
 from steadylm.gateway.responses.custom_input import CustomInputReader
-from steadylm.gateway.responses.prompt import Prompt
+from steadylm.gateway.responses.prompt import ResponsesPrompt
 from steadylm.gateway.responses.request import ResponsesRequest
-from steadylm.gateway.responses.store import ResponseStore
+from steadylm.gateway.responses.store import ResponseStore, StoredResponse
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.response import ServerInfo
 from steadylm.protocol.session import SequenceDelta
-from tests.support.openai import call_gateway, openai_client, serving_app
+from tests.support.openai import call_gateway, openai_client, send_without_reading, serving_app
+from tests.support.waiting import wait_until
 
 PATH = "/v1/responses"
 INFO = ServerInfo("scripted", 1000, 1000, "hermes", True)  # so a body may have 1 MiB
@@ -50,12 +55,22 @@ def result(made, output="High."):
     return {"type": f"{made.type}_output", "call_id": made.call_id, "output": output}
 
 
+def delta(text, tokens=()):
+    """`tokens` are the bytes of the tokens that have logprobs."""
+    logprobs = json.dumps([{"id": 1, "bytes": each.hex(), "log_prob": -1, "top": []} for each in tokens])
+    blank = SequenceDelta("", 0, 0, text, "", "", 9, 0, 1, (), "", "", "")
+    return replace(blank, token_scores=logprobs, num_output_tokens=len(tokens)) if tokens else blank
+
+
 class ScriptedUpstream:
     """Answers with `text`, three characters at a time, and keeps the latest request's tensors."""
 
     def __init__(self):
         self.text, self.inputs, self.fails = "Fine.", None, False
         self.info = INFO
+        self.deltas = None
+        """Sent in place of `text`."""
+        self.never_ends = self.was_cancelled = False
 
     @property
     def messages(self):
@@ -67,8 +82,13 @@ class ScriptedUpstream:
 
     async def generate(self, rows, origin, on_delta):
         (self.inputs,) = rows
-        for start in range(0, len(self.text), 3):
-            on_delta(SequenceDelta("", 0, 0, self.text[start : start + 3], "", "", 9, 0, 1, (), "", "", ""))
+        for each in self.deltas or [delta(self.text[start : start + 3]) for start in range(0, len(self.text), 3)]:
+            on_delta(each)
+        if self.never_ends:
+            try:
+                await asyncio.Future()
+            finally:
+                self.was_cancelled = True
         if self.fails:
             raise RequestError("the engine failed", ErrorCode.INTERNAL)
         on_delta(SequenceDelta("", 0, 0, "", "stop", "", 9, 0, 0, (), "", "", ""))
@@ -192,8 +212,83 @@ def test_a_rebuilt_conversation_is_limited_like_a_body(gateway, monkeypatch):
     assert gateway.create(input=[reference] * 3).status == "completed"
     assert "1048576 bytes" in refusal(input=[reference] * 4)
     assert "1048576 bytes" in refusal(input="y" * 800_000, previous_response_id=first.id)
-    monkeypatch.setattr(history, "MAX_OBJECTS", 11)
-    assert "11 JSON objects" in refusal(input=[reference] * 3)
+    monkeypatch.setattr(history, "MAX_CONTAINERS", 14)
+    assert "14 JSON objects and lists" in refusal(input=[reference] * 3)
+
+
+def test_stored_lists_count_as_in_a_body_and_brackets_in_a_text_do_not(gateway):
+    tool = TIDE | {"parameters": {"examples": [[]] * 40_000}}
+    first = gateway.create(input=[{"type": "additional_tools", "tools": [tool]}, user('\\"{[' * 70_000)])
+    second = gateway.create(input=[{"type": "additional_tools", "tools": [tool]}], previous_response_id=first.id)
+    with pytest.raises(openai.APIStatusError, match="65536 JSON objects and lists"):
+        gateway.create(previous_response_id=second.id)
+
+
+def test_a_stream_holds_its_stored_items_until_its_client_leaves_and_is_then_not_stored(gateway, monkeypatch):
+    def status(path=PATH):
+        return call_gateway(gateway.server, path, chain if path == PATH else None).status
+
+    first = call_gateway(gateway.server, PATH, {"input": "x" * 100_000}).json()
+    chain = {"previous_response_id": first["id"], "store": False}
+    stored_bytes = gateway.app.state.response_store.num_bytes
+    monkeypatch.setattr(store, "MAX_COPIED_BYTES", 150_000)
+    monkeypatch.setattr(gateway.model, "never_ends", True)
+    with send_without_reading(gateway.server, PATH, chain | {"stream": True, "store": True}) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        gateway.model.never_ends = False
+        assert (status(), status(f"{PATH}/{first['id']}/input_items")) == (429, 429)
+    wait_until(lambda: gateway.model.was_cancelled and status() == 200)
+    assert gateway.app.state.response_store.num_bytes == stored_bytes
+
+
+def test_other_requests_get_turns_while_a_chain_is_read(monkeypatch):
+    monkeypatch.setattr(history, "_MAX_BLOCKING_S", -1)
+    responses = ResponseStore()
+    responses.put(b"", StoredResponse("resp_1", None, history.encode_items([user("Hi")] * 50), (), b""))
+
+    async def count_turns():
+        reader = history.History(responses, b"", INFO, 0, lambda _: None)
+        reading, num_turns = asyncio.create_task(reader.conversation("resp_1", [])), 0
+        while not reading.done():
+            await asyncio.sleep(0)
+            num_turns += 1
+        return num_turns, len(reading.result())
+
+    num_turns, num_items = asyncio.run(count_turns())
+    assert num_turns >= num_items == 50
+
+
+def test_a_response_belongs_to_the_key_that_was_accepted_in_either_header():
+    app = create_app(ScriptedUpstream, ApiKeys({"ann-1": "ann", "ann-2": "ann"}, "admin"))
+    with serving_app(app) as server:
+        made = call_gateway(server, PATH, {"input": "Hi"}, **{"Authorization": "Bearer dummy", "x-api-key": "ann-1"})
+
+        def status(bearer=None, header=None):
+            headers = {"Authorization": bearer and f"Bearer {bearer}", "x-api-key": header}
+            given = {name: value for name, value in headers.items() if value}
+            return call_gateway(server, f"{PATH}/{made.json()['id']}", **given).status
+
+        assert (status("ann-1"), status(None, "ann-1"), status("ann-1", "ann-2")) == (200, 200, 200)
+        assert (status("dummy", "ann-2"), status("ann-2", "ann-1"), status("admin")) == (404, 404, 404)
+        assert status("dummy") == 401
+
+
+@pytest.mark.parametrize("tokens_per_delta", [2, 3, 4, 5, 100])
+def test_a_messages_logprobs_do_not_depend_on_how_tokens_are_grouped(gateway, monkeypatch, tokens_per_delta):
+    tokens = [b" <think>", b"Hm", b"</think>", b"On", b" it ", b"\xc3", b"\xa9", b"<tool_call>"]
+    tokens += [b'{"name": "tide", ', b'"arguments": {}}', b"</tool_call>"]
+
+    def scored_tokens(size):
+        decode, groups = codecs.getincrementaldecoder("utf-8")().decode, range(0, len(tokens), size)
+        groups = [tokens[start : start + size] for start in groups]
+        deltas = [delta(decode(b"".join(group)).replace(" <think>", "<think>"), group) for group in groups]
+        monkeypatch.setattr(gateway.model, "deltas", deltas)
+        _, message, _ = gateway.create(tools=[TIDE], top_logprobs=1).output
+        assert message.content[0].text == "On it é"
+        return [bytes(entry.bytes) for entry in message.content[0].logprobs]
+
+    assert scored_tokens(tokens_per_delta) == scored_tokens(1)
+    assert scored_tokens(1)[-4:] == tokens[3:7]
 
 
 def test_the_input_items_of_a_chain_are_listed_in_pages(gateway):
@@ -221,6 +316,12 @@ def test_reasoning_comes_back_from_whichever_field_a_client_keeps(gateway, kept)
     sent = {"type": "reasoning", "summary": [], kept: thought.model_dump()[kept]}
     response = gateway.create(input=[user("Hi"), sent, made, result(made)])
     assert (gateway.model.messages[1]["reasoning_content"], response.input_transformations) == ("Look é.", [])
+
+
+@pytest.mark.parametrize("given", [{"content": "Hm."}, {"summary": ["Hm."]}])
+def test_reasoning_may_be_a_plain_string(gateway, given):
+    gateway.create(input=[user("Hi"), {"type": "reasoning", **given}, {"role": "assistant", "content": "So."}])
+    assert gateway.model.messages[1]["reasoning_content"] == "Hm."
 
 
 def test_reasoning_is_repeated_only_for_a_client_that_needs_it(gateway):
@@ -338,7 +439,7 @@ def test_a_hosted_tool_is_left_out_of_the_prompt_and_the_response(gateway):
 
 def conversation(**fields):
     body = ResponsesRequest.model_validate({"input": "Hi"} | fields)
-    return Prompt(body, body.items, INFO).conversation
+    return ResponsesPrompt(body, body.items, INFO).conversation
 
 
 def allowing(mode, *tools):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.responses import store as store_module
-from steadylm.gateway.responses.store import MAX_IDLE_S, MAX_LENT_BYTES, ResponseStore, StoredResponse
+from steadylm.gateway.responses.store import MAX_COPIED_BYTES, MAX_IDLE_S, ResponseStore, StoredResponse
 
 KIB = 1024
 
@@ -110,8 +110,13 @@ def test_stored_responses_give_the_garbage_collector_nothing_to_scan():
 
 def test_the_copies_that_requests_hold_are_bounded():
     store = ResponseStore()
-    with store.lend(MAX_LENT_BYTES), store.lend(100), pytest.raises(ApiError) as refusal, store.lend(2**20):
-        pass
+    with store.accounting_for_copies() as first, store.accounting_for_copies() as second:
+        first(MAX_COPIED_BYTES)
+        first(2**20)  # it is alone
+        second(10 * KIB)
+        with pytest.raises(ApiError) as refusal:
+            second(10 * KIB)
     assert refusal.value.status == 429
-    with store.lend(2**20), store.lend(2**20):
-        pass
+    with store.accounting_for_copies() as first, store.accounting_for_copies() as second:
+        first(MAX_COPIED_BYTES // 2)
+        second(MAX_COPIED_BYTES // 2)

@@ -7,14 +7,10 @@ import openai
 import pytest
 
 from steadylm.gateway.response_format import describes_whole_output
-from tests.support.models import write_scripted_model
 from tests.support.openai import HELLO, call_gateway, openai_client
-from tests.support.server import running_server
 from tests.support.triton import generate
 
 ASK = {"model": "any", "messages": HELLO, "temperature": 0}
-SCRIPT = ["<think>", "Hm", "; ", "seven?", "</think>", "<tool_call>", '{"name": "alarm", ', '"arguments": {"hour": 7}}']
-SCRIPT += ["</tool_call>"]
 # Both items must be 1, so no output can be valid, and only the check after the grammar can tell.
 TWINS = {"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 1}, "minItems": 2, "maxItems": 2}
 UNIQUE_TWINS = TWINS | {"uniqueItems": True}
@@ -30,17 +26,6 @@ def schema_format(schema, **options):
 
 def alarm(hour, strict=False):
     return [{"type": "function", "function": {"name": "alarm", "parameters": having("hour", hour), "strict": strict}}]
-
-
-@pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
-    """Its model thinks and then calls `alarm`. Where a grammar forbids that, it writes whatever is allowed."""
-    model = write_scripted_model(tmp_path_factory.mktemp("thinker") / "model", SCRIPT)
-    template = "{% for m in messages %}<turn>{{ m.content }}{% endfor %}{{ opening }}"
-    with running_server(
-        model, "--chat_template", template, "--reasoning_parser=think", "--stream_interval=1"
-    ) as server:
-        yield server
 
 
 @pytest.fixture

@@ -19,11 +19,11 @@ from steadylm.gateway.middleware import RequestContext
 from steadylm.gateway.request_body import JsonObject
 from steadylm.system.text import decode_text
 
-_MAX_CONTAINERS, _MAX_STRINGS, _MAX_FRACTIONS, _MAX_VALUES = 2**16, 2**18, 2**18, 2**21
+MAX_CONTAINERS, _MAX_STRINGS, _MAX_FRACTIONS, _MAX_VALUES = 2**16, 2**18, 2**18, 2**21
 _MAX_DEPTH = 200  # the parser's own limit
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"{[]}"))
-_MAX_BLOCKING_S = 0.002
-"""How long the encoding of one response may hold the event loop."""
+MAX_BLOCKING_S = 0.002
+"""How long the work for one request, such as encoding its response, may hold the event loop."""
 _PLACEHOLDER = uuid.uuid4().hex
 
 
@@ -87,17 +87,27 @@ def _checked_structure(data: bytes) -> bytes:
         if count > limit:
             raise ApiError(413, f"the body has {count} {things}; the limit is {limit}", code="request_too_large")
 
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    unescaped = _without_escapes(data)
     check(unescaped.count(b'"') // 2, _MAX_STRINGS, "strings and keys")
     structure = b"".join(unescaped.split(b'"')[::2])
-    check(sum(map(structure.count, b"{[")), _MAX_CONTAINERS, "objects and lists")
+    check(sum(map(structure.count, b"{[")), MAX_CONTAINERS, "objects and lists")
     check(sum(map(structure.count, b".eE")), _MAX_FRACTIONS, "fractions and booleans")
     check(structure.count(b",") + 1, _MAX_VALUES, "values")
     return structure
 
 
+def without_strings(data: bytes) -> bytes:
+    """What is left of JSON when its strings and keys are taken out."""
+    return b"".join(_without_escapes(data).split(b'"')[::2])
+
+
+def _without_escapes(data: bytes) -> bytes:
+    """In the result, every quote opens or closes a string."""
+    return data.replace(b"\\\\", b"").replace(b'\\"', b"")
+
+
 def _depth(structure: bytes) -> int:
-    brackets = structure.translate(None, _ALL_BUT_BRACKETS)[: 2 * _MAX_CONTAINERS]
+    brackets = structure.translate(None, _ALL_BUT_BRACKETS)[: 2 * MAX_CONTAINERS]
     return max(itertools.accumulate(1 if each in b"{[" else -1 for each in brackets), default=0)
 
 
@@ -138,7 +148,7 @@ async def _encode(content: JsonObject, ensure_ascii: bool = False) -> bytes:
     data, began_at_s = bytearray(), time.monotonic()
     for fragment in _fragments(outline, lists, ensure_ascii):
         data += fragment
-        if time.monotonic() - began_at_s > _MAX_BLOCKING_S:
+        if time.monotonic() - began_at_s > MAX_BLOCKING_S:
             await asyncio.sleep(0)
             began_at_s = time.monotonic()
     return bytes(data)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, ValidationInfo, field_validator
 
 from steadylm.gateway.anthropic.signature import read_signature
 from steadylm.gateway.anthropic.validation import ClosedPart, one_of
+from steadylm.gateway.chat_prompt import SourcedMessage
 from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text, unsupported
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -159,12 +160,6 @@ _TextualBlock = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlo
 _Block = _TextualBlock | ToolResultBlock | ToolUseBlock | ThinkingBlock
 
 
-class SourcedMessage(NamedTuple):
-    source: str
-    """The field that the message came from, such as `messages[2]`, for error messages."""
-    message: JsonObject
-
-
 def chat_messages(system: PlainText, messages: Sequence[Message]) -> Iterator[SourcedMessage]:
     """Neighbors of one role are one turn, as at Anthropic. Each tool result becomes a message of its own."""
     if system_text := text_of(system):
@@ -196,8 +191,10 @@ def _shown(messages: Sequence[Message]) -> Iterator[tuple[int, Message]]:
             has_expired = message.clear_at == "next_user_message" and index < last_user
             if message.content and not has_expired:
                 yield index, message
-        elif message.content or message.role == "user" or index < len(messages) - 1:
-            yield index, message
+        else:
+            is_prefill = message.role == "assistant" and index == len(messages) - 1
+            if message.content or not is_prefill:
+                yield index, message
 
 
 def _blocks(message: Message) -> Sequence[_Block]:

@@ -9,7 +9,7 @@ from steadylm.gateway.anthropic.validation import ClosedPart, one_of
 from steadylm.gateway.request_body import FailFastList, JsonObject
 
 MAX_EDITS = 4
-"""An edit that finds something to clear has the chat tokenized up to twice."""
+"""Edits are limited because each one that finds something to clear tokenizes the chat up to twice."""
 CLEARED_RESULT = "[This result was cleared to save space.]"
 Messages = list[JsonObject]
 

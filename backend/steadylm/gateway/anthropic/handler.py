@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import AsyncIterator
 
-from steadylm.gateway.anthropic.prompt import Prompt
+from steadylm.gateway.anthropic.prompt import MessagesPrompt
 from steadylm.gateway.anthropic.request import MessagesRequest
 from steadylm.gateway.anthropic.response import ContentWriter
 from steadylm.gateway.conversation import AssistantTurn
@@ -20,7 +20,7 @@ class MessagesHandler:
         self._body, self._adapter = body, body.chosen_adapter(server_info)
         self._model = self._adapter or server_info.model_name
         self.id = f"msg_{uuid.uuid4().hex}"
-        self.prompt = Prompt(body, server_info)
+        self.prompt = MessagesPrompt(body, server_info)
         self._content = ContentWriter(self.prompt.tools.streamed, omits_thoughts=body.thinking.display == "omitted")
         self._ending = _ending(None)
 
@@ -29,7 +29,7 @@ class MessagesHandler:
         inputs = body.sampling_inputs(conversation.server_info) | {"stop_words": body.stop_sequences}
         inputs |= conversation.output_inputs() | self.prompt.inputs()
         inputs |= {"max_tokens": max(body.max_tokens, 1), "adapter": self._adapter}
-        names = body.field_names() | self.prompt.field_names() | {"stop_words": "stop_sequences"}
+        names = body.field_names() | self.prompt.field_names | {"stop_words": "stop_sequences"}
         return GenerateRequest([inputs], names, prompt_logprobs_only=body.max_tokens == 0)
 
     async def full_response(self, generation: Generation) -> JsonObject:

@@ -13,7 +13,6 @@ from steadylm.gateway.errors import ApiError
 from steadylm.gateway.messages import TemplateFields
 from steadylm.gateway.request_body import (
     INT32_MAX,
-    Count,
     FailFastList,
     JsonObject,
     RequestBody,
@@ -26,7 +25,7 @@ from steadylm.gateway.response_format import OutputSpec, ResponseFormat
 
 class Thinking(ClosedPart):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
-    budget_tokens: Count | None = None
+    budget_tokens: int | None = Field(default=None, ge=0, le=INT32_MAX)
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
     block_binding: JsonObject | None = Field(default=None, description="No effect: signatures are not checked.")
 

@@ -63,7 +63,8 @@ class _ToolUse(_Block):
 
     def __init__(self, name: str, is_streamed: bool) -> None:
         super().__init__()
-        # Some models' own ids have characters that Anthropic's clients refuse. The chat fitter maps this one back.
+        # Not `Conversation.new_call_id`, as Anthropic's clients refuse ids such as Kimi's `functions.tide:0`. When
+        # this id comes back in a chat, the server gives it the form that the chat template needs.
         self._id, self._name, self._is_streamed = f"toolu_{uuid.uuid4().hex[:24]}", name, is_streamed
 
     def empty(self) -> JsonObject:

@@ -3,7 +3,7 @@
 from fastapi import Request, Response
 
 from steadylm.gateway.anthropic.handler import MessagesHandler
-from steadylm.gateway.anthropic.prompt import Prompt
+from steadylm.gateway.anthropic.prompt import MessagesPrompt
 from steadylm.gateway.anthropic.request import MessagesRequest, PromptBody
 from steadylm.gateway.handler import backend_of, create_router, generate
 from steadylm.gateway.json_io import json_response
@@ -27,7 +27,7 @@ async def count_tokens(body: PromptBody, request: Request) -> Response:
     backend = backend_of(request)
     server_info = await backend.server_info()
     adapter_named(body.model, server_info)
-    prompt = Prompt(body, server_info)
+    prompt = MessagesPrompt(body, server_info)
     with prompt.translating_errors():
         await prompt.edit_context(backend)
         num_tokens = await prompt.count_tokens(backend)

@@ -18,6 +18,8 @@ _MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "tool": "requi
 
 
 class CustomTool(ClosedPart):
+    """Anthropic's name for a function that the client runs. In the Responses API, a custom tool is something else."""
+
     type: Literal["custom"] = "custom"
     name: ToolName
     description: str | None = None

@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator, Iterator
 
 from steadylm.gateway.conversation import AssistantTurn
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.generation import GenerateRequest, Generation, Logprobs
+from steadylm.gateway.generation import GenerateRequest, Generation, Logprobs, OutputDelta
 from steadylm.gateway.json_io import json_response
-from steadylm.gateway.logprobs import output_logprobs
 from steadylm.gateway.request_body import JsonObject
 from steadylm.gateway.responses.history import encode_items
 from steadylm.gateway.responses.ids import new_response_id
 from steadylm.gateway.responses.output_items import MessageOutput, OutputItem, ReasoningOutput, call_output
-from steadylm.gateway.responses.prompt import Prompt
+from steadylm.gateway.responses.prompt import ResponsesPrompt
 from steadylm.gateway.responses.request import ResponsesRequest
 from steadylm.gateway.responses.store import ResponseStore, StoredResponse
+from steadylm.gateway.responses.token_deltas import one_per_token
 from steadylm.text.tool_parsers.base import ContentDelta, ParserEvent, ReasoningDelta, ToolCallStart
 
 _ECHOED_FIELDS = {
@@ -33,13 +33,13 @@ _ECHOED_FIELDS = {
     "truncation",
     "user",
 }
-_UNTIL_THE_END = dict.fromkeys(("error", "incomplete_details", "usage", "completed_at", "stop_reason"))
+_NULL_UNTIL_THE_END = dict.fromkeys(("error", "incomplete_details", "usage", "completed_at", "stop_reason"))
 
 
 class ResponsesHandler:
     """An unstreamed response is built from the same events as a stream. It is the content of the last one."""
 
-    def __init__(self, body: ResponsesRequest, prompt: Prompt, store: ResponseStore, key: bytes) -> None:
+    def __init__(self, body: ResponsesRequest, prompt: ResponsesPrompt, store: ResponseStore, key: bytes) -> None:
         self._body, self._prompt, self._store, self._key = body, prompt, store, key
         self._adapter = body.chosen_adapter(prompt.conversation.server_info)
         self._sampling_inputs = body.sampling_inputs(prompt.conversation.server_info)
@@ -58,7 +58,7 @@ class ResponsesHandler:
         inputs |= {"max_tokens": body.max_output_tokens, "adapter": self._adapter}
         if body.wants_logprobs:
             inputs |= {"return_token_scores": True, "num_top_tokens": body.top_logprobs}
-        return GenerateRequest([inputs], self._prompt.field_names())
+        return GenerateRequest([inputs], self._prompt.field_names)
 
     async def full_response(self, generation: Generation) -> JsonObject:
         async for event in self._events(generation):
@@ -80,10 +80,8 @@ class ResponsesHandler:
         turn = None
         async for output in generation:
             turn = turn or AssistantTurn(self._prompt.conversation, output)
-            self._unsent_logprobs += output_logprobs(output)
-            for parsed in turn.read(output):
-                for event in self._on_parser_event(parsed):
-                    yield event
+            for event in self._on_output(turn, output):
+                yield event
         assert turn is not None
         status = "completed" if output.finish_reason == "stop" else "incomplete"
         for event in self._close("incomplete" if turn.was_cut_in_call else status):
@@ -98,6 +96,12 @@ class ResponsesHandler:
         if self._will_store:  # before the last event, on which a client may send its next request
             response["store"] = await self._put_in_store(response)
         yield {"type": f"response.{status}", "response": response}
+
+    def _on_output(self, turn: AssistantTurn, output: OutputDelta) -> Iterator[JsonObject]:
+        for delta in one_per_token(output) if output.logprobs else [output]:
+            self._unsent_logprobs += delta.logprobs
+            for parsed in turn.read(delta):
+                yield from self._on_parser_event(parsed)
 
     def _on_parser_event(self, parsed: ParserEvent) -> Iterator[JsonObject]:
         if item := self._item_begun_by(parsed):
@@ -154,7 +158,7 @@ class ResponsesHandler:
             "reasoning": body.reasoning.echo(),
             "tools": [tool.model_dump() for tool in prompt.toolset.accepted],
             "tool_choice": choice if isinstance(choice, str) else choice.echo(),
-            "input_transformations": [
+            "input_transformations": [  # `model_mismatch` is OpenAI's reason for reasoning that a model cannot read
                 {"type": "reasoning", "id": each, "action": "removed", "reason": "model_mismatch"}
                 for each in prompt.unreadable_reasoning
             ],
@@ -162,7 +166,7 @@ class ResponsesHandler:
         }
 
     def _response(self, status: str, **fields: object) -> JsonObject:
-        return self._header | _UNTIL_THE_END | {"status": status, "output": list(self._closed_json), **fields}
+        return self._header | _NULL_UNTIL_THE_END | {"status": status, "output": list(self._closed_json), **fields}
 
 
 def _usage(generation: Generation) -> JsonObject:

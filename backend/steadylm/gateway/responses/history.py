@@ -3,12 +3,15 @@
 A part that is gone is an error. The model never gets a shorter conversation than the client meant.
 """
 
-from collections.abc import Sequence
+import asyncio
+import time
+from collections.abc import Callable, Sequence
 
 import pydantic_core
 from pydantic import TypeAdapter
 
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.json_io import MAX_BLOCKING_S, MAX_CONTAINERS, without_strings
 from steadylm.gateway.middleware import max_body_bytes
 from steadylm.gateway.responses.ids import item_id, locate_item
 from steadylm.gateway.responses.input_items import InputItem, ItemReference, ReasoningItem
@@ -16,7 +19,8 @@ from steadylm.gateway.responses.store import MAX_IDLE_S, ResponseStore, StoredRe
 from steadylm.protocol.response import ServerInfo
 from steadylm.system.errors import short_repr
 
-MAX_OBJECTS = 2**16
+_BYTES_PER_VALUE = 64
+"""About what Python needs for a parsed JSON value, beyond its text."""
 _ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 _WHY_GONE = (
     "A response is kept only with `store`, for its own API key, in the gateway process that made it, "
@@ -34,24 +38,36 @@ def encode_items(items: Sequence[object]) -> tuple[bytes, ...]:
 
 
 class History:
-    """Reads stored items for one request. Together with the request's own body, they may be as large as a body."""
+    """Reads stored items for one request. Together with the request's own body, they may be as large as a body.
 
-    def __init__(self, store: ResponseStore, key: bytes, server_info: ServerInfo, body_bytes: int = 0) -> None:
-        self._store, self._key, self._body_bytes = store, key, body_bytes
+    A request of a hundred bytes can name tens of thousands of items, so other requests get turns while they are read.
+    """
+
+    def __init__(
+        self,
+        store: ResponseStore,
+        key: bytes,
+        server_info: ServerInfo,
+        body_bytes: int,
+        reserve_memory: Callable[[int], None],
+    ) -> None:
+        """`reserve_memory` comes from `ResponseStore.accounting_for_copies`."""
+        self._store, self._key, self._reserve_memory = store, key, reserve_memory
         self._max_bytes = max_body_bytes(server_info.max_prompt_bytes)
-        self.num_bytes = self._num_objects = 0
+        self._num_bytes, self._num_containers = body_bytes, 0
+        self._turn_began_at_s = time.monotonic()
 
-    def conversation(self, previous_id: str | None, items: Sequence[InputItem]) -> list[InputItem]:
+    async def conversation(self, previous_id: str | None, items: Sequence[InputItem]) -> list[InputItem]:
         """The inputs and outputs of the chain that ends at `previous_id`, and then `items`, without references."""
         earlier: list[InputItem] = []
         for response in reversed(self._chain(previous_id)):
-            earlier += self._input(response)
-            earlier += (self._read(response, index) for index in range(len(response.output)))
-        return [self._resolved(item) for item in (*earlier, *items)]
+            earlier += await self._input(response)
+            earlier += [await self._read(response, index) for index in range(len(response.output))]
+        return [await self._resolved(item) for item in (*earlier, *items)]
 
-    def input_of(self, response: StoredResponse) -> list[InputItem]:
+    async def input_of(self, response: StoredResponse) -> list[InputItem]:
         """The whole conversation that a stored response answered."""
-        return self.conversation(response.previous_id, self._input(response))
+        return await self.conversation(response.previous_id, await self._input(response))
 
     def _chain(self, last_id: str | None) -> list[StoredResponse]:
         """The latest response comes first."""
@@ -69,31 +85,35 @@ class History:
             response_id = response.previous_id
         return chain
 
-    def _input(self, response: StoredResponse) -> list[InputItem]:
-        return [self._read(response, len(response.output) + index) for index in range(len(response.input))]
+    async def _input(self, response: StoredResponse) -> list[InputItem]:
+        return [await self._read(response, len(response.output) + index) for index in range(len(response.input))]
 
-    def _resolved(self, item: InputItem) -> InputItem:
+    async def _resolved(self, item: InputItem) -> InputItem:
         if isinstance(item, ItemReference):
-            if (found := self._find(item.id)) is None:
+            if (found := await self._find(item.id)) is None:
                 message = f"Item with id {short_repr(item.id)} not found. {_WHY_GONE} Send the item itself instead."
                 raise ApiError(404, message, "input")
             return found
         if isinstance(item, ReasoningItem) and item.id and not item.text:  # some clients keep only the id
-            found = self._find(item.id)
+            found = await self._find(item.id)
             return found if isinstance(found, ReasoningItem) else item
         return item
 
-    def _find(self, identifier: str) -> InputItem | None:
+    async def _find(self, identifier: str) -> InputItem | None:
         if (place := locate_item(identifier)) is None:
             return None
         response_id, index = place
         response = self._store.get(self._key, response_id)
         if response is None or index >= len(response.output) + len(response.input):
             return None
-        item = self._read(response, index)
+        item = await self._read(response, index)
         return item if item.id == identifier and not isinstance(item, ItemReference) else None
 
-    def _read(self, response: StoredResponse, index: int) -> InputItem:
+    async def _read(self, response: StoredResponse, index: int) -> InputItem:
+        """`index` counts the output and then the input, as the ids of items do."""
+        if time.monotonic() - self._turn_began_at_s > MAX_BLOCKING_S:
+            await asyncio.sleep(0)
+            self._turn_began_at_s = time.monotonic()
         num_outputs = len(response.output)
         data = response.output[index] if index < num_outputs else response.input[index - num_outputs]
         self._count(data)
@@ -105,14 +125,17 @@ class History:
 
     def _count(self, data: bytes) -> None:
         """This runs before an item is parsed, so many references to one large item cost no more than a body."""
-        self.num_bytes += len(data)
-        self._num_objects += data.count(b'{"')  # inside a string, the quote would be escaped
+        outside_strings = without_strings(data)
+        num_containers = outside_strings.count(b"{") + outside_strings.count(b"[")
+        self._num_bytes += len(data)
+        self._num_containers += num_containers
         for count, limit, unit in (
-            (self._body_bytes + self.num_bytes, self._max_bytes, "bytes"),
-            (self._num_objects, MAX_OBJECTS, "JSON objects"),
+            (self._num_bytes, self._max_bytes, "bytes"),
+            (self._num_containers, MAX_CONTAINERS, "JSON objects and lists"),
         ):
             if count > limit:
                 message = (
                     f"with its stored items, the conversation is over the limit of {limit} {unit}; begin a new one"
                 )
                 raise ApiError(413, message, "input", "request_too_large")
+        self._reserve_memory(len(data) + _BYTES_PER_VALUE * (num_containers + outside_strings.count(b",")))

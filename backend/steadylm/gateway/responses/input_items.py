@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from steadylm.gateway.chat_prompt import SourcedMessage
 from steadylm.gateway.conversation import MAX_TOOLS
 from steadylm.gateway.messages import TextPart, content_text
 from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text
@@ -43,11 +44,20 @@ class _ReasoningPart(RequestPart):
     text: str = ""
 
 
+_ReasoningParts = Annotated[
+    FailFastList[
+        Annotated[_ReasoningPart, BeforeValidator(lambda part: {"text": part} if isinstance(part, str) else part)]
+    ],
+    BeforeValidator(lambda parts: [parts] if isinstance(parts, str) else parts),
+]
+"""A plain string stands for a part, or for the whole list."""
+
+
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: FailFastList[_ReasoningPart] = []
+    content: _ReasoningParts = []
     encrypted_content: str | None = None
-    summary: FailFastList[_ReasoningPart] = []
+    summary: _ReasoningParts = []
 
     id_prefix = "rs"
 
@@ -175,6 +185,8 @@ InputItem = Annotated[
     Field(discriminator="type"),
     BeforeValidator(_with_type),
 ]
+SourcedItem = tuple[str, InputItem]
+"""An item with its place in the request, such as `input[2]`, for error messages."""
 
 
 def loaded_tools(items: Sequence[InputItem]) -> list[Tool]:
@@ -183,47 +195,49 @@ def loaded_tools(items: Sequence[InputItem]) -> list[Tool]:
     ]
 
 
-def without_earlier_reasoning(items: Sequence[InputItem]) -> list[InputItem]:
+def without_earlier_reasoning(items: Sequence[SourcedItem]) -> list[SourcedItem]:
     """Keep the reasoning of the current turn, which begins with the last user message."""
-    from_user = (index for index, item in enumerate(items) if isinstance(item, MessageItem) and item.role == "user")
-    start = max(from_user, default=0)
-    return [item for index, item in enumerate(items) if index >= start or not isinstance(item, ReasoningItem)]
+    users = (index for index, (_, item) in enumerate(items) if isinstance(item, MessageItem) and item.role == "user")
+    start = max(users, default=0)
+    earlier = [(source, item) for source, item in items[:start] if not isinstance(item, ReasoningItem)]
+    return [*earlier, *items[start:]]
 
 
-def chat_messages(items: Sequence[InputItem], toolset: Toolset) -> list[JsonObject]:
+def chat_messages(items: Sequence[SourcedItem], toolset: Toolset) -> list[SourcedMessage]:
     """A call joins the assistant's message before it. Reasoning joins the message or call after it."""
-    messages: list[JsonObject] = []
+    messages: list[SourcedMessage] = []
     thoughts: dict[int, list[str]] = {}  # by the index of their message
-    waiting: list[str] = []
+    waiting: list[tuple[str, str]] = []  # the sources and texts of reasoning that has no message yet
 
-    def add_to_answer() -> JsonObject:
+    def add_to_answer(source: str) -> JsonObject:
         """Give the waiting reasoning to the assistant's message at the end, which is opened if there is none."""
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
+        if not messages or messages[-1].message["role"] != "assistant":
+            messages.append(SourcedMessage(source, {"role": "assistant", "content": ""}))
         if waiting:
-            thoughts.setdefault(len(messages) - 1, []).extend(waiting)
+            thoughts.setdefault(len(messages) - 1, []).extend(text for _, text in waiting)
             waiting.clear()
-        return messages[-1]
+        return messages[-1].message
 
-    for item in items:
+    for source, item in items:
         if isinstance(item, ReasoningItem):
-            waiting.extend(filter(None, [item.text]))
+            if text := item.text:
+                waiting.append((source, text))
         elif isinstance(item, _CallItem):
             function = {"name": toolset.function_name(item.namespace, item.name), "arguments": item.json_arguments()}
-            add_to_answer().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
+            add_to_answer(source).setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
         elif isinstance(item, MessageItem) and item.role == "assistant":
-            messages.append(_message(item, toolset))
-            add_to_answer()
+            messages.append(SourcedMessage(source, _message(item, toolset)))
+            add_to_answer(source)
         elif isinstance(item, MessageItem | CallOutputItem | ToolSearchOutputItem):
             if waiting:
-                add_to_answer()
-            messages.append(_message(item, toolset))
+                add_to_answer(waiting[0][0])
+            messages.append(SourcedMessage(source, _message(item, toolset)))
         else:
             assert isinstance(item, AdditionalToolsItem), "references are resolved first"
     if waiting:
-        add_to_answer()
+        add_to_answer(waiting[0][0])
     for index, texts in thoughts.items():
-        messages[index]["reasoning_content"] = "\n\n".join(texts)
+        messages[index].message["reasoning_content"] = "\n\n".join(texts)
     return messages
 
 

@@ -1,7 +1,6 @@
 """The routes of the Responses API. A route's docstring is its description in /openapi.json."""
 
 import contextlib
-from collections.abc import AsyncIterator
 from typing import Annotated, Literal, TypeVar
 
 from fastapi import Request, Response
@@ -15,7 +14,7 @@ from steadylm.gateway.middleware import RequestContext
 from steadylm.gateway.request_body import RequestPart, unsupported
 from steadylm.gateway.responses.handler import ResponsesHandler
 from steadylm.gateway.responses.history import History, response_not_found
-from steadylm.gateway.responses.prompt import Prompt
+from steadylm.gateway.responses.prompt import ResponsesPrompt
 from steadylm.gateway.responses.request import ResponsesRequest
 from steadylm.gateway.responses.store import ResponseStore, StoredResponse
 from steadylm.system.errors import short_repr
@@ -36,17 +35,27 @@ class _PageQuery(RequestPart):
 
 @router.post("/v1/responses")
 async def responses(body: ResponsesRequest, request: Request) -> Response:
-    async with _prompt_of(body, request) as prompt:
+    with contextlib.ExitStack() as cleanup:
+        prompt = await _prompt_of(body, request, cleanup)
         handler = ResponsesHandler(body, prompt, _store_of(request), key_digest(request.headers))
-        return await generate(request, handler, stream=body.stream, user=body.user)
+        with prompt.translating_errors():
+            response = await generate(request, handler, stream=body.stream, user=body.user)
+        # A stream outlives this function and keeps its prompt, so that memory counts until the request is over.
+        context = RequestContext.of(request)
+        assert context.on_exit is not None
+        cleanup.callback(context.on_exit)
+        context.on_exit = cleanup.pop_all().close
+    return response
 
 
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(body: ResponsesRequest, request: Request) -> Response:
     """The `usage.input_tokens` that /v1/responses would report for this body."""
-    async with _prompt_of(body, request) as prompt:
+    with contextlib.ExitStack() as cleanup:
+        prompt = await _prompt_of(body, request, cleanup)
         body.chosen_adapter(prompt.conversation.server_info)
-        count = await prompt.count_tokens(backend_of(request))
+        with prompt.translating_errors():
+            count = await prompt.count_tokens(backend_of(request))
     count = min(count, body.truncate_prompt_tokens or count)
     return await json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -70,8 +79,9 @@ async def delete_response(response_id: str, request: Request) -> Response:
 async def list_input_items(response_id: str, request: Request) -> Response:
     """A page of the conversation that a stored response answered. It takes `after`, `limit` and `order`."""
     query = _read_query(_PageQuery, request)
-    history = History(_store_of(request), key_digest(request.headers), await backend_of(request).server_info())
-    items = history.input_of(_stored(response_id, request))
+    with contextlib.ExitStack() as cleanup:
+        history = await _history_of(request, cleanup)
+        items = await history.input_of(_stored(response_id, request))
     if query.order == "desc":
         items.reverse()
     if query.after is not None:
@@ -91,16 +101,23 @@ async def list_input_items(response_id: str, request: Request) -> Response:
     )
 
 
-@contextlib.asynccontextmanager
-async def _prompt_of(body: ResponsesRequest, request: Request) -> AsyncIterator[Prompt]:
-    backend, store = backend_of(request), _store_of(request)
-    server_info = await backend.server_info()
-    history = History(store, key_digest(request.headers), server_info, len(RequestContext.of(request).body))
-    prompt = Prompt(body, history.conversation(body.previous_response_id, body.items), server_info)
-    with store.lend(history.num_bytes):
-        if body.truncation == "auto":
+async def _prompt_of(body: ResponsesRequest, request: Request, cleanup: contextlib.ExitStack) -> ResponsesPrompt:
+    backend, history = backend_of(request), await _history_of(request, cleanup)
+    items = await history.conversation(body.previous_response_id, body.items)
+    prompt = ResponsesPrompt(body, items, await backend.server_info())
+    if body.truncation == "auto":
+        with prompt.translating_errors():
             await prompt.truncate(backend)
-        yield prompt
+    return prompt
+
+
+async def _history_of(request: Request, cleanup: contextlib.ExitStack) -> History:
+    """The memory of the items that it reads is accounted for until `cleanup` closes."""
+    store, server_info = _store_of(request), await backend_of(request).server_info()
+    reserve_memory = cleanup.enter_context(store.accounting_for_copies())
+    return History(
+        store, key_digest(request.headers), server_info, len(RequestContext.of(request).body), reserve_memory
+    )
 
 
 def _store_of(request: Request) -> ResponseStore:

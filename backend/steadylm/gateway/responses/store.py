@@ -14,8 +14,9 @@ from steadylm.gateway.errors import ApiError
 
 MAX_RESPONSES = 2**16
 MAX_IDLE_S = 24 * 3600
-MAX_LENT_BYTES = 256 * 2**20
-_ALWAYS_LENT_BYTES = 2**14
+MAX_COPIED_BYTES = 256 * 2**20
+"""For the parsed copies of stored items that all requests in progress hold."""
+_SMALL_COPY_BYTES = 2**14
 _ENTRY_OVERHEAD_BYTES, _ITEM_OVERHEAD_BYTES = 1024, 48
 
 
@@ -60,7 +61,7 @@ class ResponseStore:
     ) -> None:
         """With a `max_bytes` of 0, nothing is stored."""
         self._max_bytes, self._clock = max_bytes, clock
-        self.num_bytes = self._lent_bytes = 0
+        self.num_bytes = self._copied_bytes = 0
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # of all keys, least recently used first
         self._shares: dict[bytes, _Share] = {}
         # A heap of (-num_bytes, key). Every share has a record of at least its present size.
@@ -105,18 +106,28 @@ class ResponseStore:
         return True
 
     @contextlib.contextmanager
-    def lend(self, num_bytes: int) -> Iterator[None]:
-        """Account for a request's copy of stored items. The limit on bodies in progress sees only its small body."""
-        if num_bytes > _ALWAYS_LENT_BYTES and self._lent_bytes and self._lent_bytes + num_bytes > MAX_LENT_BYTES:
-            raise ApiError(429, "the conversations in progress fill the gateway's memory; try again soon")
-        self._lent_bytes += num_bytes
+    def accounting_for_copies(self) -> Iterator[Callable[[int], None]]:
+        """Yield the function that one request calls with the size of each stored item, before it parses the item.
+
+        The limit on bodies in progress sees only such a request's small body. A request that is alone always passes.
+        """
+        own_bytes = 0
+
+        def reserve(num_bytes: int) -> None:
+            nonlocal own_bytes
+            is_exempt = own_bytes + num_bytes <= _SMALL_COPY_BYTES or own_bytes == self._copied_bytes
+            if not is_exempt and self._copied_bytes + num_bytes > MAX_COPIED_BYTES:
+                raise ApiError(429, "the conversations in progress fill the gateway's memory; try again soon")
+            own_bytes += num_bytes
+            self._copied_bytes += num_bytes
+
         try:
-            yield
+            yield reserve
         finally:
-            self._lent_bytes -= num_bytes
+            self._copied_bytes -= own_bytes
 
     def _charge(self, response: StoredResponse) -> int:
-        """The least charge makes the limit on bytes a limit on entries too, which is then shared out as fairly."""
+        """A response counts as at least 1/MAX_RESPONSES of the store, so the limit on bytes limits entries too."""
         items = response.input + response.output
         size = _ENTRY_OVERHEAD_BYTES + len(response.body) + sum(map(len, items)) + _ITEM_OVERHEAD_BYTES * len(items)
         return max(size, -(-self._max_bytes // MAX_RESPONSES))
