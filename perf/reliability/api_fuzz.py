@@ -114,7 +114,7 @@ _MESSAGE_OPTIONS: list[Json] = [
     {"stop_sequences": ["b"], "top_k": 5, "metadata": {"user_id": "ann"}},
     {"stream": True},
 ]
-APIS = {
+APIS: dict[str, tuple[Json, list[Json], str]] = {
     "/v1/chat/completions": (_CHAT, _CHAT_OPTIONS, "max_tokens"),
     "/v1/responses": (_RESPONSE, _RESPONSE_OPTIONS, "max_output_tokens"),
     "/v1/messages": (_MESSAGE, _MESSAGE_OPTIONS, "max_tokens"),

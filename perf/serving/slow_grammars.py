@@ -14,15 +14,16 @@ from tests.support.server import Server, running_server
 _COMPLETIONS = "/v1/completions"
 _SAMPLES = 64
 _CROWD = {"prompt": "Once", "n": _SAMPLES, "max_tokens": 4000, "min_tokens": 4000, "seed": 1, "detect_loops": False}
-_SLOW_GRAMMAR = 'start: letter+\nletter: /[a-z]/ | /[A-Z]/ | " "'
-"""Each letter is a lexeme of its own, so the parser runs for every byte of every token."""
+_SLOW_GRAMMAR = 'start: piece+\npiece: /[a-z]{1,3}/ | " "'
+"""Its lexemes are so short that the parser runs inside most tokens. Shorter ones would pass the limits of a mask."""
 
 
 def gaps_s(server: Server, crowd: dict[str, Any], max_tokens: int) -> list[float]:
     """The times between a plain stream's tokens, beside the crowd."""
     plain = {"prompt": "The sky is", "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
     with send(server, _COMPLETIONS, crowd | {"stream": True}) as crowd_connection:
-        assert crowd_connection.getresponse().status == 200
+        if (response := crowd_connection.getresponse()).status != 200:
+            raise click.ClickException(f"the crowd got {response.status}: {response.read().decode()}")
         call(server, _COMPLETIONS, plain | {"max_tokens": 5, "stream": False})  # until the whole crowd is decoding
         with send(server, _COMPLETIONS, plain) as connection:
             times_s = [time.monotonic() for line in connection.getresponse() if line.startswith(b"data: {")]

@@ -242,7 +242,7 @@ def test_a_stream_holds_its_stored_items_until_its_client_leaves_and_is_then_not
 
 
 def test_other_requests_get_turns_while_a_chain_is_read(monkeypatch):
-    monkeypatch.setattr(history, "_MAX_BLOCKING_S", -1)
+    monkeypatch.setattr(history, "MAX_BLOCKING_S", -1)
     responses = ResponseStore()
     responses.put(b"", StoredResponse("resp_1", None, history.encode_items([user("Hi")] * 50), (), b""))
 

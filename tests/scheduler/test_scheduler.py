@@ -155,7 +155,7 @@ def test_the_limit_on_prefill_yields_to_a_long_queue_that_has_batch_slots(queued
 
 def test_sequences_with_slow_masks_take_turns_and_hold_up_no_other():
     scheduler = scheduler_with(batch_slots=16, blocks=256)
-    mask_times_s = {1: 0.008, 2: None, 3: 0.0009, **dict.fromkeys(range(4, 10), 0.008)}
+    mask_times_s = {1: 0.008, 2: None, 3: 0.0002, **dict.fromkeys(range(4, 10), 0.008)}
     for sequence_id, time_s in mask_times_s.items():
         scheduler.add(request(sequence_id, 1), time_s and SimpleNamespace(mask_time_s=time_s))
     assert len(step(scheduler)) == 9  # a first mask is computed before its sequence arrives

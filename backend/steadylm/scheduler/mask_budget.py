@@ -2,7 +2,7 @@
 
 from steadylm.scheduler.sequence import Sequence
 
-SLOW_MASK_S = 0.001
+SLOW_MASK_S = 0.00025
 """A sequence whose masks take less than this never waits."""
 SLOW_MASKS_PER_STEP_S = 0.02
 
