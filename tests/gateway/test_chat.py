@@ -208,5 +208,12 @@ def test_no_stop_cuts_a_forced_call(tiny_client):
 
 
 def test_tools_let_no_other_special_token_into_the_content(tiny_client):
-    fields = {"tools": TOOLS, "logit_bias": {"1": 99}, "max_tokens": 2, "extra_body": {"truncate_prompt_tokens": 9}}
-    assert tiny_client.chat.completions.create(**ASK, messages=HELLO, **fields).choices[0].message.content == ""
+    def choice(strict):
+        tools = [{"type": "function", "function": tool["function"] | {"strict": strict}} for tool in TOOLS]
+        fields = {"tools": tools, "logit_bias": {"1": 99}, "max_tokens": 2}
+        extra_body = {"truncate_prompt_tokens": 9, "return_token_ids": True}
+        return tiny_client.chat.completions.create(**ASK, messages=HELLO, **fields, extra_body=extra_body).choices[0]
+
+    hidden = choice(strict=False)
+    assert (hidden.token_ids, hidden.message.content) == ([1, 1], "")
+    assert 1 not in choice(strict=True).token_ids  # the grammar bans it

@@ -55,6 +55,7 @@ def test_the_stored_repository_and_settings_file_give_them_under_serve():
     with running_server("--model-repository", RELEASE / "repository", "--config", RELEASE / "settings.yaml") as server:
         assert_stored_answers(server, ask_triton, TRITON_REQUESTS)
         assert_stored_answers(server, ask_gateway, OPENAI_REQUESTS)
+        assert_stored_answers(server, ask_triton, ["repetitive"])  # alone, because a full batch gets no drafts
         assert server.metrics()["steadylm_draft_tokens_accepted_total"] > 0
 
 

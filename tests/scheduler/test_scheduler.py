@@ -9,6 +9,7 @@ from steadylm.protocol.request import SamplingParams, SequenceRequest
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import ModelRunnerOutput
 from steadylm.scheduler.scheduler import Scheduler
+from steadylm.scheduler.speculation import NGramPlanner, SpecDecodeConfig
 
 
 def scheduler_with(batch_slots=4, budget=64, blocks=64, **options):
@@ -167,3 +168,14 @@ def test_a_mask_that_alone_is_over_the_budget_still_gets_its_turn():
     for sequence_id in (1, 2, 3):
         scheduler.add(request(sequence_id, 1), SimpleNamespace(mask_time_s=1))
     assert [sorted(step(scheduler)) for _ in range(4)] == [[1, 2, 3], [1, 2], [1, 3], [1, 2]]
+
+
+@pytest.mark.parametrize(("mask_time_s", "draft_size"), [(0.0001, 3), (0.001, 3), (0.009, 2), (0.03, 0)])
+def test_a_draft_is_as_long_as_the_time_for_its_masks_allows(mask_time_s, draft_size):
+    speculation = SpecDecodeConfig(NGramPlanner(2, True), 3, 4, 0.05)
+    scheduler = scheduler_with(speculation=speculation)
+    scheduler.add(
+        dataclasses.replace(request(1, 1), prompt_ids=(7, 8, 9, 6) * 3), SimpleNamespace(mask_time_s=mask_time_s)
+    )
+    step(scheduler)
+    assert sum(draft.size for draft in scheduler.schedule().drafts.values()) == draft_size

@@ -14,7 +14,7 @@ from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.fair_share import FairShares, WaitingQueue
 from steadylm.scheduler.kv_cache.manager import KVCacheManager
 from steadylm.scheduler.lora_slots import LoRASlots
-from steadylm.scheduler.mask_budget import MaskBudget, has_slow_masks
+from steadylm.scheduler.mask_budget import MaskBudget
 from steadylm.scheduler.output import Admission, Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
 from steadylm.scheduler.preemption import Patience, PreemptionPlanner, victim_for_blocks
 from steadylm.scheduler.sequence import Sequence, SequenceStatus
@@ -101,7 +101,7 @@ class Scheduler:
         self._starved, self._waiting_for = (), None
         self._kv.recount_spare()
         budget, may_admit = TokenBudget(self.capacity.max_num_tokens, self._prefill_limit()), True
-        deferred = self._mask_budget.defer(self.running)
+        deferred = self._mask_budget.start_step(self.running)
         for priority in sorted(self.shares.levels):
             left_before = budget.left
             self._advance(priority, budget, deferred, plan)
@@ -353,7 +353,7 @@ class Scheduler:
         plan.verifies_in_parallel = speculation.parallel_verification
         for entry, (sequence_id, _, _, count, sampled) in enumerate(plan.entries):
             sequence = self.sequences[sequence_id]
-            if count > 1 or not sampled or sequence.is_preempted or has_slow_masks(sequence):
+            if count > 1 or not sampled or sequence.is_preempted:
                 continue
             start = sequence.num_computed
             # One free block per group is left for each running sequence.
@@ -365,6 +365,7 @@ class Scheduler:
                 sequence.num_allocated + free_blocks * sequence.block_size - start,
                 budget,
             )
+            max_size = self._mask_budget.limit_draft(sequence, max_size)
             if not (max_size := self._kv.limit_growth(sequence, start + max_size) - start):
                 continue
             draft = speculation.planner.plan(sequence, self.block_pool, max_size, budget)
