@@ -1,5 +1,6 @@
 """Every part of a chat reaches the prompt, or the chat is refused. Each template here has one family's habit."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -289,6 +290,12 @@ def test_a_clients_template_is_probed_only_in_the_sandbox_and_within_one_limit(m
             render(template, chat("du"), chat_template=PARTS)
     finally:
         template._sandbox.close()
+
+
+def test_even_the_shortest_run_of_a_clients_template_counts_toward_the_limit():
+    with contextlib.closing(chat_rendering.create_template_sandbox()) as sandbox:
+        job = json.dumps(["a", {"messages": []}])
+        assert all(json.loads(sandbox.run(job, "chat_template"))[2] > 0 for _ in range(20))
 
 
 def test_fitting_stops_at_its_limit_on_time_and_a_chat_that_fits_at_once_never_meets_it(monkeypatch):

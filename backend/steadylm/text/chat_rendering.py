@@ -124,12 +124,13 @@ def _client_template_job(setup: str) -> SandboxJob:
 
     def run(arguments: str) -> str:
         """Return the text, the refusal and the CPU time, as JSON."""
-        began_at_s, text, refusal = time.process_time(), "", ""
+        # Not `process_time`: while the sandbox's timer runs, that clock moves only in ticks, and misses short runs.
+        began_at_s, text, refusal = time.thread_time(), "", ""
         try:
             text = render(*json.loads(arguments))
         except RequestError as error:
             refusal = error.to_wire()
-        answer = json.dumps([text, refusal, time.process_time() - began_at_s], ensure_ascii=False)
+        answer = json.dumps([text, refusal, time.thread_time() - began_at_s], ensure_ascii=False)
         return answer.encode(errors="replace").decode()  # a template can write half a surrogate pair
 
     return run
