@@ -39,10 +39,10 @@ def flood(server: Server, requests: int, samples: int, max_tokens: int, **fields
     body = {"prompt": "Once", "n": samples, "max_tokens": max_tokens, "ignore_eos": True, "user": "flooder"} | fields
 
     def is_full() -> bool:
-        status = call(server, "/status")
+        has_arrived = server.metrics()["steadylm_requests_live"] == requests  # some samples may have ended already
         steps = [event["args"] for event in _timeline(server) if _is_step(event)][-3:]
         is_decoding = len(steps) == 3 and all(step["waiting_for"] and not step["prefill_tokens"] for step in steps)
-        return is_decoding and status["running"] + status["queued"] == requests * samples
+        return has_arrived and is_decoding
 
     with contextlib.ExitStack() as connections:
         for _ in range(requests):

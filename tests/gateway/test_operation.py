@@ -43,6 +43,7 @@ def reciter(tmp_path_factory):
     flags = [*SLOTS.with_tp_size(1).arguments(folder), "--stream_interval=1", "--chat_template", folder / "chat.jinja"]
     with running_server(model, *flags, "--served-model-name=mine", "--api-key", KEY) as server:
         yield server
+        print(server.log())
 
 
 @pytest.fixture
