@@ -15,10 +15,22 @@ from torch import Tensor
 
 from steadylm.kernels.platform import Platform
 from steadylm.kernels.weights import QuantFormat, QuantizedWeight, Weight
+from steadylm.scheduler.kv_cache.spec import TokenShape
 from steadylm.system.errors import SetupError
 
 FP8 = torch.uint8
 """The dtype of an FP8 KV cache. Values are E4M3 with a scale of 1, rounded to nearest even, and saturating."""
+
+INT16 = torch.int16
+"""The dtype of the CPU's integer KV cache, in which each key and value has a float32 scale. MLA keeps float16 in it."""
+
+
+def kv_plane_elements(shape: TokenShape, block_size: int, dtype: torch.dtype) -> int:
+    """Returns the size of one layer's keys, or of its values, in one block."""
+    if dtype is not INT16 or shape.num_planes == 1:
+        return block_size * shape.num_features
+    tokens, features = (size + size % 2 for size in (block_size, shape.head_size))  # the integers are stored in pairs
+    return tokens * shape.num_heads * (features + 2)
 
 
 class PackedMatrix(NamedTuple):
@@ -36,6 +48,7 @@ class PackedMatrix(NamedTuple):
     """See `Kernels.pack`."""
     format: QuantFormat | None = None
     """Set if the matrix was packed from a `QuantizedWeight`."""
+    zero_points: Tensor | None = None
 
     def check_accepts(self, weight: Weight) -> None:
         """Raises unless `weight` can be one of this group's matrices."""
@@ -235,9 +248,12 @@ class Kernels(Protocol):
     def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
         """Copies a weight into the kernels' layout. Quantized weights stay quantized.
 
-        Weights lose no precision beyond `dtype`, unless the settings ask for int8, bfloat16 or FP8 matmuls. `exact`
-        exempts a small, sensitive matrix and its inputs from that rounding.
+        Weights lose no precision beyond `dtype`, unless the settings ask for int4, int8, bfloat16 or FP8 matmuls.
+        `exact` exempts a small, sensitive matrix and its inputs from that rounding.
         """
+
+    def pack_embedding(self, weight: Weight) -> PackedMatrix:
+        """Like `pack`, for an embedding table or an LM head. These lose too much in int4, so they keep more bits."""
 
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         """Packs `count` matrices of one shape and format for `grouped_linear`. It reads one weight at a time."""
@@ -246,19 +262,26 @@ class Kernels(Protocol):
         """Overwrites one matrix of a group, in order with the queued steps. Floats are rounded to the group's dtype."""
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
-        """Views one layer's storage, [2, blocks, elements per block] in `kv_dtype` or `FP8`, as keys and values.
+        """Views one layer's storage, [2, blocks, `kv_plane_elements`] in `kv_dtype` or `FP8`, as keys and values.
 
         An MLA layer's storage has one plane instead of two. The MLA kernels use it as `values`.
         """
 
     def embed(self, matrix: PackedMatrix, token_ids: Tensor) -> Tensor:
-        """Looks up rows of a packed matrix, so that tied embeddings are stored once. It must not be quantized."""
+        """Looks up rows of an unquantized weight that `pack_embedding` packed, so tied embeddings are stored once."""
 
     def new_residual(self, x: Tensor) -> Tensor:
         """Returns float32 zeros in the shape of `x`."""
 
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
         """Returns `x[indices]`, for activations or the residual stream."""
+
+    def permute_inputs(self, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
+        """Gathers each row's features for a matrix whose inputs were reordered. `orders` is int64, [matrices, inputs].
+
+        Without `choices`, every row uses `orders[0]`. With them, the rows are as in `grouped_linear`: the result has
+        one for each choice, in the order of the chosen matrix. A choice that selects no matrix may use any order.
+        """
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         """Adds a float32 bias to each row, in place."""

@@ -55,6 +55,13 @@ class TorchOps:
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
 
+    def permute_inputs(self, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
+        if choices is None:
+            return x.index_select(1, orders[0])
+        indices = orders[choices.clamp(0, len(orders) - 1)]
+        rows = x.unflatten(0, (len(choices), len(x) // max(len(choices), 1) or 1))
+        return rows.expand(*choices.shape, -1).gather(2, indices).flatten(0, 1)
+
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         x.add_(bias)
 
@@ -78,6 +85,9 @@ class ReferenceKernels(TorchOps):
     def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
         plain = weight if isinstance(weight, Tensor) else dequantize(weight)
         return PackedMatrix(plain.to(self.device, copy=True), *plain.shape)
+
+    def pack_embedding(self, weight: Weight) -> PackedMatrix:
+        return self.pack(weight)
 
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         data = torch.stack([self.pack(weight).data for weight in weights])

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadylm.kernels.interface import Heads, Kernels
+from steadylm.kernels.interface import Heads, Kernels, kv_plane_elements
 from steadylm.models.interface import LayerKVCache
 from steadylm.runner.device import Device, Event
 from steadylm.runner.out_of_memory import Stage, allocating
@@ -93,7 +93,8 @@ def block_bytes(
     dtype: torch.dtype,
     groups: Sequence[KVCacheGroup] = (FULL_ATTENTION,),
 ) -> int:
-    return token_elements(specs, groups) * block_size * dtype.itemsize
+    planes = ((count * shape.num_planes, shape) for shape, count in count_lanes(specs, groups).items())
+    return sum(count * kv_plane_elements(shape, block_size, dtype) for count, shape in planes) * dtype.itemsize
 
 
 class PagedKVCache:
@@ -103,7 +104,7 @@ class PagedKVCache:
         self._device, size, groups = device, capacity.block_size, capacity.groups
         storage = {
             shape: kernels.allocate(
-                (count, shape.num_planes, capacity.num_blocks + 1, size * shape.num_features), dtype
+                (count, shape.num_planes, capacity.num_blocks + 1, kv_plane_elements(shape, size, dtype)), dtype
             )
             for shape, count in count_lanes(specs, groups).items()
         }
@@ -114,7 +115,7 @@ class PagedKVCache:
         self.block_bytes = cpu_block_bytes = block_bytes(specs, size, dtype, groups)
 
         # torch gathers one element at a time, so view the bytes as the widest integers that divide a lane.
-        word = _WORDS[math.gcd(8, *(size * shape.num_features * dtype.itemsize for shape in storage))]
+        word = _WORDS[math.gcd(8, *(each.shape[-1] * dtype.itemsize for each in storage.values()))]
         self._storage = [each.flatten(0, 1).view(word) for each in storage.values()]
         self._blocks_per_slab = per_slab = max(_SLAB_BYTES // cpu_block_bytes, 1)
         counts = (

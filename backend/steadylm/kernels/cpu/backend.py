@@ -68,6 +68,9 @@ class CpuKernels:
     def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
         return self.pack_group([weight], 1, exact)
 
+    def pack_embedding(self, weight: Weight) -> PackedMatrix:
+        return self.pack(weight)
+
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         allocate = partial(
             packing.allocate, count=count, dtype=None if exact else self._weight_dtype, arena=self._arena

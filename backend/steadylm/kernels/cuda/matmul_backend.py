@@ -43,6 +43,9 @@ class CudaMatmuls:
                 self._compile(x, self.plan(matrix), matrix, torch.float32)  # for `logits`
         return matrix
 
+    def pack_embedding(self, weight: Weight) -> PackedMatrix:
+        return self.pack(weight)
+
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         group = self._load(weights, count, exact)
         x, plan = self._operand(self._no_tokens(group), group)

@@ -28,12 +28,15 @@ class Embedding:
         is_tied = ctx.config.get("tie_word_embeddings") and (
             f"{lm_head}.weight" not in weights or _is_copy(read_fused(ctx, hidden_size, {lm_head: shard}), table)
         )
-        self._table = kernels.pack(table)
+        self._table = kernels.pack_embedding(table)
         del table  # unmaps it before the LM head is mapped
-        self._lm_head = self._table if is_tied else kernels.pack(read_fused(ctx, hidden_size, {lm_head: shard}))
+        self._lm_head = self._table
+        if not is_tied:
+            self._lm_head = kernels.pack_embedding(read_fused(ctx, hidden_size, {lm_head: shard}))
         self._position_table = None
         if positions:
-            self._position_table = kernels.pack(weights.read(f"{positions}.weight", ctx.context_length, hidden_size))
+            table = weights.read(f"{positions}.weight", ctx.context_length, hidden_size)
+            self._position_table = kernels.pack_embedding(table)
 
     def __call__(self, inputs: ForwardBatch) -> Tensor:
         x = self._look_up(inputs.token_ids)

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from steadylm.checkpoint.model_types import unsupported_model_error
-from steadylm.kernels.interface import AttentionMetadata, ForwardBatch, ForwardPass, Heads
+from steadylm.kernels.interface import AttentionMetadata, ForwardBatch, ForwardPass, Heads, kv_plane_elements
 from steadylm.models.context import BuildContext
 from steadylm.models.interface import LayerKVCache, MLPShape
 from steadylm.models.transformers_backend import UnsupportedModel
@@ -126,7 +126,8 @@ class TransformersModel:
             raise UnsupportedModel("its logits are not finite: its weights hold NaN, or it bypasses our kernels")
         kernels, layer_caches = self._kernels, []
         for spec in self.kv_cache_specs:
-            storage = kernels.allocate((2, 2, _TEST_BLOCK_SIZE * spec.token_shape.num_features), kernels.kv_dtype)
+            elements = kv_plane_elements(spec.token_shape, _TEST_BLOCK_SIZE, kernels.kv_dtype)
+            storage = kernels.allocate((2, 2, elements), kernels.kv_dtype)
             layer_caches.append(LayerKVCache(kernels.kv_cache(storage, _TEST_BLOCK_SIZE, Heads(*spec.heads))))
         batches = [_test_batch(step, token_ids) for step in _TEST_STEPS]
         logits = torch.cat([self.compute_logits(self._forward(layer_caches, batch)) for batch in batches])

@@ -37,7 +37,12 @@ class TokenShape(NamedTuple):
 
     num_planes: int
     """2 for a key and a value, or 1 for MLA's latent vector."""
-    num_features: int
+    num_heads: int
+    head_size: int
+
+    @property
+    def num_features(self) -> int:
+        return self.num_heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class KVCacheSpec:
 
     @property
     def token_shape(self) -> TokenShape:
-        return TokenShape(2, self.num_kv_heads * self.head_size)
+        return TokenShape(2, self.num_kv_heads, self.head_size)
 
     @property
     def activation_features(self) -> int:
@@ -99,7 +104,7 @@ class MLASpec(KVCacheSpec):
 
     @property
     def token_shape(self) -> TokenShape:
-        return TokenShape(1, self.num_kv_heads * self.head_size)
+        return TokenShape(1, self.num_kv_heads, self.head_size)
 
     def projection_weights(self, hidden_size: int) -> int:
         return 4 * hidden_size**2  # the projections are low-rank; DeepSeek-V3's factor is 3.6
