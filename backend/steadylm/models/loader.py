@@ -33,6 +33,7 @@ NAME_ONLY = TensorInfo(Path(), "", (), 0, 0)
 """Stands for a tensor that is known only from an index. A dry run assumes that it is what the model asks for."""
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float, "F8_E4M3": torch.uint8, "U8": torch.uint8}
+_DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _MIN_MAPPED_BYTES = 2**18
 _MIN_TRIM_BYTES = 2**20
 _MAX_OPEN_FILES = 8
