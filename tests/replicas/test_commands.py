@@ -51,6 +51,7 @@ def test_without_ray_the_extra_is_named(monkeypatch):
         ({"dp_size": 2, "tp_size": 4, "threads": 1}, False, 8, 0),
         ({"device": "cpu"}, True, 6, 0),
         ({"quantization": "int8"}, True, 6, 0),
+        ({"quantization": "int4"}, True, 1, 1),
         ({"dp_size": 2, "tp_size": 4}, True, 8, 8),
         ({"device": "cuda"}, False, 1, 1),
     ],

@@ -31,7 +31,7 @@ def test_a_model_counts_by_every_byte_and_not_by_its_path(tiny_model, tmp_path, 
 def test_settings_count_unless_they_change_no_answer(tiny_model):
     base = Settings(model=str(tiny_model))
     changes = [{}, {"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8"}, {"quantization": "int8"}, {"chat_template": "x"}]
-    changes += [{"tp_size": 2}, {"generation_config": "auto"}]
+    changes += [{"quantization": "int4"}, {"tp_size": 2}, {"generation_config": "auto"}]
     assert len({config_hash(replace(base, **change)) for change in changes}) == len(changes)
     assert config_hash(replace(base, generation_config="vllm")) == config_hash(base)
     assert config_hash(replace(base, max_batch_size=3, threads=1, speculative_decoding_type="NGram")) == config_hash(

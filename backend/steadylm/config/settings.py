@@ -259,8 +259,9 @@ class Settings:
         key="kv_cache_config.enable_block_reuse", doc="Enable the prefix cache, which reuses blocks across requests.")
     kv_cache_dtype: str = _setting(Topic.KV_CACHE, _choice("auto", "fp8"), "auto", affects_answers=True,
         key="kv_cache_config.dtype",
-        doc="The KV cache's data type. `auto` is the activations' type, or float16 on a CPU with bfloat16 or int8"
-        " matmuls. `fp8` is E4M3 with a scale of 1, and changes answers slightly.")
+        doc="The KV cache's data type. `auto` is the activations' type. On a CPU with bfloat16, int8 or int4 matmuls it"
+        " is int16 with scales, and attention multiplies integers."
+        " `fp8` is E4M3 with a scale of 1, and changes answers slightly.")
     kv_cache_host_cache_size: int = _setting(Topic.KV_CACHE, _integer(0, 2**53), 0, affects_answers=False,
         key="kv_cache_config.host_cache_size", doc="Bytes of CPU memory that evicted prefixes are offloaded to.")
 
@@ -316,9 +317,11 @@ class Settings:
         " interpreted on a CPU.")
     dtype: str = _setting(Topic.DEVICE, _choice("auto", "bfloat16"), "auto", affects_answers=True,
         doc="The data type of matmuls. `auto` is float32 on a CPU and the checkpoint's type on a GPU. `bfloat16`"
-        " changes answers slightly, and has no effect on a CPU without AVX-512 BF16.")
-    quantization: str = _setting(Topic.DEVICE, _choice("none", "int8"), "none", affects_answers=True,
-        doc="`int8` quantizes the weights as they load, which changes answers slightly. CPU only.")
+        " changes answers slightly. It gives the same bits on every CPU, and is faster only with AVX-512 BF16.")
+    quantization: str = _setting(Topic.DEVICE, _choice("none", "int8", "int4"), "none", affects_answers=True,
+        doc="Quantizes the weights as they load, which changes answers. `int8` is for CPUs only. `int4` has a scale"
+        " and a zero point for each 32 weights, and keeps more bits for embeddings and the LM head. With either, a CPU"
+        " rounds activations to 8 bits. A checkpoint's quantized weights keep their own format.")
     deterministic: bool = _setting(Topic.DEVICE, BOOLEAN, False, affects_answers=True,
         doc="Make a GPU batch-invariant, so that answers have the same bits under any load. A CPU always is.")
     threads: int | None = _setting(Topic.DEVICE, _integer(1, 1024), None, affects_answers=False,

@@ -246,4 +246,4 @@ def dry_run_draft(
 
 
 def held_bytes(dry_runs: Iterable[DryRun[Any] | None], kernels: Kernels) -> int:
-    return sum(dry_run.held_bytes(kernels.platform.weight_itemsize) for dry_run in dry_runs if dry_run)
+    return sum(dry_run.held_bytes(kernels.platform) for dry_run in dry_runs if dry_run)

@@ -1,6 +1,7 @@
 """Chooses the device and the kernels. If torch finds no GPU, this file explains why and what to do."""
 
 import os
+from typing import Any, cast
 
 import torch
 
@@ -34,8 +35,8 @@ def choose_kernels(checkpoint: Checkpoint, settings: Settings) -> Kernels:
     from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels  # a GPU machine may lack numba
 
     torch.set_num_threads(1)  # what is left to torch is small, and a second pool would fight ours for the cores
-    if settings.quantization == "int8":
-        return CpuKernels(threads, "int8")
+    if settings.quantization != "none":
+        return CpuKernels(threads, cast(Any, settings.quantization))
     return CpuKernels(threads, "bfloat16" if settings.dtype == "bfloat16" and HAS_BFLOAT16_UNIT else "float32")
 
 

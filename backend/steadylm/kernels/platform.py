@@ -30,8 +30,12 @@ class Platform(ABC):
     """Whether the KV cache is sized by running the largest steps and measuring the memory that is left."""
     avoids_host_sync: bool = False
     """Whether a decode step must pad to fixed shapes instead of reading a tensor's values on the host."""
-    weight_itemsize: int | None = None
+    weight_itemsize: float | None = None
     """The bytes that an unquantized weight takes once it is packed. None if it keeps the checkpoint's dtype."""
+    embedding_itemsize: float | None = None
+    """The same for `Kernels.pack_embedding`, and for a matrix with an odd number of inputs."""
+    exact_itemsize: float | None = None
+    """The same for a matrix that is packed as `exact`."""
     tile_table: TileTable | None = None
     """The tuned tiles for this GPU. None if the kernels have no tiles to tune."""
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from fnmatch import translate
 from functools import lru_cache, reduce
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from steadylm.checkpoint.checkpoint import FLOAT_DTYPES, Checkpoint, TensorInfo, read_headers
 from steadylm.checkpoint.quantization import QuantConfig
 from steadylm.kernels.interface import Kernels, PackedMatrix
+from steadylm.kernels.platform import Platform
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import Weight
 from steadylm.models.quantization import IGNORED_TENSORS, QUANT_FORMATS, Shape
@@ -39,6 +40,8 @@ _MIN_TRIM_BYTES = 2**20
 _MAX_OPEN_FILES = 8
 _MAX_NAMES_SHOWN = 3
 Built = TypeVar("Built")
+_Role = Literal["matrix", "embedding", "exact"]
+"""What an unquantized matrix is packed as. The kernels may keep each at a different precision."""
 
 
 class WeightLoader:
@@ -155,15 +158,21 @@ class DryRun(Generic[Built]):
         unread = weights.unread()
         _refuse_unused([name for name, pattern in unread.items() if not pattern])
         self._build, self._tensors, self._quant_config = build, tensors or {}, quant_config
-        self._read_bytes, self._quantized_bytes = sum(sizes), kernels.quantized_bytes
+        self._read_bytes = sum(sizes)
+        self._plain_counts, self._quantized_bytes = kernels.plain_counts, kernels.quantized_bytes
         self.weight_counts = kernels.weight_counts
         """The number of matrix elements, by dtype or by the name of their quantized format."""
         self.skipped = {name: pattern for name, pattern in unread.items() if pattern}
 
-    def held_bytes(self, item_bytes: int | None = None) -> int:
-        """Returns the memory that the matrices take. `item_bytes` overrides the size of an unquantized element."""
-        plain = ((dtype, count) for dtype, count in self.weight_counts.items() if isinstance(dtype, torch.dtype))
-        return sum(count * (item_bytes or dtype.itemsize) for dtype, count in plain) + self._quantized_bytes
+    def held_bytes(self, platform: Platform) -> int:
+        """Returns the memory that the matrices take once the platform's kernels have packed them."""
+        itemsizes = {
+            "matrix": platform.weight_itemsize,
+            "embedding": platform.embedding_itemsize or platform.weight_itemsize,
+            "exact": platform.exact_itemsize,
+        }
+        plain = sum(count * (itemsizes[role] or dtype.itemsize) for (role, dtype), count in self._plain_counts.items())
+        return round(plain) + self._quantized_bytes
 
     def load(self, kernels: Kernels, label: str, show: Callable[[str], None]) -> Built:
         bar = ProgressBar(label, self._read_bytes, show)
@@ -211,12 +220,22 @@ class _CountingKernels(ReferenceKernels):
     def __init__(self) -> None:
         super().__init__(torch.device("meta"))
         self.weight_counts: Counter[torch.dtype | str] = Counter()
+        self.plain_counts: Counter[tuple[_Role, torch.dtype]] = Counter()
         self.quantized_bytes = 0
 
     def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
+        if exact:
+            return self._count(weight, "exact")
+        return self._count(weight, "embedding" if weight.shape[1] % 2 else "matrix")
+
+    def pack_embedding(self, weight: Weight) -> PackedMatrix:
+        return self._count(weight, "embedding")
+
+    def _count(self, weight: Weight, role: _Role) -> PackedMatrix:
         rows, columns = weight.shape
         if isinstance(weight, Tensor):
             self.weight_counts[weight.dtype] += rows * columns
+            self.plain_counts[role, weight.dtype] += rows * columns
             return PackedMatrix(weight, rows, columns)
         self.weight_counts[weight.format.name] += rows * columns
         self.quantized_bytes += sum(tensor.nbytes for tensor in weight.tensors)
@@ -225,7 +244,7 @@ class _CountingKernels(ReferenceKernels):
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         kinds = set()
         for each in weights:
-            matrix = self.pack(each)
+            matrix = self.pack(each, exact)
             kinds.add(str(each.dtype) if isinstance(each, Tensor) else f"{each.format.name} by {each.group_size}")
         if len(kinds) > 1:
             raise SetupError(f"The experts of a layer must be stored alike, and not as {' and '.join(sorted(kinds))}.")

@@ -41,6 +41,8 @@ class CudaKernels(CudaMatmuls, TorchOps):
             profiles_memory=True,
             avoids_host_sync=True,
             weight_itemsize=dtype.itemsize,
+            embedding_itemsize=dtype.itemsize,
+            exact_itemsize=dtype.itemsize,
             tile_table=self.gpu.tiles,
         )
         self._planner = Planner(self.gpu, options)
