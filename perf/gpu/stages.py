@@ -63,6 +63,7 @@ def _stage_1() -> Iterator[Task]:
         yield Task("quantized", "perf.gpu.checks.quantized:repeat_under_load", 60, 130, 4).given(
             weight_format=weight_format
         )
+    yield Task("quantization", "perf.gpu.checks.quantized:check_quantization", 20, 90, 3)
     yield from (
         Task("logits", "perf.gpu.checks.families:check_logits", 60, 130, 14).given(dtype="bfloat16").in_both_modes()
     )

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels
 from steadylm.kernels.cuda import matmul
+from steadylm.kernels.integer_formats import INT4, INT8
 from steadylm.kernels.interface import ForwardBatch
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import QuantizedWeight, dequantize
@@ -19,6 +20,8 @@ CPU, GPU, REFERENCE = CpuKernels(threads=2), cases.kernels(), ReferenceKernels(t
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 QUANTISED = {"fp8": None, "fp8/128": 128, "fp8/7": 7, "nvfp4": 16}
 """Each kind of quantized weight, with the number of input features that share a scale."""
+INTEGERS = {"int8": None, "int4": None, "int4/32": 32, "int4/96": 96, "int4/128": 128, "int4/32 float32": 32}
+"""int4's scales are float16, unless the name says otherwise."""
 ROUNDING = ["int8", "bfloat16"][: 1 + HAS_BFLOAT16_UNIT]
 both = pytest.mark.parametrize("kernels", [CPU, GPU], ids=["cpu", "gpu"])
 
@@ -32,9 +35,15 @@ def random_weight(kind, width, depth):
     """Returns a random weight. A quantized one is drawn from every code but NaN."""
     if kind in FLOATS:
         return (torch.randn(width, depth) / depth**0.5).to(FLOATS[kind])
-    group = QUANTISED[kind] or depth
+    group = (QUANTISED | INTEGERS)[kind] or depth
     group_scales, row_scales = torch.rand(width, -(-depth // group)) + 0.1, (torch.rand(width) + 0.1) / depth**0.5
-    codes = torch.randint(256, (width, depth // 2 if kind == "nvfp4" else depth), dtype=torch.uint8)
+    codes = torch.randint(256, (width, depth // 2 if kind.startswith(("nvfp4", "int4")) else depth), dtype=torch.uint8)
+    if kind == "int8":
+        return QuantizedWeight(INT8, codes, torch.ones(width, 1), group, row_scales / 100)
+    if kind.startswith("int4"):
+        group_scales = (group_scales / depth**0.5 / 8).to(torch.float32 if "float32" in kind else torch.float16)
+        zero_points = torch.randint(16, group_scales.shape, dtype=torch.uint8)
+        return QuantizedWeight(INT4, codes, group_scales, group, torch.ones(width), zero_points)
     if kind == "nvfp4":
         group_scales = torch.randint(0x7F, group_scales.shape, dtype=torch.uint8)
         return QuantizedWeight(QUANT_FORMATS["nvfp4"], codes, group_scales, group, row_scales / 300)
@@ -81,7 +90,9 @@ def test_a_cpus_row_gets_the_bits_that_its_matrix_alone_gives_it(precision, kind
         (torch.bfloat16, "bfloat16", 256, 1, 8, 9, 20),
         (torch.float16, "fp8/128", 2, 20, 1, 9, 150),
         (torch.bfloat16, "nvfp4", 3, 4, 2, 9, 40),
-        cases.on_card(torch.bfloat16, "nvfp4", 16, 300, 8, 4096, 7168),
+        (torch.float16, "int4/32", 3, 4, 2, 9, 70),
+        (torch.bfloat16, "int8", 3, 4, 2, 9, 48),
+        *(cases.on_card(torch.bfloat16, kind, 16, 300, 8, 4096, 7168) for kind in ("nvfp4", "int4/128")),
     ],
     ids=str,
 )
@@ -98,9 +109,9 @@ def test_a_gpus_grouped_matmul_matches_the_reference(dtype, kind, count, tokens,
 @pytest.mark.parametrize(
     ("kind", "depth", "splits"),
     [
-        *((kind, 150, 1) for kind in ("float16", "fp8/128", "nvfp4")),
+        *((kind, 150, 1) for kind in ("float16", "fp8/128", "nvfp4", "int4/96", "int8")),
         ("fp8", 1030, 2),
-        *(cases.on_card(kind, 7168, 14) for kind in ("float16", "nvfp4")),
+        *(cases.on_card(kind, 7168, 14) for kind in ("float16", "nvfp4", "int4/128")),
     ],
 )
 def test_every_tile_gives_a_row_the_same_bits_in_a_group_or_out_of_one(kind, depth, splits):
@@ -136,7 +147,14 @@ def test_no_rows_give_no_rows(kernels, kind):
 
 @pytest.mark.parametrize(
     ("kernels", "kind"),
-    [(CPU, "bfloat16"), (CPU, "nvfp4"), (CpuKernels(2, "int8"), "float32"), (GPU, "bfloat16"), (GPU, "fp8")],
+    [
+        (CPU, "bfloat16"),
+        (CPU, "nvfp4"),
+        (CpuKernels(2, "int8"), "float32"),
+        (GPU, "bfloat16"),
+        (GPU, "fp8"),
+        (GPU, "int4/32"),
+    ],
 )
 def test_repacking_changes_one_matrix_only(kernels, kind):
     weights = [random_weight(kind, 35, 20) for _ in range(4)]
@@ -200,19 +218,27 @@ def test_quantized_weights_give_a_cpu_the_bits_of_their_floats(kind, rows, width
         assert torch.equal(CPU.linear(x[-count:], matrix), floats[-count:])
 
 
-@pytest.mark.parametrize("kind", QUANTISED)
+@pytest.mark.parametrize("kind", QUANTISED | INTEGERS)
 @pytest.mark.parametrize(
     ("dtype", "deterministic"), [(torch.float32, True), (torch.float16, False), (torch.bfloat16, True)], ids=str
 )
 def test_quantized_weights_give_a_gpu_the_matmul_of_their_dequantized_values(kind, dtype, deterministic):
     kernels, weight = cases.kernels(dtype, deterministic), random_weight(kind, 9, 150)
     x = torch.randn(3, 150).to(dtype)
-    # Only fp8 in groups is rounded to the activations' type.
+    # Only int4, and fp8 in groups, are rounded to the activations' type.
     cases.assert_close(
         dense(kernels, x, kernels.pack(weight)),
         x.float() @ dequantize(weight).T,
-        dtype if "/" in kind else torch.float32,
+        dtype if kind.startswith(("int4", "fp8/")) else torch.float32,
     )
+
+
+@pytest.mark.parametrize("kind", INTEGERS)
+@pytest.mark.parametrize("depth", [128, 130])
+def test_a_gpu_decodes_every_integer_weight_exactly(kind, depth):
+    weight = random_weight(kind, 20, depth)
+    weight.codes[:4, :64] = torch.arange(256).view(4, 64)
+    assert torch.equal(dense(GPU, torch.eye(depth), GPU.pack(weight)), dequantize(weight).T)
 
 
 @both

@@ -29,7 +29,7 @@ def choose_kernels(checkpoint: Checkpoint, settings: Settings) -> Kernels:
         raise SetupError("quantization int8 is for the CPU's own kernels, and there is a GPU; set device to cpu.")
     if settings.kernels == "reference":
         torch.set_num_threads(threads)
-        return ReferenceKernels(device)
+        return ReferenceKernels(device, int4=settings.quantization == "int4")
     if on_gpu or settings.kernels == "triton":
         return _triton_kernels(checkpoint, settings, device)
     from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels  # a GPU machine may lack numba

@@ -116,6 +116,7 @@ class KernelOptions:
     enable_mla_decompression: bool = Settings.enable_mla_decompression
     enable_attention_plan_reuse: bool = Settings.enable_attention_plan_reuse
     tile_table: str = Settings.tile_table
+    quantization: str = Settings.quantization
 
     @classmethod
     def of(cls, settings: Settings) -> "KernelOptions":

@@ -31,6 +31,7 @@ from steadylm.kernels.interface import (
     SamplingMetadata,
 )
 from steadylm.kernels.platform import platform_class
+from steadylm.kernels.quantize_on_load import to_int4
 from steadylm.kernels.weights import Weight, dequantize
 from steadylm.protocol.outputs import NO_TOKEN
 
@@ -73,8 +74,10 @@ class TorchOps:
 
 
 class ReferenceKernels(TorchOps):
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.platform = device, platform_class(device)(device)
+    def __init__(self, device: torch.device, int4: bool = False) -> None:
+        """With `int4`, matrices are rounded to that format. Like all quantized weights, they are held in float32."""
+        self.device, self._int4 = device, int4
+        self.platform = platform_class(device)(device, weight_itemsize=torch.float32.itemsize if int4 else None)
         self.dtype = self.kv_dtype = torch.float32
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -83,18 +86,20 @@ class ReferenceKernels(TorchOps):
         return torch.zeros(*shape, dtype=dtype, device=self.device)
 
     def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
+        if self._int4 and not exact:
+            weight = to_int4(weight, self.device)
         plain = weight if isinstance(weight, Tensor) else dequantize(weight)
-        return PackedMatrix(plain.to(self.device, copy=True), *plain.shape)
+        return PackedMatrix(plain.to(self.device, copy=True), *weight.shape, exact=exact)
 
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
-        return self.pack(weight)
+        return self.pack(weight, exact=True)
 
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
-        data = torch.stack([self.pack(weight).data for weight in weights])
-        return PackedMatrix(data, *data.shape[1:])
+        data = torch.stack([self.pack(weight, exact).data for weight in weights])
+        return PackedMatrix(data, data.shape[1], data.shape[2], exact=exact)
 
     def repack(self, group: PackedMatrix, index: int, weight: Weight) -> None:
-        group.data[index] = self.pack(weight).data
+        group.data[index] = self.pack(weight, group.exact).data
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
         planes = storage.unflatten(2, (block_size, heads.kv, heads.size))

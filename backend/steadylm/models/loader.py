@@ -245,13 +245,20 @@ class _CountingKernels(ReferenceKernels):
         kinds = set()
         for each in weights:
             matrix = self.pack(each, exact)
-            kinds.add(str(each.dtype) if isinstance(each, Tensor) else f"{each.format.name} by {each.group_size}")
+            kinds.add(_describe_storage(each))
         if len(kinds) > 1:
             raise SetupError(f"The experts of a layer must be stored alike, and not as {' and '.join(sorted(kinds))}.")
         return matrix
 
     def repack(self, group: PackedMatrix, index: int, weight: Weight) -> None:
         pass
+
+
+def _describe_storage(weight: Weight) -> str:
+    if isinstance(weight, Tensor):
+        return str(weight.dtype)
+    scales = " with float16 scales" if weight.group_scales.dtype == torch.float16 else ""
+    return f"{weight.format.name} by {weight.group_size}{scales}"
 
 
 def _meta_cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

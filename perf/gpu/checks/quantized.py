@@ -23,6 +23,8 @@ Case = tuple[str, Callable[[], Tensor], Tensor]
 _RELATIVE_ERROR = 0.01
 _FP8_RELATIVE_ERROR = 0.06
 """Rounding the activations to FP8 loses about 0.03."""
+_INT4_RELATIVE_ERROR = 0.1
+"""Rounding normally distributed weights to int4 loses about 0.075."""
 _OPTIONS = {
     "deterministic": KernelOptions(deterministic=True),
     "default mode": KernelOptions(),
@@ -52,6 +54,20 @@ def repeat_under_load(job: Job, weight_format: WeightFormat) -> None:
                 f"{description}, {mode}: relative error {error:.1e} (limit {limit});"
                 f" {int(differing)} of {repeats} repeats differ",
             )
+
+
+def check_quantization(job: Job) -> None:
+    """Quantizes Llama 3.1 8B's widest matrix on the card, as `--quantization int4` does, and multiplies by it."""
+    device, dtype = torch.device(job.device), job.size(torch.bfloat16, torch.float32)
+    rows, columns = job.size((28672, 4096), (16, 64))
+    kernels = CudaKernels(device, dtype, KernelOptions(quantization="int4"))
+    weight = RandomWeights(device).read("dense.weight", rows, columns)
+    matrix, again = kernels.pack(weight), kernels.pack(weight)
+    x = torch.randn(job.size(256, 8), columns, device=device).to(dtype)
+    out, expected = kernels.linear(x, matrix), x.float() @ weight.float().T
+    error = float((out.float() - expected).norm() / expected.norm())
+    job.expect(error <= _INT4_RELATIVE_ERROR, f"Relative error {error:.3f} (limit {_INT4_RELATIVE_ERROR})")
+    job.expect(torch.equal(kernels.linear(x, again), out), "Quantizing again gives the same bits")
 
 
 def _dense(job: Job, kernels: CudaKernels, weights: RandomWeights) -> Iterator[Case]:

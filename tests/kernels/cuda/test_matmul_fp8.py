@@ -140,6 +140,8 @@ def test_a_nan_or_an_outlier_stays_in_its_own_token(kind, tokens):
         {"depth": 40},
         {"kind": "fp8/7"},
         {"kind": "nvfp4"},
+        {"kind": "int8"},
+        {"kind": "int4/128", "depth": 256},
     ],
     ids=str,
 )

@@ -7,6 +7,7 @@ from steadylm.kernels.cuda import matmul
 from steadylm.kernels.cuda.language import ceil_div
 from steadylm.kernels.cuda.matmul_plan import plan_matmul
 from steadylm.kernels.cuda.tile_table import TileTable
+from steadylm.kernels.integer_formats import INT8
 from steadylm.kernels.interface import PackedMatrix
 from steadylm.kernels.platform import GpuInfo
 from steadylm.kernels.weights import dequantize
@@ -19,7 +20,8 @@ NARROW = [(4096, 4096), (4096, 14336), (1536, 7168), (576, 7168), (256, 7168), (
 
 
 def _plan(*shape, card=H100, split_k=True, group_size=0):
-    matrix = PackedMatrix(torch.empty(shape, device="meta"), *shape[-2:], group_size=group_size)
+    data = torch.empty(shape, device="meta")
+    matrix = PackedMatrix(data, *shape[-2:], group_size=group_size, format=INT8 if group_size else None)
     return plan_matmul(matrix, torch.bfloat16, card, split_k)
 
 
@@ -50,7 +52,12 @@ def test_the_rules_choose_only_tiles_that_packing_compiles_and_that_fit(shape, g
 
 @pytest.mark.parametrize(
     ("kind", "dtype", "depth"),
-    [("float16", torch.float16, 1600), ("nvfp4", torch.float16, 1536), on_card("float32", torch.float32, 1600)],
+    [
+        ("float16", torch.float16, 1600),
+        ("nvfp4", torch.float16, 1536),
+        ("int4/96", torch.float16, 1600),
+        on_card("float32", torch.float32, 1600),
+    ],
     ids=str,
 )
 def test_every_tile_adds_the_splits_in_the_same_order(kind, dtype, depth):
@@ -60,7 +67,7 @@ def test_every_tile_adds_the_splits_in_the_same_order(kind, dtype, depth):
     whole, plan = backend.logits(x, matrix), backend.plan(matrix)
     assert plan.splits == 3
     assert {tile.parallel_splits for tile in plan.defaults + plan.candidates} == {0, 1}
-    assert_close(whole, x.float() @ dequantize(weight).to(DEVICE).T, torch.float32)
+    assert_close(whole, x.float() @ dequantize(weight).to(DEVICE).T, dtype if "int4" in kind else torch.float32)
     for tile in plan.candidates:
         assert_same_bits(matmul.matmul(x[1:].clone(), matrix, torch.float32, plan, tile, backend.gpu), whole[1:])
 
@@ -89,7 +96,7 @@ def test_a_split_group_gives_zeros_for_no_choice(parallel_splits):
 
 
 @pytest.mark.on_card
-@pytest.mark.parametrize("kind", ["bfloat16", "fp8", "fp8/128", "nvfp4"])
+@pytest.mark.parametrize("kind", ["bfloat16", "fp8", "fp8/128", "nvfp4", "int4/32", "int8"])
 @pytest.mark.parametrize("shape", [(4096, 14336), (576, 7168)], ids=str)
 def test_a_token_has_the_same_bits_alone_and_among_8192(shape, kind):
     backend = kernels(torch.bfloat16)

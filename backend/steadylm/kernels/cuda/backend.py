@@ -18,6 +18,7 @@ from steadylm.kernels.cuda.matmul_backend import CudaMatmuls
 from steadylm.kernels.cuda.mla_prefill import Decompressor
 from steadylm.kernels.interface import AttentionMetadata, Heads, KVCache, MLADecompressor, MLAVectors
 from steadylm.kernels.platform import GpuInfo, KernelOptions, platform_class
+from steadylm.kernels.quantize_on_load import INT4_ITEMSIZE
 from steadylm.kernels.reference import TorchOps
 from steadylm.kernels.weights import Weight, dequantize
 from steadylm.system.errors import SetupError
@@ -40,7 +41,7 @@ class CudaKernels(CudaMatmuls, TorchOps):
             overlap_by_default=True,
             profiles_memory=True,
             avoids_host_sync=True,
-            weight_itemsize=dtype.itemsize,
+            weight_itemsize=INT4_ITEMSIZE if options.quantization == "int4" else dtype.itemsize,
             embedding_itemsize=dtype.itemsize,
             exact_itemsize=dtype.itemsize,
             tile_table=self.gpu.tiles,

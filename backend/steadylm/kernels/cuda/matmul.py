@@ -46,11 +46,13 @@ def _sums(
     weights: tl.tensor,
     scales: tl.tensor | None,
     group_scales: tl.tensor | None,
+    zero_points: tl.tensor | None,
     feature: tl.tensor,
     has_feature: tl.tensor,
     in_features: tl.tensor,
     end: tl.tensor,
     split_steps: tl.tensor,
+    CODES: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -88,9 +90,10 @@ def _sums(
             sums += step
         else:
             left = load_weights(
-                weights, group_scales, feature, has_feature, in_features, start, right.dtype, GROUP, RUN, DEPTH, RAGGED
-            )
-            sums = dot(left, right, sums) if weights.dtype.element_ty == tl.uint8 else async_dot(left, right, sums)
+                weights, group_scales, zero_points, feature, has_feature, in_features, start, right.dtype,
+                CODES, GROUP, RUN, DEPTH, RAGGED,
+            )  # fmt: skip
+            sums = async_dot(left, right, sums) if CODES is None else dot(left, right, sums)
         if FOLD:  # noqa: SIM102 (this test is made when compiling, and the next when running)
             if start + DEPTH >= split_end:
                 total += sums if scales is None else sums * scale
@@ -130,9 +133,11 @@ def _matmul(
     weights: tl.tensor,
     scales: tl.tensor | None,
     group_scales: tl.tensor | None,
+    zero_points: tl.tensor | None,
     out_features: tl.tensor,
     in_features: tl.tensor,
     split_steps: tl.tensor,
+    CODES: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -146,8 +151,8 @@ def _matmul(
     token = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
     has_token, has_feature = token < tokens, feature < out_features
     sums = _sums(
-        x, x_scales, token, has_token, weights, scales, group_scales, feature, has_feature,
-        in_features, in_features, split_steps, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES, MAY_BE_EMPTY=False,
+        x, x_scales, token, has_token, weights, scales, group_scales, zero_points, feature, has_feature,
+        in_features, in_features, split_steps, CODES, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES, MAY_BE_EMPTY=False,
     )  # fmt: skip
     tl.store(_result_rows(out, token, out_features) + feature, sums, has_feature & has_token)
 
@@ -166,9 +171,11 @@ def _grouped_matmul(
     weights: tl.tensor,
     scales: tl.tensor | None,
     group_scales: tl.tensor | None,
+    zero_points: tl.tensor | None,
     out_features: tl.tensor,
     in_features: tl.tensor,
     split_steps: tl.tensor,
+    CODES: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -192,8 +199,8 @@ def _grouped_matmul(
     row, chosen = tl.load(order + place[None, :], has_row, 0), (bucket > 0) & (bucket <= count)
     own, has_own = (bucket - 1).to(tl.int64) * out_features + feature, feature < tl.where(chosen, out_features, 0)
     sums = _sums(
-        x, x_scales, row // repeats, has_row, weights, scales, group_scales, own, has_own,
-        in_features, tl.where(chosen, in_features, 0), split_steps, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES,
+        x, x_scales, row // repeats, has_row, weights, scales, group_scales, zero_points, own, has_own,
+        in_features, tl.where(chosen, in_features, 0), split_steps, CODES, GROUP, RUN, DEPTH, RAGGED, FOLD, STAGES,
         MAY_BE_EMPTY=True,
     )  # fmt: skip
     tl.store(_result_rows(out, row, out_features) + feature, sums, has_feature & has_row)
@@ -239,12 +246,13 @@ def _launch(
     fold = plan.splits > 1 and not tile.parallel_splits and not fp8
     split_size = plan.split_size if fold or tile.parallel_splits else in_features
     target = out.new_empty(rows, plan.splits, out_features, dtype=torch.float32) if tile.parallel_splits else out
+    codes = matrix.format.code_type if matrix.format else None
     group = 0 if matrix.group_scales is None else matrix.group_size
 
     kernel[token_tiles * ceil_div(out_features, tile.features), plan.splits if tile.parallel_splits else 1](
-        *(*leading, inputs, x_scales, target, weights, matrix.scales, matrix.group_scales),
+        *(*leading, inputs, x_scales, target, weights, matrix.scales, matrix.group_scales, matrix.zero_points),
         *(out_features, in_features, ceil_div(split_size, tile.depth)),
-        *(group, math.gcd(group, tile.depth), tile.features, tile.tokens, tile.depth),
+        *(codes, group, math.gcd(group, tile.depth), tile.features, tile.tokens, tile.depth),
         RAGGED=in_features % tile.depth != 0,
         FOLD=fold,
         STAGES=tile.stages if fp8 else None,

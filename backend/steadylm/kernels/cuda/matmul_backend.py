@@ -3,7 +3,7 @@
 | Weights | Deterministic | Otherwise |
 |---|---|---|
 | One plain matrix | `linear` | cuBLAS |
-| A group of plain matrices, or NVFP4 | `linear` | `linear` |
+| A group of plain matrices, NVFP4, int4 or int8 | `linear` | `linear` |
 | FP8 | `linear`, which dequantizes | FP8 tensor cores if the card and the matrix allow: see `matmul_fp8` |
 
 Packing a matrix compiles every variant that its matmuls can need, by launching each on no tokens.
@@ -22,6 +22,7 @@ from steadylm.kernels.cuda.matmul_fp8 import Fp8Activations
 from steadylm.kernels.cuda.matmul_plan import MatmulPlan, plan_matmul
 from steadylm.kernels.interface import Grouping, PackedMatrix, fill_group
 from steadylm.kernels.platform import GpuInfo, KernelOptions
+from steadylm.kernels.quantize_on_load import to_int4
 from steadylm.kernels.weights import Weight
 
 
@@ -44,7 +45,7 @@ class CudaMatmuls:
         return matrix
 
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
-        return self.pack(weight)
+        return self.pack(weight, exact=True)
 
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         group = self._load(weights, count, exact)
@@ -56,7 +57,7 @@ class CudaMatmuls:
 
     def repack(self, group: PackedMatrix, index: int, weight: Weight) -> None:
         """This runs between steps, so it copies through pinned memory, which does not make the host wait for them."""
-        _write(group, index, weight, pin=self.device.type == "cuda")
+        _write(group, index, self._quantized(weight, group.exact), pin=self.device.type == "cuda")
 
     def embed(self, matrix: PackedMatrix, token_ids: Tensor) -> Tensor:
         assert not matrix.group_size
@@ -109,7 +110,11 @@ class CudaMatmuls:
     def _load(self, weights: Iterable[Weight], count: int, exact: bool) -> PackedMatrix:
         """Copies from pageable memory, because torch never frees pinned memory, and no step is waiting yet."""
         allocate = partial(packing.allocate, count=count, dtype=self.dtype, device=self.device)
+        weights = map(partial(self._quantized, exact=exact), weights)
         return fill_group(allocate, partial(_write, pin=False), weights, count)._replace(exact=exact)
+
+    def _quantized(self, weight: Weight, exact: bool) -> Weight:
+        return to_int4(weight, self.device) if self.options.quantization == "int4" and not exact else weight
 
     def _no_tokens(self, matrix: PackedMatrix) -> Tensor:
         return matrix.data.new_empty(0, matrix.in_features, dtype=self.dtype)

@@ -44,11 +44,9 @@ class Fp8Activations(NamedTuple):
 
 def qualifies(matrix: PackedMatrix) -> bool:
     """Whether the matrix is FP8, in a layout that FP8 tensor cores can take. Others are dequantized."""
-    if not matrix.group_size or matrix.exact or matrix.in_features % _ALIGNMENT:
+    if not matrix.format or matrix.format.code_type != "e4m3" or matrix.exact or matrix.in_features % _ALIGNMENT:
         return False
-    if matrix.group_scales is None:
-        return True
-    return matrix.group_scales.dtype == torch.float32 and matrix.group_size % _BLOCK == 0
+    return matrix.group_scales is None or matrix.group_size % _BLOCK == 0
 
 
 @triton.jit(do_not_specialize=["tokens"])

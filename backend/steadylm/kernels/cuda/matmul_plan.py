@@ -150,12 +150,9 @@ class MatmulPlan(NamedTuple):
 
 def plan_matmul(matrix: PackedMatrix, dtype: torch.dtype, gpu: GpuInfo, split_k: bool, fp8: bool = False) -> MatmulPlan:
     """`dtype` is the activations'. `fp8` says that they are quantized, for FP8 tensor cores."""
-    if not matrix.group_size:
-        quantization = ""
-    elif matrix.group_scales is None:
-        quantization = "fp8"
-    else:
-        quantization = "nvfp4" if matrix.group_scales.dtype == torch.uint8 else f"fp8/{matrix.group_size}"
+    quantization = matrix.format.name if matrix.format else ""
+    if matrix.group_scales is not None and quantization != "nvfp4":  # NVFP4 has only one group size
+        quantization += f"/{matrix.group_size}"
     count = matrix.data.shape[0] if matrix.data.ndim == 3 else 0
     sizes = count, matrix.out_features, matrix.in_features
     return _plan(*sizes, quantization, dtype, split_k, fp8, gpu.processors, gpu.shared_bytes, gpu.capability)

@@ -1,41 +1,61 @@
 """Copies weights to the GPU, and loads and dequantizes tiles of them for a matmul.
 
 Layout: as in a checkpoint, [out_features, in_features], with a first axis for the matrices of a group. Quantized
-weights keep their codes and scales as `QuantizedWeight` has them, except that FP8's two kinds of scale are folded into
-one.
+weights keep their codes as `QuantizedWeight` has them.
 
-A tile's codes are dequantized in registers and multiplied by their groups' scales. In 16 bits that is exact for NVFP4,
-and for FP8 without groups, whose other scale is applied to the sums. Block-scaled FP8 is rounded once, to the
-activations' dtype.
+| Format | Times each code, in registers | Times the sums | A tile in 16 bits |
+|---|---|---|---|
+| int8, and FP8 without groups | | Both scales, folded into one | Is exact |
+| NVFP4 | The group's scale | The row's scale | Is exact |
+| FP8 in groups | Both scales, folded into one | | Is rounded once |
+| int4 | The group's scale, after its zero point is subtracted | | Is rounded once |
 """
+
+from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from steadylm.kernels.cuda.language import from_fp8
 from steadylm.kernels.interface import PackedMatrix
-from steadylm.kernels.weights import QuantizedWeight, Weight
+from steadylm.kernels.weights import Weight
+
+_OFFSET = tl.constexpr(2.0**23)
+"""A float32 of this size has its last place at 1."""
+
+
+def _packed_view(weight: Weight) -> PackedMatrix:
+    """The weight as the matmul reads it, but on its own device and with any strides."""
+    if isinstance(weight, Tensor):
+        return PackedMatrix(weight, *weight.shape)
+    matrix = PackedMatrix(weight.codes, *weight.shape, group_size=weight.group_size, format=weight.format)
+    if weight.format.code_type == "uint4":
+        return matrix._replace(group_scales=weight.group_scales, zero_points=weight.zero_points)
+    if weight.format.scale_type != "float32":  # row scales can be folded only into float32 group scales
+        return matrix._replace(scales=weight.row_scales, group_scales=weight.group_scales)
+    folded = weight.group_scales * weight.row_scales[:, None]
+    if weight.group_size < matrix.in_features:
+        return matrix._replace(group_scales=folded)
+    return matrix._replace(scales=folded.flatten())
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], matrix: PackedMatrix) -> PackedMatrix:
+    return matrix._make(function(field) if isinstance(field, Tensor) else field for field in matrix)
 
 
 def allocate(like: Weight, count: int, dtype: torch.dtype, device: torch.device) -> PackedMatrix:
-    def empty_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return torch.empty(count, *tensor.shape, dtype=dtype or tensor.dtype, device=device)
+    """`dtype` is for a weight that is not quantized."""
 
-    out_features, in_features = like.shape
-    if not isinstance(like, QuantizedWeight):
-        return PackedMatrix(empty_like(like, dtype), out_features, in_features)
-    keeps_both = like.format.scale_type != "float32"  # row scales can be folded only into float32 group scales
-    scales = empty_like(like.row_scales) if keeps_both or like.group_size >= in_features else None
-    group_scales = empty_like(like.group_scales) if keeps_both or like.group_size < in_features else None
-    return PackedMatrix(
-        empty_like(like.codes), out_features, in_features, scales, group_scales, like.group_size, format=like.format
-    )
+    def empty_stack(tensor: Tensor) -> Tensor:
+        return torch.empty(count, *tensor.shape, dtype=dtype if tensor is like else tensor.dtype, device=device)
+
+    return _map_tensors(empty_stack, _packed_view(like))
 
 
 def member(group: PackedMatrix, index: int) -> PackedMatrix:
-    scales, group_scales = (None if each is None else each[index] for each in (group.scales, group.group_scales))
-    return group._replace(data=group.data[index], scales=scales, group_scales=group_scales)
+    return _map_tensors(lambda stack: stack[index], group)
 
 
 def write(matrix: PackedMatrix, weight: Weight, pin: bool) -> None:
@@ -43,18 +63,11 @@ def write(matrix: PackedMatrix, weight: Weight, pin: bool) -> None:
 
     torch's allocator of pinned memory does not reuse a buffer until the copy from it has ended.
     """
-    if not isinstance(weight, QuantizedWeight):
-        sources = [weight]
-    elif weight.format.scale_type != "float32":
-        sources = [weight.codes, weight.row_scales, weight.group_scales]
-    else:
-        sources = [weight.codes, weight.group_scales * weight.row_scales[:, None]]
-    targets = (each for each in (matrix.data, matrix.scales, matrix.group_scales) if each is not None)
-    for target, source in zip(targets, sources, strict=True):
-        source = source.reshape(target.shape)
-        if pin and source.is_cpu:
-            source = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True).copy_(source)
-        target.copy_(source, non_blocking=True)
+    for target, source in zip(matrix, _packed_view(weight), strict=True):
+        if isinstance(target, Tensor) and isinstance(source, Tensor):
+            if pin and source.is_cpu:
+                source = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True).copy_(source)
+            target.copy_(source, non_blocking=True)
 
 
 @triton.jit
@@ -82,30 +95,53 @@ def _e2m1(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _plus_offset(integers: tl.tensor) -> tl.tensor:
+    """`_OFFSET` plus each byte, as float32. A GPU sets these bits several times as fast as it converts an integer."""
+    return (integers.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def load_weights(
     weights: tl.tensor,
     group_scales: tl.tensor | None,
+    zero_points: tl.tensor | None,
     feature: tl.tensor,
     has_feature: tl.tensor,
     in_features: tl.tensor,
     start: tl.tensor,
     dtype: tl.constexpr,
+    CODES: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
-    """[features, DEPTH] from depth `start`, and zeros where there is none. RUN divides both GROUP and DEPTH."""
-    if group_scales is None:
-        tile = from_fp8(load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED), dtype)
+    """[features, DEPTH] from depth `start`. Past a row's end, the codes are zeros.
+
+    CODES is the format's `code_type`, or None for plain weights. RUN divides both GROUP and DEPTH.
+    """
+    if CODES == "e2m1" or CODES == "uint4":
+        stored = load_rows(weights, feature, has_feature, in_features // 2, start // 2, DEPTH // 2, RAGGED)
+    else:
+        stored = load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED)
+
+    if CODES == "int8":
+        tile = (_plus_offset(stored ^ 0x80) - (_OFFSET + 128)).to(dtype)
+    elif group_scales is None:
+        tile = from_fp8(stored, dtype)
     else:
         run = start + tl.arange(0, DEPTH // RUN)[None, :] * RUN
-        has_scale = has_feature & (run < in_features) if RAGGED else has_feature
-        scales = tl.load(group_scales + feature * tl.cdiv(in_features, GROUP) + run // GROUP, has_scale, 0.0)
-        if scales.dtype == tl.uint8:
-            values = _e2m1(load_rows(weights, feature, has_feature, in_features // 2, start // 2, DEPTH // 2, RAGGED))
+        has_group = has_feature & (run < in_features) if RAGGED else has_feature
+        group = feature * tl.cdiv(in_features, GROUP) + run // GROUP
+        scales = tl.load(group_scales + group, has_group, 0.0)
+        if CODES == "e2m1":
+            values, scales = _e2m1(stored), from_fp8(scales, tl.float16)
+        elif CODES == "uint4":
+            values = tl.interleave(_plus_offset(stored & 15), _plus_offset(stored >> 4))
         else:
-            values = load_rows(weights, feature, has_feature, in_features, start, DEPTH, RAGGED)
-        runs = tl.reshape(from_fp8(values, tl.float32), (feature.shape[0], DEPTH // RUN, RUN))
-        tile = tl.reshape(runs * from_fp8(scales, tl.float16)[:, :, None], values.shape).to(tl.float32).to(dtype)
+            values = from_fp8(stored, tl.float32)
+        runs = tl.reshape(values, (feature.shape[0], DEPTH // RUN, RUN))
+        if CODES == "uint4":
+            runs -= _plus_offset(tl.load(zero_points + group, has_group, 0))[:, :, None]
+        tile = tl.reshape(runs * scales[:, :, None], values.shape).to(tl.float32).to(dtype)
     return tile
