@@ -18,6 +18,8 @@ class Benchmark(NamedTuple):
 # fmt: off
 BENCHMARKS = (
     Benchmark("benchmark", "benchmark/__main__.py", "", "Throughput, latency and memory, beside other servers"),
+    Benchmark("targets", "benchmark/targets/__main__.py", "", "The speed targets against OpenVINO and llama.cpp"),
+    Benchmark("footprint", "benchmark/footprint.py", "", "Memory and the seconds to ready, in each precision"),
     Benchmark("cpu_kernels", "cpu/kernels.py", "kernels", "Each CPU kernel's time in a step, against the roofline"),
     Benchmark("cpu_matmul", "cpu/matmul.py", "products", "One CPU matmul with each weight format"),
     Benchmark("host_overhead", "engine/host_overhead.py", "host", "A GPU step's launches and host time, on a stub GPU"),
@@ -29,7 +31,7 @@ BENCHMARKS = (
     Benchmark("weight_loading", "engine/weight_loading.py", "loading", "Peak memory while weights load"),
     Benchmark("json_schemas", "accuracy/json_schemas/__main__.py", "", "The share of JSON schemas that is enforced"),
     Benchmark("model_types", "accuracy/model_types.py", "model_types", "Every causal model type against transformers"),
-    Benchmark("perplexity", "accuracy/perplexity.py", "perplexity", "Perplexity at each precision"),
+    Benchmark("perplexity", "accuracy/perplexity.py", "perplexity", "Perplexity at each precision, and llama.cpp's"),
     Benchmark("real_models", "accuracy/real_models.py", "real_models", "Real weights, served, against transformers"),
     Benchmark("delivery", "serving/delivery/__main__.py", "delivery", "Tokens a second to 1,024 streams"),
     Benchmark("call_path", "serving/call_path.py", "", "The source files that one streamed chat runs"),

@@ -7,7 +7,8 @@ import click
 
 from perf.benchmark import report
 from perf.benchmark.contenders.interface import Contender
-from perf.benchmark.contenders.roster import CONTENDERS, DEFAULT_CONTENDERS, PAIRS, SERVED
+from perf.benchmark.contenders.llama_cpp import LlamaCpp, llama_cpp_option
+from perf.benchmark.contenders.roster import CONTENDER_NAMES, DEFAULT_CONTENDERS, PAIRS, SERVED, roster
 from perf.benchmark.growth import describe_growth
 from perf.benchmark.memory import describe_footprint, describe_weights
 from perf.benchmark.plot import plot
@@ -15,7 +16,7 @@ from perf.benchmark.results import Results, Run
 from perf.benchmark.rounds import take_turn, turns
 from perf.benchmark.start_up import describe_start_up
 from perf.cpu.kernels import kernel_table
-from perf.load.workloads import WORKLOADS, Workload
+from perf.load.workloads import WORKLOADS, Workload, workloads_for
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.checkpoint.hub import open_checkpoint, short_name
 from steadylm.config.settings import DEFAULT_MODEL
@@ -30,12 +31,13 @@ def compare(
     rounds: int,
     output: Path,
     setup: str,
+    model_name: str,
 ) -> str:
     for contender in contenders:
         contender.prepare(checkpoint)
     runs, descriptions = list[Run](), dict[str, str]()
     for round_number, contender in turns(contenders, rounds):
-        descriptions[contender.name], new_runs = take_turn(contender, checkpoint, workloads, round_number)
+        descriptions[contender.name], new_runs = take_turn(contender, checkpoint, workloads, round_number, model_name)
         runs += new_runs
         # After each turn, so that a later failure loses nothing.
         (output / "speed.json").write_text(report.raw_figures(setup, Results(runs), descriptions))
@@ -52,7 +54,7 @@ def compare(
     "--contender",
     "-c",
     "chosen",
-    type=click.Choice(CONTENDERS),
+    type=click.Choice(CONTENDER_NAMES),
     multiple=True,
     default=DEFAULT_CONTENDERS,
     help="Repeatable.",
@@ -70,6 +72,7 @@ def compare(
 @click.option("--kernels/--no-kernels", default=True, help="Give each kernel's share of the machine's ceilings.")
 @click.option("--start-up", is_flag=True, help="Measure the seconds to ready on a second start.")
 @click.option("--growth", is_flag=True, help="Measure ten times the prompt length, and ten times the requests.")
+@llama_cpp_option
 def main(
     model: str,
     names: tuple[str, ...],
@@ -81,22 +84,24 @@ def main(
     kernels: bool,
     start_up: bool,
     growth: bool,
+    llama: LlamaCpp,
 ) -> None:
     """Measure steadylm end to end beside its peers. Keep the machine otherwise idle.
 
     Peers are installed, and the model is converted for them, on first use, in steadylm's cache folder.
+    A model with over 2 GB of weights gets smaller sizes of W1 to W3.
     Memory, start-up and growth are measured for those contenders that are steadylm's server.
     """
-    workloads = [workload for name, workload in WORKLOADS.items() if name in names or not names]
-    contenders = [contender for name, contender in CONTENDERS.items() if name in chosen]
+    contenders = [contender for name, contender in roster(llama).items() if name in chosen]
     servers = {name: settings for name, settings in SERVED.items() if name in chosen}
     if not servers and (start_up or growth or not speed):
         raise click.UsageError(f"Only --speed measures these contenders; add --contender {' or '.join(SERVED)}.")
 
     def sections(checkpoint: Checkpoint) -> Iterator[str]:
+        workloads = [workload for name, workload in workloads_for(checkpoint).items() if name in names or not names]
         yield (setup := report.describe_setup(short_name(model), runs))
         if speed:
-            yield compare(checkpoint, contenders, workloads, runs, output, setup)
+            yield compare(checkpoint, contenders, workloads, runs, output, setup, short_name(model))
         for name, settings in servers.items():
             if memory:
                 footprint = describe_footprint(checkpoint, settings, workloads)

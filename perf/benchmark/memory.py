@@ -2,7 +2,7 @@
 
 import multiprocessing
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -13,6 +13,13 @@ from perf.load.workloads import Workload
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.config.settings import Settings
 from tests.support.server import flags_for, running_server
+
+
+def proportional_bytes(processes: Iterable[psutil.Process]) -> int:
+    """Their proportional set size. It is too low if some other program that has loaded torch is running."""
+    ours = psutil.Process().memory_full_info()
+    borrowed_bytes = ours.pss - ours.uss  # our share of Python's and NumPy's pages would be theirs without us
+    return int(sum(process.memory_full_info().pss for process in processes) + borrowed_bytes)
 
 
 def describe_footprint(checkpoint: Checkpoint, settings: Mapping[str, str], workloads: Sequence[Workload]) -> str:
@@ -26,14 +33,11 @@ def describe_footprint(checkpoint: Checkpoint, settings: Mapping[str, str], work
     with running_server(checkpoint.folder, *flags_for(settings), f"--kv_cache_max_tokens={pool_tokens}") as server:
         for workload in workloads:
             run_load(server.gateway, workload.warm_up().load(rng, checkpoint.size("vocab_size")))
-        usages = [process.memory_full_info() for process in server.processes()]
-        ours = psutil.Process().memory_full_info()
-    borrowed_bytes = ours.pss - ours.uss  # our share of Python's and NumPy's pages would be the server's without us
-    # The first is too low if some other program that has loaded torch is running. The second is an upper bound.
-    proportional_bytes = sum(usage.pss for usage in usages) + borrowed_bytes
-    resident_bytes = sum(usage.rss for usage in usages)
+        processes = server.processes()
+        held_bytes = proportional_bytes(processes)
+        resident_bytes = sum(process.memory_info().rss for process in processes)  # an upper bound
     return (
-        f"The server's {len(usages)} processes hold {proportional_bytes / 1e6:,.0f} MB (proportional set size),"
+        f"The server's {len(processes)} processes hold {held_bytes / 1e6:,.0f} MB (proportional set size),"
         f" including a minimal KV cache of {pool_tokens:,} tokens.\n"
         f"Their resident sizes, which count shared pages repeatedly, sum to {resident_bytes / 1e6:,.0f} MB."
     )

@@ -1,6 +1,5 @@
 """The benchmark's results as Markdown and as JSON."""
 
-import dataclasses
 import importlib.metadata
 import json
 import platform
@@ -9,24 +8,34 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from perf.benchmark.results import Results
+from perf.benchmark.results import Results, Run
 from perf.load.workloads import Workload
 from steadylm.system.host import allowed_cores
 
 
-def describe_setup(model: str, runs: int) -> str:
+def describe_machine() -> str:
     named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "numba"))
+    return f"{allowed_cores()} cores of {named[1] if named else platform.machine()}; {versions}"
+
+
+def describe_setup(model: str, runs: int) -> str:
     return (
-        f"{model} on {allowed_cores()} cores of {named[1] if named else platform.machine()}; {versions}.\n"
+        f"{model} on {describe_machine()}.\n"
         f"Alternating runs of each: {runs}. Cells give the median, then the lowest and highest."
     )
 
 
+def describe_contenders(descriptions: Mapping[str, str], runs: Sequence[Run]) -> str:
+    if not runs:
+        return "Nothing has run."
+    listing = "\n".join(f"- **{name}**: {description}" for name, description in descriptions.items())
+    stolen = spread([100 * run.stolen for run in runs], digits=0)
+    return f"{listing}\n\nPercent of a run's CPU time that the hypervisor took: {stolen}."
+
+
 def speed_report(results: Results, descriptions: Mapping[str, str], pairs: Sequence[tuple[str, str]]) -> str:
-    sections = ["\n".join(f"- **{name}**: {description}" for name, description in descriptions.items())]
-    stolen = spread([100 * run.stolen for run in results.runs], digits=0)
-    sections.append(f"Percent of a run's CPU time that the hypervisor took: {stolen}.")
+    sections = [describe_contenders(descriptions, results.runs)]
     for workload in results.workloads:
         sections += [f"### {workload.name}: {_describe(workload)}", speed_table(results, workload, pairs)]
     return "\n\n".join(sections)
@@ -35,25 +44,22 @@ def speed_report(results: Results, descriptions: Mapping[str, str], pairs: Seque
 def speed_table(results: Results, workload: Workload, pairs: Sequence[tuple[str, str]]) -> str:
     """Each contender's figures, then the ratios of those pairs that both took part."""
     names, headings = results.contenders(workload), results.headings(workload)
-    columns = [{name: results.series(workload, name, heading) for name in names} for heading in headings]
-    rows = [[name, *(spread(column[name], digits=1) for column in columns)] for name in names]
+    rows = [[name, *(spread(results.series(workload, name, each), digits=1) for each in headings)] for name in names]
     for ours, theirs in pairs:
         if ours in names and theirs in names:
-            ratios = (spread(_ratios(column[ours], column[theirs]), digits=2) for column in columns)
+            ratios = (spread(results.ratios(workload, ours, theirs, each), digits=2) for each in headings)
             rows.append([f"*{ours} / {theirs}*", *ratios])
     return table(["", *headings], rows)
 
 
 def raw_figures(setup: str, results: Results, descriptions: Mapping[str, str]) -> str:
-    runs = [{"figures": run.figures()} | dataclasses.asdict(run) for run in results.runs]
-    for run, source in zip(runs, results.runs, strict=True):
-        run["traces"] = [vars(trace) | {"counts": trace.counts and trace.counts._asdict()} for trace in source.traces]
-    return json.dumps({"setup": setup, "contenders": descriptions, "runs": runs})
+    return json.dumps({"setup": setup, "contenders": descriptions, "runs": [run.to_json() for run in results.runs]})
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The first column names the row, and the others are figures."""
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---", *["--:"] * (len(headings) - 1)], *rows))
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], name_columns: int = 1) -> str:
+    """The first columns name the row, and the others are figures."""
+    alignments = ["---"] * name_columns + ["--:"] * (len(headings) - name_columns)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, alignments, *rows))
 
 
 def spread(values: Sequence[float], digits: int) -> str:
@@ -69,8 +75,3 @@ def _describe(workload: Workload) -> str:
     if workload.late_prompts:
         text += f"; then prompts of {' and '.join(f'{length:,}' for length in workload.late_prompts)} arrive"
     return text
-
-
-def _ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
-    """Run by run, since neighbours in time share the machine's drift."""
-    return [our_figure / their_figure for our_figure, their_figure in zip(ours, theirs, strict=True)]

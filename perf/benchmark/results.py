@@ -1,10 +1,12 @@
 """From a run's traces to the figures that are reported."""
 
+import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from perf.load.closed_loop import Trace
+from perf.load.closed_loop import Counts, Trace
 from perf.load.workloads import Workload
 
 FIRST_TOKEN = "first token, ms"
@@ -41,6 +43,21 @@ class Run:
         rate = "all tokens/s" if workload.counts_prompts else "output tokens/s"
         return {rate: workload.counted_tokens / self.took_s, FIRST_TOKEN: _first_token_ms(traces)}
 
+    def figure(self, heading: str | None = None) -> float:
+        """Without a heading, the workload's own figure."""
+        figures = self.figures()
+        return figures[heading or next(iter(figures))]
+
+    def to_json(self) -> dict[str, Any]:
+        traces = [vars(trace) | {"counts": trace.counts and trace.counts._asdict()} for trace in self.traces]
+        return {"figures": self.figures()} | dataclasses.asdict(self) | {"traces": traces}
+
+    @classmethod
+    def from_json(cls, run: Mapping[str, Any]) -> "Run":
+        workload = Workload(**run["workload"] | {"late_prompts": tuple(run["workload"]["late_prompts"])})
+        traces = [Trace(**trace | {"counts": trace["counts"] and Counts(**trace["counts"])}) for trace in run["traces"]]
+        return cls(run["round"], run["contender"], workload, traces, run["stolen"])
+
 
 @dataclass(frozen=True)
 class Results:
@@ -58,7 +75,16 @@ class Results:
 
     def series(self, workload: Workload, contender: str, heading: str) -> list[float]:
         """Round by round."""
-        return [run.figures()[heading] for run in self.runs if (run.workload, run.contender) == (workload, contender)]
+        return list(self._by_round(workload, contender, heading).values())
+
+    def ratios(self, workload: Workload, ours: str, theirs: str, heading: str | None = None) -> list[float]:
+        """One for each round in which both ran, since neighbours in time share the machine's drift."""
+        our_figures, their_figures = (self._by_round(workload, name, heading) for name in (ours, theirs))
+        return [figure / their_figures[number] for number, figure in our_figures.items() if number in their_figures]
+
+    def _by_round(self, workload: Workload, contender: str, heading: str | None) -> dict[int, float]:
+        runs = (run for run in self.runs if (run.workload, run.contender) == (workload, contender))
+        return {run.round: run.figure(heading) for run in runs}
 
 
 def _first_token_ms(traces: Sequence[Trace]) -> float:

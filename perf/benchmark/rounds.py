@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import click
 import psutil
@@ -13,21 +14,26 @@ from perf.load.closed_loop import RunFailed
 from perf.load.workloads import Workload
 from steadylm.checkpoint.checkpoint import Checkpoint
 
+_Entry = TypeVar("_Entry")
+
 
 def take_turn(
-    contender: Contender, checkpoint: Checkpoint, workloads: Sequence[Workload], round_number: int
+    contender: Contender, checkpoint: Checkpoint, workloads: Sequence[Workload], round_number: int, model_name: str
 ) -> tuple[str, list[Run]]:
     """Its description, and its runs. It lives for this turn alone, so it takes nothing from the next one."""
     vocab_size, runs, began_at_s = checkpoint.size("vocab_size"), [], time.monotonic()
-    heading = f"Round {round_number}, {contender.name}"
+    heading = f"Round {round_number}, {model_name}, {contender.name}"
     try:
         with contender.start(checkpoint) as running:
             click.echo(f"{heading}: ready in {time.monotonic() - began_at_s:.0f} s", err=True)
             for workload in workloads:
                 if contender.streams or workload.measures_rate:
                     rng = random.Random(f"{workload.name} {round_number}")
-                    # Each workload has its own, since OpenVINO prepares kernels and grows its cache shape by shape.
-                    running.run(workload.warm_up().load(rng, vocab_size))
+                    running.fit(workload)
+                    # Each workload has its own warm-up, since OpenVINO prepares its kernels shape by shape. One small
+                    # stall would decide a gap or a first token, so only a rate can do with the short one.
+                    warm_up = workload.short_warm_up() if workload.measures_rate else workload.warm_up()
+                    running.run(warm_up.load(rng, vocab_size))
                     psutil.cpu_times_percent()
                     traces = running.run(workload.load(rng, vocab_size))
                     runs.append(
@@ -40,8 +46,8 @@ def take_turn(
     return running.description, runs
 
 
-def turns(contenders: Sequence[Contender], rounds: int) -> Iterator[tuple[int, Contender]]:
+def turns(entries: Sequence[_Entry], rounds: int) -> Iterator[tuple[int, _Entry]]:
     """Every other round is backwards, so that a steady drift favours nobody."""
     for round_number in range(1, rounds + 1):
-        for contender in contenders[:: 1 if round_number % 2 else -1]:
-            yield round_number, contender
+        for entry in entries[:: 1 if round_number % 2 else -1]:
+            yield round_number, entry

@@ -6,8 +6,13 @@ from dataclasses import dataclass
 
 from perf.load.closed_loop import Load, Request
 from perf.load.prompts import TokenIds, random_token_ids
+from steadylm.checkpoint.checkpoint import Checkpoint
 
 _WARM_UP_OUTPUT_TOKENS = _LATE_OUTPUT_TOKENS = 16
+_SHORT_WARM_UP_PROMPT_TOKENS = 128
+"""Over all the batch's prompts."""
+_SHORT_WARM_UP_OUTPUT_TOKENS = 3
+_LARGE_MODEL_BYTES = 2 * 10**9
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,15 @@ class Workload:
             self, requests=self.concurrency + bool(self.shared_tokens), output_tokens=output_tokens
         )
 
+    def short_warm_up(self) -> "Workload":
+        """One batch of the same width: a step of prefill, and two of decoding."""
+        return dataclasses.replace(
+            self,
+            requests=self.concurrency,
+            prompt_tokens=min(self.prompt_tokens, -(-_SHORT_WARM_UP_PROMPT_TOKENS // self.concurrency)),
+            output_tokens=_SHORT_WARM_UP_OUTPUT_TOKENS,
+        )
+
     def prompts(self, rng: random.Random, vocab_size: int) -> list[TokenIds]:
         """Token ids, since only they have the same exact length for every contender."""
         shared, own_tokens = (
@@ -71,3 +85,17 @@ WORKLOADS = {
         Workload("W5", requests=8, concurrency=8, prompt_tokens=64, output_tokens=256, late_prompts=(2048, 2048)),
     )
 }
+LARGE_MODEL_WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("W1", requests=1, concurrency=1, prompt_tokens=32, output_tokens=96),
+        Workload("W2", requests=8, concurrency=8, prompt_tokens=32, output_tokens=48),
+        Workload("W3", requests=2, concurrency=2, prompt_tokens=512, output_tokens=4, counts_prompts=True),
+    )
+}
+"""Sizes that take SmolLM2-1.7B about as long as those above take SmolLM2-135M."""
+
+
+def workloads_for(checkpoint: Checkpoint) -> dict[str, Workload]:
+    is_large = sum(file.stat().st_size for file in checkpoint.weight_files()) > _LARGE_MODEL_BYTES
+    return WORKLOADS | LARGE_MODEL_WORKLOADS if is_large else WORKLOADS

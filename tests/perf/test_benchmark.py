@@ -2,19 +2,21 @@ import json
 import random
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from perf.benchmark import __main__ as main
-from perf.benchmark import report
+from perf.benchmark import footprint, report
 from perf.benchmark.contenders.environment import Environment
+from perf.benchmark.contenders.llama_cpp import slot_flags
 from perf.benchmark.growth import multiplications
 from perf.benchmark.results import Results, Run
 from perf.benchmark.rounds import turns
 from perf.load.closed_loop import Counts, Load, Output, Request, RunFailed, Trace, drive
 from perf.load.completions_client import run_load
-from perf.load.workloads import WORKLOADS, Workload
+from perf.load.workloads import WORKLOADS, Workload, workloads_for
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.system.errors import SetupError
 
@@ -101,7 +103,11 @@ def test_the_benchmark_writes_a_table_the_raw_figures_and_a_plot(tiny_model, tmp
 
 def test_ratios_pair_neighbouring_runs():
     times_s = {"ours": [1, 3, 0.375], "theirs": [3, 6, 1.5]}  # for 30 tokens
-    runs = [Run(1, name, TOY, [Trace(0, [0.25, took_s])]) for name in times_s for took_s in times_s[name]]
+    runs = [
+        Run(number, name, TOY, [Trace(0, [0.25, took_s])])
+        for name in times_s
+        for number, took_s in enumerate(times_s[name])
+    ]
     assert report.speed_table(Results(runs), TOY, [("ours", "theirs"), ("ours", "absent")]).splitlines()[2:] == [
         "| ours | 30.0 (10.0 to 80.0) | 250.0 (250.0 to 250.0) |",
         "| theirs | 10.0 (5.0 to 20.0) | 250.0 (250.0 to 250.0) |",
@@ -123,6 +129,40 @@ def test_only_the_prefill_workload_counts_its_prompts():
     assert [WORKLOADS[name].counted_tokens for name in ("W1", "W2", "W3")] == [4 * 128, 32 * 128, 8 * 1040]
 
 
+@pytest.mark.parametrize(("file_bytes", "tokens"), [(269 * 10**6, 8 * 1040), (3423 * 10**6, 2 * 516)])
+def test_a_large_model_gets_smaller_workloads(tmp_path, file_bytes, tokens):
+    with (weights := tmp_path / "weights").open("wb") as file:
+        file.truncate(file_bytes)
+    assert workloads_for(SimpleNamespace(weight_files=lambda: [weights]))["W3"].counted_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("W2", "--parallel 16 --ctx-size 8192 --no-cache-prompt"),  # a request that fills its slot is cut short
+        ("W4", "--parallel 1 --ctx-size 1280 --cache-prompt"),
+        ("W5", "--parallel 10 --ctx-size 23040 --no-cache-prompt"),
+    ],
+)
+def test_llama_cpp_gets_a_slot_with_room_for_each_concurrent_request(name, flags):
+    assert slot_flags(WORKLOADS[name]) == flags.split()
+
+
+@pytest.mark.parametrize(("has_folder", "complaint"), [(False, "give --llama-cpp"), (True, "build/bin/llama-server")])
+def test_llama_cpp_without_a_build_is_refused(tiny_model, tmp_path, has_folder, complaint):
+    arguments = f"--model {tiny_model} -c llama.cpp-q4_0" + (f" --llama-cpp {tmp_path}" if has_folder else "")
+    result = CliRunner().invoke(footprint.main, arguments, catch_exceptions=False)
+    assert result.exit_code == 1
+    assert complaint in result.stderr
+
+
+@pytest.mark.long
+def test_the_footprint_counts_the_servers_processes(tiny_model):
+    output = CliRunner().invoke(footprint.main, f"--model {tiny_model} -c steadylm --cached", catch_exceptions=False)
+    (megabytes,) = re.findall(r"^\| steadylm \| [\d.]+ \| ([\d,]+) \|$", output.stdout, re.MULTILINE)
+    assert int(megabytes.replace(",", "")) > 300  # torch and Triton alone take more
+
+
 def test_every_other_round_is_backwards():
     assert "".join(name for _, name in turns("abc", 3)) == "abccbaabc"
 
@@ -138,12 +178,11 @@ def test_the_arithmetic_of_one_token_is_the_matrices_and_a_little_attention(tiny
 
 def test_a_conversion_is_repeated_only_after_a_failure_or_new_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(Environment, "python", sys.executable)
     peer, weights = Environment("peer", ()), tmp_path / "weights"
     weights.write_text("old")
 
     def convert(program):
-        return peer.convert([weights], "fp16", lambda target: ["-c", program])
+        return peer.convert([weights], "fp16", lambda target: [sys.executable, "-c", program])
 
     with pytest.raises(SetupError, match="out of disk"):
         convert("exit('out of disk')")

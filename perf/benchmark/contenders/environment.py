@@ -32,11 +32,11 @@ class Environment:
         pip = ([str(self.python), "-m", "pip", *command.split()] for command in self.pip_commands)
         _make_once(self.folder, f"Installing {self.name}", [[sys.executable, "-m", "venv", self.folder], *pip])
 
-    def convert(self, weights: Sequence[Path], form: str, arguments: Callable[[Path], Sequence[str | Path]]) -> Path:
-        """`arguments` are Python's, given the folder to write to. Changed weights are converted anew."""
-        stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
+    def convert(self, sources: Sequence[Path], form: str, command: Callable[[Path], Sequence[str | Path]]) -> Path:
+        """`command` is given the folder to write to, and runs in it. It runs again only if a source has changed."""
+        stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
         target = self.folder / "models" / f"{form}-{_digest(*stamps)}"
-        _make_once(target, f"Converting the model to {form} for {self.name}", [[self.python, *arguments(target)]])
+        _make_once(target, f"Converting the model to {form} for {self.name}", [command(target)])
         return target
 
 
@@ -52,7 +52,7 @@ def _make_once(folder: Path, what: str, commands: Sequence[Sequence[str | Path]]
         for command in commands:
             if subprocess.run(command, stdout=log, stderr=log, env=variables, cwd=folder).returncode:
                 last_lines = "\n".join(log_file.read_text(errors="replace").splitlines()[-15:])
-                raise SetupError(f"{what} failed; leave it out with --contender, or see {log_file}:\n{last_lines}")
+                raise SetupError(f"{what} failed; leave that contender out, or see {log_file}:\n{last_lines}")
     finished.touch()
 
 

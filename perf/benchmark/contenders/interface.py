@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from perf.load.closed_loop import Load, Trace
+from perf.load.workloads import Workload
 from steadylm.checkpoint.checkpoint import Checkpoint
 
 
@@ -14,6 +15,8 @@ class Running:
     """Its version, and whatever it has chosen that bears on the comparison."""
     run: Callable[[Load], list[Trace]]
     """Raises RunFailed if any count of tokens is wrong."""
+    fit: Callable[[Workload], None] = lambda workload: None
+    """Adapts it to a workload, before that workload's warm-up."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's ContinuousBatchingPipeline. Arguments: the exported model, its weights' format, and a precision."""
+"""OpenVINO GenAI's ContinuousBatchingPipeline. Arguments: the exported model, its description, and a precision."""
 
 import ctypes
 import functools
@@ -77,14 +77,14 @@ def _choices(folder: str, precision: str) -> str:
 
 
 def main() -> None:
-    (folder, weight_format, precision), ids = sys.argv[1:4], itertools.count()
+    (folder, weights, precision), ids = sys.argv[1:4], itertools.count()
 
     def stepper_for(load: Load) -> PipelineStepper:
         """Prefix caching is off by default, and is turned on only where it gains."""
         return PipelineStepper(_open(folder, precision, any(each.reusable_tokens for each in load.requests)), ids)
 
     version = metadata.version("openvino-genai")
-    serve(f"OpenVINO GenAI {version} in process, {weight_format} weights; {_choices(folder, precision)}", stepper_for)
+    serve(f"OpenVINO GenAI {version} in process, {weights}; {_choices(folder, precision)}", stepper_for)
 
 
 if __name__ == "__main__":
