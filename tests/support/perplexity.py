@@ -14,6 +14,7 @@ VARIANTS = {
     "default": Settings(device="cpu"),
     "--dtype bfloat16": Settings(device="cpu", dtype="bfloat16"),
     "--quantization int8": Settings(device="cpu", quantization="int8"),
+    "--quantization int4": Settings(device="cpu", quantization="int4"),
 }
 
 
