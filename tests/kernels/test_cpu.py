@@ -1,5 +1,6 @@
 """The numba kernels against the reference, at sizes that are no multiple of a vector or a tile."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -10,14 +11,22 @@ import torch
 from torch.testing import assert_close
 
 from steadylm.kernels.cpu import thread_pool
-from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels
+from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.kernels.cpu.simd import has_feature
-from steadylm.kernels.interface import FP8, AttentionMetadata, ForwardBatch, Heads, LogitsAdjustments, SamplingMetadata
+from steadylm.kernels.interface import (
+    FP8,
+    INT16,
+    AttentionMetadata,
+    ForwardBatch,
+    Heads,
+    LogitsAdjustments,
+    SamplingMetadata,
+)
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.protocol.outputs import NO_TOKEN
+from tests.kernels.paged_attention import attention_in_steps, cache_of_nans
 
 CPU, REFERENCE = CpuKernels(threads=2), ReferenceKernels(torch.device("cpu"))
-INT8 = CpuKernels(2, "int8")
 both = pytest.mark.parametrize("kernels", [CPU, REFERENCE], ids=["cpu", "reference"])
 stored_as = pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=["float32", "fp8"])
 
@@ -37,50 +46,6 @@ def test_linear_keeps_the_weights_precision_and_each_rows_bits(dtype, rows, dept
     assert torch.equal(CPU.embed(matrix, torch.arange(width)), weight.float())
     for count in {1, 2, 7, 9, rows} & set(range(rows + 1)):
         assert torch.equal(CPU.linear(x[-count:], matrix), out[-count:])
-
-
-@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 1, 1), (3, 17, 33), (23, 64, 64), (70, 2100, 2100)])
-def test_int8_rounds_each_feature_of_the_weights_and_each_row_of_the_activations_by_itself(rows, depth, width):
-    weight = (torch.randn(width, depth) * torch.rand(width, 1)).bfloat16()
-    x = torch.randn(rows, depth) * 10 ** torch.linspace(-6, 6, rows)[:, None]
-    scales = weight.float().abs().amax(1, keepdim=True) / 127
-    rounded, matrix = (weight / scales).round() * scales, INT8.pack(weight)
-    assert torch.equal(INT8.embed(matrix, torch.arange(width)), rounded)
-    levels = 127 if has_feature("avx512vnni") else 32767
-    out, expected = INT8.linear(x, matrix), x.double() @ rounded.double().T
-    assert ((out - expected).abs() <= x.abs().amax(1, keepdim=True) / levels * rounded.norm(dim=1) * 2).all()
-    for count in {1, 2, 7, 9, rows} & set(range(rows + 1)):
-        assert torch.equal(INT8.linear(x[-count:], matrix), out[-count:])
-
-
-def test_int8_is_exact_on_integers_and_an_outlier_coarsens_only_its_own_group():
-    weight, x = torch.randint(-127, 128, (40, 200)).float(), torch.randint(-1, 2, (3, 200)).float()
-    weight[:, 0], weight[:, 64:128], x[:, 70] = 127, 0, 1e9
-    assert_close(INT8.linear(x, INT8.pack(weight)), x @ weight.T, rtol=0, atol=1e-3)
-
-
-def test_int8_sums_cannot_overflow():
-    signs = torch.randn(30_000).sign()
-    out = INT8.linear(signs[None], INT8.pack(torch.stack([signs, -signs, signs * 0])))
-    assert_close(out, torch.tensor([[30_000.0, -30_000, 0]]), rtol=1e-3, atol=0)
-
-
-@pytest.mark.parametrize("precision", ["float32", "int8", "bfloat16"][: 2 + HAS_BFLOAT16_UNIT])
-@pytest.mark.parametrize("depth", [5, 6])
-def test_what_is_not_finite_spoils_its_own_row_or_feature_only(precision, depth):
-    kernels, x, weight = CpuKernels(2, precision), torch.randn(5, depth), torch.randn(3, depth).bfloat16()
-    x[1, 0], x[2], x[3, 2], weight[1, 3] = torch.nan, 0, torch.inf, torch.nan
-    finite = kernels.linear(x, kernels.pack(weight)).isfinite()
-    assert finite.tolist() == [[row in (0, 2, 4) and feature != 1 for feature in range(3)] for row in range(5)]
-
-
-@pytest.mark.skipif(not HAS_BFLOAT16_UNIT, reason="this processor has no bfloat16 unit")
-@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 2, 1), (3, 18, 33), (70, 2100, 95)])
-def test_bfloat16_rounds_both_factors_and_sums_in_float32(rows, depth, width):
-    kernels, weight, x = CpuKernels(2, "bfloat16"), torch.randn(width, depth), torch.randn(rows, depth)
-    out = kernels.linear(x, matrix := kernels.pack(weight))
-    assert_close(out.double(), x.bfloat16().double() @ weight.bfloat16().double().T, rtol=0, atol=2e-7 * depth + 1e-6)
-    assert torch.equal(kernels.linear(x[-1:], matrix), out[-1:])
 
 
 def test_a_replayed_pass_runs_no_python_and_gives_the_same_bits():
@@ -125,34 +90,6 @@ def test_norm_and_activation_match_the_reference(rows, size):
         assert_close(CPU.activate(gate_up, "silu", True), REFERENCE.activate(gate_up, "silu", True))
 
 
-def cache_of_nans(kernels, blocks, block_size, heads, dtype):
-    storage = kernels.allocate((2, blocks, block_size * heads.kv * heads.size), dtype)
-    return kernels.kv_cache(storage.fill_(0xFF if dtype == FP8 else torch.nan), block_size, heads)
-
-
-def attention_in_steps(kernels, sequences, heads, block_size, chunk, rope, dtype=torch.float32, window=0):
-    """Each sequence's outputs, with `chunk` of its tokens a step, in shuffled blocks that start out as NaN."""
-    per_sequence = -(-max(map(len, sequences)) // block_size)
-    tables = torch.randperm(len(sequences) * per_sequence).view(len(sequences), -1)
-    cache = cache_of_nans(kernels, tables.numel(), block_size, heads, dtype)
-    outputs = [[] for _ in sequences]
-    for start in range(0, max(map(len, sequences)), chunk):
-        live = [index for index, sequence in enumerate(sequences) if len(sequence) > start]
-        parts = [sequences[index][start : start + chunk] for index in live]
-        positions = [torch.arange(start, start + len(part)) for part in parts]
-        slots = [tables[i, p // block_size] * block_size + p % block_size for i, p in zip(live, positions, strict=True)]
-        starts = torch.tensor([0, *map(len, parts)]).cumsum(0)
-        batch = AttentionMetadata(
-            torch.cat(positions), torch.cat(slots), starts, torch.tensor(live), tables, start + chunk
-        )
-        qkv = torch.cat(parts)
-        kernels.rope_and_store(qkv, rope, batch, cache, heads)
-        out = kernels.attend(qkv, batch, cache, heads, heads.size**-0.5, window)
-        for index, part in zip(live, out.split(list(map(len, parts))), strict=True):
-            outputs[index].append(part)
-    return torch.cat([part for parts in outputs for part in parts])
-
-
 @stored_as
 @pytest.mark.parametrize("window", [0, 1, 5, 32, 45, 1000])
 @pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(5, 1, 38)], ids=str)
@@ -166,8 +103,9 @@ def test_attention_matches_the_reference_and_ignores_chunks_and_block_sizes(head
         assert torch.equal(attention_in_steps(CPU, sequences, heads, block_size, chunk, rope, dtype, window), whole)
 
 
-@both
-@stored_as
+@pytest.mark.parametrize(
+    ("kernels", "dtype"), [*itertools.product([CPU, REFERENCE], [torch.float32, FP8]), (CPU, INT16)]
+)
 @pytest.mark.parametrize("chunk", [1, 16])
 @pytest.mark.parametrize("columns", [slice(6, 12), slice(12, 18)], ids=["key", "value"])
 @pytest.mark.parametrize(("window", "reached"), [(0, range(5, 16)), (3, range(5, 8)), (9, range(5, 14))])
@@ -179,11 +117,11 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(kernels, window, reached, col
     assert out[[token for token in range(16) if token not in reached]].isfinite().all()
 
 
-@both
-def test_an_infinite_value_does_not_reach_earlier_tokens_whose_blocks_others_may_share(kernels):
+@pytest.mark.parametrize(("kernels", "dtype"), [(CPU, torch.float32), (CPU, INT16), (REFERENCE, torch.float32)])
+def test_an_infinite_value_does_not_reach_earlier_tokens_whose_blocks_others_may_share(kernels, dtype):
     sequence = torch.randn(8, 18)
     sequence[5, 12:] = torch.inf
-    out = attention_in_steps(kernels, [sequence], Heads(1, 1, 6), 4, 8, torch.ones(8, 6))
+    out = attention_in_steps(kernels, [sequence], Heads(1, 1, 6), 4, 8, torch.ones(8, 6), dtype)
     assert out.isfinite().all(1).tolist() == [True] * 5 + [False] * 3
 
 
@@ -204,19 +142,6 @@ def test_fp8_rounds_as_the_reference_does_and_is_read_back_exactly():
     expected = theirs.values.view(torch.float8_e4m3fn).float().flatten(1)
     assert expected[~numbers].isnan().all()
     assert_close(CPU.attend(qkv, batch, ours, heads, 1.0), expected, rtol=0, atol=0, equal_nan=True)
-
-
-def test_a_float16_cache_rounds_and_saturates_and_gives_what_a_float32_one_does_with_those_values():
-    heads, qkv, rope = (
-        Heads(4, 2, 38),
-        torch.randn(50, 8 * 38),
-        torch.tensor([1.0, 0]).repeat_interleave(19).repeat(50, 1),
-    )
-    qkv[7, -1], qkv[8, -2], qkv[49, -3] = 1e9, -torch.inf, torch.nan
-    rounded = torch.cat([qkv[:, : 4 * 38], qkv[:, 4 * 38 :].clamp(-65504, 65504).half().float()], dim=1)
-    out = attention_in_steps(CPU, [qkv], heads, 16, 9, rope, torch.float16)
-    assert_close(out, attention_in_steps(CPU, [rounded], heads, 32, 50, rope), rtol=0, atol=0, equal_nan=True)
-    assert out.isnan().sum() == 2
 
 
 @pytest.mark.parametrize("vocabulary", [1, 203, 2048])

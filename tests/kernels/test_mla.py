@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from steadylm.kernels.cpu.backend import CpuKernels
-from steadylm.kernels.interface import FP8, AttentionMetadata, Heads, MLAVectors
+from steadylm.kernels.interface import FP8, INT16, AttentionMetadata, Heads, MLAVectors
 from steadylm.kernels.reference import ReferenceKernels
 from tests.kernels.cuda import cases
 from tests.kernels.cuda.cases import assert_close, assert_same_bits, on_card
@@ -31,7 +31,7 @@ class Pool:
         """Each position's stored vector, then its queries."""
         self.vectors = self.vectors.to(rounded_to or kernels.dtype).to(kernels.dtype)
         storage = kernels.allocate((1, 1 + self._tables.numel(), block_size * (rank + rotated)), cache_dtype)
-        storage.fill_(0x7F if cache_dtype == FP8 else torch.nan)
+        storage.fill_({FP8: 0x7F, INT16: -1}.get(cache_dtype, torch.nan))
         self._cache = kernels.kv_cache(storage, block_size, Heads(heads, 1, rank + rotated))
         self.store([(batch_slot, 0, length) for batch_slot, length in enumerate(lengths)])
 
@@ -61,6 +61,18 @@ class Pool:
         tensors = positions, slots, torch.tensor([0, *(ends - starts).cumsum(0)]), batch_slots, self._tables
         batch = AttentionMetadata(*(each.to(self.kernels.device) for each in tensors), int(ends.max()))
         return batch, self.vectors[of_tokens, positions]
+
+
+def test_a_cpus_int16_cache_keeps_latent_vectors_in_float16_which_saturates():
+    narrow, wide = (Pool(KERNELS["cpu"](F32), [50], 3, 30, 8, 16, dtype) for dtype in (INT16, F32))
+    narrow.vectors[0, 7, 0, 1], narrow.vectors[0, 8, 0, 2], narrow.vectors[0, 49, 0, 3] = 1e9, -torch.inf, torch.nan
+    wide.vectors = narrow.vectors.clone()
+    wide.vectors[:, :, 0] = narrow.vectors[:, :, 0].clamp(-65504, 65504).half()
+    for pool in (narrow, wide):
+        pool.store([(0, 0, 50)])
+    out, expected = narrow.attend([(0, 0, 50)]), wide.attend([(0, 0, 50)])
+    assert torch.equal(out[:49], expected[:49])
+    assert out[49].isnan().all()
 
 
 @pytest.mark.parametrize("name", ["cpu", "triton"])

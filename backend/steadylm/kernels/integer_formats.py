@@ -9,8 +9,11 @@ from steadylm.kernels.weights import QuantFormat, QuantizedWeight
 INT4_GROUP_SIZE = 32
 """The group size of `quantize_int4`. Any other int4 matrix has a multiple of this, or one group for a whole row."""
 
-INT4_STEP_COUNTS = (15.0, 14.0, 14.5, 15.5, 16.0, 16.5, 17.0)
+INT4_STEP_COUNTS = tuple(13.5 + index / 4 for index in range(16))
 """The quantizer tries to divide a group's range into each of these numbers of steps. Above 15, the ends are clipped."""
+
+ELEMENTS_AT_ONCE = 2**19
+"""Bounds the float32 copies that a CPU makes while it quantizes."""
 
 
 class Int4Format(QuantFormat):
@@ -38,6 +41,17 @@ class Int8Format(QuantFormat):
 
 
 INT4, INT8 = Int4Format(), Int8Format()
+
+
+def quantize_int8(weight: Tensor) -> QuantizedWeight:
+    """Each output feature gets its own scale, which maps its largest magnitude to 127."""
+    rows, columns = weight.shape
+    codes, scales = weight.new_empty(rows, columns, dtype=torch.int8), weight.new_empty(rows, dtype=torch.float32)
+    chunks = (each.split(max(ELEMENTS_AT_ONCE // columns, 1)) for each in (weight, codes, scales))
+    for values, chunk_codes, chunk_scales in zip(*chunks, strict=True):
+        chunk_scales.copy_(values.abs().amax(1)).div_(127)
+        chunk_codes.copy_((values / chunk_scales[:, None]).nan_to_num_(0, 0, 0).round_())
+    return QuantizedWeight(INT8, codes.view(torch.uint8), scales.new_ones(rows, 1), columns, scales)
 
 
 def quantize_int4(weight: Tensor) -> QuantizedWeight:

@@ -1,4 +1,4 @@
-"""Causal paged attention, for both prefill and decode.
+"""Causal paged attention in float32, for both prefill and decode.
 
 Layout: keys are [blocks, kv_heads, head_size, block_size] and values are [blocks, kv_heads, block_size, head_size], so
 the microkernel can use both as panels without a copy. A work item is one KV head and one query tile, which is up to 8
@@ -93,20 +93,25 @@ def _add_values(
 
 
 @compiled
-def _first_tile(query_starts: Ints, sequence: int) -> int:
+def _first_tile(query_starts: Ints, sequence: int, tile_tokens: int) -> int:
     """Numbers the query tiles so that their count depends only on shapes, as replay needs. Some tiles are empty."""
-    return int(sequence + (query_starts[sequence] - sequence) // _TILE_TOKENS)
+    return int(sequence + (query_starts[sequence] - sequence) // tile_tokens)
 
 
 @compiled
-def _locate_tile(query_starts: Ints, tile: int) -> tuple[int, int, int]:
+def num_query_tiles(query_starts: Ints, tile_tokens: int) -> int:
+    return int(_first_tile(query_starts, len(query_starts) - 1, tile_tokens))
+
+
+@compiled
+def locate_query_tile(query_starts: Ints, tile: int, tile_tokens: int) -> tuple[int, int, int]:
     """Returns a query tile's sequence, first token and number of tokens."""
     low, high = 0, len(query_starts) - 1
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if _first_tile(query_starts, middle) <= tile else (low, middle)
-    first = query_starts[low] + (tile - _first_tile(query_starts, low)) * _TILE_TOKENS
-    return low, first, min(_TILE_TOKENS, query_starts[low + 1] - first)
+        low, high = (middle, high) if _first_tile(query_starts, middle, tile_tokens) <= tile else (low, middle)
+    first = query_starts[low] + (tile - _first_tile(query_starts, low, tile_tokens)) * tile_tokens
+    return low, first, min(tile_tokens, query_starts[low + 1] - first)
 
 
 @work_item
@@ -125,8 +130,8 @@ def _attend_tile(
 ) -> None:
     _, kv_heads, size, block_size = keys.shape
     group = out.shape[1] // size // kv_heads
-    head, tile = divmod(item, _first_tile(query_starts, len(batch_slots)))
-    sequence, first, tokens = _locate_tile(query_starts, tile)
+    head, tile = divmod(item, num_query_tiles(query_starts, _TILE_TOKENS))
+    sequence, first, tokens = locate_query_tile(query_starts, tile, _TILE_TOKENS)
     if tokens <= 0:
         return
     rows, window = tokens * group, window if window > 0 else positions[first] + tokens
@@ -181,5 +186,5 @@ def attend(
     window: int,
     out: Floats,
 ) -> None:
-    items = _first_tile(query_starts, len(batch_slots)) * keys.shape[1]
+    items = num_query_tiles(query_starts, _TILE_TOKENS) * keys.shape[1]
     _attend_tile(pool, items, (qkv, positions, query_starts, batch_slots, tables, keys, values, scale, window, out))

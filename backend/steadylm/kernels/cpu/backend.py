@@ -9,15 +9,34 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
-from steadylm.kernels.cpu import attention, elementwise, gemm_tiling, matmul, mla, moe, norms, packing, sampling
+from steadylm.kernels.cpu import (
+    attention,
+    attention_int16,
+    elementwise,
+    gemm_tiling,
+    int16_cache,
+    matmul,
+    mla,
+    moe,
+    norms,
+    packing,
+    sampling,
+)
 from steadylm.kernels.cpu.graph_replay import GraphReplayer
+from steadylm.kernels.cpu.int16_cache import Int16Blocks
+from steadylm.kernels.cpu.matmul import HAS_BFLOAT16_UNIT
 from steadylm.kernels.cpu.matmul_dequantize import dequantizing_matmul
+from steadylm.kernels.cpu.matmul_integer import IntegerPanels, activations_shape, integer_matmul
 from steadylm.kernels.cpu.memory import Arena, ScratchPool
 from steadylm.kernels.cpu.microkernels import PANEL
-from steadylm.kernels.cpu.simd import Floats, has_feature
+from steadylm.kernels.cpu.quantize import quantize_int4
+from steadylm.kernels.cpu.simd import Floats
 from steadylm.kernels.cpu.thread_pool import start_thread_pool
+from steadylm.kernels.integer_formats import INT4_GROUP_SIZE, INT8, quantize_int8
 from steadylm.kernels.interface import (
+    INT16,
     Activation,
     AttentionMetadata,
     Grouping,
@@ -35,11 +54,13 @@ from steadylm.kernels.platform import CpuPlatform, Platform
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import Weight
 
-MatmulPrecision = Literal["float32", "bfloat16", "int8"]
-"""The precision of the linear layers' multiplications. All other arithmetic is float32."""
+__all__ = ["HAS_BFLOAT16_UNIT", "CpuKernels", "MatmulPrecision"]
 
-HAS_BFLOAT16_UNIT = has_feature("avx512bf16")
-_WEIGHT_DTYPES = {"float32": None, "bfloat16": torch.bfloat16, "int8": torch.int8}
+MatmulPrecision = Literal["float32", "bfloat16", "int8", "int4"]
+"""The precision of the linear layers. With any but float32, attention multiplies int16. All else is float32."""
+
+_ITEMSIZES = {"float32": (None, None), "bfloat16": (2, 2), "int8": (1, 1), "int4": (0.5 + 2.5 / INT4_GROUP_SIZE, 1)}
+"""The bytes of a packed weight, in a linear layer and in an embedding table."""
 _EMPTY = np.empty(0, np.float32)
 """Stands for an absent array, so that numba compiles one signature."""
 
@@ -48,16 +69,25 @@ def _arrays(*tensors: Tensor) -> tuple[NDArray[Any], ...]:
     return tuple(map(Tensor.numpy, tensors))
 
 
+def _is_int16(cache: KVCache) -> bool:
+    return cache.keys.dtype is torch.int32  # it is viewed as pairs
+
+
+def _write(group: PackedMatrix, index: int, weight: Weight) -> None:
+    group.check_accepts(weight)
+    packing.write(group, index, weight)
+
+
 class CpuKernels:
     def __init__(self, threads: int, matmul_precision: MatmulPrecision = "float32") -> None:
-        assert matmul_precision != "bfloat16" or HAS_BFLOAT16_UNIT
         self.device, self.dtype = torch.device("cpu"), torch.float32
-        self._weight_dtype = _WEIGHT_DTYPES[matmul_precision]
-        itemsize = self._weight_dtype.itemsize if self._weight_dtype else None
-        self.platform: Platform = CpuPlatform(self.device, batch_invariant=True, weight_itemsize=itemsize)
+        weight_itemsize, embedding_itemsize = _ITEMSIZES[matmul_precision]
+        self.platform: Platform = CpuPlatform(
+            self.device, batch_invariant=True, weight_itemsize=weight_itemsize, embedding_itemsize=embedding_itemsize
+        )
         self._arena, self._pool = Arena(), start_thread_pool(threads)
         self.matmul_precision = matmul_precision
-        self.kv_dtype = torch.float32 if matmul_precision == "float32" else torch.float16
+        self.kv_dtype = torch.float32 if matmul_precision == "float32" else INT16
         self._scratch = ScratchPool(self._arena)
         self._empty = self._scratch.empty
         self.allocate = self._arena.allocate
@@ -69,25 +99,37 @@ class CpuKernels:
         return self.pack_group([weight], 1, exact)
 
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
-        return self.pack(weight)
+        precision = "int8" if self.matmul_precision == "int4" else self.matmul_precision
+        return self._pack([weight], 1, precision)
 
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
-        allocate = partial(
-            packing.allocate, count=count, dtype=None if exact else self._weight_dtype, arena=self._arena
-        )
-        return fill_group(allocate, self.repack, weights, count)._replace(exact=exact)
+        return self._pack(weights, count, "float32" if exact else self.matmul_precision)._replace(exact=exact)
 
     def repack(self, group: PackedMatrix, index: int, weight: Weight) -> None:
-        group.check_accepts(weight)
-        packing.write(group, index, weight)
+        _write(group, index, self._round(weight, "float32" if group.exact else self.matmul_precision))
+
+    def _pack(self, weights: Iterable[Weight], count: int, precision: MatmulPrecision) -> PackedMatrix:
+        allocate = partial(packing.allocate, count=count, arena=self._arena)
+        return fill_group(allocate, _write, map(partial(self._round, precision=precision), weights), count)
+
+    def _round(self, weight: Weight, precision: MatmulPrecision) -> Weight:
+        """A weight that the checkpoint has quantized stays as it is."""
+        if precision == "float32" or not isinstance(weight, Tensor):
+            return weight
+        if precision == "bfloat16":
+            return functional.hardshrink(weight.bfloat16(), matmul.BFLOAT16_FLUSH)
+        if precision == "int4" and weight.shape[1] % 2 == 0:
+            return quantize_int4(self._pool, weight)
+        return quantize_int8(weight)
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
-        planes = storage.view(torch.int16) if storage.dtype is torch.float16 else storage  # numba has no float16
-        keys = planes[0].view(-1, heads.kv, heads.size, block_size)
-        return KVCache(keys, planes[-1].view(-1, heads.kv, block_size, heads.size))
+        if storage.dtype is INT16 and len(storage) == 2:
+            return int16_cache.view_storage(storage, block_size, heads)
+        keys = storage[0].view(-1, heads.kv, heads.size, block_size)
+        return KVCache(keys, storage[-1].view(-1, heads.kv, block_size, heads.size))
 
     def embed(self, matrix: PackedMatrix, token_ids: Tensor) -> Tensor:
-        assert not matrix.group_size
+        assert matrix.format in (None, INT8)
         out = self._empty((len(token_ids), matrix.in_features))
         scales = _EMPTY if matrix.scales is None else matrix.scales.numpy().ravel()
         packing.unpack_rows(self._pool, matrix.data.numpy(), scales, token_ids.numpy(), out)
@@ -101,6 +143,12 @@ class CpuKernels:
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
         out = self._empty((len(indices), x.shape[1]))
         elementwise.take(self._pool, x.numpy(), indices.numpy(), out)
+        return torch.from_numpy(out)
+
+    def permute_inputs(self, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
+        by_row = np.empty(0, np.int64) if choices is None else choices.view(-1).numpy()
+        out = self._empty((len(x) if choices is None else len(by_row), orders.shape[1]))
+        elementwise.permute_inputs(self._pool, x.numpy(), orders.numpy(), by_row, out)
         return torch.from_numpy(out)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
@@ -134,20 +182,20 @@ class CpuKernels:
         return torch.from_numpy(out)
 
     def _matmul(self, sorted_rows: gemm_tiling.SortedRows, x: Floats, matrix: PackedMatrix, out: Floats) -> None:
-        pool, panels = self._pool, matrix.data.numpy()
-        if matrix.scales is not None and matrix.group_scales is not None:
-            weights = panels, matrix.scales.numpy(), matrix.group_scales.numpy(), matrix.group_size
-            dequantizing_matmul(pool, sorted_rows, x, weights, out)
-        elif matrix.scales is not None:
-            groups = -(-matrix.in_features // matmul.INT8_GROUP)
-            quantized = self._empty((groups, len(x), matmul.GROUP_WORDS), np.int32)
-            matmul.int8_matmul(pool, sorted_rows, x, quantized, panels, matrix.scales.numpy(), out)
-        elif self.matmul_precision == "bfloat16" and matrix.data.dtype is torch.int32 and not matrix.exact:
-            pairs = self._empty((len(x), panels.shape[1]), np.int32)
-            matmul.round_to_bfloat16(pool, x, pairs)
-            matmul.float_matmul(pool, sorted_rows, pairs, panels, out)
+        pool, precision = self._pool, "float32" if matrix.exact else self.matmul_precision
+        if matrix.format:
+            weights = packing.quantized_panels(matrix)
+            if isinstance(weights, IntegerPanels) and precision in ("int8", "int4"):
+                quantized = self._empty(activations_shape(*x.shape, weights.code_bits), np.int32)
+                integer_matmul(pool, sorted_rows, x, quantized, weights, out)
+            else:
+                dequantizing_matmul(pool, sorted_rows, x, weights, out)
+        elif precision == "bfloat16" and matrix.data.dtype is torch.int32:
+            rounded = self._empty(x.shape, matmul.BFLOAT16_ACTIVATIONS)
+            matmul.round_to_bfloat16(pool, x, rounded)
+            matmul.float_matmul(pool, sorted_rows, rounded, matrix.data.numpy(), out)
         else:
-            matmul.float_matmul(pool, sorted_rows, x, panels, out)
+            matmul.float_matmul(pool, sorted_rows, x, matrix.data.numpy(), out)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self._empty(x.shape)
@@ -183,7 +231,11 @@ class CpuKernels:
     def rope_and_store(
         self, qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads
     ) -> None:
-        elementwise.rope_and_store(self._pool, *_arrays(qkv, rope, metadata.positions, metadata.slot_mapping, *cache))
+        inputs = _arrays(qkv, rope, metadata.positions, metadata.slot_mapping)
+        if _is_int16(cache):
+            int16_cache.rope_and_store(self._pool, *inputs, Int16Blocks.of(cache, heads))
+        else:
+            elementwise.rope_and_store(self._pool, *inputs, *_arrays(*cache))
 
     def share_attention_plans(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -192,10 +244,11 @@ class CpuKernels:
         self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
     ) -> Tensor:
         out = self._empty((qkv.shape[0], heads.query * heads.size))
-        inputs = _arrays(
-            qkv, metadata.positions, metadata.query_starts, metadata.batch_slots, metadata.block_tables, *cache
-        )
-        attention.attend(self._pool, *inputs, scale, window, out)
+        inputs = _arrays(qkv, metadata.positions, metadata.query_starts, metadata.batch_slots, metadata.block_tables)
+        if _is_int16(cache):
+            attention_int16.attend(self._pool, *inputs, Int16Blocks.of(cache, heads), scale, window, out)
+        else:
+            attention.attend(self._pool, *inputs, *_arrays(*cache), scale, window, out)
         return torch.from_numpy(out)
 
     def split_and_rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> MLAVectors:

@@ -11,7 +11,7 @@ from numba.core import types
 from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 
-from steadylm.kernels.cpu.simd import FLOATS, INTS, LANES, compiled
+from steadylm.kernels.cpu.simd import FLOATS, I64, INTS, LANES, VECTOR, compiled
 
 KVArray = NDArray[np.float32 | np.int16 | np.uint8]
 """A KV cache in float32, float16 (typed int16) or FP8 (typed uint8). numba compiles each kernel for each type."""
@@ -52,16 +52,38 @@ def load_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
 
 
 @intrinsic
-def _to_float16(_typing: Any, value: Any) -> Any:
-    """Rounds to nearest even, and saturates. NaN stays NaN."""
+def load_as_floats(_typing: Any, address: Any) -> Any:
+    """Loads the 32 values at `address` as two vectors. They are float32, float16 (typed int16) or FP8 (typed uint8)."""
+    result = types.UniTuple(VECTOR, 2)
 
-    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+    def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        if address.dtype == types.uint8:
+            return context.make_tuple(b, result, load_fp8(b, args[0]))
+        stored = FLOATS if address.dtype == types.float32 else ir.VectorType(ir.HalfType(), LANES)
+        halves = (b.load(b.gep(b.bitcast(args[0], stored.as_pointer()), [I64(half)]), align=1) for half in range(2))
+        return context.make_tuple(b, result, [b.fpext(half, FLOATS) for half in halves])
+
+    return result(address), emit
+
+
+@intrinsic
+def to_float16(_typing: Any, value: Any) -> Any:
+    """Rounds to nearest even, and saturates. NaN stays NaN. Returns the result's bits, and its value as float32."""
+    result = types.Tuple((types.int16, types.float32))
+
+    def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         (value,) = args
         for comparison, limit in ((">", _FLOAT16_MAX), ("<", -_FLOAT16_MAX)):
             value = b.select(b.fcmp_ordered(comparison, value, value.type(limit)), value.type(limit), value)
-        return b.bitcast(b.fptrunc(value, ir.HalfType()), ir.IntType(16))
+        rounded = b.fptrunc(value, ir.HalfType())
+        return context.make_tuple(b, result, [b.bitcast(rounded, ir.IntType(16)), b.fpext(rounded, value.type)])
 
-    return types.int16(types.float32), emit
+    return result(types.float32), emit
+
+
+@compiled
+def _to_float16_bits(value: np.float32) -> Any:
+    return to_float16(value)[0]
 
 
 def to_cache_dtype(value: np.float32, cache: KVArray) -> Any:
@@ -70,7 +92,7 @@ def to_cache_dtype(value: np.float32, cache: KVArray) -> Any:
 
 @overload(to_cache_dtype)
 def _to_cache_dtype(value: Any, cache: Any) -> Any:
-    convert = {types.uint8: _to_fp8, types.int16: _to_float16, types.float32: np.float32}[cache.dtype]
+    convert = {types.uint8: _to_fp8, types.int16: _to_float16_bits, types.float32: np.float32}[cache.dtype]
 
     def implementation(value: Any, cache: Any) -> Any:
         return convert(value)

@@ -31,12 +31,16 @@ def activate(pool: ThreadPool, x: Floats, gelu: bool, out: Floats) -> None:
 
 
 @compiled
-def _rotate(firsts: Pointer, seconds: Pointer, cosines: Pointer, sines: Pointer, half: int) -> None:
-    for i in range(0, half, LANES):
-        cos, sin = load(cosines, i, half, 0.0), load(sines, i, half, 0.0)
-        first, second = load(firsts, i, half, 0.0), load(seconds, i, half, 0.0)
-        store(firsts, i, half, first * cos - second * sin)
-        store(seconds, i, half, second * cos + first * sin)
+def rotate_heads(heads: Pointer, width: int, size: int, cos_sin: Pointer) -> None:
+    """Applies RoPE in place to the heads in `heads[:width]`. `cos_sin` is their position's row of the RoPE table."""
+    half = size // 2
+    for start in range(0, width, size):
+        middle, end = start + half, start + 2 * half
+        for i in range(0, half, LANES):
+            cos, sin = load(cos_sin, i, half, 0.0), load(cos_sin, half + i, 2 * half, 0.0)
+            first, second = load(heads, start + i, middle, 0.0), load(heads, middle + i, end, 0.0)
+            store(heads, start + i, middle, first * cos - second * sin)
+            store(heads, middle + i, end, second * cos + first * sin)
 
 
 @work_item
@@ -45,11 +49,9 @@ def _rope_and_store(
 ) -> None:
     _, kv_heads, size, block_size = keys.shape
     rows, width = qkv.shape
-    first_key, first_value, half = width - 2 * kv_heads * size, width - kv_heads * size, size // 2
+    first_key, first_value = width - 2 * kv_heads * size, width - kv_heads * size
     for row in rows_of(item, rows):
-        cosines, sines = at(rope, (positions[row], 0)), at(rope, (positions[row], half))
-        for start in range(0, first_value, size):
-            _rotate(at(qkv, (row, start)), at(qkv, (row, start + half)), cosines, sines, half)
+        rotate_heads(at(qkv, (row, 0)), first_value, size, at(rope, (positions[row], 0)))
         block, offset = divmod(slot_mapping[row], block_size)
         for head in range(kv_heads):
             for i in range(size):
@@ -112,6 +114,20 @@ def _take(item: int, x: Floats, indices: Ints, out: Floats) -> None:
 @compiled
 def take(pool: ThreadPool, x: Floats, indices: Ints, out: Floats) -> None:
     _take(pool, num_items(len(out)), (x, indices, out))
+
+
+@work_item
+def _permute_inputs(item: int, x: Floats, orders: Ints, choices: Ints, out: Floats) -> None:
+    for row in rows_of(item, len(out)):
+        order = at(orders, (min(max(choices[row], 0), len(orders) - 1) if len(choices) else 0, 0))
+        source, target = at(x, (row // (len(out) // len(x)), 0)), at(out, (row, 0))
+        for i in range(out.shape[1]):
+            target[i] = source[order[i]]
+
+
+@compiled
+def permute_inputs(pool: ThreadPool, x: Floats, orders: Ints, choices: Ints, out: Floats) -> None:
+    _permute_inputs(pool, num_items(len(out)), (x, orders, choices, out))
 
 
 @work_item

@@ -109,16 +109,10 @@ def locate_task(
 
 
 @compiled
-def cache_line_offset(sums: Floats) -> int:
-    """Returns the number of floats before the array's first whole cache line."""
-    return int(-np.int64(sums.ctypes.data) // 4 % LANES)
-
-
-@compiled
-def scatter_rows(sums: Floats, shift: int, order: Ints, first: int, rows: int, column: int, out: Floats) -> None:
-    """Copies a task's [rows, 32] results, which start `shift` floats into `sums`, to their rows of `out`."""
+def scatter_rows(sums: Floats, order: Ints, first: int, column: int, out: Floats) -> None:
+    """Copies a task's results, [rows, 32], to their rows of `out`."""
     count = min(PANEL, out.shape[1] - column)
-    for row in range(rows):
+    for row in range(len(sums)):
         target = at(out, (order[first + row] if len(order) else first + row, column))
         for i in range(0, count, LANES):
-            store(target, i, count, load(at(sums, (row, shift + i)), 0, LANES, 0.0))
+            store(target, i, count, load(at(sums, (row, i)), 0, LANES, 0.0))

@@ -1,8 +1,6 @@
-"""Matmuls over FP8 and NVFP4 weights, which are dequantized on the fly.
+"""float32 matmuls over quantized weights, which are dequantized on the fly.
 
-Layout: codes are [panels, k steps, 16 words]. Word `i` has a byte for column `i` and then a byte for column `16 + i`. A
-byte is one FP8 code, or two NVFP4 codes with the first in its low half. Row scales are [panels, 32]. Group scales are
-[panels, groups, 32], and their dtype selects the format.
+Layout: see `FloatCodePanels` for FP8 and NVFP4, and `IntegerPanels` for int8 and int4.
 
 A single row of activations is multiplied by the weights in registers. Several rows share a chunk of the panel, which is
 dequantized into the L1 cache.
@@ -15,19 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
+from numba import carray
 from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 
-from steadylm.kernels.cpu.conversions import load_fp8
+from steadylm.kernels.cpu.conversions import load_as_floats
 from steadylm.kernels.cpu.gemm_tiling import (
     SortedRows,
-    cache_line_offset,
     locate_task,
     max_tasks,
     row_block_size,
     scatter_rows,
 )
+from steadylm.kernels.cpu.matmul_integer import IntegerPanels, load_zero_points
 from steadylm.kernels.cpu.microkernels import PANEL, matmul_panel, prefetch
 from steadylm.kernels.cpu.simd import (
     FLOATS,
@@ -39,23 +38,41 @@ from steadylm.kernels.cpu.simd import (
     Floats,
     Pointer,
     at,
+    broadcast,
     compiled,
     fma,
     has_feature,
     splat,
+    stack_floats,
     store,
 )
 from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
 
-_Weights = tuple[NDArray[np.int16], Floats, NDArray[np.float32 | np.uint8], int]
-"""The codes, the scales of the output features, the scales of the groups, and the group size."""
-
 _CHUNK = 128  # values of k; that much of a panel takes 16 KB in float32
-_MAX_BLOCK_ROWS = 128
-_PREFETCH_STEPS, _PREFETCH_GROUPS = 128, 16
+_MAX_BLOCK_ROWS = 120  # a whole number of register tiles on any processor
+_SUMS_SIZE, _CHUNK_SIZE = _MAX_BLOCK_ROWS * PANEL, _CHUNK * PANEL
+_PREFETCH_STEPS, _PREFETCH_WORDS, _PREFETCH_GROUPS = 128, 32, 16
 _AVX2 = has_feature("avx2") and not has_feature("avx512f")
 _I16 = ir.IntType(16)
 _WORDS, _HALVES = ir.VectorType(_I16, LANES), ir.VectorType(ir.HalfType(), LANES)
+
+
+class FloatCodePanels(NamedTuple):
+    """FP8 or NVFP4 weights."""
+
+    codes: NDArray[np.int16]
+    """[panels, k steps, 16 words]. Word `i` has a byte for column `i` and then a byte for column `16 + i`.
+
+    A byte is one FP8 code, or two NVFP4 codes with the first in its low half.
+    """
+    scales: Floats
+    """[panels, 32]."""
+    group_scales: NDArray[np.float32 | np.uint8]
+    """[panels, groups, 32]. Their dtype selects the format."""
+    group_size: int
+
+
+_Weights = FloatCodePanels | IntegerPanels
 
 
 class _CodeType(NamedTuple):
@@ -98,31 +115,18 @@ def _load_codes(_typing: Any, step: Any, index: Any, group_scales: Any) -> Any:
     return VECTOR(step, types.int16, group_scales), emit
 
 
-@intrinsic
-def _load_scales(_typing: Any, address: Any) -> Any:
-    """Loads the 32 scales at `address`, as two vectors."""
-    result = types.UniTuple(VECTOR, 2)
-
-    def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        if address.dtype == types.uint8:
-            return context.make_tuple(b, result, load_fp8(b, args[0]))
-        first = b.bitcast(args[0], FLOATS.as_pointer())
-        return context.make_tuple(b, result, [b.load(b.gep(first, [I64(half)]), align=4) for half in range(2)])
-
-    return result(address), emit
-
-
 @compiled
-def _dequantize(weights: _Weights, panel: int, start: int, end: int, row: Pointer | None, out: Pointer) -> None:
-    """Writes the panel's k range `start:end` to `out` in float32. Given a `row`, writes its 32 dot products instead."""
+def _dequantize_floats(
+    weights: FloatCodePanels, panel: int, start: int, end: int, row: Pointer | None, out: Pointer
+) -> None:
     codes, scales, group_scales, group_size = weights
     k_per_step, factor = _format_constants(group_scales)
-    left_scale, right_scale = _load_scales(at(scales, (panel, 0)))
+    left_scale, right_scale = load_as_floats(at(scales, (panel, 0)))
     left_scale, right_scale = left_scale * splat(factor), right_scale * splat(factor)
     left_sum = right_sum = splat(0.0)
     for group in range(start // group_size, -(-end // group_size)):
         prefetch(at(group_scales, (panel, group + _PREFETCH_GROUPS, 0)))
-        left_group, right_group = _load_scales(at(group_scales, (panel, group, 0)))
+        left_group, right_group = load_as_floats(at(group_scales, (panel, group, 0)))
         left_group, right_group = left_group * left_scale, right_group * right_scale
         for step in range(
             max(group * group_size, start) // k_per_step, min((group + 1) * group_size, end) // k_per_step
@@ -145,14 +149,67 @@ def _dequantize(weights: _Weights, panel: int, start: int, end: int, row: Pointe
         store(out, LANES, PANEL, right_sum)
 
 
+@intrinsic
+def _load_integers(_typing: Any, words: Any, shift: Any, mask: Any) -> Any:
+    """Returns the code at bit `shift` of each of 32 words, as two vectors."""
+    result = types.UniTuple(VECTOR, 2)
+
+    def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        first, shifts, masks = b.bitcast(args[0], INTS.as_pointer()), broadcast(b, args[1]), broadcast(b, args[2])
+        halves = (b.and_(b.lshr(b.load(b.gep(first, [I64(half)]), align=4), shifts), masks) for half in range(2))
+        return context.make_tuple(b, result, [b.sitofp(half, FLOATS) for half in halves])
+
+    return result(words, types.int32, types.int32), emit
+
+
+@compiled
+def _dequantize_integers(
+    weights: IntegerPanels, panel: int, start: int, end: int, row: Pointer | None, out: Pointer
+) -> None:
+    codes, scales, group_scales, zero_points, group_size, bits = weights
+    left_scale, right_scale = load_as_floats(at(scales, (panel, 0)))
+    left_sum = right_sum = splat(0.0)
+    for group in range(start // group_size, -(-end // group_size)):
+        prefetch(at(group_scales, (panel, group + _PREFETCH_GROUPS, 0)))
+        left_group, right_group = load_as_floats(at(group_scales, (panel, group, 0)))
+        left_group, right_group = left_group * left_scale, right_group * right_scale
+        left_zero, right_zero = load_zero_points(at(zero_points, (panel, group, 0)))
+        left_zero, right_zero = left_zero * splat(1 << bits - 4), right_zero * splat(1 << bits - 4)
+        for k in range(max(group * group_size, start), min((group + 1) * group_size, end)):
+            prefetch(at(codes, (panel, _PREFETCH_WORDS, k * bits * PANEL >> 3)))
+            left, right = _load_integers(at(codes, (panel, k * bits >> 5, 0)), k * bits & 31, (1 << bits) - 1)
+            left, right = (left - left_zero) * left_group, (right - right_zero) * right_group
+            if row is None:
+                offset = (k - start) * PANEL
+                store(out, offset, offset + LANES, left)
+                store(out, offset + LANES, offset + PANEL, right)
+            else:
+                left_sum, right_sum = fma(splat(row[k]), left, left_sum), fma(splat(row[k]), right, right_sum)
+    if row is not None:
+        store(out, 0, LANES, left_sum)
+        store(out, LANES, PANEL, right_sum)
+
+
+def _dequantize(weights: _Weights, panel: int, start: int, end: int, row: Pointer | None, out: Pointer) -> None:
+    """Writes the panel's k range `start:end` to `out` in float32. Given a `row`, writes its 32 dot products instead."""
+
+
+@overload(_dequantize)
+def _choose_dequantize(weights: Any, panel: Any, start: Any, end: Any, row: Any, out: Any) -> Any:
+    dequantize = _dequantize_integers if weights.instance_class is IntegerPanels else _dequantize_floats
+
+    def implementation(weights: Any, panel: Any, start: Any, end: Any, row: Any, out: Any) -> None:
+        dequantize(weights, panel, start, end, row, out)
+
+    return implementation
+
+
 @work_item
 def _task(item: int, sorted_rows: SortedRows, block_rows: int, x: Floats, weights: _Weights, out: Floats) -> None:
     (first, rows, panel, column), in_features = locate_task(item, sorted_rows, block_rows, out.shape), x.shape[1]
     if not rows:
         return
-    sums = np.empty((rows + _CHUNK + 1, PANEL), np.float32)
-    shift = cache_line_offset(sums)
-    totals, chunk = at(sums, (0, shift)), at(sums, (rows, shift))
+    totals, chunk = stack_floats(_SUMS_SIZE), stack_floats(_CHUNK_SIZE)
     if rows == 1:
         _dequantize(weights, panel, 0, in_features, at(x, (first, 0)), totals)
     else:
@@ -160,7 +217,7 @@ def _task(item: int, sorted_rows: SortedRows, block_rows: int, x: Floats, weight
             chunk_size, source = min(_CHUNK, in_features - start), at(x, (first, start))
             _dequantize(weights, panel, start, start + chunk_size, None, chunk)
             matmul_panel(rows, source, in_features, chunk, PANEL, chunk_size, totals, PANEL, start > 0, chunk)
-    scatter_rows(sums, shift, sorted_rows[0], first, rows, column, out)
+    scatter_rows(carray(totals, (rows, PANEL)), sorted_rows[0], first, column, out)
 
 
 @compiled

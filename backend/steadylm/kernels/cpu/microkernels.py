@@ -1,20 +1,17 @@
-"""The register-tiled microkernel behind every matmul: the linear layers, and both halves of attention.
+"""The register-tiled microkernel behind the floating-point matmuls, and behind both halves of attention.
 
 Layout: `out[r, c] += x[r, k] * panel[k, c]`, where a panel is 32 columns wide. The dtypes of the activations and the
 panel decide what one step along k does:
 
-| Activations         | Panel   | One step of the panel holds           | Each accumulator gets                 |
-|---------------------|---------|---------------------------------------|---------------------------------------|
-| float32             | float32 | 32 values                             | one FMA                               |
-| float32             | int16   | 32 float16 values                     | one FMA                               |
-| float32             | uint8   | 32 FP8 values                         | one FMA                               |
-| float32             | int32   | 32 pairs of bfloat16, for k and k + 1 | two FMAs, k first                     |
-| int32: two bfloat16 | int32   | 32 pairs of bfloat16                  | both products, by AVX-512 `vdpbf16ps` |
-| int32: two int16    | int8    | 32 pairs of int8                      | both products, exactly, in int32      |
-| int32: four int8    | uint8   | 32 quads of int8, each plus 128       | all four, exactly, by VNNI `vpdpbusd` |
-
-Two words precede a row of integer activations: its scale, and its accumulators' initial value. The exact integer sums
-are scaled and added to `out` by one FMA.
+| Activations              | Panel   | One step of the panel holds           | Each accumulator gets            |
+|--------------------------|---------|---------------------------------------|----------------------------------|
+| float32                  | float32 | 32 values                             | one FMA                          |
+| float32                  | int16   | 32 float16 values                     | one FMA                          |
+| float32                  | uint8   | 32 FP8 values                         | one FMA                          |
+| float32                  | int32   | 32 pairs of bfloat16, for k and k + 1 | two FMAs, k first                |
+| uint16: bfloat16         | int32   | 32 pairs of bfloat16                  | AVX-512's `vdpbf16ps`            |
+| uint32: widened bfloat16 | int32   | 32 pairs of bfloat16                  | the same bits: FMAs, k + 1 first |
+| int16                    | int32   | 32 pairs of int16                     | both products, exactly, in int32 |
 
 Reduction order: one step at a time, by ascending k. A tile's shape only decides which rows and columns share a pass
 over the panel.
@@ -27,8 +24,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from steadylm.kernels.cpu import simd
 from steadylm.kernels.cpu.conversions import load_fp8
-from steadylm.kernels.cpu.simd import FLOATS, I32, I64, INTS, LANES, Pointer, compiled, fma, has_feature, splat
+from steadylm.kernels.cpu.simd import FLOATS, I32, I64, INTS, LANES, Pointer, broadcast, compiled, fma, has_feature
 
 PANEL = 2 * LANES
 
@@ -41,12 +39,10 @@ _BYTES = ir.IntType(8).as_pointer()
 
 
 _Halves = list[ir.Value]
-_BYTE_PAIRS, _SHORT_PAIRS, _INT_PAIRS = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16, 32))
 _WEIGHT_TYPES = {  # by the panel's dtype: the type of one weight, and the values of k in a step
     types.float32: (ir.FloatType(), 1),
     types.int16: (ir.HalfType(), 1),
     types.int32: (ir.IntType(16), 2),
-    types.int8: (ir.IntType(8), 2),
     types.uint8: (ir.IntType(8), 4),
 }
 
@@ -83,12 +79,8 @@ def _load_words(b: ir.IRBuilder, address: ir.Value) -> list[_Halves]:
     return [_load_halves(b, address, INTS)]
 
 
-def _load_int8(b: ir.IRBuilder, address: ir.Value) -> list[_Halves]:
-    return [[b.sext(half, _SHORT_PAIRS) for half in _load_halves(b, address, _BYTE_PAIRS)]]
-
-
 def _broadcast_float(b: ir.IRBuilder, row: ir.Value, index: ir.Value, part: int) -> ir.Value:
-    return splat(b, b.load(b.gep(row, [b.add(index, I64(part))])))
+    return broadcast(b, b.load(b.gep(b.bitcast(row, FLOATS.element.as_pointer()), [b.add(index, I64(part))])))
 
 
 def _broadcast_pair(b: ir.IRBuilder, row: ir.Value, index: ir.Value, part: int) -> ir.Value:
@@ -96,27 +88,22 @@ def _broadcast_pair(b: ir.IRBuilder, row: ir.Value, index: ir.Value, part: int) 
 
 
 def _broadcast_word(b: ir.IRBuilder, row: ir.Value, index: ir.Value, _part: int) -> ir.Value:
-    first = b.insert_element(INTS(None), b.load(b.gep(row, [index])), I32(0))
-    return b.shuffle_vector(first, first, INTS([0] * LANES))
+    return broadcast(b, b.load(b.gep(b.bitcast(row, I32.as_pointer()), [index]), align=2))
 
 
 def _dot_bfloat16(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(FLOATS, [FLOATS, INTS, INTS])  # llvmlite has no bfloat, and LLVM upgrades this form
-    function = cgutils.get_or_insert_function(b.module, signature, "llvm.x86.avx512bf16.dpbf16ps.512")
-    return b.call(function, [addend, x, y])
+    """The operands are typed as words, because llvmlite has no bfloat. LLVM upgrades this form."""
+    return simd.call_llvm(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, addend, x, y)
 
 
-def _dot_bytes(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
-    function = cgutils.get_or_insert_function(
-        b.module, ir.FunctionType(INTS, [INTS] * 3), "llvm.x86.avx512.vpdpbusd.512"
+def dot_int16(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
+    """Each lane holds two int16, and gets both products. LLVM turns this pattern into `vpmaddwd` or `vpdpwssd`."""
+    count = 2 * addend.type.count
+    wide_x, wide_y = (
+        b.sext(b.bitcast(each, ir.VectorType(ir.IntType(16), count)), ir.VectorType(I32, count)) for each in (x, y)
     )
-    return b.call(function, [addend, y, x])
-
-
-def _dot_shorts(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
-    """LLVM recognizes this pattern, and emits `pmaddwd` on x86."""
-    products = b.mul(b.sext(b.bitcast(x, _SHORT_PAIRS), _INT_PAIRS), b.sext(y, _INT_PAIRS))
-    even, odd = (b.shuffle_vector(products, products, INTS(list(range(first, 2 * LANES, 2)))) for first in (0, 1))
+    products = b.mul(wide_x, wide_y)
+    even, odd = (b.shuffle_vector(products, products, addend.type(list(range(first, count, 2)))) for first in (0, 1))
     return b.add(addend, b.add(even, odd))
 
 
@@ -128,9 +115,13 @@ def k_step_for(activations: Any, panel: Any) -> KStep:
         (types.float32, types.int16): KStep(64, _load_float16, _broadcast_float),
         (types.float32, types.uint8): KStep(32, lambda b, address: [load_fp8(b, address)], _broadcast_float),
         (types.float32, types.int32): KStep(128, _load_bfloat16, _broadcast_pair),
-        (types.int32, types.int32): KStep(128, _load_words, _broadcast_word, _dot_bfloat16),
-        (types.int32, types.int8): KStep(64, _load_int8, _broadcast_word, _dot_shorts, INTS),
-        (types.int32, types.uint8): KStep(128, _load_words, _broadcast_word, _dot_bytes, INTS),
+        (types.uint16, types.int32): KStep(128, _load_words, _broadcast_word, _dot_bfloat16),
+        (types.uint32, types.int32): KStep(
+            128,
+            lambda b, address: _load_bfloat16(b, address)[::-1],
+            lambda b, row, index, part: _broadcast_pair(b, row, index, 1 - part),
+        ),
+        (types.int16, types.int32): KStep(128, _load_words, _broadcast_word, dot_int16, INTS),
     }[activations, panel]
 
 
@@ -154,10 +145,9 @@ def panel_element(_typing: Any, panel: Any, k: Any, column: Any) -> Any:
 
 
 def _prefetch(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [_BYTES, I32, I32, I32])
-    function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
     for offset in range(0, size, 64):
-        b.call(function, [b.gep(b.bitcast(address, _BYTES), [I64(offset)]), I32(0), I32(_TO_OUTER_CACHES), I32(1)])
+        line = b.gep(b.bitcast(address, _BYTES), [I64(offset)])
+        simd.call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(_TO_OUTER_CACHES), I32(1))
 
 
 @intrinsic
@@ -171,7 +161,7 @@ def prefetch(_typing: Any, address: Any) -> Any:
     return types.void(address), emit
 
 
-def _disable_unrolling(back_edge: ir.Instruction) -> None:
+def disable_unrolling(back_edge: ir.Instruction) -> None:
     """LLVM would unroll the k loop for AMD's processors, and the tile would then run out of registers."""
     module = back_edge.module
     hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
@@ -185,16 +175,12 @@ def _emit_tile(b: ir.IRBuilder, step: KStep, height: int, halves: tuple[int, ...
     first_row, x, x_stride, panel, panel_stride, steps, out, out_stride, accumulate, ahead, fetched, pace = args
     rows = [b.add(first_row, I64(row)) for row in range(height)]
     sources = [b.gep(x, [b.mul(row, x_stride)]) for row in rows]
-    starts = [b.bitcast(b.gep(out, [b.mul(row, out_stride)]), FLOATS.as_pointer()) for row in rows]
+    starts = [b.bitcast(b.gep(out, [b.mul(row, out_stride)]), step.accumulator.as_pointer()) for row in rows]
     targets = {(row, half): b.gep(starts[row], [I64(half)]) for row in range(height) for half in halves}
     accumulators = {key: cgutils.alloca_once_value(b, step.accumulator(None)) for key in targets}
-    if step.accumulator is INTS:
-        for (row, _), total in accumulators.items():
-            b.store(step.broadcast_x(b, sources[row], I64(-1), 0), total)
-    else:
-        with b.if_then(accumulate):
-            for key, target in targets.items():
-                b.store(b.load(target, align=4), accumulators[key])
+    with b.if_then(accumulate):
+        for key, target in targets.items():
+            b.store(b.load(target, align=4), accumulators[key])
 
     with cgutils.for_range(b, steps) as k:
         _prefetch(b, b.gep(ahead, [b.add(fetched, b.mul(k.index, pace))]), step.panel_bytes)
@@ -207,14 +193,10 @@ def _emit_tile(b: ir.IRBuilder, step: KStep, height: int, halves: tuple[int, ...
                         accumulators[row, half],
                     )
         body = b.block
-    _disable_unrolling(body.terminator)
+    disable_unrolling(body.terminator)
 
     for key, target in targets.items():
-        total = b.load(accumulators[key])
-        if step.accumulator is INTS:
-            scale = b.bitcast(step.broadcast_x(b, sources[key[0]], I64(-2), 0), FLOATS)
-            total = fma(b, b.sitofp(total, FLOATS), scale, b.load(target, align=4))
-        b.store(total, target, align=4)
+        b.store(b.load(accumulators[key]), target, align=4)
 
 
 @intrinsic
@@ -245,7 +227,7 @@ def matmul_panel(
     accumulate: bool,
     ahead: Pointer,
 ) -> None:
-    """Writes `x @ panel` to `out`, or adds it if `accumulate`. Integer matmuls always add. Strides are in elements.
+    """Writes `x @ panel` to `out`, or adds it if `accumulate`. Strides are in elements.
 
     All 32 columns are read and written, so a caller with fewer must leave slack. Meanwhile, one panel's worth of memory
     at `ahead` is prefetched, at an even pace. That address need not be valid.

@@ -1,6 +1,7 @@
 """Packs weights into panels, and unpacks rows for the embedding lookup.
 
-Layout: see `microkernels.py` for floats and int8, and `matmul_dequantize.py` for FP8 and NVFP4. Nothing is reduced.
+Layout: see `microkernels.py` for floats, `IntegerPanels` for int8 and int4, and `FloatCodePanels` for FP8 and NVFP4.
+Nothing is reduced.
 """
 
 from typing import Any
@@ -10,36 +11,41 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from steadylm.kernels.cpu.matmul import INT8_GROUP, INT8_K_PER_STEP, INT8_OFFSET
+from steadylm.kernels.cpu.integer_microkernels import INT8_ZERO_POINT
+from steadylm.kernels.cpu.matmul_dequantize import FloatCodePanels
+from steadylm.kernels.cpu.matmul_integer import IntegerPanels, code_words
 from steadylm.kernels.cpu.memory import Arena
 from steadylm.kernels.cpu.microkernels import PANEL, panel_element
 from steadylm.kernels.cpu.simd import LANES, Floats, Ints, at, compiled
 from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
+from steadylm.kernels.integer_formats import INT4, INT8
 from steadylm.kernels.interface import PackedMatrix
-from steadylm.kernels.weights import QuantizedWeight, Weight
+from steadylm.kernels.weights import QuantFormat, QuantizedWeight, Weight
 
 _PANELS_AT_ONCE = 32  # bounds the temporary copies
 _STORAGE_DTYPES = {torch.bfloat16: torch.int32, torch.float16: torch.int16, torch.float32: torch.float32}
+_INTEGER_BITS: dict[QuantFormat | None, int] = {INT8: 8, INT4: 4}
 
 
-def allocate(like: Weight, count: int, dtype: torch.dtype | None, arena: Arena) -> PackedMatrix:
-    """Allocates a group of `count` matrices like `like`. Unquantized weights will be rounded to `dtype`, if given."""
+def allocate(like: Weight, count: int, arena: Arena) -> PackedMatrix:
+    """Allocates a group of `count` matrices like `like`."""
     out_features, in_features = like.shape
     panels = count * -(-out_features // PANEL)
-    if isinstance(like, QuantizedWeight):
+    if isinstance(like, Tensor):
+        # A padded pair would multiply the next row's first value by 0, and that may be NaN.
+        dtype = torch.float32 if like.dtype is torch.bfloat16 and in_features % 2 else like.dtype
+        steps = in_features // 2 if dtype is torch.bfloat16 else in_features
+        return PackedMatrix(arena.allocate((panels, steps, PANEL), _STORAGE_DTYPES[dtype]), out_features, in_features)
+    groups, zero_points = like.group_scales.shape[1], None
+    if bits := _INTEGER_BITS.get(like.format):
+        codes = arena.allocate((panels, code_words(in_features, bits), 4 * PANEL), torch.uint8)
+        zero_points = arena.allocate((panels, groups, LANES), torch.uint8)
+    else:
         codes = arena.allocate((panels, like.codes.shape[1], LANES), torch.int16)
-        scales = arena.allocate((panels, PANEL), torch.float32)
-        group_scales = arena.allocate((panels, like.group_scales.shape[1], PANEL), like.group_scales.dtype)
-        return PackedMatrix(codes, out_features, in_features, scales, group_scales, like.group_size, format=like.format)
-    if dtype is torch.int8:
-        shape = (panels, -(-in_features // INT8_GROUP) * INT8_GROUP // INT8_K_PER_STEP, PANEL * INT8_K_PER_STEP)
-        integers = arena.allocate(shape, torch.uint8 if INT8_OFFSET else torch.int8)
-        return PackedMatrix(integers, out_features, in_features, arena.allocate((panels, PANEL), torch.float32))
-    dtype = dtype or like.dtype
-    if dtype is torch.bfloat16 and in_features % 2:
-        dtype = torch.float32  # a padded pair would multiply the next row's first value by 0, and that may be NaN
-    steps = in_features // 2 if dtype is torch.bfloat16 else in_features
-    return PackedMatrix(arena.allocate((panels, steps, PANEL), _STORAGE_DTYPES[dtype]), out_features, in_features)
+    scales = arena.allocate((panels, PANEL), torch.float32)
+    group_scales = arena.allocate((panels, groups, PANEL), like.group_scales.dtype)
+    matrix = PackedMatrix(codes, out_features, in_features, scales, group_scales, like.group_size)
+    return matrix._replace(format=like.format, zero_points=zero_points)
 
 
 def write(group: PackedMatrix, index: int, weight: Weight) -> None:
@@ -48,15 +54,23 @@ def write(group: PackedMatrix, index: int, weight: Weight) -> None:
     for start in range(0, count, _PANELS_AT_ONCE):
         end = min(start + _PANELS_AT_ONCE, count)
         rows, panels = slice(start * PANEL, end * PANEL), slice(index * count + start, index * count + end)
-        if isinstance(weight, QuantizedWeight):
-            assert group.scales is not None
-            assert group.group_scales is not None
-            _write_codes(weight, rows, group.data[panels], group.scales[panels], group.group_scales[panels])
-        elif group.scales is not None:
-            _write_int8(_by_panel(weight[rows]), group.data[panels], group.scales[panels])
-        else:
+        if isinstance(weight, Tensor):
             dtype = next(dtype for dtype, storage in _STORAGE_DTYPES.items() if storage is group.data.dtype)
             _write_steps(_by_panel(weight[rows]), group.data[panels].view(dtype))
+        else:
+            _write_quantized(weight, rows, group, panels)
+
+
+def quantized_panels(matrix: PackedMatrix) -> IntegerPanels | FloatCodePanels:
+    """Returns a quantized matrix as the matmuls take it."""
+    assert matrix.scales is not None
+    assert matrix.group_scales is not None
+    is_half = matrix.group_scales.dtype is torch.float16  # numba has no float16
+    group_scales = matrix.group_scales.view(torch.int16) if is_half else matrix.group_scales
+    arrays = matrix.data.numpy(), matrix.scales.numpy(), group_scales.numpy()
+    if matrix.zero_points is None:
+        return FloatCodePanels(*arrays, matrix.group_size)
+    return IntegerPanels(*arrays, matrix.zero_points.numpy(), matrix.group_size, _INTEGER_BITS[matrix.format])
 
 
 def _by_panel(rows: Tensor) -> Tensor:
@@ -70,23 +84,29 @@ def _write_steps(values: Tensor, panels: Tensor) -> None:
     panels.unflatten(2, (PANEL, -1)).copy_(values.unflatten(2, (panels.shape[1], -1)).transpose(1, 2))
 
 
-def _write_int8(values: Tensor, panels: Tensor, scales: Tensor) -> None:
-    """Each output feature gets its own scale, which maps its largest magnitude to 127."""
-    scales.copy_(values.abs().amax(2)).div_(127)
-    rounded = (
-        (functional.pad(values, (0, -values.shape[2] % INT8_GROUP)) / scales[:, :, None]).nan_to_num_(0, 0, 0).round_()
-    )
-    _write_steps(rounded.add_(INT8_OFFSET).to(panels.dtype), panels)
-
-
-def _write_codes(weight: QuantizedWeight, rows: slice, panels: Tensor, scales: Tensor, group_scales: Tensor) -> None:
+def _write_quantized(weight: QuantizedWeight, rows: slice, group: PackedMatrix, panels: slice) -> None:
+    assert group.scales is not None
+    assert group.group_scales is not None
+    assert group.group_scales.dtype is weight.group_scales.dtype
     codes = _by_panel(weight.codes[rows])
-    for half, half_codes in enumerate(codes.split(LANES, dim=1)):
-        panels.view(torch.uint8)[:, :, half::2] = half_codes.transpose(1, 2)
-    group_scales.copy_(_by_panel(weight.group_scales[rows]).transpose(1, 2))
-    scales.copy_(_by_panel(weight.row_scales[rows, None])[:, :, 0])
-    if weight.format.code_type == "e4m3":  # the matmul does not check its codes for NaN
-        scales[(codes & 0x7F).amax(2) == 0x7F] = torch.nan
+    group.group_scales[panels] = _by_panel(weight.group_scales[rows]).mT
+    group.scales[panels] = _by_panel(weight.row_scales[rows, None])[:, :, 0]
+    if group.zero_points is None:
+        for half, half_codes in enumerate(codes.split(LANES, dim=1)):
+            group.data[panels].view(torch.uint8)[:, :, half::2] = half_codes.mT
+        if weight.format.code_type == "e4m3":  # the matmul does not check its codes for NaN
+            group.scales[panels][(codes & 0x7F).amax(2) == 0x7F] = torch.nan
+        return
+    if weight.zero_points is None:
+        codes = codes ^ INT8_ZERO_POINT
+        group.zero_points[panels] = INT8_ZERO_POINT | INT8_ZERO_POINT >> 4
+    else:
+        low, high = _by_panel(weight.zero_points[rows]).mT.split(LANES, dim=2)
+        group.zero_points[panels] = low | high << 4
+    words = group.data[panels].view(torch.int32)
+    padded = codes.new_zeros(*codes.shape[:2], 4 * words.shape[1])
+    padded[:, :, : codes.shape[2]] = codes
+    words.copy_(padded.view(torch.int32).mT)
 
 
 @work_item

@@ -6,7 +6,8 @@ registers where it must.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numba
@@ -52,6 +53,12 @@ def at(_typing: Any, array: Any, index: Any) -> Any:
         return cgutils.get_item_pointer(context, builder, array, view, indices)
 
     return types.CPointer(array.dtype)(array, index), emit
+
+
+@intrinsic
+def as_floats(_typing: Any, words: Any) -> Any:
+    """Returns the same address as a Pointer to float32."""
+    return _ADDRESS(words), lambda _context, b, _signature, args: b.bitcast(args[0], FLOATS.element.as_pointer())
 
 
 LANES = 16
@@ -106,23 +113,63 @@ for _operator, _emit in (
     _define(_operator, VECTOR(VECTOR, VECTOR), _emit)
 
 
+def call_llvm(b: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Calls one of LLVM's intrinsic functions."""
+    signature = ir.FunctionType(result, [each.type for each in args])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
+
+
+def broadcast(b: ir.IRBuilder, value: ir.Value, lanes: int = LANES) -> ir.Value:
+    first = b.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
+    return b.shuffle_vector(first, first, ir.VectorType(I32, lanes)([0] * lanes))
+
+
+def opaque(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Hides how a pointer or a register-wide vector was computed, at no cost. Such values keep the order of their code.
+
+    LLVM would otherwise regroup integer sums and addresses, and run out of registers.
+    """
+    vector_register = "w" if has_feature("neon") else "v" if has_feature("avx512f") else "x"
+    register = vector_register if isinstance(value.type, ir.VectorType) else "r"
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
+
+
+def forget_memory(b: ir.IRBuilder) -> None:
+    """Makes LLVM repeat later loads, instead of keeping earlier ones in registers that it does not have."""
+    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+def emit_stack_array(b: ir.IRBuilder, element: ir.Type, count: int) -> ir.Value:
+    with b.goto_entry_block():
+        array = b.alloca(element, size=count)
+    array.align = 64
+    return array
+
+
+@intrinsic(prefer_literal=True)
+def stack_floats(_typing: Any, count: Any) -> Any:
+    """Returns a Pointer to a constant number of floats, which start on a cache line and last until the caller ends."""
+    return _ADDRESS(count), lambda _context, b, *_: emit_stack_array(b, FLOATS.element, count.literal_value)
+
+
 @_instruction(VECTOR(types.float32))
 def splat(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return b.shuffle_vector(b.insert_element(FLOATS(None), value, I32(0)), FLOATS(None), INTS([0] * LANES))
+    return broadcast(b, value)
 
 
 @_instruction(VECTOR(_ADDRESS, types.intp, types.intp, types.float32))
 def load(b: ir.IRBuilder, address: ir.Value, start: ir.Value, end: ir.Value, fill: ir.Value) -> ir.Value:
     """Loads a vector from `address[start:]`. Lanes at index `end` and beyond are not read, and get `fill`."""
     source, count = b.gep(address, [start]), b.sub(end, start)
-    result, partial = cgutils.alloca_once(b, FLOATS), cgutils.alloca_once(b, FLOATS)
+    count = b.select(b.icmp_signed(">", count, I64(0)), count, I64(0))
+    result, buffer = cgutils.alloca_once(b, FLOATS), cgutils.alloca_once(b, FLOATS)
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, tail):
         with whole:
             b.store(b.load(b.bitcast(source, FLOATS.as_pointer()), align=4), result)
         with tail:
-            b.store(splat(b, fill), partial)
-            cgutils.raw_memcpy(b, partial, source, count, 4)
-            b.store(b.load(partial), result)
+            b.store(splat(b, fill), buffer)
+            cgutils.raw_memcpy(b, buffer, source, count, 4)
+            b.store(b.load(buffer), result)
     return b.load(result)
 
 
@@ -130,26 +177,35 @@ def load(b: ir.IRBuilder, address: ir.Value, start: ir.Value, end: ir.Value, fil
 def store(b: ir.IRBuilder, address: ir.Value, start: ir.Value, end: ir.Value, vector: ir.Value) -> None:
     """Stores a vector at `address[start:]`. Index `end` and beyond are left untouched."""
     target, count = b.gep(address, [start]), b.sub(end, start)
-    partial = cgutils.alloca_once(b, FLOATS)
+    buffer = cgutils.alloca_once(b, FLOATS)
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, tail):
         with whole:
             b.store(vector, b.bitcast(target, FLOATS.as_pointer()), align=4)
         with tail:
-            b.store(vector, partial)
-            cgutils.raw_memcpy(b, target, partial, count, 4)
+            b.store(vector, buffer)
+            cgutils.raw_memcpy(b, target, buffer, count, 4)
 
 
 @_instruction(VECTOR(VECTOR, VECTOR, VECTOR))
 def fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
     """Returns `x * y + addend`, rounded once."""
-    function = cgutils.get_or_insert_function(b.module, ir.FunctionType(FLOATS, [FLOATS] * 3), f"llvm.fma.v{LANES}f32")
-    return b.call(function, [x, y, addend])
+    return call_llvm(b, f"llvm.fma.v{x.type.count}f32", x.type, x, y, addend)
 
 
 @_instruction(VECTOR(VECTOR, VECTOR, VECTOR, VECTOR))
 def if_greater(b: ir.IRBuilder, x: ir.Value, y: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
     """Returns `then if x > y else otherwise` in each lane. A comparison with NaN is false."""
     return b.select(b.fcmp_ordered(">", x, y), then, otherwise)
+
+
+@_instruction(VECTOR(VECTOR, types.intp, types.float32))
+def keep_lanes(b: ir.IRBuilder, vector: ir.Value, count: ir.Value, fill: ir.Value) -> ir.Value:
+    """Keeps the first `count` lanes, and sets any others to `fill`."""
+    result = cgutils.alloca_once_value(b, vector)
+    with b.if_then(b.icmp_signed("<", count, I64(LANES)), likely=False):
+        is_kept = b.icmp_signed("<", INTS(list(range(LANES))), broadcast(b, b.trunc(count, I32)))
+        b.store(b.select(is_kept, vector, splat(b, fill)), result)
+    return b.load(result)
 
 
 def _reduce_lanes(b: ir.IRBuilder, vector: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
@@ -169,7 +225,14 @@ def max_lanes(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return _reduce_lanes(b, vector, lambda x, y: if_greater(b, x, y, x, y))
 
 
-_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's low bits
+def emit_max_magnitude(b: ir.IRBuilder, vectors: Sequence[ir.Value]) -> ir.Value:
+    """Returns the largest magnitude in any lane. It compares the bits as integers, which makes NaN the largest."""
+    magnitudes = (b.and_(b.bitcast(vector, INTS), INTS([0x7FFFFFFF] * LANES)) for vector in vectors)
+    largest = reduce(partial(call_llvm, b, f"llvm.smax.v{LANES}i32", INTS), magnitudes)
+    return b.bitcast(call_llvm(b, f"llvm.vector.reduce.smax.v{LANES}i32", I32, largest), FLOATS.element)
+
+
+ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's low bits
 _LN2_HIGH = 355 / 512  # it has so few bits that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
@@ -186,13 +249,28 @@ def exp(x: Vector) -> Vector:
     """Accurate to 2 ULP. It returns 0 below -80, where later products would become denormal and slow."""
     ceiling = splat(88.0)
     x = if_greater(x, ceiling, ceiling, x)
-    rounded = fma(x, splat(1 / math.log(2)), splat(_ROUNDER))
-    n = rounded - splat(_ROUNDER)
+    rounded = fma(x, splat(1 / math.log(2)), splat(ROUNDER))
+    n = rounded - splat(ROUNDER)
     remainder = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
     series = splat(0.0)
     for coefficient in _TAYLOR:
         series = fma(series, remainder, splat(coefficient))
     return if_greater(splat(-80.0), x, splat(0.0), series * _power_of_two(rounded))
+
+
+_EXP2_SERIES = tuple(map(np.float32, (0.00960041, 0.05591698, 0.24023719, 0.69312198, 1.0)))  # fitted from -0.5 to 0.5
+
+
+@compiled
+def fast_exp2(x: Vector) -> Vector:
+    """Returns `2 ** x` for `x` up to 0, with a relative error below 4e-6. It takes anything below -64 as -64."""
+    floor = splat(-64.0)
+    x = if_greater(floor, x, floor, x)
+    rounded = x + splat(ROUNDER)
+    remainder, series = x - (rounded - splat(ROUNDER)), splat(_EXP2_SERIES[0])
+    for coefficient in _EXP2_SERIES[1:]:
+        series = fma(series, remainder, splat(coefficient))
+    return series * _power_of_two(rounded)
 
 
 @compiled
