@@ -10,7 +10,7 @@ from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.config.settings import Settings
 from steadylm.engine import builder
 from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig, token_buckets
-from steadylm.runner.input_batch import InputBatch
+from steadylm.runner.input_batch import InputBatch, NumPyInputBatch
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.speculation import DraftModelPlanner, NGramPlanner, SpecDecodeConfig
 from tests.support.engines import EngineFactory, make_request, run_requests
@@ -76,7 +76,8 @@ def test_a_value_planted_in_a_graph_changes_the_answers(engines, monkeypatch):
 
     expected, _ = run_requests(engines.new(token_budget=16), *staggered())
     monkeypatch.setattr(InputBatch, "update", remember_longest)
-    monkeypatch.setattr(InputBatch, "advance", advance_with_host_value)
+    for kind in (InputBatch, NumPyInputBatch):
+        monkeypatch.setattr(kind, "advance", advance_with_host_value)
     graphed = engines.new(token_budget=16, graphs=(8,))
     assert run_requests(engines.new(token_budget=16), *staggered())[0] == expected
     assert run_requests(graphed, *staggered())[0] != expected

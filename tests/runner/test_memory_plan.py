@@ -53,6 +53,7 @@ def planned(model, free, on="cpu", **settings):
 def test_on_cuda_the_pool_takes_nine_tenths_of_what_the_profiling_run_leaves(model):
     capacity, notices = planned(model, 356 * MIB, on="cuda")
     assert (capacity.num_blocks, capacity.max_num_tokens, notices) == (90 * MIB // (32 * BYTES_PER_TOKEN), 8192, [])
+    assert capacity.max_prefill_while_decoding is None
 
 
 def test_a_draft_models_kv_comes_out_of_the_pool_and_not_out_of_the_host_cache(model):
@@ -72,7 +73,7 @@ def test_the_host_cache_leaves_half_of_the_free_memory(model):
 
 def test_the_defaults_get_no_notice_however_tight_the_machine(model):
     capacity, notices = planned(model, 257 * MIB, threads=1, stall_timeout_s=1)
-    assert (capacity.max_num_tokens, capacity.max_prefill_while_decoding, notices) == (512, 64, [])
+    assert (capacity.max_num_tokens, capacity.max_prefill_while_decoding, notices) == (512, 320, [])
 
 
 def test_a_model_whose_default_step_might_be_taken_for_a_stall_gets_a_warning(model):

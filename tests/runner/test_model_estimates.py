@@ -4,7 +4,7 @@ import pytest
 
 from steadylm.kernels.interface import Heads
 from steadylm.models.interface import MLPShape
-from steadylm.runner.memory_plan import count_active_weights, step_bytes, token_flops
+from steadylm.runner.memory_plan import attention_costs, count_active_weights, step_bytes, token_flops
 from steadylm.scheduler.kv_cache.spec import MLASpec, attention_spec
 
 
@@ -35,6 +35,17 @@ def test_the_weights_that_a_token_reads_are_about_the_models_active_ones(each, a
 def test_a_window_bounds_the_cost_of_attention():
     mistral = model([attention_spec(Heads(32, 8, 128), 4096)] * 32, 4096, 32_000, intermediate_size=14336)
     assert token_flops(mistral, 32768) == token_flops(LLAMA, 4096) < token_flops(LLAMA, 32768)
+
+
+def test_attention_is_costed_for_each_window_and_alike_on_any_number_of_ranks():
+    def smollm2(heads, windows=(0,)):
+        layers = [attention_spec(heads, window) for window in windows] * (30 // len(windows))
+        return model(layers, 576, 49_152, intermediate_size=1536)
+
+    assert attention_costs(smollm2(Heads(9, 3, 64)), 8192) == ((8192, 1 / 3072),)
+    assert attention_costs(smollm2(Heads(9, 3, 64), (0, 512)), 8192) == ((8192, 1 / 6144), (512, 1 / 6144))
+    (sharded,) = attention_costs(smollm2(Heads(3, 1, 64)), 8192, tp_size=3)
+    assert sharded.per_position == pytest.approx(1 / 3072, rel=0.25)
 
 
 def test_a_steps_memory_covers_latent_queries_and_every_experts_rows():

@@ -251,6 +251,39 @@ def check_drafts(scheduler, plan, earlier):
                 assert block not in scheduler.block_pool._key_of, "a draft goes into a block that others can find"
 
 
+def _lowest_prefill_limit(scheduler, plan):
+    if not scheduler.prefill_limit:
+        return math.inf
+    entries = zip(plan.starts.tolist(), (plan.ends - plan.starts).tolist(), plan.sampled.tolist(), strict=True)
+    starts = [start for start, count, sampled in entries if count > 1 or not sampled]
+    return scheduler.prefill_limit.tokens_from(max(starts, default=0))
+
+
+class PrefillBound:
+    """Made before a step is planned. While a stream waits, no chunk passes the limit for its own position."""
+
+    def __init__(self, scheduler):
+        self._scheduler, self._queued = scheduler, list(scheduler.waiting)
+        self._applies = scheduler.prefill_limit and any(each.is_decoding for each in scheduler.running)
+        self._factor = 1 + min(len(self._queued), len(scheduler.free_batch_slots)) // 16
+        self._lengths = {each: sequence.length for each, sequence in scheduler.sequences.items()}
+
+    def check(self, plan):
+        """Returns whether a chunk was cut short by a limit that is lower at its position than at 0."""
+        if not self._applies:
+            return False
+        limit, quarter = self._scheduler.prefill_limit, self._scheduler.capacity.max_num_tokens // 4
+        queued = (*(each.id for each in self._queued), *plan.preempted)
+        short_prompts = sum(length for length in map(self._lengths.get, queued) if length <= quarter)
+        spent, was_cut = 0, False
+        for start, end in zip(plan.starts.tolist(), plan.ends.tolist(), strict=True):
+            room, count = max(self._factor * limit.tokens_from(start) - spent, 0), end - start - 1
+            assert count <= room + short_prompts, "a chunk keeps the streams waiting for too long"
+            was_cut |= 0 < room <= count + 1 and limit.tokens_from(start) < limit.tokens_from(0)
+            spent += count
+        return was_cut
+
+
 def check_progress(scheduler, plan, never_preempt):
     """For a plan made with no other in flight."""
     capacity, running = scheduler.capacity, scheduler.running
@@ -271,7 +304,7 @@ def check_progress(scheduler, plan, never_preempt):
         )
         streaming = plan.preempted or any(sequence.length > len(sequence.request.prompt_ids) for sequence in running)
         lacks_slot = not scheduler.lora_slots.has_room_for(scheduler.waiting.first().request.lora_name)
-        if never_preempt or lacks_slot or (streaming and prefill >= (capacity.max_prefill_while_decoding or math.inf)):
+        if never_preempt or lacks_slot or (streaming and prefill >= _lowest_prefill_limit(scheduler, plan)):
             return
         # A generous bound on what the first in the queue and a little output for everyone could need.
         headroom = capacity.blocks_for(HEADROOM_TOKENS) + 1

@@ -16,7 +16,7 @@ def test_no_invariant_is_violated_with_every_kind_of_bad_luck_and_cuda_style_del
     kinds += ["hits past a window", "drafts past a window", "restores of windows", "preemptions with windows"]
     kinds += ["longer than the pool", "waits for an adapter slot", "passed for want of a slot"]
     kinds += ["displaced by priority", "displaced for fairness", "preempted for priority", "preempted for fairness"]
-    kinds += ["unfair waits"]
+    kinds += ["unfair waits", "late chunks cut short"]
     assert [kind for kind in kinds if not counts[kind]] == []
 
 

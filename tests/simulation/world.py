@@ -18,7 +18,7 @@ from steadylm.frontend.request_state import RequestState, SequenceState
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.outputs import StepStarted, WaitReason
 from steadylm.protocol.request import ResponseOptions, SamplingParams, SequenceRequest
-from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.capacity import AttentionCost, Capacity
 from steadylm.scheduler.kv_cache.spec import attention_groups
 from steadylm.scheduler.scheduler import Scheduler
 from steadylm.scheduler.speculation import DraftModelPlanner, MTPPlanner, NGramPlanner, SpecDecodeConfig
@@ -125,6 +125,13 @@ class WatchedScheduler(Scheduler):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.overtakers, self.fairness_victims = [], []  # of this step
+        self._machine = random.Random(self.capacity.num_blocks)
+
+    def complete(self, plan, result):
+        """The machine's speed varies wildly, and now and then it stalls."""
+        token_s = self._machine.choice([1e-5, 1e-4, 1e-3, 3e-3])
+        stall_s = 60 if self._machine.random() < 0.01 else 0
+        return super().complete(plan, result._replace(forward_s=token_s * int(plan.counts.sum()) + stall_s))
 
     def _try_admit(self, sequence, budget, plan):
         if sequence is not self.waiting.first():
@@ -157,7 +164,9 @@ class EngineProcess:
         self.scheduler.add(request, fake_runner.Matcher(request.output_ids) if request.grammar else None)
 
     def step(self):
+        prefill_bound = invariants.PrefillBound(self.scheduler)
         plan, (earlier, _) = self.engine.schedule(), self.engine.in_flight
+        self._counts["late chunks cut short"] += prefill_bound.check(plan)
         if not len(earlier) and not self.scheduler.cpu_cache.in_flight:
             invariants.check_progress(self.scheduler, plan, self._never_evict)
         invariants.check_copies(self.scheduler)
@@ -238,6 +247,9 @@ class World:
         self._capacity = dataclasses.replace(
             self._capacity, num_cpu_blocks=host_blocks, max_prefill_while_decoding=rng.choice([None, None, 2, 20])
         )
+        if seed % 2 and not self._capacity.max_prefill_while_decoding:
+            costs = AttentionCost(200, 0.01), AttentionCost(30, 0.01)
+            self._capacity = dataclasses.replace(self._capacity, max_prefill_while_decoding=110, attention_costs=costs)
         if seed % PRESSED_EVERY == 11:  # most windowed models' sequences grow too little to be preempted
             self._modes["never_preempt"], blocks = False, self._capacity.blocks_for(900)
             self._capacity = dataclasses.replace(

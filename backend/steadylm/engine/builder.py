@@ -14,6 +14,7 @@ from steadylm.checkpoint.tensor_parallel import can_shard_draft
 from steadylm.config.settings import Settings
 from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
 from steadylm.engine.engine import Engine
+from steadylm.engine.precision_notices import cpu_precision_notices
 from steadylm.engine.warmup import warm_up
 from steadylm.kernels.cuda.tile_table import custom_table_path
 from steadylm.kernels.interface import FP8, Kernels
@@ -53,6 +54,8 @@ class EngineBuilder:
     draft_model: Model | None = None
     lora_manager: LoRAManager | None = None
     tp_group: TPGroup = SINGLE_RANK
+    weight_formats: tuple[torch.dtype | str, ...] = ()
+    """The dtypes and quantized formats of the checkpoint's matrices."""
 
     @classmethod
     @allocating(Stage.WEIGHTS)
@@ -75,7 +78,7 @@ class EngineBuilder:
         check_weights_fit(held_bytes([target, draft], kernels) * tp_group.size, free)
         draft_model = draft.load(kernels, "Loading the draft model", progress) if draft else None
         builder = target.load(kernels, "Loading the weights", progress)
-        return dataclasses.replace(builder, draft_model=draft_model) if draft else builder
+        return dataclasses.replace(builder, draft_model=draft_model, weight_formats=tuple(target.weight_counts))
 
     @classmethod
     def dry_run(
@@ -216,14 +219,17 @@ def load_engine(
     if platform.is_gpu:
         invariant = "the same" if batch_invariant else "not the same"
         progress(f"On {platform.device_name()}; answers are {invariant} under any load (deterministic)")
-    elif settings.dtype == "bfloat16" and builder.kernels.kv_dtype is torch.float32:
-        progress("Ignoring dtype bfloat16: it needs the CPU's own kernels, and a processor with a bfloat16 unit")
+    else:
+        for line in cpu_precision_notices(settings, builder.weight_formats):
+            progress(line)
     if not platform.is_gpu and tp_group.size > (cores := allowed_cores()):
         progress(f"There are more ranks than cores ({tp_group.size} and {cores}), so they take turns; lower tp_size.")
     if notice := mtp_fallback_notice(settings, builder.model):
         progress(notice)
     progress("Compiling the kernels (cached after the first start)")
     engine = builder.start(capacity, progress)
+    while engine.runner.prefault():
+        pass
     if custom_table_path(settings.tile_table):
         tiles = platform.tile_table
         progress(tiles.usage() if tiles else "Ignoring tile_table: only the GPU kernels have tiles")

@@ -238,10 +238,18 @@ class BroadcastingRunner:
         self._ended += ended
         return ended
 
+    def prefault(self) -> bool:
+        return self._runner.prefault()  # each worker sees for itself that it is idle
+
+    def num_prefaulted_blocks(self) -> int:
+        num_pools = self._tp_group.size if self._tp_group.attention_dp else 1
+        return num_pools * self._runner.num_prefaulted_blocks()
+
 
 def worker_loop(engine: Engine, tp_group: TPGroup, connection: socket.socket) -> NoReturn:
     channel = Channel(connection, WORKER_CODEC)
     while True:
+        engine.prefault_while_idle(channel.wait)
         for step in channel.receive():
             wait_for_copies(engine.runner, step.ended_copies)
             engine.launch(_local_plan(step.plan(), tp_group))

@@ -8,6 +8,9 @@ from steadylm.scheduler.dp_attention import DPAttentionScheduler
 from steadylm.scheduler.output import ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
 from steadylm.scheduler.scheduler import Scheduler
 
+_IDLE_AFTER_S = 0.02
+"""A client that sends one request after another is back sooner, and so never waits for `prefault`."""
+
 
 class StepRunner(Protocol):
     def forward(self, plan: SchedulerOutput) -> Any: ...
@@ -16,6 +19,12 @@ class StepRunner(Protocol):
 
     def ended_copies(self, wait: bool) -> Iterable[int]:
         """The ids of the CPU offload copies that have finished. With `wait`, it first waits for the oldest, if any."""
+
+    def prefault(self) -> bool:
+        """Makes a few more of the KV cache's pages resident. Returns False if there was nothing to do."""
+
+    def num_prefaulted_blocks(self) -> int:
+        """The blocks that are resident although they have never been used."""
 
 
 class Engine:
@@ -33,6 +42,16 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.sequences or self.scheduler.cpu_cache.in_flight)
+
+    def prefault_while_idle(self, has_message: Callable[[float], bool]) -> bool:
+        """Prefaults until that is done or a message arrives, and returns whether there was anything to do.
+
+        `has_message` waits for up to the given number of seconds.
+        """
+        has_worked = False
+        while not has_message(0 if has_worked else _IDLE_AFTER_S) and self.runner.prefault():
+            has_worked = True
+        return has_worked
 
     def step(self) -> EngineOutputs:
         return self.execute(self.schedule())

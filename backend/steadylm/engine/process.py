@@ -53,9 +53,10 @@ class Inbox:
         self._arrival = threading.Condition()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def wait(self) -> None:
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Returns whether there is a message within the timeout."""
         with self._arrival:
-            self._arrival.wait_for(lambda: self._messages)
+            return bool(self._arrival.wait_for(lambda: self._messages, timeout_s))
 
     def take(self) -> list[EngineMessage]:
         """Returns all messages so far.
@@ -87,7 +88,8 @@ class Inbox:
 
 def run_steps(engine: Engine, grammar_queue: GrammarQueue, inbox: Inbox, channel: Channel[EngineMessage]) -> NoReturn:
     while True:
-        if not engine.has_work and not grammar_queue:
+        # After prefaulting, an empty step reports the new pages, so that they are not taken for a leak.
+        if not engine.has_work and not grammar_queue and not engine.prefault_while_idle(inbox.wait):
             inbox.wait()
         began_at_s = time.monotonic()
         for message in inbox.take():
@@ -98,7 +100,11 @@ def run_steps(engine: Engine, grammar_queue: GrammarQueue, inbox: Inbox, channel
         if started := plan.step_started(began_at_s):
             channel.send(started)
         outputs = engine.execute(plan)
-        stats = dataclasses.replace(outputs.stats, queued=outputs.stats.queued + len(grammar_queue))
+        stats = dataclasses.replace(
+            outputs.stats,
+            queued=outputs.stats.queued + len(grammar_queue),
+            touched_blocks=outputs.stats.touched_blocks + engine.runner.num_prefaulted_blocks(),
+        )
         channel.send(dataclasses.replace(outputs, stats=stats, began_at_s=began_at_s, ended_at_s=time.monotonic()))
 
 

@@ -110,7 +110,7 @@ class SchedulerStats:
     """The ids of running sequences that skipped this step because no KV block was free."""
     used_blocks: int = 0
     touched_blocks: int = 0
-    """KV cache blocks and CPU blocks that have ever been used, and so are resident in memory."""
+    """KV cache blocks and CPU blocks that are resident in memory, because they have been used or prefaulted."""
     total_new_blocks: int = 0
     total_reused_blocks: int = 0
     total_preemptions: int = 0

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from steadylm.config.settings import Settings
 from steadylm.kernels.interface import Kernels
-from steadylm.runner.device import Device, pack, unpack, upload_together
+from steadylm.runner.device import CachedUpload, Device, pack, unpack
 from steadylm.runner.input_batch import DeviceLayout, HostLayout
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import IntArray
@@ -120,6 +120,7 @@ class GraphedPass:
         self._padding_slot, self._max_seq_len = capacity.max_batch_size, capacity.max_seq_len
         shapes = [*map(self._decode_shape, config.batch_sizes), *map(self._bucket_shape, config.token_buckets)]
         self._graphs: dict[_GraphShape, Callable[[], Tensor]] = {}
+        self._eager_layout = CachedUpload(device)
         if not shapes:
             return
         empty = HostLayout.of(np.zeros(0, np.int64), np.zeros(0, np.int64))
@@ -134,7 +135,7 @@ class GraphedPass:
     def __call__(self, layout: HostLayout, max_length: int) -> Tensor:
         """Returns the hidden states of the tokens in `layout.logits_indices`."""
         if (shape := self._shape_for(layout)) is None:
-            return self._forward(DeviceLayout._make((*upload_together(self._device, *layout), max_length, False)))
+            return self._forward(DeviceLayout._make((*self._eager_layout.of(*layout), max_length, False)))
         self._upload(self._padded(layout, shape))
         return self._graphs[shape]()[: len(layout.logits_indices)]
 

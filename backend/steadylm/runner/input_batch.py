@@ -110,6 +110,15 @@ class InputBatch:
         self.lengths[self.padding_slot].zero_()
         return self.forward_batch(layout, positions)
 
+    def lengths_of(self, batch_slots: Tensor) -> Tensor:
+        return self.lengths[batch_slots]
+
+    def store_sampled(self, batch_slots: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+        """Returns the tokens as stored. 0 stands for NO_TOKEN, as a failed sequence may already be in the next step."""
+        stored = token_ids.clamp(min=0)
+        self.tokens.index_put_((batch_slots, positions), stored.int())
+        return stored
+
     def forward_batch(self, layout: DeviceLayout, positions: Tensor) -> ForwardBatch:
         return ForwardBatch(
             self.tokens[layout.token_batch_slots, positions].long(),
@@ -133,6 +142,44 @@ class InputBatch:
             )
             for table in self._tables
         )
+
+
+class NumPyInputBatch(InputBatch):
+    """For a CPU that captures no graphs. It does what every step needs with NumPy, and gives the same results.
+
+    A forward pass pushes torch's dispatcher out of the processor's caches, which makes each of its calls slow.
+    """
+
+    def __init__(self, kernels: Kernels, device: Device, capacity: Capacity) -> None:
+        super().__init__(kernels, device, capacity)
+        self._tokens_array, self._lengths_array = self.tokens.numpy(), self.lengths.numpy()
+        self._tables_array = self._block_tables.numpy()
+
+    def advance(self, layout: DeviceLayout) -> ForwardBatch:
+        token_slots, query_starts = layout.token_batch_slots.numpy(), layout.query_starts.numpy()
+        positions = self._lengths_array[token_slots] + layout.offsets.numpy()
+        self._lengths_array[layout.batch_slots.numpy()] += query_starts[1:] - query_starts[:-1]
+        indices, offsets = np.divmod(positions, self._block_size)
+        metadata = tuple(
+            AttentionMetadata(
+                torch.from_numpy(positions),
+                torch.from_numpy(array[token_slots, indices] * self._block_size + offsets),
+                layout.query_starts,
+                layout.batch_slots,
+                table,
+                layout.max_length,
+            )
+            for table, array in zip(self._tables, self._tables_array, strict=True)
+        )
+        token_ids = self._tokens_array[token_slots, positions].astype(np.int64)
+        return ForwardBatch(torch.from_numpy(token_ids), metadata, layout.logits_indices)
+
+    def lengths_of(self, batch_slots: Tensor) -> Tensor:
+        return torch.from_numpy(self._lengths_array[batch_slots.numpy()])
+
+    def store_sampled(self, batch_slots: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+        self._tokens_array[batch_slots.numpy(), positions.numpy()] = stored = np.maximum(token_ids.numpy(), 0)
+        return torch.from_numpy(stored)
 
 
 def _new_tokens(plan: SchedulerOutput) -> list[tuple[int, int, NDArray[np.int32] | tuple[int, ...]]]:

@@ -116,7 +116,8 @@ class PagedKVCache:
 
         # torch gathers one element at a time, so view the bytes as the widest integers that divide a lane.
         word = _WORDS[math.gcd(8, *(each.shape[-1] * dtype.itemsize for each in storage.values()))]
-        self._storage = [each.flatten(0, 1).view(word) for each in storage.values()]
+        self.storage = [each.flatten(0, 1).view(word) for each in storage.values()]
+        """For each shape, [the planes of all lanes, blocks, words]."""
         self._blocks_per_slab = per_slab = max(_SLAB_BYTES // cpu_block_bytes, 1)
         counts = (
             min(per_slab, capacity.num_cpu_blocks - start) for start in range(0, capacity.num_cpu_blocks, per_slab)
@@ -168,8 +169,8 @@ class PagedKVCache:
 
     def _parts(self, staging: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each shape's storage tensor, with the matching view of the staging buffer."""
-        parts = staging.split([len(storage) * storage.shape[2] for storage in self._storage], dim=1)
-        for storage, part in zip(self._storage, parts, strict=True):
+        parts = staging.split([len(storage) * storage.shape[2] for storage in self.storage], dim=1)
+        for storage, part in zip(self.storage, parts, strict=True):
             yield storage, part.unflatten(1, (len(storage), -1)).transpose(0, 1)
 
     def _chunks(self, copy: BlockCopy) -> Iterator[tuple[tuple[int, ...], list[Tensor]]]:

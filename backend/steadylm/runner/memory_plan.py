@@ -2,6 +2,7 @@
 
 import bisect
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,14 +11,15 @@ import torch
 from steadylm.config.settings import Settings
 from steadylm.kernels.platform import Platform
 from steadylm.models.interface import Model
-from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.capacity import AttentionCost, Capacity
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup, KVCacheSpec
 from steadylm.system.errors import SetupError
 from steadylm.system.host import allowed_cores, available_memory_bytes, resident_bytes
 
 _RESERVED_BYTES = 256 * 2**20
 """Memory that is kept free for the compiler, for activations and for the growth of the other processes."""
-_PREFILL_WHILE_DECODING = 64  # in float32, enough arithmetic to hide the time that reading the weights takes
+_MAX_PREFILL_WHILE_DECODING = 320
+"""Larger chunks gain no throughput on a CPU. Much smaller ones let streams end while prompts queue behind them."""
 _MIN_POOL_TOKENS = 256
 _SLOW_CORE_FLOPS = 20e9
 
@@ -94,20 +96,15 @@ def plan_capacity(
         step_tokens = _safe_max_num_tokens(
             settings, model, platform, capacity.max_seq_len, left_bytes - host_bytes, notify
         )
-    prefill_while_decoding = None if platform.is_gpu else _prefill_while_decoding(settings, platform, step_tokens)
+    # A step above the default means that the operator has chosen throughput.
+    limits_prefill = not platform.is_gpu and step_tokens <= platform.default_max_num_tokens
     return replace(
         capacity,
         max_num_tokens=step_tokens,
         num_cpu_blocks=host_bytes // cpu_block_bytes,
-        max_prefill_while_decoding=prefill_while_decoding,
+        max_prefill_while_decoding=_MAX_PREFILL_WHILE_DECODING if limits_prefill else None,
+        attention_costs=attention_costs(model, context, settings.tp_size),
     )
-
-
-def _prefill_while_decoding(settings: Settings, platform: Platform, step_tokens: int) -> int | None:
-    if step_tokens > platform.default_max_num_tokens:  # the operator has chosen throughput
-        return None
-    low_precision = settings.quantization == "int8" or settings.dtype == "bfloat16"
-    return _PREFILL_WHILE_DECODING * (2 if low_precision else 1)
 
 
 def _max_seq_len(settings: Settings, model: Model) -> int:
@@ -181,9 +178,18 @@ def count_active_weights(model: Model) -> int:
 def token_flops(model: Model, context: int) -> int:
     """Estimates the FLOPs of one token at the end of the context."""
     return sum(
-        2 * _layer_weights(model, spec) + 4 * spec.num_heads * spec.head_size * spec.attended_tokens(context)
+        2 * _layer_weights(model, spec) + _flops_per_position(spec) * spec.attended_tokens(context)
         for spec in model.kv_cache_specs
     )
+
+
+def attention_costs(model: Model, context: int, tp_size: int = 1) -> tuple[AttentionCost, ...]:
+    """Compares attention with the matmuls, of which each rank computes only its shard."""
+    by_window = Counter[int]()
+    for spec in model.kv_cache_specs:
+        by_window[spec.attended_tokens(context)] += _flops_per_position(spec)
+    matmul_flops = token_flops(model, context=0) / tp_size
+    return tuple(AttentionCost(window, flops / matmul_flops) for window, flops in by_window.items())
 
 
 def step_bytes(model: Model, tokens: int, max_samples: int) -> int:
@@ -194,6 +200,10 @@ def step_bytes(model: Model, tokens: int, max_samples: int) -> int:
     )
     logits = min(tokens, max_samples) * _LOGIT_COPIES * model.vocab_size
     return (2 * tokens * features + logits) * torch.float32.itemsize
+
+
+def _flops_per_position(spec: KVCacheSpec) -> int:
+    return 4 * spec.num_heads * spec.head_size  # a multiplication and an addition, for keys and for values
 
 
 def _layer_weights(model: Model, spec: KVCacheSpec) -> int:

@@ -1,5 +1,6 @@
 """`ModelRunner`: runs one scheduler plan on the model, and samples its tokens."""
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -15,8 +16,16 @@ from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 from steadylm.protocol.outputs import PromptLogprobs
 from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig, GraphedPass
 from steadylm.runner.device import Device, Download, upload_together
-from steadylm.runner.input_batch import DeviceLayout, DPAttentionInputBatch, HostLayout, InputBatch, LoRAMapping
+from steadylm.runner.input_batch import (
+    DeviceLayout,
+    DPAttentionInputBatch,
+    HostLayout,
+    InputBatch,
+    LoRAMapping,
+    NumPyInputBatch,
+)
 from steadylm.runner.kv_cache import PagedKVCache
+from steadylm.runner.kv_prefault import KVPrefaulter
 from steadylm.runner.proposer import Proposer, RunnerResources
 from steadylm.runner.sampler import LOGPROBS_CHUNK_SIZE, PendingLogprobs, Sampler
 from steadylm.runner.verification import draft_positions, parallel_samples, verify_in_parallel, verify_sequentially
@@ -47,6 +56,7 @@ class ForwardOutput(NamedTuple):
     """One row for each sampled entry of the plan, then one for each draft token. None if the step samples nothing."""
     prompt_logprobs: tuple[PendingPromptLogprobs, ...] = ()
     drafts: PendingDrafts | None = None
+    elapsed_s: float = 0.0
 
 
 class ModelRunner:
@@ -66,15 +76,19 @@ class ModelRunner:
     ) -> None:
         self._model, self._kernels, self._device, self._proposer = model, kernels, device, proposer
         self.kv_cache = PagedKVCache(kernels, device, capacity, model.kv_cache_specs, kv_dtype)
+        self._prefaulter = KVPrefaulter(capacity, tp_group.size)
+        self._prefaulter.add(self.kv_cache.storage)
         self._model_forward = model.bind_kv_cache(self.kv_cache.layer_caches)
-        self.input_batch = (
-            DPAttentionInputBatch(kernels, device, capacity, tp_group)
-            if tp_group.attention_dp
-            else InputBatch(kernels, device, capacity)
-        )
+        self.input_batch: InputBatch
+        if tp_group.attention_dp:
+            self.input_batch = DPAttentionInputBatch(kernels, device, capacity, tp_group)
+        elif kernels.device.type == "cpu" and graphs == NO_GRAPHS:
+            self.input_batch = NumPyInputBatch(kernels, device, capacity)
+        else:
+            self.input_batch = InputBatch(kernels, device, capacity)
         self._sampler = Sampler(kernels, device, self.input_batch, model.vocab_size, tp_group)
         if proposer:
-            shared = self.kv_cache, self.input_batch, self._sampler
+            shared = self.kv_cache, self._prefaulter, self.input_batch, self._sampler
             proposer.initialize(RunnerResources(kernels, device, capacity, kv_dtype, *shared, graphs.for_drafting()))
         self._num_prompt_logprobs = np.zeros(capacity.max_batch_size, np.int64)
         """By batch slot: each position below this yields the logprob of the prompt token after it."""
@@ -89,11 +103,19 @@ class ModelRunner:
     def ended_copies(self, wait: bool) -> Iterator[int]:
         return self.kv_cache.ended_copies(wait)
 
+    def prefault(self) -> bool:
+        return self._prefaulter.prefault()
+
+    def num_prefaulted_blocks(self) -> int:
+        return self._prefaulter.num_unused_resident
+
     def forward(self, plan: SchedulerOutput) -> ForwardOutput:
         for copy in plan.copies:
             self.kv_cache.start_copy(copy)
         if not len(plan):
             return ForwardOutput()
+        began_at_s = time.perf_counter()
+        self._prefaulter.note_use(plan)
         self.input_batch.update(plan)
         if plan.admissions:
             self._admit(plan)
@@ -106,19 +128,19 @@ class ModelRunner:
         if len(hidden_states) > num_logits:
             prompt_logprobs = tuple(self._compute_prompt_logprobs(plan, hidden_states[num_logits:]))
         logits = self._model.compute_logits(hidden_states[:num_logits]) if num_logits else None
-        if not plan.verifies:
-            return ForwardOutput(logits, prompt_logprobs)
-        # Read the draft tokens now, because sampling overwrites them.
-        batch_slots, positions = upload_together(self._device, *draft_positions(plan)[:2])
-        draft_ids = self._device.download(self.input_batch.tokens[batch_slots, positions].long())
-        return ForwardOutput(logits, prompt_logprobs, PendingDrafts(draft_ids, hidden_states))
+        drafts = None
+        if plan.verifies:  # read the draft tokens now, because sampling overwrites them
+            batch_slots, positions = upload_together(self._device, *draft_positions(plan)[:2])
+            draft_ids = self._device.download(self.input_batch.tokens[batch_slots, positions].long())
+            drafts = PendingDrafts(draft_ids, hidden_states)
+        return ForwardOutput(logits, prompt_logprobs, drafts, time.perf_counter() - began_at_s)
 
     def sample(self, plan: SchedulerOutput, forward: ForwardOutput) -> Callable[[], ModelRunnerOutput]:
         """Launches sampling, and returns a function that waits for the result.
 
         The caller must first have waited for the previous step's result, because token masks depend on its tokens.
         """
-        logits, prompt_logprobs, drafts = forward
+        logits, prompt_logprobs, drafts, elapsed_s = forward
         if logits is None:
             wait_for_tokens: Callable[[], ModelRunnerOutput] = partial(ModelRunnerOutput, [], [])
         elif drafts:
@@ -128,7 +150,7 @@ class ModelRunner:
 
         def wait() -> ModelRunnerOutput:
             ready = tuple(pending.wait() for pending in prompt_logprobs)
-            return wait_for_tokens()._replace(prompt_logprobs=ready)
+            return wait_for_tokens()._replace(prompt_logprobs=ready, forward_s=elapsed_s)
 
         return wait
 

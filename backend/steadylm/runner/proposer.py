@@ -15,6 +15,7 @@ from steadylm.runner.cuda_graphs import GraphConfig
 from steadylm.runner.device import Device
 from steadylm.runner.input_batch import DeviceLayout, InputBatch
 from steadylm.runner.kv_cache import PagedKVCache
+from steadylm.runner.kv_prefault import KVPrefaulter
 from steadylm.runner.sampler import Sampler
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import Admission, IntArray, SchedulerOutput
@@ -29,6 +30,7 @@ class RunnerResources(NamedTuple):
     capacity: Capacity
     kv_dtype: torch.dtype
     kv_cache: PagedKVCache
+    kv_prefaulter: KVPrefaulter
     input_batch: InputBatch
     sampler: Sampler
     graphs: GraphConfig

@@ -142,12 +142,10 @@ class Sampler:
             host_slots, given, *floats, *ints
         )
         if host_positions is None:
-            positions = self._input_batch.lengths[batch_slots]
+            positions = self._input_batch.lengths_of(batch_slots)
         # If every row is greedy, the random numbers are not read, and any tensor of the right shape will do.
         uniform = self._kernels.uniforms(seeds, samples, positions) if floats[0].any() else temperature
         tokens = self._tp_group.broadcast(
             self._kernels.sample(logits, SamplingMetadata(temperature, top_k, top_p, min_p, uniform))
         )
-        written = tokens.clamp(min=0)  # a failed sequence may already be in the next step
-        self._input_batch.tokens.index_put_((batch_slots, positions), written.int())
-        return tokens, written
+        return tokens, self._input_batch.store_sampled(batch_slots, positions, tokens)

@@ -3,9 +3,19 @@
 import bisect
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from steadylm.scheduler.kv_cache.single_type_manager import MANAGERS, SingleTypeManager
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup
+
+
+class AttentionCost(NamedTuple):
+    """What the layers with one window size add to a token's cost."""
+
+    window: int
+    """The most positions that a token attends to."""
+    per_position: float
+    """The arithmetic for each of those positions, as a fraction of all the token's matmuls."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +29,11 @@ class Capacity:
     max_prefill_while_decoding: int | None = None
     """The most tokens of long prompts in a step that also decodes. It bounds the gap between a stream's tokens.
 
-    A long queue raises it: see `Scheduler._prefill_limit`.
+    `PrefillLimit` allows fewer where tokens are slow. A long queue raises the result: see `Scheduler._start_budget`.
     """
     groups: tuple[KVCacheGroup, ...] = (FULL_ATTENTION,)
     """Full attention comes first, then the windows in rising order. Any block of the pool can serve any group."""
+    attention_costs: tuple[AttentionCost, ...] = ()
 
     @cached_property
     def managers(self) -> tuple[SingleTypeManager, ...]:

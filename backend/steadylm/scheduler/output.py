@@ -122,6 +122,8 @@ class ModelRunnerOutput(NamedTuple):
     prompt_logprobs: tuple[PromptLogprobs, ...] = ()
     extra_tokens: Mapping[int, list[TokenLogprobs]] = MappingProxyType({})
     """Keyed by sequence id: the tokens that follow the one in `tokens`. Each accepted draft token yields one."""
+    forward_s: float = 0.0
+    """How long the forward pass took the host. On a GPU, that is only the time to launch it."""
 
 
 @dataclass

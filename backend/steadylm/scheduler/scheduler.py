@@ -17,6 +17,7 @@ from steadylm.scheduler.lora_slots import LoRASlots
 from steadylm.scheduler.mask_budget import MaskBudget
 from steadylm.scheduler.output import Admission, Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
 from steadylm.scheduler.preemption import Patience, PreemptionPlanner, victim_for_blocks
+from steadylm.scheduler.prefill_limit import PrefillLimit
 from steadylm.scheduler.sequence import Sequence, SequenceStatus
 from steadylm.scheduler.speculation import SpecDecodeConfig
 from steadylm.scheduler.token_budget import TokenBudget
@@ -62,6 +63,7 @@ class Scheduler:
         self.block_pool, self.cpu_cache = self._kv.block_pool, self._kv.cpu_cache
         self._drafts_in_flight = False
         self._patience, self._mask_budget = Patience(capacity, self.running), MaskBudget()
+        self.prefill_limit = PrefillLimit(capacity) if capacity.max_prefill_while_decoding else None
         self._newly_preempted: list[int] = []
 
         self._waiting_for: WaitReason | None = None  # this and the following are only for `SchedulerStats`
@@ -100,7 +102,7 @@ class Scheduler:
             return plan.build()
         self._starved, self._waiting_for = (), None
         self._kv.recount_spare()
-        budget, may_admit = TokenBudget(self.capacity.max_num_tokens, self._prefill_limit()), True
+        budget, may_admit = self._start_budget(), True
         deferred = self._mask_budget.start_step(self.running)
         for priority in sorted(self.shares.levels):
             left_before = budget.left
@@ -145,21 +147,24 @@ class Scheduler:
 
         if len(plan):
             self._num_steps += 1
+            if self.prefill_limit:
+                self.prefill_limit.record(plan, bool(prefilled), result.forward_s)
         stats = self._stats(len(plan), len(prefilled), prefill_tokens)
         return EngineOutputs(
             tuple(outputs), stats, prompt_logprobs=result.prompt_logprobs, prefilled=tuple(prefilled), verified=verified
         )
 
-    def _prefill_limit(self) -> int:
-        """The most tokens of long prompts in this step.
+    def _start_budget(self) -> TokenBudget:
+        """The tokens of long prompts are limited while any sequence is decoding.
 
         A low limit keeps the gaps in streams short, but makes the queue wait. So it is multiplied by one more for every
         `_LONG_QUEUE` sequences that wait although a batch slot is free for them.
         """
-        limit = self.capacity.max_prefill_while_decoding
+        limit, num_tokens = self.prefill_limit, self.capacity.max_num_tokens
         if limit and len(self.sequences) > 1 and any(sequence.is_decoding for sequence in self.running):
-            return limit * (1 + min(len(self.waiting), len(self.free_batch_slots)) // _LONG_QUEUE)
-        return self.capacity.max_num_tokens
+            factor = 1 + min(len(self.waiting), len(self.free_batch_slots)) // _LONG_QUEUE
+            return TokenBudget(num_tokens, lambda position: factor * limit.tokens_from(position))
+        return TokenBudget(num_tokens, lambda position: num_tokens)
 
     def _advance(
         self, priority: int, budget: TokenBudget, deferred: set[Sequence], plan: SchedulerOutputBuilder
@@ -172,18 +177,18 @@ class Scheduler:
             running = [sequence for sequence in running if sequence not in deferred]
         next_prompts = self._next_prompts(priority, len(self.free_batch_slots) + num_lower)
         for_short_prompts = budget.start_priority(len(running), num_lower, next_prompts)
-        max_count = 1 + budget.allowance - for_short_prompts
         for sequence in running:
             if sequence.is_preempted:  # just now, for an earlier sequence
                 continue
-            count = min(sequence.tokens_due, max_count)
+            if (count := sequence.tokens_due) > 1:
+                budget.start_chunk(sequence.num_computed)
+                count = min(count, 1 + budget.allowance - for_short_prompts)
             if sequence.num_computed + count > sequence.num_allocated:
                 count = self._allocate(sequence, count, plan)
             if count:
                 self._add_entry(sequence, count, plan)
                 if count > 1:
                     budget.spend_on_prefill(count - 1)
-                    max_count -= count - 1
 
     def _next_prompts(self, priority: int, max_count: int) -> Iterator[int]:
         """Yields the lengths of the first sequences in the queue, as long as they have this priority."""
@@ -234,7 +239,9 @@ class Scheduler:
         budget.leave_only(len(self.running) - bisect.bisect_right(self.running, priority, key=_PRIORITY))
         obstacle = self._try_admit(sequence, budget.allowance, plan)
         if obstacle is None:
-            count = self._allocate(sequence, min(sequence.tokens_due, budget.allowance), plan)
+            if sequence.tokens_due > 1:  # only now is it known how much of the prompt is cached
+                budget.start_chunk(sequence.num_computed)
+            count = self._allocate(sequence, min(sequence.tokens_due, max(budget.allowance, 1)), plan)
             if sequence.is_decoding:
                 budget.spend_on_decode()
             else:

@@ -1,20 +1,26 @@
 """`TokenBudget`: how the tokens of one step are divided among the priorities, from the highest down."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
 class TokenBudget:
     left: int
     """The step's tokens that nobody has been given."""
-    prefill_left: int
-    """How many of them may go to long prompts."""
+    prefill_limit_from: Callable[[int], int]
+    """The step's limit on the tokens of long prompts, if it has a chunk that begins at the given position."""
+    prefill_left: int = field(init=False)
+    """How many more tokens may go to long prompts."""
+    _prefill_limit: int = field(init=False)
     _step_cap: int = 0
     """What the current priority may still spend before it takes the tokens that lower ones need."""
     _prefill_cap: int = 0
     """What it may still spend under the limit on prefill."""
+
+    def __post_init__(self) -> None:
+        self._prefill_limit = self.prefill_left = self.prefill_limit_from(0)
 
     @property
     def allowance(self) -> int:
@@ -45,10 +51,18 @@ class TokenBudget:
         """Takes back the tokens that were left for sequences of lower priority which have been preempted since."""
         self._step_cap = max(self._step_cap, self.left - num_lower)
 
+    def start_chunk(self, position: int) -> None:
+        """Lowers the step's limit for a chunk that begins at `position`, as if all its prefill were that costly."""
+        if self.prefill_left and (limit := self.prefill_limit_from(position)) < self._prefill_limit:
+            cut = min(self._prefill_limit - limit, self.prefill_left)
+            self._prefill_limit = limit
+            self.prefill_left -= cut
+            self._prefill_cap -= cut
+
     def spend_on_prefill(self, count: int) -> None:
         self.left -= count
         self._step_cap -= count
-        self._prefill_cap -= count
+        self._prefill_cap = max(self._prefill_cap - count, 0)
         self.prefill_left = max(self.prefill_left - count, 0)
 
     def spend_on_decode(self) -> None:

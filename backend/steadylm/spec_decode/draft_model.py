@@ -41,6 +41,7 @@ class DraftModelProposer(Proposer):
         assert runner.capacity.groups[0] == FULL_ATTENTION
         capacity = replace(runner.capacity, num_cpu_blocks=0, groups=(FULL_ATTENTION,))
         kv_cache = PagedKVCache(kernels, device, capacity, model.kv_cache_specs, runner.kv_dtype)
+        runner.kv_prefaulter.add(kv_cache.storage)
         self._forward = model.bind_kv_cache(kv_cache.layer_caches)
         self._pass = GraphedPass(self._run_model, model.hidden_size, kernels, device, capacity, runner.graphs)
 

@@ -13,12 +13,20 @@ from pathlib import Path
 ROOT = Path("/")
 """Where GPUs are looked for. Tests point this at a fake file system."""
 _NVIDIA_VENDOR_ID = "0x10de"
+_MADV_POPULATE_WRITE = 23
 _DISPLAY_CLASS = "0x03"  # VGA and 3D controllers, as opposed to NVIDIA's bridges and audio devices
 
 
 def release_freed_memory() -> None:
     """Return freed heap memory to the OS. glibc otherwise keeps it, such as the copies made in packing weights."""
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def make_resident(address: int, size: int) -> bool:
+    """Fault pages in as a write would, but write nothing. Returns False if Linux refuses, as it does before 5.14."""
+    in_page = address % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(address - in_page), ctypes.c_size_t(in_page + size)
+    return not ctypes.CDLL(None).madvise(start, length, _MADV_POPULATE_WRITE)
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
