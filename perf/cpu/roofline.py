@@ -1,67 +1,96 @@
-"""What this machine's cores can do at best: read memory, and multiply and add."""
+"""What this machine's cores can do at best: read memory, and multiply and add in each type."""
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
+from steadylm.kernels.cpu.integer_microkernels import INT4, INT8, WIDTH
+from steadylm.kernels.cpu.matmul import HAS_BFLOAT16_UNIT
 from steadylm.kernels.cpu.memory import Arena
-from steadylm.kernels.cpu.simd import LANES, Floats, at, fma, load, splat, sum_lanes
-from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
+from steadylm.kernels.cpu.microkernels import dot_bfloat16, dot_int16
+from steadylm.kernels.cpu.simd import I32, I64, LANES, Floats, at, fma, load, opaque, splat, sum_lanes
 
-_READ_SHAPE = (512, 2**18)  # 512 MB, which is beyond any cache
-_ITEMS, _ROUNDS = 64, 200_000
+_READ_FLOATS = 2**27  # 512 MB, which is beyond any cache
+_CHAINS, _ROUNDS, _TRIES = 12, 4_000_000, 12
+_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(I32, WIDTH)
 
 _uncached: Callable[[Callable[..., Any]], Any] = numba.njit(nogil=True)  # the cache knows only the kernels' source
 
 
 class Ceilings(NamedTuple):
     bytes_per_s: float
-    flops: float
-    """In float32."""
+    multiply_adds_per_s: dict[str, float]
+    """By the weights' type. Each is the rate of the microkernel's own instructions, with all operands in registers."""
 
 
-def _read_row(row: int, values: Floats, out: Floats) -> None:
-    size, first, second = values.shape[1], splat(0.0), splat(0.0)
+class _Step(NamedTuple):
+    """The instructions of one multiply-add of whole registers."""
+
+    emit: Callable[..., ir.Value]
+    products_per_lane: int
+    operand: ir.Type = _WORDS
+    accumulator: ir.Type = _WORDS
+
+
+_FMA = _Step(fma, 1, _FLOATS, _FLOATS)
+_STEPS = {
+    "float32": _FMA,
+    "bfloat16": _Step(dot_bfloat16, 2, _WORDS, _FLOATS) if HAS_BFLOAT16_UNIT else _FMA,
+    "int16": _Step(dot_int16, 2),
+    "int8": _Step(INT8.dot, 32 // INT8.operand_bits),
+    "int4": _Step(INT4.dot, 32 // INT4.operand_bits),
+}
+
+
+@_uncached
+def _read(values: Floats) -> Any:
+    size, first, second = len(values), splat(0.0), splat(0.0)
     for i in range(0, size, 2 * LANES):
-        first = first + load(at(values, (row, 0)), i, size, 0.0)
-        second = second + load(at(values, (row, 0)), i + LANES, size, 0.0)
-    out[row] = sum_lanes(first + second)
+        first = first + load(at(values, (0,)), i, size, 0.0)
+        second = second + load(at(values, (0,)), i + LANES, size, 0.0)
+    return sum_lanes(first + second)
 
 
-def _six_chains(item: int, out: Floats) -> None:
-    """As many as AVX2's registers hold."""
-    x, a, b, c, d, e, f = splat(out[item]), splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
-    for _ in range(2 * _ROUNDS):
-        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
-    out[item] = sum_lanes(a + b + c + d + e + f) > 0
+def _repeater(step: _Step) -> Callable[[int], None]:
+    """Returns a function that repeats the step on enough accumulators to hide its latency."""
+
+    def emit(context: Any, b: ir.IRBuilder, _signature: Any, _args: Any) -> ir.Value:
+        x, weights = cgutils.alloca_once_value(b, step.operand(None)), opaque(b, step.operand(None))
+        totals = [cgutils.alloca_once_value(b, step.accumulator(None)) for _ in range(_CHAINS)]
+        with cgutils.for_range(b, I64(_ROUNDS)):
+            for total in totals:
+                b.store(opaque(b, b.load(x)), x)
+                b.store(opaque(b, step.emit(b, b.load(x), weights, b.load(total))), total)
+        return context.get_dummy_value()
+
+    repeat = intrinsic(lambda _typing: (types.void(), emit))
+    repeater: Callable[[int], None] = _uncached(lambda _thread: repeat())
+    return repeater
 
 
-def _twelve_chains(item: int, out: Floats) -> None:
-    """Enough to fill two AVX-512 units."""
-    x, a, b, c, d, e, f = splat(out[item]), splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
-    g, h, i, j, k, m = splat(7.0), splat(8.0), splat(9.0), splat(10.0), splat(11.0), splat(12.0)
-    for _ in range(_ROUNDS):
-        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
-        g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
-    out[item] = sum_lanes(a + b + c + d + e + f + g + h + i + j + k + m) > 0
-
-
-def _best_s(function: Callable[..., None], team: ThreadPool, items: int, *arguments: Floats) -> float:
-    job = work_item(function)
-    run, times_s = _uncached(lambda team, items, arguments: job(team, items, arguments)), []
-    for _ in range(12):
-        began_at_s = time.perf_counter()
-        run(team, items, arguments)
-        times_s.append(time.perf_counter() - began_at_s)
+def _best_s(function: Callable[[Any], object], arguments: list[Any]) -> float:
+    """Runs `function` on each argument at once, in threads of their own."""
+    times_s = []
+    with ThreadPoolExecutor(len(arguments)) as threads:
+        for _ in range(_TRIES):
+            began_at_s = time.perf_counter()
+            list(threads.map(function, arguments))
+            times_s.append(time.perf_counter() - began_at_s)
     return min(times_s)
 
 
-def measure_ceilings(team: ThreadPool) -> Ceilings:
-    values = Arena().allocate(_READ_SHAPE, torch.float32).fill_(1).numpy()
-    read_s = _best_s(_read_row, team, len(values), values, np.zeros(len(values), np.float32))
-    chains_s = min(_best_s(each, team, _ITEMS, np.ones(_ITEMS, np.float32)) for each in (_six_chains, _twelve_chains))
-    return Ceilings(values.nbytes / read_s, _ITEMS * _ROUNDS * 12 * 2 * LANES / chains_s)
+def measure_ceilings(threads: int) -> Ceilings:
+    values = Arena().allocate((threads, _READ_FLOATS // threads), torch.float32).fill_(1).numpy()
+    lanes = threads * _ROUNDS * _CHAINS * WIDTH
+    rates = {
+        name: lanes * step.products_per_lane / _best_s(_repeater(step), list(range(threads)))
+        for name, step in _STEPS.items()
+    }
+    return Ceilings(values.nbytes / _best_s(_read, list(values)), rates)

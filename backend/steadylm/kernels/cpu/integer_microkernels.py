@@ -40,15 +40,15 @@ _SCALE, _ZERO_POINT_TERM, HEADER_WORDS = range(3)
 INT8_ZERO_POINT = 128
 
 # These kernels use the processor's own vector width, as no sum crosses lanes.
-_WIDTH, _MAX_ACCUMULATORS = (16, 16) if has_feature("avx512bw") else (8, 12) if has_feature("avx2") else (4, 12)
+WIDTH, _MAX_ACCUMULATORS = (16, 16) if has_feature("avx512bw") else (8, 12) if has_feature("avx2") else (4, 12)
 TILE_ROWS = _MAX_ACCUMULATORS // 2
 _DIRECT_ROWS = 2
 """Up to this many rows split the codes in registers. More rows share a copy that is split once, in the L1 cache."""
 _MIN_SCALE = 1e-30  # keeps the inverse finite
 
 _HAS_VNNI = has_feature("avx512vnni") or has_feature("avxvnni")
-_WORDS, _FLOATS = ir.VectorType(I32, _WIDTH), ir.VectorType(ir.FloatType(), _WIDTH)
-_SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 2 * _WIDTH), ir.VectorType(ir.IntType(8), 4 * _WIDTH)
+_WORDS, _FLOATS = ir.VectorType(I32, WIDTH), ir.VectorType(ir.FloatType(), WIDTH)
+_SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 2 * WIDTH), ir.VectorType(ir.IntType(8), 4 * WIDTH)
 
 
 _Tile = dict[tuple[int, int], ir.Value]
@@ -56,11 +56,11 @@ _Tile = dict[tuple[int, int], ir.Value]
 
 
 def _dot_vnni(b: ir.IRBuilder, x: ir.Value, codes: ir.Value, addend: ir.Value) -> ir.Value:
-    return simd.call_llvm(b, f"llvm.x86.avx512.vpdpbusd.{32 * _WIDTH}", _WORDS, addend, codes, x)
+    return simd.call_llvm(b, f"llvm.x86.avx512.vpdpbusd.{32 * WIDTH}", _WORDS, addend, codes, x)
 
 
 def _multiply_bytes(b: ir.IRBuilder, x: ir.Value, codes: ir.Value) -> ir.Value:
-    name = "llvm.x86.avx512.pmaddubs.w.512" if _WIDTH == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+    name = "llvm.x86.avx512.pmaddubs.w.512" if WIDTH == 16 else "llvm.x86.avx2.pmadd.ub.sw"
     return simd.call_llvm(b, name, _SHORTS, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES))
 
 
@@ -74,7 +74,7 @@ def _dot_bytes_to_shorts(b: ir.IRBuilder, x: ir.Value, codes: ir.Value, addend: 
 
 
 def _add_short_pairs(b: ir.IRBuilder, sums: ir.Value) -> ir.Value:
-    name = "llvm.x86.avx512.pmaddw.d.512" if _WIDTH == 16 else "llvm.x86.avx2.pmadd.wd"
+    name = "llvm.x86.avx512.pmaddw.d.512" if WIDTH == 16 else "llvm.x86.avx2.pmadd.wd"
     return simd.call_llvm(b, name, _WORDS, b.bitcast(sums, _SHORTS), _SHORTS([1] * _SHORTS.count))
 
 
@@ -161,7 +161,7 @@ def _vector_at(b: ir.IRBuilder, address: ir.Value, *offsets: ir.Value | int) -> 
     """Returns the address of the vector that starts this many elements further on."""
     for offset in offsets:
         address = b.gep(address, [I64(offset) if isinstance(offset, int) else offset])
-    return b.bitcast(address, ir.VectorType(address.type.pointee, _WIDTH).as_pointer())
+    return b.bitcast(address, ir.VectorType(address.type.pointee, WIDTH).as_pointer())
 
 
 class _GroupEmitter:
@@ -196,7 +196,7 @@ class _GroupEmitter:
         copy = simd.emit_stack_array(b, I32, encoding.steps * PANEL)
         with _loop(b, I64(encoding.code_words)) as index:
             source, target = b.mul(index, I64(PANEL)), b.mul(index, I64(encoding.steps_per_word * PANEL))
-            for column in range(0, PANEL, _WIDTH):
+            for column in range(0, PANEL, WIDTH):
                 word = b.load(_vector_at(b, codes, source, column), align=4)
                 for part in range(encoding.steps_per_word):
                     operand = self._split(word, part, encoding.steps_per_word)
@@ -219,7 +219,7 @@ class _GroupEmitter:
     def _tile(self, height: int, first_row: ir.Value, codes: ir.Value, steps_per_word: int) -> None:
         """Passes over the panel as many columns at a time as the registers allow."""
         b, row_words = self._b, HEADER_WORDS + self._encoding.steps
-        width = min(PANEL, (4 if height <= _DIRECT_ROWS else 2) * _WIDTH)
+        width = min(PANEL, (4 if height <= _DIRECT_ROWS else 2) * WIDTH)
         x = simd.opaque(b, b.gep(self._x, [b.mul(first_row, I64(row_words))]))
         rows = [b.gep(x, [I64(row * row_words)]) for row in range(height)]
         with _loop(b, I64(PANEL // width)) as index:
@@ -230,7 +230,7 @@ class _GroupEmitter:
             self._add_scaled(totals, rows, b.gep(self._parameters, [column]), sums)
 
     def _dot_products(self, rows: list[ir.Value], codes: ir.Value, width: int, steps_per_word: int) -> _Tile:
-        b, encoding, columns = self._b, self._encoding, range(0, width, _WIDTH)
+        b, encoding, columns = self._b, self._encoding, range(0, width, WIDTH)
         totals = {
             (row, column): self._word(x, _ZERO_POINT_TERM) if encoding is INT8 else _WORDS(None)
             for row, x in enumerate(rows)
@@ -270,7 +270,7 @@ class _GroupEmitter:
             b.store(simd.fma(b, total, header(row, _SCALE), b.load(target)), target)
 
     def _word(self, row: ir.Value, index: int) -> ir.Value:
-        return broadcast(self._b, self._b.load(self._b.gep(row, [I64(index)])), _WIDTH)
+        return broadcast(self._b, self._b.load(self._b.gep(row, [I64(index)])), WIDTH)
 
 
 def _multiplier(encoding: Encoding) -> Any:

@@ -91,7 +91,7 @@ def _broadcast_word(b: ir.IRBuilder, row: ir.Value, index: ir.Value, _part: int)
     return broadcast(b, b.load(b.gep(b.bitcast(row, I32.as_pointer()), [index]), align=2))
 
 
-def _dot_bfloat16(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
+def dot_bfloat16(b: ir.IRBuilder, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
     """The operands are typed as words, because llvmlite has no bfloat. LLVM upgrades this form."""
     return simd.call_llvm(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, addend, x, y)
 
@@ -115,7 +115,7 @@ def k_step_for(activations: Any, panel: Any) -> KStep:
         (types.float32, types.int16): KStep(64, _load_float16, _broadcast_float),
         (types.float32, types.uint8): KStep(32, lambda b, address: [load_fp8(b, address)], _broadcast_float),
         (types.float32, types.int32): KStep(128, _load_bfloat16, _broadcast_pair),
-        (types.uint16, types.int32): KStep(128, _load_words, _broadcast_word, _dot_bfloat16),
+        (types.uint16, types.int32): KStep(128, _load_words, _broadcast_word, dot_bfloat16),
         (types.uint32, types.int32): KStep(
             128,
             lambda b, address: _load_bfloat16(b, address)[::-1],
