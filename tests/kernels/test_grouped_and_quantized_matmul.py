@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels
+from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.kernels.cuda import matmul
 from steadylm.kernels.integer_formats import INT4, INT8
 from steadylm.kernels.interface import ForwardBatch
@@ -16,13 +16,13 @@ from steadylm.models.quantization import QUANT_FORMATS
 from steadylm.system.errors import SetupError
 from tests.kernels.cuda import cases
 
-CPU, GPU, REFERENCE = CpuKernels(threads=2), cases.kernels(), ReferenceKernels(torch.device("cpu"))
+CPU, GPU = CpuKernels(threads=2), cases.kernels()
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 QUANTISED = {"fp8": None, "fp8/128": 128, "fp8/7": 7, "nvfp4": 16}
 """Each kind of quantized weight, with the number of input features that share a scale."""
 INTEGERS = {"int8": None, "int4": None, "int4/32": 32, "int4/96": 96, "int4/128": 128, "int4/32 float32": 32}
 """int4's scales are float16, unless the name says otherwise."""
-ROUNDING = ["int8", "bfloat16"][: 1 + HAS_BFLOAT16_UNIT]
+ROUNDING = ["int8", "int4", "bfloat16"]
 both = pytest.mark.parametrize("kernels", [CPU, GPU], ids=["cpu", "gpu"])
 
 
@@ -61,13 +61,18 @@ def dense(kernels, x, matrix):
     return kernels.logits(x.to(kernels.device, kernels.dtype), matrix).cpu()
 
 
-def expected(x, weights, choices):
-    return grouped(REFERENCE, x, REFERENCE.pack_group(weights, len(weights)), choices, len(weights))
+def expected(x, weights, choices, int4=False):
+    reference = ReferenceKernels(torch.device("cpu"), int4)
+    return grouped(reference, x, reference.pack_group(weights, len(weights)), choices, len(weights))
 
 
 @pytest.mark.parametrize(
     ("precision", "kind"),
-    [("float32", kind) for kind in (*FLOATS, "fp8/7", "nvfp4")] + [(precision, "bfloat16") for precision in ROUNDING],
+    [
+        *(("float32", kind) for kind in (*FLOATS, "fp8/7", "nvfp4", "int4/32", "int8")),
+        *((precision, "bfloat16") for precision in ROUNDING),
+        *(("int8", kind) for kind in INTEGERS),
+    ],
 )
 @pytest.mark.parametrize(
     ("count", "tokens", "each", "width", "depth"), [(1, 1, 1, 1, 2), (3, 130, 2, 70, 150), (256, 9, 8, 33, 6)]
@@ -76,7 +81,8 @@ def test_a_cpus_row_gets_the_bits_that_its_matrix_alone_gives_it(precision, kind
     kernels, weights = CpuKernels(2, precision), [random_weight(kind, width, depth) for _ in range(count)]
     x, choices = torch.randn(tokens, depth), torch.randint(-(count > 1), count + (count > 1), (tokens, each))
     out, rows = grouped(kernels, x, group := kernels.pack_group(weights, count), choices, count), choices.flatten()
-    assert_close(out, expected(x, weights, choices), rtol=0, atol=1e-5 if precision == "float32" else 0.08)
+    tolerance = 1e-5 if precision == "float32" else 0.08
+    assert_close(out, expected(x, weights, choices, int4=precision == "int4"), rtol=0, atol=tolerance)
     x = x.repeat_interleave(each, 0)
     assert torch.equal(grouped(kernels, x, group, choices, count), out)
     for index in set(rows.tolist()) & set(range(count)):
@@ -138,7 +144,7 @@ def test_a_low_rank_pair_gives_zeros_for_no_choice_whatever_is_in_the_row(kernel
 
 
 @both
-@pytest.mark.parametrize("kind", ["bfloat16", "nvfp4"])
+@pytest.mark.parametrize("kind", ["bfloat16", "nvfp4", "int4/32", "int8"])
 def test_no_rows_give_no_rows(kernels, kind):
     weight, x = random_weight(kind, 3, 16), torch.empty(0, 16)
     assert grouped(kernels, x, kernels.pack_group([weight], 1), torch.empty(0, 2, dtype=torch.int64), 1).shape == (0, 3)
@@ -150,7 +156,9 @@ def test_no_rows_give_no_rows(kernels, kind):
     [
         (CPU, "bfloat16"),
         (CPU, "nvfp4"),
+        (CPU, "int4/32"),
         (CpuKernels(2, "int8"), "float32"),
+        (CpuKernels(2, "int4"), "float32"),
         (GPU, "bfloat16"),
         (GPU, "fp8"),
         (GPU, "int4/32"),
@@ -178,7 +186,17 @@ def test_a_group_lets_each_weight_go_before_it_reads_the_next(kernels):
 
 
 @both
-@pytest.mark.parametrize("kinds", [("bfloat16", "fp8"), ("fp8", "nvfp4"), ("fp8/7", "fp8"), ("nvfp4", "float32")])
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        ("bfloat16", "fp8"),
+        ("fp8", "nvfp4"),
+        ("fp8/7", "fp8"),
+        ("nvfp4", "float32"),
+        ("int8", "fp8"),
+        ("int4/32", "int4/128"),
+    ],
+)
 def test_a_group_refuses_weights_of_different_kinds(kernels, kinds):
     with pytest.raises(SetupError, match="quantized in different ways"):
         kernels.pack_group([random_weight(kind, 4, 16) for kind in kinds], 2)
@@ -209,7 +227,7 @@ def test_exact_and_quantized_matrices_stay_out_of_the_rounding(precision):
         assert torch.equal(grouped(kernels, x, kernels.pack_group([weight], 1, exact), choices, 1), unrounded)
 
 
-@pytest.mark.parametrize("kind", QUANTISED)
+@pytest.mark.parametrize("kind", QUANTISED | INTEGERS)
 @pytest.mark.parametrize(("rows", "width", "depth"), [(1, 1, 2), (3, 33, 18), (140, 1100, 300)])
 def test_quantized_weights_give_a_cpu_the_bits_of_their_floats(kind, rows, width, depth):
     weight, x = random_weight(kind, width, depth), torch.randn(rows, depth)
@@ -251,7 +269,17 @@ def test_a_nan_among_codes_or_scales_spoils_its_own_feature_only(kernels, kind):
 
 
 @both
-@pytest.mark.parametrize(("kind", "bytes_each"), [("fp8", 1.005), ("fp8/128", 1.04), ("nvfp4", 0.57)])
+def test_a_nan_among_int4s_scales_spoils_its_own_feature_only(kernels):
+    weight = random_weight("int4/32", 4, 70)
+    weight.group_scales[1, 0] = weight.group_scales[2, -1] = torch.nan
+    assert dense(kernels, torch.randn(1, 70), kernels.pack(weight)).isnan().tolist() == [[False, True, True, False]]
+
+
+@both
+@pytest.mark.parametrize(
+    ("kind", "bytes_each"),
+    [("fp8", 1.005), ("fp8/128", 1.04), ("nvfp4", 0.57), ("int8", 1.005), ("int4/32", 0.6), ("int4/128", 0.53)],
+)
 def test_quantized_weights_stay_packed(kernels, kind, bytes_each):
     matrix = kernels.pack(random_weight(kind, 32, 2048))
     assert sum(each.nbytes for each in matrix if isinstance(each, torch.Tensor)) < 32 * 2048 * bytes_each

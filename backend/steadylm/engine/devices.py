@@ -1,7 +1,7 @@
 """Chooses the device and the kernels. If torch finds no GPU, this file explains why and what to do."""
 
 import os
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -32,12 +32,12 @@ def choose_kernels(checkpoint: Checkpoint, settings: Settings) -> Kernels:
         return ReferenceKernels(device, int4=settings.quantization == "int4")
     if on_gpu or settings.kernels == "triton":
         return _triton_kernels(checkpoint, settings, device)
-    from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT, CpuKernels  # a GPU machine may lack numba
+    from steadylm.kernels.cpu.backend import CpuKernels, MatmulPrecision  # a GPU machine may lack numba
 
     torch.set_num_threads(1)  # what is left to torch is small, and a second pool would fight ours for the cores
     if settings.quantization != "none":
-        return CpuKernels(threads, cast(Any, settings.quantization))
-    return CpuKernels(threads, "bfloat16" if settings.dtype == "bfloat16" and HAS_BFLOAT16_UNIT else "float32")
+        return CpuKernels(threads, cast(MatmulPrecision, settings.quantization))
+    return CpuKernels(threads, "bfloat16" if settings.dtype == "bfloat16" else "float32")
 
 
 def _triton_kernels(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Kernels:

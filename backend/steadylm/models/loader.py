@@ -168,7 +168,7 @@ class DryRun(Generic[Built]):
         """Returns the memory that the matrices take once the platform's kernels have packed them."""
         itemsizes = {
             "matrix": platform.weight_itemsize,
-            "embedding": platform.embedding_itemsize or platform.weight_itemsize,
+            "embedding": platform.embedding_itemsize,
             "exact": platform.exact_itemsize,
         }
         plain = sum(count * (itemsizes[role] or dtype.itemsize) for (role, dtype), count in self._plain_counts.items())
