@@ -32,6 +32,7 @@ BENCHMARKS = (
     Benchmark("json_schemas", "accuracy/json_schemas/__main__.py", "", "The share of JSON schemas that is enforced"),
     Benchmark("model_types", "accuracy/model_types.py", "model_types", "Every causal model type against transformers"),
     Benchmark("perplexity", "accuracy/perplexity.py", "perplexity", "Perplexity at each precision, and llama.cpp's"),
+    Benchmark("quantized_checkpoints", "accuracy/quantized/__main__.py", "", "What quantization libraries write"),
     Benchmark("real_models", "accuracy/real_models.py", "real_models", "Real weights, served, against transformers"),
     Benchmark("delivery", "serving/delivery/__main__.py", "delivery", "Tokens a second to 1,024 streams"),
     Benchmark("call_path", "serving/call_path.py", "", "The source files that one streamed chat runs"),

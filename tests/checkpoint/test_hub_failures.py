@@ -25,6 +25,14 @@ try:
 except SetupError as error:
     print(error)
 """
+OPEN = """
+from steadylm.checkpoint.hub import open_checkpoint
+from steadylm.system.errors import SetupError
+try:
+    print(*open_checkpoint("some/model", weights=True).weight_files())
+except SetupError as error:
+    print(error)
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -50,6 +58,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.cache, self.files, self.fault, self.ended = cache, FILES, None, threading.Event()
+        self.contents = {}
         self.snapshot = cache / "models--some--model/snapshots" / COMMIT
         self.address = f"127.0.0.1:{self.server_port}"
 
@@ -60,17 +69,25 @@ class Hub(ThreadingHTTPServer):
             self.ended.wait()
         if path == f"/api/models/some/model/tree/{COMMIT}":
             oids = {name: hashlib.sha1(name.encode()).hexdigest() for name in self.files}
-            tree = [{"type": "file", "path": name, "size": len(name), "oid": oid} for name, oid in oids.items()]
+            tree = [
+                {"type": "file", "path": name, "size": len(self.content(name)), "oid": oid}
+                for name, oid in oids.items()
+            ]
             return 200, json.dumps(tree).encode()
+        if path == "/api/models/some/model/revision/main":
+            return 200, json.dumps({"id": "some/model", "sha": COMMIT}).encode()
         name = path.split("/", 5)[-1]
-        return (200, name.encode()) if name in self.files else (404, b"")
+        return (200, self.content(name)) if name in self.files else (404, b"")
 
-    def find(self, **variables):
+    def content(self, name):
+        return self.contents.get(name, name.encode())
+
+    def find(self, program=FIND, **variables):
         environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         environment |= {"HF_ENDPOINT": f"http://{self.address}", "HF_HUB_CACHE": str(self.cache), "HF_HUB_OFFLINE": "0"}
         environment |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         result = subprocess.run(
-            [sys.executable, "-c", FIND], env=environment | variables, capture_output=True, text=True
+            [sys.executable, "-c", program], env=environment | variables, capture_output=True, text=True
         )
         assert result.returncode == 0, result.stderr
         (line,) = result.stdout.splitlines()
@@ -104,6 +121,24 @@ def hub(tmp_path):
 def test_every_chat_template_is_downloaded_and_no_other_subfolder(hub):
     assert hub.find() == str(hub.snapshot)
     assert {str(path.relative_to(hub.snapshot)) for path in hub.snapshot.rglob("*") if path.is_file()} == WANTED
+
+
+@pytest.mark.parametrize("files", [{"a.gguf"}, {"config.json", "Q4_0/a.gguf"}], ids=len)
+def test_a_repository_of_gguf_files_is_refused_without_downloading_them(hub, files):
+    hub.files = files
+    assert "'some/model' is in the GGUF format" in hub.find(OPEN)
+    assert not list(hub.cache.rglob("*.gguf"))
+
+
+def test_autogptqs_weights_are_downloaded_under_its_name_for_them(hub):
+    weights = "gptq_model-4bit-128g.safetensors"
+    hub.contents = {
+        "config.json": b'{"model_type": "llama"}',
+        "quantize_config.json": b'{"bits": 4, "group_size": 128}',
+        weights: (2).to_bytes(8, "little") + b"{}",
+    }
+    hub.files = {*hub.contents, "a.gguf"}
+    assert hub.find(OPEN) == str(hub.snapshot / weights)
 
 
 def test_a_cache_that_transformers_loads_does_without_the_hub_and_is_completed_with_it(hub):

@@ -19,6 +19,7 @@ from tests.support.deepseek import write_deepseek
 from tests.support.engines import EngineFactory, make_request, run_with_logits
 from tests.support.lora import make_lora_request, peft_logits, write_lora_adapter
 from tests.support.quantized import NVFP4_SIZES, write_quantized
+from tests.support.quantized_integers import INT4_SIZES
 from tests.support.tensor_parallel import (
     run_in_tp_group,
     run_rounds,
@@ -39,6 +40,9 @@ WRITERS |= {
     "narrow-mixtral": partial(WRITERS["mixtral"], intermediate_size=16),
     "smallest": partial(WRITERS["llama"], num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1),
     "mistral-nvfp4": quantized(partial(WRITERS["mistral"], **NVFP4_SIZES), "compressed-nvfp4"),
+    "moe-gptq": quantized(
+        partial(WRITERS["qwen3-moe"], **INT4_SIZES, moe_intermediate_size=192, initializer_range=0.1), "gptq-ordered"
+    ),
     "deepseek": partial(write_deepseek, predictable=True),
     "deepseek-fp8": quantized(write_deepseek, "deepseek-fp8"),
     "deepseek-nvfp4": quantized(write_deepseek, "modelopt-nvfp4"),
@@ -52,6 +56,7 @@ LAYOUTS = [
     ("llama-biases", {"tp_size": 2}),
     ("llama-float16-tied", {"tp_size": 3}),  # two KV heads for six, so that a rank's queries need both
     ("mistral-nvfp4", {"tp_size": 2}),  # the heads' features part a group
+    ("moe-gptq", {"tp_size": 2}),  # with activation order, a rank has some inputs of every group
     ("gpt2", {"tp_size": 2, **DP}),
 ]
 

@@ -71,7 +71,7 @@ def test_logits_and_greedy_tokens_equal_pefts(checkpoint_of, tmp_path, case):
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("scheme", ["deepseek-fp8", "modelopt-nvfp4"])
+@pytest.mark.parametrize("scheme", ["deepseek-fp8", "modelopt-nvfp4", "gptq-v2-ordered"])
 def test_over_a_quantized_checkpoint_an_adapter_equals_pefts_over_the_dequantized(tmp_path, scheme):
     plain = write_checkpoint(tmp_path / "plain", **ARCHITECTURES["mistral"] | NVFP4_SIZES)
     (base, dequantized), prompt = write_quantized(plain, tmp_path, scheme), range(5, 25)

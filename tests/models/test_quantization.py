@@ -60,21 +60,38 @@ def compressed(format_name, **weights):
 
 
 FP8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
+GPTQ = {"quant_method": "gptq", "bits": 4}
 MIXED = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A8_AWQ"}}
 
 
 @pytest.mark.parametrize(
     ("section", "named"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "quantized with 'gptq'"),
-        ({"quant_method": "awq"}, "'awq'"),
+        (GPTQ | {"bits": 8}, "quantized with GPTQ of 8 bits"),
+        (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 3}}}, "GPTQ of 3 bits"),
+        (GPTQ | {"group_size": 16}, "GPTQ in groups of 16 rather than a multiple of 32"),
+        (GPTQ | {"checkpoint_format": "bitblas"}, "format 'bitblas'"),
+        (GPTQ | {"is_marlin_format": True}, "format 'marlin'"),
+        (GPTQ | {"pack_dtype": "int16"}, "packed into 'int16'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation 'hadamard'"),
+        (GPTQ | {"adapter": {"name": "lora"}}, "with the adapter"),
+        ({"quant_method": "gptq"}, "malformed: it lacks 'bits'"),
+        ({"quant_method": "awq", "version": "GEMV"}, "AWQ in the version 'gemv'"),
+        ({"quant_method": "awq", "format": "marlin"}, "AWQ in the format 'marlin'"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "'llm-awq'"),
+        ({"quant_method": "awq", "bits": 3}, "AWQ of 3 bits"),
+        ({"quant_method": "exl2"}, "'exl2'"),
         ({"quant_method": "mxfp4"}, "'mxfp4'"),
         ({"load_in_4bit": True}, "'bitsandbytes'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's 'NVFP4_AWQ'"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED}, "'W4A8_AWQ'"),
         ({"quant_algo": "NVFP4", "group_size": 32}, "groups of 32"),
-        (compressed("pack-quantized", type="int", num_bits=4, strategy="group"), "'pack-quantized', of 'int4'"),
+        (compressed("pack-quantized", type="int", num_bits=3, strategy="group"), "'pack-quantized', of 'int3'"),
+        (compressed("pack-quantized", num_bits=4, strategy="group", group_size=48), "groups of 48"),
+        (compressed("pack-quantized", num_bits=8, strategy="group"), "'int8' by 'group'"),
+        (compressed("int-quantized", num_bits=8, strategy="channel", symmetric=False), "asymmetric 'int8'"),
+        (compressed("marlin-24", num_bits=4, strategy="channel"), "'marlin-24'"),
         (compressed("mxfp4-pack-quantized", type="float", num_bits=4, strategy="group"), "'mxfp4-pack-quantized'"),
         (compressed("float-quantized", **FP8, symmetric=False), "asymmetric"),
         (compressed("float-quantized", **FP8) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),

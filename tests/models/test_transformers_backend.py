@@ -16,6 +16,7 @@ from steadylm.config.settings import Settings
 from steadylm.engine.builder import EngineBuilder, load_engine
 from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.kernels.cuda.backend import CudaKernels
+from steadylm.kernels.integer_formats import INT4, INT8
 from steadylm.kernels.platform import KernelOptions
 from steadylm.models.architectures import load_model
 from steadylm.models.loader import NAME_ONLY
@@ -89,6 +90,14 @@ def test_it_equals_transformers_and_keeps_its_bits_under_any_load(tiny, name):
     assert outputs == alone
     assert stats.total_reused_blocks
     assert engines.model.notice(batch_invariant_kernels=True).endswith("answers are the same under any load")
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen2_moe"])
+def test_int4_quantizes_its_matrices_and_leaves_its_embedding_and_head_more_bits(tiny, name):
+    builder = EngineBuilder.load(Checkpoint.open(tiny(name)[0]), Settings(device="cpu", quantization="int4"), print)
+    model = builder.model._model
+    assert model.model.layers[0].self_attn.q_proj.weight.matrix.format is INT4
+    assert [each.weight.matrix.format for each in (model.model.embed_tokens, model.lm_head)] == [INT8] * 2
 
 
 def test_experts_and_attention_run_on_the_gpu_kernels(tmp_path):

@@ -1,4 +1,4 @@
-"""Quantized copies of a float checkpoint, laid out as ModelOpt, compressed-tensors and DeepSeek write them."""
+"""Quantized copies of a float checkpoint, laid out as the quantization libraries write them."""
 
 import json
 import shutil
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
+
+from tests.support.quantized_integers import INTEGER_SCHEMES
 
 NVFP4_SIZES = {"hidden_size": 80, "intermediate_size": 112, "head_dim": 24}
 """Overrides of the tiny model's sizes. NVFP4 needs every matrix to have a multiple of 16 input features."""
@@ -117,28 +119,32 @@ SCHEMES = {
 """For each scheme, a function that quantizes a matrix, and one that returns the additions to the config files."""
 
 
-def write_quantized(source, folder, scheme, exclude=(), block=(32, 32)):
+def write_quantized(source, folder, scheme, exclude=(), block=(32, 32), never=NEVER):
     """Writes a quantized copy of `source`, and its dequantized equivalent, into two folders under `folder`.
 
-    `exclude` has patterns of modules that stay unquantized, such as `*self_attn*`.
+    `exclude` has patterns of modules that stay unquantized, such as `*self_attn*`, besides those of `never`.
     """
-    (quantize, declare), excluded = SCHEMES[scheme], []
+    (quantize, declare), excluded = (SCHEMES | INTEGER_SCHEMES)[scheme], []
     written = QuantizedCheckpoint(Path(folder) / "quantized", Path(folder) / "dequantized")
     stored, dequantized = {}, {}
     for path in sorted(Path(source).glob("model*.safetensors")):
         for name, tensor in load_file(path).items():
             module, dequantized[name] = name.removesuffix(".weight"), tensor.float()
-            if tensor.dim() != 2 or any(fnmatchcase(module, pattern) for pattern in (*NEVER, *exclude)):
+            if tensor.dim() != 2 or any(fnmatchcase(module, pattern) for pattern in (*never, *exclude)):
                 stored[name] = tensor
                 excluded += [module] if tensor.dim() == 2 else []
                 continue
             parts, dequantized[name] = quantize(tensor.float(), block)
-            stored |= {f"{module}.{part}": value.contiguous() for part, value in parts.items()}
+            stored |= {f"{module}.{part}": value for part, value in parts.items()}
             if scheme.startswith("modelopt") and module.endswith((".k_proj", ".v_proj")):
                 stored[f"{module}.{module[-6]}_scale"] = torch.tensor(1.0)
     for target, tensors in zip(written, (stored, dequantized), strict=True):
         shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors*"))
-        save_file(tensors, target / "model.safetensors", {"format": "pt"})
+        save_file(
+            {name: tensor.contiguous() for name, tensor in tensors.items()},
+            target / "model.safetensors",
+            {"format": "pt"},
+        )
     for name, added in declare(block, excluded).items():
         path = written.folder / name
         path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | added))

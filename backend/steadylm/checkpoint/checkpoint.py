@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS, check_fallback_config, normalize_config
-from steadylm.checkpoint.quantization import QuantConfig, parse_quant_config
+from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES, QuantConfig, parse_quant_config
 from steadylm.system.errors import SetupError, short_repr
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -38,10 +38,10 @@ class Checkpoint:
         if (folder / "params.json").exists() and not (folder / "config.json").exists():
             raise SetupError(f"{folder} has params.json and no config.json; use the model in transformers' layout.")
         config = normalize_config(read_json(folder / "config.json"))
-        modelopt = folder / "hf_quant_config.json"
+        quant_files = {name: read_json(folder / name) for name in QUANT_CONFIG_FILES if (folder / name).exists()}
         if config.get("model_type") not in tuple(NATIVE_MODEL_DEFAULTS):  # a tuple, as the value may be unhashable
-            check_fallback_config(config, has_quant_file=modelopt.exists())
-        return cls(folder, config, parse_quant_config(config, read_json(modelopt) if modelopt.exists() else None))
+            check_fallback_config(config, has_quant_file=parse_quant_config({}, quant_files) is not None)
+        return cls(folder, config, parse_quant_config(config, quant_files))
 
     def size(self, key: str, default: int | None = None) -> int:
         """Returns a positive integer from the config, such as `vocab_size`."""
@@ -70,20 +70,29 @@ class Checkpoint:
             raise SetupError(f"The weight_map in {path} must name a safetensors file beside it for each tensor.")
         return weight_map
 
+    def weight_file_names(self) -> list[str]:
+        """Returns the name of every file that may hold weights. They need not exist."""
+        return [*self._unsharded_names(), *sorted(set(self.weight_map().values()))]
+
     def weight_files(self) -> list[Path]:
         """Never includes Mistral's consolidated.safetensors, which repeats the weights under other names."""
-        if (self.folder / SINGLE_FILE).exists():
-            return [self.folder / SINGLE_FILE]
+        for name in self._unsharded_names():
+            if (self.folder / name).exists():
+                return [self.folder / name]
         shards = [self.folder / name for name in sorted(set(self.weight_map().values()))]
         if not shards:
             raise SetupError(
                 f"{self.folder} has no {SINGLE_FILE} or {INDEX_FILE}. Pickles (.bin, .pt, .pth) can run code and are"
-                " never loaded, nor is GGUF; open the model in transformers and write it with save_pretrained."
+                " never loaded; open the model in transformers and write it with save_pretrained."
             )
         if missing := [shard for shard in shards if not shard.exists()]:
             others = f", with {len(missing) - 1} more of the {len(shards)}" if len(missing) > 1 else ""
             raise SetupError(f"The shard {missing[0]} is missing{others}; download the model again.")
         return shards
+
+    def _unsharded_names(self) -> list[str]:
+        exporters_name = self.quant_config and self.quant_config.weights_file
+        return [SINGLE_FILE, exporters_name] if exporters_name else [SINGLE_FILE]
 
 
 def read_json(path: Path) -> dict[str, Any]:

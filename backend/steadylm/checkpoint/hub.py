@@ -8,13 +8,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from steadylm.checkpoint.checkpoint import SINGLE_FILE, Checkpoint, TensorInfo, read_headers, read_json
+from steadylm.checkpoint.checkpoint import Checkpoint, TensorInfo, read_headers, read_json
+from steadylm.checkpoint.gguf import refuse_gguf_files, refuse_gguf_name
+from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES
 from steadylm.config.settings import DEFAULT_REVISION, SETTINGS, Settings
 from steadylm.system.errors import SetupError, short_repr
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_WEIGHT_PATTERNS = ("*.safetensors", "*.gguf", "*/*.gguf")
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
-_NEEDED_WITH_WEIGHTS = ("generation_config.json", "hf_quant_config.json")
+_NEEDED_WITH_WEIGHTS = ("generation_config.json", *QUANT_CONFIG_FILES)
 _NEEDED_WITH_TOKENIZER = ("tokenizer_config.json", "chat_template.jinja")
 _PATIENCE = 3
 """How many times `HF_HUB_ETAG_TIMEOUT` the hub gets to answer when the cache cannot stand in for it."""
@@ -24,11 +27,13 @@ _PROGRESS_DELAY_S = 1
 
 def open_checkpoint(model: str, *, weights: bool, revision: str = DEFAULT_REVISION) -> Checkpoint:
     """Opens a folder, or downloads a hub model. An unsupported model is refused before its weights are fetched."""
-    checkpoint = Checkpoint.open(find_folder(model, revision=revision))
+    folder = find_folder(model, revision=revision)
+    refuse_gguf_files(model, _weight_like_files(model, folder))
+    checkpoint = Checkpoint.open(folder)
     if not weights:
         return checkpoint
     if not is_folder(model):  # the cache names a snapshot after its commit, and the branch may have moved on already
-        find_folder(model, [SINGLE_FILE, *set(checkpoint.weight_map().values())], checkpoint.folder.name)
+        find_folder(model, checkpoint.weight_file_names(), checkpoint.folder.name)
     read_headers(checkpoint.weight_files())  # reports a damaged file before any process is started
     return checkpoint
 
@@ -74,6 +79,7 @@ def find_folder(model: str, large_files: Sequence[str] = (), revision: str = DEF
                 f"revision {short_repr(revision)} is for a hub name, and {model} is a folder; leave revision out."
             )
         return folder.absolute()
+    refuse_gguf_name(model)
     if model.startswith(("/", ".", "~")) or folder.is_file():
         raise SetupError(f"The model {model} is not a folder; give the folder that holds config.json, or a hub name.")
     return _hub_snapshot(model, large_files, revision)
@@ -83,6 +89,12 @@ def short_name(model: str) -> str:
     """Returns a hub name unchanged, or the last component of a folder's path."""
     folder = Path(model).expanduser()
     return Path(os.path.abspath(folder)).name if folder.is_dir() else model
+
+
+def _weight_like_files(model: str, folder: Path) -> list[str]:
+    """Lists a model's safetensors and GGUF files, with those that are only on the hub."""
+    on_hub = None if is_folder(model) else _missing_files(model, folder, _WEIGHT_PATTERNS)
+    return [*(path.name for pattern in _WEIGHT_PATTERNS for path in folder.glob(pattern)), *(on_hub or ())]
 
 
 def _hub_snapshot(model: str, large_files: Sequence[str], revision: str) -> Path:

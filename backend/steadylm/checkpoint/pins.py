@@ -23,13 +23,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 from steadylm.checkpoint.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint
 from steadylm.checkpoint.hub import find_folder, is_folder, open_checkpoint, open_draft, short_name
+from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES
 from steadylm.config.settings import DEFAULT_REVISION, Settings
 from steadylm.system.errors import SetupError
 
 PINS_VARIABLE = "STEADYLM_PINS"
 
 _MEMFD_NAME = "steadylm-pins"
-_CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
+_CONFIG_FILES = ("config.json", "generation_config.json", *QUANT_CONFIG_FILES)
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

@@ -294,14 +294,14 @@ VALUE_RULES = (
     ValueRule("kv_cache_dtype", "fp8_e5m2", "fp8", "`fp8` is used, which is E4M3"),
     ValueRule(
         "quantization",
-        "fp8 modelopt modelopt_fp4 compressed-tensors",
+        "fp8 modelopt modelopt_fp4 compressed-tensors awq awq_marlin gptq gptq_marlin moe_wna16",
         "none",
         "a quantized checkpoint's own scheme is used, and any other checkpoint stays unquantized",
     ),
     ValueRule(
         "quantization",
-        "awq awq_marlin gptq gptq_marlin marlin moe_wna16 bitsandbytes gguf mxfp4",
+        "marlin bitsandbytes gguf mxfp4",
         None,
-        "steadylm does not read that scheme; serve an unquantized, FP8 or NVFP4 checkpoint",
+        "steadylm does not read that scheme; serve an AWQ, GPTQ, W4A16, W8A8, FP8, NVFP4 or unquantized checkpoint",
     ),
 )

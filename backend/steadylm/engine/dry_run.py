@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from steadylm.checkpoint.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, TensorInfo, read_headers
+from steadylm.checkpoint.checkpoint import INDEX_FILE, Checkpoint, TensorInfo, read_headers
 from steadylm.checkpoint.hub import fetch_remote_headers, needs_download, open_checkpoint, open_draft
 from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS
 from steadylm.checkpoint.tensor_parallel import check_tp_size, describe_gpus_needed
@@ -73,7 +73,7 @@ def _known_tensors(
     if needs_download(model, revision) and (headers := fetch_remote_headers(model, revision)):
         return headers, "names, shapes and types, from the headers on the hub"
     index = checkpoint.weight_map()
-    if any((checkpoint.folder / name).exists() for name in {SINGLE_FILE, *index.values()}):
+    if any((checkpoint.folder / name).exists() for name in checkpoint.weight_file_names()):
         return read_headers(checkpoint.weight_files()), "names, shapes and types, from the files' headers"
     if index:
         return dict.fromkeys(index, NAME_ONLY), f"names only, from {INDEX_FILE}, as no shard is at hand"

@@ -25,7 +25,8 @@ from steadylm.kernels.interface import Kernels, PackedMatrix
 from steadylm.kernels.platform import Platform
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import Weight
-from steadylm.models.quantization import IGNORED_TENSORS, QUANT_FORMATS, Shape
+from steadylm.models.quantization import IGNORED_TENSORS, read_quantized
+from steadylm.models.quantization.reader import Shape
 from steadylm.system.errors import SetupError, short_repr
 from steadylm.system.host import release_freed_memory
 from steadylm.system.progress import ProgressBar
@@ -85,10 +86,8 @@ class WeightLoader:
 
     def read_matrix(self, name: str, out_features: int, in_features: int) -> Weight:
         """Reads the weight of the linear module `name`, which may be quantized."""
-        if self._quant_config:
-            for quant_format in QUANT_FORMATS.values():
-                if weight := quant_format.read(self, name, out_features, in_features, self._quant_config):
-                    return weight
+        if self._quant_config and (weight := read_quantized(self, name, out_features, in_features, self._quant_config)):
+            return weight
         return self.read(f"{name}.weight", out_features, in_features)
 
     def read(self, name: str, *shape: int) -> Tensor:

@@ -11,6 +11,7 @@ from steadylm.models.layers import FeedForward
 from steadylm.models.layers.mla import MLAAttention
 from steadylm.models.layers.mlp import MLP, read_activation
 from steadylm.models.layers.moe import FusedMoE
+from steadylm.models.quantization import has_matrix
 from steadylm.models.rope import rope_parameters, rope_table, yarn_mscale
 from steadylm.system.errors import SetupError, short_repr
 
@@ -36,7 +37,7 @@ def deepseek_v3(ctx: BuildContext) -> Model:
     if not ctx.load_mtp:
         return llama_decoder(ctx, attention, mlp)
     name = f"model.layers.{num_layers}"
-    if f"{name}.eh_proj.weight" not in ctx.weights:
+    if not has_matrix(ctx.weights, f"{name}.eh_proj"):
         raise SetupError(
             f"speculative_config.decoding_type MTP needs a prediction layer, and the checkpoint has no"
             f" {name}.eh_proj.weight; use one that has it, or decoding_type NGram."

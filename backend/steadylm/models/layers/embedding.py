@@ -10,6 +10,8 @@ from steadylm.kernels.interface import ForwardBatch
 from steadylm.kernels.weights import Weight
 from steadylm.models.context import BuildContext
 from steadylm.models.layers.linear import read_fused, shard_weight
+from steadylm.models.layers.matmul import Matmul
+from steadylm.models.quantization import has_matrix
 from steadylm.models.tensor_parallel import Shard
 from steadylm.system.errors import SetupError
 
@@ -26,13 +28,13 @@ class Embedding:
         table = shard_weight(weights.read(f"{name}.weight", vocab_size, hidden_size), shard, Shard.of(hidden_size))
         # As in transformers, a stored LM head that differs from the embedding overrides `tie_word_embeddings`.
         is_tied = ctx.config.get("tie_word_embeddings") and (
-            f"{lm_head}.weight" not in weights or _is_copy(read_fused(ctx, hidden_size, {lm_head: shard}), table)
+            not has_matrix(weights, lm_head) or _is_copy(read_fused(ctx, hidden_size, {lm_head: shard}), table)
         )
-        self._table = kernels.pack_embedding(table)
+        self._lm_head = Matmul(kernels, table, kernels.pack_embedding)
+        self._table = self._lm_head.matrix
         del table  # unmaps it before the LM head is mapped
-        self._lm_head = self._table
         if not is_tied:
-            self._lm_head = kernels.pack_embedding(read_fused(ctx, hidden_size, {lm_head: shard}))
+            self._lm_head = Matmul(kernels, read_fused(ctx, hidden_size, {lm_head: shard}), kernels.pack_embedding)
         self._position_table = None
         if positions:
             table = weights.read(f"{positions}.weight", ctx.context_length, hidden_size)
@@ -47,7 +49,7 @@ class Embedding:
         return x
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        logits = self._kernels.logits(hidden_states, self._lm_head)
+        logits = self._lm_head.logits(hidden_states)
         return logits if self._tp_group.size == 1 else self._kernels.call_torch(self._all_gather_logits, logits)
 
     def _look_up(self, token_ids: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Linear layers: fused, column-parallel or row-parallel, quantized or not, with optional LoRA adapters."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -9,7 +8,10 @@ from torch import Tensor
 from steadylm.kernels.weights import Weight, dequantize, fuse_weights, slice_weight
 from steadylm.models.context import BuildContext
 from steadylm.models.layers import BatchInfo
+from steadylm.models.layers.matmul import Matmul
+from steadylm.models.quantization.activation_order import slice_reordered
 from steadylm.models.tensor_parallel import Shard
+from steadylm.system.errors import SetupError
 
 Projections = Mapping[str, int | Shard]
 """Maps each projection's name in the checkpoint to its output size, or to this rank's shard of its outputs."""
@@ -24,7 +26,7 @@ class Linear:
 
     def __init__(self, ctx: BuildContext, in_features: int | Shard, projections: Projections, bias: bool = False):
         self._kernels = ctx.kernels
-        self._weight = ctx.kernels.pack(read_fused(ctx, in_features, projections))
+        self._matmul = Matmul(ctx.kernels, read_fused(ctx, in_features, projections, bias))
         inputs, outputs = Shard.of(in_features), {name: Shard.of(each) for name, each in projections.items()}
         self._lora = ctx.lora_manager and ctx.lora_manager.create_layer(inputs, outputs)
         self._bias = None
@@ -33,7 +35,7 @@ class Linear:
             self._bias = to_device(ctx, biases) if inputs.start == 0 else None
 
     def __call__(self, x: Tensor, batch: BatchInfo) -> Tensor:
-        out = self._kernels.linear(x, self._weight)
+        out = self._matmul.linear(x)
         if self._bias is not None:
             self._kernels.add_bias(out, self._bias)
         if self._lora and batch.lora_slots:
@@ -41,21 +43,42 @@ class Linear:
         return out
 
 
-def read_fused(ctx: BuildContext, in_features: int | Shard, projections: Projections) -> Weight:
+def read_fused(ctx: BuildContext, in_features: int | Shard, projections: Projections, has_bias: bool = False) -> Weight:
     """Reads this rank's shard of each projection, and concatenates them into one matrix."""
-    inputs, read = Shard.of(in_features), ctx.weights.read_matrix
-    outputs = ((name, Shard.of(each)) for name, each in projections.items())
-    return fuse_weights([shard_weight(read(name, rows.total, inputs.total), rows, inputs) for name, rows in outputs])
+    inputs, outputs = Shard.of(in_features), {name: Shard.of(each) for name, each in projections.items()}
+    return fuse_weights(
+        [
+            shard_weight(read_projection(ctx, name, rows.total, inputs.total, has_bias), rows, inputs)
+            for name, rows in outputs.items()
+        ]
+    )
+
+
+def read_projection(ctx: BuildContext, name: str, rows: int, columns: int, has_bias: bool = False) -> Weight:
+    """Reads one whole matrix. AutoGPTQ stores a bias of zeros where the architecture has none, so that is allowed."""
+    weight = ctx.weights.read_matrix(name, rows, columns)
+    if not has_bias and not isinstance(weight, Tensor) and f"{name}.bias" in ctx.weights:
+        bias = ctx.weights.read(f"{name}.bias", rows)
+        if not bias.is_meta and bias.any():
+            raise SetupError(
+                f"The tensor {name}.bias is not all zeros, and the architecture in config.json has no such bias;"
+                " check that the files belong together."
+            )
+    return weight
 
 
 def shard_weight(weight: Weight, outputs: Shard, inputs: Shard) -> Weight:
-    if outputs.is_whole and inputs.is_whole:
+    if not outputs.is_whole:
+        weight = fuse_weights([slice_weight(weight, slice(rows.start, rows.stop)) for rows in outputs.ranges])
+    if inputs.is_whole:
         return weight
     (columns,) = inputs.ranges
-    pieces = [slice_weight(weight, slice(rows.start, rows.stop)) for rows in outputs.ranges]
-    if not isinstance(weight, Tensor) and math.gcd(columns.start, inputs.size) % weight.format.input_alignment(weight):
-        pieces = [dequantize(piece) for piece in pieces]  # only for heads that are narrower than any real model's
-    return fuse_weights([slice_weight(piece, columns=slice(columns.start, columns.stop)) for piece in pieces])
+    if not isinstance(weight, Tensor):
+        if weight.input_order is not None:
+            return slice_reordered(weight, columns)
+        if not weight.format.can_slice(weight, columns.start, columns.stop):
+            weight = dequantize(weight)  # only for heads that are narrower than any real model's
+    return slice_weight(weight, columns=slice(columns.start, columns.stop))
 
 
 def to_device(ctx: BuildContext, tensors: Sequence[Tensor]) -> Tensor:

@@ -17,6 +17,7 @@ from steadylm.models.interface import LayerKVCache
 from steadylm.models.layers import BatchInfo
 from steadylm.models.layers.attention import ParallelAttention
 from steadylm.models.layers.linear import Linear, read_fused
+from steadylm.models.layers.matmul import GroupedMatmul
 from steadylm.models.layers.norms import RMSNorm
 from steadylm.scheduler.kv_cache.spec import MLASpec
 
@@ -49,7 +50,7 @@ class MLAAttention(ParallelAttention):
 
         kv_b_proj = read_fused(ctx, kv_rank, {f"{name}.kv_b_proj": heads.scaled(nope_dim + v_dim)})
         w_uk, w_uv = split_kv_b_proj(kv_b_proj, heads.size, nope_dim)
-        self._w_uk, self._w_uv = kernels.pack_group(w_uk, heads.size), kernels.pack_group(w_uv, heads.size)
+        self._w_uk, self._w_uv = GroupedMatmul(kernels, w_uk, heads.size), GroupedMatmul(kernels, w_uv, heads.size)
         self._decompressor = kernels.pack_mla_decompressor(kv_b_proj, heads.size, nope_dim)
         self._o_proj = Linear(ctx, heads.scaled(v_dim), {f"{name}.o_proj": hidden_size}, bias)
 
@@ -69,10 +70,10 @@ class MLAAttention(ParallelAttention):
         q = self._q_proj(self._q_a_proj(x, batch) if self._q_a_proj else x, batch).view(-1, self._qk_dim)
         q_nope, q_rope = kernels.split_and_rotate(q, self._rope, metadata.positions, self._interleaved)
         by_head = kernels.group_rows(_head_indices(num_heads, len(x).bit_length(), x.device)[: len(x)], num_heads)
-        absorbed = MLAVectors(kernels.grouped_linear(q_nope, self._w_uk, by_head), q_rope)
+        absorbed = MLAVectors(self._w_uk(q_nope, by_head), q_rope)
         decompressor = self._decompressor if self._decompressor and self._decompressor.may_take(metadata) else None
         attend = decompressor.attend_absorbed if decompressor else kernels.attend_mla
-        out = kernels.grouped_linear(attend(absorbed, metadata, kv_cache, self._scale), self._w_uv, by_head)
+        out = self._w_uv(attend(absorbed, metadata, kv_cache, self._scale), by_head)
         if decompressor:  # fills in the rows of the long prefills, which `attend_absorbed` skipped
             decompressor.attend(MLAVectors(q_nope, q_rope), metadata, kv_cache, self._scale, out)
         return self._o_proj(out.view(-1, num_heads * self._v_dim), batch)

@@ -215,7 +215,8 @@ def _convert(model: PreTrainedModel, first: str, conversion: Any) -> Iterator[tu
 def _set_parameter(model: PreTrainedModel, ctx: BuildContext, name: str, tensor: Tensor) -> None:
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
-    value: Tensor | None = pack_parameter(ctx.kernels, module, attribute, tensor)
+    is_lm_head = module is model.get_output_embeddings()  # type: ignore[no-untyped-call]
+    value: Tensor | None = pack_parameter(ctx.kernels, module, attribute, tensor, is_lm_head)
     if value is None:
         empty = getattr(module, attribute)
         dtype = torch.float32 if _matches(name, model._keep_in_fp32_modules_strict or ()) else empty.dtype

@@ -19,10 +19,13 @@ class PackedParameter(nn.Parameter):
     matrix: PackedMatrix
 
 
-def pack_parameter(kernels: Kernels, module: nn.Module, name: str, weight: Tensor) -> PackedParameter | None:
+def pack_parameter(
+    kernels: Kernels, module: nn.Module, name: str, weight: Tensor, is_lm_head: bool
+) -> PackedParameter | None:
     """Returns None for a parameter that torch keeps."""
     if name == "weight" and isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-        matrix = kernels.pack(weight.T.contiguous() if isinstance(module, Conv1D) else weight.contiguous())
+        pack = kernels.pack_embedding if is_lm_head or isinstance(module, nn.Embedding) else kernels.pack
+        matrix = pack(weight.T.contiguous() if isinstance(module, Conv1D) else weight.contiguous())
     elif is_experts_module(module) and name in ("gate_up_proj", "up_proj", "down_proj"):
         experts = (expert.T if module.is_transposed else expert for expert in weight)
         matrix = kernels.pack_group((expert.contiguous() for expert in experts), len(weight))

@@ -1,0 +1,1 @@
+"""Checkpoints that the quantization libraries write, run in steadylm and in transformers."""
