@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from steadylm.kernels.cpu.integer_microkernels import INT4, INT8, WIDTH
+from steadylm.kernels.cpu.integer_microkernels import WIDTH, encoding_for
 from steadylm.kernels.cpu.matmul import HAS_BFLOAT16_UNIT
 from steadylm.kernels.cpu.memory import Arena
 from steadylm.kernels.cpu.microkernels import dot_bfloat16, dot_int16
@@ -39,13 +39,14 @@ class _Step(NamedTuple):
     accumulator: ir.Type = _WORDS
 
 
+_INT8, _INT4 = encoding_for(8, 64), encoding_for(4, 64)
 _FMA = _Step(fma, 1, _FLOATS, _FLOATS)
 _STEPS = {
     "float32": _FMA,
     "bfloat16": _Step(dot_bfloat16, 2, _WORDS, _FLOATS) if HAS_BFLOAT16_UNIT else _FMA,
     "int16": _Step(dot_int16, 2),
-    "int8": _Step(INT8.dot, 32 // INT8.operand_bits),
-    "int4": _Step(INT4.dot, 32 // INT4.operand_bits),
+    "int8": _Step(_INT8.dot, 32 // _INT8.operand_bits),
+    "int4": _Step(_INT4.dot, 32 // _INT4.operand_bits),
 }
 
 

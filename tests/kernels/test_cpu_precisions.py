@@ -10,8 +10,9 @@ from torch.testing import assert_close
 
 from steadylm.kernels.cpu import quantize
 from steadylm.kernels.cpu.backend import CpuKernels
-from steadylm.kernels.integer_formats import INT4, INT8, quantize_int4, quantize_int8
+from steadylm.kernels.integer_formats import INT4, INT8
 from steadylm.kernels.interface import INT16, Heads
+from steadylm.kernels.quantize_on_load import quantize_int8, to_int4
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import QuantizedWeight, dequantize
 from tests.kernels.paged_attention import attention_in_steps
@@ -32,12 +33,13 @@ def fma(x, y, addend):
 
 
 def integer_matmul(x, weight):
-    size = 64 if weight.format is INT8 else 32
+    size = 64 if weight.group_size % 64 == 0 or weight.group_size >= x.shape[1] else 32
+    x = x if weight.input_scales is None else x * weight.input_scales
     levels, group_scales = weight.format.decode(weight)
     padding, out = (0, -x.shape[1] % size), torch.zeros(len(x), len(levels))
     groups = zip(*(functional.pad(each, padding).split(size, 1) for each in (x, levels)), strict=True)
     for index, (values, codes) in enumerate(groups):
-        bounded = torch.cat([values, values[:, ::2] + values[:, 1::2]], 1) if weight.format is INT8 else values
+        bounded = torch.cat([values, values[:, ::2] + values[:, 1::2]], 1)
         scales = (bounded.abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
         sums = ((values * (1 / scales)).round().long() @ codes.long().T).float()
         out = fma(sums * group_scales[:, index * size // weight.group_size], scales, out)
@@ -77,7 +79,9 @@ def test_int8_has_the_bits_of_its_definition(rows, depth, width):
 
 
 @shapes
-@pytest.mark.parametrize(("group_size", "dtype"), [(32, torch.float16), (128, torch.float32), (None, torch.float16)])
+@pytest.mark.parametrize(
+    ("group_size", "dtype"), [(32, torch.float16), (96, torch.float16), (128, torch.float32), (None, torch.float16)]
+)
 def test_int4_has_the_bits_of_its_definition(rows, depth, width, group_size, dtype):
     weight, x = random_int4(width, depth, group_size or depth, dtype), rows_of_many_magnitudes(rows, depth)
     out, values = integer_matmul(x, weight), dequantize(weight)
@@ -136,25 +140,37 @@ def test_an_integer_checkpoint_has_the_bits_of_its_floats_in_the_float_precision
         assert_each_row_count_gives(kernels, x, kernels.pack(weight), exact.linear(x, exact.pack(dequantize(weight))))
 
 
-def test_the_int4_quantizer_agrees_with_torchs_and_beats_rounding_to_the_largest_magnitude():
-    weight = (torch.randn(300, 2010) * torch.rand(300, 1)).bfloat16()
-    weight[0], weight[1], weight[2] = 0, weight[1].abs(), -0.25
-    ours, theirs = dequantize(quantize.quantize_int4(NARROW._pool, weight)), dequantize(quantize_int4(weight))
-    assert (ours == theirs).float().mean() > 0.995  # the rest are near ties, as torch sums in another order
-    assert_close(ours[[0, 2]], weight[[0, 2]].float(), rtol=1e-3, atol=0)
-    groups = weight[3:, :1984].float().view(-1, 32)
-    steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8  # llama.cpp's Q4_0
-    plain_error = ((groups / steps).round().clamp(-8, 7) * steps - groups).square().sum()
-    assert (ours[3:, :1984].reshape(-1, 32) - groups).square().sum() < 0.8 * plain_error
+@pytest.mark.parametrize(
+    ("dtype", "depth"), [(torch.bfloat16, 2010), (torch.float16, 128), (torch.float32, 70)], ids=str
+)
+def test_the_int4_quantizer_agrees_with_torchs(dtype, depth):
+    weight, x = (torch.randn(300, depth) * torch.rand(300, 1) * torch.rand(depth)).to(dtype), torch.randn(5, depth)
+    weight[0], weight[1], weight[:, 5], weight[128:192] = 0, weight[1].abs(), 0, 0
+    ours, theirs = quantize.quantize_int4(NARROW._pool, weight), to_int4(weight, torch.device("cpu"))
+    assert torch.equal(ours.input_scales, theirs.input_scales)
+    assert (dequantize(ours) == dequantize(theirs)).float().mean() > 0.995  # torch's sums break near ties otherwise
+    assert not dequantize(ours)[weight == 0].any()
+    assert_each_row_count_gives(KERNELS["int4"], x, KERNELS["int4"].pack(weight), integer_matmul(x, ours))
+
+
+def test_int4_keeps_the_small_weights_that_meet_large_activations():
+    """As in a fused QKV matrix, only a third of the outputs show which inputs are large."""
+    kernels, weight, x = KERNELS["int4"], torch.randn(384, 1024), torch.randn(64, 1024)
+    weight[256:, ::100], x[:, ::100] = weight[256:, ::100] / 5, x[:, ::100] * 20
+    groups = weight.view(-1, 32)
+    steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
+    q4_0 = ((groups / steps).round().clamp(-8, 7) * steps).view_as(weight)  # as llama.cpp rounds
+    errors = [(out - x @ weight.T).square().sum() for out in (kernels.linear(x, kernels.pack(weight)), x @ q4_0.T)]
+    assert errors[0] < 0.7 * errors[1]
 
 
 def test_int4_keeps_embeddings_in_int8_and_says_what_weights_take():
-    kernels, weight, ids = KERNELS["int4"], torch.randn(64, 4096), torch.arange(64)
+    kernels, weight, ids = KERNELS["int4"], torch.randn(4096, 512), torch.arange(64)
     table = kernels.pack_embedding(weight)
     assert torch.equal(kernels.embed(table, ids), NARROW.embed(NARROW.pack(weight), ids))
     for matrix, itemsize in [(table, "embedding_itemsize"), (kernels.pack(weight), "weight_itemsize")]:
         held = sum(each.nbytes for each in matrix if isinstance(each, torch.Tensor))
-        assert held == pytest.approx(weight.numel() * getattr(kernels.platform, itemsize), rel=0.003)
+        assert held == pytest.approx(weight.numel() * getattr(kernels.platform, itemsize), rel=0.02)
 
 
 @pytest.mark.parametrize("choices", [None, [[1], [-1], [0]], [[1, 0], [0, 5], [1, 1]]], ids=str)

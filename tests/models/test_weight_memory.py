@@ -11,7 +11,7 @@ from steadylm.engine.devices import choose_kernels
 
 @pytest.mark.parametrize(
     ("kernels", "matrix_bytes", "embedding_bytes", "router_bytes"),
-    [("auto", 0.578125, 1, 2), ("triton", 0.59375, 4, 4), ("reference", 4, 2, 2)],
+    [("auto", 0.5390625, 1, 2), ("triton", 0.546875, 4, 4), ("reference", 4, 2, 2)],
 )
 def test_int4_counts_embeddings_and_routers_apart(checkpoint_of, kernels, matrix_bytes, embedding_bytes, router_bytes):
     """The checkpoint is in bfloat16. The interpreter and the reference hold float32 where they convert."""

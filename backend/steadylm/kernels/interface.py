@@ -49,12 +49,16 @@ class PackedMatrix(NamedTuple):
     format: QuantFormat | None = None
     """Set if the matrix was packed from a `QuantizedWeight`."""
     zero_points: Tensor | None = None
+    input_scales: Tensor | None = None
+    """See `QuantizedWeight.input_scales`. A group has a row of them for each matrix."""
 
     def check_accepts(self, weight: Weight) -> None:
         """Raises unless `weight` can be one of this group's matrices."""
         assert tuple(weight.shape) == (self.out_features, self.in_features)
-        quantization = (weight.format, weight.group_size) if isinstance(weight, QuantizedWeight) else (None, 0)
-        if quantization != (self.format, self.group_size):
+        quantization: tuple[QuantFormat | None, int, bool] = None, 0, True
+        if isinstance(weight, QuantizedWeight):
+            quantization = weight.format, weight.group_size, weight.input_scales is None
+        if quantization != (self.format, self.group_size, self.input_scales is None):
             raise SetupError(
                 "The experts of one layer are quantized in different ways; use a checkpoint in which they share a"
                 " format and a group size."

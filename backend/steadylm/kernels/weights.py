@@ -31,6 +31,11 @@ class QuantizedWeight(NamedTuple):
 
     The matmul kernels do not read it. A layer takes it off with `split_input_order`, and gathers its activations.
     """
+    input_scales: Tensor | None = None
+    """float32, [in]: a further factor of each column. The kernels multiply the activations by it instead.
+
+    Only `quantize_on_load.py` makes these, as a matrix is packed. So such a weight is never sliced or fused.
+    """
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -123,6 +128,8 @@ def dequantize(weight: Weight) -> Tensor:
     values, group_scales = weight.format.decode(weight)
     scales = group_scales * weight.row_scales[:, None]
     values = values * scales.repeat_interleave(weight.group_size, dim=1)[:, : values.shape[1]]
+    if weight.input_scales is not None:
+        values = values * weight.input_scales
     if (order := weight.input_order) is None:
         return values
     return values.new_zeros(len(values), int(order.max()) + 1).index_add_(1, order, values)  # an input may repeat

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from steadylm.kernels import quantize_on_load
-from steadylm.kernels.integer_formats import quantize_int4
+from steadylm.kernels.quantize_on_load import to_int4
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import dequantize
 from tests.kernels.cuda.cases import DEVICE, assert_close, integers, kernels, normal
@@ -30,10 +30,10 @@ def assert_holds(backend, matrix, values):
 @both
 def test_matrices_and_groups_are_quantized(backend):
     first, second = (normal(70, 9, seed=seed).cpu().T for seed in range(2))
-    assert_holds(backend, backend.pack(first), dequantize(quantize_int4(first.to(DEVICE))))
-    assert_holds(backend, group := backend.pack_group([first, second], 2), dequantize(quantize_int4(second.to(DEVICE))))
+    assert_holds(backend, backend.pack(first), dequantize(to_int4(first, DEVICE)))
+    assert_holds(backend, group := backend.pack_group([first, second], 2), dequantize(to_int4(second, DEVICE)))
     backend.repack(group, 1, first)
-    assert_holds(backend, group, dequantize(quantize_int4(first.to(DEVICE))))
+    assert_holds(backend, group, dequantize(to_int4(first, DEVICE)))
 
 
 @both
@@ -51,12 +51,14 @@ def test_embeddings_and_exact_odd_and_quantized_matrices_stay_as_they_are(backen
 def test_the_platform_knows_what_a_quantized_matrix_takes(backend):
     matrix = backend.pack(normal(8, 64).bfloat16())
     held = sum(field.nbytes for field in matrix if isinstance(field, torch.Tensor))
-    assert held == 8 * 64 * backend.platform.weight_itemsize
+    input_scales = 0 if matrix.input_scales is None else 64 * 4
+    assert held - input_scales == 8 * 64 * backend.platform.weight_itemsize
 
 
 def test_the_quantizer_gets_a_few_rows_at_a_time(monkeypatch):
-    weight, quantizer = normal(7, 40), mock.Mock(wraps=quantize_int4)
-    monkeypatch.setattr(quantize_on_load, "_CHUNK_ELEMENTS", 130)
-    monkeypatch.setattr(quantize_on_load, "quantize_int4", quantizer)
-    assert torch.equal(dequantize(quantize_on_load.to_int4(weight, DEVICE)), dequantize(quantize_int4(weight)))
+    weight, quantizer = normal(7, 40), mock.Mock(wraps=quantize_on_load._quantize_groups)
+    whole = to_int4(weight, DEVICE)
+    monkeypatch.setattr(quantize_on_load, "_INT4_CHUNK_ELEMENTS", 130)
+    monkeypatch.setattr(quantize_on_load, "_quantize_groups", quantizer)
+    assert torch.equal(dequantize(to_int4(weight, DEVICE)), dequantize(whole))
     assert [len(call.args[0]) for call in quantizer.call_args_list] == [3, 3, 1]

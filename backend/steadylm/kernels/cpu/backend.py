@@ -28,13 +28,13 @@ from steadylm.kernels.cpu.graph_replay import GraphReplayer
 from steadylm.kernels.cpu.int16_cache import Int16Blocks
 from steadylm.kernels.cpu.matmul import HAS_BFLOAT16_UNIT
 from steadylm.kernels.cpu.matmul_dequantize import dequantizing_matmul
-from steadylm.kernels.cpu.matmul_integer import IntegerPanels, activations_shape, integer_matmul
+from steadylm.kernels.cpu.matmul_integer import AnyIntegerPanels, activations_shape, integer_matmul
 from steadylm.kernels.cpu.memory import Arena, ScratchPool
 from steadylm.kernels.cpu.microkernels import PANEL
 from steadylm.kernels.cpu.quantize import quantize_int4
 from steadylm.kernels.cpu.simd import Floats
 from steadylm.kernels.cpu.thread_pool import start_thread_pool
-from steadylm.kernels.integer_formats import INT4_GROUP_SIZE, INT8, quantize_int8
+from steadylm.kernels.integer_formats import INT8
 from steadylm.kernels.interface import (
     INT16,
     Activation,
@@ -51,6 +51,7 @@ from steadylm.kernels.interface import (
     fill_group,
 )
 from steadylm.kernels.platform import CpuPlatform, Platform
+from steadylm.kernels.quantize_on_load import GROUP_SIZE, fits_int4, quantize_int8
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import Weight
 
@@ -59,7 +60,7 @@ __all__ = ["HAS_BFLOAT16_UNIT", "CpuKernels", "MatmulPrecision"]
 MatmulPrecision = Literal["float32", "bfloat16", "int8", "int4"]
 """The precision of the linear layers. With any but float32, attention multiplies int16. All else is float32."""
 
-_ITEMSIZES = {"float32": (None, None), "bfloat16": (2, 2), "int8": (1, 1), "int4": (0.5 + 2.5 / INT4_GROUP_SIZE, 1)}
+_ITEMSIZES = {"float32": (None, None), "bfloat16": (2, 2), "int8": (1, 1), "int4": (0.5 + 2.5 / GROUP_SIZE, 1)}
 """The bytes of a packed weight, in a linear layer and in an embedding table."""
 _EMPTY = np.empty(0, np.float32)
 """Stands for an absent array, so that numba compiles one signature."""
@@ -118,7 +119,7 @@ class CpuKernels:
             return weight
         if precision == "bfloat16":
             return functional.hardshrink(weight.bfloat16(), matmul.BFLOAT16_FLUSH)
-        if precision == "int4" and weight.shape[1] % 2 == 0:
+        if precision == "int4" and fits_int4(weight):
             return quantize_int4(self._pool, weight)
         return quantize_int8(weight)
 
@@ -183,10 +184,13 @@ class CpuKernels:
 
     def _matmul(self, sorted_rows: gemm_tiling.SortedRows, x: Floats, matrix: PackedMatrix, out: Floats) -> None:
         pool, precision = self._pool, "float32" if matrix.exact else self.matmul_precision
+        if matrix.input_scales is not None:
+            unscaled, x = x, self._empty(x.shape)
+            gemm_tiling.scale_inputs(pool, unscaled, sorted_rows, matrix.input_scales.numpy(), x)
         if matrix.format:
             weights = packing.quantized_panels(matrix)
-            if isinstance(weights, IntegerPanels) and precision in ("int8", "int4"):
-                quantized = self._empty(activations_shape(*x.shape, weights.code_bits), np.int32)
+            if isinstance(weights, AnyIntegerPanels) and precision in ("int8", "int4"):
+                quantized = self._empty(activations_shape(*x.shape, weights.encoding), np.int32)
                 integer_matmul(pool, sorted_rows, x, quantized, weights, out)
             else:
                 dequantizing_matmul(pool, sorted_rows, x, weights, out)

@@ -53,14 +53,20 @@ def load_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
 
 @intrinsic
 def load_as_floats(_typing: Any, address: Any) -> Any:
-    """Loads the 32 values at `address` as two vectors. They are float32, float16 (typed int16) or FP8 (typed uint8)."""
+    """Loads the 32 values at `address` as two vectors.
+
+    They are float32, float16 (typed int16), bfloat16 (typed uint16) or FP8 (typed uint8).
+    """
     result = types.UniTuple(VECTOR, 2)
 
     def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         if address.dtype == types.uint8:
             return context.make_tuple(b, result, load_fp8(b, args[0]))
-        stored = FLOATS if address.dtype == types.float32 else ir.VectorType(ir.HalfType(), LANES)
-        halves = (b.load(b.gep(b.bitcast(args[0], stored.as_pointer()), [I64(half)]), align=1) for half in range(2))
+        element = {types.float32: ir.FloatType(), types.int16: ir.HalfType(), types.uint16: ir.IntType(16)}
+        first = b.bitcast(args[0], ir.VectorType(element[address.dtype], LANES).as_pointer())
+        halves = [b.load(b.gep(first, [I64(half)]), align=1) for half in range(2)]
+        if address.dtype == types.uint16:
+            halves = [b.bitcast(b.shl(b.zext(half, INTS), INTS([16] * LANES)), FLOATS) for half in halves]
         return context.make_tuple(b, result, [b.fpext(half, FLOATS) for half in halves])
 
     return result(address), emit

@@ -67,6 +67,21 @@ def gather_rows(pool: ThreadPool, x: Floats, sorted_rows: SortedRows, gathered: 
     _gather_rows(pool, num_items(len(out)), (x, sorted_rows, gathered, out))
 
 
+@work_item
+def _scale_inputs(item: int, x: Floats, starts: Ints, input_scales: Floats, out: Floats) -> None:
+    for row in rows_of(item, len(x)):
+        matrix = np.searchsorted(starts[1:-1], row, side="right")
+        source, scales, target = at(x, (row, 0)), at(input_scales, (matrix, 0)), at(out, (row, 0))
+        for i in range(x.shape[1]):
+            target[i] = source[i] * scales[i]
+
+
+@compiled
+def scale_inputs(pool: ThreadPool, x: Floats, sorted_rows: SortedRows, input_scales: Floats, out: Floats) -> None:
+    """Multiplies each sorted row by the input scales of its matrix."""
+    _scale_inputs(pool, num_items(len(x)), (x, sorted_rows[1], input_scales, out))
+
+
 @compiled
 def row_block_size(rows: int, max_rows: int) -> int:
     """Returns a size that makes the row blocks about equal, and whole numbers of register tiles."""

@@ -13,8 +13,8 @@ A step multiplies one word of activations by one word of weights in each lane, a
 | AVX2      | 4 bytes: `vpmaddubsw`, then widened | 4 bytes: `vpmaddubsw`, 16-bit sums |
 | Any other | 2 16-bit values                     | 2 16-bit values                    |
 
-`vpmaddubsw` adds two neighboring products in 16 bits. So for int8 weights, on every processor, the activations' scale
-also keeps the sum of each two neighbors within 128. Then 255 times that sum cannot saturate.
+`vpmaddubsw` adds neighboring products in 16 bits. So on every processor, a group's scale keeps the sum of two
+neighboring activations within 128. A 16-bit sum then holds one such pair times int8 codes, or 16 times int4 codes.
 
 Where codes are narrower than the instruction's operands, shifts and masks split a word into several steps. The first
 step gets, for example, the even codes, and the second the odd ones. The activations are stored in that order.
@@ -47,7 +47,8 @@ _DIRECT_ROWS = 2
 _MIN_SCALE = 1e-30  # keeps the inverse finite
 
 _HAS_VNNI = has_feature("avx512vnni") or has_feature("avxvnni")
-_WORDS, _FLOATS = ir.VectorType(I32, WIDTH), ir.VectorType(ir.FloatType(), WIDTH)
+_FLOAT = ir.FloatType()
+_WORDS, _FLOATS = ir.VectorType(I32, WIDTH), ir.VectorType(_FLOAT, WIDTH)
 _SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 2 * WIDTH), ir.VectorType(ir.IntType(8), 4 * WIDTH)
 
 
@@ -69,7 +70,6 @@ def _dot_bytes(b: ir.IRBuilder, x: ir.Value, codes: ir.Value, addend: ir.Value) 
 
 
 def _dot_bytes_to_shorts(b: ir.IRBuilder, x: ir.Value, codes: ir.Value, addend: ir.Value) -> ir.Value:
-    """A 16-bit sum gets half of an int4 group's products, and so stays within 16 * 15 * 127."""
     return b.bitcast(b.add(b.bitcast(addend, _SHORTS), _multiply_bytes(b, x, codes)), _WORDS)
 
 
@@ -104,33 +104,37 @@ class Encoding:
         return self.group_size * self.code_bits // 32
 
 
-if _HAS_VNNI:
-    INT8, INT4 = Encoding(8, 64, 8, _dot_vnni), Encoding(4, 32, 8, _dot_vnni)
-elif has_feature("avx2"):
-    INT8, INT4 = Encoding(8, 64, 8, _dot_bytes), Encoding(4, 32, 8, _dot_bytes_to_shorts, _add_short_pairs)
-else:
-    INT8, INT4 = Encoding(8, 64, 16, dot_int16), Encoding(4, 32, 16, dot_int16)
+def encoding_for(code_bits: int, group_size: int) -> Encoding:
+    if _HAS_VNNI:
+        return Encoding(code_bits, group_size, 8, _dot_vnni)
+    if not has_feature("avx2"):
+        return Encoding(code_bits, group_size, 16, dot_int16)
+    if code_bits == 8:
+        return Encoding(code_bits, group_size, 8, _dot_bytes)
+    return Encoding(code_bits, group_size, 8, _dot_bytes_to_shorts, _add_short_pairs)
 
 
-def _quantizer(encoding: Encoding) -> Any:
-    """Returns `quantize(source, count, target)`, which pads a group of fewer values with zeros.
+@intrinsic
+def quantize_group(_typing: Any, weights: Any, source: Any, count: Any, target: Any) -> Any:
+    """Quantizes a group of activations for `weights.encoding`. Past `count` values, it pads the group with zeros.
 
-    The largest magnitude, or for int8 that of two neighbors' sum, becomes 127.
-    If a value is not finite, neither is the scale.
+    The largest magnitude of a value, or of two neighbors' sum, becomes 127. If it is not finite, nor is the scale.
     """
+    encoding = weights.instance_class.encoding
+    neighbors, operands = (
+        INTS([lane ^ 1 for lane in range(LANES)]),
+        ir.VectorType(ir.IntType(encoding.operand_bits), LANES),
+    )
     per_word = 32 // encoding.code_bits
     in_step_order = INTS(sorted(range(LANES), key=lambda k: (k // per_word, k % encoding.steps_per_word, k)))
-    neighbors = INTS([lane ^ 1 for lane in range(LANES)])
-    operands = ir.VectorType(ir.IntType(encoding.operand_bits), LANES)
 
     def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        (source, count, target), zero = args, FLOATS.element(0)
-        starts = (I64(start) for start in range(0, encoding.group_size, LANES))
-        vectors = [simd.load(b, source, start, count, zero) for start in starts]
-        pair_sums = [b.fadd(each, b.shuffle_vector(each, each, neighbors)) for each in vectors if encoding is INT8]
-        scale = b.fdiv(simd.emit_max_magnitude(b, vectors + pair_sums), FLOATS.element(127))
-        scale = b.select(b.fcmp_ordered("<", scale, scale.type(_MIN_SCALE)), scale.type(_MIN_SCALE), scale)
-        inverse, rounder = simd.splat(b, b.fdiv(scale.type(1), scale)), FLOATS([ROUNDER] * LANES)
+        (_, source, count, target), starts = args, range(0, encoding.group_size, LANES)
+        vectors = [simd.load(b, source, I64(start), count, _FLOAT(0)) for start in starts]
+        pair_sums = [b.fadd(each, b.shuffle_vector(each, each, neighbors)) for each in vectors]
+        scale = b.fdiv(simd.emit_max_magnitude(b, vectors + pair_sums), _FLOAT(127))
+        scale = b.select(b.fcmp_ordered("<", scale, _FLOAT(_MIN_SCALE)), _FLOAT(_MIN_SCALE), scale)
+        inverse, rounder = simd.splat(b, b.fdiv(_FLOAT(1), scale)), FLOATS([ROUNDER] * LANES)
         first, total = b.bitcast(b.gep(target, [I64(HEADER_WORDS)]), operands.as_pointer()), INTS(None)
         for index, vector in enumerate(vectors):
             integers = b.sub(b.bitcast(b.fadd(b.fmul(vector, inverse), rounder), INTS), b.bitcast(rounder, INTS))
@@ -138,15 +142,15 @@ def _quantizer(encoding: Encoding) -> Any:
             b.store(b.trunc(ordered, operands), b.gep(first, [I64(index)]), align=4)
             total = b.sub(total, integers)
         negated_sum = simd.call_llvm(b, f"llvm.vector.reduce.add.v{LANES}i32", I32, total)
-        if encoding is INT8:
+        if encoding.code_bits == 8:  # the integer sums start from this
             zero_point_term = b.mul(negated_sum, I32(INT8_ZERO_POINT))
-        else:
-            zero_point_term = b.bitcast(b.sitofp(negated_sum, scale.type), I32)
+        else:  # each feature's zero point is multiplied by this
+            zero_point_term = b.bitcast(b.sitofp(negated_sum, _FLOAT), I32)
         b.store(b.bitcast(scale, I32), b.gep(target, [I64(_SCALE)]))
         b.store(zero_point_term, b.gep(target, [I64(_ZERO_POINT_TERM)]))
         return context.get_dummy_value()
 
-    return intrinsic(lambda _typing, source, count, target: (types.void(source, types.int64, target), emit))
+    return types.void(weights, source, types.int64, target), emit
 
 
 @contextmanager
@@ -165,7 +169,7 @@ def _vector_at(b: ir.IRBuilder, address: ir.Value, *offsets: ir.Value | int) -> 
 
 
 class _GroupEmitter:
-    """Emits the product of one group of activations with one panel. `_multiplier` describes the arguments."""
+    """Emits the body of `multiply_group`."""
 
     def __init__(self, b: ir.IRBuilder, encoding: Encoding, x: ir.Value, parameters: ir.Value, sums: ir.Value) -> None:
         self._b, self._encoding, self._x, self._parameters, self._sums = b, encoding, x, parameters, sums
@@ -232,7 +236,7 @@ class _GroupEmitter:
     def _dot_products(self, rows: list[ir.Value], codes: ir.Value, width: int, steps_per_word: int) -> _Tile:
         b, encoding, columns = self._b, self._encoding, range(0, width, WIDTH)
         totals = {
-            (row, column): self._word(x, _ZERO_POINT_TERM) if encoding is INT8 else _WORDS(None)
+            (row, column): self._word(x, _ZERO_POINT_TERM) if encoding.code_bits == 8 else _WORDS(None)
             for row, x in enumerate(rows)
             for column in columns
         }
@@ -258,7 +262,7 @@ class _GroupEmitter:
 
         apply(lambda _row, _column, total: self._encoding.to_int32(b, total))
         apply(lambda _row, _column, total: b.sitofp(total, _FLOATS))
-        if self._encoding is INT4:
+        if self._encoding.code_bits == 4:
             apply(
                 lambda row, column, total: simd.fma(
                     b, b.load(_vector_at(b, parameters, PANEL + column)), header(row, _ZERO_POINT_TERM), total
@@ -273,21 +277,17 @@ class _GroupEmitter:
         return broadcast(self._b, self._b.load(self._b.gep(row, [I64(index)])), WIDTH)
 
 
-def _multiplier(encoding: Encoding) -> Any:
-    """Returns `multiply(rows, x, codes, parameters, sums)`, which adds one group's product to `sums`, [rows, 32].
+@intrinsic
+def multiply_group(_typing: Any, weights: Any, rows: Any, x: Any, codes: Any, parameters: Any, sums: Any) -> Any:
+    """Adds the product of one group of activations and one panel of `weights.encoding` to `sums`, which is [rows, 32].
 
     For int4, `parameters` points to the group's 32 scales and then its 32 zero points, all as float32.
     """
 
     def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        rows, x, codes, parameters, sums = args
-        _GroupEmitter(b, encoding, x, parameters, sums).emit(rows, b.bitcast(codes, I32.as_pointer()))
+        _, rows, x, codes, parameters, sums = args
+        emitter = _GroupEmitter(b, weights.instance_class.encoding, x, parameters, sums)
+        emitter.emit(rows, b.bitcast(codes, I32.as_pointer()))
         return context.get_dummy_value()
 
-    return intrinsic(
-        lambda _typing, rows, x, codes, parameters, sums: (types.void(types.int64, x, codes, parameters, sums), emit)
-    )
-
-
-quantize_for_int8, quantize_for_int4 = _quantizer(INT8), _quantizer(INT4)
-multiply_int8, multiply_int4 = _multiplier(INT8), _multiplier(INT4)
+    return types.void(weights, types.int64, x, codes, parameters, sums), emit

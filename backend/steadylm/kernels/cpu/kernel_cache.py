@@ -24,9 +24,12 @@ from steadylm.protocol.outputs import NO_TOKEN
 from steadylm.system.host import cache_folder
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_PACKAGE = Path(__file__).parent
+_SOURCE = b"".join(
+    path.read_bytes() for path in [*sorted(_PACKAGE.glob("*.py")), _PACKAGE.parent / "quantize_on_load.py"]
+)
 _OTHER_INPUTS = repr([sys.version, numba.__version__, llvmlite.__version__, np.__version__, NO_TOKEN]).encode()
-"""All that the machine code depends on outside this package, apart from the processor."""
+"""All that the machine code depends on outside those files, apart from the processor."""
 _FOLDER = cache_folder("kernels", hashlib.sha256(_SOURCE + _OTHER_INPUTS).hexdigest()[:16])
 
 

@@ -26,7 +26,7 @@ from steadylm.kernels.cpu.gemm_tiling import (
     row_block_size,
     scatter_rows,
 )
-from steadylm.kernels.cpu.matmul_integer import IntegerPanels, load_zero_points
+from steadylm.kernels.cpu.matmul_integer import IntegerPanels, encoding_constants, load_zero_points
 from steadylm.kernels.cpu.microkernels import PANEL, matmul_panel, prefetch
 from steadylm.kernels.cpu.simd import (
     FLOATS,
@@ -166,7 +166,7 @@ def _load_integers(_typing: Any, words: Any, shift: Any, mask: Any) -> Any:
 def _dequantize_integers(
     weights: IntegerPanels, panel: int, start: int, end: int, row: Pointer | None, out: Pointer
 ) -> None:
-    codes, scales, group_scales, zero_points, group_size, bits = weights
+    (codes, scales, group_scales, zero_points, group_size), (bits, _) = weights, encoding_constants(weights)
     left_scale, right_scale = load_as_floats(at(scales, (panel, 0)))
     left_sum = right_sum = splat(0.0)
     for group in range(start // group_size, -(-end // group_size)):
@@ -196,7 +196,7 @@ def _dequantize(weights: _Weights, panel: int, start: int, end: int, row: Pointe
 
 @overload(_dequantize)
 def _choose_dequantize(weights: Any, panel: Any, start: Any, end: Any, row: Any, out: Any) -> Any:
-    dequantize = _dequantize_integers if weights.instance_class is IntegerPanels else _dequantize_floats
+    dequantize = _dequantize_integers if issubclass(weights.instance_class, IntegerPanels) else _dequantize_floats
 
     def implementation(weights: Any, panel: Any, start: Any, end: Any, row: Any, out: Any) -> None:
         dequantize(weights, panel, start, end, row, out)

@@ -1,8 +1,8 @@
 """Matmuls of int8 or int4 weights with activations that are quantized to 8 bits.
 
 Layout: see `IntegerPanels` for the weights. The activations get a scale for each group of each row, so an outlier
-coarsens only its own group, and no row depends on another. A group has 64 inputs for int8 weights, and 32 for int4.
-The activations are stored as [groups, rows, words].
+coarsens only its own group, and no row depends on another. A group has 64 inputs, or 32 if the weights'
+groups need that. The activations are stored as [groups, rows, words].
 
 Reduction order: a group's sum is exact, the groups are added in float32 in ascending order, and the output feature's
 scale is applied last.
@@ -21,16 +21,15 @@ from steadylm.kernels.cpu.conversions import load_as_floats
 from steadylm.kernels.cpu.gemm_tiling import SortedRows, locate_task, max_tasks, row_block_size, scatter_rows
 from steadylm.kernels.cpu.integer_microkernels import (
     HEADER_WORDS,
-    INT4,
-    INT8,
-    multiply_int4,
-    multiply_int8,
-    quantize_for_int4,
-    quantize_for_int8,
+    Encoding,
+    encoding_for,
+    multiply_group,
+    quantize_group,
 )
 from steadylm.kernels.cpu.microkernels import PANEL, prefetch
 from steadylm.kernels.cpu.simd import (
     FLOATS,
+    I64,
     INTS,
     LANES,
     VECTOR,
@@ -44,11 +43,11 @@ from steadylm.kernels.cpu.simd import (
     store,
 )
 from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, work_item
+from steadylm.kernels.integer_formats import INT4, INT8
+from steadylm.kernels.weights import QuantFormat
 
 Words = NDArray[np.int32]
 
-_ENCODINGS = {8: INT8, 4: INT4}
-_INT8_GROUP, _INT8_WORDS, _INT4_GROUP, _INT4_WORDS = INT8.group_size, INT8.code_words, INT4.group_size, INT4.code_words
 _MAX_BLOCK_ROWS = 96  # keeps a task's sums and a group's activations in the L1 cache
 _SUMS_SIZE, _PARAMETERS_SIZE = _MAX_BLOCK_ROWS * PANEL, 2 * PANEL
 _PREFETCH_BYTES, _PREFETCH_GROUPS = 4096, 16
@@ -66,19 +65,43 @@ class IntegerPanels(NamedTuple):
     zero_points: NDArray[np.uint8]
     """[panels, groups, 16]: the top four bits of each zero point. Byte `i` is for features `i` and then `16 + i`."""
     group_size: int
-    code_bits: int
 
 
-def activations_shape(rows: int, in_features: int, code_bits: int) -> tuple[int, int, int]:
+# numba compiles the kernels for each of these types, and the microkernels take their encoding from it.
+class Int8Panels(IntegerPanels):
+    encoding = encoding_for(8, 64)
+
+
+class Int4Panels(IntegerPanels):
+    encoding = encoding_for(4, 64)
+
+
+class SmallGroupInt4Panels(IntegerPanels):
+    encoding = encoding_for(4, 32)
+
+
+AnyIntegerPanels = Int8Panels | Int4Panels | SmallGroupInt4Panels
+
+
+def panels_type(quant_format: QuantFormat | None, group_size: int, in_features: int) -> type[AnyIntegerPanels] | None:
+    """Returns None unless the format is an integer one."""
+    if quant_format is not INT4:
+        return Int8Panels if quant_format is INT8 else None
+    is_aligned = group_size % Int4Panels.encoding.group_size == 0 or group_size >= in_features
+    return Int4Panels if is_aligned else SmallGroupInt4Panels
+
+
+def activations_shape(rows: int, in_features: int, encoding: Encoding) -> tuple[int, int, int]:
     """Returns the shape of the words that the quantized activations take."""
-    encoding = _ENCODINGS[code_bits]
     return -(-in_features // encoding.group_size), rows, HEADER_WORDS + encoding.steps
 
 
-def code_words(in_features: int, code_bits: int) -> int:
-    """Returns the words that one feature's codes take, with their padding."""
-    encoding = _ENCODINGS[code_bits]
-    return -(-in_features // encoding.group_size) * encoding.code_words
+@intrinsic
+def encoding_constants(_typing: Any, weights: Any) -> Any:
+    """Returns the bits of a code, and the size of a group of activations."""
+    encoding, result = weights.instance_class.encoding, types.UniTuple(types.int64, 2)
+    values = I64(encoding.code_bits), I64(encoding.group_size)
+    return result(weights), lambda context, b, _signature, _args: context.make_tuple(b, result, values)
 
 
 @intrinsic
@@ -95,46 +118,37 @@ def load_zero_points(_typing: Any, address: Any) -> Any:
 
 
 @work_item
-def _quantize(item: int, x: Floats, code_bits: int, out: Words) -> None:
-    size = _INT8_GROUP if code_bits == 8 else _INT4_GROUP
+def _quantize(item: int, x: Floats, weights: IntegerPanels, out: Words) -> None:
+    _, size = encoding_constants(weights)
     for row in rows_of(item, len(x)):
         for group in range(len(out)):
-            source, count, target = at(x, (row, group * size)), x.shape[1] - group * size, at(out, (group, row, 0))
-            if code_bits == 8:
-                quantize_for_int8(source, count, target)
-            else:
-                quantize_for_int4(source, count, target)
+            quantize_group(weights, at(x, (row, group * size)), x.shape[1] - group * size, at(out, (group, row, 0)))
 
 
 @compiled
-def _prefetch_codes(codes: NDArray[np.uint8], panel: int, word: int, words: int) -> None:
-    for offset in range(0, words * PANEL * 4, 64):
-        prefetch(at(codes, (panel, word, _PREFETCH_BYTES + offset)))
+def _load_parameters(weights: IntegerPanels, panel: int, group: int, parameters: Pointer) -> None:
+    """Converts the scales and zero points of a group of int4 weights, for `multiply_group`."""
+    prefetch(at(weights.group_scales, (panel, group + _PREFETCH_GROUPS, 0)))
+    prefetch(at(weights.zero_points, (panel, group + _PREFETCH_GROUPS, 0)))
+    scales = load_as_floats(at(weights.group_scales, (panel, group, 0)))
+    zero_points = load_zero_points(at(weights.zero_points, (panel, group, 0)))
+    for half in range(2):
+        store(parameters, half * LANES, PANEL, scales[half])
+        store(parameters, PANEL + half * LANES, 2 * PANEL, zero_points[half])
 
 
 @compiled
-def _multiply_int8(x: Words, first: int, rows: int, weights: IntegerPanels, panel: int, sums: Pointer) -> None:
+def _multiply_panel(x: Words, first: int, rows: int, weights: IntegerPanels, panel: int, sums: Pointer) -> None:
+    code_bits, size = encoding_constants(weights)
+    parameters, weight_group, group_bytes = stack_floats(_PARAMETERS_SIZE), 0, size * code_bits // 8 * PANEL
     for group in range(len(x)):
-        _prefetch_codes(weights.codes, panel, group * _INT8_WORDS, _INT8_WORDS)
-        multiply_int8(rows, at(x, (group, first, 0)), at(weights.codes, (panel, group * _INT8_WORDS, 0)), sums, sums)
-
-
-@compiled
-def _multiply_int4(x: Words, first: int, rows: int, weights: IntegerPanels, panel: int, sums: Pointer) -> None:
-    parameters, weight_group = stack_floats(_PARAMETERS_SIZE), 0
-    for group in range(len(x)):
-        if group * _INT4_GROUP == weight_group * weights.group_size:
-            prefetch(at(weights.group_scales, (panel, weight_group + _PREFETCH_GROUPS, 0)))
-            prefetch(at(weights.zero_points, (panel, weight_group + _PREFETCH_GROUPS, 0)))
-            scales = load_as_floats(at(weights.group_scales, (panel, weight_group, 0)))
-            zero_points = load_zero_points(at(weights.zero_points, (panel, weight_group, 0)))
-            for half in range(2):
-                store(parameters, half * LANES, PANEL, scales[half])
-                store(parameters, PANEL + half * LANES, 2 * PANEL, zero_points[half])
+        if code_bits == 4 and group * size == weight_group * weights.group_size:
+            _load_parameters(weights, panel, weight_group, parameters)
             weight_group += 1
-        _prefetch_codes(weights.codes, panel, group * _INT4_WORDS, _INT4_WORDS)
-        codes = at(weights.codes, (panel, group * _INT4_WORDS, 0))
-        multiply_int4(rows, at(x, (group, first, 0)), codes, parameters, sums)
+        for offset in range(0, group_bytes, 64):
+            prefetch(at(weights.codes, (panel, 0, group * group_bytes + offset + _PREFETCH_BYTES)))
+        codes = at(weights.codes, (panel, 0, group * group_bytes))
+        multiply_group(weights, rows, at(x, (group, first, 0)), codes, parameters, sums)
 
 
 @work_item
@@ -145,10 +159,7 @@ def _task(item: int, sorted_rows: SortedRows, block_rows: int, x: Words, weights
     sums, size = stack_floats(_SUMS_SIZE), rows * PANEL
     for i in range(0, size, LANES):
         store(sums, i, size, splat(0.0))
-    if weights.code_bits == 8:
-        _multiply_int8(x, first, rows, weights, panel, sums)
-    else:
-        _multiply_int4(x, first, rows, weights, panel, sums)
+    _multiply_panel(x, first, rows, weights, panel, sums)
     for i in range(0, size, LANES):
         store(sums, i, size, load(sums, i, size, 0.0) * load(at(weights.scales, (panel, 0)), i % PANEL, PANEL, 0.0))
     scatter_rows(carray(sums, (rows, PANEL)), sorted_rows[0], first, column, out)
@@ -159,6 +170,6 @@ def integer_matmul(
     pool: ThreadPool, sorted_rows: SortedRows, x: Floats, quantized: Words, weights: IntegerPanels, out: Floats
 ) -> None:
     """`quantized` is the workspace for the activations. `activations_shape` gives its shape."""
-    _quantize(pool, num_items(len(x)), (x, weights.code_bits, quantized))
+    _quantize(pool, num_items(len(x)), (x, weights, quantized))
     block_rows = row_block_size(len(x), _MAX_BLOCK_ROWS)
     _task(pool, max_tasks(sorted_rows, block_rows, out.shape), (sorted_rows, block_rows, quantized, weights, out))

@@ -13,18 +13,16 @@ from torch.nn import functional
 
 from steadylm.kernels.cpu.integer_microkernels import INT8_ZERO_POINT
 from steadylm.kernels.cpu.matmul_dequantize import FloatCodePanels
-from steadylm.kernels.cpu.matmul_integer import IntegerPanels, code_words
+from steadylm.kernels.cpu.matmul_integer import AnyIntegerPanels, panels_type
 from steadylm.kernels.cpu.memory import Arena
 from steadylm.kernels.cpu.microkernels import PANEL, panel_element
 from steadylm.kernels.cpu.simd import LANES, Floats, Ints, at, compiled
 from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
-from steadylm.kernels.integer_formats import INT4, INT8
 from steadylm.kernels.interface import PackedMatrix
-from steadylm.kernels.weights import QuantFormat, QuantizedWeight, Weight
+from steadylm.kernels.weights import QuantizedWeight, Weight
 
 _PANELS_AT_ONCE = 32  # bounds the temporary copies
 _STORAGE_DTYPES = {torch.bfloat16: torch.int32, torch.float16: torch.int16, torch.float32: torch.float32}
-_INTEGER_BITS: dict[QuantFormat | None, int] = {INT8: 8, INT4: 4}
 
 
 def allocate(like: Weight, count: int, arena: Arena) -> PackedMatrix:
@@ -37,20 +35,25 @@ def allocate(like: Weight, count: int, arena: Arena) -> PackedMatrix:
         steps = in_features // 2 if dtype is torch.bfloat16 else in_features
         return PackedMatrix(arena.allocate((panels, steps, PANEL), _STORAGE_DTYPES[dtype]), out_features, in_features)
     groups, zero_points = like.group_scales.shape[1], None
-    if bits := _INTEGER_BITS.get(like.format):
-        codes = arena.allocate((panels, code_words(in_features, bits), 4 * PANEL), torch.uint8)
+    if integer_panels := panels_type(like.format, like.group_size, in_features):
+        words = -(-in_features // integer_panels.encoding.group_size) * integer_panels.encoding.code_words
+        codes = arena.allocate((panels, words, 4 * PANEL), torch.uint8)
         zero_points = arena.allocate((panels, groups, LANES), torch.uint8)
     else:
         codes = arena.allocate((panels, like.codes.shape[1], LANES), torch.int16)
     scales = arena.allocate((panels, PANEL), torch.float32)
     group_scales = arena.allocate((panels, groups, PANEL), like.group_scales.dtype)
     matrix = PackedMatrix(codes, out_features, in_features, scales, group_scales, like.group_size)
-    return matrix._replace(format=like.format, zero_points=zero_points)
+    input_scales = None if like.input_scales is None else arena.allocate((count, in_features), torch.float32)
+    return matrix._replace(format=like.format, zero_points=zero_points, input_scales=input_scales)
 
 
 def write(group: PackedMatrix, index: int, weight: Weight) -> None:
     count = -(-group.out_features // PANEL)
     assert 0 <= index < len(group.data) // count
+    if isinstance(weight, QuantizedWeight) and weight.input_scales is not None:
+        assert group.input_scales is not None
+        group.input_scales[index] = weight.input_scales
     for start in range(0, count, _PANELS_AT_ONCE):
         end = min(start + _PANELS_AT_ONCE, count)
         rows, panels = slice(start * PANEL, end * PANEL), slice(index * count + start, index * count + end)
@@ -61,16 +64,17 @@ def write(group: PackedMatrix, index: int, weight: Weight) -> None:
             _write_quantized(weight, rows, group, panels)
 
 
-def quantized_panels(matrix: PackedMatrix) -> IntegerPanels | FloatCodePanels:
+def quantized_panels(matrix: PackedMatrix) -> AnyIntegerPanels | FloatCodePanels:
     """Returns a quantized matrix as the matmuls take it."""
     assert matrix.scales is not None
     assert matrix.group_scales is not None
     is_half = matrix.group_scales.dtype is torch.float16  # numba has no float16
     group_scales = matrix.group_scales.view(torch.int16) if is_half else matrix.group_scales
     arrays = matrix.data.numpy(), matrix.scales.numpy(), group_scales.numpy()
-    if matrix.zero_points is None:
+    if not (integer_panels := panels_type(matrix.format, matrix.group_size, matrix.in_features)):
         return FloatCodePanels(*arrays, matrix.group_size)
-    return IntegerPanels(*arrays, matrix.zero_points.numpy(), matrix.group_size, _INTEGER_BITS[matrix.format])
+    assert matrix.zero_points is not None
+    return integer_panels(*arrays, matrix.zero_points.numpy(), matrix.group_size)
 
 
 def _by_panel(rows: Tensor) -> Tensor:

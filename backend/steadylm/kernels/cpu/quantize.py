@@ -1,17 +1,18 @@
-"""Quantizes weights to int4 as they load. It is the method of `integer_formats.quantize_int4`, many times faster.
+"""Quantizes weights to int4 as they load, by the method of `quantize_on_load.py`.
 
-Layout: a `QuantizedWeight`'s. The lanes of a vector try the 16 candidate scales of one group at once.
-Reduction order: a candidate's sums run over the group's inputs, ascending.
+Layout: a `QuantizedWeight`'s. The lanes of a vector try the 16 candidates of one group at once.
+Reduction order: a block's squares are summed by ascending output, and a candidate's sums by ascending input.
 """
+
+from typing import Any
 
 import numpy as np
 import torch
-from numba import carray
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from steadylm.kernels.cpu.conversions import to_float16
+from steadylm.kernels.cpu.conversions import load_as_floats, to_float16
 from steadylm.kernels.cpu.simd import (
     LANES,
     ROUNDER,
@@ -30,12 +31,30 @@ from steadylm.kernels.cpu.simd import (
     sum_lanes,
 )
 from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, work_item
-from steadylm.kernels.integer_formats import ELEMENTS_AT_ONCE, INT4, INT4_GROUP_SIZE, INT4_STEP_COUNTS
+from steadylm.kernels.quantize_on_load import BLOCK_ROWS, GROUP_SIZE, STEP_COUNTS, choose_input_scales, int4_weight
 from steadylm.kernels.weights import QuantizedWeight
 
-_Bytes = NDArray[np.uint8]
-_STEP_COUNTS = np.array(INT4_STEP_COUNTS, np.float32)
+_Results = tuple[NDArray[np.uint8], NDArray[np.int16], NDArray[np.uint8]]
+"""The codes, the float16 scales and the zero points."""
+
+_NUMBA_DTYPES = {torch.float32: torch.float32, torch.float16: torch.int16, torch.bfloat16: torch.uint16}
+_STEP_COUNTS = np.array(STEP_COUNTS, np.float32)
 assert len(_STEP_COUNTS) == LANES
+
+
+@work_item
+def _sum_block_squares(block: int, weight: NDArray[Any], squares: Floats) -> None:
+    totals, columns = at(squares, (block, 0)), weight.shape[1]
+    for row in range(block * BLOCK_ROWS, min((block + 1) * BLOCK_ROWS, len(weight))):
+        for start in range(0, columns, 2 * LANES):
+            for half, x in enumerate(load_as_floats(at(weight, (row, start)))):
+                i = start + half * LANES
+                store(totals, i, i + LANES, fma(x, x, load(totals, i, i + LANES, 0.0)))
+
+
+@compiled
+def _sum_squares(pool: ThreadPool, weight: NDArray[Any], squares: Floats) -> None:
+    _sum_block_squares(pool, len(squares), (weight, squares))
 
 
 @compiled
@@ -47,19 +66,19 @@ def _round_within(x: Vector, low: Vector, high: Vector) -> Vector:
 
 
 @compiled
-def _best_candidate(values: Pointer, step_counts: Vector) -> tuple[np.float32, np.float32]:
+def _best_candidate(values: Pointer) -> tuple[np.float32, np.float32]:
     """Returns a group's scale and zero point."""
     zero, top = splat(0.0), splat(15.0)
     negated_lows = highs = nan_check = zero
-    for i in range(0, INT4_GROUP_SIZE, LANES):
-        x = load(values, i, INT4_GROUP_SIZE, 0.0)
+    for i in range(0, GROUP_SIZE, LANES):
+        x = load(values, i, GROUP_SIZE, 0.0)
         highs, negated_lows = if_greater(x, highs, x, highs), if_greater(zero - x, negated_lows, zero - x, negated_lows)
         nan_check = nan_check + x * zero
     low, high = -max_lanes(negated_lows), max_lanes(highs)
-    inverses = step_counts / splat(max(high - low, np.float32(1e-30)))
+    inverses = load(at(_STEP_COUNTS, (0,)), 0, LANES, 0.0) / splat(max(high - low, np.float32(1e-30)))
     zero_points = _round_within(splat(7.5) - splat(low + high) * splat(0.5) * inverses, zero, top)
     correlations = squares = zero
-    for i in range(INT4_GROUP_SIZE):
+    for i in range(GROUP_SIZE):
         levels = _round_within(splat(values[i]) * inverses, zero - zero_points, top - zero_points)
         correlations, squares = fma(levels, splat(values[i]), correlations), fma(levels, levels, squares)
     scales = correlations / if_greater(squares, splat(1.0), squares, splat(1.0))
@@ -71,37 +90,43 @@ def _best_candidate(values: Pointer, step_counts: Vector) -> tuple[np.float32, n
 
 
 @work_item
-def _quantize_rows(item: int, weight: Floats, codes: _Bytes, scales: NDArray[np.int16], zero_points: _Bytes) -> None:
-    step_counts = load(at(_STEP_COUNTS, (0,)), 0, LANES, 0.0)
-    levels = carray(stack_floats(INT4_GROUP_SIZE), INT4_GROUP_SIZE)
+def _quantize_rows(item: int, weight: NDArray[Any], input_scales: Floats, results: _Results) -> None:
+    (codes, scales, zero_points), values = results, stack_floats(GROUP_SIZE)
     for row in rows_of(item, len(weight)):
         for group in range(scales.shape[1]):
-            values = at(weight, (row, group * INT4_GROUP_SIZE))
-            scale, zero_point = _best_candidate(values, step_counts)
+            first = group * GROUP_SIZE
+            for start in range(0, GROUP_SIZE, 2 * LANES):
+                for half, x in enumerate(load_as_floats(at(weight, (row, first + start)))):
+                    i = start + half * LANES
+                    store(values, i, GROUP_SIZE, x / load(at(input_scales, (first,)), i, GROUP_SIZE, 0.0))
+            scale, zero_point = _best_candidate(values)
             scales[row, group], scale = to_float16(scale)
             zero_points[row, group] = zero_point
-            for i in range(0, INT4_GROUP_SIZE, LANES):
-                ratios = load(values, i, INT4_GROUP_SIZE, 0.0) / splat(scale)
-                rounded = _round_within(ratios, splat(-zero_point), splat(15 - zero_point))
-                store(at(levels, (0,)), i, INT4_GROUP_SIZE, rounded + splat(zero_point))
-            target = at(codes, (row, group * INT4_GROUP_SIZE // 2))
-            for i in range(INT4_GROUP_SIZE // 2):
-                target[i] = np.int32(levels[2 * i]) | np.int32(levels[2 * i + 1]) << 4
+            for i in range(0, GROUP_SIZE, LANES):
+                ratios = load(values, i, GROUP_SIZE, 0.0) / splat(scale)
+                levels = _round_within(ratios, splat(-zero_point), splat(15 - zero_point))
+                store(values, i, GROUP_SIZE, levels + splat(zero_point))
+            target = at(codes, (row, first // 2))
+            for i in range(GROUP_SIZE // 2):
+                target[i] = np.int32(values[2 * i] + np.float32(16) * values[2 * i + 1])
 
 
 @compiled
-def _quantize(pool: ThreadPool, weight: Floats, codes: _Bytes, scales: NDArray[np.int16], zero_points: _Bytes) -> None:
-    _quantize_rows(pool, num_items(len(weight)), (weight, codes, scales, zero_points))
+def _quantize(pool: ThreadPool, weight: NDArray[Any], input_scales: Floats, results: _Results) -> None:
+    _quantize_rows(pool, num_items(len(weight)), (weight, input_scales, results))
 
 
 def quantize_int4(pool: ThreadPool, weight: Tensor) -> QuantizedWeight:
-    (rows, columns), groups = weight.shape, -(-weight.shape[1] // INT4_GROUP_SIZE)
-    codes = torch.empty(rows, groups * INT4_GROUP_SIZE // 2, dtype=torch.uint8)
-    scales, zero_points = torch.empty(rows, groups, dtype=torch.int16), torch.empty(rows, groups, dtype=torch.uint8)
-    parts = (each.split(max(ELEMENTS_AT_ONCE // columns, 1)) for each in (weight, codes, scales, zero_points))
-    for values, *results in zip(*parts, strict=True):
-        padded = functional.pad(values, (0, -columns % INT4_GROUP_SIZE)).float().contiguous()
-        _quantize(pool, padded.numpy(), *(result.numpy() for result in results))
-    return QuantizedWeight(
-        INT4, codes[:, : columns // 2], scales.view(torch.float16), INT4_GROUP_SIZE, torch.ones(rows), zero_points
-    )
+    (rows, columns), padding = weight.shape, (0, -weight.shape[1] % GROUP_SIZE)
+    padded = functional.pad(weight, padding) if any(padding) else weight
+    values, width = padded.contiguous().view(_NUMBA_DTYPES[weight.dtype]).numpy(), padded.shape[1]
+
+    squares = torch.zeros(-(-rows // BLOCK_ROWS), width)
+    _sum_squares(pool, values, squares.numpy())
+    input_scales = choose_input_scales(squares[:, :columns])
+
+    codes = torch.empty(rows, width // 2, dtype=torch.uint8)
+    scales, zero_points = (torch.empty(rows, width // GROUP_SIZE, dtype=each) for each in (torch.int16, torch.uint8))
+    results = codes.numpy(), scales.numpy(), zero_points.numpy()
+    _quantize(pool, values, functional.pad(input_scales, padding, value=1).numpy(), results)
+    return int4_weight(codes, scales.view(torch.float16), zero_points, input_scales)

@@ -66,7 +66,7 @@ class CudaMatmuls:
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         if self._uses_cublas(matrix):
             return functional.linear(x, matrix.data)
-        tokens, (operand, plan) = x.shape[0], self._operand(x, matrix)
+        tokens, (operand, plan) = x.shape[0], self._operand(_scale_inputs(x, matrix), matrix)
         if isinstance(operand, Fp8Activations) and matmul_fp8.suits_scaled_mm(tokens, matrix, self.dtype, self.gpu):
             return matmul_fp8.scaled_mm(operand, matrix, self.dtype)
         return matmul.matmul(operand, matrix, self.dtype, plan, plan.tile(tokens, self.gpu), self.gpu)
@@ -75,7 +75,9 @@ class CudaMatmuls:
         """The LM head's matmul. Its activations are never rounded to FP8."""
         if not self._uses_cublas(matrix):
             plan = self.plan(matrix)
-            return matmul.matmul(x, matrix, torch.float32, plan, plan.tile(x.shape[0], self.gpu), self.gpu)
+            return matmul.matmul(
+                _scale_inputs(x, matrix), matrix, torch.float32, plan, plan.tile(x.shape[0], self.gpu), self.gpu
+            )
         if not len(x):
             return x.new_empty(0, matrix.out_features, dtype=torch.float32)
         if self.device.type != "cpu" and self.dtype != torch.float32:
@@ -86,7 +88,7 @@ class CudaMatmuls:
         return matmul.sort(choices, count)
 
     def grouped_linear(self, x: Tensor, group: PackedMatrix, grouping: Grouping) -> Tensor:
-        operand, plan = self._operand(x, group)
+        operand, plan = self._operand(_scale_grouped_inputs(x, group, grouping.choices), group)
         tile = plan.tile(grouping.choices.numel(), self.gpu)
         return matmul.grouped_matmul(operand, group, grouping, self.dtype, plan, tile, self.gpu)
 
@@ -122,6 +124,18 @@ class CudaMatmuls:
     def _compile(self, x: Activations, plan: MatmulPlan, matrix: PackedMatrix, result: torch.dtype) -> None:
         for tile in plan.possible_tiles(self.gpu):
             matmul.matmul(x, matrix, result, plan, tile, self.gpu)
+
+
+def _scale_inputs(x: Tensor, matrix: PackedMatrix) -> Tensor:
+    return x if matrix.input_scales is None else torch.mul(x, matrix.input_scales, out=torch.empty_like(x))
+
+
+def _scale_grouped_inputs(x: Tensor, group: PackedMatrix, choices: Tensor) -> Tensor:
+    """Each matrix has input scales of its own, so the result has a row for each choice."""
+    if group.input_scales is None or not len(x):
+        return x
+    scales = group.input_scales[choices.clamp(0, len(group.input_scales) - 1)]
+    return (x.view(len(choices), -1, x.shape[1]) * scales).to(x.dtype).flatten(0, 1)
 
 
 def _write(group: PackedMatrix, index: int, weight: Weight, pin: bool) -> None:

@@ -32,7 +32,9 @@ def _packed_view(weight: Weight) -> PackedMatrix:
         return PackedMatrix(weight, *weight.shape)
     matrix = PackedMatrix(weight.codes, *weight.shape, group_size=weight.group_size, format=weight.format)
     if weight.format.code_type == "uint4":
-        return matrix._replace(group_scales=weight.group_scales, zero_points=weight.zero_points)
+        return matrix._replace(
+            group_scales=weight.group_scales, zero_points=weight.zero_points, input_scales=weight.input_scales
+        )
     if weight.format.scale_type != "float32":  # row scales can be folded only into float32 group scales
         return matrix._replace(scales=weight.row_scales, group_scales=weight.group_scales)
     folded = weight.group_scales * weight.row_scales[:, None]
