@@ -8,12 +8,14 @@ from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from steadylm.checkpoint.checkpoint import Checkpoint, read_headers
+from steadylm.checkpoint.quantization import parse_quant_config
 from steadylm.config.settings import Settings
 from steadylm.engine.builder import EngineBuilder
+from steadylm.engine.devices import choose_kernels
 from steadylm.kernels.integer_formats import INT4_GROUP_SIZE
 from steadylm.kernels.weights import QuantizedWeight, dequantize
 from steadylm.models.architectures import load_model
@@ -25,7 +27,7 @@ from tests.models.test_architectures import KERNELS
 from tests.models.test_loader import edit_config, edit_tensors
 from tests.support.architectures import ARCHITECTURES, write_checkpoint
 from tests.support.deepseek import write_deepseek
-from tests.support.engines import EngineFactory, make_request, run_with_logits
+from tests.support.engines import EngineFactory, make_request, run_requests, run_with_logits
 from tests.support.quantized import NEVER, write_quantized
 from tests.support.quantized_integers import INT4_SIZES, INTEGER_SCHEMES
 
@@ -95,6 +97,20 @@ def test_a_checkpoint_equals_its_dequantized_weights_in_transformers(quantized, 
     assert_equals_transformers(*quantized(scheme, name), kernels)
 
 
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+def test_with_activation_order_an_answer_keeps_its_bits_in_a_batch(quantized, quantization):
+    checkpoint = Checkpoint.open(quantized("gptq-ordered").folder)
+    engines = EngineFactory(
+        checkpoint.folder, choose_kernels(checkpoint, Settings(device="cpu", quantization=quantization))
+    )
+
+    def requests():
+        return [make_request(range(5, 5 + length), max_tokens=6, seed=1, temperature=1) for length in (1, 9, 40)]
+
+    alone = [run_requests(engines.new(), each)[0][0] for each in requests()]
+    assert run_requests(engines.new(token_budget=13), *requests())[0] == alone
+
+
 def test_a_quantized_router_and_lm_head_are_used_though_the_config_ties_the_head(floats_of, tmp_path):
     never = set(NEVER) - {"*lm_head", "*.gate"}
     folder, dequantized = write_quantized(floats_of("qwen3-moe"), tmp_path, "gptq-ordered", never=never)
@@ -113,6 +129,15 @@ def test_a_matrix_and_its_shards_stay_packed_and_are_exactly_the_dequantized_wei
         assert shard.group_size % INT4_GROUP_SIZE == 0
         assert shard.group_scales.shape == (rows.size, -(-shard.shape[1] // shard.group_size))
         assert torch.equal(dequantize(shard), rows.select(expected)[:, columns])
+
+
+@pytest.mark.parametrize("scheme", ["awq", "gptq-ordered"])
+def test_a_large_matrix_is_unpacked_in_parts(tmp_path, scheme):
+    quantize, declare = INTEGER_SCHEMES[scheme]
+    stored, expected = quantize(torch.randn(296, 1088, generator=torch.Generator().manual_seed(0)), None)
+    save_file({f"m.{name}": each.contiguous() for name, each in stored.items()}, path := tmp_path / "m.safetensors")
+    weights = WeightLoader(read_headers([path]), parse_quant_config(declare(None, [])["config.json"], None))
+    assert torch.equal(dequantize(weights.read_matrix("m", 296, 1088)), expected)
 
 
 @pytest.mark.parametrize("scheme", ["awq", "gptq-ordered", "w4a16-ordered", "w8a16", "w8a8-static"])

@@ -73,7 +73,7 @@ class QuantFormat(ABC):
     """The number type of a group's scale: "float32", or an 8-bit type such as "e4m3", which is held as uint8."""
     codes_per_byte: ClassVar[int] = 1
     group_unit: ClassVar[int] = 32
-    """The kernels take groups of any multiple of this many inputs, or one group for a whole row."""
+    """By default, groups can be cut into smaller ones at multiples of this. A whole-row group can be cut anywhere."""
 
     @abstractmethod
     def decode(self, weight: QuantizedWeight) -> tuple[Tensor, Tensor]:

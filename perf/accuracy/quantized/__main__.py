@@ -36,8 +36,7 @@ class Environment(NamedTuple):
 
 ENVIRONMENTS = {
     "quantizers-2025": Environment(
-        "autoawq==0.2.9 auto-gptq==0.7.1 llmcompressor==0.5.1 transformers==4.51.3 peft==0.15.2 pyarrow==21.0.0"
-        " --no-build-isolation",
+        "autoawq==0.2.9 auto-gptq==0.7.1 llmcompressor==0.5.1 transformers==4.51.3 peft==0.15.2 pyarrow==21.0.0",
         ("autoawq", "autogptq-ordered", "autogptq-channel", "llmcompressor-ordered"),
         {"awq": "autoawq", "w4a16-ordered": "compressed-tensors-0.9"},
     ),

@@ -13,6 +13,7 @@ from steadylm.kernels.weights import QuantizedWeight
 from steadylm.models.quantization.reader import TensorReader
 from steadylm.system.errors import SetupError
 
+_OUTPUTS_AT_ONCE = 256  # so that the temporaries stay in the cache
 _UNSET = -1
 """compressed-tensors fills the group indices with this, and leaves them so if it never reorders the matrix."""
 
@@ -33,7 +34,7 @@ def sort_by_group(weight: QuantizedWeight, tensors: TensorReader, name: str, is_
         )
     if torch.equal(order, in_place):
         return weight
-    return weight._replace(codes=_pack_columns(_take_columns(weight, order)), input_order=order)
+    return weight._replace(codes=_gather_codes(weight.codes, order), input_order=order)
 
 
 def slice_reordered(weight: QuantizedWeight, inputs: range) -> QuantizedWeight:
@@ -53,10 +54,9 @@ def slice_reordered(weight: QuantizedWeight, inputs: range) -> QuantizedWeight:
     is_padding = place_in_group >= counts[group]
     source = kept[_starts(counts)[group] + place_in_group.clamp(max=counts[group] - 1)]
 
-    columns = _take_columns(weight, source)
-    columns[is_padding] = zero_points.T[group[is_padding]]
+    codes_and_zeros = torch.cat([weight.codes, zero_points], dim=1)  # a zero point is the low nibble of its byte
     return weight._replace(
-        codes=_pack_columns(columns),
+        codes=_gather_codes(codes_and_zeros, torch.where(is_padding, weight.shape[1] + 2 * group, source)),
         group_scales=weight.group_scales[:, group[::INT4_GROUP_SIZE]],
         group_size=INT4_GROUP_SIZE,
         zero_points=zero_points[:, group[::INT4_GROUP_SIZE]],
@@ -68,12 +68,13 @@ def _starts(counts: Tensor) -> Tensor:
     return counts.cumsum(0) - counts
 
 
-def _take_columns(weight: QuantizedWeight, indices: Tensor) -> Tensor:
-    """Returns [indices, out] codes, one in a byte. They are transposed, because torch gathers whole rows quickly."""
-    columns = weight.codes.contiguous().T.contiguous().index_select(0, indices // 2)
-    columns >>= (indices % 2 * 4).to(torch.uint8)[:, None]
-    return columns.bitwise_and_(15)
+def _gather_codes(codes: Tensor, indices: Tensor) -> Tensor:
+    """Returns the columns `indices` of packed 4-bit codes, packed."""
+    byte_indices, shifts = indices // 2, (indices % 2 * 4).to(torch.uint8)[:, None]
 
+    def gather(rows: Tensor) -> Tensor:
+        columns = rows.T.contiguous().index_select(0, byte_indices)  # torch gathers whole rows much faster
+        columns.bitwise_right_shift_(shifts).bitwise_and_(15)
+        return (columns[1::2] << 4).bitwise_or_(columns[::2]).T.contiguous()
 
-def _pack_columns(columns: Tensor) -> Tensor:
-    return (columns[1::2] << 4).bitwise_or_(columns[::2]).T.contiguous()
+    return torch.cat([gather(rows) for rows in codes.split(_OUTPUTS_AT_ONCE)])

@@ -19,6 +19,7 @@ from steadylm.models.quantization.reader import TensorReader
 _OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 _NIBBLE_OF_OUTPUT = [_OUTPUT_OF_NIBBLE.index(output) for output in range(8)]
 _LOW_NIBBLES = 0x0F0F0F0F
+_INPUTS_AT_ONCE = 1024  # so that the temporaries stay in the cache
 
 
 def read_awq(tensors: TensorReader, name: str, rows: int, columns: int, config: QuantConfig) -> QuantizedWeight | None:
@@ -30,7 +31,8 @@ def read_awq(tensors: TensorReader, name: str, rows: int, columns: int, config: 
 
     def unpack() -> tuple[Tensor, Tensor]:
         zero_points = as_nibbles(zero_words).unflatten(1, (-1, 8))[:, :, _NIBBLE_OF_OUTPUT].flatten(1)
-        return _transpose_codes(words)[:rows], zero_points.T[:rows]
+        codes = torch.cat([_transpose_codes(part) for part in words.split(_INPUTS_AT_ONCE)], dim=1)
+        return codes[:rows], zero_points.T[:rows]
 
     return int4_weight(groups, columns, unpack)
 
