@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Collection
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,19 +12,32 @@ from steadylm.checkpoint.quantization import parse_quant_config
 from steadylm.kernels.weights import Weight
 from steadylm.models.loader import WeightLoader
 
-WeightFormat = Literal["fp8", "fp8-block", "nvfp4"]
-"""`fp8` has a scale for each output channel, and `fp8-block` one for each block of 128 by 128, as in DeepSeek-V3."""
-WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
+WeightFormat = Literal["fp8", "fp8-block", "nvfp4", "int4", "int4-act-order", "int8"]
+"""`fp8` has a scale for each output channel, and `fp8-block` one for each block of 128 by 128, as in DeepSeek-V3.
 
+`int4` is GPTQ with zero points, in groups of 128. `int4-act-order` also reorders the inputs. `int8` is W8A8.
+"""
+FP8_FORMATS: tuple[WeightFormat, ...] = ("fp8", "fp8-block")
+
+_BLOCK = 128
+_GPTQ = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": _BLOCK, "sym": False}
 QUANTIZATION_CONFIGS: dict[WeightFormat, dict[str, Any]] = {
     "fp8": {"quant_method": "fp8"},
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "int4": _GPTQ,
+    "int4-act-order": _GPTQ,
+    "int8": {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}},
+    },
 }
-_BLOCK = 128
 _NVFP4_GROUP = 16
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_RMS = 2.9
+_INT4_RMS, _INT8_RMS = 6.5, 73.0
+"""Of uniformly drawn codes, less int4's uniformly drawn zero points."""
 _FP8_RMS = 64.0
 """E4M3 ends at 448, which is seven standard deviations."""
 _NEVER_QUANTIZED = re.compile(r"(lm_head|\.gate|\.eh_proj)$|^(transformer\.)?h\.")
@@ -51,10 +64,12 @@ class RandomWeights(WeightLoader):
         return name in self._current_matrix or name.endswith(".eh_proj.weight")
 
     def read_matrix(self, name: str, out_features: int, in_features: int) -> Weight:
-        """Quantized tensors go through the loader's own reader."""
+        """Quantized tensors go through the loader's own reader. It cannot sort meta tensors, so an order is added."""
         self._current_matrix = self._quantized(name, out_features, in_features)
         weight = super().read_matrix(name, out_features, in_features)
         self._current_matrix = {}
+        if self._format == "int4-act-order" and not isinstance(weight, Tensor):
+            return weight._replace(input_order=_input_order(name, in_features))
         return weight
 
     def read_as(self, name: str, dtypes: Collection[str], shapes: list[tuple[int, ...]]) -> Tensor:
@@ -70,14 +85,26 @@ class RandomWeights(WeightLoader):
         stored = self._quantized(module, *shape) if is_matrix else {}
         if not stored:
             return self._unquantized(name, shape)
+        if f"{module}.qweight" in stored:
+            return self._dequantized_gptq(module, stored, *shape)
         codes, scales, (rows, columns) = stored[name], stored[f"{module}.weight_scale"].float(), shape
-        if self._format == "fp8":
+        if self._format in ("fp8", "int8"):
             return codes.float() * scales
         if self._format == "fp8-block":
             return codes.float() * scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)[:rows, :columns]
         values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=self._device)
         nibbles = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
         return values[nibbles.int()] * scales.repeat_interleave(_NVFP4_GROUP, 1) * stored[f"{module}.weight_scale_2"]
+
+    def _dequantized_gptq(self, module: str, stored: dict[str, Tensor], rows: int, columns: int) -> Tensor:
+        shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=self._device)
+        codes = (stored[f"{module}.qweight"][:, None] >> shifts[:, None] & 15).flatten(0, 1)[:columns]
+        zero_points = (stored[f"{module}.qzeros"][:, :, None] >> shifts & 15).flatten(1)[:, :rows]
+        group = torch.arange(columns, device=self._device) // _BLOCK
+        values = ((codes - zero_points[group]) * stored[f"{module}.scales"].float()[group]).T
+        if self._format == "int4-act-order":
+            return values[:, _input_order(module, columns).argsort().to(self._device)]
+        return values
 
     def _unquantized(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if self._device.type == "meta":
@@ -98,6 +125,18 @@ class RandomWeights(WeightLoader):
                 scale: self._uniform(scale, (rows, columns // _NVFP4_GROUP), 32, 96, torch.float8_e4m3fn),
                 f"{scale}_2": self._around(f"{scale}_2", (), deviation / 64 / _E2M1_RMS),
             }
+        if self._format in ("int4", "int4-act-order"):
+            groups, qweight, qzeros = -(-columns // _BLOCK), f"{module}.qweight", f"{module}.qzeros"
+            return {
+                qweight: self._words(qweight, -(-columns // 8), rows),
+                qzeros: self._words(qzeros, groups, -(-rows // 8)),
+                f"{module}.scales": self._around(scale, (groups, rows), deviation / _INT4_RMS).half(),
+            }
+        if self._format == "int8":
+            return {
+                codes: self._uniform(codes, (rows, columns), -128, 128, torch.int8),
+                scale: self._around(scale, (rows, 1), deviation / _INT8_RMS),
+            }
         scale_shape = (rows, 1) if self._format == "fp8" else (-(-rows // _BLOCK), -(-columns // _BLOCK))
         return {
             codes: self._fp8_codes(codes, (rows, columns)),
@@ -110,6 +149,9 @@ class RandomWeights(WeightLoader):
         noise = torch.randn(shape, generator=self._generator(name), device=self._device)
         return noise.mul_(_FP8_RMS).clamp_(-448, 448).to(torch.float8_e4m3fn)
 
+    def _words(self, name: str, rows: int, columns: int) -> Tensor:
+        return self._uniform(name, (rows, 4 * columns), 0, 256, torch.uint8).view(torch.int32)
+
     def _around(self, name: str, shape: tuple[int, ...], mean: float) -> Tensor:
         return self._uniform(name, shape, 0.5 * mean, 1.5 * mean, torch.float32)
 
@@ -120,3 +162,9 @@ class RandomWeights(WeightLoader):
 
     def _generator(self, name: str) -> torch.Generator:
         return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+
+
+def _input_order(module: str, columns: int) -> Tensor:
+    """On the host, as the loader has it. As in GPTQ, matrices that read the same activations have the same order."""
+    generator = torch.Generator().manual_seed(zlib.crc32(module.rpartition(".")[0].encode()))
+    return torch.randperm(columns, generator=generator, device="cpu")

@@ -25,7 +25,15 @@ FAST_PATHS = (
     "enable_draft_graphs",
     "enable_attention_plan_reuse",
 )
-_QUANTIZED_FAMILIES = (("deepseek_v3", "fp8-block"), ("qwen3_moe", "fp8"), ("mixtral", "nvfp4"), ("llama", "fp8"))
+_QUANTIZED_FAMILIES = (
+    ("deepseek_v3", "fp8-block"),
+    ("qwen3_moe", "fp8"),
+    ("mixtral", "nvfp4"),
+    ("llama", "fp8"),
+    ("qwen3_moe", "int4-act-order"),
+    ("mistral", "int4"),
+    ("qwen2", "int8"),
+)
 
 
 class Task(NamedTuple):
@@ -59,7 +67,7 @@ def _stage_1() -> Iterator[Task]:
     """Is the path sound at all?"""
     yield Task("machine", "perf.gpu.checks.machine:describe_machine", 15, 60, WHOLE_CARD_GB)
     yield Task("kernels", "perf.gpu.checks.kernel_tests:run_kernel_tests", 160, 250, WHOLE_CARD_GB).given(tests="most")
-    for weight_format in ("fp8", "nvfp4", "fp8-block"):
+    for weight_format in ("fp8", "nvfp4", "fp8-block", "int4", "int8"):
         yield Task("quantized", "perf.gpu.checks.quantized:repeat_under_load", 60, 130, 4).given(
             weight_format=weight_format
         )
@@ -116,6 +124,8 @@ def _stage_4() -> Iterator[Task]:
     yield from Task("speed", "perf.gpu.checks.speed:measure_speed", 120, 190, WHOLE_CARD_GB).in_both_modes()
     yield Task("profile", "perf.gpu.checks.speed:profile_kernels", 20, 90, WHOLE_CARD_GB)
     yield Task("transformers", "perf.gpu.checks.speed:measure_transformers", 30, 90, WHOLE_CARD_GB)
+    quantized = Task("quantized_speed", "perf.gpu.checks.speed:measure_quantized", 50, 90, WHOLE_CARD_GB)
+    yield from (quantized.given(weight_format=weight_format) for weight_format in ("int4", "int8"))
 
 
 STAGES = {1: list(_stage_1()), 2: list(_stage_2()), 3: list(_stage_3()), 4: list(_stage_4())}

@@ -56,13 +56,6 @@ class TorchOps:
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
 
-    def permute_inputs(self, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
-        if choices is None:
-            return x.index_select(1, orders[0])
-        indices = orders[choices.clamp(0, len(orders) - 1)]
-        rows = x.unflatten(0, (len(choices), len(x) // max(len(choices), 1) or 1))
-        return rows.expand(*choices.shape, -1).gather(2, indices).flatten(0, 1)
-
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         x.add_(bias)
 
@@ -89,14 +82,14 @@ class ReferenceKernels(TorchOps):
         if self._int4 and not exact:
             weight = to_int4(weight, self.device)
         plain = weight if isinstance(weight, Tensor) else dequantize(weight)
-        return PackedMatrix(plain.to(self.device, copy=True), *weight.shape, exact=exact)
+        return PackedMatrix(plain.to(self.device, copy=True), *plain.shape)._replace(exact=exact)
 
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
         return self.pack(weight, exact=True)
 
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
         data = torch.stack([self.pack(weight, exact).data for weight in weights])
-        return PackedMatrix(data, data.shape[1], data.shape[2], exact=exact)
+        return PackedMatrix(data, *data.shape[1:])._replace(exact=exact)
 
     def repack(self, group: PackedMatrix, index: int, weight: Weight) -> None:
         group.data[index] = self.pack(weight, group.exact).data
@@ -107,6 +100,12 @@ class ReferenceKernels(TorchOps):
 
     def embed(self, matrix: PackedMatrix, token_ids: Tensor) -> Tensor:
         return matrix.data[token_ids].float()
+
+    def permute_inputs(self, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
+        if choices is None:
+            return x.index_select(1, orders[0])
+        x = x.repeat_interleave(choices.numel() // max(len(x), 1), dim=0)
+        return x.gather(1, orders[choices.flatten().clamp(0, len(orders) - 1)])
 
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return functional.linear(x, matrix.data.float())

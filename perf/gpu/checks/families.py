@@ -29,7 +29,7 @@ from perf.gpu.checks.engines import (
 )
 from perf.gpu.job import Job
 from perf.gpu.models import load_transformers
-from perf.gpu.random_weights import WeightFormat
+from perf.gpu.random_weights import FP8_FORMATS, WeightFormat
 from perf.gpu.shapes import Config, with_layers
 from steadylm.protocol.outputs import TokenLogprobs, TopLogprob
 from steadylm.protocol.request import SequenceRequest
@@ -66,7 +66,7 @@ def _check(job: Job, config: Config, weight_format: WeightFormat | None, modes: 
         free_memory()
         model = load_transformers(config, job.device, dtype, weight_format)
     for deterministic in modes:
-        limit, rounds_to_fp8 = compare.FLOAT32, weight_format in ("fp8", "fp8-block") and not deterministic
+        limit, rounds_to_fp8 = compare.FLOAT32, weight_format in FP8_FORMATS and not deterministic
         if dtype != torch.float32 or rounds_to_fp8:
             with _inputs_in_fp8(model) if rounds_to_fp8 else contextlib.nullcontext():
                 rounded = reference_logprobs(job, model, requests, answers[deterministic])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from perf.gpu.job import Job
-from perf.gpu.random_weights import RandomWeights, WeightFormat
+from perf.gpu.random_weights import FP8_FORMATS, RandomWeights, WeightFormat
 from steadylm.kernels.cuda.backend import CudaKernels
 from steadylm.kernels.platform import KernelOptions
 from steadylm.runner.device import open_device
@@ -24,7 +24,7 @@ _RELATIVE_ERROR = 0.01
 _FP8_RELATIVE_ERROR = 0.06
 """Rounding the activations to FP8 loses about 0.03."""
 _INT4_RELATIVE_ERROR = 0.1
-"""Rounding normally distributed weights to int4 loses about 0.075."""
+"""Rounding normally distributed weights to int4 loses about 0.08."""
 _OPTIONS = {
     "deterministic": KernelOptions(deterministic=True),
     "default mode": KernelOptions(),
@@ -38,7 +38,7 @@ def repeat_under_load(job: Job, weight_format: WeightFormat) -> None:
     ballast = torch.randn(job.size((2048, 2048), (4, 4)), device=device).to(dtype)
     for mode, options in _OPTIONS.items():
         kernels = CudaKernels(device, dtype, options)
-        rounds_to_fp8 = weight_format != "nvfp4" and options.enable_fp8_matmul and not options.deterministic
+        rounds_to_fp8 = weight_format in FP8_FORMATS and options.enable_fp8_matmul and not options.deterministic
         limit = _FP8_RELATIVE_ERROR if rounds_to_fp8 else _RELATIVE_ERROR
         for description, launch, expected in chain(_dense(job, kernels, weights), _grouped(job, kernels, weights)):
             first = launch()
@@ -63,7 +63,7 @@ def check_quantization(job: Job) -> None:
     kernels = CudaKernels(device, dtype, KernelOptions(quantization="int4"))
     weight = RandomWeights(device).read("dense.weight", rows, columns)
     matrix, again = kernels.pack(weight), kernels.pack(weight)
-    x = torch.randn(job.size(256, 8), columns, device=device).to(dtype)
+    x = torch.randn(job.size(256, 64), columns, device=device).to(dtype)
     out, expected = kernels.linear(x, matrix), x.float() @ weight.float().T
     error = float((out.float() - expected).norm() / expected.norm())
     job.expect(error <= _INT4_RELATIVE_ERROR, f"Relative error {error:.3f} (limit {_INT4_RELATIVE_ERROR})")

@@ -51,10 +51,11 @@ def run_sanitizer(job: Job, deterministic: bool) -> None:
 def run_steps(job: Job, deterministic: bool) -> None:
     """Runs a windowed dense model and one with MLA and experts, through prefill, decoding and verification."""
     dense: dict[str, Any] = {"speculative_decoding_type": "NGram", "kv_cache_dtype": "fp8"}
-    latent: dict[str, Any] = {"speculative_decoding_type": "MTP", "weight_format": "fp8-block"}
+    latent: dict[str, Any] = {"speculative_decoding_type": "MTP"}
     deepseek = shape_of(job, "deepseek_v3") | job.size({"n_routed_experts": 16}, {})
-    if deterministic:  # the two modes share the weight formats between them
-        dense["weight_format"], latent["weight_format"] = "nvfp4", None
+    # The two modes share the weight formats between them.
+    dense["weight_format"] = "nvfp4" if deterministic else "int4-act-order"
+    latent["weight_format"] = None if deterministic else "fp8-block"
     for config, options in ((shape_of(job, "mistral", layers=1), dense), (deepseek, latent)):
         config = with_small_vocabulary(config)
         sizes = job.size({"max_num_tokens": 256, "max_batch_size": 8, "cuda_graph_batch_sizes": (8,)}, {})

@@ -21,6 +21,7 @@ from perf.gpu.checks.launches import compiled_variants
 from perf.gpu.checks.machine import bandwidth
 from perf.gpu.job import Job
 from perf.gpu.models import load_random, load_transformers
+from perf.gpu.random_weights import WeightFormat
 from perf.gpu.shapes import Config, with_layers
 from perf.load.prompts import random_token_ids
 from steadylm.engine.builder import EngineBuilder
@@ -126,11 +127,27 @@ def measure_speed(job: Job, deterministic: bool) -> None:
     job.expect(not late, f"Kernels that were compiled after start-up: {dict(late) or 'none'}", needs_values=False)
 
 
+def measure_quantized(job: Job, weight_format: WeightFormat) -> None:
+    """Runs G1, a quarter of G2 and a long prefill. There is no target: the unquantized figures are the comparison."""
+    workload = g2(job, waves=1)
+    loaded = _load(job, weight_format=weight_format, **_few_graphs(job))
+    engine = new_engine(job, loaded, pool_tokens=workload.concurrency * sum(workload.lengths[0]))
+    prompt_tokens = min(job.size(_FIRST_TOKEN_PROMPT, 3), engine.scheduler.capacity.max_seq_len - 1)
+
+    def rate_once_compiled(workload: Workload) -> float:
+        _rate(loaded, engine, workload)
+        return _rate(loaded, engine, workload)
+
+    job.say(f"- G1: {rate_once_compiled(g1(job)):,.1f} output tokens/s")
+    job.say(f"- A quarter of G2: {rate_once_compiled(workload):,.0f} output tokens/s")
+    first_token_s = 1 / rate_once_compiled(Workload("", 1, [(prompt_tokens, 1)]))
+    job.say(f"- First token of a {prompt_tokens:,}-token prompt: {first_token_s:.3f} s")
+
+
 def profile_kernels(job: Job) -> None:
     """Lists the time by kernel of decode steps halfway through G1 and G2, and of a long prefill."""
     concurrency, context, steps = g2(job).concurrency, job.size(128 + 512 // 2, 2), job.steps(10, 1)
-    few_graphs: dict[str, Any] = {"cuda_graph_batch_sizes": (1, concurrency), "cuda_graph_max_num_tokens": 0}
-    loaded = _load(job, **job.size(few_graphs | {"max_num_tokens": _FIRST_TOKEN_PROMPT}, {}))
+    loaded = _load(job, **_few_graphs(job))
     output_tokens = steps + job.size(32, 6)  # the first requests decode while the last are prefilled
     engine = new_engine(job, loaded, pool_tokens=concurrency * (context + 2 * output_tokens))
     for name, batch_size in (("G1", 1), ("G2", concurrency)):
@@ -162,6 +179,12 @@ def measure_transformers(job: Job) -> None:
 
 def _whole_model(job: Job) -> Config:
     return with_layers(job.config, job.steps(sys.maxsize, 1))
+
+
+def _few_graphs(job: Job) -> dict[str, Any]:
+    """Settings that capture only the decode steps of G1 and G2, so that an engine starts quickly."""
+    graphs: dict[str, Any] = {"cuda_graph_batch_sizes": (1, g2(job).concurrency), "cuda_graph_max_num_tokens": 0}
+    return job.size(graphs | {"max_num_tokens": _FIRST_TOKEN_PROMPT}, {})
 
 
 def _load(job: Job, **settings: Any) -> EngineBuilder:

@@ -67,10 +67,13 @@ class Scope:
         models = [
             ModelCase("the job's model", job.config),
             ModelCase("the job's model in FP8", job.config, "fp8"),
+            ModelCase("the job's model in int4", job.config, "int4-act-order"),
             ModelCase("Qwen3-30B-A3B", real_config("qwen3-30b-a3b")),
             ModelCase("DeepSeek-V3 at tp_size 8", real_config("deepseek-v3"), "fp8-block", {"tp_size": 8}),
             ModelCase("Gemma 3 27B", real_config("gemma-3-27b")),
             ModelCase("the job's model in NVFP4, with an FP8 KV cache", job.config, "nvfp4", {"kv_cache_dtype": "fp8"}),
+            ModelCase("the job's model with --quantization int4", job.config, settings={"quantization": "int4"}),
+            ModelCase("the job's model in int8", job.config, "int8"),
         ]
         return cls([case for model in models for case in model.in_both_modes()], serving_steps())
 

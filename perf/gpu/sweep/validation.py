@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from perf.gpu.sweep.recording import Decompression, RecordedCall, Recording, Tiles, tensors_in
+from steadylm.kernels.cuda import matmul_fp8
 from steadylm.kernels.interface import FP8, AttentionMetadata, KVCache, MLAVectors, PackedMatrix
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import dequantize
@@ -29,8 +30,8 @@ class Trial:
         self._expected, self._written = reference.run(call)
         self._fallback_outputs = self._outputs(tiles)
         self._tolerance = _TOLERANCES[recording.kernels.dtype]
-        quantized = any(isinstance(each, PackedMatrix) and each.group_size for each in call.arguments)
-        rounds_to_fp8 = quantized and not recording.kernels.options.deterministic
+        has_fp8 = any(isinstance(each, PackedMatrix) and matmul_fp8.qualifies(each) for each in call.arguments)
+        rounds_to_fp8 = has_fp8 and not recording.kernels.options.deterministic
         stores_fp8 = any(output.dtype == FP8 for output in self._fallback_outputs)
         # The reference rounds nothing on the way, so it is further from a tile than another tile is.
         self._reference_tolerance = _FP8_TOLERANCE if rounds_to_fp8 or stores_fp8 else 2 * self._tolerance
@@ -74,7 +75,8 @@ class Reference:
     """Makes a recording's calls on the reference kernels, in float32 and with dequantized weights."""
 
     def __init__(self, recording: Recording) -> None:
-        self._recording, self._kernels = recording, _ReferenceKernels(recording.kernels.device)
+        self._recording = recording
+        self._kernels = _ReferenceKernels(recording.kernels.device, recording.kernels.options.quantization == "int4")
         self._matrices: dict[int, PackedMatrix] = {}
 
     def run(self, call: RecordedCall) -> tuple[list[Tensor], set[int]]:
@@ -96,9 +98,9 @@ class Reference:
         if not isinstance(value, PackedMatrix):
             return value
         if id(value.data) not in self._matrices:
-            weights, kernels = self._recording.weights_of(value), self._kernels
+            weights, kernels, exact = self._recording.weights_of(value), self._kernels, value.exact
             is_group = value.data.ndim == 3
-            matrix = kernels.pack_group(weights, len(weights)) if is_group else kernels.pack(weights[0])
+            matrix = kernels.pack_group(weights, len(weights), exact) if is_group else kernels.pack(weights[0], exact)
             self._matrices[id(value.data)] = matrix
         return self._matrices[id(value.data)]
 

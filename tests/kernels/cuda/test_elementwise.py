@@ -31,6 +31,20 @@ def test_the_norm_matches_the_reference_and_ignores_other_rows(tokens, features,
     assert_same_bits(kernels(dtype).add_rms_norm(x[-1:].clone(), before[-1:].clone(), weight, 1e-5), out[-1:])
 
 
+@pytest.mark.parametrize("backend", [kernels(torch.float16), REFERENCE], ids=["triton", "reference"])
+@SHAPES
+def test_inputs_are_gathered_in_the_order_of_the_matrix_that_their_row_chose(tokens, features, backend):
+    """The orders are longer than a row, as a padded shard's are. A choice of no matrix only has to be harmless."""
+    x, orders = normal(tokens, features, dtype=torch.float16), torch.randint(features, (3, features + 6), device=DEVICE)
+    assert_same_bits(backend.permute_inputs(x, orders[:1]), x[:, orders[0]])
+    choices = integers([2, 1, -(2**40), 0, 3][index % 5] for index in range(2 * tokens)).view(tokens, 2)
+    by_choice, flat = x.repeat_interleave(2, dim=0), choices.flatten()
+    has_matrix = ((flat >= 0) & (flat < 3))[:, None]
+    expected = by_choice.gather(1, orders[flat % 3])
+    for rows in (x, by_choice):
+        assert_same_bits(backend.permute_inputs(rows, orders, choices).where(has_matrix, expected), expected)
+
+
 @pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @SHAPES

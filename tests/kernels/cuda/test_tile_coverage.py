@@ -28,6 +28,7 @@ MODELS = [
     ModelCase("gemma in nvfp4", real_config("gemma-3-27b"), "nvfp4", {"kv_cache_dtype": "fp8"}),
     ModelCase("qwen", real_config("qwen3-30b-a3b") | FEW_EXPERTS),
     ModelCase("deepseek", real_config("deepseek-v3") | FEW_EXPERTS, "fp8-block", {"tp_size": 8}),
+    ModelCase("llama in int4", real_config("llama-3.1-8b"), "int4-act-order"),
     ModelCase("gpt2", GPT2),
 ]
 

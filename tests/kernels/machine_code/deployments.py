@@ -45,6 +45,12 @@ def _both_modes(*arguments, **named):
     return [Deployment(*arguments, **named, deterministic=deterministic) for deterministic in (True, False)]
 
 
+_INTEGER_WEIGHTS = [
+    Deployment("qwen3-30b-a3b", "int4-act-order", deterministic=True),
+    Deployment("llama-3.1-8b", "int8", deterministic=True),
+]
+"""Their matmuls are the same in both modes."""
+
 # The KV cache's type matters only to attention, and the weights' format only to matmuls, so they are varied together.
 MATRICES = {
     "quick": Matrix(
@@ -64,6 +70,8 @@ MATRICES = {
             *_both_modes("qwen3-30b-a3b", "fp8-block", _FP8_KV),
             *_both_modes("deepseek-v3", "fp8-block", _EIGHT_RANKS | _FP8_KV | {"speculative_decoding_type": "MTP"}),
             *_both_modes("deepseek-v3", "nvfp4", _EIGHT_RANKS),
+            Deployment("llama-3.1-8b", None, {"quantization": "int4"}),
+            *_INTEGER_WEIGHTS,
             Deployment("gpt2"),
         ],
     ),
@@ -74,6 +82,7 @@ MATRICES = {
             *_both_modes("gemma-3-27b", "nvfp4", _FP8_KV),
             Deployment("qwen3-30b-a3b", "fp8-block", deterministic=True),
             Deployment("deepseek-v3", "fp8-block"),
+            *_INTEGER_WEIGHTS,
             Deployment("gpt2"),
         ],
     ),
@@ -83,6 +92,7 @@ MATRICES = {
             *_both_modes("llama-3.1-8b"),
             *_both_modes("gemma-3-27b", "fp8-block", _FP8_KV),
             Deployment("deepseek-v3", None, _FP8_KV, deterministic=True),
+            *_INTEGER_WEIGHTS,
             Deployment("gpt2"),
         ],
     ),

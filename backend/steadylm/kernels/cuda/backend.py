@@ -68,6 +68,9 @@ class CudaKernels(CudaMatmuls, TorchOps):
         planes = storage.unflatten(2, (block_size, heads.kv, heads.size))
         return KVCache(planes[0], planes[-1])
 
+    def permute_inputs(self, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
+        return elementwise.permute_inputs(x, orders, choices, self.gpu)
+
     def share_attention_plans(self) -> AbstractContextManager[None]:
         return self._planner.sharing()
 

@@ -1,4 +1,4 @@
-"""The kernels that treat each token alone: activations, and RoPE with the KV write.
+"""The kernels that treat each token alone: activations, the gather for activation order, and RoPE with the KV write.
 
 Layout: activations are [tokens, features] and the cache is [slots, kv_heads, head_size]. A program takes as many
 whole or part rows as fill a tile. Arithmetic is float32. There is no reduction.
@@ -114,6 +114,45 @@ def activate(x: Tensor, activation: Activation, gated: bool, gpu: GpuInfo) -> Te
     rows, columns, warps = patch_tile("activation", shape, features, gpu)
     _activate[ceil_div(tokens, rows), ceil_div(features, columns)](
         x, out, tokens, activation == "gelu", gated, features, rows, columns, num_warps=warps, enable_fp_fusion=False
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows", "repeats", "count"], do_not_specialize_on_alignment=["choices"])
+def _permute_inputs(
+    x: tl.tensor,
+    orders: tl.tensor,
+    choices: tl.tensor | None,
+    out: tl.tensor,
+    rows: tl.tensor,
+    repeats: tl.tensor,
+    count: tl.tensor,
+    IN_FEATURES: tl.constexpr,
+    FEATURES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`repeats` neighboring rows of the result come from one row of `x`."""
+    row, feature = program_rows(ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < rows) & (feature < FEATURES)
+    if choices is None:
+        source = tl.load(orders + feature, feature < FEATURES, 0)
+    else:
+        matrix = tl.minimum(tl.maximum(tl.load(choices + row, row < rows, 0), 0), count - 1)
+        source = tl.load(orders + matrix * FEATURES + feature, live, 0)
+    tl.store(out + row * FEATURES + feature, tl.load(x + row // repeats * IN_FEATURES + source, live), live)
+
+
+def permute_inputs(x: Tensor, orders: Tensor, choices: Tensor | None, gpu: GpuInfo) -> Tensor:
+    """An order may be longer than a row of `x`, because a shard's groups are padded with repeated inputs."""
+    rows, (count, features) = len(x) if choices is None else choices.numel(), orders.shape
+    out = x.new_empty(rows, features)
+    tile = patch_tile("permute_inputs", f"{features} {type_name(x.dtype)}", features, gpu)
+    _permute_inputs[ceil_div(rows, tile.rows), ceil_div(features, tile.columns)](
+        *(x, orders, None if choices is None else choices.contiguous(), out, rows, rows // max(len(x), 1), count),
+        *(x.shape[1], features, tile.rows, tile.columns),
+        num_warps=tile.warps,
+        enable_fp_fusion=False,
     )
     return out
 

@@ -44,7 +44,7 @@ def _packed_view(weight: Weight) -> PackedMatrix:
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], matrix: PackedMatrix) -> PackedMatrix:
-    return matrix._make(function(field) if isinstance(field, Tensor) else field for field in matrix)
+    return PackedMatrix._make(function(field) if isinstance(field, Tensor) else field for field in matrix)
 
 
 def allocate(like: Weight, count: int, dtype: torch.dtype, device: torch.device) -> PackedMatrix:

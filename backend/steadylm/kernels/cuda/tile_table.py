@@ -128,6 +128,7 @@ KERNELS = frozenset(
         "mla_store",
         "moe_combine",
         "moe_router",
+        "permute_inputs",
         "rms_norm",
         "rope",
         "sample",
