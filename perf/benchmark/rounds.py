@@ -15,6 +15,8 @@ from perf.load.workloads import Workload
 from steadylm.checkpoint.checkpoint import Checkpoint
 
 _Entry = TypeVar("_Entry")
+_IDLE_S = 1.5
+"""Every timed run starts on an idle contender. steadylm uses such a pause to make more of its KV cache resident."""
 
 
 def take_turn(
@@ -34,6 +36,7 @@ def take_turn(
                     # stall would decide a gap or a first token, so only a rate can do with the short one.
                     warm_up = workload.short_warm_up() if workload.measures_rate else workload.warm_up()
                     running.run(warm_up.load(rng, vocab_size))
+                    time.sleep(_IDLE_S)
                     psutil.cpu_times_percent()
                     traces = running.run(workload.load(rng, vocab_size))
                     runs.append(

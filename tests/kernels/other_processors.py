@@ -112,7 +112,7 @@ def assembly():
         )
     for name, x, out in (("bfloat16", matmul.BFLOAT16_ACTIVATIONS, np.float32), ("int16", np.int16, np.int32)):
         code[name] = compiled(
-            microkernels.matmul_panel, size, pointer(x), size, words, size, size, pointer(out), size, numba.bool, words
+            microkernels.matmul_panel, size, pointer(x), size, words, size, size, pointer(out), size, numba.bool_, words
         )
     return code
 
