@@ -320,7 +320,7 @@ class Settings:
         " changes answers slightly. It gives the same bits on every CPU, and is faster only with AVX-512 BF16.")
     quantization: str = _setting(Topic.DEVICE, _choice("none", "int8", "int4"), "none", affects_answers=True,
         doc="Quantizes the weights as they load, which changes answers. `int8` is for CPUs only. `int4` has a scale"
-        " and a zero point for each 32 weights, and keeps more bits for embeddings and the LM head. With either, a CPU"
+        " and a zero point for each 64 weights, and keeps more bits for embeddings and the LM head. With either, a CPU"
         " rounds activations to 8 bits. A checkpoint's quantized weights keep their own format.")
     deterministic: bool = _setting(Topic.DEVICE, BOOLEAN, False, affects_answers=True,
         doc="Make a GPU batch-invariant, so that answers have the same bits under any load. A CPU always is.")
