@@ -11,13 +11,14 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from steadylm.kernels.cpu.integer_microkernels import WIDTH, encoding_for
+from steadylm.kernels.cpu.integer_microkernels import PLANES, WIDTH, encoding_for
 from steadylm.kernels.cpu.matmul import HAS_BFLOAT16_UNIT
 from steadylm.kernels.cpu.memory import Arena
 from steadylm.kernels.cpu.microkernels import dot_bfloat16, dot_int16
 from steadylm.kernels.cpu.simd import I32, I64, LANES, Floats, at, fma, load, opaque, splat, sum_lanes
 
 _READ_FLOATS = 2**27  # 512 MB, which is beyond any cache
+_ROW_GAP = 41 * 2 * LANES  # as between the integer weights' planes
 _CHAINS, _ROUNDS, _TRIES = 12, 4_000_000, 12
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(I32, WIDTH)
 
@@ -52,11 +53,14 @@ _STEPS = {
 
 @_uncached
 def _read(values: Floats) -> Any:
-    size, first, second = len(values), splat(0.0), splat(0.0)
+    """Reads the rows side by side, since several streams get more bandwidth than one."""
+    size, total = values.shape[1], splat(0.0)
     for i in range(0, size, 2 * LANES):
-        first = first + load(at(values, (0,)), i, size, 0.0)
-        second = second + load(at(values, (0,)), i + LANES, size, 0.0)
-    return sum_lanes(first + second)
+        for row in range(PLANES):
+            total = total + (
+                load(at(values, (row, 0)), i, size, 0.0) + load(at(values, (row, 0)), i + LANES, size, 0.0)
+            )
+    return sum_lanes(total)
 
 
 def _repeater(step: _Step) -> Callable[[int], None]:
@@ -88,7 +92,12 @@ def _best_s(function: Callable[[Any], object], arguments: list[Any]) -> float:
 
 
 def measure_ceilings(threads: int) -> Ceilings:
-    values = Arena().allocate((threads, _READ_FLOATS // threads), torch.float32).fill_(1).numpy()
+    values = (
+        Arena()
+        .allocate((threads, PLANES, _READ_FLOATS // threads // PLANES + _ROW_GAP), torch.float32)
+        .fill_(1)
+        .numpy()
+    )
     lanes = threads * _ROUNDS * _CHAINS * WIDTH
     rates = {
         name: lanes * step.products_per_lane / _best_s(_repeater(step), list(range(threads)))

@@ -104,9 +104,9 @@ def assembly():
         return function.inspect_asm(argument_types)
 
     size, words, code = numba.int64, pointer(np.int32), {}
-    arrays = np.zeros((1, 1, 1), np.uint8), np.zeros((1, 1), np.float32), np.zeros((1, 1, 1), np.float32)
+    arrays = np.zeros((1, 1, 1, 1), np.uint8), np.zeros((1, 1), np.float32), np.zeros((1, 1, 1), np.float32)
     for name, panels in (("int8", matmul_integer.Int8Panels), ("int4", matmul_integer.Int4Panels)):
-        weights = numba.typeof(panels(*arrays, arrays[0], 64))
+        weights = numba.typeof(panels(*arrays, arrays[0][0], 64))
         code[name] = compiled(
             matmul_integer._multiply_panel, numba.int32[:, :, ::1], size, size, weights, size, pointer(np.float32)
         )

@@ -132,8 +132,10 @@ class CpuKernels:
     def embed(self, matrix: PackedMatrix, token_ids: Tensor) -> Tensor:
         assert matrix.format in (None, INT8)
         out = self._empty((len(token_ids), matrix.in_features))
-        scales = _EMPTY if matrix.scales is None else matrix.scales.numpy().ravel()
-        packing.unpack_rows(self._pool, matrix.data.numpy(), scales, token_ids.numpy(), out)
+        if matrix.format:
+            packing.unpack_int8_rows(self._pool, packing.quantized_panels(matrix), token_ids.numpy(), out)
+        else:
+            packing.unpack_rows(self._pool, matrix.data.numpy(), token_ids.numpy(), out)
         return torch.from_numpy(out)
 
     def new_residual(self, x: Tensor) -> Tensor:

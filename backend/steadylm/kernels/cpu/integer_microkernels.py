@@ -1,7 +1,9 @@
 """The microkernels of the int8 and int4 matmuls: one quantizes a group of activations, and one multiplies it.
 
 Weights are unsigned codes with a zero point. A 32-bit word holds neighboring codes of one output feature, and the 32
-features of a panel have their words side by side. That layout is the same on every processor.
+features of a panel have their words side by side. Those rows of words are dealt in turn to four planes, far apart in
+memory. A core that reads four streams gets up to a third more bandwidth than from one. This layout is the same on
+every processor.
 
 Activations have 8 bits. Two words precede a group of them: its scale, and a term that cancels the zero points.
 
@@ -23,7 +25,8 @@ Reduction order: a group's sum is an exact integer, so the instructions do not a
 the result in float32, by the same operations everywhere.
 """
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -33,17 +36,20 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from steadylm.kernels.cpu import simd
-from steadylm.kernels.cpu.microkernels import PANEL, disable_unrolling, dot_int16
+from steadylm.kernels.cpu.microkernels import PANEL, disable_unrolling, dot_int16, emit_prefetch
 from steadylm.kernels.cpu.simd import FLOATS, I32, I64, INTS, LANES, ROUNDER, broadcast, has_feature
 
 _SCALE, _ZERO_POINT_TERM, HEADER_WORDS = range(3)
 INT8_ZERO_POINT = 128
+PLANES = 4
 
 # These kernels use the processor's own vector width, as no sum crosses lanes.
-WIDTH, _MAX_ACCUMULATORS = (16, 16) if has_feature("avx512bw") else (8, 12) if has_feature("avx2") else (4, 12)
-TILE_ROWS = _MAX_ACCUMULATORS // 2
+WIDTH = 16 if has_feature("avx512bw") else 8 if has_feature("avx2") else 4
+TILE_ROWS = 8 if WIDTH == 16 else 4
+"""A tile is two vectors wide. With more rows, 16 registers would spill."""
 _DIRECT_ROWS = 2
 """Up to this many rows split the codes in registers. More rows share a copy that is split once, in the L1 cache."""
+_LINE_WORDS, _PREFETCH_LINES = 16, 16  # a cache line, and how far ahead each plane is prefetched
 _MIN_SCALE = 1e-30  # keeps the inverse finite
 
 _HAS_VNNI = has_feature("avx512vnni") or has_feature("avxvnni")
@@ -54,6 +60,10 @@ _SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 2 * WIDTH), ir.VectorType(ir.Int
 
 _Tile = dict[tuple[int, int], ir.Value]
 """A vector for each row and first column."""
+
+
+_Planes = list[ir.Value]
+"""The addresses of rows of 32 words. With `n` planes, row `i` is row `i // n` of plane `i % n`."""
 
 
 def _dot_vnni(b: ir.IRBuilder, x: ir.Value, codes: ir.Value, addend: ir.Value) -> ir.Value:
@@ -161,29 +171,35 @@ def _loop(b: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
     disable_unrolling(body.terminator)
 
 
-def _vector_at(b: ir.IRBuilder, address: ir.Value, *offsets: ir.Value | int) -> ir.Value:
-    """Returns the address of the vector that starts this many elements further on."""
-    for offset in offsets:
-        address = b.gep(address, [I64(offset) if isinstance(offset, int) else offset])
-    return b.bitcast(address, ir.VectorType(address.type.pointee, WIDTH).as_pointer())
+def _vector_at(b: ir.IRBuilder, address: ir.Value, offset: int) -> ir.Value:
+    """Returns the address of the vector that starts `offset` elements further on."""
+    return b.bitcast(b.gep(address, [I64(offset)]), ir.VectorType(address.type.pointee, WIDTH).as_pointer())
+
+
+def _load_codes(b: ir.IRBuilder, planes: _Planes, row: int, column: int) -> ir.Value:
+    index, plane = divmod(row, len(planes))
+    return b.load(_vector_at(b, planes[plane], index * PANEL + column), align=4)
 
 
 class _GroupEmitter:
     """Emits the body of `multiply_group`."""
 
-    def __init__(self, b: ir.IRBuilder, encoding: Encoding, x: ir.Value, parameters: ir.Value, sums: ir.Value) -> None:
-        self._b, self._encoding, self._x, self._parameters, self._sums = b, encoding, x, parameters, sums
+    def __init__(self, b: ir.IRBuilder, encoding: Encoding, arguments: Sequence[ir.Value]) -> None:
+        self._b, self._encoding = b, encoding
+        self._rows, self._x, codes, plane_bytes, self._parameters, self._sums = arguments
+        starts = (b.gep(codes, [b.mul(plane_bytes, I64(plane))]) for plane in range(PLANES))
+        self._codes = [b.bitcast(start, I32.as_pointer()) for start in starts]
 
-    def emit(self, rows: ir.Value, codes: ir.Value) -> None:
+    def emit(self) -> None:
         b, steps_per_word = self._b, self._encoding.steps_per_word
         if steps_per_word == 1:
-            self._tiles(rows, codes)
+            self._tiles(self._codes)
             return
-        with b.if_else(b.icmp_signed("<=", rows, I64(_DIRECT_ROWS))) as (few, many):
+        with b.if_else(b.icmp_signed("<=", self._rows, I64(_DIRECT_ROWS))) as (few, many):
             with few:
-                self._last_tile(rows, _DIRECT_ROWS, I64(0), codes, steps_per_word)
+                self._last_tile(I64(0), _DIRECT_ROWS, self._codes, steps_per_word)
             with many:
-                self._tiles(rows, self._split_all(codes))
+                self._tiles([self._split_all()])
 
     def _split(self, word: ir.Value, part: int, steps_per_word: int) -> ir.Value:
         """Returns the operand of one of the word's steps."""
@@ -194,46 +210,57 @@ class _GroupEmitter:
         shifted = b.lshr(b.bitcast(word, fields), fields([part * code_bits] * fields.count))
         return b.bitcast(b.and_(shifted, fields([2**code_bits - 1] * fields.count)), _WORDS)
 
-    def _split_all(self, codes: ir.Value) -> ir.Value:
-        """Returns a copy of the group's codes with a word for each step."""
+    def _split_all(self) -> ir.Value:
+        """Returns a copy of the group's codes with a row of words for each step."""
         b, encoding = self._b, self._encoding
         copy = simd.emit_stack_array(b, I32, encoding.steps * PANEL)
-        with _loop(b, I64(encoding.code_words)) as index:
-            source, target = b.mul(index, I64(PANEL)), b.mul(index, I64(encoding.steps_per_word * PANEL))
-            for column in range(0, PANEL, WIDTH):
-                word = b.load(_vector_at(b, codes, source, column), align=4)
-                for part in range(encoding.steps_per_word):
-                    operand = self._split(word, part, encoding.steps_per_word)
-                    b.store(operand, _vector_at(b, copy, target, part * PANEL + column))
+        for step, column in itertools.product(range(encoding.steps), range(0, PANEL, WIDTH)):
+            index, part = divmod(step, encoding.steps_per_word)
+            operand = self._split(_load_codes(b, self._codes, index, column), part, encoding.steps_per_word)
+            b.store(operand, _vector_at(b, copy, step * PANEL + column))
         return copy
 
-    def _tiles(self, rows: ir.Value, operands: ir.Value) -> None:
+    def _tiles(self, operands: _Planes) -> None:
         b = self._b
-        whole_tiles = b.udiv(rows, I64(TILE_ROWS))
-        with _loop(b, whole_tiles) as tile:
-            self._tile(TILE_ROWS, b.mul(tile, I64(TILE_ROWS)), operands, 1)
-        done = b.mul(whole_tiles, I64(TILE_ROWS))
-        self._last_tile(b.sub(rows, done), TILE_ROWS - 1, done, operands, 1)
+        whole_tiles = b.udiv(self._rows, I64(TILE_ROWS))
+        with _loop(b, whole_tiles) as index:
+            self._tile(index, TILE_ROWS, operands, 1)
+        self._last_tile(whole_tiles, TILE_ROWS - 1, operands, 1)
 
-    def _last_tile(self, rows: ir.Value, max_rows: int, first: ir.Value, codes: ir.Value, steps_per_word: int) -> None:
-        for height in range(1, max_rows + 1):
-            with self._b.if_then(self._b.icmp_signed("==", rows, I64(height))):
-                self._tile(height, first, codes, steps_per_word)
+    def _last_tile(self, index: ir.Value, max_height: int, codes: _Planes, steps_per_word: int) -> None:
+        b = self._b
+        rows_left = b.sub(self._rows, b.mul(index, I64(TILE_ROWS)))
+        for height in range(1, max_height + 1):
+            with b.if_then(b.icmp_signed("==", rows_left, I64(height))):
+                self._tile(index, height, codes, steps_per_word)
 
-    def _tile(self, height: int, first_row: ir.Value, codes: ir.Value, steps_per_word: int) -> None:
+    def _tile(self, index: ir.Value, height: int, codes: _Planes, steps_per_word: int) -> None:
         """Passes over the panel as many columns at a time as the registers allow."""
         b, row_words = self._b, HEADER_WORDS + self._encoding.steps
-        width = min(PANEL, (4 if height <= _DIRECT_ROWS else 2) * WIDTH)
+        first_row, width = b.mul(index, I64(TILE_ROWS)), min(PANEL, (4 if height <= _DIRECT_ROWS else 2) * WIDTH)
         x = simd.opaque(b, b.gep(self._x, [b.mul(first_row, I64(row_words))]))
         rows = [b.gep(x, [I64(row * row_words)]) for row in range(height)]
-        with _loop(b, I64(PANEL // width)) as index:
-            column = b.mul(index, I64(width))
+        self._prefetch(index)
+        with _loop(b, I64(PANEL // width)) as column_pass:
+            column = b.mul(column_pass, I64(width))
             simd.forget_memory(b)
-            totals = self._dot_products(rows, simd.opaque(b, b.gep(codes, [column])), width, steps_per_word)
+            planes = [simd.opaque(b, b.gep(plane, [column])) for plane in codes]
+            totals = self._dot_products(rows, planes, width, steps_per_word)
             sums = simd.opaque(b, b.gep(self._sums, [b.add(b.mul(first_row, I64(PANEL)), column)]))
             self._add_scaled(totals, rows, b.gep(self._parameters, [column]), sums)
 
-    def _dot_products(self, rows: list[ir.Value], codes: ir.Value, width: int, steps_per_word: int) -> _Tile:
+    def _prefetch(self, tile: ir.Value) -> None:
+        """Each tile prefetches its share of a later group. All at once, they would stall the core."""
+        b, lines = self._b, self._encoding.code_words * PANEL // _LINE_WORDS // PLANES
+        tiles = b.udiv(b.add(self._rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
+        share = b.udiv(b.add(tiles, I64(lines - 1)), tiles)
+        first = b.mul(tile, share)
+        with _loop(b, simd.call_llvm(b, "llvm.smin.i64", I64, share, b.sub(I64(lines), first))) as line:
+            offset = b.mul(b.add(b.add(first, line), I64(_PREFETCH_LINES)), I64(_LINE_WORDS))
+            for plane in self._codes:
+                emit_prefetch(b, b.gep(plane, [offset]), 1)
+
+    def _dot_products(self, rows: list[ir.Value], codes: _Planes, width: int, steps_per_word: int) -> _Tile:
         b, encoding, columns = self._b, self._encoding, range(0, width, WIDTH)
         totals = {
             (row, column): self._word(x, _ZERO_POINT_TERM) if encoding.code_bits == 8 else _WORDS(None)
@@ -242,8 +269,7 @@ class _GroupEmitter:
         }
         for step in range(encoding.steps):
             index, part = divmod(step, steps_per_word)
-            words = (b.load(_vector_at(b, codes, index * PANEL + column), align=4) for column in columns)
-            operands = [self._split(word, part, steps_per_word) for word in words]
+            operands = [self._split(_load_codes(b, codes, index, column), part, steps_per_word) for column in columns]
             for row, x in enumerate(rows):
                 word = self._word(x, HEADER_WORDS + step)
                 for column, operand in zip(columns, operands, strict=True):
@@ -278,16 +304,16 @@ class _GroupEmitter:
 
 
 @intrinsic
-def multiply_group(_typing: Any, weights: Any, rows: Any, x: Any, codes: Any, parameters: Any, sums: Any) -> Any:
-    """Adds the product of one group of activations and one panel of `weights.encoding` to `sums`, which is [rows, 32].
+def multiply_group(_typing: Any, weights: Any, arguments: Any) -> Any:
+    """Adds the product of one group of activations and one panel of `weights.encoding` to some sums.
 
-    For int4, `parameters` points to the group's 32 scales and then its 32 zero points, all as float32.
+    The arguments are the number of rows, the first row's activations, the group's codes in the first plane, the bytes
+    between planes, the parameters, and the sums, which are [rows, 32]. The parameters are for int4: the group's 32
+    scales and then its 32 zero points, all as float32.
     """
 
     def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        _, rows, x, codes, parameters, sums = args
-        emitter = _GroupEmitter(b, weights.instance_class.encoding, x, parameters, sums)
-        emitter.emit(rows, b.bitcast(codes, I32.as_pointer()))
+        _GroupEmitter(b, weights.instance_class.encoding, cgutils.unpack_tuple(b, args[1])).emit()
         return context.get_dummy_value()
 
-    return types.void(weights, types.int64, x, codes, parameters, sums), emit
+    return types.void(weights, arguments), emit

@@ -26,6 +26,7 @@ from steadylm.kernels.cpu.gemm_tiling import (
     row_block_size,
     scatter_rows,
 )
+from steadylm.kernels.cpu.integer_microkernels import PLANES
 from steadylm.kernels.cpu.matmul_integer import IntegerPanels, encoding_constants, load_zero_points
 from steadylm.kernels.cpu.microkernels import PANEL, matmul_panel, prefetch
 from steadylm.kernels.cpu.simd import (
@@ -51,7 +52,7 @@ from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
 _CHUNK = 128  # values of k; that much of a panel takes 16 KB in float32
 _MAX_BLOCK_ROWS = 120  # a whole number of register tiles on any processor
 _SUMS_SIZE, _CHUNK_SIZE = _MAX_BLOCK_ROWS * PANEL, _CHUNK * PANEL
-_PREFETCH_STEPS, _PREFETCH_WORDS, _PREFETCH_GROUPS = 128, 32, 16
+_PREFETCH_STEPS, _PREFETCH_ROWS, _PREFETCH_GROUPS = 128, 8, 16
 _AVX2 = has_feature("avx2") and not has_feature("avx512f")
 _I16 = ir.IntType(16)
 _WORDS, _HALVES = ir.VectorType(_I16, LANES), ir.VectorType(ir.HalfType(), LANES)
@@ -176,8 +177,9 @@ def _dequantize_integers(
         left_zero, right_zero = load_zero_points(at(zero_points, (panel, group, 0)))
         left_zero, right_zero = left_zero * splat(1 << bits - 4), right_zero * splat(1 << bits - 4)
         for k in range(max(group * group_size, start), min((group + 1) * group_size, end)):
-            prefetch(at(codes, (panel, _PREFETCH_WORDS, k * bits * PANEL >> 3)))
-            left, right = _load_integers(at(codes, (panel, k * bits >> 5, 0)), k * bits & 31, (1 << bits) - 1)
+            index, plane = divmod(k * bits >> 5, PLANES)
+            prefetch(at(codes, (panel, index + _PREFETCH_ROWS, plane, k % 2 * 64)))
+            left, right = _load_integers(at(codes, (panel, index, plane, 0)), k * bits & 31, (1 << bits) - 1)
             left, right = (left - left_zero) * left_group, (right - right_zero) * right_group
             if row is None:
                 offset = (k - start) * PANEL

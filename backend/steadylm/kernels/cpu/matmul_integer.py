@@ -21,6 +21,7 @@ from steadylm.kernels.cpu.conversions import load_as_floats
 from steadylm.kernels.cpu.gemm_tiling import SortedRows, locate_task, max_tasks, row_block_size, scatter_rows
 from steadylm.kernels.cpu.integer_microkernels import (
     HEADER_WORDS,
+    PLANES,
     Encoding,
     encoding_for,
     multiply_group,
@@ -48,16 +49,16 @@ from steadylm.kernels.weights import QuantFormat
 
 Words = NDArray[np.int32]
 
-_MAX_BLOCK_ROWS = 96  # keeps a task's sums and a group's activations in the L1 cache
+_MAX_BLOCK_ROWS = 168  # whole register tiles on any processor, whose sums stay in the L1 cache
 _SUMS_SIZE, _PARAMETERS_SIZE = _MAX_BLOCK_ROWS * PANEL, 2 * PANEL
-_PREFETCH_BYTES, _PREFETCH_GROUPS = 4096, 16
+_PREFETCH_GROUPS = 16
 
 
 class IntegerPanels(NamedTuple):
     """int8 or int4 weights. The inputs are padded to whole groups of activations, and the outputs to whole panels."""
 
     codes: NDArray[np.uint8]
-    """[panels, words of a feature, 32 features * 4 bytes]. An int8 code is stored plus 128."""
+    """[panels, words of a feature / 4, 4 planes, 32 features * 4 bytes]. An int8 code is stored plus 128."""
     scales: Floats
     """[panels, 32]."""
     group_scales: NDArray[np.float32 | np.int16]
@@ -140,15 +141,13 @@ def _load_parameters(weights: IntegerPanels, panel: int, group: int, parameters:
 @compiled
 def _multiply_panel(x: Words, first: int, rows: int, weights: IntegerPanels, panel: int, sums: Pointer) -> None:
     code_bits, size = encoding_constants(weights)
-    parameters, weight_group, group_bytes = stack_floats(_PARAMETERS_SIZE), 0, size * code_bits // 8 * PANEL
+    parameters, weight_group = stack_floats(_PARAMETERS_SIZE), 0
     for group in range(len(x)):
         if code_bits == 4 and group * size == weight_group * weights.group_size:
             _load_parameters(weights, panel, weight_group, parameters)
             weight_group += 1
-        for offset in range(0, group_bytes, 64):
-            prefetch(at(weights.codes, (panel, 0, group * group_bytes + offset + _PREFETCH_BYTES)))
-        codes = at(weights.codes, (panel, 0, group * group_bytes))
-        multiply_group(weights, rows, at(x, (group, first, 0)), codes, parameters, sums)
+        codes = at(weights.codes, (panel, group * (size * code_bits // 32 // PLANES), 0, 0))
+        multiply_group(weights, (rows, at(x, (group, first, 0)), codes, weights.codes.strides[2], parameters, sums))
 
 
 @work_item

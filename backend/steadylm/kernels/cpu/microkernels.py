@@ -43,7 +43,6 @@ _WEIGHT_TYPES = {  # by the panel's dtype: the type of one weight, and the value
     types.float32: (ir.FloatType(), 1),
     types.int16: (ir.HalfType(), 1),
     types.int32: (ir.IntType(16), 2),
-    types.uint8: (ir.IntType(8), 4),
 }
 
 
@@ -137,14 +136,12 @@ def panel_element(_typing: Any, panel: Any, k: Any, column: Any) -> Any:
         value = b.load(b.gep(b.bitcast(address, stored.as_pointer()), [index]))
         if panel.dtype == types.int32:
             return b.bitcast(b.shl(b.zext(value, I32), I32(16)), FLOATS.element)
-        if panel.dtype == types.uint8:
-            value = b.xor(value, stored(-128))
-        return (b.sitofp if isinstance(stored, ir.IntType) else b.fpext)(value, FLOATS.element)
+        return b.fpext(value, FLOATS.element)
 
     return types.float32(panel, types.int64, types.int64), emit
 
 
-def _prefetch(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
+def emit_prefetch(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
     for offset in range(0, size, 64):
         line = b.gep(b.bitcast(address, _BYTES), [I64(offset)])
         simd.call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(_TO_OUTER_CACHES), I32(1))
@@ -155,7 +152,7 @@ def prefetch(_typing: Any, address: Any) -> Any:
     """`prefetch(address)` prefetches one cache line. The address need not be valid."""
 
     def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        _prefetch(b, args[0], 1)
+        emit_prefetch(b, args[0], 1)
         return context.get_dummy_value()
 
     return types.void(address), emit
@@ -183,7 +180,7 @@ def _emit_tile(b: ir.IRBuilder, step: KStep, height: int, halves: tuple[int, ...
             b.store(b.load(target, align=4), accumulators[key])
 
     with cgutils.for_range(b, steps) as k:
-        _prefetch(b, b.gep(ahead, [b.add(fetched, b.mul(k.index, pace))]), step.panel_bytes)
+        emit_prefetch(b, b.gep(ahead, [b.add(fetched, b.mul(k.index, pace))]), step.panel_bytes)
         for part, weights in enumerate(step.load_weights(b, b.gep(panel, [b.mul(k.index, panel_stride)]))):
             for row, source in enumerate(sources):
                 value = step.broadcast_x(b, source, k.index, part)

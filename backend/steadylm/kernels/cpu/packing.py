@@ -6,14 +6,15 @@ Nothing is reduced.
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from steadylm.kernels.cpu.integer_microkernels import INT8_ZERO_POINT
+from steadylm.kernels.cpu.integer_microkernels import INT8_ZERO_POINT, PLANES
 from steadylm.kernels.cpu.matmul_dequantize import FloatCodePanels
-from steadylm.kernels.cpu.matmul_integer import AnyIntegerPanels, panels_type
+from steadylm.kernels.cpu.matmul_integer import AnyIntegerPanels, Int8Panels, panels_type
 from steadylm.kernels.cpu.memory import Arena
 from steadylm.kernels.cpu.microkernels import PANEL, panel_element
 from steadylm.kernels.cpu.simd import LANES, Floats, Ints, at, compiled
@@ -22,6 +23,7 @@ from steadylm.kernels.interface import PackedMatrix
 from steadylm.kernels.weights import QuantizedWeight, Weight
 
 _PANELS_AT_ONCE = 32  # bounds the temporary copies
+_PLANE_GAP = 41  # rows; planes that lie a power of two apart would compete for the same memory banks
 _STORAGE_DTYPES = {torch.bfloat16: torch.int32, torch.float16: torch.int16, torch.float32: torch.float32}
 
 
@@ -37,7 +39,7 @@ def allocate(like: Weight, count: int, arena: Arena) -> PackedMatrix:
     groups, zero_points = like.group_scales.shape[1], None
     if integer_panels := panels_type(like.format, like.group_size, in_features):
         words = -(-in_features // integer_panels.encoding.group_size) * integer_panels.encoding.code_words
-        codes = arena.allocate((panels, words, 4 * PANEL), torch.uint8)
+        codes = _allocate_planes(panels, words // PLANES, arena)
         zero_points = arena.allocate((panels, groups, LANES), torch.uint8)
     else:
         codes = arena.allocate((panels, like.codes.shape[1], LANES), torch.int16)
@@ -46,6 +48,11 @@ def allocate(like: Weight, count: int, arena: Arena) -> PackedMatrix:
     matrix = PackedMatrix(codes, out_features, in_features, scales, group_scales, like.group_size)
     input_scales = None if like.input_scales is None else arena.allocate((count, in_features), torch.float32)
     return matrix._replace(format=like.format, zero_points=zero_points, input_scales=input_scales)
+
+
+def _allocate_planes(panels: int, rows: int, arena: Arena) -> Tensor:
+    planes = arena.allocate((PLANES, panels * rows + _PLANE_GAP, 4 * PANEL), torch.uint8)
+    return planes[:, : panels * rows].unflatten(1, (panels, rows)).permute(1, 2, 0, 3)
 
 
 def write(group: PackedMatrix, index: int, weight: Weight) -> None:
@@ -108,19 +115,32 @@ def _write_quantized(weight: QuantizedWeight, rows: slice, group: PackedMatrix, 
         low, high = _by_panel(weight.zero_points[rows]).mT.split(LANES, dim=2)
         group.zero_points[panels] = low | high << 4
     words = group.data[panels].view(torch.int32)
-    padded = codes.new_zeros(*codes.shape[:2], 4 * words.shape[1])
+    padded = codes.new_zeros(*codes.shape[:2], 4 * words.shape[1] * PLANES)
     padded[:, :, : codes.shape[2]] = codes
-    words.copy_(padded.view(torch.int32).mT)
+    words.copy_(padded.view(torch.int32).mT.unflatten(1, (-1, PLANES)))
 
 
 @work_item
-def _unpack_row(item: int, panels: NDArray[Any], scales: Floats, rows: Ints, out: Floats) -> None:
-    row = rows[item]
-    panel, scale = at(panels, (row // PANEL, 0, 0)), scales[row] if len(scales) else 1
+def _unpack_row(item: int, panels: NDArray[Any], rows: Ints, out: Floats) -> None:
+    panel, column = divmod(rows[item], PANEL)
     for k in range(out.shape[1]):
-        out[item, k] = panel_element(panel, k, row % PANEL) * scale
+        out[item, k] = panel_element(at(panels, (panel, 0, 0)), k, column)
 
 
 @compiled
-def unpack_rows(pool: ThreadPool, panels: NDArray[Any], scales: Floats, rows: Ints, out: Floats) -> None:
-    _unpack_row(pool, len(rows), (panels, scales, rows, out))
+def unpack_rows(pool: ThreadPool, panels: NDArray[Any], rows: Ints, out: Floats) -> None:
+    _unpack_row(pool, len(rows), (panels, rows, out))
+
+
+@work_item
+def _unpack_int8_row(item: int, weights: Int8Panels, rows: Ints, out: Floats) -> None:
+    panel, column = divmod(rows[item], PANEL)
+    for k in range(out.shape[1]):
+        index, plane = divmod(k // 4, PLANES)
+        code = at(weights.codes, (panel, index, plane, 4 * column))[k % 4]
+        out[item, k] = (np.float32(code) - np.float32(INT8_ZERO_POINT)) * weights.scales[panel, column]
+
+
+@compiled
+def unpack_int8_rows(pool: ThreadPool, weights: Int8Panels, rows: Ints, out: Floats) -> None:
+    _unpack_int8_row(pool, len(rows), (weights, rows, out))
