@@ -12,7 +12,7 @@ from tests.support.engines import EngineFactory, make_request, run_requests
 from tests.support.perplexity import VARIANTS, passages, perplexity
 
 
-@pytest.mark.parametrize("variant", ["--dtype bfloat16", "--quantization int8"])
+@pytest.mark.parametrize("variant", ["--dtype bfloat16", "--quantization int8", "--quantization int4"])
 def test_the_bits_are_the_same_alone_and_chunked_in_a_batch(tiny_model, variant):
     engines = EngineFactory(tiny_model, choose_kernels(Checkpoint.open(tiny_model), VARIANTS[variant]))
     rng = random.Random(0)

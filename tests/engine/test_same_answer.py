@@ -2,10 +2,14 @@
 
 import dataclasses
 import random
+from typing import get_args
 
 import pytest
 
+from steadylm.kernels.cpu.backend import MatmulPrecision
 from steadylm.kernels.interface import FP8
+from steadylm.scheduler.speculation import NGramPlanner, SpecDecodeConfig
+from tests.support.capturable_kernels import CapturableCpuKernels
 from tests.support.engines import EngineFactory, make_request, run_requests
 
 SAMPLINGS = [
@@ -16,9 +20,14 @@ SAMPLINGS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["tiny_model", "real_model"])
+@pytest.fixture(
+    scope="module",
+    params=[*(("tiny_model", precision) for precision in get_args(MatmulPrecision)), ("real_model", "float32")],
+    ids="-".join,
+)
 def engines(request):
-    return EngineFactory(request.getfixturevalue(request.param))
+    model, precision = request.param
+    return EngineFactory(request.getfixturevalue(model), CapturableCpuKernels(2, precision))
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +61,14 @@ def test_after_preemption(engines, requests, alone):
     outputs, stats = run_requests(engines.new(blocks=19), *requests)
     assert stats.total_preemptions > 0
     assert outputs == alone
+
+
+def test_with_speculation(engines):
+    looping = make_request([5, 6, 7, 8] * 9, max_tokens=40, logit_bias_ids=(7,), logit_bias_values=(20.0,))
+    engine = engines.new(speculation=SpecDecodeConfig(NGramPlanner(2, False), 4, 4, 0.01))
+    outputs, stats = run_requests(engine, looping)
+    assert stats.total_accepted_tokens > 0
+    assert outputs == run_requests(engines.new(), looping)[0]
 
 
 def test_resumed_in_another_engine(engines, requests, alone):

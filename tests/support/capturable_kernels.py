@@ -13,7 +13,7 @@ from steadylm.runner.cpu_graph import GraphRecorder
 
 _LAUNCHES = (
     "embed new_residual take add_bias add scale linear logits add_rms_norm add_layer_norm rms_norm activate"
-    " moe_route group_rows"
+    " moe_route group_rows permute_inputs"
     " grouped_linear moe_combine rope_and_store attend split_and_rotate store_latent attend_mla"
 )
 
@@ -21,8 +21,8 @@ _LAUNCHES = (
 class CapturableCpuKernels(CpuKernels):
     """A capture records each call as one launch. Attention takes padded batches, and gives padding tokens NaN."""
 
-    def __init__(self, threads):
-        super().__init__(threads)
+    def __init__(self, threads, precision="float32"):
+        super().__init__(threads, precision)
         for name in _LAUNCHES.split():
             setattr(self, name, partial(_launch, getattr(self, name)))
         replayed = self.with_graph_replay

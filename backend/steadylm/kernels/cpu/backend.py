@@ -192,7 +192,7 @@ class CpuKernels:
         if matrix.format:
             weights = packing.quantized_panels(matrix)
             if isinstance(weights, AnyIntegerPanels) and precision in ("int8", "int4"):
-                quantized = self._empty(activations_shape(*x.shape, weights.encoding), np.int32)
+                quantized = self._empty(activations_shape(len(x), matrix.in_features, weights.encoding), np.int32)
                 integer_matmul(pool, sorted_rows, x, quantized, weights, out)
             else:
                 dequantizing_matmul(pool, sorted_rows, x, weights, out)

@@ -46,7 +46,7 @@ PLANES = 4
 # These kernels use the processor's own vector width, as no sum crosses lanes.
 WIDTH = 16 if has_feature("avx512bw") else 8 if has_feature("avx2") else 4
 TILE_ROWS = 8 if WIDTH == 16 else 4
-"""A tile is two vectors wide. With more rows, 16 registers would spill."""
+"""A tile is two vectors wide. With more rows, AVX2 would run out of registers."""
 _DIRECT_ROWS = 2
 """Up to this many rows split the codes in registers. More rows share a copy that is split once, in the L1 cache."""
 _LINE_WORDS, _PREFETCH_LINES = 16, 16  # a cache line, and how far ahead each plane is prefetched
@@ -57,11 +57,8 @@ _FLOAT = ir.FloatType()
 _WORDS, _FLOATS = ir.VectorType(I32, WIDTH), ir.VectorType(_FLOAT, WIDTH)
 _SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 2 * WIDTH), ir.VectorType(ir.IntType(8), 4 * WIDTH)
 
-
 _Tile = dict[tuple[int, int], ir.Value]
 """A vector for each row and first column."""
-
-
 _Planes = list[ir.Value]
 """The addresses of rows of 32 words. With `n` planes, row `i` is row `i // n` of plane `i % n`."""
 
@@ -131,10 +128,8 @@ def quantize_group(_typing: Any, weights: Any, source: Any, count: Any, target: 
     The largest magnitude of a value, or of two neighbors' sum, becomes 127. If it is not finite, nor is the scale.
     """
     encoding = weights.instance_class.encoding
-    neighbors, operands = (
-        INTS([lane ^ 1 for lane in range(LANES)]),
-        ir.VectorType(ir.IntType(encoding.operand_bits), LANES),
-    )
+    neighbors = INTS([lane ^ 1 for lane in range(LANES)])
+    operands = ir.VectorType(ir.IntType(encoding.operand_bits), LANES)
     per_word = 32 // encoding.code_bits
     in_step_order = INTS(sorted(range(LANES), key=lambda k: (k // per_word, k % encoding.steps_per_word, k)))
 

@@ -52,7 +52,7 @@ def allocate(like: Weight, count: int, arena: Arena) -> PackedMatrix:
 
 def _allocate_planes(panels: int, rows: int, arena: Arena) -> Tensor:
     planes = arena.allocate((PLANES, panels * rows + _PLANE_GAP, 4 * PANEL), torch.uint8)
-    return planes[:, : panels * rows].unflatten(1, (panels, rows)).permute(1, 2, 0, 3)
+    return planes[:, : panels * rows].view(PLANES, panels, rows, -1).permute(1, 2, 0, 3)
 
 
 def write(group: PackedMatrix, index: int, weight: Weight) -> None:
