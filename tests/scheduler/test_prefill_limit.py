@@ -147,3 +147,23 @@ def test_a_streams_gap_beside_long_prompts_is_below_that_of_256_tokens_at_positi
         server.step()
     gaps_s = [later - earlier for each in streams for earlier, later in itertools.pairwise(server.times_s[each][1:])]
     assert max(gaps_s) < machine.fixed_s + 256 * (1 + 1024 / DOUBLES_AT) * machine.token_s
+
+
+@pytest.mark.parametrize("num_earlier_prompts", [0, 1])
+def test_a_pause_shrinks_one_chunk_at_most(num_earlier_prompts):
+    """It may come in the very first step, as a compilation does."""
+    server = Server(FAST)
+    for _ in range(num_earlier_prompts):
+        server.chunks(1000)
+    server.machine = FAST._replace(fixed_s=60)
+    server.add(128, max_tokens=10_000)
+    server.step()
+    server.machine = FAST
+    assert min(server.chunks(1000)[1:-1]) >= 224
+
+
+def test_tiny_prompts_between_long_ones_do_not_make_the_machine_look_slow():
+    server = Server(Machine(0.07, 0.006)).start_stream()
+    for _ in range(2):
+        server.chunks(2)
+    assert server.chunks(1000)[0] == 160

@@ -29,11 +29,13 @@ class Capacity:
     max_prefill_while_decoding: int | None = None
     """The most tokens of long prompts in a step that also decodes. It bounds the gap between a stream's tokens.
 
-    `PrefillLimit` allows fewer where tokens are slow. A long queue raises the result: see `Scheduler._start_budget`.
+    It counts tokens at position 0. `PrefillLimit` allows fewer further into a prompt, or on a slow machine.
+    A long queue raises the result: see `Scheduler._start_budget`.
     """
     groups: tuple[KVCacheGroup, ...] = (FULL_ATTENTION,)
     """Full attention comes first, then the windows in rising order. Any block of the pool can serve any group."""
     attention_costs: tuple[AttentionCost, ...] = ()
+    """One for each window size. `PrefillLimit` estimates a chunk's time from them."""
 
     @cached_property
     def managers(self) -> tuple[SingleTypeManager, ...]:

@@ -14,6 +14,7 @@ class TokenBudget:
     prefill_left: int = field(init=False)
     """How many more tokens may go to long prompts."""
     _prefill_limit: int = field(init=False)
+    """The lowest that `prefill_limit_from` has given for a chunk of this step."""
     _step_cap: int = 0
     """What the current priority may still spend before it takes the tokens that lower ones need."""
     _prefill_cap: int = 0
@@ -52,7 +53,11 @@ class TokenBudget:
         self._step_cap = max(self._step_cap, self.left - num_lower)
 
     def start_chunk(self, position: int) -> None:
-        """Lowers the step's limit for a chunk that begins at `position`, as if all its prefill were that costly."""
+        """Lowers the step's limit to that of a chunk at `position`, where attention makes tokens slower.
+
+        What earlier chunks have spent counts against the new limit. For example, if the limit falls from 288 to 128
+        after 100 tokens, 28 are left.
+        """
         if self.prefill_left and (limit := self.prefill_limit_from(position)) < self._prefill_limit:
             cut = min(self._prefill_limit - limit, self.prefill_left)
             self._prefill_limit = limit
