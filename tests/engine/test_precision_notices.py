@@ -19,6 +19,8 @@ HINT, NO_UNIT = "--dtype bfloat16 would", "no faster"
         (True, BFLOAT16, PLAIN, []),
         (False, BFLOAT16, PLAIN, [NO_UNIT]),
         (True, {"quantization": "int8"}, PLAIN, []),
+        (True, {"quantization": "int8", **BFLOAT16}, PLAIN, ["Ignoring dtype bfloat16"]),
+        (False, {"quantization": "int4", **BFLOAT16}, PLAIN, ["Ignoring dtype bfloat16"]),
         (True, {}, [*PLAIN, "fp8"], []),
         (True, {}, [*PLAIN, "int4"], ["--quantization int4 would"]),
         (False, {}, [*PLAIN, "int8"], ["--quantization int8 would"]),

@@ -15,6 +15,8 @@ def cpu_precision_notices(settings: Settings, weight_formats: Collection[torch.d
             yield "Ignoring dtype bfloat16: on a CPU it needs the CPU's own kernels"
         return
     if settings.quantization != "none":
+        if settings.dtype == "bfloat16":
+            yield f"Ignoring dtype bfloat16: on a CPU, quantization {settings.quantization} sets the precision"
         return
     from steadylm.kernels.cpu.backend import HAS_BFLOAT16_UNIT  # a GPU machine may lack numba
 
