@@ -1,14 +1,18 @@
 import ctypes
 import mmap
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 from steadylm.config.settings import Settings
+from steadylm.engine.distributed import WORKER_CODEC, WorkerStep, worker_loop
 from steadylm.engine.messages import AddSequences
 from steadylm.frontend.engine_client import EngineClient
+from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 from steadylm.protocol.outputs import EngineOutputs
 from steadylm.runner import kv_prefault
 from steadylm.runner.kv_prefault import MAX_LEAD_TOKENS, KVPrefaulter
@@ -31,8 +35,8 @@ def new_storage():
     return torch.frombuffer(memory, dtype=torch.uint8).view(NUM_PLANES, NUM_BLOCKS, -1)
 
 
-def new_prefaulter(*storage, num_ranks=1):
-    prefaulter = KVPrefaulter(Capacity(1, 1, 64, NUM_BLOCKS, BLOCK_SIZE), num_ranks)
+def new_prefaulter(*storage, tp_group=SINGLE_RANK):
+    prefaulter = KVPrefaulter(Capacity(1, 1, 64, NUM_BLOCKS, BLOCK_SIZE), tp_group)
     for each in storage:
         prefaulter.add([each])
     return prefaulter
@@ -72,8 +76,17 @@ def test_the_lead_follows_the_highest_used_block_to_the_end_of_the_pool_and_chan
 def test_the_ranks_and_a_draft_model_share_the_limit_on_bytes(monkeypatch):
     monkeypatch.setattr(kv_prefault, "MAX_LEAD_BYTES", 400 * NUM_PLANES * mmap.PAGESIZE)
     target, draft = new_storage(), new_storage()
-    top_up(new_prefaulter(target, draft, num_ranks=2))
+    top_up(new_prefaulter(target, draft, tp_group=TPGroup(size=2)))
     assert resident_blocks(target) == resident_blocks(draft) == [100] * NUM_PLANES
+
+
+@pytest.mark.parametrize(("attention_dp", "num_used"), [(False, 2000), (True, 10)])
+def test_a_rank_with_its_own_pool_counts_only_its_own_blocks(attention_dp, num_used):
+    prefaulter = new_prefaulter(storage := new_storage(), tp_group=TPGroup(1, 2, attention_dp=attention_dp))
+    for new_blocks in ([(0, 2, 0, 1999), (0, 3, 0, 9)], [(0, 2, 1, 1500)]):  # the odd batch slots are rank 1's
+        prefaulter.note_use(SchedulerOutputBuilder(new_blocks=new_blocks).build())
+    top_up(prefaulter)
+    assert resident_blocks(storage) == [num_used + LEAD] * NUM_PLANES
 
 
 def test_one_call_does_no_more_than_a_huge_page():
@@ -98,6 +111,20 @@ def test_a_message_interrupts_an_idle_engines_prefaulting(tiny_model):
     assert engine.prefault_while_idle(lambda timeout_s: False)
     assert engine.runner.num_prefaulted_blocks() == engine.scheduler.capacity.num_blocks
     assert not engine.prefault_while_idle(lambda timeout_s: False)
+
+
+def test_a_worker_rank_tops_up_its_lead_after_a_step(tiny_model, monkeypatch):
+    monkeypatch.setattr(kv_prefault, "MAX_LEAD_TOKENS", 1)  # one block
+    engine, (ours, theirs) = EngineFactory(tiny_model).new(), socket.socketpair()
+    engine.scheduler.add(make_request([5], max_tokens=1))
+    ours.sendall(WORKER_CODEC.encode(WorkerStep.of(engine.schedule())))  # it uses block 0
+    with theirs, ThreadPoolExecutor(1) as threads, ours:
+        worker = threads.submit(worker_loop, engine, SINGLE_RANK, theirs)
+        deadline_s = time.monotonic() + 120
+        while not engine.runner.num_prefaulted_blocks() and not worker.done() and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+    assert engine.runner.num_prefaulted_blocks() == 1
+    assert isinstance(worker.exception(), EOFError)
 
 
 def test_an_engine_process_starts_with_its_lead_and_reports_that_it_has_topped_it_up(tiny_model):

@@ -242,6 +242,7 @@ class BroadcastingRunner:
         return self._runner.prefault()  # each worker sees for itself that it is idle
 
     def num_prefaulted_blocks(self) -> int:
+        """Under DP attention each rank has its own pool, and the others are taken to have the same lead as this one."""
         num_pools = self._tp_group.size if self._tp_group.attention_dp else 1
         return num_pools * self._runner.num_prefaulted_blocks()
 

@@ -88,9 +88,10 @@ class Inbox:
 
 def run_steps(engine: Engine, grammar_queue: GrammarQueue, inbox: Inbox, channel: Channel[EngineMessage]) -> NoReturn:
     while True:
-        # After prefaulting, an empty step reports the new pages, so that they are not taken for a leak.
-        if not engine.has_work and not grammar_queue and not engine.prefault_while_idle(inbox.wait):
-            inbox.wait()
+        if not engine.has_work and not grammar_queue:
+            has_prefaulted = engine.prefault_while_idle(inbox.wait)
+            if not has_prefaulted:  # otherwise an empty step reports the new pages, lest they be taken for a leak
+                inbox.wait()
         began_at_s = time.monotonic()
         for message in inbox.take():
             assert isinstance(message, AddSequences | CancelSequence)

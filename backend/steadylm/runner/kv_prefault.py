@@ -1,13 +1,16 @@
 """`KVPrefaulter`: makes KV cache blocks resident before they are first used, so that no step waits for page faults.
 
 On a CPU, Linux supplies the KV cache's pages as they are first written, which takes milliseconds a megabyte on some
-virtual machines. Every layer's keys and values have their own huge pages, so one step can meet a hundred megabytes.
-The pool may be half of the machine's memory, so only a bounded lead is kept resident. `BlockPool` hands out unused
-blocks in rising order, so the lead is the blocks after the highest one that has been used.
+virtual machines. Each plane (one layer's keys, or its values) has its own huge pages, so one step can fault in
+a hundred megabytes.
+
+The pool may be half of the machine's memory, so only some unused blocks are kept resident. They are called the lead.
+`BlockPool` hands out unused blocks in rising order, so the lead is the blocks after the highest one that has been used.
 """
 
 from torch import Tensor
 
+from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import SchedulerOutput
 from steadylm.system.host import make_resident
@@ -20,8 +23,8 @@ _SLICE_BYTES = 2 * 2**20  # a huge page, which Linux supplies in one piece anywa
 
 
 class KVPrefaulter:
-    def __init__(self, capacity: Capacity, num_ranks: int = 1) -> None:
-        self._capacity, self._max_lead_bytes = capacity, MAX_LEAD_BYTES // num_ranks
+    def __init__(self, capacity: Capacity, tp_group: TPGroup = SINGLE_RANK) -> None:
+        self._capacity, self._tp_group = capacity, tp_group
         self._planes: list[Tensor] = []
         self._num_used = self._num_resident = 0  # both count from block 0
         self._slices: list[Tensor] = []  # what is left to do of the blocks up to `_slices_end`
@@ -36,8 +39,12 @@ class KVPrefaulter:
         self._planes += [plane for tensor in storage if tensor.is_cpu for plane in tensor]
 
     def note_use(self, plan: SchedulerOutput) -> None:
-        if self._planes and len(plan.new_blocks):
-            self._num_used = max(self._num_used, int(plan.new_blocks[:, -1].max()) + 1)
+        if not self._planes or not len(plan.new_blocks):
+            return
+        _, batch_slots, _, blocks = plan.new_blocks.T
+        if self._tp_group.attention_dp:  # the plan also has the blocks of the other ranks' pools
+            blocks = blocks[batch_slots % self._tp_group.size == self._tp_group.rank]
+        self._num_used = max(self._num_used, int(blocks.max(initial=-1)) + 1)
 
     def prefault(self) -> bool:
         """Makes about one huge page resident, and changes no byte. Returns False if there was nothing to do."""
@@ -55,9 +62,12 @@ class KVPrefaulter:
 
     def _plan_slices(self) -> None:
         """Takes the same few blocks of every plane, because a block is of use only when all its planes are resident."""
-        capacity, sizes = self._capacity, [plane.stride(0) * plane.itemsize for plane in self._planes]
-        lead = min(capacity.blocks_for(MAX_LEAD_TOKENS) * len(capacity.groups), self._max_lead_bytes // sum(sizes))
+        capacity, block_bytes = self._capacity, [plane.stride(0) * plane.itemsize for plane in self._planes]
+        lead = min(
+            capacity.blocks_for(MAX_LEAD_TOKENS) * len(capacity.groups),
+            MAX_LEAD_BYTES // (self._tp_group.size * sum(block_bytes)),
+        )
         start = self._num_resident
-        end = min(start + max(_SLICE_BYTES // max(sizes), 1), self._num_used + lead, capacity.num_blocks)
+        end = min(start + max(_SLICE_BYTES // max(block_bytes), 1), self._num_used + lead, capacity.num_blocks)
         if end > start:
             self._slices, self._slices_end = [plane[start:end] for plane in self._planes], end

@@ -76,7 +76,7 @@ class ModelRunner:
     ) -> None:
         self._model, self._kernels, self._device, self._proposer = model, kernels, device, proposer
         self.kv_cache = PagedKVCache(kernels, device, capacity, model.kv_cache_specs, kv_dtype)
-        self._prefaulter = KVPrefaulter(capacity, tp_group.size)
+        self._prefaulter = KVPrefaulter(capacity, tp_group)
         self._prefaulter.add(self.kv_cache.storage)
         self._model_forward = model.bind_kv_cache(self.kv_cache.layer_caches)
         self.input_batch: InputBatch
