@@ -15,6 +15,7 @@ from tests.support.perplexity import VARIANTS, passages, perplexity
 
 _PASSAGE_TOKENS = 512
 _OUR_MODES = {flags.split()[-1]: flags for flags in VARIANTS}
+"""From a mode's short name to its key in `VARIANTS`, as from `int8` to `--quantization int8`."""
 _GGUF_TYPES = ("F16", "Q8_0", "Q4_0")
 
 

@@ -32,10 +32,8 @@ def take_turn(
                 if contender.streams or workload.measures_rate:
                     rng = random.Random(f"{workload.name} {round_number}")
                     running.fit(workload)
-                    # Each workload has its own warm-up, since OpenVINO prepares its kernels shape by shape. One small
-                    # stall would decide a gap or a first token, so only a rate can do with the short one.
-                    warm_up = workload.short_warm_up() if workload.measures_rate else workload.warm_up()
-                    running.run(warm_up.load(rng, vocab_size))
+                    # Each workload has its own, since OpenVINO prepares kernels and grows its cache shape by shape.
+                    running.run(workload.warm_up().load(rng, vocab_size))
                     time.sleep(_IDLE_S)
                     psutil.cpu_times_percent()
                     traces = running.run(workload.load(rng, vocab_size))

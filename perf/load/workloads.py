@@ -9,9 +9,6 @@ from perf.load.prompts import TokenIds, random_token_ids
 from steadylm.checkpoint.checkpoint import Checkpoint
 
 _WARM_UP_OUTPUT_TOKENS = _LATE_OUTPUT_TOKENS = 16
-_SHORT_WARM_UP_PROMPT_TOKENS = 128
-"""Over all the batch's prompts."""
-_SHORT_WARM_UP_OUTPUT_TOKENS = 3
 _LARGE_MODEL_BYTES = 2 * 10**9
 
 
@@ -47,15 +44,6 @@ class Workload:
         output_tokens = min(self.output_tokens, _WARM_UP_OUTPUT_TOKENS)
         return dataclasses.replace(
             self, requests=self.concurrency + bool(self.shared_tokens), output_tokens=output_tokens
-        )
-
-    def short_warm_up(self) -> "Workload":
-        """One batch of the same width: a step of prefill, and two of decoding."""
-        return dataclasses.replace(
-            self,
-            requests=self.concurrency,
-            prompt_tokens=min(self.prompt_tokens, -(-_SHORT_WARM_UP_PROMPT_TOKENS // self.concurrency)),
-            output_tokens=_SHORT_WARM_UP_OUTPUT_TOKENS,
         )
 
     def prompts(self, rng: random.Random, vocab_size: int) -> list[TokenIds]:

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from click.testing import CliRunner
 
+from perf.benchmark import rounds
 from perf.benchmark.contenders.interface import Contender, Running
 from perf.benchmark.contenders.llama_cpp import LlamaCpp
 from perf.benchmark.contenders.roster import CONTENDER_NAMES
@@ -13,6 +14,7 @@ from perf.benchmark.targets.rows import MODELS, ROWS
 from perf.benchmark.targets.tables import ratio_table
 from perf.load.closed_loop import Counts, Trace
 from perf.load.workloads import WORKLOADS
+from steadylm.checkpoint.checkpoint import Checkpoint
 
 TIMES_S = {"steadylm-int4": 2, "openvino-int4": 2.4, "llama.cpp-q4_0": 4}
 
@@ -21,14 +23,19 @@ def invoke(arguments):
     return CliRunner().invoke(targets.main, arguments, catch_exceptions=False)
 
 
-def record_of(*rounds, machine="here"):
+def record_of(*rounds_s, machine="here"):
     """Each round gives the seconds that W1 took, by contender."""
     runs = [
         Run(number, name, WORKLOADS["W1"], [Trace(0, [took_s], Counts(1, None, 1))])
-        for number, times_s in enumerate(rounds, 1)
+        for number, times_s in enumerate(rounds_s, 1)
         for name, took_s in times_s.items()
     ]
     return Record(machine, False, {"135M": runs})
+
+
+@pytest.fixture(autouse=True)
+def no_rest(monkeypatch):
+    monkeypatch.setattr(rounds, "_IDLE_S", 0)
 
 
 @pytest.fixture
@@ -66,6 +73,19 @@ def test_rows_are_measured_in_alternating_rounds_and_judged(started, tmp_path):
     ) in output
     assert invoke(f"-r 2 -r 5 -r 6 {tmp_path}/runs.json").stdout == output
     assert len(started) == 6
+
+
+def test_the_warm_up_is_a_whole_batch_of_whole_prompts(tiny_model):
+    """With less, OpenVINO grows its KV cache in the timed run, whereas steadylm has prefaulted its own."""
+    prompt_lengths = []
+
+    def run(load):
+        prompt_lengths.append([len(request.prompt) for request in load.requests])
+        return [Trace(0, [1, 2]) for _ in load.requests]
+
+    contender = Contender("peer", lambda checkpoint: contextlib.nullcontext(Running("a stand-in", run)))
+    rounds.take_turn(contender, Checkpoint.open(tiny_model), [WORKLOADS["W3"]], 1, "tiny")
+    assert prompt_lengths == [[1024] * 4, [1024] * 8]
 
 
 @pytest.mark.parametrize(("has_bfloat16", "more"), [(False, []), (True, ["openvino-fp16", "steadylm-bf16"])])
