@@ -129,7 +129,7 @@ class WatchedScheduler(Scheduler):
 
     def complete(self, plan, result):
         """The machine's speed varies wildly, and now and then it stalls."""
-        token_s = self._machine.choice([1e-5, 1e-4, 1e-3, 3e-3])
+        token_s = self._machine.choice([1e-4, 0.01, 0.02, 0.05])
         stall_s = 60 if self._machine.random() < 0.01 else 0
         return super().complete(plan, result._replace(forward_s=token_s * int(plan.counts.sum()) + stall_s))
 
