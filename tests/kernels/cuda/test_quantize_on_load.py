@@ -36,6 +36,21 @@ def test_matrices_and_groups_are_quantized(backend):
     assert_holds(backend, group, dequantize(to_int4(first, DEVICE)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("tokens", [0, 1, 5])
+def test_each_choice_gets_the_input_scales_of_its_own_matrix(tokens, dtype):
+    """A choice of no matrix gives zeros. A row of `x` serves a token's two choices, or only one of them."""
+    backend, reference = kernels(dtype, quantization="int4"), ReferenceKernels(DEVICE, int4=True)
+    weights = [normal(9, 70, seed=seed) * normal(70, seed=seed + 3).exp() / 16 for seed in range(3)]
+    choices = integers([2, 1, -1, 0, 3][index % 5] for index in range(2 * tokens)).view(tokens, 2)
+
+    def multiply(each, x):
+        return each.grouped_linear(x.to(each.dtype), each.pack_group(weights, 3), each.group_rows(choices, 3))
+
+    for x in (normal(tokens, 70, dtype=dtype), normal(2 * tokens, 70, dtype=dtype)):
+        torch.testing.assert_close(multiply(backend, x).float(), multiply(reference, x), atol=0.01, rtol=0.01)
+
+
 @both
 def test_embeddings_and_exact_odd_and_quantized_matrices_stay_as_they_are(backend):
     weight, odd, int8 = normal(9, 32), normal(9, 31), random_weight("int8", 9, 32)

@@ -71,6 +71,7 @@ MATRICES = {
             *_both_modes("deepseek-v3", "fp8-block", _EIGHT_RANKS | _FP8_KV | {"speculative_decoding_type": "MTP"}),
             *_both_modes("deepseek-v3", "nvfp4", _EIGHT_RANKS),
             Deployment("llama-3.1-8b", None, {"quantization": "int4"}),
+            Deployment("qwen3-30b-a3b", None, {"quantization": "int4"}),
             *_INTEGER_WEIGHTS,
             Deployment("gpt2"),
         ],

@@ -69,7 +69,7 @@ class CudaKernels(CudaMatmuls, TorchOps):
         return KVCache(planes[0], planes[-1])
 
     def permute_inputs(self, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
-        return elementwise.permute_inputs(x, orders, choices, self.gpu)
+        return elementwise.prepare_inputs(x, "permute", orders, choices, self.gpu)
 
     def share_attention_plans(self) -> AbstractContextManager[None]:
         return self._planner.sharing()

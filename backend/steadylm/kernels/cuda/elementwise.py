@@ -1,4 +1,4 @@
-"""The kernels that treat each token alone: activations, the gather for activation order, and RoPE with the KV write.
+"""The kernels that treat each token alone: activations, a quantized matmul's inputs, and RoPE with the KV write.
 
 Layout: activations are [tokens, features] and the cache is [slots, kv_heads, head_size]. A program takes as many
 whole or part rows as fill a tile. Arithmetic is float32. There is no reduction.
@@ -10,7 +10,7 @@ tokens. So a norm's reduction order cannot depend on the batch, and no token cou
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import triton
@@ -119,38 +119,46 @@ def activate(x: Tensor, activation: Activation, gated: bool, gpu: GpuInfo) -> Te
 
 
 @triton.jit(do_not_specialize=["rows", "repeats", "count"], do_not_specialize_on_alignment=["choices"])
-def _permute_inputs(
+def _prepare_inputs(
     x: tl.tensor,
-    orders: tl.tensor,
+    table: tl.tensor,
     choices: tl.tensor | None,
     out: tl.tensor,
     rows: tl.tensor,
     repeats: tl.tensor,
     count: tl.tensor,
+    SCALE: tl.constexpr,
     IN_FEATURES: tl.constexpr,
     FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`repeats` neighboring rows of the result come from one row of `x`."""
+    """`repeats` neighboring rows of the result come from one row of `x`. `table` has `count` rows."""
     row, feature = program_rows(ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = (row < rows) & (feature < FEATURES)
+    source, live = x + row // repeats * IN_FEATURES, (row < rows) & (feature < FEATURES)
     if choices is None:
-        source = tl.load(orders + feature, feature < FEATURES, 0)
+        entry = tl.load(table + feature, feature < FEATURES, 0)
     else:
         matrix = tl.minimum(tl.maximum(tl.load(choices + row, row < rows, 0), 0), count - 1)
-        source = tl.load(orders + matrix * FEATURES + feature, live, 0)
-    tl.store(out + row * FEATURES + feature, tl.load(x + row // repeats * IN_FEATURES + source, live), live)
+        entry = tl.load(table + matrix * FEATURES + feature, live, 0)
+    value = tl.load(source + feature, live, 0.0).to(tl.float32) * entry if SCALE else tl.load(source + entry, live)
+    tl.store(out + row * FEATURES + feature, value, live)
 
 
-def permute_inputs(x: Tensor, orders: Tensor, choices: Tensor | None, gpu: GpuInfo) -> Tensor:
-    """An order may be longer than a row of `x`, because a shard's groups are padded with repeated inputs."""
-    rows, (count, features) = len(x) if choices is None else choices.numel(), orders.shape
+def prepare_inputs(
+    x: Tensor, operation: Literal["permute", "scale"], table: Tensor, choices: Tensor | None, gpu: GpuInfo
+) -> Tensor:
+    """Permutes or scales the activations of a quantized matmul. With `choices`, the result has a row for each choice.
+
+    `table` has a row for each matrix: its `input_order`, or its `input_scales`. An order may be longer than a row of
+    `x`, because a shard's groups are padded with repeated inputs.
+    """
+    rows, (count, features) = len(x) if choices is None else choices.numel(), table.shape
     out = x.new_empty(rows, features)
-    tile = patch_tile("permute_inputs", f"{features} {type_name(x.dtype)}", features, gpu)
-    _permute_inputs[ceil_div(rows, tile.rows), ceil_div(features, tile.columns)](
-        *(x, orders, None if choices is None else choices.contiguous(), out, rows, rows // max(len(x), 1), count),
-        *(x.shape[1], features, tile.rows, tile.columns),
+    tile = patch_tile("prepare_inputs", f"{features} {type_name(x.dtype)} {operation}", features, gpu)
+    _prepare_inputs[ceil_div(rows, tile.rows), ceil_div(features, tile.columns)](
+        *(x, table, None if choices is None else choices.contiguous(), out, rows, rows // max(len(x), 1), count),
+        *(operation == "scale", x.shape[1], features, tile.rows, tile.columns),
         num_warps=tile.warps,
         enable_fp_fusion=False,
     )

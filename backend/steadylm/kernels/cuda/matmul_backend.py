@@ -6,7 +6,7 @@
 | A group of plain matrices, NVFP4, int4 or int8 | `linear` | `linear` |
 | FP8 | `linear`, which dequantizes | FP8 tensor cores if the card and the matrix allow: see `matmul_fp8` |
 
-Packing a matrix compiles every variant that its matmuls can need, by launching each on no tokens.
+Packing a matrix compiles every variant of the matmul kernel that it can need, by launching each on no tokens.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steadylm.kernels.cuda import matmul, matmul_fp8, packing
+from steadylm.kernels.cuda import elementwise, matmul, matmul_fp8, packing
 from steadylm.kernels.cuda.matmul import Activations
 from steadylm.kernels.cuda.matmul_fp8 import Fp8Activations
 from steadylm.kernels.cuda.matmul_plan import MatmulPlan, plan_matmul
@@ -45,6 +45,7 @@ class CudaMatmuls:
         return matrix
 
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
+        """`--quantization int4` leaves these as they are, because `embed` reads only plain weights."""
         return self.pack(weight, exact=True)
 
     def pack_group(self, weights: Iterable[Weight], count: int, exact: bool = False) -> PackedMatrix:
@@ -66,7 +67,7 @@ class CudaMatmuls:
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         if self._uses_cublas(matrix):
             return functional.linear(x, matrix.data)
-        tokens, (operand, plan) = x.shape[0], self._operand(_scale_inputs(x, matrix), matrix)
+        tokens, (operand, plan) = x.shape[0], self._operand(self._scale_inputs(x, matrix), matrix)
         if isinstance(operand, Fp8Activations) and matmul_fp8.suits_scaled_mm(tokens, matrix, self.dtype, self.gpu):
             return matmul_fp8.scaled_mm(operand, matrix, self.dtype)
         return matmul.matmul(operand, matrix, self.dtype, plan, plan.tile(tokens, self.gpu), self.gpu)
@@ -74,10 +75,8 @@ class CudaMatmuls:
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         """The LM head's matmul. Its activations are never rounded to FP8."""
         if not self._uses_cublas(matrix):
-            plan = self.plan(matrix)
-            return matmul.matmul(
-                _scale_inputs(x, matrix), matrix, torch.float32, plan, plan.tile(x.shape[0], self.gpu), self.gpu
-            )
+            x, plan = self._scale_inputs(x, matrix), self.plan(matrix)
+            return matmul.matmul(x, matrix, torch.float32, plan, plan.tile(x.shape[0], self.gpu), self.gpu)
         if not len(x):
             return x.new_empty(0, matrix.out_features, dtype=torch.float32)
         if self.device.type != "cpu" and self.dtype != torch.float32:
@@ -88,7 +87,7 @@ class CudaMatmuls:
         return matmul.sort(choices, count)
 
     def grouped_linear(self, x: Tensor, group: PackedMatrix, grouping: Grouping) -> Tensor:
-        operand, plan = self._operand(_scale_grouped_inputs(x, group, grouping.choices), group)
+        operand, plan = self._operand(self._scale_inputs(x, group, grouping.choices), group)
         tile = plan.tile(grouping.choices.numel(), self.gpu)
         return matmul.grouped_matmul(operand, group, grouping, self.dtype, plan, tile, self.gpu)
 
@@ -102,6 +101,12 @@ class CudaMatmuls:
         """Whoever asks for float32 activations wants them precise, so those are never rounded."""
         wanted = self.options.enable_fp8_matmul and not self.options.deterministic and self.dtype != torch.float32
         return wanted and self.gpu.converts_fp8 and matmul_fp8.qualifies(matrix)
+
+    def _scale_inputs(self, x: Tensor, matrix: PackedMatrix, choices: Tensor | None = None) -> Tensor:
+        """Applies the input scales of `--quantization int4`. Each matrix of a group has its own."""
+        if matrix.input_scales is None:
+            return x
+        return elementwise.prepare_inputs(x, "scale", matrix.input_scales.view(-1, x.shape[1]), choices, self.gpu)
 
     def _operand(self, x: Tensor, matrix: PackedMatrix) -> tuple[Activations, MatmulPlan]:
         """The activations as this matrix's matmul takes them, and its plan."""
@@ -124,18 +129,6 @@ class CudaMatmuls:
     def _compile(self, x: Activations, plan: MatmulPlan, matrix: PackedMatrix, result: torch.dtype) -> None:
         for tile in plan.possible_tiles(self.gpu):
             matmul.matmul(x, matrix, result, plan, tile, self.gpu)
-
-
-def _scale_inputs(x: Tensor, matrix: PackedMatrix) -> Tensor:
-    return x if matrix.input_scales is None else torch.mul(x, matrix.input_scales, out=torch.empty_like(x))
-
-
-def _scale_grouped_inputs(x: Tensor, group: PackedMatrix, choices: Tensor) -> Tensor:
-    """Each matrix has input scales of its own, so the result has a row for each choice."""
-    if group.input_scales is None or not len(x):
-        return x
-    scales = group.input_scales[choices.clamp(0, len(group.input_scales) - 1)]
-    return (x.view(len(choices), -1, x.shape[1]) * scales).to(x.dtype).flatten(0, 1)
 
 
 def _write(group: PackedMatrix, index: int, weight: Weight, pin: bool) -> None:

@@ -128,7 +128,7 @@ KERNELS = frozenset(
         "mla_store",
         "moe_combine",
         "moe_router",
-        "permute_inputs",
+        "prepare_inputs",
         "rms_norm",
         "rope",
         "sample",
