@@ -195,6 +195,22 @@ def test_a_tensor_that_would_change_the_answer_is_refused_by_name(copy_of, schem
         load()
 
 
+@pytest.mark.parametrize(
+    ("name", "module", "codes", "section"),
+    [
+        ("qwen2", "model.embed_tokens", "weight_packed", {"quant_method": "compressed-tensors"}),
+        ("gpt2", "transformer.h.0.attn.c_attn", "qweight", {"quant_method": "gptq", "bits": 4}),
+        ("qwen2", DOWN, "qweight", None),
+    ],
+)
+def test_a_packed_matrix_that_cannot_be_read_is_not_called_missing(tmp_path, name, module, codes, section):
+    folder = write_checkpoint(tmp_path, **ARCHITECTURES[name])
+    edit_tensors(folder, {f"{module}.weight": None, f"{module}.{codes}": torch.zeros(8, 8).int()})
+    edit_config(folder, quantization_config=section)
+    with pytest.raises(SetupError, match=f"has {module} only in a quantized form"):
+        dry_run(folder)
+
+
 def test_unpacked_zero_points_are_used_even_if_the_config_says_symmetric(quantized, copy_of):
     folder = copy_of("w4a16")
     symmetric = read_down(folder)

@@ -29,12 +29,14 @@ _MODELOPT_BLOCK_SIZES: dict[str, BlockSize | None] = {
     "NVFP4": None,
     "W4A16_NVFP4": None,
 }
+_FLOAT_FORMATS = ("float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision")
 _COMPRESSED_TENSORS_FORMATS = {
-    "float8": ("float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"),
-    "float4": ("float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"),
+    "float8": _FLOAT_FORMATS,
+    "float4": _FLOAT_FORMATS,
     "int8": ("int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
     "int4": ("pack-quantized", "mixed-precision"),
 }
+"""For each type of weight, the values of compressed-tensors' `format` that are read."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,10 @@ class IntegerScheme:
     bits: int
     group_size: int | None = None
     """None if a whole row is one group."""
-    symmetric: bool = True
-    activation_order: bool = False
+    needs_zero_points: bool = False
+    """Whether compressed-tensors' optional zero points must be there. AWQ and GPTQ always store theirs."""
+    needs_group_indices: bool = False
+    """Whether the config declares activation order. Group indices that are stored are used either way."""
 
 
 _Scheme = BlockSize | IntegerScheme | None
@@ -172,7 +176,7 @@ def _int4_schemes(method: str, layout: str, section: dict[str, Any]) -> list[_Sc
             if options.get(key):
                 raise _unsupported(f"{method} with the {key} {short_repr(options[key])}")
         group_size = _int4_group_size(method, options["group_size"])
-        schemes.append(IntegerScheme(layout, 4, group_size, options.get("sym") is True, bool(options.get("desc_act"))))
+        schemes.append(IntegerScheme(layout, 4, group_size, needs_group_indices=bool(options.get("desc_act"))))
     return schemes
 
 
@@ -216,7 +220,7 @@ def _parse_config_group(weights: dict[str, Any], format_name: str) -> _Scheme:
                 return IntegerScheme("compressed-tensors", 8)
             case "int4", "group" | "channel":
                 size = _int4_group_size("compressed-tensors", weights["group_size"]) if strategy == "group" else None
-                return IntegerScheme("compressed-tensors", 4, size, symmetric, is_reordered)
+                return IntegerScheme("compressed-tensors", 4, size, not symmetric, is_reordered)
     scheme = f"{'' if symmetric else 'asymmetric '}{short_repr(dtype)} by {short_repr(strategy)}"
     raise _unsupported(f"compressed-tensors' {short_repr(format_name)}, of {scheme}")
 

@@ -70,10 +70,10 @@ class QuantFormat(ABC):
     code_type: ClassVar[str]
     """The number type of a code, such as "e4m3" or "e2m1"."""
     scale_type: ClassVar[str]
-    """The number type of a group's scale: "float32", or an 8-bit type such as "e4m3", which is held as uint8."""
+    """The number type of a group's scale: "float32", "float" for float16 or float32, or "e4m3", held as uint8."""
     codes_per_byte: ClassVar[int] = 1
     group_unit: ClassVar[int] = 32
-    """By default, groups can be cut into smaller ones at multiples of this. A whole-row group can be cut anywhere."""
+    """`input_alignment` of a matrix with several groups in a row. A cut there may split a group into smaller ones."""
 
     @abstractmethod
     def decode(self, weight: QuantizedWeight) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,7 @@ from steadylm.kernels.interface import Kernels, PackedMatrix
 from steadylm.kernels.platform import Platform
 from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import Weight
-from steadylm.models.quantization import IGNORED_TENSORS, read_quantized
+from steadylm.models.quantization import IGNORED_TENSORS, has_matrix, read_quantized
 from steadylm.models.quantization.reader import Shape
 from steadylm.system.errors import SetupError, short_repr
 from steadylm.system.host import release_freed_memory
@@ -107,9 +107,15 @@ class WeightLoader:
         return self._load(info)
 
     def _find(self, name: str, dtypes: Collection[str], shapes: list[Shape]) -> TensorInfo:
-        if name not in self._tensors:
-            raise SetupError(f"The checkpoint lacks the tensor {name}.")
-        return self._tensors[name]
+        if name in self._tensors:
+            return self._tensors[name]
+        module, _, parameter = name.rpartition(".")
+        if parameter == "weight" and has_matrix(self, module):
+            raise SetupError(
+                f"The checkpoint has {module} only in a quantized form; embeddings and GPT-2 must be unquantized, and"
+                " any other matrix needs its scheme in config.json's quantization_config."
+            )
+        raise SetupError(f"The checkpoint lacks the tensor {name}.")
 
     def _load(self, info: TensorInfo) -> Tensor:
         dtype = _DTYPES[info.dtype]
@@ -223,6 +229,7 @@ class _CountingKernels(ReferenceKernels):
         self.quantized_bytes = 0
 
     def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
+        """A matrix that does not fit int4 takes as many bits as an embedding does."""
         if exact:
             return self._count(weight, "exact")
         return self._count(weight, "embedding" if weight.shape[1] % 2 else "matrix")

@@ -75,7 +75,7 @@ def _load_experts(
     """Returns the up and the down projections. Only one expert's matrix is in memory at a time.
 
     If a down projection has activation order, its up projections' outputs are put in that order. Then nothing needs to
-    be gathered between the two, and a shard is a run of whole groups.
+    be gathered between the two, and a shard is a run of whole groups. So the down projections are read first.
     """
     hidden_size, down_orders = ctx.hidden_size, {}
 

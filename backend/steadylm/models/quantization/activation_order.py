@@ -42,6 +42,7 @@ def slice_reordered(weight: QuantizedWeight, inputs: range) -> QuantizedWeight:
 
     The shard has a different number of inputs from each group. Each group's are padded to a multiple of 32, and become
     groups of 32. A padding column repeats the input before it, and its code is the zero point, so it adds nothing.
+    For example, 70 of a group's 128 inputs become three groups of 32, which share that group's scale and zero point.
     """
     order, zero_points = weight.input_order, weight.zero_points
     assert order is not None

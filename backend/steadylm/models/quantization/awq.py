@@ -27,7 +27,7 @@ def read_awq(tensors: TensorReader, name: str, rows: int, columns: int, config: 
         return None
     words = tensors.read_as(f"{name}.qweight", ["I32"], [(columns, num_words(rows))])
     groups = read_groups(tensors, f"{name}.scales", rows, columns, schemes, transposed=True)
-    zero_words = tensors.read_as(f"{name}.qzeros", ["I32"], [(groups.number, num_words(rows))])
+    zero_words = tensors.read_as(f"{name}.qzeros", ["I32"], [(groups.per_row, num_words(rows))])
 
     def unpack() -> tuple[Tensor, Tensor]:
         zero_points = as_nibbles(zero_words).unflatten(1, (-1, 8))[:, :, _NIBBLE_OF_OUTPUT].flatten(1)
@@ -38,7 +38,10 @@ def read_awq(tensors: TensorReader, name: str, rows: int, columns: int, config: 
 
 
 def _transpose_codes(words: Tensor) -> Tensor:
-    """Returns [out, in / 2] bytes. It pairs the inputs and transposes in whole words, and never holds a byte a code."""
+    """Turns [in, out / 8] words into [out, in / 2] bytes, each with the codes of two neighboring inputs.
+
+    The inputs are paired and transposed in whole words, which moves far less memory than unpacking every code would.
+    """
     even, odd = words[::2], words[1::2]
     codes = words.new_empty(words.shape[1], 8, len(even), dtype=torch.uint8)
     for half in range(2):  # the low nibble of each byte, and then the high one

@@ -57,14 +57,14 @@ def _read_int4(
 ) -> QuantizedWeight:
     rows, zeros_name, zeros = len(words), f"{name}.weight_zero_point", None
     groups = read_groups(tensors, f"{name}.weight_scale", rows, columns, schemes, transposed=False)
-    if groups.is_asymmetric or zeros_name in tensors:
-        zeros = tensors.read_as(zeros_name, ["I32", "I8"], [(num_words(rows), groups.number), (rows, groups.number)])
+    if groups.needs_zero_points or zeros_name in tensors:
+        zeros = tensors.read_as(zeros_name, ["I32", "I8"], [(num_words(rows), groups.per_row), (rows, groups.per_row)])
         if len(zeros) != (rows if zeros.dtype is torch.int8 else num_words(rows)):
             raise SetupError(f"The tensor {zeros_name} must have eight outputs in each int32, or one in each int8.")
 
     def unpack() -> tuple[Tensor, Tensor]:
         if zeros is None:
-            zero_points = words.new_full((rows, groups.number), _INT4_OFFSET)
+            zero_points = words.new_full((rows, groups.per_row), _INT4_OFFSET)
         elif zeros.dtype is torch.int8:
             zero_points = zeros + _INT4_OFFSET
         else:
@@ -72,7 +72,7 @@ def _read_int4(
         return as_bytes(words)[:, : columns // 2], zero_points.to(torch.uint8)
 
     weight = int4_weight(groups, columns, unpack)
-    return sort_by_group(weight, tensors, f"{name}.weight_g_idx", groups.has_activation_order)
+    return sort_by_group(weight, tensors, f"{name}.weight_g_idx", groups.needs_group_indices)
 
 
 def _read_int8(tensors: TensorReader, name: str, codes: Tensor) -> QuantizedWeight:

@@ -25,10 +25,10 @@ def read_gptq(tensors: TensorReader, name: str, rows: int, columns: int, config:
         return None
     words = tensors.read_as(f"{name}.qweight", ["I32"], [(num_words(columns), rows)])
     groups = read_groups(tensors, f"{name}.scales", rows, columns, schemes, transposed=True)
-    zero_words = tensors.read_as(f"{name}.qzeros", ["I32"], [(groups.number, num_words(rows))])
+    zero_words = tensors.read_as(f"{name}.qzeros", ["I32"], [(groups.per_row, num_words(rows))])
     offset = _V1_OFFSET if config.schemes_of("gptq") else 0
 
     def unpack() -> tuple[Tensor, Tensor]:
         return as_bytes(words.T)[:, : columns // 2], as_nibbles(zero_words + offset).T[:rows]
 
-    return sort_by_group(int4_weight(groups, columns, unpack), tensors, f"{name}.g_idx", groups.has_activation_order)
+    return sort_by_group(int4_weight(groups, columns, unpack), tensors, f"{name}.g_idx", groups.needs_group_indices)

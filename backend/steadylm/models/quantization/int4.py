@@ -14,23 +14,27 @@ from steadylm.system.errors import SetupError
 
 
 class Groups(NamedTuple):
-    """One matrix's scales, and what the config says of a matrix with that many groups."""
+    """One matrix's scales, and the optional tensors that it must have. See `IntegerScheme`."""
 
     scales: Tensor
     """[out, groups], float16 or float32."""
     size: int
-    is_asymmetric: bool
-    has_activation_order: bool
+    needs_zero_points: bool
+    needs_group_indices: bool
 
     @property
-    def number(self) -> int:
+    def per_row(self) -> int:
         return self.scales.shape[1]
 
 
 def read_groups(
     tensors: TensorReader, name: str, rows: int, columns: int, schemes: Sequence[IntegerScheme], *, transposed: bool
 ) -> Groups:
-    """Reads the scales in the tensor `name`. If the config has several group sizes, the shape shows which this is."""
+    """Reads the scales in the tensor `name`. A `transposed` tensor is [groups, out].
+
+    The config may list several schemes. This matrix may have any whose number of groups fits the tensor's shape, so
+    another tensor is required only if all of those need it.
+    """
     if columns % 2:
         raise SetupError(f"The 4-bit matrix {name.rpartition('.')[0]} has {columns} inputs, and needs an even number.")
     sizes = {scheme: min(scheme.group_size or columns, columns) for scheme in schemes}
@@ -42,8 +46,8 @@ def read_groups(
     return Groups(
         scales if scales.dtype is torch.float16 else scales.float(),
         min(sizes[scheme] for scheme in fitting),  # if one of them divides the row, it is the smallest
-        is_asymmetric=not any(scheme.symmetric for scheme in fitting),
-        has_activation_order=scales.shape[1] > 1 and all(scheme.activation_order for scheme in fitting),
+        needs_zero_points=all(scheme.needs_zero_points for scheme in fitting),
+        needs_group_indices=scales.shape[1] > 1 and all(scheme.needs_group_indices for scheme in fitting),
     )
 
 
