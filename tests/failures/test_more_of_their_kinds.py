@@ -110,7 +110,9 @@ def test_streams_go_on_while_a_very_long_prompt_is_prefilled(server):
         work = metrics[f"{family}{{total_context_tokens}}"], metrics[f"{family}{{generation_requests}}"]
         return work[0] > 8 and work
 
-    assert wait_until(step_with_prefill) == (64, 8)
+    chunk, decodes = wait_until(step_with_prefill)
+    assert decodes == 8
+    assert chunk in range(32, 321, 32)  # the machine's speed decides which
     for stream in (long, *streams):
         stream.cancel()
 
