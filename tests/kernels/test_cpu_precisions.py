@@ -196,6 +196,15 @@ def test_int16_attention_is_near_the_reference_and_ignores_chunks_and_block_size
         assert torch.equal(attention_in_steps(NARROW, sequences, heads, block_size, chunk, rope, INT16, window), whole)
 
 
+@pytest.mark.parametrize("heads", [Heads(2, 2, 1), Heads(25, 1, 3), Heads(2, 1, 33)], ids=str)
+def test_int16_attention_takes_odd_head_sizes_and_more_query_heads_than_a_tile_has_rows(heads):
+    sequences, angles = [torch.randn(270, (heads.query + 2 * heads.kv) * heads.size)], torch.randn(270, heads.size // 2)
+    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+    whole = attention_in_steps(NARROW, sequences, heads, 32, 270, rope, INT16)
+    assert_close(whole, attention_in_steps(NARROW, sequences, heads, 32, 270, rope), rtol=0, atol=3e-3)
+    assert torch.equal(attention_in_steps(NARROW, sequences, heads, 5, 9, rope, INT16), whole)
+
+
 @pytest.mark.parametrize("magnitude", [0.0, 1e-6, 1.0, 1e6])
 def test_int16_attention_overflows_nothing_when_all_keys_and_values_are_alike(magnitude):
     sequence, heads = torch.full((600, 3 * 256), magnitude), Heads(1, 1, 256)

@@ -61,9 +61,11 @@ def to_int4(weight: Weight, device: torch.device) -> Weight:
 def choose_input_scales(squares: Tensor) -> Tensor:
     """`squares` is [blocks, inputs]: the sum of each block's squared weights.
 
-    An input's scale is the harmonic root mean square of its weights' relative sizes, so it is small if they are small
-    in any block. No scale exceeds 1, or float16 activations could overflow. The result is rounded to bfloat16's
-    precision, so that the order of torch's sums, which depends on the processor, does not reach it.
+    An input's weights will be divided by its scale, and its activations multiplied by it. In each block, the input's
+    squares are taken relative to the average input's. The scale is the root of their harmonic mean, so it is small if
+    the weights are small in any block. No scale exceeds 1, or float16 activations could overflow.
+
+    The order of torch's sums depends on the processor. Rounding to bfloat16's precision almost always hides that.
     """
     relative = (squares.double() / squares.double().mean(1, keepdim=True)).nan_to_num(1, 1, 1)
     scales = (relative + 0.01).reciprocal().mean(0).rsqrt()

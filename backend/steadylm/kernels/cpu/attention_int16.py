@@ -44,7 +44,7 @@ from steadylm.kernels.cpu.simd import (
 from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
 
 _KV_TILE = 256
-_TILE_ROWS, _MIN_TILE_TOKENS = 24, 8
+_TILE_ROWS, _MIN_TILE_TOKENS = 24, 8  # a query tile has about this many rows, but at least this many tokens
 _MARGIN = LANES
 """Columns before a row's probabilities, since a pair of positions may start just before the KV tile."""
 
@@ -54,6 +54,7 @@ class _Workspace(NamedTuple):
 
     queries: NDArray[np.int16]
     scores: NDArray[np.int32]
+    """The exact dot products. The softmax overwrites them with its float32 intermediates."""
     probabilities: NDArray[np.int16]
     scales: Floats
     """The keys' scales, and the values'."""
@@ -65,10 +66,12 @@ class _Workspace(NamedTuple):
 
 
 _QUERY_SCALE, _ROW_MAX, _CORRECTION, _PROBABILITY_SCALE = range(LANES, LANES + 4)
+"""The query's scale includes the softmax's, and log2(e). The correction rescales what earlier KV tiles added up."""
 
 
 @compiled
 def _new_workspace(rows: int, size: int) -> _Workspace:
+    """`aligned_buffer` counts 32-bit columns, and adds 32. That slack takes whole-vector stores, and all of `state`."""
     work = _Workspace(
         aligned_buffer(rows, size // 2).view(np.int16),
         aligned_buffer(rows, _KV_TILE).view(np.int32),
@@ -103,10 +106,10 @@ def _score(work: _Workspace, cache: Int16Blocks, table: Pointer, head: int, base
     keys, values, block_size, _ = cache
     (rows, query_stride), pairs, tokens = work.queries.shape, keys.shape[2] - 1, keys.shape[3]
     index, offset = divmod(start, block_size)
+    first_values = at(values, (table[index], head, 0, 0))  # what is read after the last keys
     while start < end:
         block, count = table[index], min(block_size - offset, end - start)
-        is_last = start + count == end
-        ahead = at(values, (table[0], head, 0, 0)) if is_last else at(keys, (table[index + 1], head, 0, 0))
+        ahead = first_values if start + count == end else at(keys, (table[index + 1], head, 0, 0))
         for first in range(0, count, PANEL):
             panel, out = at(keys, (block, head, 0, offset + first)), at(work.scores, (0, start - base + first))
             source = at(work.queries, (0, 0))
@@ -156,7 +159,10 @@ def _update_softmax(work: _Workspace, row: int, start: int, end: int) -> None:
 def _multiply_values(
     work: _Workspace, cache: Int16Blocks, table: Pointer, head: int, base: int, start: int, end: int
 ) -> None:
-    """Multiplies the probabilities by the values of positions `start:end`, widened to whole pairs."""
+    """Multiplies the probabilities by the values of positions `start:end`.
+
+    The values are stored in pairs of tokens, so one position before or after that range may be read too.
+    """
     _, values, block_size, size = cache
     (rows, stride), out_stride, accumulate = work.probabilities.shape, work.tile_out.shape[1], False
     index, offset = divmod(start, block_size)
@@ -181,9 +187,10 @@ def _clear(probabilities: Pointer, start: int, end: int) -> None:
 def _attend_kv_tile(
     work: _Workspace, cache: Int16Blocks, table: Pointer, head: int, base: int, visible: NDArray[np.int64]
 ) -> None:
-    """`visible` is [rows, 2]: the positions that each row sees. The others get a probability of exactly 0.
+    """Adds the KV tile that starts at position `base` to `work.acc`.
 
-    That leaves out their values, which are integers and so cannot be NaN.
+    `visible` is [rows, 2]: the start and the end of the positions that each row sees. Every other position that is read
+    gets a probability of 0. That cancels whatever its slot holds, because an integer cannot be NaN.
     """
     start, end = max(visible[0, 0], base), min(visible[-1, 1], base + _KV_TILE)
     _score(work, cache, table, head, base, start, end)

@@ -61,7 +61,10 @@ MatmulPrecision = Literal["float32", "bfloat16", "int8", "int4"]
 """The precision of the linear layers. With any but float32, attention multiplies int16. All else is float32."""
 
 _ITEMSIZES = {"float32": (None, None), "bfloat16": (2, 2), "int8": (1, 1), "int4": (0.5 + 2.5 / GROUP_SIZE, 1)}
-"""The bytes of a packed weight, in a linear layer and in an embedding table."""
+"""The bytes of a packed weight, in a linear layer and in an embedding table.
+
+An int4 group's float16 scale and four-bit zero point take 2.5 bytes.
+"""
 _EMPTY = np.empty(0, np.float32)
 """Stands for an absent array, so that numba compiles one signature."""
 
@@ -71,7 +74,7 @@ def _arrays(*tensors: Tensor) -> tuple[NDArray[Any], ...]:
 
 
 def _is_int16(cache: KVCache) -> bool:
-    return cache.keys.dtype is torch.int32  # it is viewed as pairs
+    return cache.keys.dtype is torch.int32  # `int16_cache.view_storage` views it as words of two integers
 
 
 def _write(group: PackedMatrix, index: int, weight: Weight) -> None:
@@ -114,7 +117,7 @@ class CpuKernels:
         return fill_group(allocate, _write, map(partial(self._round, precision=precision), weights), count)
 
     def _round(self, weight: Weight, precision: MatmulPrecision) -> Weight:
-        """A weight that the checkpoint has quantized stays as it is."""
+        """Rounds or quantizes a weight to `precision`. One that the checkpoint has quantized stays as it is."""
         if precision == "float32" or not isinstance(weight, Tensor):
             return weight
         if precision == "bfloat16":
@@ -124,7 +127,7 @@ class CpuKernels:
         return quantize_int8(weight)
 
     def kv_cache(self, storage: Tensor, block_size: int, heads: Heads) -> KVCache:
-        if storage.dtype is INT16 and len(storage) == 2:
+        if storage.dtype is INT16 and len(storage) == 2:  # MLA has one plane, which holds float16
             return int16_cache.view_storage(storage, block_size, heads)
         keys = storage[0].view(-1, heads.kv, heads.size, block_size)
         return KVCache(keys, storage[-1].view(-1, heads.kv, block_size, heads.size))

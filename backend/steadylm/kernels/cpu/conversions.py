@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from steadylm.kernels.cpu.simd import FLOATS, I64, INTS, LANES, VECTOR, compiled
 
 KVArray = NDArray[np.float32 | np.int16 | np.uint8]
-"""A KV cache in float32, float16 (typed int16) or FP8 (typed uint8). numba compiles each kernel for each type."""
+"""A KV cache in float32, FP8 (typed uint8) or MLA's float16 (typed int16). numba compiles a kernel for each type."""
 
 _FLOAT16_MAX = 65504.0
 _FP8_MAX, _SMALLEST_NORMAL, _SUBNORMAL_STEP, _FP8_NAN = np.float32(448), 2.0**-6, 2.0**-9, 0x7F

@@ -42,6 +42,8 @@ class GraphReplayer:
         self._add_break: Callable[[Callable[[], object]], None] | None = None
 
     def with_graph_replay(self, forward: ForwardPass) -> ForwardPass:
+        # Compile `replay` now. The warm-up runs each shape once, so it only records.
+        replay(self._pool, np.empty(0, np.int64))
         # Each key gets a list, which is empty until its pass has been recorded.
         return partial(self._run, forward, lru_cache(_MAX_RECORDINGS)(lambda key: []))
 

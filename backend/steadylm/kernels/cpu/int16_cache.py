@@ -56,12 +56,16 @@ class Int16Blocks(NamedTuple):
 
     @classmethod
     def of(cls, cache: KVCache, heads: Heads) -> "Int16Blocks":
+        """Takes what `view_storage` returned. It restores the keys' padding, so that the array is contiguous."""
         keys = cache.keys.as_strided((*cache.keys.shape[:3], cache.keys.stride(2)), cache.keys.stride())
         return cls(keys.numpy(), cache.values.numpy(), cache.keys.shape[3], heads.size)
 
 
 def view_storage(storage: Tensor, block_size: int, heads: Heads) -> KVCache:
-    """The keys are cut to the block size, so that their shape records it."""
+    """Views one layer's storage in the layout of `Int16Blocks`.
+
+    `KVCache` has no field for the block size. So an odd block's padding is cut from the keys, whose shape then has it.
+    """
     token_pairs, feature_pairs = -(-block_size // 2), -(-heads.size // 2)
     keys, values = storage.view(torch.int32)
     return KVCache(
@@ -100,7 +104,7 @@ def _quantize(source: Pointer, size: int, bound: np.float32, target: Pointer) ->
 
 @compiled
 def quantize_by_norm(source: Pointer, size: int, target: Pointer) -> np.float32:
-    """Quantizes a query or a key to a length of 32,767. So their dot product fits in int32, whatever the head size."""
+    """Quantizes a query or a key to an L2 norm of 32,767, so that their dot product fits in int32 at any head size."""
     squares = splat(0.0)
     for i in range(0, size, LANES):
         x = load(source, i, size, 0.0)
@@ -139,7 +143,8 @@ def _rope_and_store(item: int, qkv: Floats, rope: Floats, positions: Ints, slots
             target = at(value_halves, (block, head, offset // 2, offset % 2))
             for i in range(size):
                 target[2 * i] = integers[i]
-            if offset == block_size - 1 and block_size % 2:  # its partner meets the weight of the next block's token
+            if offset == block_size - 1 and block_size % 2:
+                # The padding after an odd block is multiplied by the probability of the next block's first token.
                 for i in range(size):
                     target[2 * i + 1] = 0
 

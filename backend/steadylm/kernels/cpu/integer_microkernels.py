@@ -15,8 +15,9 @@ A step multiplies one word of activations by one word of weights in each lane, a
 | AVX2      | 4 bytes: `vpmaddubsw`, then widened | 4 bytes: `vpmaddubsw`, 16-bit sums |
 | Any other | 2 16-bit values                     | 2 16-bit values                    |
 
-`vpmaddubsw` adds neighboring products in 16 bits. So on every processor, a group's scale keeps the sum of two
-neighboring activations within 128. A 16-bit sum then holds one such pair times int8 codes, or 16 times int4 codes.
+`vpmaddubsw` adds two neighboring products in 16 bits, and saturates. So a group's scale keeps the sum of activations
+`2i` and `2i + 1` within 128, and every processor uses that scale. Codes are unsigned, so such a pair adds at most
+128 * 255 with int8 codes, or 128 * 15 with int4 codes. A 16-bit sum therefore holds one pair of int8, or 16 of int4.
 
 Where codes are narrower than the instruction's operands, shifts and masks split a word into several steps. The first
 step gets, for example, the even codes, and the second the odd ones. The activations are stored in that order.
@@ -39,7 +40,8 @@ from steadylm.kernels.cpu import simd
 from steadylm.kernels.cpu.microkernels import PANEL, disable_unrolling, dot_int16, emit_prefetch
 from steadylm.kernels.cpu.simd import FLOATS, I32, I64, INTS, LANES, ROUNDER, broadcast, has_feature
 
-_SCALE, _ZERO_POINT_TERM, HEADER_WORDS = range(3)
+_SCALE, _ZERO_POINT_TERM = 0, 1  # the words that precede a group of activations
+HEADER_WORDS = 2
 INT8_ZERO_POINT = 128
 PLANES = 4
 
@@ -93,8 +95,11 @@ class Encoding:
     group_size: int
     """How many activations share a scale."""
     operand_bits: int
+    """The width at which the instruction takes codes and activations."""
     dot: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+    """Emits one step. It takes the activations, the codes and the sums so far."""
     to_int32: Callable[[ir.IRBuilder, ir.Value], ir.Value] = lambda _b, sums: sums
+    """Finishes a group's sums, if `dot` keeps them in 16 bits."""
 
     @property
     def steps_per_word(self) -> int:
@@ -177,7 +182,10 @@ def _load_codes(b: ir.IRBuilder, planes: _Planes, row: int, column: int) -> ir.V
 
 
 class _GroupEmitter:
-    """Emits the body of `multiply_group`."""
+    """Emits the body of `multiply_group`.
+
+    Methods that take `steps_per_word` get 1 if their codes are split already.
+    """
 
     def __init__(self, b: ir.IRBuilder, encoding: Encoding, arguments: Sequence[ir.Value]) -> None:
         self._b, self._encoding = b, encoding
@@ -223,6 +231,7 @@ class _GroupEmitter:
         self._last_tile(whole_tiles, TILE_ROWS - 1, operands, 1)
 
     def _last_tile(self, index: ir.Value, max_height: int, codes: _Planes, steps_per_word: int) -> None:
+        """Emits a tile of each height, and runs the one that fits the rows from tile `index` on, if any are left."""
         b = self._b
         rows_left = b.sub(self._rows, b.mul(index, I64(TILE_ROWS)))
         for height in range(1, max_height + 1):

@@ -168,6 +168,7 @@ def _dequantize_integers(
     weights: IntegerPanels, panel: int, start: int, end: int, row: Pointer | None, out: Pointer
 ) -> None:
     (codes, scales, group_scales, zero_points, group_size), (bits, _) = weights, encoding_constants(weights)
+    zero_point_unit = splat(1 << (bits - 4))  # only a zero point's top four bits are stored
     left_scale, right_scale = load_as_floats(at(scales, (panel, 0)))
     left_sum = right_sum = splat(0.0)
     for group in range(start // group_size, -(-end // group_size)):
@@ -175,11 +176,12 @@ def _dequantize_integers(
         left_group, right_group = load_as_floats(at(group_scales, (panel, group, 0)))
         left_group, right_group = left_group * left_scale, right_group * right_scale
         left_zero, right_zero = load_zero_points(at(zero_points, (panel, group, 0)))
-        left_zero, right_zero = left_zero * splat(1 << bits - 4), right_zero * splat(1 << bits - 4)
+        left_zero, right_zero = left_zero * zero_point_unit, right_zero * zero_point_unit
         for k in range(max(group * group_size, start), min((group + 1) * group_size, end)):
-            index, plane = divmod(k * bits >> 5, PLANES)
+            word, shift = (k * bits) >> 5, (k * bits) & 31
+            index, plane = divmod(word, PLANES)
             prefetch(at(codes, (panel, index + _PREFETCH_ROWS, plane, k % 2 * 64)))
-            left, right = _load_integers(at(codes, (panel, index, plane, 0)), k * bits & 31, (1 << bits) - 1)
+            left, right = _load_integers(at(codes, (panel, index, plane, 0)), shift, (1 << bits) - 1)
             left, right = (left - left_zero) * left_group, (right - right_zero) * right_group
             if row is None:
                 offset = (k - start) * PANEL

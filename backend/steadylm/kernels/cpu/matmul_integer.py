@@ -64,8 +64,12 @@ class IntegerPanels(NamedTuple):
     group_scales: NDArray[np.float32 | np.int16]
     """[panels, groups, 32], in float32 or float16. int8 has one group, whose scales are 1."""
     zero_points: NDArray[np.uint8]
-    """[panels, groups, 16]: the top four bits of each zero point. Byte `i` is for features `i` and then `16 + i`."""
+    """[panels, groups, 16]. Byte `i` has four bits for feature `i`, and then four for feature `16 + i`.
+
+    int8's zero point is always 128, and its top four bits are stored.
+    """
     group_size: int
+    """How many inputs share a group scale. Each such group is a whole number of the activations' groups."""
 
 
 # numba compiles the kernels for each of these types, and the microkernels take their encoding from it.

@@ -51,6 +51,7 @@ def allocate(like: Weight, count: int, arena: Arena) -> PackedMatrix:
 
 
 def _allocate_planes(panels: int, rows: int, arena: Arena) -> Tensor:
+    """Returns `IntegerPanels.codes`. In memory, the plane is the outermost axis."""
     planes = arena.allocate((PLANES, panels * rows + _PLANE_GAP, 4 * PANEL), torch.uint8)
     return planes[:, : panels * rows].view(PLANES, panels, rows, -1).permute(1, 2, 0, 3)
 
@@ -103,18 +104,25 @@ def _write_quantized(weight: QuantizedWeight, rows: slice, group: PackedMatrix, 
     group.group_scales[panels] = _by_panel(weight.group_scales[rows]).mT
     group.scales[panels] = _by_panel(weight.row_scales[rows, None])[:, :, 0]
     if group.zero_points is None:
-        for half, half_codes in enumerate(codes.split(LANES, dim=1)):
-            group.data[panels].view(torch.uint8)[:, :, half::2] = half_codes.mT
+        _write_float_codes(codes, group.data[panels])
         if weight.format.code_type == "e4m3":  # the matmul does not check its codes for NaN
             group.scales[panels][(codes & 0x7F).amax(2) == 0x7F] = torch.nan
-        return
-    if weight.zero_points is None:
-        codes = codes ^ INT8_ZERO_POINT
-        group.zero_points[panels] = INT8_ZERO_POINT | INT8_ZERO_POINT >> 4
+    elif weight.zero_points is None:  # int8, whose codes become unsigned
+        _write_integer_codes(codes ^ INT8_ZERO_POINT, group.data[panels])
+        group.zero_points[panels] = INT8_ZERO_POINT | INT8_ZERO_POINT >> 4  # its top four bits, in each half of a byte
     else:
+        _write_integer_codes(codes, group.data[panels])
         low, high = _by_panel(weight.zero_points[rows]).mT.split(LANES, dim=2)
         group.zero_points[panels] = low | high << 4
-    words = group.data[panels].view(torch.int32)
+
+
+def _write_float_codes(codes: Tensor, panels: Tensor) -> None:
+    for half, half_codes in enumerate(codes.split(LANES, dim=1)):
+        panels.view(torch.uint8)[:, :, half::2] = half_codes.mT
+
+
+def _write_integer_codes(codes: Tensor, panels: Tensor) -> None:
+    words = panels.view(torch.int32)
     padded = codes.new_zeros(*codes.shape[:2], 4 * words.shape[1] * PLANES)
     padded[:, :, : codes.shape[2]] = codes
     words.copy_(padded.view(torch.int32).mT.unflatten(1, (-1, PLANES)))

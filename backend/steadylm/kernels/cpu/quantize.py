@@ -67,13 +67,13 @@ def _round_within(x: Vector, low: Vector, high: Vector) -> Vector:
 
 @compiled
 def _best_candidate(values: Pointer) -> tuple[np.float32, np.float32]:
-    """Returns a group's scale and zero point."""
+    """Returns a group's scale and zero point, as `quantize_on_load._quantize_groups` finds them."""
     zero, top = splat(0.0), splat(15.0)
     negated_lows = highs = nan_check = zero
     for i in range(0, GROUP_SIZE, LANES):
         x = load(values, i, GROUP_SIZE, 0.0)
         highs, negated_lows = if_greater(x, highs, x, highs), if_greater(zero - x, negated_lows, zero - x, negated_lows)
-        nan_check = nan_check + x * zero
+        nan_check = nan_check + x * zero  # stays 0 unless a value is not finite
     low, high = -max_lanes(negated_lows), max_lanes(highs)
     inverses = load(at(_STEP_COUNTS, (0,)), 0, LANES, 0.0) / splat(max(high - low, np.float32(1e-30)))
     zero_points = _round_within(splat(7.5) - splat(low + high) * splat(0.5) * inverses, zero, top)
