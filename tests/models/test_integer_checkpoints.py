@@ -253,6 +253,15 @@ def test_an_older_export_declares_its_scheme_in_a_file_of_its_own(
     assert_reads_as(folder, quantized(scheme).dequantized)
 
 
+@pytest.mark.parametrize(
+    ("file", "content"), [("quantize_config.json", '{"bits": 8, "group_size": 128}'), ("quant_config.json", "[1]")]
+)
+def test_a_file_left_beside_unquantized_weights_is_passed_over(tiny_model, tmp_path, file, content):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / file).write_text(content)
+    assert Checkpoint.open(folder).quant_config is None
+
+
 def test_quantize_config_json_completes_config_json_and_may_not_contradict_its_format(quantized, copy_of):
     folder, section = copy_of("gptq-v2-ordered"), {"quant_method": "gptq", "bits": 4, "group_size": 32}
     (folder / "quantize_config.json").write_text(json.dumps(section | {"checkpoint_format": "gptq_v2"}))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS, check_fallback_config, normalize_config
-from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES, QuantConfig, parse_quant_config
+from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES, QWEIGHT_CONFIG_FILES, QuantConfig, parse_quant_config
 from steadylm.system.errors import SetupError, short_repr
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -38,7 +38,7 @@ class Checkpoint:
         if (folder / "params.json").exists() and not (folder / "config.json").exists():
             raise SetupError(f"{folder} has params.json and no config.json; use the model in transformers' layout.")
         config = normalize_config(read_json(folder / "config.json"))
-        quant_files = {name: read_json(folder / name) for name in QUANT_CONFIG_FILES if (folder / name).exists()}
+        quant_files = cls(folder, config)._read_quant_files()
         if config.get("model_type") not in tuple(NATIVE_MODEL_DEFAULTS):  # a tuple, as the value may be unhashable
             check_fallback_config(config, has_quant_file=parse_quant_config({}, quant_files) is not None)
         return cls(folder, config, parse_quant_config(config, quant_files))
@@ -89,6 +89,16 @@ class Checkpoint:
             others = f", with {len(missing) - 1} more of the {len(shards)}" if len(missing) > 1 else ""
             raise SetupError(f"The shard {missing[0]} is missing{others}; download the model again.")
         return shards
+
+    def _read_quant_files(self) -> dict[str, dict[str, Any]]:
+        """Leaves out AutoGPTQ's and AutoAWQ's files if the weights are there, and are not in those tools' layout."""
+        names = {name for name in QUANT_CONFIG_FILES if (self.folder / name).exists()}
+        if not names.isdisjoint(QWEIGHT_CONFIG_FILES):
+            single = self.folder / SINGLE_FILE
+            tensors = read_headers([single]) if single.exists() else self.weight_map()
+            if tensors and not any(name.endswith(".qweight") for name in tensors):
+                names.difference_update(QWEIGHT_CONFIG_FILES)
+        return {name: read_json(self.folder / name) for name in names}
 
     def _unsharded_names(self) -> list[str]:
         exporters_name = self.quant_config and self.quant_config.weights_file

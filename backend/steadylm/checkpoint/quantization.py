@@ -15,7 +15,8 @@ BlockSize = tuple[int, int]
 """How many outputs and inputs share one FP8 scale."""
 
 _MODELOPT_FILE, _GPTQ_FILE, _AWQ_FILE = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
-QUANT_CONFIG_FILES = (_MODELOPT_FILE, _GPTQ_FILE, _AWQ_FILE)
+QWEIGHT_CONFIG_FILES = (_GPTQ_FILE, _AWQ_FILE)
+QUANT_CONFIG_FILES = (_MODELOPT_FILE, *QWEIGHT_CONFIG_FILES)
 """Older exports of ModelOpt, AutoGPTQ and AutoAWQ have one of these instead of a section in config.json."""
 
 NVFP4_GROUP_SIZE = 16
