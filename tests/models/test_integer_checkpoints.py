@@ -16,7 +16,7 @@ from steadylm.checkpoint.quantization import parse_quant_config
 from steadylm.config.settings import Settings
 from steadylm.engine.builder import EngineBuilder
 from steadylm.engine.devices import choose_kernels
-from steadylm.kernels.integer_formats import INT4_GROUP_SIZE
+from steadylm.kernels.integer_formats import INT4_GROUP_UNIT
 from steadylm.kernels.weights import QuantizedWeight, dequantize
 from steadylm.models.architectures import load_model
 from steadylm.models.layers.linear import shard_weight
@@ -126,7 +126,7 @@ def test_a_matrix_and_its_shards_stay_packed_and_are_exactly_the_dequantized_wei
     for columns in (range(192), range(96), range(96, 192), range(32, 64), range(32, 160)):
         shard = shard_weight(whole, rows, Shard(192, (columns,)))
         assert isinstance(shard, QuantizedWeight)
-        assert shard.group_size % INT4_GROUP_SIZE == 0
+        assert shard.group_size % INT4_GROUP_UNIT == 0
         assert shard.group_scales.shape == (rows.size, -(-shard.shape[1] // shard.group_size))
         assert torch.equal(dequantize(shard), rows.select(expected)[:, columns])
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from steadylm.kernels.weights import QuantFormat, QuantizedWeight
 
-INT4_GROUP_SIZE = 32
+INT4_GROUP_UNIT = 32
 """The smallest int4 group. An int4 matrix has groups of a multiple of this, or one group for a whole row."""
 
 

@@ -8,7 +8,7 @@ they load, and record that in `QuantizedWeight.input_order`. `layers/matmul.py` 
 import torch
 from torch import Tensor
 
-from steadylm.kernels.integer_formats import INT4_GROUP_SIZE
+from steadylm.kernels.integer_formats import INT4_GROUP_UNIT
 from steadylm.kernels.weights import QuantizedWeight
 from steadylm.models.quantization.reader import TensorReader
 from steadylm.system.errors import SetupError
@@ -49,7 +49,7 @@ def slice_reordered(weight: QuantizedWeight, inputs: range) -> QuantizedWeight:
     assert zero_points is not None
     kept = ((order >= inputs.start) & (order < inputs.stop)).nonzero().flatten()
     counts = (kept // weight.group_size).bincount()
-    padded_counts = counts + -counts % INT4_GROUP_SIZE
+    padded_counts = counts + -counts % INT4_GROUP_UNIT
     group = torch.repeat_interleave(padded_counts)  # this and the next three have an entry for each new column
     place_in_group = torch.arange(len(group), device=group.device) - _starts(padded_counts)[group]
     is_padding = place_in_group >= counts[group]
@@ -58,9 +58,9 @@ def slice_reordered(weight: QuantizedWeight, inputs: range) -> QuantizedWeight:
     codes_and_zeros = torch.cat([weight.codes, zero_points], dim=1)  # a zero point is the low nibble of its byte
     return weight._replace(
         codes=_gather_codes(codes_and_zeros, torch.where(is_padding, weight.shape[1] + 2 * group, source)),
-        group_scales=weight.group_scales[:, group[::INT4_GROUP_SIZE]],
-        group_size=INT4_GROUP_SIZE,
-        zero_points=zero_points[:, group[::INT4_GROUP_SIZE]],
+        group_scales=weight.group_scales[:, group[::INT4_GROUP_UNIT]],
+        group_size=INT4_GROUP_UNIT,
+        zero_points=zero_points[:, group[::INT4_GROUP_UNIT]],
         input_order=order[source] - inputs.start,
     )
 
