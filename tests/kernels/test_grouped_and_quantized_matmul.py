@@ -195,6 +195,7 @@ def test_a_group_lets_each_weight_go_before_it_reads_the_next(kernels):
         ("nvfp4", "float32"),
         ("int8", "fp8"),
         ("int4/32", "int4/128"),
+        ("int4/32", "int4/32 float32"),
     ],
 )
 def test_a_group_refuses_weights_of_different_kinds(kernels, kinds):

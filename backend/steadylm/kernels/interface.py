@@ -55,13 +55,18 @@ class PackedMatrix(NamedTuple):
     def check_accepts(self, weight: Weight) -> None:
         """Raises unless `weight` can be one of this group's matrices."""
         assert tuple(weight.shape) == (self.out_features, self.in_features)
-        quantization: tuple[QuantFormat | None, int, bool] = None, 0, True
         if isinstance(weight, QuantizedWeight):
-            quantization = weight.format, weight.group_size, weight.input_scales is None
-        if quantization != (self.format, self.group_size, self.input_scales is None):
+            is_alike = (
+                (weight.format, weight.group_size) == (self.format, self.group_size)
+                and (weight.input_scales is None) == (self.input_scales is None)
+                and (self.group_scales is None or self.group_scales.dtype is weight.group_scales.dtype)
+            )
+        else:
+            is_alike = self.format is None
+        if not is_alike:
             raise SetupError(
                 "The experts of one layer are quantized in different ways; use a checkpoint in which they share a"
-                " format and a group size."
+                " format, a group size and the dtype of their scales."
             )
 
 
