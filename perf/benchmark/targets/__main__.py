@@ -13,7 +13,7 @@ from perf.benchmark.contenders.roster import CONTENDER_NAMES, roster
 from perf.benchmark.report import describe_machine
 from perf.benchmark.rounds import take_turn, turns
 from perf.benchmark.targets.record import Record, merge
-from perf.benchmark.targets.rows import MODELS, ROWS, WORKLOAD_NAMES, Row
+from perf.benchmark.targets.rows import MIN_ROUNDS, MODELS, ROWS, WORKLOAD_NAMES, Row
 from perf.benchmark.targets.tables import describe
 from perf.load.workloads import workloads_for
 from steadylm.checkpoint.hub import open_checkpoint
@@ -71,7 +71,7 @@ _ROW_LIST = "\n".join(
     multiple=True,
     help="A further contender, to run on each model of the chosen rows. Repeatable.",
 )
-@click.option("--runs", type=click.IntRange(1), default=3, help="Runs of each contender on each workload.")
+@click.option("--runs", type=click.IntRange(1), default=MIN_ROUNDS, help="Runs of each contender on each workload.")
 @llama_cpp_option
 @click.option(
     "--output",

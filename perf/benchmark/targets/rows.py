@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 WORKLOAD_NAMES = ("W1", "W2", "W3")
+MIN_ROUNDS = 3
+"""A target is for the median of at least this many."""
 
 
 class Row(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from perf.benchmark.report import describe_contenders, spread, table
 from perf.benchmark.results import FIRST_TOKEN, Results
 from perf.benchmark.targets.record import Record
-from perf.benchmark.targets.rows import WORKLOAD_NAMES, Row
+from perf.benchmark.targets.rows import MIN_ROUNDS, WORKLOAD_NAMES, Row
 
 _ABSENT = "not measured"
 
@@ -62,6 +62,8 @@ def _verdict(ratios: Sequence[float], target: float) -> str:
     if not ratios:
         return f"target {target}: {_ABSENT}"
     outcome = "met" if statistics.median(ratios) >= target else "**missed**"
+    if len(ratios) < MIN_ROUNDS:
+        outcome += f", but in only {len(ratios)} of {MIN_ROUNDS} rounds"
     return f"{spread(ratios, digits=2)}, target {target}: {outcome}"
 
 
