@@ -53,7 +53,7 @@ _STEPS = {
 
 @_uncached
 def _read(values: Floats) -> Any:
-    """Reads the rows side by side, since several streams get more bandwidth than one."""
+    """Reads the rows side by side, in as many streams as the integer matmuls do."""
     size, total = values.shape[1], splat(0.0)
     for i in range(0, size, 2 * LANES):
         for row in range(PLANES):

@@ -9,7 +9,7 @@ Reduction order: the tasks do not affect it, because none divides the k axis.
 import numpy as np
 
 from steadylm.kernels.cpu.microkernels import PANEL, TILE_ROWS
-from steadylm.kernels.cpu.simd import LANES, Floats, Ints, at, compiled, load, store
+from steadylm.kernels.cpu.simd import LANES, Floats, Ints, Pointer, at, compiled, load, store
 from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, work_item
 
 SortedRows = tuple[Ints, ...]
@@ -124,10 +124,16 @@ def locate_task(
 
 
 @compiled
+def locate_result(order: Ints, row: int, column: int, out: Floats) -> Pointer:
+    """Returns where in `out` a sorted row's results belong, from `column` on."""
+    return at(out, (order[row] if len(order) else row, column))
+
+
+@compiled
 def scatter_rows(sums: Floats, order: Ints, first: int, column: int, out: Floats) -> None:
     """Copies a task's results, [rows, 32], to their rows of `out`."""
     count = min(PANEL, out.shape[1] - column)
     for row in range(len(sums)):
-        target = at(out, (order[first + row] if len(order) else first + row, column))
+        target = locate_result(order, first + row, column, out)
         for i in range(0, count, LANES):
             store(target, i, count, load(at(sums, (row, i)), 0, LANES, 0.0))

@@ -1,9 +1,8 @@
 """The microkernels of the int8 and int4 matmuls: one quantizes a group of activations, and one multiplies it.
 
 Weights are unsigned codes with a zero point. A 32-bit word holds neighboring codes of one output feature, and the 32
-features of a panel have their words side by side. Those rows of words are dealt in turn to four planes, far apart in
-memory. A core that reads four streams gets up to a third more bandwidth than from one. This layout is the same on
-every processor.
+features of a panel have their words side by side. Those rows of words are dealt in turn to `PLANES` planes, far apart
+in memory, so that a core reads that many streams.
 
 Activations have 8 bits. Two words precede a group of them: its scale, and a term that cancels the zero points.
 
@@ -43,15 +42,19 @@ from steadylm.kernels.cpu.simd import FLOATS, I32, I64, INTS, LANES, ROUNDER, br
 _SCALE, _ZERO_POINT_TERM = 0, 1  # the words that precede a group of activations
 HEADER_WORDS = 2
 INT8_ZERO_POINT = 128
-PLANES = 4
 
 # These kernels use the processor's own vector width, as no sum crosses lanes.
 WIDTH = 16 if has_feature("avx512bw") else 8 if has_feature("avx2") else 4
 TILE_ROWS = 8 if WIDTH == 16 else 4
 """A tile is two vectors wide. With more rows, AVX2 would run out of registers."""
+PLANES, _PREFETCH_LINES = (1, 96) if WIDTH == 16 else (4, 16)
+"""Each plane is prefetched this many cache lines ahead.
+
+Zen 3 gets up to a third more bandwidth from four streams than from one. Zen 5 gets an eighth less.
+"""
 _DIRECT_ROWS = 2
 """Up to this many rows split the codes in registers. More rows share a copy that is split once, in the L1 cache."""
-_LINE_WORDS, _PREFETCH_LINES = 16, 16  # a cache line, and how far ahead each plane is prefetched
+_LINE_WORDS = 16  # a cache line
 _MIN_SCALE = 1e-30  # keeps the inverse finite
 
 _HAS_VNNI = has_feature("avx512vnni") or has_feature("avxvnni")

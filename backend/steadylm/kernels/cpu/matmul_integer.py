@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import carray
 from numba.core import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from steadylm.kernels.cpu.conversions import load_as_floats
-from steadylm.kernels.cpu.gemm_tiling import SortedRows, locate_task, max_tasks, row_block_size, scatter_rows
+from steadylm.kernels.cpu.gemm_tiling import SortedRows, locate_result, locate_task, max_tasks, row_block_size
 from steadylm.kernels.cpu.integer_microkernels import (
     HEADER_WORDS,
     PLANES,
@@ -27,7 +26,7 @@ from steadylm.kernels.cpu.integer_microkernels import (
     multiply_group,
     quantize_group,
 )
-from steadylm.kernels.cpu.microkernels import PANEL, prefetch
+from steadylm.kernels.cpu.microkernels import PANEL, prefetch, prefetch_for_write
 from steadylm.kernels.cpu.simd import (
     FLOATS,
     I64,
@@ -58,7 +57,7 @@ class IntegerPanels(NamedTuple):
     """int8 or int4 weights. The inputs are padded to whole groups of activations, and the outputs to whole panels."""
 
     codes: NDArray[np.uint8]
-    """[panels, words of a feature / 4, 4 planes, 32 features * 4 bytes]. An int8 code is stored plus 128."""
+    """[panels, words of a feature / planes, planes, 32 features * 4 bytes]. An int8 code is stored plus 128."""
     scales: Floats
     """[panels, 32]."""
     group_scales: NDArray[np.float32 | np.int16]
@@ -142,30 +141,34 @@ def _load_parameters(weights: IntegerPanels, panel: int, group: int, parameters:
         store(parameters, PANEL + half * LANES, 2 * PANEL, zero_points[half])
 
 
-@compiled
-def _multiply_panel(x: Words, first: int, rows: int, weights: IntegerPanels, panel: int, sums: Pointer) -> None:
-    code_bits, size = encoding_constants(weights)
-    parameters, weight_group = stack_floats(_PARAMETERS_SIZE), 0
-    for group in range(len(x)):
-        if code_bits == 4 and group * size == weight_group * weights.group_size:
-            _load_parameters(weights, panel, weight_group, parameters)
-            weight_group += 1
-        codes = at(weights.codes, (panel, group * (size * code_bits // 32 // PLANES), 0, 0))
-        multiply_group(weights, (rows, at(x, (group, first, 0)), codes, weights.codes.strides[2], parameters, sums))
-
-
 @work_item
 def _task(item: int, sorted_rows: SortedRows, block_rows: int, x: Words, weights: IntegerPanels, out: Floats) -> None:
     first, rows, panel, column = locate_task(item, sorted_rows, block_rows, out.shape)
     if not rows:
         return
-    sums, size = stack_floats(_SUMS_SIZE), rows * PANEL
-    for i in range(0, size, LANES):
-        store(sums, i, size, splat(0.0))
-    _multiply_panel(x, first, rows, weights, panel, sums)
-    for i in range(0, size, LANES):
-        store(sums, i, size, load(sums, i, size, 0.0) * load(at(weights.scales, (panel, 0)), i % PANEL, PANEL, 0.0))
-    scatter_rows(carray(sums, (rows, PANEL)), sorted_rows[0], first, column, out)
+    (code_bits, group_size), order = encoding_constants(weights), sorted_rows[0]
+    sums, parameters = stack_floats(_SUMS_SIZE), stack_floats(_PARAMETERS_SIZE)
+    for i in range(0, rows * PANEL, LANES):
+        store(sums, i, i + LANES, splat(0.0))
+
+    weight_group, prefetched_rows = 0, -(-rows // len(x))
+    for group in range(len(x)):
+        if code_bits == 4 and group * group_size == weight_group * weights.group_size:
+            _load_parameters(weights, panel, weight_group, parameters)
+            weight_group += 1
+        # Each group fetches a share of `out`, so that the stores at the end do not wait for it.
+        for row in range(group * prefetched_rows, min((group + 1) * prefetched_rows, rows)):
+            prefetch_for_write(locate_result(order, first + row, column, out))
+        codes = at(weights.codes, (panel, group * (group_size * code_bits // 32 // PLANES), 0, 0))
+        multiply_group(weights, (rows, at(x, (group, first, 0)), codes, weights.codes.strides[2], parameters, sums))
+
+    count, scales = out.shape[1] - column, at(weights.scales, (panel, 0))
+    left_scales, right_scales = load(scales, 0, PANEL, 0.0), load(scales, LANES, PANEL, 0.0)
+    for row in range(rows):
+        target, start = locate_result(order, first + row, column, out), row * PANEL
+        store(target, 0, count, load(sums, start, start + PANEL, 0.0) * left_scales)
+        if count > LANES:
+            store(target, LANES, count, load(sums, start + LANES, start + PANEL, 0.0) * right_scales)
 
 
 @compiled

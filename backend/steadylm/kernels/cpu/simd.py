@@ -42,6 +42,11 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in (binding.get_host_cpu_features().flatten() if chosen is None else chosen).split(",")
 
 
+def processor_name() -> str:
+    """LLVM's name for the target processor, such as "znver4"."""
+    return str(numba.config.CPU_NAME or binding.get_host_cpu_name())
+
+
 @intrinsic
 def at(_typing: Any, array: Any, index: Any) -> Any:
     """`at(array, (i, j))` is the Pointer to `array[i, j]`."""
