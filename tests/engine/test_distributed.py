@@ -103,11 +103,12 @@ def test_the_gpu_kernels_and_graphs_attend_to_a_ranks_own_sequences(checkpoint_o
     assert_close(reported, expected)
 
 
-def test_int8_shards_stay_as_near_to_the_exact_logits_as_the_whole(checkpoint_of):
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantized_shards_stay_as_near_to_the_exact_logits_as_the_whole(checkpoint_of, quantization):
     folder, asked = checkpoint_of("llama"), make_request(PROMPT, max_tokens=1)
     exact, whole, shared = (
         run_in_tp_group(folder, run_with_logits_and_memory, asked, **settings)[1]
-        for settings in ({}, {"quantization": "int8"}, {"quantization": "int8", "tp_size": 2})
+        for settings in ({}, {"quantization": quantization}, {"quantization": quantization, "tp_size": 2})
     )
     assert 0 < np.std(shared - exact) < 1.5 * np.std(whole - exact)
 
