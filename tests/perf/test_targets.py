@@ -64,9 +64,9 @@ def test_rows_are_measured_in_alternating_rounds_and_judged(started, tmp_path):
     assert started == ["openvino-int4", "steadylm-int4", "llama.cpp-q4_0", *reversed(started[:3])]
     assert "| 135M, bfloat16 | OpenVINO fp16, its defaults | target 1.5: this CPU cannot show it |" in output
     assert (
-        "| 1.7B, int4 | OpenVINO int4 | 1.20 (1.20 to 1.20), target 1.1: met, but in only 2 of 3 rounds"
+        "| 1.7B, int4 | OpenVINO int4 | 1.20 (1.20 to 1.20), target 1.1: met (3 rounds are needed, and 2 ran)"
         " | target 1.25: not measured"
-        " | 1.20 (1.20 to 1.20), target 1.25: **missed**, but in only 2 of 3 rounds | 0.83 (0.83 to 0.83) |"
+        " | 1.20 (1.20 to 1.20), target 1.25: **missed** (3 rounds are needed, and 2 ran) | 0.83 (0.83 to 0.83) |"
     ) in output
     assert (
         "| 1.7B | steadylm-int4 | 2 | 256.0 (256.0 to 256.0) | not measured"

@@ -63,7 +63,7 @@ def _verdict(ratios: Sequence[float], target: float) -> str:
         return f"target {target}: {_ABSENT}"
     outcome = "met" if statistics.median(ratios) >= target else "**missed**"
     if len(ratios) < MIN_ROUNDS:
-        outcome += f", but in only {len(ratios)} of {MIN_ROUNDS} rounds"
+        outcome += f" ({MIN_ROUNDS} rounds are needed, and {len(ratios)} ran)"
     return f"{spread(ratios, digits=2)}, target {target}: {outcome}"
 
 

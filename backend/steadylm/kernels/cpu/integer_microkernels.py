@@ -48,9 +48,10 @@ WIDTH = 16 if has_feature("avx512bw") else 8 if has_feature("avx2") else 4
 TILE_ROWS = 8 if WIDTH == 16 else 4
 """A tile is two vectors wide. With more rows, AVX2 would run out of registers."""
 PLANES, _PREFETCH_LINES = (1, 96) if WIDTH == 16 else (4, 16)
-"""Each plane is prefetched this many cache lines ahead.
+"""The streams that the weights are read in, and how many cache lines ahead each is prefetched.
 
-Zen 3 gets up to a third more bandwidth from four streams than from one. Zen 5 gets an eighth less.
+Zen 3 (AVX2) gets up to a third more bandwidth from four streams than from one. Zen 5 (AVX-512) gets an eighth less
+from four than from one. Other processors are unmeasured, and follow the one with their vector width.
 """
 _DIRECT_ROWS = 2
 """Up to this many rows split the codes in registers. More rows share a copy that is split once, in the L1 cache."""

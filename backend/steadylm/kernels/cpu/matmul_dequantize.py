@@ -52,7 +52,8 @@ from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
 _CHUNK = 128  # values of k; that much of a panel takes 16 KB in float32
 _MAX_BLOCK_ROWS = 120  # a whole number of register tiles on any processor
 _SUMS_SIZE, _CHUNK_SIZE = _MAX_BLOCK_ROWS * PANEL, _CHUNK * PANEL
-_PREFETCH_STEPS, _PREFETCH_ROWS, _PREFETCH_GROUPS = 128, 32 // PLANES, 16
+_PREFETCH_STEPS, _PREFETCH_GROUPS = 128, 16
+_PREFETCH_ROWS = 4096 // (4 * PANEL) // PLANES  # 4 KB ahead over all planes, in rows of 32 words
 _AVX2 = has_feature("avx2") and not has_feature("avx512f")
 _I16 = ir.IntType(16)
 _WORDS, _HALVES = ir.VectorType(_I16, LANES), ir.VectorType(ir.HalfType(), LANES)

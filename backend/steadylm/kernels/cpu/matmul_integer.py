@@ -151,23 +151,24 @@ def _task(item: int, sorted_rows: SortedRows, block_rows: int, x: Words, weights
     for i in range(0, rows * PANEL, LANES):
         store(sums, i, i + LANES, splat(0.0))
 
-    weight_group, prefetched_rows = 0, -(-rows // len(x))
-    for group in range(len(x)):
+    groups, weight_group = len(x), 0
+    rows_per_group = -(-rows // groups)
+    for group in range(groups):
         if code_bits == 4 and group * group_size == weight_group * weights.group_size:
             _load_parameters(weights, panel, weight_group, parameters)
             weight_group += 1
         # Each group fetches a share of `out`, so that the stores at the end do not wait for it.
-        for row in range(group * prefetched_rows, min((group + 1) * prefetched_rows, rows)):
+        for row in range(group * rows_per_group, min((group + 1) * rows_per_group, rows)):
             prefetch_for_write(locate_result(order, first + row, column, out))
         codes = at(weights.codes, (panel, group * (group_size * code_bits // 32 // PLANES), 0, 0))
         multiply_group(weights, (rows, at(x, (group, first, 0)), codes, weights.codes.strides[2], parameters, sums))
 
-    count, scales = out.shape[1] - column, at(weights.scales, (panel, 0))
+    count, scales = min(PANEL, out.shape[1] - column), at(weights.scales, (panel, 0))
     left_scales, right_scales = load(scales, 0, PANEL, 0.0), load(scales, LANES, PANEL, 0.0)
     for row in range(rows):
         target, start = locate_result(order, first + row, column, out), row * PANEL
         store(target, 0, count, load(sums, start, start + PANEL, 0.0) * left_scales)
-        if count > LANES:
+        if count > LANES:  # `store` needs a start that is not past its end
             store(target, LANES, count, load(sums, start + LANES, start + PANEL, 0.0) * right_scales)
 
 
