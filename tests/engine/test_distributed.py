@@ -21,6 +21,7 @@ from tests.support.lora import make_lora_request, peft_logits, write_lora_adapte
 from tests.support.quantized import NVFP4_SIZES, write_quantized
 from tests.support.quantized_integers import INT4_SIZES
 from tests.support.tensor_parallel import (
+    logits_at_every_position,
     run_in_tp_group,
     run_rounds,
     run_with_a_stopped_rank,
@@ -105,12 +106,12 @@ def test_the_gpu_kernels_and_graphs_attend_to_a_ranks_own_sequences(checkpoint_o
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_quantized_shards_stay_as_near_to_the_exact_logits_as_the_whole(checkpoint_of, quantization):
-    folder, asked = checkpoint_of("llama"), make_request(PROMPT, max_tokens=1)
-    exact, whole, shared = (
-        run_in_tp_group(folder, run_with_logits_and_memory, asked, **settings)[1]
+    """The rounding error of one position varies fourfold by chance, so this takes the error over all positions."""
+    exact, whole, sharded = (
+        run_in_tp_group(checkpoint_of("llama"), logits_at_every_position, PROMPT, **settings)
         for settings in ({}, {"quantization": quantization}, {"quantization": quantization, "tp_size": 2})
     )
-    assert 0 < np.std(shared - exact) < 1.5 * np.std(whole - exact)
+    assert 0 < np.std(sharded - exact) < 1.25 * np.std(whole - exact)
 
 
 @pytest.mark.parametrize("layout", [{"tp_size": 3}, {"tp_size": 2, **DP}], ids=named)

@@ -7,6 +7,7 @@ import signal
 from concurrent.futures import ProcessPoolExecutor
 
 import psutil
+import torch
 
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.config.settings import Settings
@@ -14,7 +15,7 @@ from steadylm.engine.builder import load_engine
 from steadylm.engine.distributed import start_tp_group
 from steadylm.engine.messages import LoadEngine
 from steadylm.text.structured_output.matcher import GrammarCompiler
-from tests.support.engines import run_with_logits
+from tests.support.engines import make_request, run_with_logits
 
 WARMING_MODEL = "TEST_WARMING_MODEL"
 _FORKS = multiprocessing.get_context("forkserver")
@@ -35,6 +36,12 @@ def run_with_logits_and_memory(engine, request):
     tokens, logits = run_with_logits(engine, request)
     ranks = [psutil.Process(), *psutil.Process().children()]
     return tokens, logits.numpy(), [rank.memory_full_info().uss for rank in ranks]
+
+
+def logits_at_every_position(engine, prompt):
+    """Returns the logits that follow each prefix of the prompt."""
+    requests = [make_request(prompt[: last + 1], max_tokens=1) for last in range(len(prompt))]
+    return torch.cat([run_with_logits(engine, request)[1] for request in requests]).numpy()
 
 
 def run_with_a_stopped_rank(engine, request):
