@@ -94,7 +94,7 @@ def assembly():
     import numba
     import numpy as np
 
-    from steadylm.kernels.cpu import matmul, matmul_integer, microkernels
+    from steadylm.kernels.cpu import integer_microkernels, matmul, matmul_integer, microkernels
 
     def pointer(dtype):
         return numba.types.CPointer(numba.from_dtype(np.dtype(dtype)))
@@ -103,13 +103,15 @@ def assembly():
         function.compile(argument_types)
         return function.inspect_asm(argument_types)
 
-    size, words, code = numba.int64, pointer(np.int32), {}
+    @numba.njit
+    def multiply_group(weights, rows, x, codes, stride, parameters, sums):
+        integer_microkernels.multiply_group(weights, (rows, x, codes, stride, parameters, sums))
+
+    size, words, floats, code = numba.int64, pointer(np.int32), pointer(np.float32), {}
     arrays = np.zeros((1, 1, 1, 1), np.uint8), np.zeros((1, 1), np.float32), np.zeros((1, 1, 1), np.float32)
     for name, panels in (("int8", matmul_integer.Int8Panels), ("int4", matmul_integer.Int4Panels)):
         weights = numba.typeof(panels(*arrays, arrays[0][0], 64))
-        code[name] = compiled(
-            matmul_integer._multiply_panel, numba.int32[:, :, ::1], size, size, weights, size, pointer(np.float32)
-        )
+        code[name] = compiled(multiply_group, weights, size, words, pointer(np.uint8), size, floats, floats)
     for name, x, out in (("bfloat16", matmul.BFLOAT16_ACTIVATIONS, np.float32), ("int16", np.int16, np.int32)):
         code[name] = compiled(
             microkernels.matmul_panel, size, pointer(x), size, words, size, size, pointer(out), size, numba.bool_, words
