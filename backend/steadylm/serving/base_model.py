@@ -33,7 +33,7 @@ from steadylm.serving.launcher_link import ADDRESS_VARIABLE, Failed, LauncherLin
 from steadylm.serving.model_config import BATCH, ModelSignature
 from steadylm.serving.repository import read_repository_settings
 from steadylm.serving.sideband import SidebandSender, sideband_address
-from steadylm.serving.triton_workarounds import check_numpy_compatible
+from steadylm.serving.triton_workarounds import GuardedSender, check_numpy_compatible
 from steadylm.system.errors import SetupError, did_you_mean, short_repr
 from steadylm.system.process import exit_after_parent
 from steadylm.system.worker import BackgroundJob, BackgroundWorker
@@ -99,17 +99,18 @@ class Responder(ErrorSender):
     """Sends the responses to one request. Unlike the request, it may be used after `execute` has returned."""
 
     def __init__(self, request: InferenceRequest, count_refusal: Callable[[RefusalReason], None]) -> None:
-        self._sender, self._count_refusal = request.get_response_sender(), count_refusal
+        self._sender = GuardedSender(request.get_response_sender(), _FINAL)
+        self._count_refusal = count_refusal
         self.is_gateway = False
         """A gateway marks its requests with `JSON_ERRORS_PARAMETER`. It gets its errors as JSON, and counts its own
         refusals."""
 
     def send(self, arrays: Mapping[str, NDArray[Any]], final: bool = True) -> None:
-        self._sender.send(pb_utils.InferenceResponse(to_tensors(arrays)), flags=_FINAL if final else 0)
+        self._sender.send(pb_utils.InferenceResponse(to_tensors(arrays)), final)
 
     def close(self) -> None:
         """Complete the request without a response."""
-        self._sender.send(flags=_FINAL)
+        self._sender.send(None, final=True)
 
     def refuse(self, error: RequestError) -> None:
         if not self.is_gateway:
@@ -120,10 +121,10 @@ class Responder(ErrorSender):
         """For an error that is not this model's refusal: a later failure, or another model's error."""
         status = getattr(pb_utils.TritonError, error.code.status)
         triton_error = pb_utils.TritonError(error.to_wire(as_json=self.is_gateway), status)
-        self._sender.send(pb_utils.InferenceResponse(error=triton_error), flags=_FINAL)
+        self._sender.send(pb_utils.InferenceResponse(error=triton_error), final=True)
 
     def is_cancelled(self) -> bool:
-        return bool(self._sender.is_cancelled())
+        return self._sender.is_cancelled()
 
 
 class Model(ABC):

@@ -5,6 +5,7 @@
 | Corrupts tensors under NumPy 2 (fixed in 24.11) | `check_numpy_compatible` |
 | Frees an output that was not requested without holding the GIL | `only_requested` |
 | Frees a finished BLS iterator without holding the GIL | `IteratorKeeper` |
+| Reads freed memory if asked about a cancel during or after the final response | `GuardedSender` |
 | Queues replies between ensemble steps without limit | `Backlog` |
 
 Five more shape a protocol, and so have no code of their own here:
@@ -18,6 +19,7 @@ Five more shape a protocol, and so have no code of their own here:
 - Triton neither notices a dead model process nor drains gRPC streams. The launcher does both, over `launcher_link`.
 """
 
+import threading
 import time
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -66,6 +68,30 @@ class IteratorKeeper:
     def release_old(self) -> None:
         while self._kept and time.monotonic() - self._kept[0][0] > _KEEP_ITERATORS_S:
             self._kept.popleft()
+
+
+class GuardedSender:
+    """Wraps Triton's response sender, so that several threads may use it.
+
+    The final response frees the request's response factory in the server. Triton's `is_cancelled` reads that factory
+    without checking, which can crash the server.
+    """
+
+    def __init__(self, sender: Any, final_flag: int) -> None:
+        self._sender, self._final_flag = sender, final_flag
+        self._lock = threading.Lock()
+        self._has_sent_final = False
+
+    def send(self, response: Any, final: bool) -> None:
+        """`response` may be None if `final` is set, to complete the request without one."""
+        with self._lock:
+            self._has_sent_final |= final
+            self._sender.send(response, flags=self._final_flag if final else 0)
+
+    def is_cancelled(self) -> bool:
+        """A request that has had its final response does not count as cancelled."""
+        with self._lock:
+            return not self._has_sent_final and bool(self._sender.is_cancelled())
 
 
 class Backlog:
