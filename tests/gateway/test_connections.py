@@ -20,6 +20,7 @@ from steadylm.gateway.app import create_app
 from steadylm.gateway.connections import ConnectionLimits
 from steadylm.gateway.json_io import EventStream
 from steadylm.gateway.log_limit import RateLimitFilter
+from steadylm.gateway.middleware import RequestGuard
 from steadylm.gateway.upstream import TritonUpstream
 from tests.support.connections import ThreadedGateway, get, post, read_response
 from tests.support.openai import call_gateway
@@ -51,6 +52,12 @@ class RecordingGateway(ThreadedGateway):
         super().__enter__()
         assert call_gateway(self, "/health").status == 200
         return self
+
+    def held_body_bytes(self):
+        middleware = self.app.middleware_stack
+        while not isinstance(middleware, RequestGuard):
+            middleware = middleware.app
+        return middleware._held_bytes
 
     async def _wait(self, request):
         self.events.append("start")
@@ -159,7 +166,9 @@ def test_small_requests_pass_beside_stalled_uploads(tiny_server, connect):
     with RecordingGateway(tiny_server.grpc, ConnectionLimits(100)) as gateway:
         for _ in range(32):
             connect(gateway, post(TEXT, bytes(size - 1), length=size))
-        wait_until(lambda: call_gateway(gateway, TEXT, b"{}".ljust(2**20 + 1)).status == 429)
+        # If the next request came sooner, it could take the room of an upload's last bytes, and have that one refused.
+        wait_until(lambda: gateway.held_body_bytes() == 32 * (size - 1))
+        assert call_gateway(gateway, TEXT, b"{}".ljust(2**20 + 1)).status == 429
         for padded_size in (0, 2**20):
             assert call_gateway(gateway, TEXT, json.dumps(SHORT).encode().ljust(padded_size)).status == 200
 
