@@ -68,6 +68,8 @@ class SequenceUpdate(NamedTuple):
     """In the whole output so far."""
     prompt_token_ids: tuple[int, ...] = ()
     end_token_id: int = NO_TOKEN
+    pooled: bytes = b""
+    """A pooling sequence's result, as float32."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,14 @@ class ServerInfo:
     """What `generation_config: auto` has taken from the checkpoint, by the name of the input tensor."""
     skip_special_tokens: bool = True
     """The server's default."""
+    task: str = "generate"
+    """What the model does: `generate`, `embed` or `score`."""
+    triton_models: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The names in Triton of this model's `tokenizer` and `ensemble`. A role that is absent is its own name."""
+    has_siblings: bool = False
+    """Whether the repository holds other steadylm models."""
+    weights_version: str = ""
+    """Names the weights on which a new request starts."""
 
     @property
     def has_reasoning(self) -> bool:
