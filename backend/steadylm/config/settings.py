@@ -210,6 +210,11 @@ class Settings:
         doc="The branch, tag or commit of a hub `model`, and of its own tokenizer. It is refused with a folder.")
     served_model_name: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
         doc="The model's name in the OpenAI API. Default: its hub name, or its folder's name.")
+    task: str = _setting(Topic.MODEL, _choice("auto", "generate", "embed", "score"), "auto", affects_answers=True,
+        doc="Whether the model generates text, embeds texts, or scores pairs of texts. `auto` decides from its files.")
+    pooling_type: str = _setting(
+        Topic.MODEL, _choice("auto", "cls", "mean", "last", "max"), "auto", affects_answers=True,
+        doc="How an embedding model pools its tokens' states. `auto` reads sentence-transformers' files.")
     tokenizer: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
         doc="A hub name or a folder to load the tokenizer from. Default: the model's own tokenizer.")
     chat_template: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
@@ -253,6 +258,9 @@ class Settings:
     kv_cache_free_gpu_memory_fraction: float | None = _setting(Topic.KV_CACHE, _FRACTION, None, affects_answers=False,
         key="kv_cache_config.free_gpu_memory_fraction",
         doc="The KV cache's fraction of the memory that is free after loading. Default: 0.5 on a CPU, 0.9 on a GPU.")
+    memory_share: float | None = _setting(Topic.KV_CACHE, _FRACTION, None, affects_answers=False,
+        doc="This model's share of the memory for KV caches, which `free_gpu_memory_fraction` is multiplied by."
+        " Default: 1, or with several models a part of what the others' shares leave.")
     kv_cache_tokens_per_block: int = _setting(Topic.KV_CACHE, _integer(1, 1024), 32, affects_answers=True,
         key="kv_cache_config.tokens_per_block", doc="The size of a KV cache block, in tokens.")
     kv_cache_enable_block_reuse: bool = _setting(Topic.KV_CACHE, BOOLEAN, True, affects_answers=False,

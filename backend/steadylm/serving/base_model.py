@@ -29,8 +29,9 @@ from steadylm.protocol.request import (
     USER_PARAMETER,
 )
 from steadylm.protocol.session import encode
-from steadylm.serving.launcher_link import ADDRESS_VARIABLE, Failed, LauncherLink, Notice
+from steadylm.serving.launcher_link import ADDRESS_VARIABLE, Failed, LauncherLink, Notice, Unloading
 from steadylm.serving.model_config import BATCH, ModelSignature
+from steadylm.serving.model_group import find_groups, group_of
 from steadylm.serving.repository import read_repository_settings
 from steadylm.serving.sideband import SidebandSender, sideband_address
 from steadylm.serving.triton_workarounds import GuardedSender, check_numpy_compatible
@@ -140,6 +141,7 @@ class Model(ABC):
             hold_pins_with_siblings()
         try:
             check_numpy_compatible()
+            self.group = group_of(self.repository, self.name, find_groups(self.repository))
             self.load(self._read_settings())
         except SetupError as error:
             self.link.send(Failed(str(error)))
@@ -154,14 +156,22 @@ class Model(ABC):
                 responder.is_gateway = JSON_ERRORS_PARAMETER in _parameters(request)
                 self.handle(request, responder)
 
+    def finalize(self) -> None:
+        """Triton calls this when it unloads the model. A subclass that overrides it must call it first."""
+        self.link.send(Unloading())
+
     def announce(self, text: str) -> None:
         """Write a line to Triton's log and to the output of `steadylm serve`."""
         pb_utils.Logger.log_info(text)
         self.link.send(Notice(text))
 
     def _read_settings(self) -> Settings:
-        configuration = resolve_settings(read_repository_settings(self.repository), environment_source(os.environ))
-        if self.name == "llm" and ADDRESS_VARIABLE not in os.environ:  # `steadylm serve` prints the notices itself
+        configuration = resolve_settings(
+            read_repository_settings(self.repository, self.group), environment_source(os.environ)
+        )
+        if (
+            self.name == self.group.host and ADDRESS_VARIABLE not in os.environ
+        ):  # `steadylm serve` prints the notices itself
             for notice in configuration.notices:
                 pb_utils.Logger.log_warn(notice)
         return configuration.settings

@@ -11,7 +11,9 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_args
 
+from steadylm.config.settings import Settings
 from steadylm.system.ipc import Channel, Codec
 
 ADDRESS_VARIABLE = "STEADYLM_LAUNCHER_SOCKET"
@@ -55,8 +57,20 @@ class Drained:
     """The answer to `Drain`, once no request is left."""
 
 
-Message = Hello | Beat | Notice | Failed | Drain | Drained
-CODEC: Codec[Message] = Codec(Hello, Beat, Notice, Failed, Drain, Drained)
+@dataclass(frozen=True)
+class SettingsChanged:
+    """The model has new weights or adapters. If it is restarted, it must get these settings."""
+
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Unloading:
+    """Triton is unloading the model, so the end of its process is no failure."""
+
+
+Message = Hello | Beat | Notice | Failed | Drain | Drained | SettingsChanged | Unloading
+CODEC: Codec[Message] = Codec(*get_args(Message))
 
 
 class LauncherLink:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from steadylm.protocol.fields import input_fields
@@ -17,9 +17,10 @@ from steadylm.protocol.request import (
 )
 from steadylm.protocol.session import BATCH_TENSOR
 from steadylm.protocol.unsupported import UNSUPPORTED_INPUTS
+from steadylm.serving.model_group import ModelGroup
 from steadylm.serving.output_tensors import OUTPUT_TENSORS
 
-_HEADER = "# Written by steadylm. The settings of all its models are the parameters in llm/config.pbtxt.\n"
+_HEADER = "# Written by steadylm. The settings of all its models are the parameters in {host}/config.pbtxt.\n"
 
 
 class TensorSpec(NamedTuple):
@@ -58,11 +59,18 @@ class ModelConfigSpec:
     required_inputs: Collection[str] = ()
     max_batch_size: int = MAX_ROWS
     parameters: Mapping[str, str] = field(default_factory=dict)
+    host: str = "llm"
+    """The model whose parameters are this one's settings."""
+
+    def in_group(self, group: ModelGroup) -> "ModelConfigSpec":
+        """The same model, with the group's names for the models that it refers to."""
+        steps = [replace(step, model=group.members[step.model]) for step in self.steps if step.model in group.members]
+        return replace(self, steps=steps, host=group.host)
 
     def files(self, name: str) -> dict[str, str]:
         """The text of each file, by its path in the repository."""
         kind = 'platform: "ensemble"' if self.steps else 'backend: "python"'
-        head = f'{_HEADER}name: "{name}"\n{kind}\nmax_batch_size: {self.max_batch_size}\n'
+        head = _HEADER.format(host=self.host) + f'name: "{name}"\n{kind}\nmax_batch_size: {self.max_batch_size}\n'
         tail = self._ensemble_scheduling() if self.steps else self._python_settings()
         config = {f"{name}/config.pbtxt": f"{head}\n{self.tensor_declarations()}\n{tail}"}
         if self.steps:

@@ -17,10 +17,10 @@ from steadylm.serving.model_config import (
     ModelConfigSpec,
     generation_ensemble,
 )
+from steadylm.serving.model_group import UNNAMED, ModelGroup, find_groups
+from steadylm.serving.pbtxt import load_config, parse_config, read_verbatim
+from steadylm.serving.pooling_config import POOLING_CONFIGS
 from steadylm.system.errors import SetupError
-
-ModelConfig = Any
-"""Triton's protobuf message for a config.pbtxt. It is slow to import, so only `_parse_config` does."""
 
 _BACKEND_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 _PBTXT_TOKEN = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|[{}<>]""")
@@ -28,15 +28,17 @@ _PBTXT_TOKEN = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|[{
 _UPGRADE_COMMENT = "# Added by `steadylm upgrade`.\n"
 
 
-def model_configs(parameters: Mapping[str, str], trtllm_names: bool) -> dict[str, ModelConfigSpec]:
-    """All models by name. Each ensemble comes after the models that are its steps."""
+def model_configs(
+    parameters: Mapping[str, str], trtllm_names: bool, group: ModelGroup = UNNAMED
+) -> dict[str, ModelConfigSpec]:
+    """The models of a group that generates text, by name. Each ensemble comes after the models that are its steps."""
     extra_inputs = TRTLLM_EXTRA_INPUTS if trtllm_names else {}
 
     def python_model(name: str) -> ModelConfigSpec:
         signature = SIGNATURES[name]._replace(inputs=SIGNATURES[name].inputs + extra_inputs.get(name, []))
         return ModelConfigSpec(signature, module=f"steadylm.serving.{name}")
 
-    return {
+    by_role = {
         # The tokenizer declares its batch axis itself. Otherwise Triton would look for it in the first input, and
         # answer a request without a prompt with an index error before we could say what is missing.
         "tokenizer": replace(python_model("tokenizer"), max_batch_size=0),
@@ -44,18 +46,27 @@ def model_configs(parameters: Mapping[str, str], trtllm_names: bool) -> dict[str
         "detokenizer": replace(python_model("detokenizer"), required_inputs=[REPLY.name]),
         "ensemble": generation_ensemble(SIGNATURES["ensemble"], tokenizes=True),
         "unary": python_model("unary"),
-        **(TRTLLM_CONFIGS if trtllm_names else {}),
     }
+    named = {name: by_role[role].in_group(group) for role, name in group.members.items()}
+    return named | (TRTLLM_CONFIGS if trtllm_names else {})
 
 
-def repository_files(parameters: Mapping[str, str], trtllm_names: bool = False) -> dict[str, str]:
-    """The text of each file, by its path in the repository."""
-    models = model_configs(parameters, trtllm_names)
-    return {path: text for name, spec in models.items() for path, text in spec.files(name).items()}
+def repository_files(
+    parameters: Mapping[str, str], trtllm_names: bool = False, name: str = "", task: str = "generate"
+) -> dict[str, str]:
+    """The text of each file of one served model, by its path in the repository."""
+    if task == "generate":
+        models = model_configs(parameters, trtllm_names, ModelGroup.for_generation(name))
+    else:
+        host = ModelGroup.for_pooling(name).host
+        models = {host: replace(POOLING_CONFIGS[task], parameters=parameters, host=host)}
+    return {path: text for model, spec in models.items() for path, text in spec.files(model).items()}
 
 
-def write_repository(folder: Path, parameters: Mapping[str, str], trtllm_names: bool = False) -> None:
-    write_files(folder, repository_files(parameters, trtllm_names))
+def write_repository(
+    folder: Path, parameters: Mapping[str, str], trtllm_names: bool = False, name: str = "", task: str = "generate"
+) -> None:
+    write_files(folder, repository_files(parameters, trtllm_names, name, task))
 
 
 def write_files(folder: Path, files: Mapping[str, str]) -> None:
@@ -64,14 +75,14 @@ def write_files(folder: Path, files: Mapping[str, str]) -> None:
         (folder / path).write_text(text, encoding="utf-8")
 
 
-def read_repository_settings(repository: Path) -> SettingSource:
-    """All models read their settings from llm/config.pbtxt, so they cannot disagree about the tokenizer."""
+def read_repository_settings(repository: Path, group: ModelGroup = UNNAMED) -> SettingSource:
+    """All models of a group read the config.pbtxt of its `llm`, so they cannot disagree about the tokenizer."""
     from google.protobuf.text_format import ParseError
 
-    path, source = repository / "llm" / "config.pbtxt", SettingSource("repository")
+    path, source = repository / group.host / "config.pbtxt", SettingSource("repository")
     try:
         text = path.read_text("utf-8-sig")  # Triton reads no other encoding
-        parameters = _parse_config(text).parameters
+        parameters = parse_config(text).parameters
     except OSError as error:
         source.refusals.append(f"{path} cannot be read ({error.strerror}); `steadylm init` writes a repository.")
     except (ParseError, UnicodeDecodeError) as error:
@@ -98,10 +109,10 @@ def plan_upgrade(repository: Path, trtllm_names: bool = False) -> dict[str, str]
     the repository is loadable after each one. `trtllm_names` also adds the inputs that TensorRT-LLM's models need.
     """
     ours = find_steadylm_models(repository)
-    trtllm_names = trtllm_names or not set(ours) <= set(model_configs({}, trtllm_names=False))
-    current, upgraded = model_configs({}, trtllm_names), {}
+    trtllm_names = trtllm_names or not TRTLLM_CONFIGS.keys().isdisjoint(ours)
+    current, upgraded = _current_configs(repository, trtllm_names), {}
     for name in ours:
-        text = _read_verbatim(repository / name / "config.pbtxt")
+        text = read_verbatim(repository / name / "config.pbtxt")
         steps = [step for step in current[name].steps if step.model in ours]
         if (new_text := upgrade_config(text, replace(current[name], steps=steps))) != text:
             upgraded[name] = new_text
@@ -111,28 +122,42 @@ def plan_upgrade(repository: Path, trtllm_names: bool = False) -> dict[str, str]
 def find_steadylm_models(repository: Path) -> list[str]:
     """Judged by what each model runs, because TensorRT-LLM's or an operator's models can have the same names."""
     ours: list[str] = []
-    for name, spec in model_configs({}, trtllm_names=True).items():
+    for name, spec in _current_configs(repository, trtllm_names=True).items():
         path = repository / name / "config.pbtxt"
         if not path.is_file():
             continue
-        steps = {step.model_name for step in _load_config(path).ensemble_scheduling.step}
+        steps = {step.model_name for step in load_config(path).ensemble_scheduling.step}
         runs_ours = any(step.model in steps and step.model in ours for step in spec.steps)
         sources = path.parent.glob("*/model.py") if spec.module else ()
-        if runs_ours or any(spec.module in _read_verbatim(source) for source in sources):
+        if runs_ours or any(spec.module in read_verbatim(source) for source in sources):
             ours.append(name)
     return ours
 
 
-def why_no_sessions(repository: Path) -> str:
+def _current_configs(repository: Path, trtllm_names: bool) -> dict[str, ModelConfigSpec]:
+    """What this release would write for each group of the repository. Only an unnamed one has TensorRT-LLM's names."""
+    configs = model_configs({}, trtllm_names)
+    for group in find_groups(repository):
+        if group.is_pooling:
+            stored = load_config(repository / group.host / "config.pbtxt")
+            is_reranker = any(output.name == "score" for output in stored.output)
+            configs[group.host] = POOLING_CONFIGS["score" if is_reranker else "embed"]
+        elif group.name:
+            configs |= model_configs({}, False, group)
+    return configs
+
+
+def why_no_sessions(repository: Path, group: ModelGroup = UNNAMED) -> str:
     """A gateway's session skips the ensemble, which is right only if the ensemble does what steadylm's own does."""
-    stock_steps = {step.model: step for step in model_configs({}, trtllm_names=False)["ensemble"].steps}
+    needed = {group.ensemble, group.tokenizer, group.host, group.detokenizer}
     try:
-        if not {"ensemble", *stock_steps} <= set(find_steadylm_models(repository)):
+        if not needed <= set(find_steadylm_models(repository)):
             return "the ensemble or one of its steps is not steadylm's own"
-        configs = {name: _load_config(repository / name / "config.pbtxt") for name in ("ensemble", "tokenizer", "llm")}
+        configs = {name: load_config(repository / name / "config.pbtxt") for name in needed - {group.detokenizer}}
     except SetupError as error:
         return str(error).removesuffix(".")
-    steps = configs.pop("ensemble").ensemble_scheduling.step
+    stock_steps = {step.model: step for step in model_configs({}, False, group)[group.ensemble].steps}
+    steps = configs.pop(group.ensemble).ensemble_scheduling.step
     is_same_chain = sorted(step.model_name for step in steps) == sorted(stock_steps)
     if not is_same_chain or not all(_is_wired_like(step, stock_steps[step.model_name]) for step in steps):
         return "the ensemble's steps have been changed"
@@ -150,7 +175,7 @@ def _is_wired_like(stored: Any, stock: EnsembleStep) -> bool:
 
 def upgrade_config(text: str, wanted: ModelConfigSpec) -> str:
     """Add to a config.pbtxt the inputs, outputs and step maps of `wanted` that it lacks."""
-    config = _parse_config(text)
+    config = parse_config(text)
     newline = "\r\n" if "\r\n" in text else "\n"
     inputs = [spec for spec in wanted.signature.inputs if spec.name not in {each.name for each in config.input}]
     outputs = [spec for spec in wanted.signature.outputs if spec.name not in {each.name for each in config.output}]
@@ -227,27 +252,3 @@ def _insert_before_brace(text: str, brace: int, lines: list[str], newline: str) 
     indent = before[: len(before) - len(before.lstrip())]
     opening = "  " if before == indent else f"{newline}{indent}  "
     return text[:brace] + opening + f"{newline}{indent}  ".join(lines) + newline + indent + text[brace:]
-
-
-def _read_verbatim(path: Path) -> str:
-    try:
-        return path.read_bytes().decode(errors="surrogateescape")
-    except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
-
-
-def _load_config(path: Path) -> ModelConfig:
-    from google.protobuf.text_format import ParseError
-
-    try:
-        return _parse_config(_read_verbatim(path))
-    except ParseError as error:
-        raise SetupError(f"{path} cannot be parsed: {error}") from None
-
-
-def _parse_config(text: str) -> ModelConfig:
-    from google.protobuf import text_format
-    from tritonclient.grpc import model_config_pb2
-
-    text = text.removeprefix("\N{BYTE ORDER MARK}")
-    return text_format.Parse(text, model_config_pb2.ModelConfig(), allow_unknown_field=True)

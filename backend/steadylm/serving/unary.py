@@ -27,6 +27,7 @@ from steadylm.serving.base_model import (
 )
 from steadylm.serving.model_config import SIGNATURES
 from steadylm.serving.triton_workarounds import IteratorKeeper
+from steadylm.system.errors import SetupError
 
 _CANCEL_POLL_PERIOD_S = 0.25
 _MAX_CANCEL_POLLS_PER_S = 250  # while they find no cancel
@@ -40,6 +41,8 @@ class _LiveRequest:
 
 class TritonPythonModel(AuxiliaryModel):
     def load(self, settings: Settings) -> None:
+        if not self.group.ensemble:
+            raise SetupError(f"{self.name} has nothing to call, as no ensemble has {self.group.host} as a step.")
         self._max_live = settings.max_live_sequences
         self._live: set[_LiveRequest] = set()
         self._finished_iterators = IteratorKeeper()
@@ -60,7 +63,7 @@ class TritonPythonModel(AuxiliaryModel):
         # A BLS call holds one of Triton's 32 threads until its first response, so ask for one at once.
         inputs["acknowledge"] = np.full(shape, True)
         ensemble_request = pb_utils.InferenceRequest(
-            model_name="ensemble",
+            model_name=self.group.ensemble,
             request_id=request.request_id(),
             timeout=request.timeout(),
             inputs=to_tensors(inputs),
