@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from steadylm.config.settings import Settings
 from steadylm.engine.messages import EngineReady
@@ -46,7 +46,6 @@ from steadylm.metrics.trtllm_stats import RequestStats
 from steadylm.protocol.errors import RefusalReason
 from steadylm.protocol.outputs import NO_TOKEN, EngineOutputs, FinishReason, SchedulerStats, WaitReason
 from steadylm.system.host import cache_folder
-from steadylm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # the first imports only inside Triton, and the second is slow to import
     from steadylm.metrics.prometheus import PrometheusMetrics
@@ -60,6 +59,10 @@ _OVERLOAD_REASONS = (RefusalReason.OVERLOADED, RefusalReason.TOO_MANY_CONNECTION
 LiveRequests = Callable[[], list[RequestState]]
 
 
+class TokenDecoder(Protocol):
+    def decode(self, token_ids: tuple[int, ...], skip_special_tokens: bool, /) -> str: ...
+
+
 class MetricsCollector:
     """The `on_*` methods are called one at a time, and cost a few appends. Other threads may read the public
     attributes.
@@ -71,7 +74,7 @@ class MetricsCollector:
         model_name: str,
         ready: EngineReady,
         metrics: "PrometheusMetrics",
-        vocabulary: Vocabulary,
+        vocabulary: TokenDecoder,
         engine_bytes: Callable[[], int],
     ) -> None:
         self._settings, self._capacity, self._metrics, self._vocabulary = settings, ready.capacity, metrics, vocabulary

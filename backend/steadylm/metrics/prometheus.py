@@ -47,7 +47,6 @@ class PrometheusMetrics:
         version: str,
         ready: EngineReady,
         resident_bytes: Callable[[], int],
-        adapters: Sequence[str] = (),
     ) -> None:
         self._labels = {"model": model, "version": version}
         self._ready, self._resident_bytes = ready, resident_bytes
@@ -78,10 +77,7 @@ class PrometheusMetrics:
             reason: self._metric("COUNTER", "steadylm_requests_ended_total", "Requests ended", outcome=reason.value)
             for reason in FinishReason
         }
-        self._ended_by_adapter = {
-            name: self._metric("COUNTER", "steadylm_adapter_requests_total", "Requests ended, by adapter", adapter=name)
-            for name in adapters
-        }
+        self._ended_by_adapter: dict[str, TritonMetric] = {}
         self._preemptions = self._metric("COUNTER", "steadylm_preemptions_total", "Sequences preempted")
         self._drafted = self._metric("COUNTER", "steadylm_draft_tokens_total", "Draft tokens checked")
         self._drafts_accepted = self._metric("COUNTER", "steadylm_draft_tokens_accepted_total", "Draft tokens accepted")
@@ -111,6 +107,12 @@ class PrometheusMetrics:
         )
         self._findings: Collection[str] | None = None
         self.set_findings([])
+
+    def add_adapter(self, name: str) -> None:
+        description = "Requests ended, by adapter"
+        self._ended_by_adapter[name] = self._metric(
+            "COUNTER", "steadylm_adapter_requests_total", description, adapter=name
+        )
 
     def on_request_accepted(self, live: int) -> None:
         self._publisher.increment(self._accepted)

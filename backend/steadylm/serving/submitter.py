@@ -14,21 +14,29 @@ import time
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cachetools import FIFOCache, TTLCache
 
 from steadylm.config.settings import Settings
 from steadylm.frontend.dispatcher import Dispatcher
-from steadylm.frontend.input_processor import InputProcessor
-from steadylm.frontend.request_state import Caller, RequestState
+from steadylm.frontend.request_state import Caller, RequestState, SequenceState
 from steadylm.protocol.fields import InputRow
+from steadylm.protocol.request import ResponseOptions
 from steadylm.serving.base_model import ErrorSender
 from steadylm.system.worker import BackgroundWorker
 from steadylm.text.sandbox import MAX_QUEUE_WAIT_S
 
 _MIN_QUEUED_REQUESTS, _MAX_QUEUED_GRAMMARS = 4096, 1024
 _MAX_EARLY_STOPS, _EARLY_STOP_TTL_S = 16384, 60
+
+
+class RequestProcessor(Protocol):
+    """Turns a request's tensors into sequences, as `InputProcessor` does for generation."""
+
+    def needs_grammar_compile(self, rows: Sequence[InputRow], /) -> bool: ...
+
+    def process(self, rows: Sequence[InputRow], user: str, /) -> tuple[ResponseOptions, list[SequenceState]]: ...
 
 
 class RequestMetadata(NamedTuple):
@@ -62,7 +70,7 @@ class _Arrival:
 class Submitter:
     """Safe to use from several threads."""
 
-    def __init__(self, input_processor: InputProcessor, dispatcher: Dispatcher, settings: Settings) -> None:
+    def __init__(self, input_processor: RequestProcessor, dispatcher: Dispatcher, settings: Settings) -> None:
         self._input_processor, self._dispatcher = input_processor, dispatcher
         self._timeout_s = settings.request_timeout_s
         self._request_worker = BackgroundWorker(max(settings.max_live_sequences, _MIN_QUEUED_REQUESTS))
@@ -79,15 +87,21 @@ class Submitter:
         self._submit(self._arrive(rows, metadata, caller), errors)
 
     def submit_in_background(
-        self, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller, errors: ErrorSender
+        self,
+        rows: Sequence[InputRow],
+        metadata: RequestMetadata,
+        caller: Caller,
+        errors: ErrorSender,
+        worker: BackgroundWorker | None = None,
+        queued_things: str = "new requests",
     ) -> None:
         """Queue a request from one of Triton's own clients, and return at once. A full queue refuses it.
 
         Those clients have no back-pressure. If their requests waited in Triton's queue instead, every stop and health
-        check would wait behind them.
+        check would wait behind them. Requests that are slow to process can be given a `worker` of their own.
         """
         job = functools.partial(self._submit, self._arrive(rows, metadata, caller), errors)
-        errors.run_in_background(self._request_worker, job, "new requests")
+        errors.run_in_background(worker or self._request_worker, job, queued_things)
 
     def stop_ticket(self, ticket: str) -> None:
         """Abort the request with this ticket, now or when it arrives. It is sent what it has generated."""

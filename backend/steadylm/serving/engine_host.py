@@ -1,0 +1,166 @@
+"""The base class of the Triton models that run an engine: `llm`, and the embedding and reranking models."""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+import triton_python_backend_utils as pb_utils
+
+from steadylm.checkpoint.hub import short_name
+from steadylm.config.settings import Settings
+from steadylm.engine.messages import EngineReady
+from steadylm.frontend.dispatcher import Dispatcher
+from steadylm.frontend.engine_client import EnginePool, total_capacity
+from steadylm.metrics.collector import MetricsCollector, TokenDecoder
+from steadylm.metrics.prometheus import PrometheusMetrics
+from steadylm.metrics.status import StatusReporter
+from steadylm.protocol.errors import RefusalReason, RequestError
+from steadylm.protocol.fields import InputRow, parse_inputs, string_array
+from steadylm.protocol.request import ControlInputs, ResponseOptions
+from steadylm.protocol.response import ServerInfo
+from steadylm.serving.base_model import InferenceRequest, Model, Responder
+from steadylm.serving.launcher_link import Drained, Failed
+from steadylm.serving.model_config import DESCRIPTION
+from steadylm.serving.submitter import RequestProcessor, Submitter
+from steadylm.system.worker import BackgroundWorker
+
+_MAX_QUEUED_REPORTS = 32
+_MAX_REPORT_WAIT_S = 5
+_GIL_SWITCH_INTERVAL_S = 0.001
+"""Triton's thread gives up the GIL many times for each request. By default, it would wait 5 ms to get it back."""
+
+
+class EngineHost(Model):
+    """Holds the dispatcher and the metrics, and answers the control inputs.
+
+    A subclass's `load` starts an `EnginePool`, and then calls `attach_engines` and `start`. Its `handle` begins with
+    `handle_control`. Heartbeats come from the dispatcher's loop, so that the launcher notices if that loop hangs.
+    """
+
+    is_decoupled = True
+    """A model that is not decoupled must send exactly one response to each request."""
+
+    def attach_engines(
+        self,
+        settings: Settings,
+        pool: EnginePool,
+        one_engine: EngineReady,
+        processor: RequestProcessor,
+        decoder: TokenDecoder,
+    ) -> None:
+        """Makes `dispatcher` and `submitter`. `one_engine` is what the pool's `wait_until_ready` has returned."""
+        all_engines = total_capacity(one_engine, settings.dp_size)
+        self.metrics = PrometheusMetrics(self.name, self.version, all_engines, pool.resident_bytes)
+        self.collector = MetricsCollector(
+            settings, served_name(settings), all_engines, self.metrics, decoder, pool.resident_bytes
+        )
+        self.dispatcher = Dispatcher(settings, pool, one_engine, self, self.collector, self.metrics)
+        self.submitter = Submitter(processor, self.dispatcher, settings)
+        self._reporter = StatusReporter(
+            settings, all_engines, self.collector, self.dispatcher.live, self.dispatcher.why_not_ready
+        )
+        self._report_worker = BackgroundWorker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
+
+    def start(self, server_info: ServerInfo) -> None:
+        """Starts the dispatcher's thread, which calls `trouble` and `flush_replies` from now on."""
+        self._server_info = server_info
+        self.link.on_drain(self.dispatcher.drain)
+        sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
+        self.dispatcher.start()
+
+    def describe(self) -> ServerInfo:
+        return dataclasses.replace(self._server_info, trouble=self.dispatcher.why_not_ready())
+
+    def handle_control(self, request: InferenceRequest, responder: Responder, row: InputRow) -> bool:
+        """Answers the request if its first row has a control input, and returns whether it has."""
+        control = parse_inputs(ControlInputs, row)
+        wants_description = DESCRIPTION.name in request.requested_output_names()
+
+        def answer(text: str) -> None:
+            responder.send({DESCRIPTION.name: string_array([text])[None]} if wants_description else {})
+
+        if control.stop:
+            self._stop(parse_inputs(ResponseOptions, row).ticket, request.request_id())
+            self._complete(responder)
+        elif control.describe:
+            answer(self.describe().to_json())
+        elif report := control.inspect:
+            responder.run_in_background(self._report_worker, lambda: answer(self._reporter.write(report)), "reports")
+        elif control.cancel:
+            answer(json.dumps({"cancelled": self.dispatcher.cancel(control.cancel)}))
+        elif control.stalled_readers:
+            self.collector.on_stalled_readers(time.monotonic(), control.stalled_readers)
+            self._complete(responder)
+        elif control.refused:
+            self.count_refusals(_parse_refusals(control.refused))
+            self._complete(responder)
+        else:
+            return False
+        return True
+
+    def count_refusal(self, reason: RefusalReason) -> None:
+        self.collector.on_refused(reason)
+
+    def count_refusals(self, counts: Mapping[RefusalReason, int]) -> None:
+        for reason, count in counts.items():
+            self.collector.on_refused(reason, count)
+
+    def is_ready(self) -> bool:
+        """Triton calls this from release 26.03 on."""
+        return self.dispatcher.is_ready()
+
+    def finalize(self) -> None:
+        self.dispatcher.close()
+        self.collector.close()
+
+    def _complete(self, responder: Responder) -> None:
+        if self.is_decoupled:
+            responder.close()
+        else:
+            responder.send({})
+
+    def _stop(self, ticket: str, client_id: str) -> None:
+        if ticket:
+            self.submitter.stop_ticket(ticket)
+        elif client_id:
+            self.submitter.stop_client_id(client_id)
+        else:
+            raise RequestError.invalid("stop", "needs the ticket or the request id of the request to end")
+
+    # The dispatcher's `Host` interface.
+
+    def trouble(self) -> str:
+        return ""
+
+    def flush_replies(self) -> None:
+        """Only a model that holds replies back has any to send."""
+
+    def log_warning(self, text: str) -> None:
+        pb_utils.Logger.log_warn(text)
+
+    def log_error(self, text: str) -> None:
+        pb_utils.Logger.log_error(text)
+
+    def on_alive(self) -> None:
+        self.link.beat()
+
+    def on_drained(self) -> None:
+        self.link.send(Drained())
+
+    def on_fatal_error(self, cause: str) -> None:
+        self.link.send(Failed(cause))
+
+
+def served_name(settings: Settings) -> str:
+    return settings.served_model_name or short_name(settings.model)
+
+
+def _parse_refusals(text: str) -> dict[RefusalReason, int]:
+    try:
+        return msgspec.json.decode(text, type=dict[RefusalReason, Annotated[int, msgspec.Meta(ge=0, le=2**32)]])
+    except msgspec.DecodeError as error:
+        raise RequestError.invalid("refused", f"must be a JSON object of counts by reason: {error}") from None
