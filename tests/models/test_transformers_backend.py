@@ -157,7 +157,7 @@ def test_a_batch_invariant_op_equals_torch_and_gives_a_row_the_same_bits_anywher
         ("mamba", {}, "state-space|linear_attention"),
         ("qwen3_next", {}, "layers of the type 'linear_attention'"),
         ("t5", {}, "encoder-decoder"),
-        ("bert", {"architectures": ["BertForMaskedLM"]}, "'BertForMaskedLM' is not a causal language model"),
+        ("electra", {"architectures": ["ElectraModel"]}, "'ElectraModel' is not a causal language model"),
         ("gemma2", {}, "soft cap"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("llama4_text", {}, "chunked"),

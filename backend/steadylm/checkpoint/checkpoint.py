@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS, check_fallback_config, normalize_config
+from steadylm.checkpoint.model_types import check_fallback_config, is_native, normalize_config
 from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES, QWEIGHT_CONFIG_FILES, QuantConfig, parse_quant_config
 from steadylm.system.errors import SetupError, short_repr
 
@@ -39,7 +39,7 @@ class Checkpoint:
             raise SetupError(f"{folder} has params.json and no config.json; use the model in transformers' layout.")
         config = normalize_config(read_json(folder / "config.json"))
         quant_files = cls(folder, config)._read_quant_files()
-        if config.get("model_type") not in tuple(NATIVE_MODEL_DEFAULTS):  # a tuple, as the value may be unhashable
+        if not is_native(config):
             check_fallback_config(config, has_quant_file=parse_quant_config({}, quant_files) is not None)
         return cls(folder, config, parse_quant_config(config, quant_files))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from steadylm.checkpoint.checkpoint import Checkpoint, TensorInfo, read_headers, read_json
 from steadylm.checkpoint.gguf import refuse_gguf_files, refuse_gguf_name
+from steadylm.checkpoint.module_list import MODULES_FILE, module_configs, module_weights
 from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES
 from steadylm.config.settings import DEFAULT_REVISION, SETTINGS, Settings
 from steadylm.system.errors import SetupError, short_repr
@@ -18,6 +19,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 _WEIGHT_PATTERNS = ("*.safetensors", "*.gguf", "*/*.gguf")
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _NEEDED_WITH_WEIGHTS = ("generation_config.json", *QUANT_CONFIG_FILES)
+_NEEDED_FOR_POOLING = (MODULES_FILE, "sentence_*_config.json", "config_sentence_transformers.json")
 _NEEDED_WITH_TOKENIZER = ("tokenizer_config.json", "chat_template.jinja")
 _PATIENCE = 3
 """How many times `HF_HUB_ETAG_TIMEOUT` the hub gets to answer when the cache cannot stand in for it."""
@@ -33,7 +35,7 @@ def open_checkpoint(model: str, *, weights: bool, revision: str = DEFAULT_REVISI
     if not weights:
         return checkpoint
     if not is_folder(model):  # the cache names a snapshot after its commit, and the branch may have moved on already
-        find_folder(model, checkpoint.weight_file_names(), checkpoint.folder.name)
+        find_folder(model, [*checkpoint.weight_file_names(), *module_weights(folder)], folder.name)
     read_headers(checkpoint.weight_files())  # reports a damaged file before any process is started
     return checkpoint
 
@@ -101,8 +103,10 @@ def _hub_snapshot(model: str, large_files: Sequence[str], revision: str) -> Path
     """Downloads what the cache lacks. If the hub is out of reach, or `HF_HUB_OFFLINE` is set, the cache must do."""
     patterns = [*_SMALL_FILES, *large_files]
     cached = _cached_snapshot(model, revision)
-    if cached and cached.name == revision and _missing_files(model, cached, [*patterns, _NAMED_TEMPLATES]) == []:
-        return cached  # a commit never changes
+    if cached and cached.name == revision:  # a commit never changes
+        wanted = [*patterns, *_subfolder_files(cached, patterns)]
+        if _missing_files(model, cached, wanted) == []:
+            return cached
     try:
         commit = _served_commit(model, revision, is_patient=not cached)
     except Exception as error:  # the hub's HTTP client has errors of its own, which differ between its releases
@@ -114,6 +118,11 @@ def _hub_snapshot(model: str, large_files: Sequence[str], revision: str) -> Path
         return _download(model, patterns, commit or revision)
     except Exception as error:
         raise _fetch_error(model, revision, error) from None
+
+
+def _subfolder_files(snapshot: Path, patterns: Sequence[str]) -> list[str]:
+    """The patterns of the files to fetch from subfolders. The other files there are exports and the like."""
+    return [_NAMED_TEMPLATES, *module_configs(snapshot), *(pattern for pattern in patterns if "/" in pattern)]
 
 
 def _cached_snapshot(model: str, revision: str) -> Path | None:
@@ -151,7 +160,7 @@ def _lacking_file(model: str, snapshot: Path, large_files: Sequence[str]) -> str
     """
     if large_files and not any((snapshot / name).exists() for name in large_files):
         return "the weights"
-    needed = list(_NEEDED_WITH_WEIGHTS) if large_files else []
+    needed = [*_NEEDED_FOR_POOLING, *(_NEEDED_WITH_WEIGHTS if large_files else ())]
     if (snapshot / "tokenizer.json").exists():
         needed += _NEEDED_WITH_TOKENIZER
     return next(iter(_missing_files(model, snapshot, needed) or ()), None)
@@ -188,7 +197,7 @@ def _download(model: str, patterns: list[str], revision: str) -> Path:
             model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=progress
         )
     )
-    for name in _missing_files(model, snapshot, [_NAMED_TEMPLATES]) or ():
+    for name in _missing_files(model, snapshot, _subfolder_files(snapshot, patterns)) or ():
         hf_hub_download(model, name, revision=snapshot.name, tqdm_class=progress)
     return snapshot
 

@@ -6,6 +6,7 @@ torch or the weights. `models/transformers_backend` finds the remaining problems
 
 import importlib.util
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,24 @@ NATIVE_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 """Published configs omit keys and rely on transformers' defaults, so these repeat those defaults."""
 
+_BERT = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2}
+_ROBERTA = _BERT | {"pad_token_id": 1}
+ENCODER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "bert": _BERT,
+    "camembert": _ROBERTA,
+    "distilbert": {"activation": "gelu", "max_position_embeddings": 512},
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+}
+"""The same for the bidirectional encoders, which serve as embedding models and rerankers."""
+_ROBERTA_TYPES = ("camembert", "roberta", "xlm-roberta")
+_DISTILBERT_ALIASES = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_heads": "num_attention_heads",
+    "n_layers": "num_hidden_layers",
+}
+
 UNSTABLE_IN_FLOAT16 = ("gemma3", "gemma3_text", "glm4")
 """Fine-tunes of these types are often saved in float16 anyway. Gemma's activations overflow it."""
 
@@ -94,8 +113,35 @@ def normalize_config(config: dict[str, Any]) -> dict[str, Any]:
     model_type, text_config = str(config.get("model_type")), config.get("text_config")
     if isinstance(text_config, dict):
         config = config | text_config | {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
-    renamed = {usual: config[alias] for alias, usual in _KEY_ALIASES.items() if alias in config}
-    return NATIVE_MODEL_DEFAULTS.get(model_type, {}) | renamed | config
+    aliases = _DISTILBERT_ALIASES if model_type == "distilbert" else _KEY_ALIASES
+    renamed = {usual: config[alias] for alias, usual in aliases.items() if alias in config}
+    defaults = ENCODER_DEFAULTS if is_encoder(config) else NATIVE_MODEL_DEFAULTS
+    return defaults.get(model_type, {}) | renamed | config
+
+
+def model_class(config: Mapping[str, Any]) -> str:
+    """The transformers class that saved the checkpoint, such as "BertModel". Empty if the config does not say."""
+    classes = config.get("architectures")
+    return str(classes[0]) if classes and isinstance(classes, list) else ""
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    """A BERT that was trained as a causal language model is not one. It runs on the transformers backend."""
+    is_causal = config.get("is_decoder") or model_class(config).endswith(_CAUSAL_LM_SUFFIXES)
+    return str(config.get("model_type")) in ENCODER_DEFAULTS and not is_causal
+
+
+def is_native(config: Mapping[str, Any]) -> bool:
+    return str(config.get("model_type")) in NATIVE_MODEL_DEFAULTS or is_encoder(config)
+
+
+def first_position(config: Mapping[str, Any]) -> int:
+    """The row of the position embeddings that a sequence's first token gets. RoBERTa counts from after its pad id."""
+    if config["model_type"] not in _ROBERTA_TYPES:
+        return 0
+    if type(pad_id := config.get("pad_token_id")) is not int or pad_id < 0:
+        raise SetupError(f"The model's pad_token_id must be a number from 0 up, not {short_repr(pad_id)}.")
+    return pad_id + 1
 
 
 def check_fallback_config(config: dict[str, Any], has_quant_file: bool) -> None:
@@ -129,9 +175,8 @@ def _fallback_problem(config: dict[str, Any]) -> str | None:
     for key in filter(_RECURRENT_KEYS.fullmatch, config):
         if config[key] and not config.get("layer_types"):  # a hybrid family's model may list only attention layers
             return f"it has state-space or other recurrent layers ({key})"
-    classes = config.get("architectures")
-    if classes and isinstance(classes, list) and not str(classes[0]).endswith(_CAUSAL_LM_SUFFIXES):
-        return f"{short_repr(classes[0])} is not a causal language model"
+    if (name := model_class(config)) and not name.endswith(_CAUSAL_LM_SUFFIXES):
+        return f"{short_repr(name)} is not a causal language model, nor an encoder of {', '.join(ENCODER_DEFAULTS)}"
     return None
 
 

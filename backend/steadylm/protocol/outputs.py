@@ -62,6 +62,8 @@ class TokenOutput(NamedTuple):
     top_logprobs: tuple[TopLogprob, ...] = ()
     end_token: int = NO_TOKEN
     """The stop token that was sampled and dropped, if any. The logprobs then describe this token."""
+    pooled: bytes = b""
+    """A pooling sequence's embedding or scores, as float32. It comes with the finish reason, and with `NO_TOKEN`."""
 
 
 class AdmittedSequence(NamedTuple):

@@ -74,7 +74,7 @@ def _converter(annotation: Any) -> _Converter:
         return tuple if convert_item is _identity else lambda items: tuple(map(convert_item, items))
     if dataclasses.is_dataclass(annotation) or hasattr(annotation, "_fields"):
         return _record_converter(annotation)
-    return _identity if annotation in (int, float, str, bool) else annotation
+    return _identity if annotation in (int, float, str, bool, bytes) else annotation
 
 
 def _record_converter(record_type: Any) -> _Converter:
