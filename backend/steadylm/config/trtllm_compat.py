@@ -218,11 +218,10 @@ UNSUPPORTED_OPTIONS = (
     ignored(
         "each server both prefills and decodes, and sends its KV cache nowhere", names("cache_transceiver_config.*")
     ),
-    refused("steadylm has no beam search", neutral(1, "max_beam_width build_config.max_beam_width")),
     ignored(
         "the adapters that `lora` names are served, in `max_loras` slots that are sized to fit them",
         {"enable_lora": False},
-        names("lora_config.* peft_cache_config.* max_lora_rank max_cpu_loras"),
+        names("lora_config.* peft_cache_config.* max_cpu_loras"),
         {"lora_cache_optimal_adapter_size": 8, "lora_cache_max_adapter_size": 64},
         {"lora_cache_gpu_memory_fraction": 0.05, "lora_cache_host_memory_bytes": 2**30},
     ),

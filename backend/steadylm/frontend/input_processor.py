@@ -60,7 +60,7 @@ class InputProcessor:
             "skip_special_tokens": [settings.skip_special_tokens],
             "exclude_input_in_output": [settings.exclude_input_in_output],
         }
-        self._lora_names = tuple(parse_lora_setting(settings.lora))
+        self._lora_keys = {name: name for name in parse_lora_setting(settings.lora)}
         self._ids = itertools.count()
 
     def needs_grammar_compile(self, rows: Sequence[InputRow]) -> bool:
@@ -75,12 +75,18 @@ class InputProcessor:
             raise RequestError.invalid("guided_decoding_guide", problem)
         return any(spec and self._validator and not self._validator.is_cached(spec) for spec in specs)
 
-    def process(self, rows: Sequence[InputRow], user: str = "") -> tuple[ResponseOptions, list[SequenceState]]:
-        """Raises a RequestError that names the field at fault and its limit."""
+    def process(
+        self, rows: Sequence[InputRow], user: str = "", lora_keys: Mapping[str, str] | None = None
+    ) -> tuple[ResponseOptions, list[SequenceState]]:
+        """Raises a RequestError that names the field at fault and its limit.
+
+        `lora_keys` maps each adapter's name to its key in the engine. By default, those of `--lora` are their own keys.
+        """
+        lora_keys = self._lora_keys if lora_keys is None else lora_keys
         options = self._response_options(rows)
         sequences: list[SequenceState] = []
         for batch_index, row in enumerate(rows):
-            sequences += self._sequences(row, batch_index, len(rows), options, user)
+            sequences += self._sequences(row, batch_index, len(rows), options, user, lora_keys)
         if not sequences:
             raise RequestError.invalid("resumed_lengths", "says that every sample has ended")
         scored = (each.request for each in sequences if each.request.sampling.return_prompt_scores)
@@ -110,7 +116,13 @@ class InputProcessor:
         )
 
     def _sequences(
-        self, row: InputRow, batch_index: int, num_rows: int, options: ResponseOptions, user: str
+        self,
+        row: InputRow,
+        batch_index: int,
+        num_rows: int,
+        options: ResponseOptions,
+        user: str,
+        lora_keys: Mapping[str, str],
     ) -> Iterator[SequenceState]:
         """One for each sample of a batch row."""
         check_supported(row)
@@ -129,7 +141,7 @@ class InputProcessor:
             sampling=sampling,
             bad_words=tokenized.bad_words_list,
             priority=options.priority or DEFAULT_PRIORITY,
-            lora_name=self._lora_name(generation.adapter),
+            lora_name=_lora_key(generation.adapter, lora_keys),
             grammar=grammar,
             cache_salt=generation.cache_salt,
             user=user,
@@ -190,14 +202,6 @@ class InputProcessor:
         ending = self._vocabulary.decode(prompt_tail_ids[-PROMPT_TAIL_TOKENS:], skip_special_tokens=False)
         state = ReasoningState.after(ending, REASONING_PARSERS[self._output_format.reasoning_format])
         return ReasoningCounter(reasoning_markers(self._output_format, state), detokenizer.text_bytes)
-
-    def _lora_name(self, name: str) -> str:
-        if not name or name in self._lora_names:
-            return name
-        hint = (
-            did_you_mean(name, self._lora_names) if self._lora_names else ", as the server was started without --lora"
-        )
-        raise RequestError.invalid("adapter", f"{short_repr(name)} is not served here{hint}")
 
     def _structured_output_spec(
         self, generation: GenerationOptions, prompt_ids: Sequence[int]
@@ -313,6 +317,15 @@ class InputProcessor:
             if generation.end_id is not None:
                 token_ids.add(generation.end_id)
         return token_ids
+
+
+def _lora_key(name: str, lora_keys: Mapping[str, str]) -> str:
+    if not name:
+        return ""
+    if name not in lora_keys:
+        hint = did_you_mean(name, tuple(lora_keys)) if lora_keys else ", as the server has no adapters; see --lora"
+        raise RequestError.invalid("adapter", f"{short_repr(name)} is not served here{hint}")
+    return lora_keys[name]
 
 
 def _resumed_outputs(

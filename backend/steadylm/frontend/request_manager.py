@@ -240,7 +240,7 @@ class RequestManager:
         elif (
             sequence.check_output
             and sequence.finish_reason is FinishReason.STOP
-            and not sequence.detokenizer.stopped_by
+            and not (sequence.detokenizer and sequence.detokenizer.stopped_by)
         ):
             sequence.finish_reason = None  # until the check is over, a stop or a timeout can still end it
             self._due.pop(sequence.request.id, None)
@@ -333,6 +333,8 @@ def _deadline_key(request: RequestState) -> tuple[float, int]:
 
 def _no_token_error(sequence: SequenceState) -> RequestError:
     """The sampler found no token to choose. It does not report why, so the message lists every possible cause."""
+    if sequence.request.pooling:
+        return RequestError("the model's output is not finite", ErrorCode.INTERNAL)
     causes = []
     if sequence.request.grammar:
         causes.append("the grammar allows no further token, or has become too costly to follow")

@@ -13,7 +13,7 @@ from steadylm.frontend.pacer import Pacer
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.outputs import NO_TOKEN, FinishReason, TokenLogprobs, TokenOutput
 from steadylm.protocol.request import ResponseOptions, SequenceRequest
-from steadylm.protocol.response import PerfMetrics, Reply, SequenceUpdate
+from steadylm.protocol.response import PerfMetrics, Reply, SequenceUpdate, TextSpan
 from steadylm.system.errors import short_repr
 from steadylm.text.detokenizer import IncrementalDetokenizer
 from steadylm.text.reasoning_counter import ReasoningCounter
@@ -85,7 +85,8 @@ class SequenceState:
 
     request: SequenceRequest
     batch_index: int
-    detokenizer: IncrementalDetokenizer
+    detokenizer: IncrementalDetokenizer | None
+    """None for a pooling sequence, which generates no text."""
     echoed_ids: tuple[int, ...]
     """The prompt, if the output is to begin with it."""
     charged_tokens: int
@@ -107,6 +108,7 @@ class SequenceState:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     end_token: int = NO_TOKEN
+    pooled: bytes = b""
     cached_tokens: int | None = None
     """Prompt tokens found in the prefix cache. None until the engine has admitted the sequence."""
     history: SequenceHistory = field(default_factory=SequenceHistory)
@@ -145,6 +147,7 @@ class SequenceState:
 
     def resume_after(self, output_ids: Sequence[int]) -> None:
         """Continue an output that another server has sent. Text that it held back is held back here too."""
+        assert self.detokenizer is not None
         for token in output_ids:
             self.output_ids.append(token)
             if self.detokenizer.add(token, may_stop=len(self.output_ids) >= self._min_tokens):
@@ -155,7 +158,7 @@ class SequenceState:
         self.num_sent_tokens = len(output_ids)
 
     def append_output(self, output: TokenOutput) -> None:
-        _, token, logprob, self.finish_reason, top_logprobs, end_token = output
+        _, token, logprob, self.finish_reason, top_logprobs, end_token, self.pooled = output
         if self.finish_reason:
             self.submit_state = SubmitState.HELD  # the engine has dropped it, so it needs no cancel
         sampled_token = end_token if token == NO_TOKEN else token
@@ -164,6 +167,7 @@ class SequenceState:
         if token == NO_TOKEN:
             self.end_token, self.stop_reason = end_token, self.client_stop_token_ids.get(end_token)
             return
+        assert self.detokenizer is not None
         self.cum_log_prob += logprob
         self.output_ids.append(token)
         if self.detokenizer.add(token, len(self.output_ids) >= self._min_tokens):
@@ -183,7 +187,7 @@ class SequenceState:
             token_ids=(*self.echoed_ids, *new_ids),
             log_probs=tuple(each.logprob for each in logprobs[: len(new_ids)]) if sampling.return_log_probs else (),
             cum_log_prob=self.cum_log_prob,
-            text=self.detokenizer.take(final=self.finish_reason is not None),
+            text=self.detokenizer.take(final=self.finish_reason is not None) if self.detokenizer else TextSpan(),
             finish_reason=self.finish_reason,
             num_input_tokens=len(self.request.prompt_ids),
             num_cached_tokens=self.cached_tokens or 0,
@@ -196,6 +200,7 @@ class SequenceState:
             num_reasoning_tokens=self._count_reasoning(new_ids),
             prompt_token_ids=self.request.prompt_ids if is_first and self.returns_token_ids else (),
             end_token_id=self.end_token if self.returns_token_ids else NO_TOKEN,
+            pooled=self.pooled,
         )
 
     def _count_reasoning(self, new_ids: Sequence[int]) -> int:

@@ -109,7 +109,9 @@ class LoraRequest(RequestPart):
     """trtllm-serve's way to choose an adapter."""
 
     lora_name: str
-    lora_path: Annotated[str, unsupported("loading an adapter that the server was not started with")] = ""
+    lora_path: Annotated[
+        str, unsupported("loading an adapter with a request (POST /v1/load_lora_adapter loads one)")
+    ] = ""
 
 
 class SamplingBody(RequestBody):
@@ -206,7 +208,7 @@ def adapter_named(name: str | None, server_info: ServerInfo) -> str | None:
     """
     if name in server_info.adapters:
         return name
-    if name and server_info.adapters and name != server_info.model_name:
+    if name and (server_info.adapters or server_info.loads_adapters) and name != server_info.model_name:
         raise not_served("model", name, server_info)
     return None
 

@@ -10,6 +10,7 @@ from steadylm.config.settings import MAX_LORA_NAME_LENGTH
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import Shape, tensor
 from steadylm.protocol.grammar import Grammar
+from steadylm.protocol.pooling import PoolingParams
 
 MAX_ROWS = 64
 """The limit on batch rows in one request."""
@@ -320,6 +321,12 @@ class ControlInputs:
         "Cancel the request that has this `id` in the status report. `description` says whether there was one.",
         max_bytes=64,
     )
+    update: str = tensor(
+        "STRING",
+        "",
+        "An [update](updates.md#through-triton) of the adapters or the weights, as JSON. `description` has the result.",
+        max_bytes=8192,
+    )
     stalled_readers: int = tensor("INT32", 0, "Internal: how many of a gateway's clients have stopped reading.", low=0)
     refused: str = tensor(
         "STRING", "", "Internal: a gateway's refusals since its last report, as JSON counts by reason.", max_bytes=1024
@@ -344,9 +351,11 @@ class SequenceRequest:
     grammar: Grammar | None = None
     cache_salt: str = ""
     lora_name: str = ""
-    """A LoRA adapter that the engine serves. Empty for the base model."""
+    """The engine's key for a LoRA adapter, from `checkpoint/lora.py`. Empty for the base model."""
     user: str = ""
     """The name of the request's API key, or else its `user` field. Users of equal priority get fair shares."""
+    pooling: PoolingParams | None = None
+    """Set for an input of an embedding model or a reranker. `sampling` is then not read."""
 
     @property
     def priority_key(self) -> tuple[int, int]:

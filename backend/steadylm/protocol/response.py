@@ -127,6 +127,8 @@ class ServerInfo:
     """Whether the repository holds other steadylm models."""
     weights_version: str = ""
     """Names the weights on which a new request starts."""
+    loads_adapters: bool = False
+    """Whether adapters can come and go while the server runs. An unknown `model` then never means the base model."""
 
     @property
     def has_reasoning(self) -> bool:

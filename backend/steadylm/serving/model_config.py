@@ -225,7 +225,7 @@ _PREPROCESSING = ModelSignature(
     ],
     decoupled=False,
 )
-_LLM_ONLY_INPUTS = ("prompt_source", "describe", "inspect", "cancel", "stalled_readers", "refused")
+_LLM_ONLY_INPUTS = ("prompt_source", "describe", "inspect", "cancel", "update", "stalled_readers", "refused")
 _TENSORRT_LLM = ModelSignature(
     [spec for spec in _LLM_INPUTS if spec.name not in _LLM_ONLY_INPUTS] + _unsupported_specs("tensorrt_llm"),
     _TOKEN_OUTPUTS,

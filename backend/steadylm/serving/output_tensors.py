@@ -4,7 +4,7 @@ The config.pbtxt files and docs/reference.md derive from this table. After a cha
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -240,6 +240,11 @@ def output_arrays(reply: Reply, requested: Collection[str], vocabulary: Vocabula
     """Build the requested outputs only. Sending any other is unsafe: see `triton_workarounds.py`."""
     outputs = (output for output in OUTPUT_TENSORS if output.name in requested and output.is_present(reply))
     return {output.name: output.array(reply, vocabulary) for output in outputs}
+
+
+def split_reply(reply: Reply) -> list[Reply]:
+    """The responses that TensorRT-LLM's clients expect: one for each sample."""
+    return [replace(reply, updates=(each,)) for each in reply.updates]
 
 
 def sequence_delta(ticket: str, update: SequenceUpdate, vocabulary: Vocabulary) -> SequenceDelta:
