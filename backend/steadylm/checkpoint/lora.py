@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from steadylm.checkpoint.checkpoint import (
     FLOAT_DTYPES,
@@ -31,7 +31,7 @@ from steadylm.system.errors import SetupError, short_repr
 
 MERGE_ADVICE = "merge it into the model with PEFT's merge_and_unload"
 
-_CONFIG_FILE, _WEIGHTS_FILE, _PICKLE_FILE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _SNAPSHOT_PATH = re.compile(r"/proc/\d+/fd/\d+")
 
 _USED_KEYS = "peft_type task_type r lora_alpha use_rslora rank_pattern alpha_pattern bias init_lora_weights"
@@ -93,16 +93,33 @@ class LoRAAdapter:
             tensors = read_headers([file])
             if config is None:
                 with file.open("rb") as snapshot:
-                    config = json.loads(read_raw_header(snapshot)["__metadata__"][_CONFIG_FILE])
+                    config = json.loads(read_raw_header(snapshot)["__metadata__"][CONFIG_FILE])
             return cls(name, file, config, _read_targets(config, tensors))
 
     def digest(self) -> str:
         """A snapshot holds the config as well as the weights, so its digest covers both."""
         return file_digest(self.file)[:16]
 
+    def engine_key(self) -> str:
+        """What a request calls a snapshot that was loaded while the server runs. Other adapters go by their names.
+
+        The digest keeps apart the slots and the cached prefixes of two adapters that have had one name. The path lets
+        any engine or rank open the adapter, even one that starts later, so no engine keeps a list of them.
+        """
+        return f"{self.name} {self.digest()} {self.file}"
+
+    @classmethod
+    def from_engine_key(cls, key: str) -> "LoRAAdapter":
+        name, _digest, path = key.split(" ")
+        return cls.open(name, path)
+
     def summary(self) -> str:
         rank = max(target.rank for target in self.targets.values())
         return f"Adapter {self.name}: {len(self.targets)} projections, ranks up to {rank}, digest {self.digest()}"
+
+
+def adapter_name(engine_key: str) -> str:
+    return engine_key.partition(" ")[0]
 
 
 def open_lora_adapters(settings: Settings) -> list[LoRAAdapter]:
@@ -135,19 +152,24 @@ def strip_model_prefix(module: str) -> str:
     return _MODEL_PREFIX.sub("", module)
 
 
+def is_adaptable(projection: str) -> bool:
+    """`projection` is a name from `strip_model_prefix`."""
+    return bool(_ADAPTABLE_MODULE.match(projection))
+
+
 def _find_files(path: str) -> tuple[Path, dict[str, Any]]:
     """Returns the adapter's weights file and its checked config."""
     given = Path(os.path.expanduser(path))
     if not given.is_dir() and (given.exists() or path.startswith(("/", ".", "~"))):
-        raise SetupError(f"{path} is not a folder; give the folder that holds {_CONFIG_FILE}, or a hub name.")
-    folder = find_folder(path, [_WEIGHTS_FILE])
-    config = read_json(folder / _CONFIG_FILE)
+        raise SetupError(f"{path} is not a folder; give the folder that holds {CONFIG_FILE}, or a hub name.")
+    folder = find_folder(path, [WEIGHTS_FILE])
+    config = read_json(folder / CONFIG_FILE)
     _check_config(config)
-    if not (folder / _WEIGHTS_FILE).exists():
-        has_pickle = (folder / _PICKLE_FILE).exists()
-        note = f" {_PICKLE_FILE} is a pickle, which can run code, and is not loaded;" if has_pickle else ""
-        raise SetupError(f"{folder} has no {_WEIGHTS_FILE}.{note} PEFT's save_pretrained writes one.")
-    return folder / _WEIGHTS_FILE, config
+    if not (folder / WEIGHTS_FILE).exists():
+        has_pickle = (folder / PICKLE_FILE).exists()
+        note = f" {PICKLE_FILE} is a pickle, which can run code, and is not loaded;" if has_pickle else ""
+        raise SetupError(f"{folder} has no {WEIGHTS_FILE}.{note} PEFT's save_pretrained writes one.")
+    return folder / WEIGHTS_FILE, config
 
 
 def _check_config(config: Mapping[str, Any]) -> None:
@@ -166,7 +188,7 @@ def _read_targets(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) 
         if _VISION_MODULE.search(name):  # no text passes through these
             continue
         match, shown = _LORA_TENSOR.fullmatch(name), short_repr(name, 160)
-        if not match or not _ADAPTABLE_MODULE.match(strip_model_prefix(match[1])):
+        if not match or not is_adaptable(strip_model_prefix(match[1])):
             raise SetupError(
                 f"It has the tensor {shown}, and steadylm adapts the projections of attention and of dense MLPs,"
                 f" not embeddings, heads, norms or routed experts; {MERGE_ADVICE}."
@@ -220,17 +242,22 @@ def _split_projections(target: LoRATarget) -> Iterator[tuple[str, LoRATarget]]:
         yield f"{layers}.{index}.{name}", target._replace(outputs=range(edges[part], edges[part + 1]))
 
 
+def write_snapshot(adapter: LoRAAdapter, original: BinaryIO, copy: BinaryIO) -> None:
+    """Copies the adapter's weights file, with the config in its header."""
+    metadata = {"__metadata__": {CONFIG_FILE: json.dumps(adapter.config)}}
+    header = json.dumps(read_raw_header(original) | metadata).encode()
+    header += b" " * (-len(header) % HEADER_LENGTH_BYTES)  # keeps the tensors aligned
+    copy.write(len(header).to_bytes(HEADER_LENGTH_BYTES, "little") + header)
+    shutil.copyfileobj(original, copy)
+
+
 def _snapshot(adapter: LoRAAdapter) -> str:
-    """Copies the weights, with the config in their header. Opening the copy checks it again, in case of a race."""
+    """Opening the copy checks it again, in case of a race."""
     if _SNAPSHOT_PATH.fullmatch(str(adapter.file)):
         return str(adapter.file)
     try:
         with adapter.file.open("rb") as original, tempfile.TemporaryFile() as copy:
-            metadata = {"__metadata__": {_CONFIG_FILE: json.dumps(adapter.config)}}
-            header = json.dumps(read_raw_header(original) | metadata).encode()
-            header += b" " * (-len(header) % HEADER_LENGTH_BYTES)  # keeps the tensors aligned
-            copy.write(len(header).to_bytes(HEADER_LENGTH_BYTES, "little") + header)
-            shutil.copyfileobj(original, copy)
+            write_snapshot(adapter, original, copy)
             return f"/proc/{os.getpid()}/fd/{os.dup(copy.fileno())}"
     except (OSError, ValueError, SetupError) as error:
         raise SetupError(

@@ -3,6 +3,8 @@
 A linear layer that any adapter targets has an A and a B matrix for each slot. In a fused layer such as QKV, A stacks
 the A matrices of the projections, and B is block-diagonal and includes the scale. Both are padded with zeros to the
 largest rank, so a token's result does not depend on what the other slots hold.
+
+If adapters may be loaded while the server runs, every layer that could be targeted has slots, of `max_lora_rank`.
 """
 
 import contextlib
@@ -18,6 +20,7 @@ from steadylm.checkpoint.lora import (
     MERGE_ADVICE,
     LoRAAdapter,
     LoRATarget,
+    is_adaptable,
     naming_adapter,
     open_lora_adapters,
     strip_model_prefix,
@@ -27,12 +30,15 @@ from steadylm.kernels.interface import Grouping, Kernels
 from steadylm.models.tensor_parallel import Shard
 from steadylm.system.errors import SetupError, short_repr
 
+_ZERO_ADAPTER = "(zeros)"
+"""No served adapter can have this name."""
+
 
 class LoRALayer:
     """The adapter slots of one `Linear`. `outputs` has the shard of each projection that the layer fuses."""
 
     def __init__(self, kernels: Kernels, slots: int, rank: int, inputs: Shard, outputs: Mapping[str, Shard]) -> None:
-        self._kernels, self._inputs, self.outputs = kernels, inputs, outputs
+        self._kernels, self.inputs, self.outputs = kernels, inputs, outputs
         self._output_sizes = [shard.size for shard in outputs.values()]
         self._a_shape, self._b_shape = (rank, inputs.size), (sum(self._output_sizes), rank)
         self._a = kernels.pack_group(itertools.repeat(torch.zeros(self._a_shape), slots), slots, exact=True)
@@ -55,7 +61,7 @@ class LoRALayer:
         for (name, shard), b_rows in zip(self.outputs.items(), b.split(self._output_sizes), strict=True):
             if target := targets.get(name):
                 ranks = slice(ranks.stop, ranks.stop + target.rank)
-                a[ranks] = self._inputs.select(read(target.lora_a), dim=1)
+                a[ranks] = self.inputs.select(read(target.lora_a), dim=1)
                 stored_b = read(target.lora_b)[target.outputs.start : target.outputs.stop]
                 b_rows[:, ranks] = shard.select(stored_b).float() * target.scale  # rounded once, after scaling
         self._kernels.repack(self._a, slot, a)
@@ -65,42 +71,65 @@ class LoRALayer:
 class LoRAManager:
     """Loads the served adapters into their slots. Each `Linear` calls `create_layer` as the model is built."""
 
-    def __init__(self, kernels: Kernels, adapters: Sequence[LoRAAdapter], max_slots: int) -> None:
+    def __init__(
+        self, kernels: Kernels, adapters: Sequence[LoRAAdapter], max_slots: int, max_later_rank: int = 0
+    ) -> None:
+        """`max_later_rank` is the highest rank of an adapter that is loaded later, or 0 if none can be."""
         self._kernels, self._adapters = kernels, {adapter.name: adapter for adapter in adapters}
-        self.names, self.num_slots = tuple(self._adapters), min(max_slots, len(adapters))
-        self._name_in_slot = [""] * self.num_slots
+        self._max_later_rank = max_later_rank
+        self.names = tuple(self._adapters)
+        self.num_slots = max_slots if max_later_rank else min(max_slots, len(adapters))
+        self.warmup_name = self.names[0] if adapters else _ZERO_ADAPTER
+        self._key_in_slot = [_ZERO_ADAPTER] * self.num_slots
         self._layers: list[LoRALayer] = []
 
     def create_layer(self, inputs: Shard, outputs: Mapping[str, Shard]) -> LoRALayer | None:
-        """Returns None if no adapter targets any of the projections in `outputs`."""
+        """Returns None if no adapter targets any of the projections in `outputs`, and no later one could."""
         outputs = {strip_model_prefix(name): shard for name, shard in outputs.items()}
-        rank = max((_fused_rank(adapter, inputs, outputs) for adapter in self._adapters.values()), default=0)
+        ranks = [_fused_rank(adapter, inputs, outputs) for adapter in self._adapters.values()]
+        rank = max([*ranks, self._max_later_rank * sum(map(is_adaptable, outputs))])
         if not rank:
             return None
         self._layers.append(LoRALayer(self._kernels, self.num_slots, rank, inputs, outputs))
         return self._layers[-1]
 
     def check_all_targets_exist(self) -> None:
-        built = {name for layer in self._layers for name in layer.outputs}
         for adapter in self._adapters.values():
-            if unused := [target for name, target in adapter.targets.items() if name not in built]:
-                with naming_adapter(adapter.name):
-                    raise SetupError(
-                        f"It adapts {short_repr(unused[0].module, 120)}, which this model lacks or steadylm cannot"
-                        f" adapt.{_base_model_hint(adapter)} If the model is right, {MERGE_ADVICE}."
-                    )
+            self._check_targets_exist(adapter)
+
+    def check_fits(self, adapter: LoRAAdapter) -> None:
+        """Raises SetupError unless the slots can hold an adapter that the model was not built with."""
+        self._check_targets_exist(adapter)
+        for layer in self._layers:
+            _fused_rank(adapter, layer.inputs, layer.outputs)
+        if (rank := max(target.rank for target in adapter.targets.values())) > self._max_later_rank:
+            with naming_adapter(adapter.name):
+                raise SetupError(
+                    f"Its rank is {rank}, and max_lora_rank is {self._max_later_rank}; restart with a higher one."
+                )
+        with naming_adapter(adapter.name):
+            _check_finite(adapter)
 
     def group_by_slot(self, lora_slots: Tensor) -> Grouping:
         return self._kernels.group_rows(lora_slots, self.num_slots)
 
-    def load(self, slot: int, name: str) -> None:
+    def load(self, slot: int, key: str) -> None:
         """Does nothing if the slot already holds the adapter. The copies are ordered with the steps on the device."""
-        if self._name_in_slot[slot] != name:
-            adapter = self._adapters[name]
+        if self._key_in_slot[slot] != key:
+            adapter = self._adapters.get(key) or LoRAAdapter.from_engine_key(key)
             with safe_open(adapter.file, "pt") as file:
                 for layer in self._layers:
                     layer.load(slot, adapter.targets, file.get_tensor)
-            self._name_in_slot[slot] = name
+            self._key_in_slot[slot] = key
+
+    def _check_targets_exist(self, adapter: LoRAAdapter) -> None:
+        built = {name for layer in self._layers for name in layer.outputs}
+        if unused := [target for name, target in adapter.targets.items() if name not in built]:
+            with naming_adapter(adapter.name):
+                raise SetupError(
+                    f"It adapts {short_repr(unused[0].module, 120)}, which this model lacks or steadylm cannot"
+                    f" adapt.{_base_model_hint(adapter)} If the model is right, {MERGE_ADVICE}."
+                )
 
 
 @contextlib.contextmanager
