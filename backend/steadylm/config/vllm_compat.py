@@ -19,6 +19,9 @@ ALIASES = {
     "data_parallel_size": "dp_size",
     "tool_call_parser": "tool_parser",
     "structured_outputs_config.reasoning_parser": "reasoning_parser",
+    "pooler_config.pooling_type": "pooling_type",
+    "pooler_config.seq_pooling_type": "pooling_type",
+    "override_pooler_config.pooling_type": "pooling_type",
     "enable_log_requests": "log_requests",
     "enable_logging_iteration_details": "print_iter_log",
     "shutdown_timeout": "drain_timeout_s",
@@ -78,6 +81,12 @@ _LENGTH_OR_AUTO = SettingType(
     f"auto, -1 or {_LENGTH.description}",
     lambda text: None if text.lower() in ("auto", "-1") else _LENGTH.parse(text),
 )
+_CONVERTED_TASKS = {"auto": "auto", "none": "auto", "embed": "embed", "classify": "score"}
+_CONVERT = SettingType(
+    f"[{'|'.join(_CONVERTED_TASKS)}]",
+    " or ".join(_CONVERTED_TASKS),
+    lambda text: SETTINGS["task"].value_type.parse(_CONVERTED_TASKS.get(text.lower(), "")),
+)
 _DRAFT_MODEL = Translation(
     "speculative_model",
     TEXT,
@@ -104,6 +113,7 @@ TRANSLATIONS = {
         lambda enabled: 1 if enabled else None,
     ),
     "lora_modules": Translation("lora", LORA_MODULES, "one flag takes several adapters", lambda text: text or None),
+    "convert": Translation("task", _CONVERT, "`classify` is `score`, and `none` is `auto`"),
     "speculative_config.model": _DRAFT_MODEL,
     "spec_model": _DRAFT_MODEL,
 }
@@ -157,6 +167,11 @@ UNSUPPORTED_OPTIONS = (
         {"use_v2_block_manager": True, "disable_sliding_window": False},
         names("prefix_caching_hash_algo mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode mamba_block_size"),
         names("mamba_backend"),
+    ),
+    ignored(
+        "the model's files say whether it generates, embeds or scores; to embed with a model that generates text, set"
+        " `task` to `embed`",
+        {"runner": ("auto", "generate")},
     ),
     ignored("all weights stay on the device", {"cpu_offload_gb": 0}),
     ignored(
@@ -238,9 +253,8 @@ UNSUPPORTED_OPTIONS = (
         {"config_format": ("auto", "hf")},
     ),
     refused(
-        "steadylm only generates text, and has no embedding, scoring or classification API",
-        neutral(("auto", "generate"), "task runner"),
-        {"convert": ("auto", "none")},
+        "only the pooling type is a setting; send `normalize`, `use_activation` or `dimensions` with each request",
+        neutral(False, "pooler_config.enable_chunked_processing override_pooler_config.enable_chunked_processing"),
         names("pooler_config.* override_pooler_config.*"),
     ),
     refused(
@@ -291,6 +305,10 @@ VALUE_RULES = (
         "NGram",
         "`NGram` is used, which needs no further weights",
     ),
+    ValueRule("task", "embedding", "embed"),
+    ValueRule("task", "classify", "score", "`score` is used, which serves a classifier with one label as a reranker"),
+    ValueRule("task", "reward transcription draft", None, "steadylm generates text, embeds texts and scores pairs"),
+    ValueRule("runner", "draft", None, "a draft model is the `speculative_model` of the model that it drafts for"),
     ValueRule("kv_cache_dtype", "fp8_e5m2", "fp8", "`fp8` is used, which is E4M3"),
     ValueRule(
         "quantization",

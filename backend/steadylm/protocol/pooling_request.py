@@ -93,10 +93,10 @@ class PoolRequest(msgspec.Struct, array_like=True, tag=True):
     user: str
 
 
-class PoolStops(msgspec.Struct, array_like=True, tag=True):
-    """The clients of the requests with these tickets have left."""
+class PoolStop(msgspec.Struct, array_like=True, tag=True):
+    """The client of the request with this ticket has left."""
 
-    tickets: list[str]
+    ticket: str
 
 
 class PoolTokenize(msgspec.Struct, array_like=True, tag=True):
@@ -106,7 +106,7 @@ class PoolTokenize(msgspec.Struct, array_like=True, tag=True):
     add_special_tokens: bool = True
 
 
-PoolMessage = PoolRequest | PoolStops | PoolTokenize
+PoolMessage = PoolRequest | PoolStop | PoolTokenize
 
 
 class PoolResult(msgspec.Struct, array_like=True):
@@ -114,6 +114,12 @@ class PoolResult(msgspec.Struct, array_like=True):
     """Little-endian float32: the embedding or the score of each input, in order."""
     num_tokens: int = 0
     """In all inputs together."""
-    finish_reason: str = "stop"
+    finish_reason: str = ""
+    """`cancelled` or `timeout` if the request was ended early. It has no values then."""
     stop_reason: str = ""
-    """A request that did not finish with `stop` has no values."""
+
+
+def health_probe(task: str) -> PoolRequest:
+    """The smallest request that takes a step of the engine."""
+    texts = {"text_input": [b"Hi"]} if task == "embed" else {"query": [b"Hi"], "documents": [b"Hi"]}
+    return PoolRequest([{**texts, "prompt_name": [b""], "priority": [1]}], "health_generate", {}, "")
