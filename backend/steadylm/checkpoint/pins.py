@@ -23,6 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from steadylm.checkpoint.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint
 from steadylm.checkpoint.hub import find_folder, is_folder, open_checkpoint, open_draft, short_name
+from steadylm.checkpoint.module_list import MODULES_FILE, module_configs, module_weights
 from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES
 from steadylm.config.settings import DEFAULT_REVISION, Settings
 from steadylm.system.errors import SetupError
@@ -39,11 +40,14 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
     "tekken.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+_POOLING_FILES = (MODULES_FILE, "sentence_*_config.json", "config_sentence_transformers.json")
 
 
 class ModelChangedError(SetupError):
@@ -230,7 +234,7 @@ def _file_groups(settings: Settings, reader: Reader) -> dict[str, Callable[[], l
     if reader is Reader.TOKENIZER:
         tokenizer = settings.tokenizer or settings.model
         groups = {
-            f"config {settings.model}": partial(_patterns, settings.model, *_CONFIG_FILES),
+            f"config {settings.model}": partial(_config_patterns, settings.model),
             f"vocabulary {tokenizer}": partial(_patterns, tokenizer, "config.json", *_TOKENIZER_FILES),
         }
         file = settings.chat_template
@@ -249,7 +253,14 @@ def _file_groups(settings: Settings, reader: Reader) -> dict[str, Callable[[], l
 
 def _checkpoint_patterns(folder: str) -> list[str]:
     shards = [glob.escape(path.name) for path in Checkpoint.open(Path(folder)).weight_files()]
-    return _patterns(folder, *_CONFIG_FILES, INDEX_FILE, SINGLE_FILE, *shards)
+    return [
+        *_config_patterns(folder),
+        *_patterns(folder, INDEX_FILE, SINGLE_FILE, *shards, *module_weights(Path(folder))),
+    ]
+
+
+def _config_patterns(folder: str) -> list[str]:
+    return _patterns(folder, *_CONFIG_FILES, *_POOLING_FILES, *module_configs(Path(folder)))
 
 
 def _patterns(folder: str, *names: str) -> list[str]:

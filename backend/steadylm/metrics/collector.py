@@ -76,7 +76,10 @@ class MetricsCollector:
         metrics: "PrometheusMetrics",
         vocabulary: TokenDecoder,
         engine_bytes: Callable[[], int],
+        group_name: str = "",
     ) -> None:
+        """`group_name` is a named model's name, which its log lines and its trace files carry."""
+        self._group_name = group_name
         self._settings, self._capacity, self._metrics, self._vocabulary = settings, ready.capacity, metrics, vocabulary
         self.model_name, self.began_at_s = model_name, time.monotonic()
         self.recorder = FlightRecorder()
@@ -88,7 +91,7 @@ class MetricsCollector:
         self.stats = SchedulerStats()
         self.findings: list[Finding] = []
 
-        self._logger = RequestLogger(sys.stderr, settings.log_format == "json")
+        self._logger = RequestLogger(sys.stderr, settings.log_format == "json", group_name)
         self._tracer = _create_tracer(settings.otlp_traces_endpoint, model_name)
         self._typical_lengths: deque[float] = deque(maxlen=_MAX_TYPICAL_LENGTHS)
         self._waits: dict[WaitReason, SchedulerStats] = {}
@@ -226,9 +229,8 @@ class MetricsCollector:
             self._tracer.close()
 
     def recording(self, live: list[RequestState], now_s: float) -> Recording:
-        return self.recorder.recording(
-            [RequestRecord.of(request, request_phase(request), now_s) for request in live[:RING_SIZE]]
-        )
+        records = [RequestRecord.of(request, request_phase(request), now_s) for request in live[:RING_SIZE]]
+        return self.recorder.recording(records)._replace(model=self._group_name)
 
     def excerpts(self, request: RequestState) -> dict[str, str]:
         """Returns the ends of the prompt and the output, if `show_text` is set. No other user text is ever recorded."""
@@ -246,7 +248,7 @@ class MetricsCollector:
         step_s = (step.ended_at_s - step.began_at_s) / self._settings.dp_size
         totals.output_tokens += step.output_tokens
         totals.computed_tokens += stats.prefill_tokens + stats.scheduled - stats.prefilling
-        totals.recomputed_tokens += stats.total_recomputed_tokens - self.stats.total_recomputed_tokens
+        totals.recomputed_tokens += max(stats.total_recomputed_tokens - self.stats.total_recomputed_tokens, 0)
         totals.draft_tokens += step.draft_tokens
         totals.accepted_tokens += step.accepted_tokens
         if wait := WaitReason.BLOCKS if stats.starved else stats.waiting_for:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from steadylm.metrics.stats import MemoryTrend, Totals, format_duration, percentiles
+from steadylm.metrics.stats import MemoryTrend, Totals, format_duration, kv_cache_usage, percentiles
 from steadylm.protocol.outputs import SchedulerStats, WaitReason
 from steadylm.protocol.request import STALLED_READER_S
 from steadylm.scheduler.capacity import Capacity
@@ -154,7 +154,7 @@ def batch_rows(recent: RecentStats) -> Advice | None:
     return Advice(
         f"Requests waited for a batch slot {_share_of_window(recent.short.batch_slot_wait_s, recent.short)}. All"
         f" {capacity.max_batch_size:,} were taken, with {stats.queued:,} more queued and"
-        f" {stats.used_blocks / capacity.num_blocks:.0%} of the KV cache in use.",
+        f" {kv_cache_usage(stats, capacity):.0%} of the KV cache in use.",
         "Raise max_batch_size, or add a server.",
     )
 

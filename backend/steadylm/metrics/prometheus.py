@@ -8,7 +8,7 @@ import dataclasses
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -16,7 +16,7 @@ import triton_python_backend_utils as pb_utils
 from steadylm.engine.messages import EngineReady
 from steadylm.metrics.findings import RULES
 from steadylm.metrics.publisher import MetricPublisher, TritonMetric
-from steadylm.metrics.stats import RequestRecord, Totals
+from steadylm.metrics.stats import RequestRecord, Totals, kv_cache_usage
 from steadylm.protocol.errors import RefusalReason
 from steadylm.protocol.outputs import EngineOutputs, FinishReason, SchedulerStats
 
@@ -43,12 +43,12 @@ _STEPS = (0, 1, 2, 4, 8, 32, 128, 1024)
 class PrometheusMetrics:
     def __init__(
         self,
-        model: str,
-        version: str,
+        labels: Mapping[str, str],
         ready: EngineReady,
         resident_bytes: Callable[[], int],
     ) -> None:
-        self._labels = {"model": model, "version": version}
+        """Every series has the `labels`, which say whose it is."""
+        self._labels = dict(labels)
         self._ready, self._resident_bytes = ready, resident_bytes
         self._families: dict[str, Any] = {}
         self._gauges: dict[tuple[str, str], TritonMetric] = {}
@@ -254,7 +254,7 @@ class PrometheusMetrics:
                 "used": stats.used_blocks,
                 "reused": stats.total_reused_blocks,
                 "tokens_per": capacity.block_size,
-                "fraction": stats.used_blocks / capacity.num_blocks,
+                "fraction": kv_cache_usage(stats, capacity),
             },
             "nv_trt_llm_inflight_batcher_metrics": {
                 "total_context_tokens": stats.prefill_tokens,

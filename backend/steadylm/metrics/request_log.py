@@ -37,7 +37,9 @@ def _as_trtllm(event: str, fields: Fields) -> str:
 
 
 class RequestLogger:
-    def __init__(self, stream: TextIO, as_json: bool) -> None:
+    def __init__(self, stream: TextIO, as_json: bool, model: str = "") -> None:
+        """Every line of a named `model` has that name."""
+        self._model = {"model": model} if model else {}
         self._stream, self._as_json = stream, as_json
         self._writer = BackgroundWorker(_MAX_QUEUED_LINES)
         self._num_dropped = 0
@@ -87,7 +89,7 @@ class RequestLogger:
             "global_rank": 0,
             "rank": 0,
             "num_scheduled_requests": stats.scheduled,
-            "kv_cache_util": round(stats.used_blocks / num_blocks, 3),
+            "kv_cache_util": round(stats.used_blocks / max(num_blocks, 1), 3),
             "states": {
                 "num_ctx_requests": stats.prefilling,
                 "num_ctx_tokens": stats.prefill_tokens,
@@ -116,6 +118,7 @@ class RequestLogger:
     def _write(
         self, at_s: float, event: str, fields: Fields, as_text: Callable[[str, Fields], str] = _as_logfmt
     ) -> None:
+        fields = {**self._model, **fields}
         stamp = datetime.fromtimestamp(at_s, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         line = (
             json.dumps({"time": stamp, "event": event, **fields})

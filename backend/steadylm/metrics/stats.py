@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from steadylm.checkpoint.lora import adapter_name
 from steadylm.engine.messages import EngineReady
 from steadylm.frontend.request_state import RequestState, SequenceState, SubmitState
 from steadylm.protocol.errors import RefusalReason
@@ -97,7 +98,7 @@ class RequestRecord(NamedTuple):
             first_step=histories[0].first_step,
             last_step=histories[0].last_step,
             perf=request.perf_metrics(request.sequences[0]),
-            adapters=tuple(sorted({sequence.request.lora_name for sequence in prompts} - {""})),
+            adapters=tuple(sorted({adapter_name(sequence.request.lora_name) for sequence in prompts} - {""})),
         )
 
     @property
@@ -142,6 +143,11 @@ def blocks_held(sequence: SequenceState, capacity: Capacity) -> int:
     return capacity.blocks_held(sequence.length, computed) if has_batch_slot(sequence) else 0
 
 
+def kv_cache_usage(stats: SchedulerStats, capacity: Capacity) -> float:
+    """The fraction of the blocks that are in use. An encoder has none."""
+    return stats.used_blocks / capacity.num_blocks if capacity.num_blocks else 0.0
+
+
 def request_phase(request: RequestState) -> str:
     states = {sequence_phase(sequence) for sequence in request.sequences if not sequence.finish_reason}
     return min(states, key=_PHASES.index, default=_PHASES[0])
@@ -169,6 +175,8 @@ class Recording(NamedTuple):
     steps: list[StepRecord]
     requests: list[RequestRecord]
     events: list[EventRecord]
+    model: str = ""
+    """Empty unless the model is named."""
 
 
 class FlightRecorder:
@@ -321,7 +329,7 @@ class MemoryMonitor:
     def __init__(self, ready: EngineReady, engine_bytes: Callable[[], int]) -> None:
         self._read_engine = engine_bytes
         # On a CPU, blocks become resident as they are first used, which looks just like a leak.
-        self._block_bytes = 0 if ready.gpu_bytes else ready.kv_cache_bytes / ready.capacity.num_blocks
+        self._block_bytes = 0 if ready.gpu_bytes else ready.kv_cache_bytes / max(ready.capacity.num_blocks, 1)
         self._readings: deque[float] = deque(maxlen=_MEMORY_SPAN_S // _MEMORY_PERIOD_S)
         self._due_at_s = 0.0
         self.engine_bytes = self.total_bytes = 0

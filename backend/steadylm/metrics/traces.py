@@ -35,21 +35,23 @@ def timeline_json(recording: Recording) -> str:
 
 
 def save_timeline(recording: Recording, folder: Path) -> Path:
-    """Saves the trace of an engine fault, and deletes all but the latest `MAX_FILES`. Raises `OSError`."""
+    """Saves the trace of an engine fault, and deletes all but the model's latest `MAX_FILES`. Raises `OSError`."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"fault-{time.time_ns() // 10**6}-{os.getpid()}.json"
+    prefix = f"{recording.model}.fault" if recording.model else "fault"
+    path = folder / f"{prefix}-{time.time_ns() // 10**6}-{os.getpid()}.json"
     path.write_text(timeline_json(recording))
-    for old in sorted(folder.glob("fault-[0-9]*-[0-9]*.json"))[:-MAX_FILES]:
+    for old in sorted(folder.glob(f"{prefix}-[0-9]*-[0-9]*.json"))[:-MAX_FILES]:
         with contextlib.suppress(FileNotFoundError):  # another server may share the folder
             old.unlink()
     return path
 
 
 def _trace_events(recording: Recording) -> Iterator[TraceEvent]:
-    yield _metadata_event("process", _ENGINE, _ENGINE, "engine")
+    of_model = f" of {recording.model}" if recording.model else ""
+    yield _metadata_event("process", _ENGINE, _ENGINE, f"engine{of_model}")
     yield _metadata_event("thread", _ENGINE, _STEPS, "steps")
     yield _metadata_event("thread", _ENGINE, _EVENTS, "events")
-    yield _metadata_event("process", _REQUESTS, _REQUESTS, "requests")
+    yield _metadata_event("process", _REQUESTS, _REQUESTS, f"requests{of_model}")
     yield from _steps(recording.steps)
     for at_s, name, detail in recording.events:
         yield {

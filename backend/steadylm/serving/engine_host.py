@@ -26,6 +26,7 @@ from steadylm.serving.base_model import InferenceRequest, Model, Responder
 from steadylm.serving.launcher_link import Drained, Failed
 from steadylm.serving.model_config import DESCRIPTION
 from steadylm.serving.submitter import RequestProcessor, Submitter
+from steadylm.serving.triton_flags import has_model_namespaces
 from steadylm.system.worker import BackgroundWorker
 
 _MAX_QUEUED_REPORTS = 32
@@ -54,9 +55,12 @@ class EngineHost(Model):
     ) -> None:
         """Makes `dispatcher` and `submitter`. `one_engine` is what the pool's `wait_until_ready` has returned."""
         all_engines = total_capacity(one_engine, settings.dp_size)
-        self.metrics = PrometheusMetrics(self.name, self.version, all_engines, pool.resident_bytes)
+        labels = {"model": self.name, "version": self.version}
+        if has_model_namespaces():  # another repository may have a model of this name
+            labels["namespace"] = str(self.repository)
+        self.metrics = PrometheusMetrics(labels, all_engines, pool.resident_bytes)
         self.collector = MetricsCollector(
-            settings, served_name(settings), all_engines, self.metrics, decoder, pool.resident_bytes
+            settings, served_name(settings), all_engines, self.metrics, decoder, pool.resident_bytes, self.group.name
         )
         self.dispatcher = Dispatcher(settings, pool, one_engine, self, self.collector, self.metrics)
         self.submitter = Submitter(processor, self.dispatcher, settings)
@@ -67,7 +71,12 @@ class EngineHost(Model):
 
     def start(self, server_info: ServerInfo) -> None:
         """Starts the dispatcher's thread, which calls `trouble` and `flush_replies` from now on."""
-        self._server_info = server_info
+        callable_models = {"tokenizer": self.group.tokenizer, "ensemble": self.group.ensemble}
+        self._server_info = dataclasses.replace(
+            server_info,
+            triton_models={role: name for role, name in callable_models.items() if name},
+            has_siblings=self.group.has_siblings,
+        )
         self.link.on_drain(self.dispatcher.drain)
         sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         self.dispatcher.start()
@@ -114,6 +123,7 @@ class EngineHost(Model):
         return self.dispatcher.is_ready()
 
     def finalize(self) -> None:
+        super().finalize()
         self.dispatcher.close()
         self.collector.close()
 

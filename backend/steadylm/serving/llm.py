@@ -61,7 +61,7 @@ class TritonPythonModel(EngineHost):
         self.announce(_describe_capacity(all_engines))
 
         name, max_seq_len = served_name(settings), all_engines.capacity.max_seq_len
-        if cause := why_no_sessions(self.repository):
+        if cause := why_no_sessions(self.repository, self.group):
             self.announce(f"The gateway will call the ensemble for each request, which is far slower, as {cause}.")
         server_info = ServerInfo(
             name,
@@ -88,7 +88,7 @@ class TritonPythonModel(EngineHost):
         for lora_name in lora_names:
             self.metrics.add_adapter(lora_name)
         self._sessions = SessionManager(self.submitter, settings.stream_interval, self._vocabulary)
-        self._sideband = SidebandReceiver(sideband_address(self.repository), self._on_report)
+        self._sideband = SidebandReceiver(sideband_address(self.repository, self.group.host), self._on_report)
         self.start(server_info)
 
     def handle(self, request: InferenceRequest, responder: Responder) -> None:
@@ -127,7 +127,7 @@ class TritonPythonModel(EngineHost):
     # The dispatcher's `Host` interface.
 
     def trouble(self) -> str:
-        silent = next(filter(self._sideband.is_silent, ("tokenizer", "detokenizer")), None)
+        silent = next(filter(self._sideband.is_silent, (self.group.tokenizer, self.group.detokenizer)), None)
         return f"the {silent} model does not answer" if silent else ""
 
     def flush_replies(self) -> None:

@@ -7,13 +7,13 @@ second, so that `llm` also notices a model that has died or frozen.
 
 import contextlib
 import errno
+import hashlib
 import itertools
 import os
 import socket
 import struct
 import threading
 import time
-import zlib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -38,13 +38,14 @@ class Report(msgspec.Struct, array_like=True):
     """The `Reply.number` that `detokenizer` has reached, or 0."""
 
 
-def sideband_address(repository: Path) -> str:
+def sideband_address(repository: Path, host: str = "llm") -> str:
     """The models are children of one tritonserver, so its pid names the socket. An abstract address leaves no file.
 
     Containers can share a network namespace, and then also its addresses. So the name includes the pid's namespace.
-    It includes the repository too, because one Triton can serve several.
+    It includes the repository and the name of its `llm` model too, because one Triton can serve several of each.
     """
-    return f"\0steadylm-{os.stat('/proc/self/ns/pid').st_ino}-{os.getppid()}-{zlib.crc32(bytes(repository)):x}"
+    model = hashlib.sha256(bytes(repository / host)).hexdigest()[:16]
+    return f"\0steadylm-{os.stat('/proc/self/ns/pid').st_ino}-{os.getppid()}-{model}"
 
 
 class SidebandSender:
