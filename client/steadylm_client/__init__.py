@@ -5,8 +5,8 @@ The names exported here are the whole public surface; docs/client.md describes t
 
 from steadylm_client._async import AsyncClient, AsyncStream
 from steadylm_client._errors import ClientError, Status
-from steadylm_client._options import Message, Options, Prompt
-from steadylm_client._results import Output, Result, Usage
+from steadylm_client._options import EmbedOptions, Message, Options, Prompt, ScoreOptions
+from steadylm_client._results import Embedding, Output, Result, Score, Usage
 from steadylm_client._sync import Client, Stream
 
 __all__ = [
@@ -14,11 +14,15 @@ __all__ = [
     "AsyncStream",
     "Client",
     "ClientError",
+    "EmbedOptions",
+    "Embedding",
     "Message",
     "Options",
     "Output",
     "Prompt",
     "Result",
+    "Score",
+    "ScoreOptions",
     "Status",
     "Stream",
     "Usage",

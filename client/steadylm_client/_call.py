@@ -3,25 +3,26 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from steadylm_client._errors import ClientError, Status
-from steadylm_client._request import Request, stop
-from steadylm_client._results import Output, OutputReader
+from steadylm_client._request import Request
+from steadylm_client._results import Reader
 from steadylm_client._transport import Transport, transport_for
 
 _STOP_RETRY_S = 0.1
 _STOP_TIMEOUT_S = 2.0
 
-Event: TypeAlias = Output | Exception | None
-"""A call delivers its outputs and then exactly one ending: its error, or None."""
+Item = TypeVar("Item")
+Event: TypeAlias = Item | Exception | None
+"""A call delivers its items and then exactly one ending: its error, or None."""
 
 
-class Call:
+class Call(Generic[Item]):
     """It can be made on any thread, but its methods belong to the event loop."""
 
-    def __init__(self, request: Request, deliver: Callable[[Event], None]) -> None:
-        self._request, self._deliver = request, deliver
+    def __init__(self, request: Request, reader: Reader[Item], deliver: Callable[[Event[Item]], None]) -> None:
+        self._request, self._reader, self._deliver = request, reader, deliver
         self._cancelled = asyncio.Event()
 
     def cancel(self) -> None:
@@ -44,15 +45,16 @@ class Call:
             self._deliver(ending)
 
     async def _read(self, transport: Transport) -> Exception | None:
-        reader = OutputReader()
         try:
             async with contextlib.aclosing(transport.send(self._request)) as responses:
                 async for response in responses:
-                    for output in reader.read(response):
-                        self._deliver(output)
+                    for item in self._reader.read(response):
+                        self._deliver(item)
         except Exception as error:  # whatever it is, it belongs to the caller and not to the event loop
             return error
-        return None if reader.complete else ClientError(Status.UNAVAILABLE, "the server broke off its answer")
+        if self._reader.complete:
+            return None
+        return ClientError(Status.UNAVAILABLE, "the server broke off its answer")
 
     async def _stop(self, transport: Transport, reading: asyncio.Task[Exception | None]) -> None:
         """Closing the call is not enough: the server learns of that late, and over /infer never.
@@ -61,9 +63,9 @@ class Call:
         """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_TIMEOUT_S):
-                while not reading.done():
+                while self._request.stop and not reading.done():
                     with contextlib.suppress(ClientError):
-                        async for _ in transport.send(stop(self._request.ticket)):
+                        async for _ in transport.send(self._request.stop):
                             pass
                     await asyncio.wait([reading], timeout=_STOP_RETRY_S)
 
@@ -75,9 +77,9 @@ class Connection:
         if timeout_s is not None and not timeout_s > 0:
             raise ValueError(f"timeout_s must be above 0 or None, not {timeout_s}")
         self._transport, self._timeout_s = transport_for(url), timeout_s
-        self._calls: dict[asyncio.Task[None], Call] = {}
+        self._calls: dict[asyncio.Task[None], Call[Any]] = {}
 
-    def start(self, call: Call) -> asyncio.Task[None]:
+    def start(self, call: Call[Any]) -> asyncio.Task[None]:
         task = asyncio.get_running_loop().create_task(call.run(self._transport, self._timeout_s))
         self._calls[task] = call
         task.add_done_callback(self._calls.pop)

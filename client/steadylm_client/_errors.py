@@ -1,5 +1,6 @@
 """The one way in which a request fails, whatever the transport."""
 
+import re
 from enum import StrEnum
 
 
@@ -28,7 +29,7 @@ class ClientError(Exception):
 
 def from_server(status: Status, message: str) -> ClientError:
     """steadylm writes its status before the message. That outranks the transport's, which Triton often loses."""
-    message = message.removeprefix("in ensemble 'ensemble', ")
+    message = re.sub("^in ensemble '[^']*', ", "", message)
     label, _, rest = message.partition(": ")
     return ClientError(Status(label), rest) if label in Status.__members__ else ClientError(status, message)
 

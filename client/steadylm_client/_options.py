@@ -70,3 +70,28 @@ class Options(TypedDict, total=False):
     include_stop_str_in_output: bool | None
     exclude_input_in_output: bool | None
     skip_special_tokens: bool | None
+
+
+class _PoolingOptions(TypedDict, total=False):
+    prompt_name: str | None
+    truncate_prompt_tokens: int | None
+    truncation_side: str | None
+    cache_salt: str | None
+    priority: int | None
+    time_limit_s: float | None
+
+
+class EmbedOptions(_PoolingOptions, total=False):
+    """The keywords of `embed`: an embedding model's input tensors."""
+
+    add_special_tokens: bool | None
+    dimensions: int | None
+    normalize: bool | None
+
+
+class ScoreOptions(_PoolingOptions, total=False):
+    """The keywords of `score`: a reranker's input tensors."""
+
+    max_tokens_per_query: int | None
+    max_tokens_per_doc: int | None
+    use_activation: bool | None

@@ -1,13 +1,17 @@
 """What a caller gets back, and how it is read from the output tensors."""
 
+from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+
+from steadylm_client._errors import ClientError, Status
 
 FinishReason: TypeAlias = Literal["stop", "length", "repetition", "timeout", "cancelled"]
 Response: TypeAlias = Mapping[str, list[Any]]
 """Each output tensor, flat: /generate_stream keeps no shapes."""
+Item_co = TypeVar("Item_co", covariant=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +59,58 @@ class Result:
         return Usage(input_tokens=first.input_tokens, cached_tokens=first.cached_tokens, output_tokens=total)
 
 
-class OutputReader:
+@dataclass(frozen=True, kw_only=True)
+class Embedding:
+    values: Sequence[float]
+    """An `array.array` of float32, which takes an eighth of the memory of a list."""
+    input_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    index: int
+    """The document's place in the list that was given."""
+    value: float
+    input_tokens: int
+    """Of the query and the document together."""
+
+
+class Reader(Protocol[Item_co]):
     """Reads one request's responses in order."""
 
+    @property
+    def complete(self) -> bool: ...
+
+    def read(self, response: Response) -> Iterator[Item_co]: ...
+
+
+class EmbeddingReader:
+    complete = False
+
+    def read(self, response: Response) -> Iterator[Embedding]:
+        values, counts = _pooled(response, "embedding"), response["num_input_tokens"]
+        size, self.complete = len(values) // len(counts), True
+        for row, count in enumerate(counts):
+            yield Embedding(values=values[row * size : (row + 1) * size], input_tokens=count)
+
+
+class ScoreReader:
+    complete = False
+
+    def read(self, response: Response) -> Iterator[Score]:
+        values, self.complete = _pooled(response, "score"), True
+        for index, (value, count) in enumerate(zip(values, response["num_input_tokens"], strict=True)):
+            yield Score(index=index, value=value, input_tokens=count)
+
+
+def _pooled(response: Response, name: str) -> "array[float]":
+    """Rounding to float32 makes JSON's numbers equal to gRPC's."""
+    if name not in response:
+        raise ClientError(Status.CANCELLED, "the request was cancelled before the server had its result")
+    return array("f", response[name])
+
+
+class OutputReader:
     def __init__(self) -> None:
         self._generated: Counter[int] = Counter()
         self._finished: set[int] = set()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from steadylm_client._errors import ClientError, Status
-from steadylm_client._options import Options
+from steadylm_client._options import EmbedOptions, Options, ScoreOptions
 
 _DTYPES = {bool: "BOOL", int: "INT32", float: "FP32", str: "STRING"}
 _RANGES = {"INT32": (-(2**31), 2**31 - 1), "UINT64": (0, 2**64 - 1), "FP32": (-3.4e38, 3.4e38)}
@@ -39,8 +39,12 @@ def _field(hint: Any) -> Field:
     return Field(get_args(hint)[1] if get_origin(hint) is Annotated else _DTYPES[hint])
 
 
+def _fields(options: type) -> dict[str, Field]:
+    return {name: _field(get_args(hint)[0]) for name, hint in get_type_hints(options, include_extras=True).items()}
+
+
 FIELDS = {
-    **{name: _field(get_args(hint)[0]) for name, hint in get_type_hints(Options, include_extras=True).items()},
+    **_fields(Options),
     # Those that the client fills in itself.
     "text_input": Field("STRING"),
     "messages": Field("STRING"),
@@ -52,6 +56,14 @@ FIELDS = {
     "return_num_input_tokens": Field("BOOL"),
     "return_num_output_tokens": Field("BOOL"),
 }
+POOLING_FIELDS = {
+    **_fields(EmbedOptions),
+    **_fields(ScoreOptions),
+    **{name: FIELDS[name] for name in ("text_input", "input_ids", "input_lengths", "ticket", "stop")},
+    "query": Field("STRING"),
+    "documents": Field("STRING", depth=1),
+}
+_ALL_FIELDS = FIELDS | POOLING_FIELDS
 
 
 def to_tensors(**inputs: Any) -> tuple[Tensor, ...]:
@@ -60,8 +72,18 @@ def to_tensors(**inputs: Any) -> tuple[Tensor, ...]:
     return tuple(tensor for tensor in tensors if tensor.values)
 
 
+def to_batch(rows: Sequence[dict[str, Any]]) -> tuple[Tensor, ...]:
+    """The rows must have the same inputs. Token ids are padded on the right."""
+    batch = []
+    for column in zip(*(to_tensors(**row) for row in rows), strict=True):
+        width = max(len(tensor.values) for tensor in column)
+        values = [value for tensor in column for value in tensor.values + [0] * (width - len(tensor.values))]
+        batch.append(column[0]._replace(shape=(len(rows), width), values=values))
+    return tuple(batch)
+
+
 def _tensor(name: str, value: Any) -> Tensor:
-    dtype, depth = FIELDS[name]
+    dtype, depth = _ALL_FIELDS[name]
     if depth == 2:
         return _packed_words(name, [_items(name, dtype, word) for word in _listed(name, value)])
     values = _items(name, dtype, value) if depth else [_item(name, dtype, value)]
