@@ -57,6 +57,9 @@ class Reciter:
             raise self._error
         on_delta(replace(blank, **self._ending))
 
+    async def list_hosts(self):
+        return ["llm"]
+
     async def ask(self, model, inputs, outputs=()):
         return (
             {"input_ids": [0] * len(inputs["messages"])} if model == "tokenizer" else {"description": [INFO.to_json()]}

@@ -30,25 +30,22 @@ class WatchedBackend:
     """Keeps what the routes tell the real backend."""
 
     def __init__(self, backend):
-        self._backend, self.users, self.refusals = backend, [], Counter()
-
-    def __getattr__(self, name):
-        return getattr(self._backend, name)
+        self._start, self.users, self.refusals = backend.start, [], Counter()
+        backend.start, backend.count_refusal = self.start, self.count_refusal
 
     def count_refusal(self, reason):
         self.refusals[reason] += 1
 
     def start(self, request, origin):
         self.users.append(origin.user)
-        return self._backend.start(request, origin)
+        return self._start(request, origin)
 
 
 @contextlib.contextmanager
 def watched_gateway(triton_address, keys):
     app = create_app(lambda: TritonUpstream(triton_address), keys)
     with serving_app(app) as gateway:
-        app.state.backend = WatchedBackend(app.state.backend)
-        yield gateway, app.state.backend
+        yield gateway, WatchedBackend(app.state.models.first)
 
 
 def bearer(key):
@@ -99,7 +96,7 @@ def test_each_refusal_counts_once_under_its_reason(tiny_server):
     cases = [
         (TEXT, SHORT, "wrong", "unauthorized"),
         ("/status", None, "k1", "unauthorized"),
-        ("/v1/embeddings", {}, "k1", "not_found"),
+        ("/v1/images/generations", {}, "k1", "not_found"),
         (TEXT, None, "k1", "not_found"),
         (TEXT, b"{", "k1", "invalid_input"),
         (TEXT, SHORT | {"top_p": 2}, "k1", "invalid_input"),
@@ -113,7 +110,7 @@ def test_each_refusal_counts_once_under_its_reason(tiny_server):
             backend.refusals.clear()
             call_gateway(gateway, path, body, **bearer(key))
             assert backend.refusals == ({reason: 1} if reason else {}), (path, key)
-        backend.start = None  # a bug in a route
+        backend._start = None  # a bug in a route
         assert call_gateway(gateway, TEXT, SHORT, **bearer("k1")).json()["error"]["type"] == "server_error"
         assert backend.refusals == {"internal": 1}
 

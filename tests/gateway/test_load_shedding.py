@@ -53,7 +53,7 @@ def flooded(tiny_server, monkeypatch, connect):
             assert call_gateway(gateway, "/health").status == 200
             hold = post(TEXT, {"prompt": "hold"}, f"Authorization: {authorization}\r\n")
             held = [stack.enter_context(connect(gateway, hold)) for _ in range(MAX_SEQUENCES)]
-            seen = app.state.backend._upstream.seen
+            seen = app.state.models.first.upstream.seen
             wait_until(lambda: seen["requests"] == MAX_SEQUENCES)
             first_refusal = call_gateway(gateway, TEXT, SHORT, Authorization=authorization)
             assert (first_refusal.status, seen.pop("requests")) == (429, MAX_SEQUENCES + 1)

@@ -93,6 +93,9 @@ class ScriptedUpstream:
             raise RequestError("the engine failed", ErrorCode.INTERNAL)
         on_delta(SequenceDelta("", 0, 0, "", "stop", "", 9, 0, 0, (), "", "", ""))
 
+    async def list_hosts(self):
+        return ["llm"]
+
     async def ask(self, model, inputs, outputs=()):
         return {"description": [self.info.to_json()]}
 
@@ -247,7 +250,7 @@ def test_other_requests_get_turns_while_a_chain_is_read(monkeypatch):
     responses.put(b"", StoredResponse("resp_1", None, history.encode_items([user("Hi")] * 50), (), b""))
 
     async def count_turns():
-        reader = history.History(responses, b"", INFO, 0, lambda _: None)
+        reader = history.History(responses, b"", INFO.max_prompt_bytes, 0, lambda _: None)
         reading, num_turns = asyncio.create_task(reader.conversation("resp_1", [])), 0
         while not reading.done():
             await asyncio.sleep(0)

@@ -46,7 +46,7 @@ def test_generations_that_outlast_the_drain_are_told_so(tiny_server, connect, tr
     body = {"prompt": "Hi", "max_tokens": 8, "ignore_eos": True}
     with ThreadedGateway(app, drain_timeout_s=0) as gateway:
         whole, streamed = (connect(gateway, post(TEXT, body | {"stream": stream})) for stream in (False, True))
-        wait_until(lambda: app.state.backend._upstream.num_stalled == 2)
+        wait_until(lambda: app.state.models.first.upstream.num_stalled == 2)
     assert read_response(whole).status == 503
     *_, error, last = read_response(streamed).events()
     assert (json.loads(error)["error"]["type"], last) == ("server_error", "[DONE]")
@@ -58,8 +58,8 @@ def test_a_body_that_arrives_after_the_drain_starts_no_generation(tiny_server, c
     with ThreadedGateway(app) as gateway:
         uploading = connect(gateway, post(TEXT, length=len(body)))
         wait_until(lambda: gateway.server.server_state.tasks)
-        gateway.server.connections.loop.call_soon_threadsafe(app.state.backend.stop)
-        wait_until(lambda: app.state.backend.has_stopped)
+        gateway.server.connections.loop.call_soon_threadsafe(app.state.models.stop)
+        wait_until(lambda: app.state.models.has_stopped)
         uploading.sendall(body)
         assert read_response(uploading).status == 503
 

@@ -169,6 +169,7 @@ class Topic(StrEnum):
     LIMITS = "Limits and timeouts"
     SPECULATION = "Speculative decoding"
     LORA = "LoRA adapters"
+    UPDATES = "Updates without a restart"
     DEVICE = "Device and precision"
     PARALLELISM = "Parallelism"
     CUDA_GRAPHS = "CUDA graphs"
@@ -280,6 +281,8 @@ class Settings:
         " Further requests get UNAVAILABLE.")
     max_prompt_bytes: int = _setting(Topic.LIMITS, _integer(1), 2 * 2**20, affects_answers=True,
         doc="Maximum bytes of text in one request. A larger request is refused before it is tokenized.")
+    max_beam_width: int = _setting(Topic.LIMITS, _integer(1, 128), 32, affects_answers=False,
+        doc="The widest [beam search](beam-search.md) that a request may ask for. 1 turns beam search off.")
     request_timeout_s: int = _setting(Topic.LIMITS, _integer(0), 3600, affects_answers=False,
         doc="Seconds after which a request ends with the finish reason `timeout`. 0 means no limit.")
     stall_timeout_s: int = _setting(Topic.LIMITS, _integer(1), 120, affects_answers=False,
@@ -317,6 +320,16 @@ class Settings:
         " For several adapters, repeat the flag or use a mapping in YAML.")
     max_loras: int = _setting(Topic.LORA, _integer(1), 16, affects_answers=False,
         key="lora_config.max_loras", doc="Maximum adapters on the device at once. Requests for other adapters wait.")
+
+    lora_update_dir: str | None = _setting(Topic.UPDATES, TEXT, None, affects_answers=True,
+        doc="Lets `/v1/load_lora_adapter` load adapters from within this folder while the server runs. Separate several"
+        " folders with `:`. Default: no adapter can be loaded or unloaded.")
+    max_lora_rank: int = _setting(Topic.UPDATES, _integer(1, 1024), 16, affects_answers=True,
+        key="lora_config.max_lora_rank",
+        doc="The highest rank of an adapter that is loaded while the server runs. Only `lora_update_dir` needs it.")
+    weights_update_dir: str | None = _setting(Topic.UPDATES, TEXT, None, affects_answers=False,
+        doc="Lets `/v1/update_weights` take new weights from within this folder. Separate several folders with `:`."
+        " Default: the weights cannot be replaced.")
 
     device: str = _setting(Topic.DEVICE, _choice("auto", "cpu", "cuda"), "auto", affects_answers=True,
         doc="Where the model runs. `auto` uses a GPU if torch finds one.")

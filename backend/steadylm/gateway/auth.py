@@ -9,7 +9,9 @@ from steadylm.gateway.errors import ApiError
 
 PROBE_PATHS = ("/health", "/health_generate", "/version")
 """These need no key."""
-ADMIN_PATHS = ("/status", "/trace", "/metrics", "/perf_metrics", "/prometheus/", "/requests/")
+UPDATE_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/update_weights")
+"""These change what every user is served. So a server with API keys refuses them unless it has an admin key too."""
+ADMIN_PATHS = ("/status", "/trace", "/metrics", "/perf_metrics", "/prometheus/", "/requests/", *UPDATE_PATHS)
 """The beginnings of the paths that need the admin key, if there is one."""
 _MAX_USER_LENGTH = 64
 _WRONG_KEY = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
@@ -42,6 +44,9 @@ class Authenticator:
             del MutableHeaders(raw=scope_headers)["authorization"]
         if needs_admin_key and digest != self._admin_digest:
             raise ApiError(403, "this route needs the server's admin key", code="admin_key_required")
+        if path in UPDATE_PATHS and self._admin_digest is None:
+            cause = "this route needs an admin key, and the server has none; start it with --admin-key"
+            raise ApiError(403, cause, code="admin_key_required")
         return self._names.get(digest, ADMIN_NAME) if self._has_several_names else None
 
 

@@ -1,4 +1,4 @@
-"""The gateway's state: what the server serves, whether it is healthy, and the generations in progress."""
+"""The gateway's state for one served model: its description, its health, and its generations in progress."""
 
 import asyncio
 import contextlib
@@ -26,15 +26,18 @@ Result = TypeVar("Result")
 
 
 class Backend:
-    def __init__(self, upstream: Upstream) -> None:
-        self._upstream = upstream
+    def __init__(self, upstream: Upstream, host: str = "llm") -> None:
+        """`host` is the Triton model that runs the engine."""
+        self.upstream, self.host = upstream, host
         self._tasks: set[asyncio.Task[Any]] = set()
         self._describe_call, self._generation_probe = (
-            _SingleFlight(self._describe),
-            _SingleFlight(self._generate_one_token),
+            SingleFlight(self._describe),
+            SingleFlight(self._generate_one_token),
         )
         self._described_at_s = self._generated_at_s = self._overloaded_at_s = -math.inf
         self.last_server_info: ServerInfo | None = None
+        """It stays while the model is down, so that the model's name is still known."""
+        self._is_reachable = False
         self._generations: set[Generation] = set()
         self.refusals: Counter[RefusalReason] = Counter()
         """The requests that this gateway has answered with an error status, and has yet to report to `llm`."""
@@ -46,7 +49,7 @@ class Backend:
         """The caller must call `abort` on the result once it is done with it."""
         if self.has_stopped:  # nothing would end this generation before the process exits
             raise ApiError.shutting_down()
-        generation = Generation(self._upstream, request, origin)
+        generation = Generation(self.upstream, request, origin)
         self._generations.add(generation)
         self._track(generation.task)
         return generation
@@ -61,43 +64,59 @@ class Backend:
         return time.monotonic() - self._overloaded_at_s < _OVERLOAD_LASTS_S
 
     def certain_refusal(self, user: str, priority: int | None) -> RequestError | None:
-        return self._upstream.certain_refusal(user, priority)
+        return self.upstream.certain_refusal(user, priority)
 
     async def tokenize(self, request: GenerateRequest, output: str) -> OutputValues:
-        task = asyncio.create_task(self._upstream.ask("tokenizer", request.rows[0], [output]))
+        task = asyncio.create_task(self.upstream.ask("tokenizer", request.rows[0], [output]))
         self._track(task)
         try:
             return await asyncio.shield(task)
         except RequestError as error:
             raise from_triton(error, request.fields) from None
 
-    async def control(self, inputs: InputValues) -> str:
+    async def control(self, inputs: InputValues, timeout_s: float | None = _CONTROL_TIMEOUT_S) -> str:
         """Send a control request to `llm`, and return the JSON that it answers."""
-        task = asyncio.create_task(self._upstream.ask("llm", inputs))
+        task = asyncio.create_task(self.upstream.ask("llm", inputs))
         self._track(task)
         try:
-            answer: str = (await asyncio.wait_for(asyncio.shield(task), _CONTROL_TIMEOUT_S))["description"][0]
+            answer: str = (await asyncio.wait_for(asyncio.shield(task), timeout_s))["description"][0]
         except TimeoutError:
-            raise ApiError(503, f"the model has not answered for {_CONTROL_TIMEOUT_S} s") from None
+            raise ApiError(503, f"the model has not answered for {timeout_s} s") from None
         except RequestError as error:
             raise (
                 ApiError(503, _OUTDATED) if error.code is ErrorCode.OUTDATED_REPOSITORY else from_triton(error, {})
             ) from None
         return answer
 
+    async def ask_batch(self, message: bytes) -> bytes:
+        """Send one message to a pooling model. Raises RequestError. If the caller is cancelled, the call goes on."""
+        if self.has_stopped:
+            raise ApiError.shutting_down()
+        task = asyncio.create_task(self.upstream.ask_batch(message))
+        self._track(task)
+        return await asyncio.shield(task)
+
     async def metrics(self) -> str | None:
         try:
-            return await self._upstream.metrics()
+            return await self.upstream.metrics()
         except RequestError as error:
             raise from_triton(error, {}) from None
 
     async def server_info(self) -> ServerInfo:
         """Return the cached copy and refresh it in the background, so that requests do not wait for a second call."""
-        if self.last_server_info is None:
+        if self.last_server_info is None or not self._is_reachable:
             return await self._describe_call.result(_DESCRIBE_TIMEOUT_S)
         if time.monotonic() - self._described_at_s > _STALE_S:
             self._describe_call.start()
         return self.last_server_info
+
+    def start_describing(self) -> asyncio.Task[ServerInfo]:
+        return self._describe_call.start()
+
+    async def refresh(self) -> ServerInfo:
+        """Ask anew, after a change. A call that is in flight may have been answered before that change."""
+        self._describe_call = SingleFlight(self._describe)
+        return await self._describe_call.result(_DESCRIBE_TIMEOUT_S)
 
     async def check_health(self) -> None:
         """Ask `llm` itself, because Triton 2.51 reports ready even if a model has died."""
@@ -111,6 +130,11 @@ class Backend:
         else:
             await self._generation_probe.result(_GENERATE_TIMEOUT_S)
 
+    async def reconnect(self, upstream: Upstream) -> None:
+        """End every call to the present upstream with 503, and use a new one."""
+        old, self.upstream, self._is_reachable = self.upstream, upstream, False
+        await old.close()
+
     def stop(self) -> None:
         """The gateway is shutting down, and the drain is over. Each generation ends with 503 for its client."""
         self.has_stopped = True
@@ -122,7 +146,7 @@ class Backend:
         self._closing.set()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)
-        await self._upstream.close()
+        await self.upstream.close()
 
     def _track(self, task: asyncio.Task[Any]) -> None:
         self._tasks.add(task)
@@ -141,23 +165,25 @@ class Backend:
     async def _report_stalled_readers(self) -> None:
         self._generations = {each for each in self._generations if not each.is_aborted}
         if count := sum(generation.unread_s >= STALLED_READER_S for generation in self._generations):
-            await self._upstream.ask("llm", {"stalled_readers": count})
+            await self.upstream.ask("llm", {"stalled_readers": count})
 
     async def _report_refusals(self) -> None:
         """The counts are kept until `llm` has them, so refusals while it is down are counted once it is back."""
         if reported := self.refusals.copy():
-            await self._upstream.ask("llm", {"refused": json.dumps(reported)})
+            await self.upstream.ask("llm", {"refused": json.dumps(reported)})
             self.refusals -= reported
 
     async def _describe(self) -> ServerInfo:
+        asked_at_s = time.monotonic()
         try:
-            outputs = await self._upstream.ask("llm", {"describe": True})
+            outputs = await self.upstream.ask("llm", {"describe": True})
         except RequestError as error:
-            self.last_server_info = None
+            self._is_reachable = False
             raise ApiError(503, _OUTDATED if error.code is ErrorCode.OUTDATED_REPOSITORY else str(error)) from None
-        self.last_server_info = ServerInfo.from_json(outputs["description"][0])
-        self._described_at_s = time.monotonic()
-        return self.last_server_info
+        server_info = ServerInfo.from_json(outputs["description"][0])
+        if asked_at_s > self._described_at_s:  # `refresh` may have overtaken this call
+            self.last_server_info, self._described_at_s, self._is_reachable = server_info, asked_at_s, True
+        return server_info
 
     async def _generate_one_token(self) -> None:
         generation = self.start(
@@ -174,7 +200,7 @@ class Backend:
             generation.abort()
 
 
-class _SingleFlight(Generic[Result]):
+class SingleFlight(Generic[Result]):
     """Concurrent callers share one call. Health probes need no API key, so a flood of them must cost Triton little."""
 
     def __init__(self, call: Callable[[], Coroutine[Any, Any, Result]]) -> None:

@@ -12,6 +12,7 @@ _Priority = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 class _OpenAIFields(msgspec.Struct):
+    model: str | None = None
     user: str | None = None
     priority: _Priority | None = None
 
@@ -21,6 +22,7 @@ class _AnthropicMetadata(msgspec.Struct):
 
 
 class _AnthropicFields(msgspec.Struct):
+    model: str | None = None
     metadata: _AnthropicMetadata | None = None
     openai_user: str | None = msgspec.field(default=None, name="user")
     priority: _Priority | None = None
@@ -38,7 +40,7 @@ GENERATION_ROUTES: dict[str, type[_OpenAIFields] | type[_AnthropicFields]] = {
 }
 
 
-def user_and_priority(path: str, body: bytes) -> tuple[str | None, float | None]:
-    """Raises `msgspec.DecodeError` if the body is not JSON, or if one of the two fields is invalid."""
+def read_admission_fields(path: str, body: bytes) -> _OpenAIFields | _AnthropicFields:
+    """Raises `msgspec.DecodeError` if the body is not JSON, or if one of the fields is invalid."""
     fields: _OpenAIFields | _AnthropicFields = msgspec.json.decode(body, type=GENERATION_ROUTES[path])
-    return fields.user, fields.priority
+    return fields

@@ -11,6 +11,7 @@ from steadylm.gateway.generation import GenerateRequest, Generation
 from steadylm.gateway.generation_routes import GENERATION_ROUTES
 from steadylm.gateway.json_io import EventStream, JsonRoute, json_response
 from steadylm.gateway.middleware import RequestContext
+from steadylm.gateway.model_registry import ANY_TASK, ModelRegistry
 from steadylm.gateway.request_body import JsonObject
 from steadylm.gateway.triton_client import RequestOrigin
 from steadylm.protocol.request import MAX_CLIENT_ID_LENGTH, MAX_TRACE_HEADER_BYTES, TRACE_HEADERS
@@ -34,8 +35,14 @@ def create_router(api_owner: str) -> APIRouter:
     )
 
 
-def backend_of(request: Request) -> Backend:
-    backend: Backend = request.app.state.backend
+def registry_of(request: Request) -> ModelRegistry:
+    registry: ModelRegistry = request.app.state.models
+    return registry
+
+
+async def backend_for(request: Request, model: str | None, *tasks: str) -> Backend:
+    """Routes the request to the model that it names, which must have one of the `tasks`, if any are given."""
+    backend = RequestContext.of(request).backend = await registry_of(request).route(model, tasks or ANY_TASK)
     return backend
 
 
@@ -43,7 +50,8 @@ async def generate(request: Request, handler: Handler, *, stream: bool, user: st
     """`user` is the end user that the body names, for fair sharing."""
     assert request.scope["route"].path in GENERATION_ROUTES, "the load shedder must know each route that generates"
     context = RequestContext.of(request)
-    generation = backend_of(request).start(handler.generate_request(), _origin(request, handler, user))
+    assert context.backend, "`backend_for` must have routed the request"
+    generation = context.backend.start(handler.generate_request(), request_origin(request, handler.id, user))
     context.on_exit = generation.abort
     await generation.wait_until_accepted()
     context.is_accepted = True
@@ -52,10 +60,10 @@ async def generate(request: Request, handler: Handler, *, stream: bool, user: st
     return await json_response(await handler.full_response(generation))
 
 
-def _origin(request: Request, handler: Handler, user: str | None) -> RequestOrigin:
+def request_origin(request: Request, response_id: str, user: str | None) -> RequestOrigin:
     headers = request.headers
     return RequestOrigin(
-        client_id=headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or handler.id,
+        client_id=headers.get("x-request-id", "")[:MAX_CLIENT_ID_LENGTH] or response_id,
         trace_context=tuple(
             (name, headers[name][:MAX_TRACE_HEADER_BYTES]) for name in TRACE_HEADERS if name in headers
         ),

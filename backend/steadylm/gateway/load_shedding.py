@@ -14,9 +14,9 @@ import httptools
 import msgspec
 
 from steadylm.gateway.auth import Authenticator, fair_share_user
-from steadylm.gateway.backend import Backend
 from steadylm.gateway.errors import ApiError, from_triton
-from steadylm.gateway.generation_routes import GENERATION_ROUTES, user_and_priority
+from steadylm.gateway.generation_routes import GENERATION_ROUTES, read_admission_fields
+from steadylm.gateway.model_registry import ModelRegistry
 from steadylm.gateway.request_body import tensor_priority
 
 MAX_REQUEST_BYTES = 2**16
@@ -73,12 +73,12 @@ class _RawRequest:
 
 
 class LoadShedder:
-    def __init__(self, backend: Backend, authenticator: Authenticator) -> None:
-        self._backend, self._authenticator = backend, authenticator
+    def __init__(self, models: ModelRegistry, authenticator: Authenticator) -> None:
+        self._models, self._authenticator = models, authenticator
 
     def is_active(self) -> bool:
         """Requests are parsed twice only while the server is refusing some."""
-        return self._backend.is_overloaded()
+        return self._models.is_overloaded()
 
     def refuse(self, read_request: Callable[[], bytes]) -> Refusal | None:
         """`read_request` gives all that a connection has sent since its last request, and is called only in overload.
@@ -91,18 +91,21 @@ class LoadShedder:
         if len(data) > MAX_REQUEST_BYTES or not data.startswith(b"POST "):
             return None
         request = _RawRequest(data)
-        if (error := self._certain_error(request)) is None:
+        if (error := self._count_if_certain(request)) is None:
             return None
-        self._backend.count_refusal(error.refusal_reason)
         return Refusal(_to_http(error, request), request.keeps_alive, len(data))
 
-    def _certain_error(self, request: _RawRequest) -> ApiError | None:
+    def _count_if_certain(self, request: _RawRequest) -> ApiError | None:
+        """Returns the error that the request is sure to get, if there is one, and counts it for its model."""
         if request.is_one_whole_request and request.path in GENERATION_ROUTES and not request.is_from_browser:
             with contextlib.suppress(ApiError, msgspec.DecodeError, UnicodeError, RecursionError):
                 key_name = self._authenticator.check(request.path, request.headers)
-                user, priority = user_and_priority(request.path, request.body)
-                if error := self._backend.certain_refusal(fair_share_user(key_name, user), tensor_priority(priority)):
-                    return from_triton(error, {})
+                fields = read_admission_fields(request.path, request.body)
+                user, backend = fair_share_user(key_name, fields.user), self._models.route_at_once(fields.model)
+                if backend and (refusal := backend.certain_refusal(user, tensor_priority(fields.priority))):
+                    error = from_triton(refusal, {})
+                    backend.count_refusal(error.refusal_reason)
+                    return error
         return None
 
 

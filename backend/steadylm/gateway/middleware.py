@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from steadylm.config.settings import Settings
 from steadylm.gateway.auth import PROBE_PATHS, Authenticator
+from steadylm.gateway.backend import Backend
 from steadylm.gateway.compression import compression_of, decompress
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.paths import canonical_path
@@ -33,6 +33,8 @@ class RequestContext:
     path: str
     """In its canonical form, and without the prefix that Ray Serve may put the application under."""
     key_name: str | None = None
+    backend: Backend | None = None
+    """The model that the request has been routed to."""
     body: bytes = b""
     held_bytes: int = 0
     is_accepted: bool = False
@@ -79,7 +81,7 @@ class RequestGuard:
             error.__traceback__ = error.__context__ = None
             await _answer_error(request, context, error, send)
         except asyncio.CancelledError:
-            if not request.app.state.backend.has_stopped:
+            if not request.app.state.models.has_stopped:
                 raise
             # The process is about to exit. If this were raised, uvicorn would log it as a bug and answer 500.
             await _answer_error(request, context, ApiError.shutting_down(), send)
@@ -93,10 +95,7 @@ class RequestGuard:
                 context.on_exit()
 
     async def _read_body(self, request: Request, context: RequestContext) -> bytes:
-        server_info = request.app.state.backend.last_server_info
-        # The setting's default applies until `llm` has answered.
-        max_prompt_bytes = server_info.max_prompt_bytes if server_info else Settings.max_prompt_bytes
-        limit = max_body_bytes(max_prompt_bytes)
+        limit = max_body_bytes(request.app.state.models.max_prompt_bytes)
         if context.path in PROBE_PATHS:
             limit = 0
         declared_bytes = int(request.headers.get("content-length", 0))
@@ -183,7 +182,7 @@ async def _answer_error(request: Request, context: RequestContext, error: ApiErr
         return
     is_failed_probe = error.status == 503 and context.path in PROBE_PATHS
     if not (context.is_accepted or error.after_acceptance or is_failed_probe):
-        request.app.state.backend.count_refusal(error.refusal_reason)
+        (context.backend or request.app.state.models.first).count_refusal(error.refusal_reason)
     response = error.response(context.path)
     if not context.held_bytes and "expect" in request.headers:
         # The client was waiting for `100 Continue`, and will not send its body. Its next request would be taken for it.

@@ -20,12 +20,12 @@ from fastapi import FastAPI
 from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import GATEWAY_DEFAULTS, GatewaySettings
 from steadylm.gateway.app import create_app
-from steadylm.gateway.backend import Backend
 from steadylm.gateway.connections import MAX_HEADER_BYTES, ConnectionLimits, ConnectionManager, HttpConnection
 from steadylm.gateway.event_loop import GatewayEventLoop
 from steadylm.gateway.garbage_collection import GarbageCollector
 from steadylm.gateway.load_shedding import LoadShedder
 from steadylm.gateway.log_limit import RateLimitFilter
+from steadylm.gateway.model_registry import ModelRegistry
 from steadylm.gateway.upstream import TritonUpstream, Upstream
 from steadylm.protocol.errors import RefusalReason
 
@@ -37,7 +37,7 @@ class GatewayServer(uvicorn.Server):
     """uvicorn, with our own handling of connections.
 
     On a signal, it stops accepting and drains: the requests in progress have `drain_timeout_s` to finish. Then
-    `Backend.stop` ends each generation with an error, and `_SEND_ERRORS_S` later uvicorn cancels whatever is left.
+    `ModelRegistry.stop` ends each generation with an error, and `_SEND_ERRORS_S` later uvicorn cancels what is left.
     """
 
     def __init__(
@@ -74,9 +74,12 @@ class GatewayServer(uvicorn.Server):
         make_protocol = partial(
             HttpConnection, config=self.config, server_state=self.server_state, app_state=self.lifespan.state
         )
-        backend: Backend = self._app.state.backend
-        count_invalid_request = partial(backend.count_refusal, RefusalReason.INVALID_INPUT)
-        shedder = LoadShedder(backend, self._app.state.authenticator)
+        models: ModelRegistry = self._app.state.models
+
+        def count_invalid_request() -> None:
+            models.first.count_refusal(RefusalReason.INVALID_INPUT)
+
+        shedder = LoadShedder(models, self._app.state.authenticator)
         self.connections = ConnectionManager(
             self._listener, self._limits, shedder, make_protocol, count_invalid_request
         )
@@ -86,17 +89,24 @@ class GatewayServer(uvicorn.Server):
         if self._heartbeat:
             with contextlib.suppress(OSError):  # the launcher is not reading
                 self._heartbeat.send(b".", socket.MSG_DONTWAIT)
+            await self._abort_failed_models(self._heartbeat)
         if self._garbage_collector:
             self._garbage_collector.tick(counter, len(self.connections.open))
         return await super().on_tick(counter)
 
+    async def _abort_failed_models(self, launcher: socket.socket) -> None:
+        """The launcher writes a line with the host of each model that has lost a process."""
+        with contextlib.suppress(BlockingIOError):
+            for host in launcher.recv(2**16, socket.MSG_DONTWAIT).decode().splitlines():
+                await self._app.state.models.abort_requests(host)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.connections.stop_accepting()
-        backend: Backend = self._app.state.backend
-        end_of_drain = asyncio.get_running_loop().call_later(self._drain_timeout_s, backend.stop)
+        models: ModelRegistry = self._app.state.models
+        end_of_drain = asyncio.get_running_loop().call_later(self._drain_timeout_s, models.stop)
         await super().shutdown()
         end_of_drain.cancel()
-        backend.stop()  # after a second Ctrl-C, uvicorn returns while requests are in progress
+        models.stop()  # after a second Ctrl-C, uvicorn returns while requests are in progress
 
 
 def run_gateway(

@@ -1,8 +1,10 @@
 """The gRPC client through which the gateway calls Triton."""
 
+import asyncio
+import contextlib
 import re
 from array import array
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grpc
@@ -33,6 +35,8 @@ INPUT_FIELDS = {
     for section in (PromptInputs, SamplingParams, GenerationOptions, ResponseOptions, ControlInputs)
     for name, field in input_fields(section).items()
 }
+UNNAMED_HOSTS = ("llm", "pooling")
+"""The Triton model that runs the engine of an unnamed model, for generation and for pooling."""
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -41,6 +45,7 @@ _CHANNEL_OPTIONS = (
 )
 _LENGTH_BYTES = 4  # in a BYTES tensor, each string follows its length
 _SCRAPE_TIMEOUT_S = 10
+_CLOSED = "the answer was broken off, as the model or the gateway has stopped"
 
 
 class RequestOrigin(NamedTuple):
@@ -56,12 +61,17 @@ ANONYMOUS = RequestOrigin()
 
 
 class TritonClient:
-    """It belongs to the event loop that created it. Its methods raise RequestError."""
+    """Calls the Triton models of one served model, by the names that they have in an unnamed repository.
 
-    def __init__(self, address: str, metrics_address: str | None = None) -> None:
+    It belongs to the event loop that created it. Its methods raise RequestError.
+    """
+
+    def __init__(self, address: str, metrics_address: str | None = None, host: str = "llm") -> None:
+        self.model_names = {"llm": host} | ({"tokenizer": "tokenizer", "ensemble": "ensemble"} if host == "llm" else {})
+        """A named model's host tells the names of its other models, when it describes itself."""
         self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._metrics_address = metrics_address
+        self._metrics_address, self._is_closed = metrics_address, False
 
     async def stream(
         self, model: str, rows: Sequence[InputValues], outputs: Sequence[str] = (), origin: RequestOrigin = ANONYMOUS
@@ -85,6 +95,22 @@ class TritonClient:
     async def ask_batch(self, model: str, message: bytes) -> bytes:
         return b"".join([answer async for answer in self.stream_batches(model, message)])
 
+    async def list_hosts(self) -> list[str]:
+        """The loaded models that run one of steadylm's engines, with any unnamed one first."""
+        try:  # the repository's index would list them too, but it can be restricted
+            statistics = await self._stub.ModelStatistics(service_pb2.ModelStatisticsRequest())
+        except grpc.aio.AioRpcError as failure:
+            if "restricted" in (failure.details() or ""):
+                return [self.model_names["llm"]]
+            raise RequestError(_why_unreachable(failure), ErrorCode.UNAVAILABLE) from None
+        hosts = []
+        for name in sorted({model.name for model in statistics.model_stats}):
+            with contextlib.suppress(grpc.aio.AioRpcError):  # it has been unloaded meanwhile
+                metadata = await self._stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=name))
+                if is_host(name, {tensor.name for tensor in metadata.inputs}):
+                    hosts.append(name)
+        return sorted(hosts, key=lambda name: name not in UNNAMED_HOSTS)
+
     async def metrics(self) -> str | None:
         import aiohttp  # importing it costs 0.2 s and 10 MB
 
@@ -104,6 +130,7 @@ class TritonClient:
             raise RequestError(cause, ErrorCode.UNAVAILABLE) from None
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._channel.close()
 
     async def _call(self, request: Any) -> AsyncIterator[Any]:
@@ -111,6 +138,11 @@ class TritonClient:
 
         So can an error with the `triton_grpc_error` header, which is why errors carry their code in their text.
         """
+        if not (name := self.model_names.get(request.model_name)):
+            raise RequestError(f"{self.model_names['llm']} has no {request.model_name} model", ErrorCode.UNAVAILABLE)
+        if self._is_closed:
+            raise RequestError(_CLOSED, ErrorCode.UNAVAILABLE)
+        request.model_name = name
         call, error = self._stub.ModelStreamInfer(iter([request])), ""
         try:
             while (message := await call.read()) is not grpc.aio.EOF:
@@ -118,6 +150,10 @@ class TritonClient:
                     yield message.infer_response
         except grpc.aio.AioRpcError as failure:
             raise RequestError(_why_unreachable(failure), ErrorCode.UNAVAILABLE) from None
+        except asyncio.CancelledError:  # closing the channel raises this in each of its calls
+            if self._is_closed and not ((task := asyncio.current_task()) and task.cancelling()):
+                raise RequestError(_CLOSED, ErrorCode.UNAVAILABLE) from None
+            raise
         if error:
             # Triton's own errors have no code. It quotes an input in this way if config.pbtxt does not declare it.
             is_outdated = any(f"input '{tensor.name}'" in error for tensor in request.inputs)
@@ -125,6 +161,11 @@ class TritonClient:
             if (refusal := RequestError.from_wire(error, code)).code is ErrorCode.OUTDATED_REPOSITORY:
                 raise RequestError(f"{refusal}; run `steadylm upgrade` on the model repository", refusal.code)
             raise refusal
+
+
+def is_host(name: str, inputs: Collection[str]) -> bool:
+    """Whether a Triton model with these inputs runs an engine. An `llm` counts even if it needs an upgrade."""
+    return name == "llm" or ("describe" in inputs and "stalled_readers" in inputs)
 
 
 def _why_unreachable(failure: grpc.aio.AioRpcError) -> str:

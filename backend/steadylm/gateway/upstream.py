@@ -12,7 +12,7 @@ from steadylm.protocol.session import SESSION_VERSION, SequenceDelta
 
 
 class Upstream(Protocol):
-    """What the gateway calls: one Triton (`TritonUpstream`), or several replicas (`ReplicaPool`).
+    """What the gateway calls for one served model: one Triton (`TritonUpstream`), or several replicas (`ReplicaPool`).
 
     An upstream belongs to the event loop that created it. Its methods raise RequestError.
     """
@@ -28,6 +28,15 @@ class Upstream(Protocol):
     async def ask(self, model: str, inputs: InputValues, outputs: Sequence[str] = ()) -> OutputValues:
         """Send a request that has at most one response. Do not cancel this coroutine."""
 
+    async def ask_batch(self, message: bytes) -> bytes:
+        """Send one message to a pooling model, and return its answer. Do not cancel this coroutine."""
+
+    async def list_hosts(self) -> list[str]:
+        """The Triton model that runs the engine, for each served model that is loaded."""
+
+    def connect_to(self, host: str) -> "Upstream":
+        """A new upstream, for one of `list_hosts`."""
+
     async def metrics(self) -> str | None:
         """Prometheus text, or None if the metrics port is not known."""
 
@@ -37,8 +46,9 @@ class Upstream(Protocol):
 class TritonUpstream:
     """Generates through a session if the server offers one, and otherwise through the ensemble."""
 
-    def __init__(self, address: str, metrics_address: str | None = None) -> None:
-        self._triton = TritonClient(address, metrics_address)
+    def __init__(self, address: str, metrics_address: str | None = None, host: str = "llm") -> None:
+        self._addresses = address, metrics_address
+        self._triton = TritonClient(address, metrics_address, host)
         self._session, self._ensemble = SessionClient(self._triton), EnsembleClient(self._triton)
         self._server_info: ServerInfo | None = None  # from the latest `describe`, which the callers repeat anyway
 
@@ -59,7 +69,17 @@ class TritonUpstream:
         answer = await self._triton.ask(model, inputs, outputs)
         if "describe" in inputs:
             self._server_info = _checked_release(ServerInfo.from_json(answer["description"][0]))
+            self._triton.model_names |= self._server_info.triton_models
         return answer
+
+    async def ask_batch(self, message: bytes) -> bytes:
+        return await self._triton.ask_batch("llm", message)
+
+    async def list_hosts(self) -> list[str]:
+        return await self._triton.list_hosts()
+
+    def connect_to(self, host: str) -> Upstream:
+        return TritonUpstream(*self._addresses, host)
 
     async def metrics(self) -> str | None:
         return await self._triton.metrics()
@@ -72,7 +92,7 @@ class TritonUpstream:
 
 def _checked_release(server_info: ServerInfo) -> ServerInfo:
     """A server of the first release would refuse every request as invalid, for the parameters that the gateway adds."""
-    if not server_info.output_format:
+    if server_info.task == "generate" and not server_info.output_format:
         cause = "the server behind this gateway runs an older release of steadylm; upgrade the server"
         raise RequestError(cause, ErrorCode.UNAVAILABLE)
     return server_info

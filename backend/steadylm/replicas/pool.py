@@ -63,6 +63,15 @@ class ReplicaPool:
         await failover.run(lambda: [] if answers else [inputs], answers.append)
         return answers[0]
 
+    async def ask_batch(self, message: bytes) -> bytes:
+        raise RequestError("replicas serve only models that generate text")
+
+    async def list_hosts(self) -> list[str]:
+        return ["llm"]
+
+    def connect_to(self, host: str) -> "ReplicaPool":
+        return ReplicaPool(self._replicas)
+
     async def metrics(self) -> str:
         reports = {name: text async for name, text in self._replicas.ask_each(None)}
         return await asyncio.to_thread(merge_metrics, reports, self._num_failovers)

@@ -6,14 +6,12 @@ It also relays cancels to `llm`. Triton flags a cancel only on ensemble steps th
 starts a step of this model, which therefore sees the flag. For a request with nothing to send, `llm` sends heartbeats.
 """
 
-from dataclasses import replace
-
 from steadylm.config.settings import Settings
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import string_array
 from steadylm.serving.base_model import AuxiliaryModel, InferenceRequest, Responder, read_rows
 from steadylm.serving.model_config import REPLY, SPLIT_RESPONSES, TEXT_OUTPUT
-from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays
+from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays, split_reply
 from steadylm.serving.triton_workarounds import RECEIPT_INTERVAL
 from steadylm.text.tokenizer import ModelTokenizer
 
@@ -41,7 +39,7 @@ class TritonPythonModel(AuxiliaryModel):
             return
 
         requested = request.requested_output_names()
-        parts = [replace(reply, updates=(each,)) for each in reply.updates] if SPLIT_RESPONSES.name in row else [reply]
+        parts = split_reply(reply) if SPLIT_RESPONSES.name in row else [reply]
         for part in parts:
             arrays = output_arrays(part, requested, self._vocabulary)
             if TEXT_OUTPUT.name in requested:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import get_args
 
-from steadylm.config.settings import Settings
 from steadylm.system.ipc import Channel, Codec
 
 ADDRESS_VARIABLE = "STEADYLM_LAUNCHER_SOCKET"
@@ -58,18 +57,11 @@ class Drained:
 
 
 @dataclass(frozen=True)
-class SettingsChanged:
-    """The model has new weights or adapters. If it is restarted, it must get these settings."""
-
-    settings: Settings
-
-
-@dataclass(frozen=True)
 class Unloading:
     """Triton is unloading the model, so the end of its process is no failure."""
 
 
-Message = Hello | Beat | Notice | Failed | Drain | Drained | SettingsChanged | Unloading
+Message = Hello | Beat | Notice | Failed | Drain | Drained | Unloading
 CODEC: Codec[Message] = Codec(*get_args(Message))
 
 

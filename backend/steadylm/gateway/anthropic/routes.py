@@ -5,7 +5,7 @@ from fastapi import Request, Response
 from steadylm.gateway.anthropic.handler import MessagesHandler
 from steadylm.gateway.anthropic.prompt import MessagesPrompt
 from steadylm.gateway.anthropic.request import MessagesRequest, PromptBody
-from steadylm.gateway.handler import backend_of, create_router, generate
+from steadylm.gateway.handler import backend_for, create_router, generate
 from steadylm.gateway.json_io import json_response
 from steadylm.gateway.request_body import JsonObject, adapter_named
 
@@ -14,7 +14,7 @@ router = create_router("Anthropic")
 
 @router.post("/v1/messages")
 async def messages(body: MessagesRequest, request: Request) -> Response:
-    backend = backend_of(request)
+    backend = await backend_for(request, body.model, "generate")
     handler = MessagesHandler(body, await backend.server_info())
     with handler.prompt.translating_errors():
         await handler.prompt.edit_context(backend)
@@ -24,7 +24,7 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: PromptBody, request: Request) -> Response:
     """The length of the prompt that /v1/messages would give the model. It may be more than the model can take."""
-    backend = backend_of(request)
+    backend = await backend_for(request, body.model, "generate")
     server_info = await backend.server_info()
     adapter_named(body.model, server_info)
     prompt = MessagesPrompt(body, server_info)

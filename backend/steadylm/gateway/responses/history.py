@@ -16,7 +16,6 @@ from steadylm.gateway.middleware import max_body_bytes
 from steadylm.gateway.responses.ids import item_id, locate_item
 from steadylm.gateway.responses.input_items import InputItem, ItemReference, ReasoningItem
 from steadylm.gateway.responses.store import MAX_IDLE_S, ResponseStore, StoredResponse
-from steadylm.protocol.response import ServerInfo
 from steadylm.system.errors import short_repr
 
 _BYTES_PER_VALUE = 64
@@ -47,13 +46,13 @@ class History:
         self,
         store: ResponseStore,
         key: bytes,
-        server_info: ServerInfo,
+        max_prompt_bytes: int,
         body_bytes: int,
         reserve_memory: Callable[[int], None],
     ) -> None:
         """`reserve_memory` comes from `ResponseStore.accounting_for_copies`."""
         self._store, self._key, self._reserve_memory = store, key, reserve_memory
-        self._max_bytes = max_body_bytes(server_info.max_prompt_bytes)
+        self._max_bytes = max_body_bytes(max_prompt_bytes)
         self._num_bytes, self._num_containers = body_bytes, 0
         self._turn_began_at_s = time.monotonic()
 

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 
 from steadylm.gateway.auth import key_digest
 from steadylm.gateway.errors import ApiError, from_validation
-from steadylm.gateway.handler import backend_of, create_router, generate
+from steadylm.gateway.handler import backend_for, create_router, generate, registry_of
 from steadylm.gateway.json_io import json_response
 from steadylm.gateway.middleware import RequestContext
 from steadylm.gateway.request_body import RequestPart, unsupported
@@ -55,7 +55,7 @@ async def count_input_tokens(body: ResponsesRequest, request: Request) -> Respon
         prompt = await _prompt_of(body, request, cleanup)
         body.chosen_adapter(prompt.conversation.server_info)
         with prompt.translating_errors():
-            count = await prompt.count_tokens(backend_of(request))
+            count = await prompt.count_tokens(await backend_for(request, body.model, "generate"))
     count = min(count, body.truncate_prompt_tokens or count)
     return await json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -80,7 +80,7 @@ async def list_input_items(response_id: str, request: Request) -> Response:
     """A page of the conversation that a stored response answered. It takes `after`, `limit` and `order`."""
     query = _read_query(_PageQuery, request)
     with contextlib.ExitStack() as cleanup:
-        history = await _history_of(request, cleanup)
+        history = _history_of(request, cleanup)
         items = await history.input_of(_stored(response_id, request))
     if query.order == "desc":
         items.reverse()
@@ -102,7 +102,8 @@ async def list_input_items(response_id: str, request: Request) -> Response:
 
 
 async def _prompt_of(body: ResponsesRequest, request: Request, cleanup: contextlib.ExitStack) -> ResponsesPrompt:
-    backend, history = backend_of(request), await _history_of(request, cleanup)
+    backend = await backend_for(request, body.model, "generate")
+    history = _history_of(request, cleanup)
     items = await history.conversation(body.previous_response_id, body.items)
     prompt = ResponsesPrompt(body, items, await backend.server_info())
     if body.truncation == "auto":
@@ -111,12 +112,12 @@ async def _prompt_of(body: ResponsesRequest, request: Request, cleanup: contextl
     return prompt
 
 
-async def _history_of(request: Request, cleanup: contextlib.ExitStack) -> History:
+def _history_of(request: Request, cleanup: contextlib.ExitStack) -> History:
     """The memory of the items that it reads is accounted for until `cleanup` closes."""
-    store, server_info = _store_of(request), await backend_of(request).server_info()
+    store, max_prompt_bytes = _store_of(request), registry_of(request).max_prompt_bytes
     reserve_memory = cleanup.enter_context(store.accounting_for_copies())
     return History(
-        store, key_digest(request.headers), server_info, len(RequestContext.of(request).body), reserve_memory
+        store, key_digest(request.headers), max_prompt_bytes, len(RequestContext.of(request).body), reserve_memory
     )
 
 
