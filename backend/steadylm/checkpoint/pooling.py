@@ -91,6 +91,13 @@ class PoolingConfig:
     trailing_pad_id: int | None = None
     """As in transformers, a decoder's classifier reads the last token that is not this one."""
 
+    def describe(self) -> str:
+        """For example, "embed, with mean pooling, 384 dimensions, normalized"."""
+        if self.task == "score":
+            return f"score, as {'the sigmoid of a logit' if self.sigmoid else 'a logit'}"
+        size, scale = self.default_dimensions or self.output_size, "normalized" if self.normalize else "not normalized"
+        return f"embed, with {self.pooling_type} pooling, {size:,} dimensions, {scale}"
+
     def pooled_positions(self, token_ids: Sequence[int], num_skipped_tokens: int = 0) -> range:
         """The positions whose hidden states are pooled. There is at least one, even if all tokens are to be skipped."""
         end = len(token_ids)
@@ -171,7 +178,10 @@ def _choose_task(checkpoint: Checkpoint, settings: Settings) -> Literal["generat
     if settings.task == "generate":
         if is_encoder(config) or _is_classifier(config):
             name = model_class(config) or config["model_type"]
-            raise SetupError(f"task is generate, and {short_repr(name)} cannot generate text; set task to auto.")
+            raise SetupError(
+                f"The model is a {short_repr(name)}, which embeds or scores and cannot generate text. Leave task out,"
+                " and serve it without --model-repository or write a repository for it with `steadylm init`."
+            )
         return "generate"
     has_pooling = any(each.kind == "Pooling" for each in read_modules(checkpoint.folder))
     is_cross_encoder = _read_optional(checkpoint.folder / _MODEL_FILE).get("model_type") == "CrossEncoder"

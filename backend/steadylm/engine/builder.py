@@ -10,18 +10,20 @@ import torch
 
 from steadylm.checkpoint.checkpoint import Checkpoint, TensorInfo, read_headers
 from steadylm.checkpoint.hub import draft_error, open_draft
+from steadylm.checkpoint.pooling import dense_tensors, pooling_config_of
 from steadylm.checkpoint.tensor_parallel import can_shard_draft
 from steadylm.config.settings import Settings
 from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
 from steadylm.engine.engine import Engine
 from steadylm.engine.precision_notices import cpu_precision_notices
-from steadylm.engine.warmup import warm_up
+from steadylm.engine.warmup import warm_up, warm_up_pooling
 from steadylm.kernels.cuda.tile_table import custom_table_path
 from steadylm.kernels.interface import FP8, Kernels
 from steadylm.models.architectures import load_model
 from steadylm.models.interface import Model
 from steadylm.models.loader import DryRun, WeightLoader
 from steadylm.models.lora import LoRAManager, open_lora_manager
+from steadylm.models.pooling import PoolingModel
 from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 from steadylm.models.transformers_backend import FallbackModel
 from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig
@@ -31,10 +33,12 @@ from steadylm.runner.memory_plan import (
     check_weights_fit,
     first_engine_memory_budget,
     plan_capacity,
+    plan_encoder_capacity,
     profiling_capacity,
 )
 from steadylm.runner.model_runner import ModelRunner
 from steadylm.runner.out_of_memory import Stage, allocating
+from steadylm.runner.pooling_runner import PoolingRunner
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.dp_attention import DPAttentionScheduler, runner_capacity
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup
@@ -89,12 +93,18 @@ class EngineBuilder:
         tp_group: TPGroup = SINGLE_RANK,
     ) -> DryRun["EngineBuilder"]:
         """Builds the model from the tensors' shapes alone, which checks the checkpoint and counts its bytes."""
+        if pooling := pooling_config_of(checkpoint, settings):
+            settings = dataclasses.replace(settings, max_seq_len=pooling.max_seq_len)
+            if tensors is not None:
+                tensors = {**tensors, **dense_tensors(checkpoint.folder, pooling)}
 
         def build(kernels: Kernels, weights: WeightLoader) -> EngineBuilder:
             """Run twice: first on the meta device, with weights that have only their shapes."""
             load_mtp = settings.speculative_decoding_type == "MTP"
             with open_lora_manager(kernels, settings) as lora_manager:
-                model = load_model(checkpoint, kernels, weights, settings.max_seq_len, lora_manager, load_mtp, tp_group)
+                model = load_model(
+                    checkpoint, kernels, weights, settings.max_seq_len, lora_manager, load_mtp, tp_group, pooling
+                )
             return cls(model, kernels, settings, lora_manager=lora_manager, tp_group=tp_group)
 
         return DryRun(build, tensors, checkpoint.quant_config)
@@ -120,6 +130,16 @@ class EngineBuilder:
     def build(self, capacity: Capacity, device: Device | None = None) -> Engine:
         """Under attention data parallelism, `capacity` is each rank's."""
         settings, kernels, platform = self.settings, self.kernels, self.kernels.platform
+        device = device or open_device(kernels.device)
+        never_preempt = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        disabled = settings.disable_overlap_scheduler
+        overlap = platform.overlap_by_default if disabled is None else not disabled
+        if isinstance(self.model, PoolingModel):
+            return Engine(
+                Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_preempt, pooling=self.model.pooling),
+                PoolingRunner(self.model, kernels, device, capacity, self.kv_dtype),
+                overlap,
+            )
         dp_size = settings.attention_dp_size
         whole_batch = runner_capacity(capacity, dp_size)
         proposer = create_proposer(settings, self.model, self.draft_model)
@@ -127,19 +147,16 @@ class EngineBuilder:
         graphs = NO_GRAPHS
         if platform.supports_cuda_graphs and settings.use_cuda_graph and not isinstance(self.model, FallbackModel):
             graphs = GraphConfig.of(settings, whole_batch, speculation)
-        device = device or open_device(kernels.device)
         runner = ModelRunner(
             self.model, kernels, device, whole_batch, self.kv_dtype, graphs, proposer, self.lora_manager, self.tp_group
         )
-        never_preempt = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         lora_slots = self.lora_manager.num_slots if self.lora_manager else 0
 
         def new_scheduler(capacity: Capacity) -> Scheduler:
             return Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_preempt, speculation, lora_slots)
 
         scheduler = DPAttentionScheduler(new_scheduler, capacity, dp_size) if dp_size > 1 else new_scheduler(capacity)
-        disabled = settings.disable_overlap_scheduler
-        return Engine(scheduler, runner, overlap=platform.overlap_by_default if disabled is None else not disabled)
+        return Engine(scheduler, runner, overlap)
 
     @allocating(Stage.KV_POOL)
     def start(self, capacity: Capacity | None = None, notify: Callable[[str], None] = lambda notice: None) -> Engine:
@@ -147,11 +164,14 @@ class EngineBuilder:
 
         After a restart, `capacity` is that of the previous engine, whose requests this one must be able to take over.
         """
-        if capacity and self.kernels.platform.profiles_memory:  # the size is known, so skip the profiling run
+        platform = self.kernels.platform
+        if not capacity and not self.kv_cache_groups:
+            capacity = plan_encoder_capacity(self.settings, self.model, platform, notify)
+        if capacity and (platform.profiles_memory or not capacity.has_kv_cache):  # the size is known, so skip profiling
             engine = self.build(capacity)
             self._run_warmup_steps(engine, long_contexts=False)
             return engine
-        free, platform = self._profile_free_memory(), self.kernels.platform
+        free = self._profile_free_memory()
         if not platform.is_gpu and not capacity:
             free = first_engine_memory_budget(free, self.settings.dp_size, self.tp_group.size)
         free = self.tp_group.pooled_memory(self.kernels, free)
@@ -170,7 +190,10 @@ class EngineBuilder:
         return self.build(dataclasses.replace(capacity, num_cpu_blocks=num_cpu_blocks))
 
     def _run_warmup_steps(self, engine: Engine, long_contexts: bool = True) -> None:
-        adapter = self.lora_manager.names[0] if self.lora_manager else ""
+        if isinstance(self.model, PoolingModel):  # the CPU kernels have no variants by size
+            warm_up_pooling(engine, every_size=self.kernels.platform.profiles_memory)
+            return
+        adapter = self.lora_manager.warmup_name if self.lora_manager else ""
         warm_up(engine, self.model.vocab_size, adapter, long_contexts, self.settings.attention_dp_size)
 
     def _block_bytes(self, model: Model, groups: tuple[KVCacheGroup, ...]) -> int:
@@ -211,6 +234,10 @@ def load_engine(
     release_freed_memory()
     if builder.lora_manager:
         progress(f"Adapters: {len(builder.lora_manager.names)} served, {builder.lora_manager.num_slots} at a time")
+    if isinstance(builder.model, PoolingModel):
+        if not builder.kv_cache_groups and (context := builder.model.context_length) < (settings.max_seq_len or 0):
+            progress(f"max_seq_len is lowered from {settings.max_seq_len:,} to the model's {context:,} positions.")
+        progress(f"Task: {builder.model.pooling.describe()}")
     platform = builder.kernels.platform
     batch_invariant = platform.batch_invariant
     if isinstance(builder.model, FallbackModel):

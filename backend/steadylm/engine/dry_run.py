@@ -11,7 +11,8 @@ import torch
 
 from steadylm.checkpoint.checkpoint import INDEX_FILE, Checkpoint, TensorInfo, read_headers
 from steadylm.checkpoint.hub import fetch_remote_headers, needs_download, open_checkpoint, open_draft
-from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS
+from steadylm.checkpoint.model_types import is_native
+from steadylm.checkpoint.pooling import pooling_config_of
 from steadylm.checkpoint.tensor_parallel import check_tp_size, describe_gpus_needed
 from steadylm.config.settings import DEFAULT_REVISION, Settings
 from steadylm.engine.builder import EngineBuilder, dry_run_draft, held_bytes
@@ -29,11 +30,13 @@ def check_checkpoint(settings: Settings) -> Iterator[tuple[str, str]]:
     """Yields (label, fact) pairs. Raises the `SetupError` that `steadylm serve` would end with, if there is one."""
     checkpoint = open_checkpoint(settings.model, weights=False, revision=settings.revision)
     yield "Type", checkpoint.config["model_type"]
+    if pooling := pooling_config_of(checkpoint, settings):
+        yield "Task", f"{pooling.describe()}, for inputs of up to {pooling.max_seq_len:,} tokens"
     check_tp_size(checkpoint, settings)
     if settings.device != "cpu" and 0 < (gpus := torch.cuda.device_count()) < settings.dp_size * settings.tp_size:
         raise SetupError(f"{describe_gpus_needed(settings)}, and torch finds {gpus}.")
     tensors, extent = _known_tensors(checkpoint, settings.model, settings.revision)
-    if checkpoint.config["model_type"] not in NATIVE_MODEL_DEFAULTS and (not tensors or NAME_ONLY in tensors.values()):
+    if not is_native(checkpoint.config) and (not tensors or NAME_ONLY in tensors.values()):
         yield "Checked", "the type only, as the transformers fallback needs the shards' headers"
         return
     yield "Checked", extent

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from steadylm.engine.engine import Engine
+from steadylm.protocol.pooling import PoolingParams
 from steadylm.protocol.request import MAX_TOP_LOGPROBS, SamplingParams, SequenceRequest
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import Admission, SchedulerOutput, SchedulerOutputBuilder
@@ -44,6 +45,22 @@ def warm_up(
         plans += [_drafting_step(capacity, speculation, sampling, tokens) for tokens in sorted(sizes, reverse=True)]
     for plan in [_with_lora(plan, lora_name) for plan in plans] if lora_name else plans:
         engine.runner.sample(plan, engine.runner.forward(plan))()
+
+
+def warm_up_pooling(engine: Engine, every_size: bool) -> None:
+    """Does the same for a pooling model, with whole sequences. Without `every_size`, it runs only tiny steps."""
+    capacity = engine.scheduler.capacity
+    most = capacity.max_num_tokens if every_size else min(capacity.max_num_tokens, 2)
+    for tokens in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}, reverse=True):
+        fewest = min(-(-tokens // capacity.max_seq_len), capacity.max_batch_size)
+        for batch_size in {fewest, min(tokens, capacity.max_batch_size)}:
+            builder, count = SchedulerOutputBuilder(), min(tokens // batch_size, capacity.max_seq_len)
+            for slot in range(batch_size):
+                request = SequenceRequest(slot, slot, 0, (0,) * count, SamplingParams(), pooling=PoolingParams())
+                builder.admissions.append(Admission(slot, request, np.zeros(count, np.int32), 0, None))
+                builder.entries.append((slot, slot, 0, count, True))
+            plan = builder.build()
+            engine.runner.sample(plan, engine.runner.forward(plan))()
 
 
 def _with_lora(plan: SchedulerOutput, lora_name: str) -> SchedulerOutput:

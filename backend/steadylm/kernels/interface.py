@@ -142,19 +142,24 @@ class ForwardBatch:
 
     token_ids: Tensor
     attention_metadata: tuple[AttentionMetadata, ...]
-    """One for each KV cache group. They differ only in `slot_mapping` and `block_tables`."""
+    """One for each KV cache group. They differ only in `slot_mapping` and `block_tables`.
+
+    An encoder has no group. It gets one, whose `slot_mapping`, `batch_slots` and `block_tables` are empty.
+    """
     logits_indices: Tensor
     """The indices of the tokens whose final hidden states are returned."""
     lora_slots: Tensor | None = None
     """[tokens, 1] int64: the slot of each token's LoRA adapter, or -1. None if no token has one."""
     logits_lora_slots: Tensor | None = None
     """`lora_slots[logits_indices]`."""
+    token_types: Tensor | None = None
+    """[tokens] int64, for an encoder: 1 in the second text of a pair, and otherwise 0."""
 
 
 ForwardPass = Callable[[ForwardBatch], Tensor]
 
-Activation = Literal["silu", "gelu"]
-"""GELU means the tanh approximation."""
+Activation = Literal["silu", "gelu", "gelu_erf", "relu", "tanh"]
+"""`gelu` is the tanh approximation of GELU, and `gelu_erf` is the exact function."""
 
 
 class MoERouting(NamedTuple):
@@ -310,7 +315,10 @@ class Kernels(Protocol):
         """Adds `x` to `residual` in place, and returns the RMSNorm of the sum."""
 
     def add_layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        """Adds `x` to `residual` in place, and returns the LayerNorm of the sum."""
+        """Adds `x` to `residual` in place, and returns the LayerNorm of the sum.
+
+        In an encoder, the residual stream is the previous norm's result, so `residual` may also be in `dtype`.
+        """
 
     def rms_norm(self, x: Tensor, weights: Tensor, eps: float) -> None:
         """Normalizes each row's leading heads in place, as QK-norm does. `weights` is [heads, head size]."""
@@ -354,6 +362,18 @@ class Kernels(Protocol):
 
         With a sliding `window`, a token sees that many positions, including its own. Slots that it does not see may
         hold NaN.
+        """
+
+    def attend_bidirectional(self, qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
+        """An encoder's attention: each token sees all of its own sequence. Every query head has its own KV head.
+
+        Keys and values are read from `qkv`, so every sequence must be whole.
+        """
+
+    def pool_rows(self, x: Tensor, row_starts: Tensor, batch_slots: Tensor, totals: Tensor, maximum: bool) -> None:
+        """Adds the rows `row_starts[i]:row_starts[i + 1]` to the float32 `totals[batch_slots[i]]`, in rising order.
+
+        With `maximum`, it keeps the largest value of each feature instead, or NaN if there is one.
         """
 
     def split_and_rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> MLAVectors:

@@ -9,6 +9,8 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -36,6 +38,13 @@ from steadylm.kernels.weights import Weight, dequantize
 from steadylm.protocol.outputs import NO_TOKEN
 
 _MAX_GATHERED_TOKENS = 2**16
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+}
 
 
 class TorchOps:
@@ -126,7 +135,7 @@ class ReferenceKernels(TorchOps):
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         gate, up = x.chunk(2, dim=1) if gated else (x, 1)
-        return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
+        return _ACTIVATIONS[activation](gate) * up
 
     def moe_route(self, logits: Tensor, correction_bias: Tensor | None, routing: MoERouting) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
@@ -188,6 +197,20 @@ class ReferenceKernels(TorchOps):
             weights = scores.masked_fill_(masked[:, :, None, None], -torch.inf).softmax(-1)
             out[tokens] = torch.einsum("sthgp,sphf->sthgf", weights, values)
         return out.flatten(1)
+
+    def attend_bidirectional(self, qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
+        outputs = []
+        for sequence in qkv.split(metadata.query_starts.diff().tolist()):
+            queries, keys, values = sequence.view(len(sequence), 3, heads.query, heads.size).unbind(1)
+            # t: token, p: position, h: head, f: feature
+            weights = torch.einsum("thf,phf->htp", queries, keys).mul_(scale).softmax(-1)
+            outputs.append(torch.einsum("htp,phf->thf", weights, values).flatten(1))
+        return torch.cat(outputs)
+
+    def pool_rows(self, x: Tensor, row_starts: Tensor, batch_slots: Tensor, totals: Tensor, maximum: bool) -> None:
+        for batch_slot, (start, end) in zip(batch_slots.tolist(), pairwise(row_starts.tolist()), strict=True):
+            rows = torch.cat([totals[batch_slot, None], x[start:end]])
+            totals[batch_slot] = rows.amax(0) if maximum else rows.sum(0)
 
     def split_and_rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> MLAVectors:
         nope, pairs = x.tensor_split([-rope.shape[1]], dim=1)

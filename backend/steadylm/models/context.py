@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.checkpoint.pooling import PoolingConfig
 from steadylm.kernels.interface import Heads, Kernels
 from steadylm.models.loader import WeightLoader
 from steadylm.models.lora import LoRAManager
@@ -24,6 +25,8 @@ class BuildContext:
     load_mtp: bool = False
     """Whether to load the multi-token prediction (MTP) layer, if the architecture has one."""
     tp_group: TPGroup = SINGLE_RANK
+    pooling: PoolingConfig | None = None
+    """Set for an embedding model or a reranker, which needs no LM head."""
 
     @property
     def config(self) -> dict[str, Any]:

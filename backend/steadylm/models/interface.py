@@ -30,7 +30,9 @@ class LayerKVCache(NamedTuple):
     """The layer's KV cache group, as an index into `ForwardBatch.attention_metadata`."""
 
 
-class Model(Protocol):
+class Backbone(Protocol):
+    """A model's layers, from token ids to final hidden states."""
+
     vocab_size: int
     context_length: int
     hidden_size: int
@@ -38,6 +40,8 @@ class Model(Protocol):
     mlp_shape: MLPShape
 
     def bind_kv_cache(self, layer_caches: Sequence[LayerKVCache]) -> ForwardPass:
-        """Takes one cache for each of `kv_cache_specs`, and returns the forward pass that reads and writes them."""
+        """Takes a cache for each of `kv_cache_specs` that has a group, and returns the forward pass that uses them."""
 
+
+class Model(Backbone, Protocol):
     def compute_logits(self, hidden_states: Tensor) -> Tensor: ...

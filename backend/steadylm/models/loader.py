@@ -159,7 +159,8 @@ class DryRun(Generic[Built]):
         kernels = _CountingKernels()
         weights = _ConfigOnlyLoader({}) if tensors is None else _MetaLoader(tensors, quant_config, sizes.append)
         with _FastMetaOps():
-            build(kernels, weights)
+            self.built = build(kernels, weights)
+            """What `build` has made on the meta device."""
         unread = weights.unread()
         _refuse_unused([name for name, pattern in unread.items() if not pattern])
         self._build, self._tensors, self._quant_config = build, tensors or {}, quant_config

@@ -45,6 +45,10 @@ class Download:
         self._event.synchronize()
         return self._tensor.tolist()
 
+    def wait_for_array(self) -> NDArray[Any]:
+        self._event.synchronize()
+        return self._tensor.numpy()
+
 
 class Device:
     """The base class is the CPU, where all work has completed by the time its call returns."""

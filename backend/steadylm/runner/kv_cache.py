@@ -42,7 +42,7 @@ def place_layers(specs: Sequence[KVCacheSpec], groups: Sequence[KVCacheGroup]) -
     """Deals the layers of each kind round-robin to that kind's groups. A kind with no group uses full attention."""
     placements, placed = [], Counter[tuple[KVCacheGroup, TokenShape]]()
     for spec in specs:
-        group = spec.group if spec.group in groups else FULL_ATTENTION
+        group = spec.group if spec.group and spec.group in groups else FULL_ATTENTION
         lane, turn = divmod(placed[group, spec.token_shape], groups.count(group))
         placed[group, spec.token_shape] += 1
         placements.append(LayerPlacement(groups.index(group) + turn, spec.token_shape, lane))
@@ -66,7 +66,8 @@ def choose_kv_cache_groups(
 
     A draft model has its own lanes in every block, and needs a full attention group even if the target has none.
     """
-    counts = Counter(spec.group for spec in specs)
+    if not (counts := Counter(spec.group for spec in specs if spec.group)):
+        return ()
     if draft_specs:
         counts[FULL_ATTENTION] = max(counts[FULL_ATTENTION], 1)
     draft_elements = token_elements(draft_specs)
@@ -93,6 +94,8 @@ def block_bytes(
     dtype: torch.dtype,
     groups: Sequence[KVCacheGroup] = (FULL_ATTENTION,),
 ) -> int:
+    if not groups:
+        return 0
     planes = ((count * shape.num_planes, shape) for shape, count in count_lanes(specs, groups).items())
     return sum(count * kv_plane_elements(shape, block_size, dtype) for count, shape in planes) * dtype.itemsize
 

@@ -11,6 +11,7 @@ import torch
 from steadylm.config.settings import Settings
 from steadylm.kernels.platform import Platform
 from steadylm.models.interface import Model
+from steadylm.models.pooling import PoolingModel
 from steadylm.scheduler.capacity import AttentionCost, Capacity
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup, KVCacheSpec
 from steadylm.system.errors import SetupError
@@ -71,7 +72,7 @@ def plan_capacity(
 
     fraction = settings.kv_cache_free_gpu_memory_fraction or platform.default_kv_cache_fraction
     spare_bytes = max(free - _RESERVED_BYTES, 0)
-    pool_bytes = int(spare_bytes * fraction)
+    pool_bytes = int(spare_bytes * fraction * (settings.memory_share or 1))
     num_blocks = min(wanted_blocks, pool_bytes // block_bytes)
     step_tokens = settings.max_num_tokens or platform.default_max_num_tokens
     capacity = Capacity(
@@ -105,6 +106,20 @@ def plan_capacity(
         max_prefill_while_decoding=_MAX_PREFILL_WHILE_DECODING if limits_prefill else None,
         attention_costs=attention_costs(model, context, settings.tp_size),
     )
+
+
+def plan_encoder_capacity(
+    settings: Settings, model: Model, platform: Platform, notify: Callable[[str], None] = lambda notice: None
+) -> Capacity:
+    """An encoder has no KV cache. It cannot chunk an input, so a step must have room for the longest."""
+    context, step_tokens = _max_seq_len(settings, model), settings.max_num_tokens or platform.default_max_num_tokens
+    if not platform.is_gpu:
+        spare_bytes = int(max(platform.free_memory() - _RESERVED_BYTES, 0) * (settings.memory_share or 1))
+        step_tokens = _safe_max_num_tokens(settings, model, platform, context, spare_bytes // settings.dp_size, notify)
+    if settings.max_num_tokens and step_tokens < context:
+        notify(f"max_num_tokens is raised to max_seq_len, {context:,}, because an encoder cannot chunk an input.")
+    block_size = settings.kv_cache_tokens_per_block
+    return Capacity(settings.max_batch_size, max(step_tokens, context), context, 0, block_size, groups=())
 
 
 def _max_seq_len(settings: Settings, model: Model) -> int:
@@ -198,7 +213,7 @@ def step_bytes(model: Model, tokens: int, max_samples: int) -> int:
     features = (
         3 * width + max(spec.activation_features for spec in model.kv_cache_specs) + count * (3 * inner_size + width)
     )
-    logits = min(tokens, max_samples) * _LOGIT_COPIES * model.vocab_size
+    logits = 0 if isinstance(model, PoolingModel) else min(tokens, max_samples) * _LOGIT_COPIES * model.vocab_size
     return (2 * tokens * features + logits) * torch.float32.itemsize
 
 

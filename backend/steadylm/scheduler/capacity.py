@@ -33,7 +33,10 @@ class Capacity:
     A long queue raises the result: see `Scheduler._start_budget`.
     """
     groups: tuple[KVCacheGroup, ...] = (FULL_ATTENTION,)
-    """Full attention comes first, then the windows in rising order. Any block of the pool can serve any group."""
+    """Full attention comes first, then the windows in rising order. Any block of the pool can serve any group.
+
+    An encoder has no group, and `num_blocks` is 0.
+    """
     attention_costs: tuple[AttentionCost, ...] = ()
     """One for each window size. `PrefillLimit` estimates a chunk's time from them."""
 
@@ -43,17 +46,24 @@ class Capacity:
         return tuple(MANAGERS[group.kind](index, group, *sizes) for index, group in enumerate(self.groups))
 
     @property
+    def has_kv_cache(self) -> bool:
+        """Without one, a sequence cannot be chunked, so `max_num_tokens` is at least `max_seq_len`."""
+        return bool(self.groups)
+
+    @property
     def kv_cache_tokens(self) -> int:
         """How many tokens the pool holds if every layer keeps them all."""
-        return self.num_blocks // len(self.groups) * self.block_size
+        return self.num_blocks // max(len(self.groups), 1) * self.block_size
 
     @property
     def cpu_cache_tokens(self) -> int:
-        return self.num_cpu_blocks // len(self.groups) * self.block_size
+        return self.num_cpu_blocks // max(len(self.groups), 1) * self.block_size
 
     @cached_property
     def max_total_tokens(self) -> int:
         """The most tokens that the running sequences can have together. Past a window, a token takes less room."""
+        if not self.has_kv_cache:
+            return self.max_num_tokens
         return max(self.kv_cache_tokens, self.max_seq_len * self.num_blocks // self.blocks_held(self.max_seq_len))
 
     def blocks_for(self, num_tokens: int) -> int:

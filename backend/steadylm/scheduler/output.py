@@ -1,7 +1,7 @@
 """What passes between the scheduler and the model runner in each step."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -124,6 +124,8 @@ class ModelRunnerOutput(NamedTuple):
     """Keyed by sequence id: the tokens that follow the one in `tokens`. Each accepted draft token yields one."""
     forward_s: float = 0.0
     """How long the forward pass took the host. On a GPU, that is only the time to launch it."""
+    pooled: Sequence[bytes] = ()
+    """From a pooling model: the result that stands in for each of `tokens`. It is empty if it was not finite."""
 
 
 @dataclass

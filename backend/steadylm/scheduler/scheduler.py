@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from steadylm.checkpoint.pooling import PoolingConfig
 from steadylm.protocol.outputs import DraftAcceptance, EngineOutputs, PrefillProgress, SchedulerStats, WaitReason
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.capacity import Capacity
@@ -18,7 +19,7 @@ from steadylm.scheduler.mask_budget import MaskBudget
 from steadylm.scheduler.output import Admission, Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
 from steadylm.scheduler.preemption import Patience, PreemptionPlanner, victim_for_blocks
 from steadylm.scheduler.prefill_limit import PrefillLimit
-from steadylm.scheduler.sequence import Sequence, SequenceStatus
+from steadylm.scheduler.sequence import PoolingSequence, Sequence, SequenceStatus
 from steadylm.scheduler.speculation import SpecDecodeConfig
 from steadylm.scheduler.token_budget import TokenBudget
 
@@ -44,13 +45,15 @@ class Scheduler:
         never_preempt: bool = False,
         speculation: SpecDecodeConfig | None = None,
         num_lora_slots: int = 0,
+        pooling: PoolingConfig | None = None,
     ) -> None:
         """With `never_preempt` (GUARANTEED_NO_EVICT), a sequence reserves blocks for its longest possible output.
 
-        Nothing preempts it then, not even a higher priority.
+        Nothing preempts it then, not even a higher priority. Nor is anything preempted without a KV cache, because a
+        sequence then ends in the step that admits it.
         """
         self.capacity, self.speculation, self._reuse_prefixes = capacity, speculation, reuse_prefixes
-        self._never_preempt = never_preempt
+        self._never_preempt, self._pooling = never_preempt or not capacity.has_kv_cache, pooling
         self.lora_slots, self.shares = LoRASlots(num_lora_slots), FairShares()
         self._ranks = [self]  # the schedulers that use those two
         self.sequences: dict[int, Sequence] = {}
@@ -83,9 +86,18 @@ class Scheduler:
         root_key = hashlib.sha256(repr(scope).encode()).digest()
         capacity, lookahead = self.capacity, self.speculation.planner.lookahead if self.speculation else 0
         account = self.shares.open(request.priority, request.user)
-        sequence = Sequence(request, matcher, account, capacity.max_seq_len, capacity.block_size, root_key, lookahead)
+        sequence: Sequence
+        if self._pooling:
+            assert request.pooling
+            positions = self._pooling.pooled_positions(request.prompt_ids, request.pooling.num_skipped_tokens)
+            sequence = PoolingSequence(request, account, capacity.block_size, root_key, positions.start)
+        else:
+            sequence = Sequence(
+                request, matcher, account, capacity.max_seq_len, capacity.block_size, root_key, lookahead
+            )
         assert request.id not in self.sequences
-        assert 0 < len(sequence.tokens) < sequence.max_length
+        assert sequence.tokens_due > 0
+        assert sequence.max_length <= capacity.max_seq_len
         assert capacity.blocks_needed(sequence.max_length) <= capacity.num_blocks, "a sequence alone must fit"
         self.sequences[request.id] = sequence
         self.waiting.add(sequence)
@@ -120,7 +132,8 @@ class Scheduler:
         samples = enumerate(zip(result.tokens, result.logprobs, strict=True))
         outputs, prefilled, prefill_tokens = [], [], 0
         verified = self._accept_drafts(plan, result)
-        top_logprobs, extra_tokens = result.top_logprobs, result.extra_tokens  # locals, because the loop is hot
+        # These are locals because the loop is hot.
+        top_logprobs, extra_tokens, pooled = result.top_logprobs, result.extra_tokens, result.pooled
         running, finished, frees_early = SequenceStatus.RUNNING, SequenceStatus.FINISHED, self._kv.frees_early
         entries = zip(*(a.tolist() for a in (plan.sequence_ids, plan.starts, plan.ends, plan.sampled)), strict=True)
         for sequence_id, start, end, sampled in entries:
@@ -132,7 +145,11 @@ class Scheduler:
                 prefill_tokens += end - start
             if sampled:
                 index, (token, logprob) = next(samples)
-                if sequence.status is not finished:
+                if pooled and sequence.status is not finished:
+                    assert isinstance(sequence, PoolingSequence)
+                    outputs.append(sequence.finish(pooled[index]))
+                    self._set_status(sequence, finished)
+                elif sequence.status is not finished:
                     outputs.append(output := sequence.append_token(token, logprob, top_logprobs.get(index, ())))
                     for extra in extra_tokens.get(sequence_id, ()):
                         if not output.finish_reason:
@@ -314,7 +331,7 @@ class Scheduler:
         """Gives the sequence a batch slot and its cached prefix, or returns the reason why it must wait."""
         if not self.free_batch_slots:
             return WaitReason.BATCH_SLOT
-        if not budget:
+        if budget < (1 if self.capacity.has_kv_cache else sequence.length):  # chunks need a KV cache between them
             return WaitReason.TOKEN_BUDGET
         if sequence.steps_in_flight:  # it was preempted, and has not released its blocks yet
             return WaitReason.BLOCKS

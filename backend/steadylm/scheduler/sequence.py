@@ -143,6 +143,33 @@ class Sequence:
         return FinishReason.LENGTH if len(self.tokens) >= self.max_length else None
 
 
+class PoolingSequence(Sequence):
+    """The input of an embedding model or a reranker. It ends with its prompt, which may fill `max_seq_len`."""
+
+    def __init__(
+        self, request: SequenceRequest, account: Account, block_size: int, root_key: bytes, first_pooled: int
+    ) -> None:
+        """`first_pooled` is the first position whose hidden state is needed."""
+        super().__init__(request, None, account, len(request.prompt_ids), block_size, root_key)
+        self._first_pooled = first_pooled
+
+    @property
+    def tokens_due(self) -> int:
+        return self.prompt_length - self.num_computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return False
+
+    @property
+    def max_reusable_blocks(self) -> int:
+        """The prefix cache has no hidden states, so a hit ends before the pooled positions."""
+        return self._first_pooled // self.block_size
+
+    def finish(self, pooled: bytes) -> TokenOutput:
+        return TokenOutput(self.id, NO_TOKEN, 0.0, FinishReason.STOP if pooled else FinishReason.ERROR, pooled=pooled)
+
+
 def is_looping(tokens: "array[int]", num_output: int) -> bool:
     """Whether the output, which is the last `num_output` tokens, ends in a long and exact repetition.
 

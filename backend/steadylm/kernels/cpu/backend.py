@@ -15,6 +15,7 @@ from steadylm.kernels.cpu import (
     attention,
     attention_int16,
     elementwise,
+    encoder_attention,
     gemm_tiling,
     int16_cache,
     matmul,
@@ -22,6 +23,7 @@ from steadylm.kernels.cpu import (
     moe,
     norms,
     packing,
+    pooling,
     sampling,
 )
 from steadylm.kernels.cpu.graph_replay import GraphReplayer
@@ -221,7 +223,7 @@ class CpuKernels:
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         out = self._empty((len(x), x.shape[1] // 2 if gated else x.shape[1]))
-        elementwise.activate(self._pool, x.numpy(), activation == "gelu", out)
+        elementwise.activate(self._pool, x.numpy(), elementwise.ACTIVATIONS.index(activation), out)
         return torch.from_numpy(out)
 
     def moe_route(self, logits: Tensor, correction_bias: Tensor | None, routing: MoERouting) -> tuple[Tensor, Tensor]:
@@ -259,6 +261,14 @@ class CpuKernels:
         else:
             attention.attend(self._pool, *inputs, *_arrays(*cache), scale, window, out)
         return torch.from_numpy(out)
+
+    def attend_bidirectional(self, qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
+        out, inputs = self._empty((len(qkv), heads.query * heads.size)), _arrays(qkv, metadata.query_starts)
+        encoder_attention.attend(self._pool, *inputs, heads.size, np.float32(scale), out)
+        return torch.from_numpy(out)
+
+    def pool_rows(self, x: Tensor, row_starts: Tensor, batch_slots: Tensor, totals: Tensor, maximum: bool) -> None:
+        pooling.pool_rows(self._pool, *_arrays(x, row_starts, batch_slots), maximum, totals.numpy())
 
     def split_and_rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> MLAVectors:
         out = self._empty((len(x), x.shape[1] - rope.shape[1])), self._empty((len(x), rope.shape[1]))

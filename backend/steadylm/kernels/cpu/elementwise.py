@@ -6,28 +6,82 @@ Layout: [tokens, features]. Nothing is reduced.
 import numpy as np
 
 from steadylm.kernels.cpu.conversions import KVArray, to_cache_dtype
-from steadylm.kernels.cpu.simd import LANES, Floats, Ints, Pointer, at, compiled, exp, fma, load, splat, store
+from steadylm.kernels.cpu.simd import (
+    LANES,
+    Floats,
+    Ints,
+    Pointer,
+    Vector,
+    at,
+    compiled,
+    exp,
+    fma,
+    if_greater,
+    load,
+    splat,
+    store,
+)
 from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, work_item
+
+ACTIVATIONS = ("silu", "gelu", "gelu_erf", "relu", "tanh")
+_SILU, _GELU, _GELU_ERF, _RELU, _TANH = range(len(ACTIVATIONS))
 
 _GELU_LINEAR = 2 * (2 / np.pi) ** 0.5
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_TAIL_LIMIT = 6.0
+_LOG_TAIL = tuple(
+    np.array(
+        [
+            2.14463751e-07,
+            -4.61406499e-06,
+            4.02598451e-05,
+            -0.000161177816,
+            -5.2372604e-05,
+            0.0048672096,
+            -0.0363795742,
+            -0.318298802,
+            -0.797885602,
+            -0.693147165,
+        ],
+        np.float32,
+    )
+)
+"""A polynomial for log Q from 0 to `_TAIL_LIMIT`, the highest power first. The fit's error in GELU is below 1e-8."""
+
+
+@compiled
+def _gelu_erf(x: Vector) -> Vector:
+    """With Q as the normal distribution's upper tail, GELU is `max(x, 0) - |x| * Q(|x|)`."""
+    zero, limit, log_tail = splat(0.0), splat(_TAIL_LIMIT), splat(_LOG_TAIL[0])
+    magnitude = if_greater(x, zero - x, x, zero - x)
+    magnitude = if_greater(limit, magnitude, magnitude, limit)
+    for coefficient in _LOG_TAIL[1:]:
+        log_tail = fma(log_tail, magnitude, splat(coefficient))
+    return if_greater(zero, x, zero, x) - magnitude * exp(log_tail)
 
 
 @work_item
-def _activate(item: int, x: Floats, gelu: bool, out: Floats) -> None:
-    """SiLU and the tanh approximation of GELU are both `value * sigmoid(logit)`."""
+def _activate(item: int, x: Floats, activation: int, out: Floats) -> None:
     (rows, size), gated = out.shape, x.shape[1] > out.shape[1]
     for row in rows_of(item, rows):
         for i in range(0, size, LANES):
             value = load(at(x, (row, 0)), i, size, 0.0)
-            logit = value * fma(value * value, splat(_GELU_CUBIC), splat(_GELU_LINEAR)) if gelu else value
-            value = value / (splat(1.0) + exp(splat(0.0) - logit))
+            if activation == _GELU_ERF:
+                value = _gelu_erf(value)
+            elif activation == _RELU:
+                value = if_greater(splat(0.0), value, splat(0.0), value)
+            elif activation == _TANH:
+                value = splat(2.0) / (splat(1.0) + exp(splat(-2.0) * value)) - splat(1.0)
+            else:  # SiLU and the tanh approximation of GELU are both `value * sigmoid(logit)`
+                cubic = value * fma(value * value, splat(_GELU_CUBIC), splat(_GELU_LINEAR))
+                value = value / (splat(1.0) + exp(splat(0.0) - (value if activation == _SILU else cubic)))
             store(at(out, (row, 0)), i, size, value * load(at(x, (row, size)), i, size, 0.0) if gated else value)
 
 
 @compiled
-def activate(pool: ThreadPool, x: Floats, gelu: bool, out: Floats) -> None:
-    _activate(pool, num_items(len(out)), (x, gelu, out))
+def activate(pool: ThreadPool, x: Floats, activation: int, out: Floats) -> None:
+    """`activation` is an index into `ACTIVATIONS`."""
+    _activate(pool, num_items(len(out)), (x, activation, out))
 
 
 @compiled

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from steadylm.kernels.cuda import attention, elementwise, mla, moe, norms, rng, sampling
+from steadylm.kernels.cuda import attention, elementwise, encoder_attention, mla, moe, norms, pooling, rng, sampling
 from steadylm.kernels.cuda.attention_plan import Planner
 from steadylm.kernels.cuda.language import INTERPRETED
 from steadylm.kernels.cuda.matmul_backend import CudaMatmuls
@@ -59,6 +59,8 @@ class CudaKernels(CudaMatmuls, TorchOps):
         self.adjust_logits = partial(sampling.adjust, gpu=self.gpu)
         self.sample = partial(sampling.sample, gpu=self.gpu)
         self.logprobs = partial(sampling.logprobs, gpu=self.gpu)
+        self.attend_bidirectional = encoder_attention.attend_bidirectional
+        self.pool_rows = pooling.pool_rows
         self.uniforms = rng.uniforms
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

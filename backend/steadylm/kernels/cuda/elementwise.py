@@ -26,6 +26,7 @@ TILE = 1024
 _TILE_SIZES = (TILE // 2, TILE, 2 * TILE, 4 * TILE)
 _GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * _GELU_LINEAR.value)
+_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 
 
 class RowTile(NamedTuple):
@@ -90,18 +91,24 @@ def _activate(
     x: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Both activations are a value times a sigmoid."""
     token, feature = program_rows(ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     source, live = x + token * ((1 + GATED) * FEATURES) + feature, (token < tokens) & (feature < FEATURES)
     value = tl.load(source, live, 0.0).to(tl.float32)
-    logit = value * (value * value * _GELU_CUBIC + _GELU_LINEAR) if GELU else value
-    value = value / (1 + tl.exp(-logit))
+    if ACTIVATION == "gelu_erf":
+        value *= 0.5 + 0.5 * tl.erf(value * _SQRT_HALF)
+    elif ACTIVATION == "relu":
+        value = tl.where(value < 0, 0.0, value)
+    elif ACTIVATION == "tanh":
+        value = 2 / (1 + tl.exp(-2 * value)) - 1
+    else:  # SiLU and the tanh approximation of GELU are both a value times a sigmoid
+        logit = value * (value * value * _GELU_CUBIC + _GELU_LINEAR) if ACTIVATION == "gelu" else value
+        value = value / (1 + tl.exp(-logit))
     if GATED:
         value *= tl.load(source + FEATURES, live, 0.0).to(tl.float32)
     tl.store(out + token * FEATURES + feature, value, live)
@@ -113,7 +120,7 @@ def activate(x: Tensor, activation: Activation, gated: bool, gpu: GpuInfo) -> Te
     shape = f"{features} {type_name(x.dtype)} {activation}{' gated' if gated else ''}"
     rows, columns, warps = patch_tile("activation", shape, features, gpu)
     _activate[ceil_div(tokens, rows), ceil_div(features, columns)](
-        x, out, tokens, activation == "gelu", gated, features, rows, columns, num_warps=warps, enable_fp_fusion=False
+        x, out, tokens, activation, gated, features, rows, columns, num_warps=warps, enable_fp_fusion=False
     )
     return out
 

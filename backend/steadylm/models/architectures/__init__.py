@@ -1,19 +1,23 @@
 """The native architectures. Each is a function that builds a model from the shared layers.
 
-To add one, list it in `ARCHITECTURES`, and put its config defaults in `checkpoint/model_types.py`.
+To add one, list it in `ARCHITECTURES` or `ENCODERS`, and put its config defaults in `checkpoint/model_types.py`.
 """
 
 from collections.abc import Callable
 
 from steadylm.checkpoint.checkpoint import Checkpoint
+from steadylm.checkpoint.model_types import is_encoder
+from steadylm.checkpoint.pooling import PoolingConfig
 from steadylm.kernels.interface import Kernels
-from steadylm.models.architectures import deepseek, gemma3, gpt2, llama, mistral, qwen
+from steadylm.models.architectures import bert, deepseek, gemma3, gpt2, llama, mistral, qwen
 from steadylm.models.context import BuildContext
 from steadylm.models.interface import Model
 from steadylm.models.loader import WeightLoader
 from steadylm.models.lora import LoRAManager
+from steadylm.models.pooling import PoolingModel, pool_decoder
 from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 from steadylm.models.transformers_backend import build_fallback_model
+from steadylm.system.errors import SetupError
 
 ARCHITECTURES: dict[str, Callable[[BuildContext], Model]] = {
     "deepseek_v3": deepseek.deepseek_v3,
@@ -27,6 +31,13 @@ ARCHITECTURES: dict[str, Callable[[BuildContext], Model]] = {
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
 }
+ENCODERS: dict[str, Callable[[BuildContext], PoolingModel]] = {
+    "bert": bert.bert,
+    "camembert": bert.roberta,
+    "distilbert": bert.distilbert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
+}
 
 
 def load_model(
@@ -37,7 +48,14 @@ def load_model(
     lora_manager: LoRAManager | None = None,
     load_mtp: bool = False,
     tp_group: TPGroup = SINGLE_RANK,
+    pooling: PoolingConfig | None = None,
 ) -> Model:
     weights = weights or WeightLoader.from_checkpoint(checkpoint)
-    ctx = BuildContext(checkpoint, kernels, weights, max_seq_len, lora_manager, load_mtp, tp_group)
-    return ARCHITECTURES.get(checkpoint.config["model_type"], build_fallback_model)(ctx)
+    ctx = BuildContext(checkpoint, kernels, weights, max_seq_len, lora_manager, load_mtp, tp_group, pooling)
+    model_type = checkpoint.config["model_type"]
+    if is_encoder(checkpoint.config):
+        if not pooling:
+            raise SetupError(f"The model is a {model_type} encoder, which cannot generate text.")
+        return ENCODERS[model_type](ctx)
+    model = ARCHITECTURES.get(model_type, build_fallback_model)(ctx)
+    return pool_decoder(ctx, model) if pooling else model

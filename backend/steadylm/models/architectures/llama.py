@@ -35,9 +35,10 @@ def llama_decoder(
         )
 
     ctx.weights.skip("*.rotary_emb.inv_freq")
-    embedding = Embedding(ctx, "model.embed_tokens", "lm_head")
-    layers = [layer(f"model.layers.{index}", index) for index in range(ctx.num_layers)]
-    return Decoder(ctx, embedding, layers, AddRMSNorm(ctx, "model.norm"))
+    prefix = "" if ctx.pooling and "norm.weight" in ctx.weights else "model."  # a bare LlamaModel has none
+    embedding = Embedding(ctx, f"{prefix}embed_tokens", "lm_head")
+    layers = [layer(f"{prefix}layers.{index}", index) for index in range(ctx.num_layers)]
+    return Decoder(ctx, embedding, layers, AddRMSNorm(ctx, f"{prefix}norm"))
 
 
 def llama_rope(ctx: BuildContext) -> Tensor:

@@ -27,13 +27,16 @@ class Embedding:
         self._shard_sizes = [replace(tp_group, rank=rank).shard(vocab_size).size for rank in range(tp_group.size)]
         table = shard_weight(weights.read(f"{name}.weight", vocab_size, hidden_size), shard, Shard.of(hidden_size))
         # As in transformers, a stored LM head that differs from the embedding overrides `tie_word_embeddings`.
-        is_tied = ctx.config.get("tie_word_embeddings") and (
-            not has_matrix(weights, lm_head) or _is_copy(read_fused(ctx, hidden_size, {lm_head: shard}), table)
+        needs_lm_head = not ctx.pooling and (
+            not ctx.config.get("tie_word_embeddings")
+            or (has_matrix(weights, lm_head) and not _is_copy(read_fused(ctx, hidden_size, {lm_head: shard}), table))
         )
+        if ctx.pooling:
+            weights.skip(f"{lm_head}.*")
         self._lm_head = Matmul(kernels, table, kernels.pack_embedding)
         self._table = self._lm_head.matrix
         del table  # unmaps it before the LM head is mapped
-        if not is_tied:
+        if needs_lm_head:
             self._lm_head = Matmul(kernels, read_fused(ctx, hidden_size, {lm_head: shard}), kernels.pack_embedding)
         self._position_table = None
         if positions:

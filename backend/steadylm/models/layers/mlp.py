@@ -13,7 +13,13 @@ from steadylm.models.layers.linear import Linear
 from steadylm.models.tensor_parallel import Shard, TPGroup
 from steadylm.system.errors import SetupError, short_repr
 
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "gelu": "gelu_erf",
+    "relu": "relu",
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+}
 _SHARD_UNIT = 16  # shards of whole SIMD vectors keep the kernels on their fast paths
 
 

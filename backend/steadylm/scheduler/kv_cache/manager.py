@@ -69,7 +69,7 @@ class KVCacheManager:
 
     def find_prefix(self, sequence: Sequence) -> PrefixHit:
         """Returns the longest prefix that is a hit in every group."""
-        length = sequence.max_reusable_blocks
+        length = sequence.max_reusable_blocks if self._managers else 0
         for manager in self._full_attention:
             length = manager.longest_hit(partial(self._is_cached, sequence, manager.index), length)
         full_length, checked = length, None
@@ -142,7 +142,8 @@ class KVCacheManager:
             while len(blocks) * sequence.block_size < (max(end, sequence.length) if manager.keeps_all_tokens else end):
                 blocks.append(self.block_pool.allocate())
                 plan.new_blocks.append((manager.index, sequence.batch_slot, len(blocks) - 1, blocks[-1]))
-        sequence.num_allocated = len(sequence.block_tables[-1].blocks) * sequence.block_size  # the shortest table
+        tables = sequence.block_tables  # the last is the shortest
+        sequence.num_allocated = len(tables[-1].blocks) * sequence.block_size if tables else end
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
         """Adds the sequence's newly filled blocks to the prefix cache, as soon as the step that fills them is planned.

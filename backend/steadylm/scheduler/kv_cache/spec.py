@@ -59,7 +59,8 @@ class KVCacheSpec:
         return self.num_heads, self.num_kv_heads, self.head_size
 
     @property
-    def group(self) -> KVCacheGroup:
+    def group(self) -> KVCacheGroup | None:
+        """None for a layer that keeps nothing between steps."""
         return FULL_ATTENTION
 
     @property
@@ -108,6 +109,15 @@ class MLASpec(KVCacheSpec):
 
     def projection_weights(self, hidden_size: int) -> int:
         return 4 * hidden_size**2  # the projections are low-rank; DeepSeek-V3's factor is 3.6
+
+
+@dataclass(frozen=True)
+class EncoderOnlySpec(KVCacheSpec):
+    """Bidirectional attention. A token's keys depend on the tokens after it, so nothing can be kept or reused."""
+
+    @property
+    def group(self) -> None:
+        return None
 
 
 def attention_spec(heads: tuple[int, int, int], window: int = 0) -> KVCacheSpec:

@@ -1,0 +1,78 @@
+"""Bidirectional attention in float32, over sequences that lie end to end without padding. There is no KV cache.
+
+Layout: `qkv` is [tokens, queries + keys + values]. A work item is one head and up to 256 queries of one sequence. It
+copies that head's keys and values into panels, and then takes its queries a few register tiles at a time.
+
+Reduction order: a score sums over the head's features, ascending. The softmax takes a whole row in one piece. An output
+sums over positions, ascending. None of this depends on the other sequences, or on where in the batch this one lies.
+"""
+
+import numpy as np
+
+from steadylm.kernels.cpu.attention import aligned_buffer, locate_query_tile, num_query_tiles, softmax_numerators
+from steadylm.kernels.cpu.microkernels import PANEL, TILE_ROWS, matmul_panel
+from steadylm.kernels.cpu.simd import LANES, Floats, Ints, at, compiled, load, splat, store
+from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
+
+_ITEM_TOKENS = 256
+_PASS_TOKENS = 2 * TILE_ROWS
+"""So few rows of scores stay in the L1 cache from the first matmul, through the softmax, to the second."""
+
+
+@compiled
+def _pack_keys(qkv: Floats, first: int, length: int, column: int, size: int, scale: np.float32) -> Floats:
+    """Returns the scaled keys, transposed: [panels, features, 32 positions]. Positions past the end are 0."""
+    panels = np.empty((-(-length // PANEL), size, PANEL), np.float32)
+    panels[-1].fill(0)
+    for position in range(length):
+        source, target = at(qkv, (first + position, column)), at(panels, (position // PANEL, 0, position % PANEL))
+        for feature in range(size):
+            target[feature * PANEL] = source[feature] * scale
+    return panels
+
+
+@compiled
+def _pack_values(qkv: Floats, first: int, length: int, column: int, size: int) -> Floats:
+    """Returns [panels, positions, 32 features]. Features past the end are 0."""
+    panels = np.empty((-(-size // PANEL), length, PANEL), np.float32)
+    for panel in range(len(panels)):
+        for position in range(length):
+            source, target = at(qkv, (first + position, column)), at(panels, (panel, position, 0))
+            for i in range(0, PANEL, LANES):
+                store(target, i, PANEL, load(source, panel * PANEL + i, size, 0.0))
+    return panels
+
+
+@work_item
+def _attend(item: int, qkv: Floats, query_starts: Ints, size: int, scale: np.float32, out: Floats) -> None:
+    width = out.shape[1]
+    tile, head = divmod(item, width // size)
+    sequence, first_query, num_queries = locate_query_tile(query_starts, tile, _ITEM_TOKENS)
+    if num_queries <= 0:
+        return
+    first, length, column = query_starts[sequence], query_starts[sequence + 1] - query_starts[sequence], head * size
+    keys = _pack_keys(qkv, first, length, width + column, size, scale)
+    values = _pack_values(qkv, first, length, 2 * width + column, size)
+    scores, sums = aligned_buffer(_PASS_TOKENS, length), aligned_buffer(_PASS_TOKENS, size)
+    totals = np.empty(_PASS_TOKENS, np.float32)
+    for start in range(first_query, first_query + num_queries, _PASS_TOKENS):
+        rows, queries = min(_PASS_TOKENS, first_query + num_queries - start), at(qkv, (start, column))
+        for index in range(len(keys)):
+            panel, target = at(keys, (index, 0, 0)), at(scores, (0, index * PANEL))
+            matmul_panel(rows, queries, qkv.shape[1], panel, PANEL, size, target, scores.shape[1], False, panel)
+        for row in range(rows):
+            totals[row] = softmax_numerators(at(scores, (row, 0)), length)
+        for index in range(len(values)):
+            weights, panel, target = at(scores, (0, 0)), at(values, (index, 0, 0)), at(sums, (0, index * PANEL))
+            matmul_panel(rows, weights, scores.shape[1], panel, PANEL, length, target, sums.shape[1], False, panel)
+        for row in range(rows):
+            for i in range(0, size, LANES):
+                store(
+                    at(out, (start + row, column)), i, size, load(at(sums, (row, 0)), i, size, 0.0) / splat(totals[row])
+                )
+
+
+@compiled
+def attend(pool: ThreadPool, qkv: Floats, query_starts: Ints, size: int, scale: np.float32, out: Floats) -> None:
+    items = num_query_tiles(query_starts, _ITEM_TOKENS) * (out.shape[1] // size)
+    _attend(pool, items, (qkv, query_starts, size, scale, out))

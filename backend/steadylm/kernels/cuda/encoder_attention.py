@@ -1,0 +1,73 @@
+"""Bidirectional attention, over sequences that lie end to end without padding. There is no KV cache.
+
+Layout: `qkv` is [tokens, queries + keys + values]. A program takes one head and one tile of one sequence's queries. The
+grid has tiles for the longest sequence, and a program whose tile is past its sequence's end does nothing.
+
+Reduction order: a score sums over the head's features, rising. The softmax runs online, over steps of positions that
+count from the sequence's first token. The tile depends only on the head size and the dtype, so nothing depends on the
+other sequences.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from steadylm.kernels.cuda.attention_softmax import empty_softmax, update_softmax
+from steadylm.kernels.cuda.language import ceil_div, dot, padded
+from steadylm.kernels.interface import AttentionMetadata, Heads
+
+_STEP_BYTES = 16 * 1024
+"""The most that one step's keys may take. Two stages of keys and values then fit any GPU's shared memory."""
+
+
+@triton.jit(do_not_specialize_on_alignment=["query_starts"])
+def _attend(
+    qkv: tl.tensor,
+    query_starts: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    FEATURES: tl.constexpr = HEADS * SIZE
+    sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    first = tl.load(query_starts + sequence)
+    length = (tl.load(query_starts + sequence + 1) - first).to(tl.int32)
+    if tl.program_id(1) * TILE >= length:
+        return
+    row, feature = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
+    source, live = qkv + first * (3 * FEATURES) + head * SIZE + feature, (row < length) & (feature < SIZE)
+    queries = tl.load(source + row * (3 * FEATURES), live, 0.0)
+    sums, peak, total = empty_softmax(TILE, WIDTH)
+    for start in range(0, length, TILE):
+        position = start + tl.arange(0, TILE)
+        at, seen = source + position[:, None] * (3 * FEATURES), (position[:, None] < length) & (feature < SIZE)
+        keys, values = tl.load(at + FEATURES, seen, 0.0), tl.load(at + 2 * FEATURES, seen, 0.0)
+        scores = dot(queries, tl.trans(keys), tl.zeros((TILE, TILE), tl.float32)) * scale
+        scores = tl.where(position[None, :] < length, scores, float("-inf"))
+        sums, peak, total = update_softmax(sums, peak, total, scores, values)
+    tl.store(out + (first + row) * FEATURES + head * SIZE + feature, sums / total[:, None], live)
+
+
+def attend_bidirectional(qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
+    out, width = qkv.new_empty(len(qkv), heads.query * heads.size), max(padded(heads.size), 16)
+    tile = min(max(_STEP_BYTES // (width * qkv.itemsize), 16), 64)
+    grid = (len(metadata.query_starts) - 1) * heads.query, ceil_div(metadata.max_seq_len, tile)
+    _attend[grid](
+        qkv,
+        metadata.query_starts,
+        out,
+        scale / math.log(2),
+        heads.query,
+        heads.size,
+        width,
+        tile,
+        num_warps=4,
+        num_stages=2,
+        enable_fp_fusion=False,
+    )
+    return out
