@@ -129,7 +129,7 @@ def test_the_openai_package_raises_its_own_classes(tiny_server, tiny_client):
         tiny_client.completions.create(model="any", prompt=[5] * 2000, stream=True)
     assert (refusal.value.param, refusal.value.code) == ("prompt", "context_length_exceeded")
     with pytest.raises(openai.NotFoundError, match="lists the routes"):
-        tiny_client.embeddings.create(model="any", input="x")
+        tiny_client.moderations.create(model="any", input="x")
 
     with send_without_reading(tiny_server, TEXT, {"prompt": [5], "n": 128, "ignore_eos": True}):
         wait_until(lambda: tiny_server.metrics()["steadylm_requests_live"])

@@ -222,7 +222,7 @@ def test_a_models_name_keeps_its_slashes():
         ("/chat/completions", "add /v1 to the client's base URL, so that it calls /v1/chat/completions"),
         ("/v1/v1/responses", "remove '/v1' from the client's base URL, so that it calls /v1/responses"),
         ("/v1/tokenize", "remove '/v1' from the client's base URL, so that it calls /tokenize"),
-        ("/v1/embeddings", "/openapi.json lists the routes"),
+        ("/v1/moderations", "/openapi.json lists the routes"),
     ],
 )
 def test_a_wrong_base_url_is_explained(gateway, connect, path, advice):

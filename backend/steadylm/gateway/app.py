@@ -22,13 +22,15 @@ from steadylm.gateway.json_io import json_response
 from steadylm.gateway.middleware import RequestContext, RequestGuard
 from steadylm.gateway.model_registry import ModelRegistry
 from steadylm.gateway.paths import not_found_message
+from steadylm.gateway.pooling import routes as pooling_routes
+from steadylm.gateway.pooling import tokenization as pooling_tokenization
 from steadylm.gateway.request_body import JsonObject, model_card, model_cards
 from steadylm.gateway.responses import routes as responses_routes
 from steadylm.gateway.responses.store import ResponseStore
 from steadylm.gateway.upstream import Upstream
 
 _routes = create_router("OpenAI")
-_ROUTERS = (_routes, monitoring.router, responses_routes.router, anthropic_routes.router)
+_ROUTERS = (_routes, monitoring.router, responses_routes.router, anthropic_routes.router, pooling_routes.router)
 
 
 def create_app(
@@ -87,12 +89,18 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
 
 @_routes.post("/tokenize")
 async def tokenize(body: tokenization.TokenizeRequest, request: Request) -> Response:
-    return await json_response(await tokenization.tokenize(await backend_for(request, body.model), body))
+    backend = await backend_for(request, body.model)
+    if (await backend.server_info()).task == "generate":
+        return await json_response(await tokenization.tokenize(backend, body))
+    return await json_response(await pooling_tokenization.tokenize(backend, body))
 
 
 @_routes.post("/detokenize")
 async def detokenize(body: tokenization.DetokenizeRequest, request: Request) -> Response:
-    return await json_response(await tokenization.detokenize(await backend_for(request, body.model), body))
+    backend = await backend_for(request, body.model)
+    if (await backend.server_info()).task == "generate":
+        return await json_response(await tokenization.detokenize(backend, body))
+    return await json_response(await pooling_tokenization.detokenize(backend, body))
 
 
 @_routes.get("/v1/models")

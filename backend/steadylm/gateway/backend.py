@@ -6,7 +6,7 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Generic, TypeVar
 
 from steadylm.gateway.errors import ApiError, from_triton
@@ -14,8 +14,10 @@ from steadylm.gateway.generation import GenerateRequest, Generation
 from steadylm.gateway.triton_client import ANONYMOUS, InputValues, OutputValues, RequestOrigin
 from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import ErrorCode, RefusalReason, RequestError
+from steadylm.protocol.pooling_request import health_probe
 from steadylm.protocol.request import STALLED_READER_S
 from steadylm.protocol.response import ServerInfo
+from steadylm.protocol.session import encode
 
 _DESCRIBE_TIMEOUT_S, _GENERATE_TIMEOUT_S, _CONTROL_TIMEOUT_S = 5, 30, 15
 _STALE_S = 5
@@ -32,13 +34,14 @@ class Backend:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._describe_call, self._generation_probe = (
             SingleFlight(self._describe),
-            SingleFlight(self._generate_one_token),
+            SingleFlight(self._run_one_step),
         )
         self._described_at_s = self._generated_at_s = self._overloaded_at_s = -math.inf
         self.last_server_info: ServerInfo | None = None
         """It stays while the model is down, so that the model's name is still known."""
         self._is_reachable = False
         self._generations: set[Generation] = set()
+        self._num_pooling: Counter[tuple[str, int | None]] = Counter()  # live requests, by user and priority
         self.refusals: Counter[RefusalReason] = Counter()
         """The requests that this gateway has answered with an error status, and has yet to report to `llm`."""
         self.has_stopped = False
@@ -64,7 +67,23 @@ class Backend:
         return time.monotonic() - self._overloaded_at_s < _OVERLOAD_LASTS_S
 
     def certain_refusal(self, user: str, priority: int | None) -> RequestError | None:
+        """If one user's requests of one priority fill a pooling model on their own, it has no room for another."""
+        if (info := self.last_server_info) and self._num_pooling[user, priority] >= info.max_sequences > 0:
+            return RequestError.queue_full("max_queued_requests", info.max_queued_requests)
         return self.upstream.certain_refusal(user, priority)
+
+    @contextlib.contextmanager
+    def admit_pooling(self, user: str, priority: int | None) -> Iterator[None]:
+        """Counts a request to a pooling model as live, or refuses it before it costs Triton anything."""
+        if refusal := self.certain_refusal(user, priority):
+            raise from_triton(refusal, {})
+        self._num_pooling[user, priority] += 1
+        try:
+            yield
+        finally:
+            self._num_pooling[user, priority] -= 1
+            if not self._num_pooling[user, priority]:
+                del self._num_pooling[user, priority]
 
     async def tokenize(self, request: GenerateRequest, output: str) -> OutputValues:
         task = asyncio.create_task(self.upstream.ask("tokenizer", request.rows[0], [output]))
@@ -185,6 +204,16 @@ class Backend:
             self.last_server_info, self._described_at_s, self._is_reachable = server_info, asked_at_s, True
         return server_info
 
+    async def _run_one_step(self) -> None:
+        if (task := (await self.server_info()).task) == "generate":
+            await self._generate_one_token()
+        else:
+            try:
+                await self.ask_batch(encode(health_probe(task)))
+            except RequestError as error:
+                raise ApiError(503, str(error)) from None
+        self._generated_at_s = time.monotonic()
+
     async def _generate_one_token(self) -> None:
         generation = self.start(
             GenerateRequest([{"text_input": "Hi", "max_tokens": 1, "priority": 1}], {}),
@@ -193,7 +222,6 @@ class Backend:
         try:
             async for _ in generation:
                 pass
-            self._generated_at_s = time.monotonic()
         except ApiError as error:
             raise ApiError(503, str(error)) from None
         finally:

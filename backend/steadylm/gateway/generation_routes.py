@@ -1,7 +1,7 @@
-"""The routes that generate text, each with the fields of its body that decide whether a full server has room.
+"""The routes that take a step of an engine, and the fields of a body that decide whether a full server has room.
 
-The `LoadShedder` reads these fields without validating the rest. `handler.generate` runs only for a route in this
-table, so a new API cannot be left out of it.
+The `LoadShedder` reads these fields without validating the rest. `handler.generate` runs only for a route in
+`GENERATION_ROUTES`, so a new API cannot be left out of it.
 """
 
 from typing import Annotated
@@ -38,9 +38,20 @@ GENERATION_ROUTES: dict[str, type[_OpenAIFields] | type[_AnthropicFields]] = {
     "/v1/responses": _OpenAIFields,
     "/v1/messages": _AnthropicFields,
 }
+POOLING_ROUTES = {
+    "/v1/embeddings": ("embed",),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"), ("score", "embed")),
+}
+"""Each with the tasks of the models that can answer it. The first task is preferred."""
+
+
+def tasks_of(path: str) -> tuple[str, ...]:
+    """Empty for any other route."""
+    return ("generate",) if path in GENERATION_ROUTES else POOLING_ROUTES.get(path, ())
 
 
 def read_admission_fields(path: str, body: bytes) -> _OpenAIFields | _AnthropicFields:
     """Raises `msgspec.DecodeError` if the body is not JSON, or if one of the fields is invalid."""
-    fields: _OpenAIFields | _AnthropicFields = msgspec.json.decode(body, type=GENERATION_ROUTES[path])
+    kind = GENERATION_ROUTES.get(path, _OpenAIFields)
+    fields: _OpenAIFields | _AnthropicFields = msgspec.json.decode(body, type=kind)
     return fields

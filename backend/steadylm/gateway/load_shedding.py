@@ -15,7 +15,7 @@ import msgspec
 
 from steadylm.gateway.auth import Authenticator, fair_share_user
 from steadylm.gateway.errors import ApiError, from_triton
-from steadylm.gateway.generation_routes import GENERATION_ROUTES, read_admission_fields
+from steadylm.gateway.generation_routes import read_admission_fields, tasks_of
 from steadylm.gateway.model_registry import ModelRegistry
 from steadylm.gateway.request_body import tensor_priority
 
@@ -97,12 +97,14 @@ class LoadShedder:
 
     def _count_if_certain(self, request: _RawRequest) -> ApiError | None:
         """Returns the error that the request is sure to get, if there is one, and counts it for its model."""
-        if request.is_one_whole_request and request.path in GENERATION_ROUTES and not request.is_from_browser:
+        if request.is_one_whole_request and (tasks := tasks_of(request.path)) and not request.is_from_browser:
             with contextlib.suppress(ApiError, msgspec.DecodeError, UnicodeError, RecursionError):
                 key_name = self._authenticator.check(request.path, request.headers)
                 fields = read_admission_fields(request.path, request.body)
                 user, backend = fair_share_user(key_name, fields.user), self._models.route_at_once(fields.model)
-                if backend and (refusal := backend.certain_refusal(user, tensor_priority(fields.priority))):
+                if not (backend and backend.last_server_info and backend.last_server_info.task in tasks):
+                    return None
+                if refusal := backend.certain_refusal(user, tensor_priority(fields.priority)):
                     error = from_triton(refusal, {})
                     backend.count_refusal(error.refusal_reason)
                     return error

@@ -36,7 +36,8 @@ async def pool(
     input_rows = [_to_input_row({**row, "ticket": ticket}) for row in rows]
     message = PoolRequest(input_rows, origin.client_id, dict(origin.trace_context), origin.user)
     try:
-        result = decode(await ask(backend, message, fields), PoolResult)
+        with backend.admit_pooling(origin.user, rows[0].get("priority")):
+            result = decode(await ask(backend, message, fields), PoolResult)
     except asyncio.CancelledError:
         _stopping.add(stop := asyncio.create_task(_stop(backend, ticket)))
         stop.add_done_callback(_stopping.discard)

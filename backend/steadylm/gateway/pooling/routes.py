@@ -2,8 +2,11 @@
 
 from fastapi import Request, Response
 
+from steadylm.gateway.backend import Backend
+from steadylm.gateway.generation_routes import POOLING_ROUTES
 from steadylm.gateway.handler import backend_for, create_router, request_origin
 from steadylm.gateway.json_io import json_response
+from steadylm.gateway.middleware import RequestContext
 from steadylm.gateway.pooling import embeddings, scoring
 
 router = create_router("OpenAI")
@@ -12,7 +15,7 @@ router = create_router("OpenAI")
 @router.post("/v1/embeddings")
 async def create_embeddings(body: embeddings.EmbeddingRequest, request: Request) -> Response:
     """Embed texts or token ids."""
-    backend, response_id = await backend_for(request, body.model, "embed"), body.response_id("embd")
+    backend, response_id = await _backend(request, body.model), body.response_id("embd")
     origin = request_origin(request, response_id, body.user)
     return await json_response(await embeddings.embed(backend, body, response_id, origin))
 
@@ -22,7 +25,7 @@ async def create_embeddings(body: embeddings.EmbeddingRequest, request: Request)
 @router.post("/v2/rerank")
 async def rerank(body: scoring.RerankRequest, request: Request) -> Response:
     """Order documents by their relevance to a query, as Cohere's and Jina's APIs do."""
-    backend, response_id = await backend_for(request, body.model, "score", "embed"), body.response_id("rerank")
+    backend, response_id = await _backend(request, body.model), body.response_id("rerank")
     origin = request_origin(request, response_id, body.user)
     return await json_response(await scoring.rerank(backend, body, response_id, origin))
 
@@ -31,6 +34,10 @@ async def rerank(body: scoring.RerankRequest, request: Request) -> Response:
 @router.post("/v1/score")
 async def score(body: scoring.ScoreRequest, request: Request) -> Response:
     """Score pairs of texts, as vLLM's API does."""
-    backend, response_id = await backend_for(request, body.model, "score", "embed"), body.response_id("score")
+    backend, response_id = await _backend(request, body.model), body.response_id("score")
     origin = request_origin(request, response_id, body.user)
     return await json_response(await scoring.score(backend, body, response_id, origin))
+
+
+async def _backend(request: Request, model: str | None) -> Backend:
+    return await backend_for(request, model, *POOLING_ROUTES[RequestContext.of(request).path])
