@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from steadylm.cli.repository import init
 from steadylm.cli.serve import check, deploy, gateway, serve
 from steadylm.config.api_keys import NO_KEYS
-from steadylm.config.settings import GatewaySettings, Settings
+from steadylm.config.settings import GatewaySettings
 from steadylm.launcher import launcher
 from steadylm.launcher.gateway_process import GatewayProcess
 from steadylm.launcher.ports import TritonPorts
@@ -71,14 +71,14 @@ def test_a_command_without_a_gateway_refuses_them_and_passes_over_their_variable
 @pytest.mark.parametrize(
     ("command", "flags", "runner"),
     [
-        (serve, [], "steadylm.cli.serve.serve_repository"),
+        (serve, [], "steadylm.cli.serve.serve_models"),
         (serve, ["--replicas=2"], "steadylm.cli.serve.serve_replicas"),
         (gateway, [], "steadylm.gateway.process.run_gateway"),
         (gateway, ["--ray-address=localhost:1"], "steadylm.cli.serve.serve_existing_replicas"),
     ],
 )
 def test_each_command_passes_them_on(command, flags, runner):
-    unused = dict.fromkeys(("hold_pins", "choose_ports", "prepare_model_files"), mock.DEFAULT)
+    unused = dict.fromkeys(("hold_pins", "choose_ports", "open_models"), mock.DEFAULT)
     with mock.patch(runner) as run, mock.patch.multiple("steadylm.cli.serve", **unused):
         CliRunner().invoke(command, [f"--port={free_ports(1)[0]}", *FLAGS, *flags], catch_exceptions=False)
     assert FROM_FLAGS in (*run.call_args.args, *run.call_args.kwargs.values())
@@ -87,7 +87,7 @@ def test_each_command_passes_them_on(command, flags, runner):
 def test_the_launcher_gives_them_to_the_gateways_process():
     replaced = dict.fromkeys(("GatewayProcess", "_Launcher", "start_triton"), mock.DEFAULT)
     with mock.patch.multiple(launcher, **replaced) as mocks:
-        launcher.serve_repository.__wrapped__(None, None, Settings(), None, None, None, False, FROM_FLAGS)
+        launcher.serve_models.__wrapped__(None, mock.MagicMock(), None, None, None, False, FROM_FLAGS)
     settings = mocks["GatewayProcess"].call_args.kwargs["settings"]
 
     listener, ports = socket.create_server(("127.0.0.1", 0)), TritonPorts("127.0.0.1", *free_ports(3))

@@ -10,7 +10,7 @@ from steadylm.cli.repository import init
 from steadylm.config.settings import Settings
 from steadylm.engine.builder import load_engine
 from steadylm.kernels.cuda.tile_table import TileKey, resolve_tile_table, write_tile_file
-from steadylm.launcher.launcher import prepare_model_files
+from steadylm.launcher.model_files import prepare_model_files
 from steadylm.replicas.config_hash import config_hash
 from steadylm.system.errors import SetupError
 from tests.kernels.cuda.cases import kernels

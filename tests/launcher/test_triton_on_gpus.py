@@ -16,7 +16,9 @@ from steadylm.cli import main
 from steadylm.config.settings import Settings
 from steadylm.launcher import launcher
 from steadylm.launcher.ports import TritonPorts
+from steadylm.launcher.served_models import ServedModels
 from steadylm.launcher.tritonserver import TritonInstallation, cpu_tensor_flags, find_tritonserver
+from steadylm.serving.model_group import UNNAMED
 from steadylm.serving.repository import write_repository
 from tests.support.server import free_ports
 
@@ -74,12 +76,13 @@ def passed_on(*arguments):
 
 def served_with(repository):
     """The command line of the Triton that `steadylm serve` starts."""
-    with (
-        mock.patch.multiple(launcher, GatewayProcess=mock.DEFAULT, _Launcher=mock.DEFAULT),
-        mock.patch.object(launcher, "TritonProcess") as triton,
-    ):
-        ports = TritonPorts("127.0.0.1", 1, 2, 3)
-        launcher.serve_repository.__wrapped__(find_tritonserver(), repository, Settings(), ports, None, None, False)
+    opened = (
+        ServedModels.of_repository(repository, lambda: {UNNAMED: Settings()}, may_change=False)
+        if repository
+        else ServedModels.without_repository({"": Settings()})
+    )
+    with opened as models, mock.patch.object(launcher, "TritonProcess") as triton:
+        launcher.start_triton(find_tritonserver(), models, TritonPorts("127.0.0.1", 1, 2, 3), False, models.configure)
     return triton.call_args.args[0]
 
 

@@ -8,6 +8,7 @@ import sys
 import click
 
 from steadylm.cli.admin import cancel, trace
+from steadylm.cli.batch import batch
 from steadylm.cli.chat import chat, generate
 from steadylm.cli.repository import init, upgrade
 from steadylm.cli.serve import check, deploy, gateway, serve
@@ -26,6 +27,7 @@ _COMMAND_FOR = {
     **dict.fromkeys(("status", "stats", "health", "info", "ps", "monitor"), "top"),
     **dict.fromkeys(("start", "run", "up", "launch"), "serve"),
     "complete": "generate",
+    "run-batch": "batch",
     "help": "--help",
     "version": "--version",
 }
@@ -50,7 +52,7 @@ class _ServeByDefault(click.Group):
 
 @click.group(
     cls=_ServeByDefault,
-    commands=[serve, gateway, deploy, check, init, upgrade, chat, generate, top, cancel, trace],
+    commands=[serve, gateway, deploy, check, init, upgrade, batch, chat, generate, top, cancel, trace],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="steadylm")

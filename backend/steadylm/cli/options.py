@@ -272,22 +272,28 @@ def _read_settings_file(context: click.Context, _option: click.Parameter, path: 
 
 
 def resolve_options(options: Mapping[str, Any], repository: Path | None = None) -> ResolvedSettings:
-    """Flags override variables, which override the YAML file, which overrides the model repository.
+    """The settings of one unnamed model. The repository's have the lowest precedence."""
+    stored = [read_repository_settings(repository)] if repository else []
+    return resolve_settings(*stored, *server_sources(options), has_gateway=GATEWAY_SETTINGS.keys() <= options.keys())
+
+
+def server_sources(options: Mapping[str, Any]) -> list[SettingSource]:
+    """Flags override variables, which override the YAML file.
 
     A command reads only the variables of the settings that it has flags for.
     """
-    sources = [read_repository_settings(repository)] if repository else []
+    sources = []
     if options.get("yaml_file"):
         sources.append(options["yaml_file"])
     if SETTINGS.keys() <= options.keys():
         sources.append(environment_source(os.environ))
-    if has_gateway := GATEWAY_SETTINGS.keys() <= options.keys():
+    if GATEWAY_SETTINGS.keys() <= options.keys():
         sources += gateway_environment_sources(os.environ)
     own = [
         RawSetting(name, options.get(name) or "", "MODEL" if name == "model" else f"--{name}") for name in ALL_SETTINGS
     ]
     others = options.get("other_flags", SettingSource("flag"))
-    return resolve_settings(*sources, replace(others, given=own + others.given), has_gateway=has_gateway)
+    return [*sources, replace(others, given=own + others.given)]
 
 
 def resolve_with_notices(options: Mapping[str, Any], repository: Path | None = None) -> ResolvedSettings:

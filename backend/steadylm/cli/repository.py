@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from steadylm.checkpoint.lora import open_lora_adapters
 from steadylm.cli.options import SettingsCommand, given_settings, option, setting_options
 from steadylm.config.settings import DEFAULT_MODEL, Settings, format_lora_setting, parse_lora_setting
 from steadylm.kernels.cuda.tile_table import resolve_tile_table
+from steadylm.launcher.model_files import task_of
 from steadylm.serving.model_config import TRTLLM_CONFIGS as TRTLLM_MODELS
-from steadylm.serving.repository import find_steadylm_models, plan_upgrade, write_files, write_repository
+from steadylm.serving.model_group import check_model_name, find_groups
+from steadylm.serving.repository import find_steadylm_models, plan_upgrade, repository_files, write_files
 from steadylm.system.errors import SetupError
 
 _trtllm_names_option = option(
@@ -30,16 +33,48 @@ _trtllm_names_option = option(
 @click.argument("directory", type=click.Path(path_type=Path))
 @click.argument("model_argument", metavar="[MODEL]", required=False)
 @option("--model", help=f"The same as MODEL: a hub name or a folder.  [default: {DEFAULT_MODEL}]")
+@option("--name", default="", help="Add the model under this name, beside any others that DIRECTORY has.")
 @_trtllm_names_option
 @setting_options
-def init(directory: Path, model_argument: str | None, trtllm_names: bool, **options: Any) -> None:
+def init(directory: Path, model_argument: str | None, name: str, trtllm_names: bool, **options: Any) -> None:
     """Write a Triton model repository for MODEL into DIRECTORY, with the settings given."""
     options["model"] = options["model"] or model_argument
     settings: dict[str, Any] = {"model": DEFAULT_MODEL, **given_settings(options)}
-    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-        raise SetupError(f"{directory} exists and is not an empty folder; name a new one.")
+    if name:
+        check_model_name(name)
+    elif directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise SetupError(f"{directory} exists and is not an empty folder; name a new one, or add a model with --name.")
     given = Settings(**settings)
     open_draft(open_checkpoint(given.model, weights=False, revision=given.revision), given, weights=False)
+    task = task_of(given)
+    if trtllm_names and (name or task != "generate"):
+        raise SetupError("--trtllm-names is only for an unnamed model that generates text.")
+    files = repository_files(_as_parameters(settings), trtllm_names, name, task)
+    if name:
+        _refuse_taken_name(directory, name, files)
+    try:
+        write_files(directory, files)
+    except OSError as error:
+        raise SetupError(f"{error.filename} cannot be written: {error.strerror}.") from None
+    done = f"Added {name} to {directory}" if name else f"Wrote {directory}"
+    click.echo(f"{done}. Serve it with:\n  steadylm serve --model-repository {shlex.quote(str(directory))}")
+
+
+def _refuse_taken_name(directory: Path, name: str, files: Iterable[str]) -> None:
+    for path in files:
+        if os.path.lexists(folder := directory / Path(path).parts[0]):
+            raise SetupError(f"{folder} exists already; choose another name than {name}, or remove that model.")
+    if any(group.name == name for group in find_groups(directory)):
+        raise SetupError(f"{directory} has a model named {name} already; choose another name.")
+
+
+def _as_parameters(settings: dict[str, Any]) -> dict[str, str]:
+    """Paths become absolute, because Triton may run in another working directory."""
+    settings = dict(settings)
+    for name in settings.keys() & {"lora_update_dir", "weights_update_dir"}:
+        settings[name] = ":".join(
+            os.path.abspath(os.path.expanduser(path)) for path in settings[name].split(":") if path
+        )
     for name in settings.keys() & {"model", "tokenizer", "chat_template", "speculative_model"}:
         settings[name] = absolute_if_exists(settings[name])
     if "tile_table" in settings:
@@ -47,11 +82,7 @@ def init(directory: Path, model_argument: str | None, trtllm_names: bool, **opti
     if open_lora_adapters(Settings(**settings)):
         paths = parse_lora_setting(settings["lora"])
         settings["lora"] = format_lora_setting({name: absolute_if_exists(path) for name, path in paths.items()})
-    try:
-        write_repository(directory, {name: str(value) for name, value in settings.items()}, trtllm_names)
-    except OSError as error:
-        raise SetupError(f"{error.filename} cannot be written: {error.strerror}.") from None
-    click.echo(f"Wrote {directory}. Serve it with:\n  steadylm serve --model-repository {shlex.quote(str(directory))}")
+    return {name: str(value) for name, value in settings.items()}
 
 
 @click.command()
@@ -63,7 +94,7 @@ def upgrade(directory: Path, trtllm_names: bool) -> None:
     Only a plain tritonserver needs this: `steadylm serve` upgrades an older repository on the fly.
     """
     our_models = find_steadylm_models(directory)
-    if "llm" not in our_models:
+    if "llm" not in our_models and (trtllm_names or not find_groups(directory)):
         raise SetupError(f"{directory} has no llm model of steadylm's; `steadylm init` writes a repository.")
     new_models = [name for name in TRTLLM_MODELS if name not in our_models] if trtllm_names else []
     if taken := [name for name in new_models if (directory / name).exists()]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from steadylm.checkpoint.pins import hold_pins
+from steadylm.cli.model_options import explicit_models, model_options, open_models, resolve_models
 from steadylm.cli.options import (
     SECRET_OPTIONS,
     SettingsCommand,
@@ -18,7 +18,6 @@ from steadylm.cli.options import (
     given_settings,
     option,
     ray_address_option,
-    resolve_options,
     resolve_with_notices,
     scaling_options,
     setting_options,
@@ -26,7 +25,9 @@ from steadylm.cli.options import (
 )
 from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import ALL_SETTINGS, Settings
-from steadylm.launcher.launcher import check_loadable, prepare_model_files, serve_repository
+from steadylm.config.sources import ResolvedSettings
+from steadylm.launcher.launcher import serve_models
+from steadylm.launcher.model_files import check_loadable
 from steadylm.launcher.ports import OPENAI_PORT, choose_ports, listen_for_gateway, local_address
 from steadylm.launcher.tritonserver import find_tritonserver, warn_if_exposed
 from steadylm.replicas.launch import deploy_replicas, remove_replicas, serve_existing_replicas, serve_replicas
@@ -40,6 +41,7 @@ _MAX_VALUE_WIDTH = 40  # in the table that `check` prints
 @click.argument("model", required=False)
 @gateway_options
 @triton_options
+@model_options
 @scaling_options
 @setting_options
 def serve(
@@ -50,31 +52,37 @@ def serve(
     grpc_port: int | None,
     metrics_port: int | None,
     triton_host: str,
-    model_repository: Path | None,
     verbose: bool,
     **options: Any,
 ) -> None:
     """Serve MODEL, a Hugging Face hub name or a folder. `steadylm MODEL` means the same."""
-    resolved = resolve_with_notices(options, model_repository)
-    settings = resolved.settings
+    resolved, explicit = resolve_models(options), explicit_models(options)
+    for notice in dict.fromkeys(notice for each in resolved.values() for notice in each.notices):
+        click.echo(notice, err=True)
+    gateway_settings = next(iter(resolved.values())).gateway
     hold_pins()
     if scaling := _scaling_config(options):
-        if http_port or grpc_port or metrics_port or model_repository or triton_host != "127.0.0.1":
+        if http_port or grpc_port or metrics_port or options["model_repository"] or triton_host != "127.0.0.1":
             raise SetupError(
                 "Replicas are reached through the OpenAI API alone, so Triton's ports, --triton-host and"
                 " --model-repository cannot go with them."
             )
+        if options["named_models"]:
+            raise SetupError("Replicas serve one model, so --named-model cannot go with them.")
+        settings = resolved[""].settings
         settings = replace(settings, log_level="debug") if verbose else settings
         with listen_for_gateway(host, port, keys, taken=()) as listener:
-            serve_replicas(settings, scaling, options["ray_address"], listener, keys, resolved.gateway)
+            serve_replicas(settings, scaling, options["ray_address"], listener, keys, gateway_settings)
         return
     ports = choose_ports(triton_host, http_port, grpc_port, metrics_port, port or OPENAI_PORT)
     with listen_for_gateway(host, port, keys, taken=(ports.http, ports.grpc, ports.metrics)) as listener:
         server = find_tritonserver()
         warn_if_exposed(server, [triton_host])
-        verbose |= settings.log_level == "debug"
-        settings = prepare_model_files(settings)
-        serve_repository(server, model_repository, settings, ports, listener, keys, verbose, resolved.gateway)
+        verbose |= any(each.settings.log_level == "debug" for each in resolved.values())
+        with open_models(options, resolved) as models:
+            if explicit in (None, ["*"]):  # otherwise each model is prepared when it is loaded
+                models.prepare_all()
+            serve_models(server, models, ports, listener, keys, verbose, gateway_settings, explicit)
 
 
 @click.command()
@@ -156,6 +164,7 @@ def _scaling_config(options: dict[str, Any]) -> ScalingConfig | None:
 @option("--checkpoint", is_flag=True, help="Check the model's files instead, without loading the weights.")
 @gateway_options
 @triton_options
+@model_options
 @scaling_options
 @setting_options
 @click.pass_context
@@ -164,14 +173,21 @@ def check(context: click.Context, /, checkpoint: bool, **options: Any) -> None:
 
     Nothing is started, and the model is opened only with --checkpoint.
     """
-    resolved = resolve_options(options, options["model_repository"])
-    settings = resolved.settings
+    models = resolve_models(options)
     _scaling_config(options)  # for its errors
-    if checkpoint:
-        check_loadable(settings)
-        return
+    explicit_models(options)
+    for name, resolved in models.items():
+        if len(models) > 1:
+            click.echo(f"\n{name or 'The unnamed model'}:")
+        if checkpoint:
+            check_loadable(resolved.settings)
+        else:
+            _print_settings(resolved, context)
+
+
+def _print_settings(resolved: ResolvedSettings, context: click.Context) -> None:
     rows = [("Setting", "Value", "From")]
-    for name, value in (asdict(settings) | asdict(resolved.gateway)).items():
+    for name, value in (asdict(resolved.settings) | asdict(resolved.gateway)).items():
         origins = resolved.origins.get(name, ["default"])
         rows.append((name, format_value(value), "; over ".join(reversed(origins))))
     rows += _given_server_options(context)

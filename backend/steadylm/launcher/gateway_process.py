@@ -76,6 +76,11 @@ class GatewayProcess:
         click.echo(f"{cause} Its requests are lost. Starting it again.", err=True)
         self._start()
 
+    def abort_requests(self, host: str) -> None:
+        """Has the gateway end the requests of a model that has lost a process."""
+        with contextlib.suppress(BlockingIOError):  # it is frozen, and about to be replaced
+            self._heartbeats.send(f"{host}\n".encode())
+
     def close(self) -> None:
         self._listener.close()
         self._process.terminate()

@@ -1,64 +1,77 @@
 """Runs the server in the foreground. It starts Triton and the gateway, restarts either if it fails, and drains on a
-signal.
+signal. On a server with several models, only the one that fails is restarted.
 """
 
 import contextlib
-import dataclasses
 import http.client
 import signal
 import socket
-import subprocess
 import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import click
 from rich.console import Console
 from rich.text import Text
 
-from steadylm.checkpoint.hub import needs_download, open_checkpoint
-from steadylm.checkpoint.lora import snapshot_lora_adapters
-from steadylm.checkpoint.pins import Pins, Reader
-from steadylm.checkpoint.tensor_parallel import check_tp_size
 from steadylm.config.api_keys import ApiKeys
-from steadylm.config.settings import GATEWAY_DEFAULTS, SETTINGS, GatewaySettings, Settings
-from steadylm.engine.messages import CODEC, LoadEngine
-from steadylm.kernels.cuda.tile_table import resolve_tile_table
+from steadylm.config.settings import GATEWAY_DEFAULTS, GatewaySettings, Settings
+from steadylm.launcher.banner import ready_banner
 from steadylm.launcher.gateway_process import GatewayProcess
 from steadylm.launcher.log_pipe import nonblocking_stderr
+from steadylm.launcher.model_control import ModelControl
 from steadylm.launcher.ports import TritonPorts
 from steadylm.launcher.restart_budget import RestartBudget
-from steadylm.launcher.triton_process import EXIT_TIMEOUT_S, TritonFailure, TritonProcess, TritonStartupHang
-from steadylm.launcher.tritonserver import TritonInstallation, cpu_tensor_flags, has_only_our_models, stage_repository
+from steadylm.launcher.served_models import ServedModels
+from steadylm.launcher.triton_process import (
+    EXIT_TIMEOUT_S,
+    ModelFailure,
+    TritonFailure,
+    TritonProcess,
+    TritonStartupHang,
+)
+from steadylm.launcher.tritonserver import TritonInstallation, cpu_tensor_flags, has_only_our_models
 from steadylm.protocol.request import TRACE_HEADERS
 from steadylm.serving import launcher_link
+from steadylm.serving.model_group import ModelGroup
 from steadylm.system.errors import SetupError
-from steadylm.system.process import spawn_with_channel
 from steadylm.system.progress import is_unfinished_bar
+from steadylm.system.worker import run_in_thread
 
 _MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
 _STARTING = "Starting Triton"
-_SILENCE_MARGIN_S = 15  # lets `llm` restart a stalled engine before we restart Triton
+_INDEX_PERIOD_S = 1
 
 
 @nonblocking_stderr()
-def serve_repository(
+def serve_models(
     server: TritonInstallation,
-    repository: Path | None,
-    settings: Settings,
+    models: ServedModels,
     ports: TritonPorts,
     listener: socket.socket,
     keys: ApiKeys,
     verbose: bool,
     gateway_settings: GatewaySettings = GATEWAY_DEFAULTS,
+    explicit_models: Sequence[str] | None = None,
 ) -> None:
-    """Returns after a signal. Raises SetupError if the server cannot start, or cannot go on."""
+    """Returns after a signal. Raises SetupError if the server cannot start, or cannot go on.
+
+    With `explicit_models`, Triton loads only those at first, and an operator may load and unload models.
+    """
+    control = None
+    if explicit_models is not None or len(models.groups) > 1:
+        control = ModelControl(ports.address(ports.http), explicit_models is not None, explicit_models or ["*"])
     gateway = GatewayProcess(listener, ports, keys, settings=gateway_settings)
-    launcher = _Launcher(ports, gateway, settings.drain_timeout_s)
+    launcher = _Launcher(ports, gateway, models, control)
     restarts = RestartBudget(_MAX_RESTARTS, _RESTART_WINDOW_S)
-    with contextlib.closing(gateway), stage_repository(repository) as folder:
+    with contextlib.closing(gateway):
         while True:
-            has_other_models = repository is not None and not has_only_our_models([repository])
-            with contextlib.closing(start_triton(server, folder, settings, ports, verbose, has_other_models)) as triton:
+            with contextlib.closing(
+                start_triton(server, models, ports, verbose, launcher.configure, control)
+            ) as triton:
                 try:
                     return launcher.run(triton)
                 except TritonFailure as failure:
@@ -66,35 +79,25 @@ def serve_repository(
                         raise SetupError(str(failure)) from None
                     loss = " Its requests are lost." if launcher.serving else ""
                     click.echo(f"{failure}{loss} Starting Triton again.", err=True)
-
-
-def prepare_model_files(settings: Settings) -> Settings:
-    """Downloads and pins the model, so that no later process needs the hub or this working directory."""
-    click.echo(f"Opening {settings.model}", err=True)
-    settings = dataclasses.replace(settings, tile_table=resolve_tile_table(settings.tile_table))
-    settings = snapshot_lora_adapters(settings)  # so that a restarted Triton serves the same adapters
-    inspect_before_fetching(settings)
-    pins = Pins.of_server()
-    for reader in (Reader.ENGINE, Reader.TOKENIZER):
-        settings = pins.pin(settings, reader)
-    check_tp_size(open_checkpoint(settings.model, weights=False), settings)
-    return settings
+                    launcher.serving = False
 
 
 def start_triton(
     server: TritonInstallation,
-    repository: Path,
-    settings: Settings,
+    models: ServedModels,
     ports: TritonPorts,
     verbose: bool,
-    has_other_models: bool = False,
+    configure: Callable[[str], launcher_link.Configure],
+    control: ModelControl | None = None,
 ) -> TritonProcess:
-    """The user's own models in the repository may need Triton's GPU memory pools, which are otherwise turned off."""
-    values = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
-    environment = server.environment | {SETTINGS[name].variable: str(value) for name, value in values.items()}
-    arguments = _arguments(repository, ports, tracing=bool(settings.otlp_traces_endpoint))
-    command = server.command(arguments if has_other_models else [*cpu_tensor_flags(server), *arguments])
-    return TritonProcess(command, environment, settings.stall_timeout_s + _SILENCE_MARGIN_S, verbose)
+    tracing = any(settings.otlp_traces_endpoint for settings in models.settings)
+    arguments = _arguments(models.repository, ports, tracing)
+    if control:  # the models load one at a time, so that each sees the memory that the others have left
+        arguments += [*control.triton_flags(), "--model-load-thread-count=1"]
+    # The user's own models may need Triton's GPU memory pools.
+    if has_only_our_models([models.repository]) and not (control and control.is_public):
+        arguments = [*cpu_tensor_flags(server), *arguments]
+    return TritonProcess(server.command(arguments), server.environment, configure, verbose)
 
 
 def _arguments(repository: Path, ports: TritonPorts, tracing: bool) -> list[str]:
@@ -115,57 +118,144 @@ def _arguments(repository: Path, ports: TritonPorts, tracing: bool) -> list[str]
 
 
 class _Launcher:
-    def __init__(self, ports: TritonPorts, gateway: GatewayProcess, drain_timeout_s: float) -> None:
-        self._ports, self._gateway, self._drain_timeout_s = ports, gateway, drain_timeout_s
+    def __init__(
+        self, ports: TritonPorts, gateway: GatewayProcess, models: ServedModels, control: ModelControl | None
+    ) -> None:
+        self._ports, self._gateway, self._models, self._control = ports, gateway, models, control
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._status = self._console.status(_STARTING)
         self.serving = False
+        self._triton: TritonProcess
+        self._restarts: dict[str, Future[None]] = {}  # those in progress, by the model's host
+        self._restart_budgets = defaultdict[str, RestartBudget](lambda: RestartBudget(_MAX_RESTARTS, _RESTART_WINDOW_S))
+        self._failed_hosts: set[str] = set()
+        self._indexed_at_s = 0.0
         self._signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda received, _: self._signals.append(received))
 
+    def configure(self, model: str) -> launcher_link.Configure:
+        """Only an operator's own load reads the repository again. A restart must not change what is served."""
+        if not (self._control and self._control.is_public):
+            return self._models.configure(model)
+        restarting = {
+            name for each in self._models.groups if each.host in self._restarts for name in each.members.values()
+        }
+        if self.serving and model not in restarting:
+            self._models.read_again(model, lambda name: bool(self._triton.processes_of([name])))
+        configuration = self._models.configure(model)
+        # Another model can be loaded at any time, so the gateway must not take a wrong name for this one's.
+        return replace(configuration, group=replace(configuration.group, has_siblings=True))
+
     def run(self, triton: TritonProcess) -> None:
-        self.serving = False
+        self._triton, self._restarts, self._failed_hosts = triton, {}, set()
         with self._status:
-            while not (is_triton_ready(self._ports) and _is_ok(self._gateway.address, "/health")):
-                self._handle_message(triton)
+            while not self._is_ready():
+                self._handle_message()
                 triton.check_startup_hang()
                 if self._signals:
                     return
         self.serving = True
-        click.echo(_ready_banner(self._ports, self._gateway))
+        click.echo(ready_banner(self._ports, self._gateway, self._loaded_models()))
         try:
             while not self._signals:
-                self._handle_message(triton)
+                self._supervise()
         except SetupError:
             triton.terminate()
             raise
         self.serving = False
-        self._drain(triton, self._drain_timeout_s if self._signals.pop() == signal.SIGTERM else 0)
+        self._drain(is_graceful=self._signals.pop() == signal.SIGTERM)
         self._gateway.close()  # first, so that it can pass on the last replies
         triton.terminate()
 
-    def _drain(self, triton: TritonProcess, timeout_s: float) -> None:
+    def _is_ready(self) -> bool:
+        return is_triton_ready(self._ports) and _is_ok(
+            self._gateway.address, "/health" if self._loaded_models() else "/version"
+        )
+
+    def _loaded_models(self) -> dict[ModelGroup, Settings]:
+        groups = (group for group in self._models.groups if self._triton.processes_of([group.host]))
+        return {group: self._models.configure(group.host).settings for group in groups}
+
+    def _supervise(self) -> None:
+        try:
+            self._handle_message()
+        except ModelFailure as failure:
+            if self._control is None:
+                raise
+            self._restart_model(self._control, failure)
+        for host, restart in list(self._restarts.items()):
+            if restart.done():
+                del self._restarts[host]
+                if error := restart.exception():
+                    self._give_up(host, str(error))
+                else:
+                    self._console.print(f"{host} is serving again.")
+        is_index_due = time.monotonic() - self._indexed_at_s > _INDEX_PERIOD_S
+        if self._control and self._control.is_public and is_index_due and not self._restarts:
+            self._control.note_loaded()
+            self._indexed_at_s = time.monotonic()
+
+    def _restart_model(self, control: ModelControl, failure: ModelFailure) -> None:
+        group = self._models.group_of(failure.model)
+        if group.host in self._restarts:
+            return
+        # Replacing Triton is the last resort, and also frees what the earlier restarts have left in it.
+        if failure.model not in group.members.values() or not self._restart_budgets[group.host].take():
+            self._restart_budgets.clear()
+            raise failure
+        self._console.print(f"{failure} The requests of {group.name or group.host} are lost. Loading it again.")
+        self._restarts[group.host] = run_in_thread(
+            lambda: control.restart(group, self._triton, on_stopped=lambda: self._gateway.abort_requests(group.host))
+        )
+
+    def _give_up(self, host: str, cause: str) -> None:
+        """A model cannot start, or cannot go on. The server exits once it has nothing to serve."""
+        if not self.serving or self._control is None:
+            raise SetupError(self._prefix(host) + cause)
+        self._failed_hosts.add(host)
+        if not self._control.is_public and len(self._failed_hosts) == len(self._models.groups):
+            raise SetupError(f"{self._prefix(host)}{cause} No model is left.")
+        self._console.print(f"{self._prefix(host)}{cause} The other models go on.")
+
+    def _drain(self, is_graceful: bool) -> None:
         """Ends the running requests first, because Triton 2.51 stalls its gRPC streams once it is signaled."""
-        self._console.print(f"Stopping; running requests have {timeout_s} s to finish" if timeout_s else "Stopping")
-        triton.drain(timeout_s)
-        deadline_s = time.monotonic() + timeout_s + EXIT_TIMEOUT_S
-        while time.monotonic() < deadline_s and not isinstance(self._handle_message(triton), launcher_link.Drained):
+        timeouts_s = {group.host: each.drain_timeout_s for group, each in self._loaded_models().items()}
+        longest_s = max(timeouts_s.values(), default=0) if is_graceful else 0
+        self._console.print(f"Stopping; running requests have {longest_s} s to finish" if longest_s else "Stopping")
+        draining = [process for process in self._triton.processes_of(timeouts_s) if not process.may_exit]
+        for process in draining:
+            process.send(launcher_link.Drain(min(timeouts_s[process.model], longest_s)))
+        deadline_s, num_drained = time.monotonic() + longest_s + EXIT_TIMEOUT_S, 0
+        while num_drained < len(draining) and time.monotonic() < deadline_s:
+            if isinstance(self._handle_message(), launcher_link.Drained):
+                num_drained += 1
             if self._signals:  # a second signal ends the drain at once
                 self._signals.clear()
-                triton.drain(0)
+                num_drained = 0  # each model answers again
+                for process in draining:
+                    process.send(launcher_link.Drain(0))
 
-    def _handle_message(self, triton: TritonProcess) -> launcher_link.Message | None:
+    def _handle_message(self) -> launcher_link.Message | None:
         self._gateway.restart_if_failed()
-        match message := triton.next_message():
+        model, message = self._triton.next_message()
+        match message:
             case launcher_link.Notice(text) if self._console.is_terminal and is_unfinished_bar(text):
-                self._status.update(Text(text))
+                self._status.update(Text(self._prefix(model) + text))
             case launcher_link.Notice(text):
                 self._status.update(_STARTING)
-                self._console.print(text)
+                self._console.print(self._prefix(model) + text)
             case launcher_link.Failed(text):
-                raise SetupError(text)
+                self._give_up(self._host_of(model), text)
         return message
+
+    def _host_of(self, model: str) -> str:
+        return next((group.host for group in self._models.groups if model in group.members.values()), model)
+
+    def _prefix(self, model: str) -> str:
+        """With several models, each line says which one it is about."""
+        names = {group.host: group.name or group.host for group in self._models.groups}
+        return f"{names.get(self._host_of(model), model)}: " if self._control else ""
 
 
 def is_triton_ready(ports: TritonPorts) -> bool:
@@ -180,45 +270,3 @@ def _is_ok(address: str, path: str) -> bool:
             return connection.getresponse().status == 200
     except (OSError, http.client.HTTPException):
         return False
-
-
-def top_command(address: str, keys: ApiKeys) -> str:
-    command = f"steadylm top --url http://{address}"
-    if keys.admin_key:
-        return f'{command} --admin-key "$ADMIN_KEY"'
-    return f'{command} --api-key "$KEY"' if keys.names else command
-
-
-def _ready_banner(ports: TritonPorts, gateway: GatewayProcess) -> str:
-    key = ' -H "Authorization: Bearer $KEY"' if gateway.keys.names else ""
-    return f"""
-steadylm is ready.
-  OpenAI   http://{gateway.address}/v1
-  HTTP     http://{ports.address(ports.http)}
-  gRPC     {ports.address(ports.grpc)}
-  Metrics  http://{ports.address(ports.metrics)}/metrics
-  Status   {top_command(gateway.address, gateway.keys)}
-
-Try:
-  curl -N http://{ports.address(ports.http)}/v2/models/ensemble/generate_stream \\
-    -d '{{"text_input": "The capital of France is", "max_tokens": 32, "stream": true}}'
-  curl http://{gateway.address}/v1/completions{key} \\
-    -d '{{"prompt": "The capital of France is", "max_tokens": 32}}'
-"""
-
-
-def check_loadable(settings: Settings, quietly: bool = False) -> None:
-    """Runs `engine/dry_run.py`. If the checkpoint cannot be served here, the command ends with the cause."""
-    child, channel = spawn_with_channel(
-        "steadylm.engine.dry_run", CODEC, stdout=subprocess.DEVNULL if quietly else None
-    )
-    with contextlib.closing(channel), contextlib.suppress(OSError):
-        channel.send(LoadEngine("", settings, None, None))
-    if child.wait():
-        raise click.exceptions.Exit(1)
-
-
-def inspect_before_fetching(settings: Settings) -> None:
-    """Checks a hub model's headers, so that nobody waits for a download that will then be refused."""
-    if needs_download(settings.model, settings.revision):
-        check_loadable(settings, quietly=True)

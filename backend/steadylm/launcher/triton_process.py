@@ -1,21 +1,25 @@
 """One run of tritonserver: starts it, receives its models' messages, filters its log, and cleans up after it."""
 
 import contextlib
+import math
 import os
 import re
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from steadylm.launcher.tritonserver import raise_limits
 from steadylm.serving import launcher_link
+from steadylm.system.errors import SetupError
 from steadylm.system.ipc import Channel
 from steadylm.system.process import adopt_orphans, die_with_parent
 from steadylm.system.scratch import remove_shared_memory, scratch_folder
@@ -23,6 +27,8 @@ from steadylm.system.scratch import remove_shared_memory, scratch_folder
 TICK_S = 0.1
 EXIT_TIMEOUT_S = 8
 _STUCK_TICKS = 100
+_SILENCE_MARGIN_S = 15  # lets `llm` restart a stalled engine before we restart Triton
+_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
 
 def _prepare_child() -> None:
@@ -47,15 +53,43 @@ class TritonStartupHang(TritonFailure):
     """Triton hung while loading a model. Starting it again is likely to succeed."""
 
 
+class ModelFailure(TritonFailure):
+    """The process of one Python model has died or hangs. Triton itself still runs."""
+
+    def __init__(self, model: str, message: str) -> None:
+        super().__init__(message)
+        self.model = model
+
+
+@dataclass(eq=False)
+class ModelProcess:
+    """One of steadylm's Python models. While Triton reloads a model, it has two of these."""
+
+    model: str
+    pid: int
+    channel: Channel[launcher_link.Message]
+    silence_timeout_s: float = math.inf
+    silent_ticks: int | None = None
+    """None while no heartbeat is due. Ticks are counted, because seconds also pass while the launcher is suspended."""
+    may_exit: bool = False
+
+    def send(self, message: launcher_link.Message) -> None:
+        with contextlib.suppress(OSError):  # `next_message` will report the failure
+            self.channel.send(message)
+
+
 class TritonProcess:
     def __init__(
-        self, command: list[str], environment: dict[str, str], silence_timeout_s: float, verbose: bool
+        self,
+        command: list[str],
+        environment: dict[str, str],
+        configure: Callable[[str], launcher_link.Configure],
+        verbose: bool,
     ) -> None:
-        self._events: SimpleQueue[launcher_link.Message | TritonFailure] = SimpleQueue()
-        self._channels: dict[str, Channel[launcher_link.Message]] = {}
-        # Count ticks instead of seconds, because seconds also pass while this process is suspended.
-        self._silent_ticks: Counter[str] = Counter()
-        self._silence_timeout_s, self._stuck_ticks = silence_timeout_s, 0
+        """`configure` is called on a thread for each model that loads, with its name. It may raise SetupError."""
+        self._events: SimpleQueue[tuple[str, launcher_link.Message] | ModelFailure] = SimpleQueue()
+        self._models: list[ModelProcess] = []
+        self._configure, self._stuck_ticks = configure, 0
         self._scratch = scratch_folder()
         self._listener = socket.create_server(str(self._scratch / "link"), family=socket.AF_UNIX)
 
@@ -75,21 +109,23 @@ class TritonProcess:
         self._log.start()
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def next_message(self) -> launcher_link.Message | None:
-        """Waits for at most one tick. Raises `TritonFailure` if Triton or one of its models has died or hangs."""
+    def next_message(self) -> tuple[str, launcher_link.Message | None]:
+        """Waits for at most one tick, and returns a model's name and its message. Raises `TritonFailure`."""
         try:
             event = self._events.get(timeout=TICK_S)
         except Empty:
             event = None
-            self._silent_ticks.update(list(self._silent_ticks))
-        if not isinstance(event, launcher_link.Failed) and self._process.poll() is not None:
+        explains_exit = isinstance(event, tuple) and isinstance(event[1], launcher_link.Failed)
+        if not explains_exit and self._process.poll() is not None:
             raise TritonFailure(f"tritonserver ended with status {self._process.returncode}; --verbose shows its log.")
-        if isinstance(event, TritonFailure):
+        if isinstance(event, ModelFailure):
             raise event
-        for model, ticks in list(self._silent_ticks.items()):
-            if ticks * TICK_S > self._silence_timeout_s:
-                raise TritonFailure(f"The {model} model has been silent for {self._silence_timeout_s} s.")
-        return event
+        if event is None:
+            self._count_silent_tick()
+        return event or ("", None)
+
+    def processes_of(self, models: Collection[str]) -> list[ModelProcess]:
+        return [process for process in self._models.copy() if process.model in models]
 
     def check_startup_hang(self) -> None:
         """Call this at each tick until Triton is ready. Raises `TritonStartupHang`.
@@ -102,10 +138,6 @@ class TritonProcess:
             raise TritonStartupHang(
                 "Triton gave up on a model that was too slow to answer while loading; is the machine busy?"
             )
-
-    def drain(self, timeout_s: float) -> None:
-        with contextlib.suppress(OSError):  # `next_message` will report the failure
-            self._channels["llm"].send(launcher_link.Drain(timeout_s))
 
     def terminate(self) -> None:
         time.sleep(3 * TICK_S)  # for the last replies to pass through the detokenizer
@@ -126,26 +158,50 @@ class TritonProcess:
         (self._scratch / "link").unlink(missing_ok=True)
         remove_shared_memory(self._scratch)  # some is left if Triton was killed
 
+    def _count_silent_tick(self) -> None:
+        for process in self._models.copy():
+            if process.silent_ticks is not None:
+                process.silent_ticks += 1
+                if process.silent_ticks * TICK_S > (timeout_s := process.silence_timeout_s):
+                    process.silent_ticks = None
+                    raise ModelFailure(process.model, f"The {process.model} model has been silent for {timeout_s} s.")
+
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                channel = Channel(self._listener.accept()[0], launcher_link.CODEC)
-                threading.Thread(target=self._listen, args=(channel,), daemon=True).start()
+                threading.Thread(target=self._listen, args=(self._listener.accept()[0],), daemon=True).start()
 
-    def _listen(self, channel: Channel[launcher_link.Message]) -> None:
-        model = ""
-        with contextlib.closing(channel), contextlib.suppress(EOFError):
+    def _listen(self, connection: socket.socket) -> None:
+        pid, _, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+        process = ModelProcess("", pid, Channel(connection, launcher_link.CODEC))
+        self._models.append(process)
+        with contextlib.closing(process.channel), contextlib.suppress(EOFError):
             while True:
-                for message in channel.receive():
-                    match message:
-                        case launcher_link.Hello(model):
-                            self._channels[model] = channel
-                        case launcher_link.Beat():
-                            self._silent_ticks[model] = 0
-                        case _:
-                            self._events.put(message)
-        time.sleep(2 * TICK_S)  # give Triton time to log its own explanation
-        self._events.put(TritonFailure(f"The process of the {model} model has died."))
+                for message in process.channel.receive():
+                    self._on_message(process, message)
+        self._models.remove(process)
+        if not process.may_exit:
+            time.sleep(2 * TICK_S)  # give Triton time to log its own explanation
+            self._events.put(ModelFailure(process.model, f"The process of the {process.model} model has died."))
+
+    def _on_message(self, process: ModelProcess, message: launcher_link.Message) -> None:
+        match message:
+            case launcher_link.Hello(model):
+                process.model = model
+                try:
+                    configuration = self._configure(model)
+                except SetupError as error:
+                    process.send(launcher_link.Failed(str(error)))
+                else:
+                    process.silence_timeout_s = configuration.settings.stall_timeout_s + _SILENCE_MARGIN_S
+                    process.send(configuration)
+            case launcher_link.Beat():
+                process.silent_ticks = None if process.may_exit else 0
+            case launcher_link.Unloading() | launcher_link.Failed():
+                process.may_exit, process.silent_ticks = True, None
+                self._events.put((process.model, message))
+            case _:
+                self._events.put((process.model, message))
 
 
 _RECORD = re.compile(r"([IWEF])\d{4} [\d:.]+ +\d+ [\w.-]+:\d+\] ?(.*)", re.DOTALL)

@@ -213,22 +213,28 @@ def _usage(server: TritonInstallation) -> str:
 
 
 @contextlib.contextmanager
-def stage_repository(repository: Path | None) -> Iterator[Path]:
+def temporary_repository(tasks: Mapping[str, str]) -> Iterator[Path]:
+    """Yields a new repository with a model of each name and task. The launcher gives the models their settings."""
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
+        for name, task in tasks.items():
+            write_repository(Path(scratch, "model_repository"), {}, name=name, task=task)
+        yield Path(scratch, "model_repository")
+
+
+@contextlib.contextmanager
+def stage_repository(repository: Path) -> Iterator[Path]:
     """Yields the folder to give to Triton.
 
     That is the operator's repository if Triton can load it as it is. It is a temporary copy if the configs need an
-    upgrade or the path is not shell-safe. Without a repository, it is a newly written one.
+    upgrade or the path is not shell-safe.
     """
-    upgraded = {} if repository is None else plan_upgrade(repository)
-    if repository is not None and not upgraded and is_shell_safe(repository.absolute()):
+    upgraded = plan_upgrade(repository)
+    if not upgraded and is_shell_safe(repository.absolute()):
         yield repository
         return
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
         staged = Path(scratch, "model_repository")
-        if repository is None:
-            write_repository(staged, {})
-        else:
-            _mirror(repository.absolute(), staged, upgraded)
+        _mirror(repository.absolute(), staged, upgraded)
         yield staged
 
 

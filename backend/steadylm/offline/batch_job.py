@@ -19,7 +19,7 @@ from tqdm import tqdm
 from steadylm.checkpoint.pins import hold_pins
 from steadylm.config.settings import SETTINGS, Settings
 from steadylm.gateway.middleware import max_body_bytes
-from steadylm.launcher.launcher import prepare_model_files
+from steadylm.launcher.model_files import prepare_model_files
 from steadylm.launcher.tritonserver import raise_limits
 from steadylm.offline.batch_input import BatchInput
 from steadylm.offline.batch_output import DIGEST_LENGTH, BatchOutput, Fingerprint

@@ -67,7 +67,9 @@ def _tile_entries(setting: str) -> object:
 
 
 def _files(folder: str, suffixes: Iterable[str]) -> list[Path]:
-    return sorted(path for path in Path(folder).iterdir() if path.suffix in suffixes and path.is_file())
+    """sentence-transformers keeps its modules in numbered folders, such as `1_Pooling`."""
+    paths = [*Path(folder).iterdir(), *Path(folder).glob("[0-9]*_*/*")]
+    return sorted(path for path in paths if path.suffix in suffixes and path.is_file())
 
 
 def _digest(*parts: object) -> str:

@@ -14,10 +14,12 @@ from steadylm.checkpoint.hub import absolute_if_exists
 from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import GatewaySettings, Settings, format_lora_setting, parse_lora_setting
 from steadylm.kernels.cuda.tile_table import custom_table_path
-from steadylm.launcher.launcher import prepare_model_files, top_command
+from steadylm.launcher.banner import top_command
+from steadylm.launcher.model_files import prepare_model_files
 from steadylm.launcher.ports import local_address
 from steadylm.launcher.tritonserver import find_tritonserver
 from steadylm.replicas.placement import ScalingConfig
+from steadylm.replicas.triton_supervisor import check_generates
 from steadylm.system import host
 from steadylm.system.errors import SetupError
 
@@ -52,12 +54,13 @@ def serve_replicas(
     gateway_settings: GatewaySettings,
 ) -> None:
     """Serve until a signal, then remove the replicas. Without an address, a local Ray runs for that long."""
+    _refuse_updates(settings)
     prepare_for_ray(ray_address)
     from steadylm.replicas.ray import cluster
 
     if not ray_address:  # fail before Ray starts, and download the model once for all replicas
         find_tritonserver()
-        prepare_model_files(settings)
+        check_generates(prepare_model_files(settings))
         warn_of_unreachable_gpu(settings)
     ray = cluster.join(ray_address) if ray_address else cluster.start_local(settings, scaling)
     with contextlib.suppress(KeyboardInterrupt), ray as address:
@@ -90,6 +93,7 @@ def serve_existing_replicas(
 
 
 def deploy_replicas(settings: Settings, scaling: ScalingConfig, ray_address: str) -> None:
+    _refuse_updates(settings)
     prepare_for_ray(ray_address)
     from steadylm.replicas.ray import cluster
 
@@ -109,6 +113,15 @@ def warn_of_unreachable_gpu(settings: Settings) -> None:
     """Ray counts no GPU in this case and gives the replicas `device=cpu`, so their engines would not warn."""
     if settings.device == "auto" and not host.gpu_hiding_variable() and (problem := host.gpu_access_problem()):
         click.echo(f"Warning: the replicas cannot use this machine's NVIDIA GPU. {problem}", err=True)
+
+
+def _refuse_updates(settings: Settings) -> None:
+    for name in ("lora_update_dir", "weights_update_dir"):
+        if getattr(settings, name):
+            raise SetupError(
+                f"{name} cannot be used with replicas, as an update would reach only one of them;"
+                " roll out new replicas with `steadylm deploy` instead."
+            )
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

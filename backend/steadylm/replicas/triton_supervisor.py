@@ -17,11 +17,13 @@ from dataclasses import dataclass, replace
 import click
 
 from steadylm.checkpoint.pins import PINS_VARIABLE, hold_pins
-from steadylm.config.settings import SETTINGS, Settings
-from steadylm.launcher.launcher import is_triton_ready, prepare_model_files, start_triton
+from steadylm.config.settings import Settings
+from steadylm.launcher.launcher import is_triton_ready, start_triton
+from steadylm.launcher.model_files import task_of
 from steadylm.launcher.ports import TritonPorts
+from steadylm.launcher.served_models import ServedModels
 from steadylm.launcher.triton_process import TritonFailure, TritonProcess
-from steadylm.launcher.tritonserver import find_tritonserver, stage_repository
+from steadylm.launcher.tritonserver import find_tritonserver
 from steadylm.replicas.config_hash import config_hash
 from steadylm.serving import launcher_link
 from steadylm.system.errors import SetupError
@@ -96,11 +98,12 @@ _CPU_MEMORY_FRACTION = 0.5
 
 def run_triton(channel: Channel[_Message], settings: Settings) -> None:
     """Runs in the child, until Triton fails or a signal arrives."""
-    server, settings = find_tritonserver(), _with_share_of_memory(prepare_model_files(settings))
-    hashing = ThreadPoolExecutor(1).submit(config_hash, settings)
-    with _reserved_ports() as ports, stage_repository(None) as folder:
+    server, settings = find_tritonserver(), _with_share_of_memory(settings)
+    check_generates(settings)
+    with _reserved_ports() as ports, ServedModels.without_repository({"": settings}) as models:
+        hashing = ThreadPoolExecutor(1).submit(config_hash, models.configure("llm").settings)
         verbose = settings.log_level == "debug"
-        with contextlib.closing(start_triton(server, folder, settings, ports, verbose)) as triton:
+        with contextlib.closing(start_triton(server, models, ports, verbose, models.configure)) as triton:
             while not (hashing.done() and is_triton_ready(ports)):
                 _handle_message(triton)
                 triton.check_startup_hang()
@@ -109,8 +112,14 @@ def run_triton(channel: Channel[_Message], settings: Settings) -> None:
                 _handle_message(triton)
 
 
+def check_generates(settings: Settings) -> None:
+    if task_of(settings) != "generate":
+        raise SetupError("Replicas serve only models that generate text; serve an embedding model or a reranker alone.")
+
+
 def _handle_message(triton: TritonProcess) -> None:
-    match triton.next_message():
+    _, message = triton.next_message()
+    match message:
         case launcher_link.Notice(text) if not is_unfinished_bar(text):
             click.echo(text, err=True)
         case launcher_link.Failed(text):
@@ -154,8 +163,6 @@ def main() -> None:
     channel = parent_channel(_CODEC)
     (settings,) = channel.receive()
     assert isinstance(settings, Settings)
-    for setting in SETTINGS.values():  # a replica uses the deployment's settings, not its machine's
-        os.environ.pop(setting.variable, None)
     hold_pins(os.environ.get(PINS_VARIABLE))  # the replicas of a local Ray inherit the pins of `steadylm serve`
     try:
         signal.signal(signal.SIGTERM, _interrupt)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from steadylm.checkpoint.pins import PINS_VARIABLE, hold_pins_with_siblings
 from steadylm.config.settings import Settings
-from steadylm.config.sources import environment_source, resolve_settings
+from steadylm.config.sources import environment_source
 from steadylm.protocol.errors import JSON_ERRORS_PARAMETER, ErrorCode, RefusalReason, RequestError
 from steadylm.protocol.fields import InputRow
 from steadylm.protocol.request import (
@@ -29,10 +29,10 @@ from steadylm.protocol.request import (
     USER_PARAMETER,
 )
 from steadylm.protocol.session import encode
-from steadylm.serving.launcher_link import ADDRESS_VARIABLE, Failed, LauncherLink, Notice, Unloading
+from steadylm.serving.launcher_link import Configure, Failed, LauncherLink, Notice, Unloading
 from steadylm.serving.model_config import BATCH, ModelSignature
 from steadylm.serving.model_group import find_groups, group_of
-from steadylm.serving.repository import read_repository_settings
+from steadylm.serving.model_settings import divide_machine, for_group, resolve_groups
 from steadylm.serving.sideband import SidebandSender, sideband_address
 from steadylm.serving.triton_workarounds import GuardedSender, check_numpy_compatible
 from steadylm.system.errors import SetupError, did_you_mean, short_repr
@@ -141,8 +141,9 @@ class Model(ABC):
             hold_pins_with_siblings()
         try:
             check_numpy_compatible()
-            self.group = group_of(self.repository, self.name, find_groups(self.repository))
-            self.load(self._read_settings())
+            configuration = self.link.receive_configuration() or self._read_configuration()
+            self.group = configuration.group
+            self.load(configuration.settings)
         except SetupError as error:
             self.link.send(Failed(str(error)))
             raise pb_utils.TritonModelException(str(error)) from None
@@ -165,16 +166,17 @@ class Model(ABC):
         pb_utils.Logger.log_info(text)
         self.link.send(Notice(text))
 
-    def _read_settings(self) -> Settings:
-        configuration = resolve_settings(
-            read_repository_settings(self.repository, self.group), environment_source(os.environ)
-        )
-        if (
-            self.name == self.group.host and ADDRESS_VARIABLE not in os.environ
-        ):  # `steadylm serve` prints the notices itself
-            for notice in configuration.notices:
+    def _read_configuration(self) -> Configure:
+        """Does what `steadylm serve` would have done, under a plain tritonserver."""
+        groups = find_groups(self.repository)
+        group = group_of(self.repository, self.name, groups)
+        groups = groups if group in groups else [group]
+        resolved = resolve_groups(self.repository, groups, [environment_source(os.environ)], has_gateway=False)
+        if self.name == group.host:
+            for notice in resolved[group].notices:
                 pb_utils.Logger.log_warn(notice)
-        return configuration.settings
+        settings = divide_machine({each: for_group(resolved[each].settings, each) for each in groups})
+        return Configure(group, settings[group])
 
     @abstractmethod
     def load(self, settings: Settings) -> None: ...
@@ -192,7 +194,7 @@ class AuxiliaryModel(Model):
 
     def initialize(self, args: dict[str, str]) -> None:
         super().initialize(args)
-        self.sideband = SidebandSender(self.name, sideband_address(self.repository))
+        self.sideband = SidebandSender(self.name, sideband_address(self.repository, self.group.host))
         self.link.beat_in_background()
 
     def count_refusal(self, reason: RefusalReason) -> None:

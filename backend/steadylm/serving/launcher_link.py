@@ -1,7 +1,8 @@
 """The connection from each Python model to `steadylm serve`, over a Unix socket that only its user can open.
 
-The launcher learns that a model has died when the socket closes, and that it hangs when its heartbeats stop. It also
-asks `llm` to drain before it stops Triton. Under a plain tritonserver there is no launcher, and nothing is sent.
+The launcher gives each model its settings. It learns that a model has died when the socket closes, and that it hangs
+when its heartbeats stop. It also asks `llm` to drain before it stops Triton. Under a plain tritonserver there is no
+launcher, and nothing is sent.
 """
 
 import contextlib
@@ -13,6 +14,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import get_args
 
+from steadylm.config.settings import Settings
+from steadylm.serving.model_group import ModelGroup
+from steadylm.system.errors import SetupError
 from steadylm.system.ipc import Channel, Codec
 
 ADDRESS_VARIABLE = "STEADYLM_LAUNCHER_SOCKET"
@@ -23,6 +27,14 @@ class Hello:
     """The first message on a connection."""
 
     model: str
+
+
+@dataclass(frozen=True)
+class Configure:
+    """The answer to `Hello`, unless that is `Failed`. The settings name files that the launcher has pinned."""
+
+    group: ModelGroup
+    settings: Settings
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ class Unloading:
     """Triton is unloading the model, so the end of its process is no failure."""
 
 
-Message = Hello | Beat | Notice | Failed | Drain | Drained | Unloading
+Message = Hello | Configure | Beat | Notice | Failed | Drain | Drained | Unloading
 CODEC: Codec[Message] = Codec(*get_args(Message))
 
 
@@ -76,6 +88,16 @@ class LauncherLink:
             connection.connect(address)
             self._channel = Channel(connection, CODEC)
             self.send(Hello(model))
+
+    def receive_configuration(self) -> Configure | None:
+        """None without a launcher. Raises SetupError if the launcher refuses this model."""
+        if self._channel is None:
+            return None
+        (answer,) = self._channel.receive()
+        if isinstance(answer, Failed):
+            raise SetupError(answer.text)
+        assert isinstance(answer, Configure)
+        return answer
 
     def send(self, message: Message) -> None:
         if self._channel is not None:

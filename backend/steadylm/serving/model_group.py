@@ -85,7 +85,7 @@ def find_groups(repository: Path) -> list[ModelGroup]:
     ]
     groups += [_generation_group(host, roles, ensembles) for host, role in roles.items() if role == "llm"]
     groups.sort(key=lambda group: (bool(group.name), group.is_pooling, group.name))
-    _refuse_shared_members(groups)
+    _refuse_conflicts(groups)
     return [replace(group, has_siblings=len(groups) > 1) for group in _with_leftover_unary(groups, roles)]
 
 
@@ -153,10 +153,13 @@ def _with_leftover_unary(groups: list[ModelGroup], roles: dict[str, str]) -> lis
     return [replace(group, unary=min(leftover)) if group in lacking else group for group in groups]
 
 
-def _refuse_shared_members(groups: list[ModelGroup]) -> None:
+def _refuse_conflicts(groups: list[ModelGroup]) -> None:
     """A `tokenizer` loads one model's vocabulary, and a `detokenizer` relays cancels to one `llm`."""
+    hosts: dict[str, str] = {}
     owners: dict[str, str] = {}
     for group in groups:
+        if (other := hosts.setdefault(group.name, group.host)) != group.host:
+            raise SetupError(f"{other} and {group.host} are both {group.name or 'unnamed'}; rename one of them.")
         for model in (group.tokenizer, group.detokenizer):
             if model and (owner := owners.setdefault(model, group.host)) != group.host:
                 raise SetupError(f"{owner} and {group.host} both use {model}; give each a copy of its own.")
