@@ -1,10 +1,13 @@
 """`PoolingModel`: an encoder or a decoder, and the head that turns its pooled hidden states into a vector or scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from steadylm.kernels.interface import Activation, ForwardPass
+from steadylm.kernels.weights import dequantize
 from steadylm.models.context import BuildContext
 from steadylm.models.interface import Backbone, LayerKVCache
 from steadylm.models.layers.linear import read_fused, to_device
@@ -36,8 +39,36 @@ class HeadLayer:
         return self._kernels.activate(out, self._activation, gated=False) if self._activation else out
 
 
+class ScoreLayer:
+    """A reranker's last layer, which has one output. A float32 sum here would have more error than all layers before.
+
+    So it sums in float64, by adding a row's halves until one value is left. That order does not depend on the batch.
+    """
+
+    def __init__(self, ctx: BuildContext, name: str, bias: bool) -> None:
+        self._weight = to_device(ctx, [dequantize(read_fused(ctx, ctx.hidden_size, {name: 1}, bias))])
+        self._bias = to_device(ctx, [ctx.weights.read(f"{name}.bias", 1)]) if bias else 0.0
+        self._padding = (1 << (ctx.hidden_size - 1).bit_length()) - ctx.hidden_size
+
+    def __call__(self, x: Tensor) -> Tensor:
+        terms = functional.pad(x.double() * self._weight, (0, self._padding))
+        while terms.shape[1] > 1:
+            terms = torch.add(*terms.chunk(2, dim=1))
+        return (terms + self._bias).float()
+
+
+def classifier_layer(ctx: BuildContext, name: str, bias: bool = True) -> Callable[[Tensor], Tensor]:
+    """The layer that gives a logit for each label."""
+    assert ctx.pooling
+    if (labels := ctx.pooling.output_size) == 1:
+        return ScoreLayer(ctx, name, bias)
+    return HeadLayer(ctx, name, ctx.hidden_size, labels, bias=bias)
+
+
 class PoolingModel:
-    def __init__(self, ctx: BuildContext, backbone: Backbone, classifier: Sequence[HeadLayer] = ()) -> None:
+    def __init__(
+        self, ctx: BuildContext, backbone: Backbone, classifier: Sequence[Callable[[Tensor], Tensor]] = ()
+    ) -> None:
         """The head is `classifier`, or else sentence-transformers' Dense modules."""
         assert ctx.pooling
         self.pooling, self._backbone = ctx.pooling, backbone
@@ -63,8 +94,6 @@ def pool_decoder(ctx: BuildContext, decoder: Backbone) -> PoolingModel:
     """A decoder's `...ForSequenceClassification` has one matrix, `score`, in place of the LM head."""
     assert ctx.pooling
     if ctx.pooling.has_classifier:
-        return PoolingModel(
-            ctx, decoder, [HeadLayer(ctx, "score", ctx.hidden_size, ctx.pooling.output_size, bias=False)]
-        )
+        return PoolingModel(ctx, decoder, [classifier_layer(ctx, "score", bias=False)])
     ctx.weights.skip("score.weight")
     return PoolingModel(ctx, decoder)

@@ -60,8 +60,10 @@ def _attend(item: int, qkv: Floats, query_starts: Ints, size: int, scale: np.flo
         for index in range(len(keys)):
             panel, target = at(keys, (index, 0, 0)), at(scores, (0, index * PANEL))
             matmul_panel(rows, queries, qkv.shape[1], panel, PANEL, size, target, scores.shape[1], False, panel)
+        for row in range(rows):  # a partial vector is slow to load and store, so rows are padded to whole ones
+            store(at(scores, (row, length)), 0, LANES, splat(-np.inf))
         for row in range(rows):
-            totals[row] = softmax_numerators(at(scores, (row, 0)), length)
+            totals[row] = softmax_numerators(at(scores, (row, 0)), -(-length // LANES) * LANES)
         for index in range(len(values)):
             weights, panel, target = at(scores, (0, 0)), at(values, (index, 0, 0)), at(sums, (0, index * PANEL))
             matmul_panel(rows, weights, scores.shape[1], panel, PANEL, length, target, sums.shape[1], False, panel)

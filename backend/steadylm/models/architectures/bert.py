@@ -13,7 +13,7 @@ from steadylm.kernels.interface import Activation
 from steadylm.models.context import BuildContext
 from steadylm.models.encoder import Encoder, EncoderEmbedding, EncoderLayer, EncoderLayerNames
 from steadylm.models.layers.mlp import MLPNames, read_activation
-from steadylm.models.pooling import HeadLayer, PoolingModel
+from steadylm.models.pooling import HeadLayer, PoolingModel, classifier_layer
 from steadylm.system.errors import SetupError, short_repr
 
 _BERT_LAYER = EncoderLayerNames(
@@ -79,7 +79,7 @@ def _with_head(ctx: BuildContext, encoder: Encoder, hidden: str, activation: Act
         ctx.weights.skip(f"{hidden}.*", f"{out}.*")
         return PoolingModel(ctx, encoder)
     size = ctx.hidden_size
-    head = HeadLayer(ctx, hidden, size, size, activation), HeadLayer(ctx, out, size, ctx.pooling.output_size)
+    head = HeadLayer(ctx, hidden, size, size, activation), classifier_layer(ctx, out)
     return PoolingModel(ctx, encoder, head)
 
 
