@@ -18,6 +18,7 @@ from steadylm.system.errors import SetupError
 
 DIGEST_LENGTH = 12
 _DIGEST = f"([0-9a-f]{{{DIGEST_LENGTH}}})"
+_FIRST_BYTES = b'{"id":"batch_req_'
 _LINE_START = re.compile(rf'\{{"id":"batch_req_{_DIGEST * 3}_\d+"'.encode())
 _LINE_SEPARATORS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 """JSON allows these in a string, but readers such as Python's `splitlines` end a line at them."""
@@ -62,22 +63,19 @@ class BatchOutput:
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
             raise self._unwritable(error) from None
-        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
-            raise SetupError(f"{path} is not a regular file, which a batch needs in order to resume.")
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"Another steadylm batch is writing {path}; wait for it, or stop it first.") from None
-        except OSError as error:
-            raise SetupError(f"{path} cannot be locked ({error.strerror}); write to another file system.") from None
+            self._lock()
+            self._check_is_batch_output()
+        except SetupError:
+            self.close()
+            raise
 
     def resume(self, job: Fingerprint) -> None:
         """Counts the lines that the job has already written. If the file has anything else, it is left untouched."""
         self._job_id, size = "".join(job), 0
         with open(self._descriptor, "rb", closefd=False) as file:
             while head := file.readline(len(start := self._line_start())):
-                is_cut_short = start.startswith(head.rstrip(b"\0"))  # a power failure can leave zeros
-                if head != start and not (is_cut_short and (size or head.strip(b"\0"))):
+                if not start.startswith(head.rstrip(b"\0")):  # a power failure can leave zeros
                     raise self._foreign_line(head + file.readline(100), job)
                 line = head + file.readline()
                 if not line.endswith(b"\n"):
@@ -119,6 +117,18 @@ class BatchOutput:
     def close(self) -> None:
         os.close(self._descriptor)
 
+    def _lock(self) -> None:
+        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
+            raise SetupError(f"{self.path} is not a regular file, which a batch needs in order to resume.")
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"Another steadylm batch is writing {self.path}; wait for it, or stop it first.") from None
+        except OSError as error:
+            raise SetupError(
+                f"{self.path} cannot be locked ({error.strerror}); write to another file system."
+            ) from None
+
     def _line_start(self) -> bytes:
         return f'{{"id":"batch_req_{self._job_id}_{self.num_lines + 1}"'.encode()
 
@@ -128,11 +138,19 @@ class BatchOutput:
             self.num_errors += 1
         self.num_lines += 1
 
+    def _check_is_batch_output(self) -> None:
+        """This needs no fingerprint, so a wrong path is refused before any model is downloaded."""
+        head = os.pread(self._descriptor, len(_FIRST_BYTES), 0)
+        if head and not (head.strip(b"\0") and _FIRST_BYTES.startswith(head.rstrip(b"\0"))):
+            raise self._unrelated()
+
+    def _unrelated(self) -> SetupError:
+        return SetupError(f"{self.path} exists, and is not the output of a steadylm batch; give another --output.")
+
     def _foreign_line(self, line: bytes, job: Fingerprint) -> SetupError:
-        match = _LINE_START.match(line)
-        if not (self.num_lines or match):
-            return SetupError(f"{self.path} exists, and is not the output of a steadylm batch; give another --output.")
-        if match and not self.num_lines:
+        if not self.num_lines:
+            if not (match := _LINE_START.match(line)):
+                return self._unrelated()
             for theirs, ours, difference in zip(match.groups(), job, _DIFFERENCES, strict=True):
                 if theirs.decode() != ours:
                     return SetupError(f"{self.path} was written {difference}; {_START_OVER}.")

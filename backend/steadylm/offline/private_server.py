@@ -54,20 +54,20 @@ class PrivateServer:
         with contextlib.ExitStack() as resources:
             ports = [resources.enter_context(_reserve_port()).getsockname()[1] for _ in _PORT_FLAGS]
             self.gateway_address, self.grpc_address = (f"{_HOST}:{port}" for port in ports[:2])
-            self._cause = resources.enter_context(open(os.memfd_create("steadylm-cause"), "rb")).fileno()
+            self._cause, banner = (_memory_file(name, resources) for name in ("cause", "banner"))
             command = [sys.executable, "-P", "-m", "steadylm.cli.private_serve", str(os.getpid()), str(self._cause)]
             self._process = spawn(
                 [*command, *flags, *(f"{flag}={port}" for flag, port in zip(_PORT_FLAGS, ports, strict=True))],
                 env=_environment(settings),
                 pass_fds=[self._cause],
-                stdout=subprocess.DEVNULL,  # only the banner goes there
+                stdout=banner,
                 stderr=subprocess.PIPE,
                 new_session=True,  # Ctrl-C is for the owner, who may want to go on using the server
             )
             resources.callback(self._stop)
             self._log_reader = threading.Thread(target=self._read_log, args=(show,), daemon=True)
             self._log_reader.start()
-            while not self.is_healthy():
+            while not (os.fstat(banner).st_size and self.is_healthy()):  # until the banner, a failure is fatal
                 self.check_running()
                 time.sleep(_POLL_PERIOD_S)
             self._resources = resources.pop_all()
@@ -123,6 +123,12 @@ class PrivateServer:
                 shown_at_s = time.monotonic()
                 with contextlib.suppress(OSError, ValueError):  # the owner's stderr is closed
                     show(line)
+
+
+def _memory_file(name: str, resources: contextlib.ExitStack) -> int:
+    descriptor = os.memfd_create(f"steadylm-{name}")
+    resources.callback(os.close, descriptor)
+    return descriptor
 
 
 def _reserve_port() -> socket.socket:
