@@ -4,7 +4,7 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from steadylm.cli.top import parse_status
+from steadylm.cli.top import parse_statuses
 from tests.support.openai import call_gateway, send_without_reading
 from tests.support.waiting import wait_until
 
@@ -32,7 +32,7 @@ def test_the_status_adds_up_and_an_operators_cancel_is_final(fake_replicas, tiny
         merged = call_gateway(fake_replicas.gateway, "/status")
         assert call_gateway(fake_replicas.gateway, f"/requests/{live['id']}/cancel", {}).status == 200
         assert connection.recv(12) == b"HTTP/1.1 410"
-    status = parse_status(merged.text)
+    (status,) = parse_statuses(merged.text)
     assert (status.num_requests, status.max_batch_size, status.trouble) == (3, 24, "")
     assert sorted(request["replica"] for request in merged.json()["requests"]) == list(merged.json()["replicas"])
     assert len(fake_replicas.accepted) == 1

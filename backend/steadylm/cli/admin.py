@@ -4,16 +4,21 @@ import asyncio
 import contextlib
 import http.client
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any, TextIO
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 from urllib.parse import quote, urlsplit
 
 import click
 
 from steadylm.cli.options import admin_key_option, api_key_option, option, option_group
+from steadylm.gateway.hosts import sorted_hosts
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.system.errors import SetupError, short_repr
 
+if TYPE_CHECKING:
+    from steadylm.gateway.triton_client import TritonClient
+
+Answer = TypeVar("Answer")
 _TIMEOUT_S = 20
 _OUTDATED = "its model repository predates this command; run `steadylm upgrade` on it"
 
@@ -25,7 +30,8 @@ class AdminError(Exception):
 class AdminClient:
     """Reaches a server through the gateway, or through Triton's HTTP or gRPC port. Only the gateway gets the key."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, model: str | None = None) -> None:
+        """On a server with several models, `model` names the one to ask."""
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             valid = parts.scheme in ("http", "https", "grpc") and parts.hostname and parts.port != 0
@@ -36,12 +42,19 @@ class AdminClient:
         self._address, self._secure = parts.netloc, parts.scheme == "https"
         self._auth_header = {"Authorization": f"Bearer {api_key}".encode(errors="surrogateescape")} if api_key else {}
         self._port_kind = "grpc" if parts.scheme == "grpc" else None
+        self._model = model
 
     def report(self, name: str) -> str:
-        """Fetch the report `status` or `trace`, as JSON."""
+        """Fetch the report `status` or `trace`, as JSON. The status of several models is a list, under `models`."""
         if self._detect_port() == "gateway":
-            return self._check_response(*self._http("GET", f"/{name}", headers=self._auth_header))
-        return self._call_llm({"inspect": name})
+            query = f"?model={quote(self._model, safe='', errors='replace')}" if self._model else ""
+            return self._check_response(*self._http("GET", f"/{name}{query}", headers=self._auth_header))
+        hosts = self._hosts()
+        if len(hosts) == 1:
+            return self._call_host(hosts[0], {"inspect": name})
+        if name != "status":
+            raise self._error("it has several models; choose one with --model")
+        return f'{{"models":[{",".join(self._call_host(host, {"inspect": name}) for host in hosts)}]}}'
 
     def cancel(self, request_id: str) -> bool:
         """Return False if no live request has that id."""
@@ -50,7 +63,7 @@ class AdminClient:
                 "POST", f"/requests/{quote(request_id, safe='')}/cancel", headers=self._auth_header
             )
             return status != 404 and bool(json.loads(self._check_response(status, text)).get("cancelled"))
-        return bool(json.loads(self._call_llm({"cancel": request_id}))["cancelled"])
+        return any(json.loads(self._call_host(host, {"cancel": request_id}))["cancelled"] for host in self._hosts())
 
     def _detect_port(self) -> str:
         if self._port_kind is None:
@@ -68,25 +81,42 @@ class AdminClient:
                 self._port_kind = "grpc"
         return self._port_kind
 
-    def _call_llm(self, inputs: dict[str, str]) -> str:
+    def _hosts(self) -> list[str]:
+        """The Triton models that run an engine: all of them, or that of the chosen model."""
         if self._port_kind == "grpc":
-            return asyncio.run(self._grpc(inputs))
+            hosts = asyncio.run(self._grpc("llm", lambda triton: triton.list_hosts()))
+        else:
+            statistics = json.loads(self._check_response(*self._http("GET", "/v2/models/stats")))
+            names = {model["name"] for model in statistics["model_stats"]}
+            hosts = sorted_hosts({name: self._inputs_of(name) or () for name in names})
+        if not hosts:
+            raise self._error("it has none of steadylm's models loaded")
+        if not self._model:
+            return hosts
+        served = {host: json.loads(self._call_host(host, {"describe": True}))["model_name"] for host in hosts}
+        if self._model not in served.values():
+            raise self._error(f"it serves {', '.join(served.values())}, and not {short_repr(self._model)}")
+        return [host for host in hosts if served[host] == self._model]
+
+    def _call_host(self, host: str, inputs: dict[str, str | bool]) -> str:
+        if self._port_kind == "grpc":
+            return str(asyncio.run(self._grpc(host, lambda triton: triton.ask("llm", inputs)))["description"][0])
         # `stop` is declared by every release. Without any declared input, Triton answers with an index error.
-        status, text = self._http("POST", "/v2/models/llm/generate", json.dumps({"stop": False, **inputs}))
-        if status != 200 and self._lacks_inputs(inputs):
+        status, text = self._http("POST", f"/v2/models/{quote(host)}/generate", json.dumps({"stop": False, **inputs}))
+        if status != 200 and (declared := self._inputs_of(host)) and not inputs.keys() <= declared:
             raise self._error(_OUTDATED)
         return str(json.loads(self._check_response(status, text))["description"])
 
-    def _lacks_inputs(self, names: Iterable[str]) -> bool:
-        status, metadata = self._http("GET", "/v2/models/llm")
-        return status == 200 and not set(names) <= {each["name"] for each in json.loads(metadata)["inputs"]}
+    def _inputs_of(self, model: str) -> set[str] | None:
+        status, metadata = self._http("GET", f"/v2/models/{quote(model)}")
+        return {each["name"] for each in json.loads(metadata)["inputs"]} if status == 200 else None
 
-    async def _grpc(self, inputs: dict[str, str]) -> str:
+    async def _grpc(self, host: str, call: "Callable[[TritonClient], Awaitable[Answer]]") -> Answer:
         from steadylm.gateway.triton_client import TritonClient  # grpc is slow to import
 
-        triton = TritonClient(self._address)
+        triton = TritonClient(self._address, host=host)
         try:
-            return str((await asyncio.wait_for(triton.ask("llm", inputs), _TIMEOUT_S))["description"][0])
+            return await asyncio.wait_for(call(triton), _TIMEOUT_S)
         except TimeoutError:
             raise self._error(f"it has not answered for {_TIMEOUT_S} s") from None
         except RequestError as error:
@@ -146,9 +176,9 @@ admin_options = option_group(
 
 
 @contextlib.contextmanager
-def admin_client(url: str, api_key: str | None) -> Iterator[AdminClient]:
+def admin_client(url: str, api_key: str | None, model: str | None = None) -> Iterator[AdminClient]:
     try:
-        yield AdminClient(url, api_key)
+        yield AdminClient(url, api_key, model)
     except AdminError as error:
         raise SetupError(printable(str(error))) from None
 
@@ -167,9 +197,10 @@ def cancel(request_id: str, url: str, api_key: str | None, admin_key: str | None
 @click.command()
 @click.argument("file", type=click.File("w", lazy=True), default="steadylm-trace.json")
 @admin_options
-def trace(file: TextIO, url: str, api_key: str | None, admin_key: str | None) -> None:
+@option("--model", help="The model to trace, if the server has several.")
+def trace(file: TextIO, url: str, api_key: str | None, admin_key: str | None, model: str | None) -> None:
     """Write a running server's latest steps and requests to FILE, as a timeline that Perfetto opens."""
-    with admin_client(url, admin_key or api_key) as client:
+    with admin_client(url, admin_key or api_key, model) as client:
         timeline = client.report("trace")
     file.write(timeline)
     click.echo(f"Wrote {file.name}; open it at https://ui.perfetto.dev.", err=True)

@@ -23,6 +23,9 @@ _request_options = option_group(
         envvar="STEADYLM_URL",
         help="Triton's address: grpc://HOST:PORT or http://HOST:PORT.",
     ),
+    option(
+        "--model", help="The name that the model was given with --name or --named-model.  [default: the unnamed one]"
+    ),
     option("--adapter", help="The name of one of the server's LoRA adapters.  [default: the base model]"),
     option("--system", help="A system message."),
     option("--max-tokens", type=int, help="Maximum tokens in an answer.  [default: until the context is full]"),
@@ -43,17 +46,19 @@ _request_options = option_group(
 @click.argument("prompt")
 @option("--chat", "as_chat", is_flag=True, help="Send PROMPT as a user's message, as --system also does.")
 @_request_options
-def generate(prompt: str, as_chat: bool, url: str, system: str | None, **options: Unpack[Options]) -> None:
+def generate(
+    prompt: str, as_chat: bool, url: str, system: str | None, model: str | None, **options: Unpack[Options]
+) -> None:
     """Stream a running server's continuation of PROMPT. With - for PROMPT, read it from stdin."""
     with _connect(url) as client:
         text = sys.stdin.read() if prompt == "-" else prompt
         messages = [*_system_messages(system), Message(role="user", content=text)]
-        _stream_answer(client, messages if as_chat or system is not None else text, options, pieces=[])
+        _stream_answer(client, model, messages if as_chat or system is not None else text, options, pieces=[])
 
 
 @click.command()
 @_request_options
-def chat(url: str, system: str | None, **options: Unpack[Options]) -> None:
+def chat(url: str, system: str | None, model: str | None, **options: Unpack[Options]) -> None:
     """Chat with a running server, one message a line. Ctrl-C stops an answer and Ctrl-D exits."""
     history: list[Message] = []
     with _connect(url) as client:
@@ -62,7 +67,7 @@ def chat(url: str, system: str | None, **options: Unpack[Options]) -> None:
             pieces: list[str] = []
             try:
                 with contextlib.suppress(KeyboardInterrupt):  # what was shown stays in the conversation
-                    _stream_answer(client, [*_system_messages(system), *history, question], options, pieces)
+                    _stream_answer(client, model, [*_system_messages(system), *history, question], options, pieces)
             except ClientError as error:
                 # Whoever is typing can try again, and would lose the conversation if we exited.
                 if not (history and sys.stdin.isatty()):
@@ -91,9 +96,9 @@ def _prompt_for_lines() -> Iterator[str]:
             return
 
 
-def _stream_answer(client: Client, prompt: Prompt, options: Options, pieces: list[str]) -> None:
+def _stream_answer(client: Client, model: str | None, prompt: Prompt, options: Options, pieces: list[str]) -> None:
     """Print the answer and append its text to `pieces`, where the caller finds it even after Ctrl-C."""
-    with client.stream(prompt, **options) as stream:
+    with client.stream(prompt, model=model, **options) as stream:
         try:
             for output in stream:
                 pieces.append(output.text)

@@ -37,11 +37,13 @@ _MOVES = {"j": 1, "k": -1, "\x1b[B": 1, "\x1b[A": -1, "\x1bOB": 1, "\x1bOA": -1,
 _HELP = "up, down: select   c: cancel   q: quit"
 
 
-def parse_status(text: str) -> ServerStatus:
+def parse_statuses(text: str) -> list[ServerStatus]:
+    """The status of each model."""
     from pydantic import TypeAdapter, ValidationError  # slow to import, and most commands do without
 
+    report = json.loads(text)
     try:
-        return TypeAdapter(ServerStatus).validate_json(text)
+        return TypeAdapter(list[ServerStatus]).validate_python(report.get("models", [report]))
     except ValidationError:
         raise AdminError("The server's status cannot be read; is it steadylm, and of this release?") from None
 
@@ -137,6 +139,12 @@ class TopScreen:
     confirming: bool = False
     notice: str = ""
     stale_reason: str = ""
+    statuses: Sequence[ServerStatus] = ()
+    """Those of all the server's models. `status` is the one that is shown."""
+
+    def update(self, statuses: Sequence[ServerStatus]) -> None:
+        self.statuses, self.stale_reason = statuses, ""
+        self.status = next((each for each in statuses if each.model == self.status.model), statuses[0])
 
     def press(self, key: str) -> str | None:
         """Handle a key. Return the id of the request to cancel, if the key confirms a cancel."""
@@ -147,6 +155,8 @@ class TopScreen:
         if key in _MOVES and ids:
             index = ids.index(self.selected_id) + _MOVES[key] if self.selected_id in ids else 0
             self.selected_id = ids[min(max(index, 0), len(ids) - 1)]
+        elif key == "\t" and self.statuses:
+            self.status = self.statuses[(self.statuses.index(self.status) + 1) % len(self.statuses)]
         elif key == "c":
             self.confirming = self.selected_id in ids
             self.notice = f"Cancel {self.selected_id}? y or n" if self.confirming else "Select a request first."
@@ -170,13 +180,14 @@ class TopScreen:
     def _last_line(self) -> Text:
         if warning := self.notice if self.confirming else self.stale_reason:
             return Text(printable(warning), "bold red")
-        footer = f"{self.status.num_requests:,} live   {_HELP}   "
+        switch = "tab: next model   " if len(self.statuses) > 1 else ""
+        footer = f"{self.status.num_requests:,} live   {switch}{_HELP}   "
         return Text.assemble((footer, "dim"), (printable(self.notice), "bold"))
 
 
-def _run_interactively(client: AdminClient, status: ServerStatus, console: Console) -> None:
-    screen, fetched_at_s = TopScreen(status), time.monotonic()
-    pending: Future[ServerStatus] | None = None
+def _run_interactively(client: AdminClient, statuses: list[ServerStatus], console: Console) -> None:
+    screen, fetched_at_s = TopScreen(statuses[0], statuses=statuses), time.monotonic()
+    pending: Future[list[ServerStatus]] | None = None
     with _raw_keyboard() as keyboard, Live(screen, console=console, screen=True, auto_refresh=False) as live:
         live.refresh()
         while (keys := _read_keys(keyboard)) is not None:
@@ -187,7 +198,7 @@ def _run_interactively(client: AdminClient, status: ServerStatus, console: Conso
                 pending, fetched_at_s = _fetch_status(client), time.monotonic()
             if pending is not None and pending.done():
                 try:
-                    screen.status, screen.stale_reason = pending.result(), ""
+                    screen.update(pending.result())
                 except AdminError as error:
                     screen.stale_reason = f"{error} This is its last status."
                 pending = None
@@ -198,13 +209,13 @@ def _run_interactively(client: AdminClient, status: ServerStatus, console: Conso
             live.refresh()
 
 
-def _fetch_status(client: AdminClient) -> Future[ServerStatus]:
+def _fetch_status(client: AdminClient) -> Future[list[ServerStatus]]:
     """Fetch on a daemon thread, so that the keys keep working and `q` exits while the server hangs."""
-    future: Future[ServerStatus] = Future()
+    future: Future[list[ServerStatus]] = Future()
 
     def fetch() -> None:
         try:
-            future.set_result(parse_status(client.report("status")))
+            future.set_result(parse_statuses(client.report("status")))
         except Exception as error:
             future.set_exception(error)
 
@@ -243,16 +254,19 @@ def _raw_keyboard() -> Iterator[int]:
 
 @click.command()
 @admin_options
+@click.option("--model", help="Show only this model.  [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print one snapshot as JSON.")
 @click.option("--once", is_flag=True, help="Print one snapshot as text, as happens without a terminal.")
-def top(url: str, api_key: str | None, admin_key: str | None, as_json: bool, once: bool) -> None:
+def top(url: str, api_key: str | None, admin_key: str | None, model: str | None, as_json: bool, once: bool) -> None:
     """Show what a running server is doing, and why it is slow."""
     console = Console()
-    with admin_client(url, admin_key or api_key) as client:
-        status = parse_status(text := client.report("status"))
+    with admin_client(url, admin_key or api_key, model) as client:
+        statuses = parse_statuses(text := client.report("status"))
         if as_json:
             click.echo(json.dumps(json.loads(text), indent=2))
         elif once or console.is_dumb_terminal or not (sys.stdin.isatty() and sys.stdout.isatty()):
-            console.print(_render_snapshot(status))
+            for index, status in enumerate(statuses):
+                console.line(1 if index else 0)
+                console.print(_render_snapshot(status))
         else:
-            _run_interactively(client, status, console)
+            _run_interactively(client, statuses, console)

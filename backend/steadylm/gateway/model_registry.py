@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from steadylm.config.settings import Settings
 from steadylm.gateway.backend import Backend, SingleFlight
 from steadylm.gateway.errors import ApiError
-from steadylm.gateway.triton_client import UNNAMED_HOSTS
+from steadylm.gateway.hosts import UNNAMED_HOSTS
 from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.response import ServerInfo
@@ -66,7 +66,7 @@ class ModelRegistry:
         """Raises 503 if there are none. The list is refreshed in the background, so that requests do not wait."""
         if not self._loaded_hosts:
             await self.refresh()
-        elif time.monotonic() - self._discovered_at_s > _STALE_S:
+        elif self._is_stale:
             self._discovery.start()
         return [self._backends[host] for host in self._loaded_hosts]
 
@@ -81,8 +81,9 @@ class ModelRegistry:
 
         The model must have one of the `tasks`, of which the first is preferred.
         """
+        was_stale = bool(self._loaded_hosts) and self._is_stale
         await self.loaded()
-        may_be_new = self.needs_names or any(info.loads_adapters for _, info in self._known())
+        may_be_new = was_stale or self.needs_names or any(info.loads_adapters for _, info in self._known())
         if name and may_be_new and not any(backend.host in self._loaded_hosts for backend in self.named(name)):
             await self.refresh()
         matches = self._matches(name, tasks)
@@ -132,6 +133,10 @@ class ModelRegistry:
 
     async def close(self) -> None:
         await asyncio.gather(*(backend.close() for backend in self._backends.values()))
+
+    @property
+    def _is_stale(self) -> bool:
+        return time.monotonic() - self._discovered_at_s > _STALE_S
 
     def _known(self) -> Iterator[tuple[Backend, ServerInfo]]:
         """Every model that has ever described itself."""

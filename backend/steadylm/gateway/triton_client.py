@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from array import array
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grpc
@@ -12,6 +12,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
+from steadylm.gateway.hosts import sorted_hosts
 from steadylm.protocol.errors import JSON_ERRORS_PARAMETER, ErrorCode, RequestError
 from steadylm.protocol.fields import input_fields, pad_rows
 from steadylm.protocol.request import (
@@ -35,8 +36,6 @@ INPUT_FIELDS = {
     for section in (PromptInputs, SamplingParams, GenerationOptions, ResponseOptions, ControlInputs)
     for name, field in input_fields(section).items()
 }
-UNNAMED_HOSTS = ("llm", "pooling")
-"""The Triton model that runs the engine of an unnamed model, for generation and for pooling."""
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -97,19 +96,20 @@ class TritonClient:
 
     async def list_hosts(self) -> list[str]:
         """The loaded models that run one of steadylm's engines, with any unnamed one first."""
+        if self._is_closed:
+            raise RequestError(_CLOSED, ErrorCode.UNAVAILABLE)
         try:  # the repository's index would list them too, but it can be restricted
             statistics = await self._stub.ModelStatistics(service_pb2.ModelStatisticsRequest())
         except grpc.aio.AioRpcError as failure:
             if "restricted" in (failure.details() or ""):
                 return [self.model_names["llm"]]
             raise RequestError(_why_unreachable(failure), ErrorCode.UNAVAILABLE) from None
-        hosts = []
-        for name in sorted({model.name for model in statistics.model_stats}):
+        inputs = {}
+        for name in {model.name for model in statistics.model_stats}:
             with contextlib.suppress(grpc.aio.AioRpcError):  # it has been unloaded meanwhile
                 metadata = await self._stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=name))
-                if is_host(name, {tensor.name for tensor in metadata.inputs}):
-                    hosts.append(name)
-        return sorted(hosts, key=lambda name: name not in UNNAMED_HOSTS)
+                inputs[name] = [tensor.name for tensor in metadata.inputs]
+        return sorted_hosts(inputs)
 
     async def metrics(self) -> str | None:
         import aiohttp  # importing it costs 0.2 s and 10 MB
@@ -161,11 +161,6 @@ class TritonClient:
             if (refusal := RequestError.from_wire(error, code)).code is ErrorCode.OUTDATED_REPOSITORY:
                 raise RequestError(f"{refusal}; run `steadylm upgrade` on the model repository", refusal.code)
             raise refusal
-
-
-def is_host(name: str, inputs: Collection[str]) -> bool:
-    """Whether a Triton model with these inputs runs an engine. An `llm` counts even if it needs an upgrade."""
-    return name == "llm" or ("describe" in inputs and "stalled_readers" in inputs)
 
 
 def _why_unreachable(failure: grpc.aio.AioRpcError) -> str:
