@@ -4,6 +4,7 @@ import json
 import urllib.error
 import urllib.request
 
+import psutil
 import tritonclient.http
 
 from tests.support.openai import call_gateway
@@ -44,6 +45,13 @@ def control_model(server, model, verb, **parameters):
             return error.code, error.read().decode()
 
 
+def _command_line(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:  # Triton does not reap a model that has died
+        return ""
+
+
 def triton_of(server):
     (triton,) = (process for process in server.processes() if process.name() == "tritonserver")
     return triton
@@ -51,10 +59,10 @@ def triton_of(server):
 
 def stub_of(server, model):
     """The process that runs a Python model."""
-    (stub,) = (each for each in triton_of(server).children() if f"/{model}/1/model.py" in " ".join(each.cmdline()))
+    (stub,) = (each for each in triton_of(server).children() if f"/{model}/1/model.py" in _command_line(each))
     return stub
 
 
 def engine_of(server, model):
-    (engine,) = (each for each in stub_of(server, model).children() if "steadylm.engine.process" in each.cmdline())
+    (engine,) = (each for each in stub_of(server, model).children() if "steadylm.engine.process" in _command_line(each))
     return engine

@@ -50,12 +50,12 @@ class ModelControl:
         for name in reversed(members):
             self._post(f"models/{name}/unload")
         on_stopped()
-        deadline_s = time.monotonic() + _UNLOAD_TIMEOUT_S
-        while triton.processes_of(members) and time.monotonic() < deadline_s:
-            time.sleep(TICK_S)
+        _wait_for_exit(triton, members)
         for process in triton.processes_of(members):  # Triton waits forever for the requests of the dead one
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
+        _wait_for_exit(triton, members)
+        triton.kill_orphans()
         # An operator's ensemble is unloaded along with its steps.
         for name in sorted(set(ready) - set(self._ready_models()), key=lambda name: name not in members):
             self._post(f"models/{name}/load", _LOAD_TIMEOUT_S)
@@ -74,3 +74,10 @@ class ModelControl:
         if response.status != 200:
             raise SetupError(f"Triton refused /v2/repository/{path}: {answer['error']}")
         return answer
+
+
+def _wait_for_exit(triton: TritonProcess, models: Sequence[str]) -> None:
+    deadline_s = time.monotonic() + _UNLOAD_TIMEOUT_S
+    while triton.processes_of(models) and time.monotonic() < deadline_s:
+        time.sleep(TICK_S)
+    time.sleep(TICK_S)  # a process closes its socket before its children pass to the launcher

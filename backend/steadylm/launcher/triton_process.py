@@ -45,6 +45,14 @@ def waits_for_a_child(pid: int, program: str) -> bool:
     return False
 
 
+def _child_pids() -> Iterator[int]:
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):  # the process has ended
+            _state, parent, *_ = stat.read_bytes().rpartition(b")")[2].split()
+            if int(parent) == os.getpid():
+                yield int(stat.parent.name)
+
+
 class TritonFailure(Exception):
     """tritonserver or one of its models has died or hangs. The message is a sentence."""
 
@@ -139,6 +147,13 @@ class TritonProcess:
                 "Triton gave up on a model that was too slow to answer while loading; is the machine busy?"
             )
 
+    def kill_orphans(self) -> None:
+        """Ends the engines and sandboxes of models that have died, so that their memory is free for the next ones."""
+        while orphans := [pid for pid in _child_pids() if pid != self._process.pid and self._is_left_over(pid)]:
+            for pid in orphans:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
     def terminate(self) -> None:
         time.sleep(3 * TICK_S)  # for the last replies to pass through the detokenizer
         self._process.terminate()
@@ -157,6 +172,13 @@ class TritonProcess:
         self._listener.close()
         (self._scratch / "link").unlink(missing_ok=True)
         remove_shared_memory(self._scratch)  # some is left if Triton was killed
+
+    def _is_left_over(self, pid: int) -> bool:
+        """A process that has exited has no command line. One that an operator's own model has started is left alone."""
+        with contextlib.suppress(OSError):
+            command = Path(f"/proc/{pid}/cmdline").read_bytes()
+            return os.getpgid(pid) == self._process.pid and (not command or b"\0steadylm." in command)
+        return False
 
     def _count_silent_tick(self) -> None:
         for process in self._models.copy():
