@@ -46,9 +46,9 @@ def test_it_shows_each_value_its_source_and_the_notices(tmp_path, monkeypatch):
 
 
 def test_refusals_end_it_with_status_1():
-    result = run_check("--max_beam_width", "2", "--lora_prefetch_dir", "/adapters")
+    result = run_check("--agent_percentage", "2", "--lora_prefetch_dir", "/adapters")
     assert (result.returncode, result.stdout) == (1, "")
-    assert re.fullmatch("steadylm: 2 things .*\n.*beam search.*\n.*LoRA.*\n", result.stderr)
+    assert re.fullmatch("steadylm: 2 things .*\n.*for agents.*\n.*LoRA.*\n", result.stderr)
 
 
 def test_it_takes_every_flag_of_serve():

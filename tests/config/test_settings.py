@@ -69,9 +69,9 @@ def test_the_refusals_of_all_sources_come_at_once(tmp_path, monkeypatch):
     stored = repository_flags(tmp_path, lora_prefetch_dir="/adapters")
     written = yaml_flags(tmp_path, "threads: 1\nthreads: 2\nmax_batch_sise: 4\n")
     monkeypatch.setenv("STEADYLM_DEVICE", "tpu")
-    found = setup_errors(*stored, *written, "--prot", "80", "--max_beam_width", "4", "--max_seq_len", "1")
+    found = setup_errors(*stored, *written, "--prot", "80", "--agent_percentage", "4", "--max_seq_len", "1")
     beginnings = ["lora_prefetch_dir", "threads", "'max_batch_sise'", "STEADYLM_DEVICE", "'--prot'", "--max_seq_len"]
-    assert [line.split()[0] for line in found] == [*beginnings, "--max_beam_width"]
+    assert [line.split()[0] for line in found] == [*beginnings, "--agent_percentage"]
 
 
 @pytest.mark.parametrize(
@@ -93,9 +93,9 @@ def test_a_bad_flag_is_refused_with_the_cause(arguments, refusal):
 
 
 def test_a_repository_that_cannot_be_read_is_one_refusal_among_the_others(tmp_path):
-    missing, beams = setup_errors("--model-repository", tmp_path, "--max_beam_width=2")
+    missing, agents = setup_errors("--model-repository", tmp_path, "--agent_percentage=2")
     assert "config.pbtxt cannot be read" in missing
-    assert "no beam search" in beams
+    assert "aside for agents" in agents
 
 
 def test_the_limit_on_live_requests_counts_every_engine():

@@ -208,7 +208,13 @@ def test_keys_that_ask_for_what_steadylm_does_pass_in_silence(tmp_path):
 
 def test_an_override_takes_a_notice_away_but_not_a_refusal(tmp_path):
     assert parse_configuration(*yaml_flags(tmp_path, "pp_size: 8"), "--pp_size=1").notices == []
-    assert setup_errors(*yaml_flags(tmp_path, "max_beam_width: 8"), "--max_beam_width=1")
+    assert setup_errors(*yaml_flags(tmp_path, "agent_percentage: 8"), "--agent_percentage=0")
+
+
+def test_a_deployment_with_beam_search_needs_no_change(tmp_path):
+    flags = yaml_flags(tmp_path, "build_config:\n  max_beam_width: 8\ndecoding_mode: beam_search")
+    configuration = parse_configuration(*flags)
+    assert (configuration.values, configuration.notices) == ({"max_beam_width": 8}, [])
 
 
 def test_init_takes_the_same_flags(tmp_path):

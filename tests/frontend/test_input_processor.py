@@ -11,13 +11,15 @@ from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import Shape, input_fields
 from steadylm.protocol.request import GenerationOptions, ResponseOptions, SamplingParams, TokenizedInputs
 from steadylm.text.tokenizer import ModelTokenizer
-from tests.support.engines import EngineFactory, run_requests
+from tests.support.beams import run_beams
+from tests.support.engines import EngineFactory
 
 FIELDS = {
     s: f
     for section in (TokenizedInputs, SamplingParams, GenerationOptions, ResponseOptions)
     for f in input_fields(section).values()
     for s in f.spellings
+    if s != "prompt_source"  # errors would name its value, and not an input of the row
 }
 VALUES = {
     "BOOL": st.booleans(),
@@ -57,7 +59,7 @@ def test_any_row_is_refused_by_name_or_served(parts, row):
     else:
         add = CODEC.decode(CODEC.encode(AddSequences.of([samples[0].request])))
         assert add.shared == samples[0].request
-        (output,), _ = run_requests(engines.new(blocks=1), add.shared)
+        (output,) = run_beams(engines.new(blocks=1), [add.shared], [b"x"] * 500)
         assert 0 < len(output) <= 16 - len(add.shared.prompt_ids)
         return
     assert any(name in message for name in row), message

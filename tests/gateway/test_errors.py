@@ -44,7 +44,7 @@ REFUSED = [
     (CHAT, {"logit_bias": {"x": 1}}, "logit_bias.x", "integer"),
     (CHAT, {"stop_token_ids": [99999]}, "stop_token_ids", "from 0 to"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-    (CHAT, {"use_beam_search": True}, "use_beam_search", "beam search is not supported"),
+    (CHAT, {"use_beam_search": True, "temperature": 0.5}, "temperature", "in a beam search"),
     (CHAT, {"n": 2, "best_of": 1}, "best_of", "at least n"),
     (CHAT, {"tool_choice": "required"}, "tool_choice", "not in tools"),
     (CHAT, {"tool_choice": "any"}, "tool_choice", "'required'"),

@@ -72,6 +72,7 @@ CASES = {
     "token-ids": (TEXT, reciting("1234567") | {"return_token_ids": True, "logprobs": 0}),
     "a-schema-mismatch": (TEXT, {"prompt": PROMPT, "seed": 1, "guided_json": NEVER_UNIQUE}),
     "chat": (CHAT, {"messages": HELLO, "seed": 3, "max_tokens": 5, "logprobs": True, "top_logprobs": 2}),
+    "beams": (TEXT, SAMPLED | {"use_beam_search": True, "best_of": 3, "n": 2, "max_tokens": 20, "logprobs": 1}),
     "responses": (RESPONSES, {"input": "Hello", "seed": 3, "max_output_tokens": 5}),
 }
 

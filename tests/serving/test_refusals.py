@@ -28,7 +28,7 @@ REFUSALS = [
     ({"embedding_bias_words": ["a"]}, "embedding_bias_words has 1 items, but embedding_bias_weights 0"),
     ({"stop_words": ["x"] * 1025}, "stop_words has 1025 items; the limit is 1024"),
     ({"stop_words_list": [[1, 2], [3, -1]]}, "stop_words_list has the end offset 3"),
-    ({"beam_width": 2}, "beam_width cannot be honoured, as beam search is not supported"),
+    ({"runtime_top_p_decay": 0.5}, "runtime_top_p_decay cannot be honoured, as top-p decay is not supported"),
     ({"lora_task_id": 1}, "lora_task_id cannot be honoured"),
     ({"return_context_logits": True}, "return_context_logits cannot be honoured"),
     ({"lora_config": np.empty((1, 10**9, 0), np.int32)}, "lora_config has the shape"),

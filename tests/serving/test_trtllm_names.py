@@ -123,6 +123,18 @@ def test_the_chain_by_hand_gives_the_ensembles_answer(server, protocol, echo):
     assert response["output_log_probs"].tolist() == expected["output_log_probs"].tolist()
 
 
+def test_the_beams_of_a_batch_row_come_in_one_response(server):
+    widths = rows(3, 3, dtype=np.int32)
+    inputs = preprocess(server, PROMPT, "Hi") | {"beam_width": widths, "return_log_probs": rows(1, 1, dtype=bool)}
+    responses = list(Stream(server, "tensorrt_llm", **inputs))
+    for row, (prompt, response) in enumerate(zip((PROMPT, "Hi"), responses, strict=True)):
+        assert response["output_ids"].shape == response["output_log_probs"].shape == (1, 3, 12)
+        assert response["sequence_length"].shape == response["cum_log_probs"].shape == (1, 3)
+        assert response["batch_index"].tolist() == [[row] * 3]
+        texts = get_response(server, "tensorrt_llm_bls", text_input=prompt, max_tokens=12, beam_width=3)["text_output"]
+        assert postprocess(server, response) == [text.decode() for text in texts]
+
+
 def test_preprocessing_gives_tensorrt_llms_layout(server, tiny_model):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     long, short = (tokenizer.encode(text) for text in (PROMPT, "The"))

@@ -18,6 +18,7 @@ ALIASES = {
     "tensor_parallel_size": "tp_size",
     "moe_expert_parallel_size": "ep_size",
     "build_config.max_batch_size": "max_batch_size",
+    "build_config.max_beam_width": "max_beam_width",
     "build_config.max_num_tokens": "max_num_tokens",
     "build_config.max_seq_len": "max_seq_len",
     "max_tokens_in_paged_kv_cache": "kv_cache_max_tokens",
@@ -172,7 +173,7 @@ UNSUPPORTED_OPTIONS = (
     ),
     ignored(
         "one sampler follows each request's own parameters",
-        {"sampler_type": "auto", "decoding_mode": ("auto", "top_k_top_p")},
+        {"sampler_type": "auto", "decoding_mode": ("auto", "top_k_top_p", "beam_search")},
         neutral(True, "enable_mixed_sampler mixed_sampler disable_flashinfer_sampling"),
         neutral(False, "enable_trtllm_sampler sampler_force_async_worker"),
         neutral(False, "enable_trtllm_decoder mixed_decoder use_torch_sampler enable_speculative_beam_history_d2h"),
@@ -296,5 +297,4 @@ VALUE_RULES = (
         "NGram",
         "`NGram` is used, which needs no further weights",
     ),
-    ValueRule("decoding_mode", "beam_search", None, "steadylm has no beam search"),
 )

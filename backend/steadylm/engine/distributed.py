@@ -35,7 +35,7 @@ from steadylm.models.tensor_parallel import TPGroup
 from steadylm.protocol.request import SamplingParams, SequenceRequest
 from steadylm.runner.out_of_memory import AllocationError, Stage, allocating
 from steadylm.scheduler.dp_attention import rank_capacity, with_own_copies
-from steadylm.scheduler.output import Admission, BlockCopy, Draft, ModelRunnerOutput, SchedulerOutput
+from steadylm.scheduler.output import Admission, BlockCopy, BlockFork, Draft, ModelRunnerOutput, SchedulerOutput
 from steadylm.system.errors import EngineFault, SetupError
 from steadylm.system.ipc import Channel, Codec
 from steadylm.system.process import die_with_parent
@@ -145,18 +145,19 @@ class _Admission(NamedTuple):
     request: SequenceRequest
     cached_tokens: int
     lora_slot: int | None
+    forks: tuple[BlockFork, ...]
 
     @classmethod
     def of(cls, admission: Admission) -> "_Admission":
         request = admission.request
         sampling = SamplingParams(seed=0, temperature=0, return_prompt_scores=request.sampling.return_prompt_scores)
         output_ids = tuple(admission.tokens[len(request.prompt_ids) :].tolist())
-        reduced = replace(request, sampling=sampling, output_ids=output_ids, bad_words=(), grammar=None)
-        return cls(admission.batch_slot, reduced, admission.cached_tokens, admission.lora_slot)
+        reduced = replace(request, sampling=sampling, output_ids=output_ids, bad_words=(), grammar=None, beam=None)
+        return cls(admission.batch_slot, reduced, admission.cached_tokens, admission.lora_slot, admission.forks)
 
     def unpack(self) -> Admission:
         tokens = np.array(self.request.prompt_ids + self.request.output_ids, np.int32)
-        return Admission(self.batch_slot, self.request, tokens, self.cached_tokens, None, self.lora_slot)
+        return Admission(self.batch_slot, self.request, tokens, self.cached_tokens, None, self.lora_slot, self.forks)
 
 
 class _Draft(NamedTuple):

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.checkpoint.pins import ModelChangedError, Pins, Reader
+from steadylm.engine.beam_driver import BeamDriver
 from steadylm.engine.engine import Engine
 from steadylm.engine.grammar_queue import GrammarQueue
 from steadylm.engine.messages import (
@@ -86,7 +87,9 @@ class Inbox:
             os._exit(1)
 
 
-def run_steps(engine: Engine, grammar_queue: GrammarQueue, inbox: Inbox, channel: Channel[EngineMessage]) -> NoReturn:
+def run_steps(
+    engine: Engine, grammar_queue: GrammarQueue, beams: BeamDriver, inbox: Inbox, channel: Channel[EngineMessage]
+) -> NoReturn:
     while True:
         if not engine.has_work and not grammar_queue:
             has_prefaulted = engine.prefault_while_idle(inbox.wait)
@@ -95,12 +98,12 @@ def run_steps(engine: Engine, grammar_queue: GrammarQueue, inbox: Inbox, channel
         began_at_s = time.monotonic()
         for message in inbox.take():
             assert isinstance(message, AddSequences | CancelSequence)
-            message.apply(grammar_queue)
+            message.apply(beams)
         grammar_queue.promote_ready()
         plan = engine.schedule()
-        if started := plan.step_started(began_at_s):
+        if started := beams.step_started(plan, began_at_s):
             channel.send(started)
-        outputs = engine.execute(plan)
+        outputs = beams.complete(*engine.launch(plan))
         stats = dataclasses.replace(
             outputs.stats,
             queued=outputs.stats.queued + len(grammar_queue),
@@ -111,7 +114,7 @@ def run_steps(engine: Engine, grammar_queue: GrammarQueue, inbox: Inbox, channel
 
 def _load(
     load: LoadEngine, channel: Channel[EngineMessage], lifetime: contextlib.ExitStack
-) -> tuple[Engine, GrammarQueue]:
+) -> tuple[Engine, GrammarQueue, BeamDriver]:
     import torch
 
     from steadylm.engine.builder import load_engine
@@ -138,7 +141,9 @@ def _load(
     gc.freeze()  # otherwise each full collection walks every imported object, and holds up a step
     kv_cache_bytes = per_rank.num_blocks * (builder.block_bytes + builder.draft_block_bytes)
     channel.send(EngineReady(capacity, kv_cache_bytes, gpu_bytes, pinned_bytes))
-    return engine, GrammarQueue(engine.scheduler, compiler)
+    grammar_queue = GrammarQueue(engine.scheduler, compiler)
+    token_bytes = load.tokenizer_info.token_bytes if load.tokenizer_info else ()
+    return engine, grammar_queue, BeamDriver(engine.scheduler, grammar_queue, token_bytes)
 
 
 def _grammar_compiler(tokenizer_info: TokenizerInfo) -> "GrammarCompiler | None":

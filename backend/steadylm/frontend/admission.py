@@ -56,7 +56,12 @@ class AdmissionControl:
     def __init__(self, settings: Settings, capacity: Capacity) -> None:
         max_samples, max_tokens = settings.max_queued_requests, settings.max_queued_tokens
         self.limits = (
-            _Limit(capacity.max_batch_size + max_samples, "samples", ("max_queued_requests", max_samples), lambda _: 1),
+            _Limit(
+                capacity.max_batch_size + max_samples,
+                "samples",
+                ("max_queued_requests", max_samples),
+                lambda sequence: sequence.charged_samples,
+            ),
             _Limit(
                 capacity.max_total_tokens + max_tokens,
                 "tokens",
@@ -71,7 +76,7 @@ class AdmissionControl:
         for limit in self.limits:
             if (needed := limit.cost_of(request)) > limit.size:
                 problem = f"and the batch rows make {needed} {limit.unit}; the limit is {limit.size}"
-                raise RequestError.invalid("num_return_sequences", problem)
+                raise RequestError.invalid(request.options.width_field, problem)
         displaced: dict[RequestState, RequestError] = {}
         for limit in self.limits:
             excess = limit.used + limit.cost_of(request) - limit.size - sum(map(limit.cost_of, displaced))

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from steadylm.config.settings import Settings, parse_lora_setting
+from steadylm.frontend import beam_inputs
 from steadylm.frontend.request_state import OutputCheck, SequenceState
+from steadylm.protocol.beam_search import NO_SAMPLING_VALUES, BeamSearchParams
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.fields import InputRow, input_fields, parse_inputs
 from steadylm.protocol.grammar import Grammar
@@ -33,7 +35,7 @@ from steadylm.text.tool_parsers.formats import REASONING_PARSERS
 from steadylm.text.tool_parsers.turn import PROMPT_TAIL_TOKENS, ReasoningState
 
 MAX_SEQUENCES = 1024
-"""The limit on a request's batch rows times `num_return_sequences`."""
+"""The limit on a request's batch rows times `num_return_sequences`, or times `beam_width`."""
 MAX_STRUCTURED_OUTPUT_SPECS = 8
 """The limit on different schemas, regexes or grammars among a request's batch rows."""
 MAX_LOGPROBS = 2**19
@@ -61,6 +63,7 @@ class InputProcessor:
             "exclude_input_in_output": [settings.exclude_input_in_output],
         }
         self._lora_keys = {name: name for name in parse_lora_setting(settings.lora)}
+        self._max_beam_width = settings.max_beam_width
         self._ids = itertools.count()
 
     def needs_grammar_compile(self, rows: Sequence[InputRow]) -> bool:
@@ -105,9 +108,11 @@ class InputProcessor:
         for name in input_fields(ResponseOptions):
             if any(getattr(other, name) != getattr(first, name) for other in others):
                 raise RequestError.invalid(name, "must be the same in every batch row")
-        if (count := len(rows) * first.num_return_sequences) > MAX_SEQUENCES:
+        if first.beam_width > 1:
+            first = beam_inputs.response_options(first, rows[0], self._max_beam_width)
+        if (count := len(rows) * first.width) > MAX_SEQUENCES:
             problem = f"times the batch rows is {count}; the limit is {MAX_SEQUENCES}"
-            raise RequestError.invalid("num_return_sequences", problem)
+            raise RequestError.invalid(first.width_field, problem)
         skipped_tokenizer = "prompt_source" not in rows[0]  # a client that sends token ids gets token ids back
         return dataclasses.replace(
             first,
@@ -124,14 +129,16 @@ class InputProcessor:
         user: str,
         lora_keys: Mapping[str, str],
     ) -> Iterator[SequenceState]:
-        """One for each sample of a batch row."""
+        """One for each sample of a batch row, or for each beam that is returned."""
         check_supported(row)
+        if options.beam_width > 1:
+            beam_inputs.check_row(row)
         tokenized = parse_inputs(TokenizedInputs, row, self._vocabulary.size)
         generation = self._generation_options(row)
         prompt_ids = self._prompt_ids(tokenized)
-        sampling = self._sampling_params(self._with_sampling_defaults(row), tokenized, generation)
+        sampling = self._sampling_params(self._with_sampling_defaults(row, options), tokenized, generation)
         if sampling.return_token_scores:
-            sampling = self._limit_output_logprobs(sampling, len(prompt_ids), num_rows * options.num_return_sequences)
+            sampling = self._limit_output_logprobs(sampling, len(prompt_ids), num_rows * options.width)
         grammar, check_output = self._structured_output(generation, prompt_ids, user)
         shared = SequenceRequest(
             id=0,
@@ -156,12 +163,17 @@ class InputProcessor:
         special = self._vocabulary.special_tokens
         kept_ids = {special[token] for token in generation.kept_special_tokens if token in special}
         kept_ids.update((grammar and grammar.marker_ids) or ())
+        if options.beam_width > 1:
+            beam_search = self._beam_search(options, generation, row, kept_ids)
+            shared = dataclasses.replace(shared, beam_search=beam_search)
         echoed_ids = () if generation.exclude_input_in_output or options.stream else prompt_ids
         prompt_tail_ids = prompt_ids[max(len(prompt_ids) - generation.prompt_text_tokens, 0) :]
         client_stop_token_ids: dict[int, int | str] = {**self._spelled_stop_tokens(generation)}
         client_stop_token_ids.update((token, token) for token in row.get("stop_token_ids", ()))
         max_output_len = min(sampling.max_tokens or self._max_seq_len, self._max_seq_len - len(prompt_ids))
-        for sample_index, resumed_ids in _resumed_outputs(generation, options, max_output_len).items():
+        outputs = _resumed_outputs(generation, options, max_output_len)
+        num_hidden_beams = options.beam_width - len(outputs) if shared.beam_search else 0
+        for sample_index, resumed_ids in outputs.items():
             detokenizer = IncrementalDetokenizer(self._vocabulary, stops, generation.skip_special_tokens, kept_ids)
             detokenizer.echo(echoed_ids)
             sequence = SequenceState(
@@ -169,7 +181,8 @@ class InputProcessor:
                 batch_index,
                 detokenizer,
                 echoed_ids,
-                charged_tokens=len(prompt_ids) + len(resumed_ids) + shared_size,
+                charged_tokens=len(prompt_ids) * (1 + num_hidden_beams) + len(resumed_ids) + shared_size,
+                charged_samples=1 + num_hidden_beams,
                 prompt_tail_ids=prompt_tail_ids,
                 client_stop_token_ids=client_stop_token_ids,
                 ignores_eos=generation.ignores_eos,
@@ -178,19 +191,38 @@ class InputProcessor:
                 reasoning_counter=self._reasoning_counter(prompt_tail_ids, detokenizer),
                 check_output=check_output,
             )
-            shared_size = 0
+            shared_size = num_hidden_beams = 0
             if resumed_ids:
                 sequence.resume_after(resumed_ids)
             yield sequence
 
+    def _beam_search(
+        self, options: ResponseOptions, generation: GenerationOptions, row: InputRow, kept_ids: set[int]
+    ) -> BeamSearchParams:
+        stop_words = tuple(filter(None, generation.stop_words))
+        if stop_words and not self._eos_token_ids:  # the engine then has no `TokenizerInfo`
+            raise RequestError.invalid("stop_words", "cannot go with a beam search, as the model has no end token")
+        skips_special = stop_words and generation.skip_special_tokens
+        return BeamSearchParams(
+            sequence_ids=tuple(itertools.islice(self._ids, options.beam_width)),
+            num_returned=options.num_return_sequences,
+            length_penalty=generation.length_penalty,
+            early_stopping=beam_inputs.early_stopping(generation, row),
+            stop_words=stop_words,
+            skipped_token_ids=tuple(self._vocabulary.special_ids - kept_ids) if skips_special else (),
+        )
+
     def _generation_options(self, row: InputRow) -> GenerationOptions:
+        row = beam_inputs.without_unused_inputs(row)
         return parse_inputs(GenerationOptions, {**self._server_defaults, **row}, self._vocabulary.size)
 
-    def _with_sampling_defaults(self, row: InputRow) -> InputRow:
+    def _with_sampling_defaults(self, row: InputRow, options: ResponseOptions) -> InputRow:
         if not self._sampling_defaults:
             return row
         fields = input_fields(SamplingParams)
         absent = {name: [value] for name, value in self._sampling_defaults.items() if not fields[name].spelling_in(row)}
+        if options.beam_width > 1:
+            absent = {name: value for name, value in absent.items() if name not in NO_SAMPLING_VALUES}
         return {**row, **absent}
 
     def _reasoning_counter(

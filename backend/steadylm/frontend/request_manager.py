@@ -345,5 +345,7 @@ def _no_token_error(sequence: SequenceState) -> RequestError:
     if causes and sequence.request.sampling.allowed_token_ids:
         causes.append("allowed_token_ids has no token that may come next")
     code = ErrorCode.INVALID_INPUT if causes else ErrorCode.INTERNAL
+    if sequence.request.beam_search and sequence.output_ids:
+        causes.append("the beam search was resumed, and no longer agrees with the tokens that have been sent")
     causes.append("the model's logits are not finite")
     return RequestError(f"no token could be chosen: {'; or '.join(causes)}", code)

@@ -91,6 +91,8 @@ class SequenceState:
     """The prompt, if the output is to begin with it."""
     charged_tokens: int
     """How much this sequence counts toward `max_queued_tokens`."""
+    charged_samples: int = 1
+    """The same for `max_queued_requests`. A search's first returned beam also pays for those that are not returned."""
     prompt_tail_ids: tuple[int, ...] = ()
     client_stop_token_ids: Mapping[int, int | str] = field(default_factory=dict)
     """The stop tokens that the client named, each with its `stop_reason`: the id, or the string that spells it."""

@@ -4,7 +4,9 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import Field
 
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import Generation, Logprobs, OutputDelta
@@ -13,6 +15,7 @@ from steadylm.gateway.logprobs import output_logprobs, vllm_prompt_logprobs
 from steadylm.gateway.request_body import JsonObject, SamplingBody, StreamOptions, bounded_like
 from steadylm.gateway.response_format import StructuredOutputFields, structured_output_inputs
 from steadylm.gateway.vllm_fields import VllmFields
+from steadylm.protocol.beam_search import NO_SAMPLING_VALUES, why_not_with_beams
 from steadylm.protocol.response import ServerInfo
 
 _MAX_ECHOED = {"characters": 2**23, "tokens": 2**19}
@@ -21,13 +24,18 @@ _MAX_ECHOED = {"characters": 2**23, "tokens": 2**19}
 class ChoicesBody(SamplingBody, StructuredOutputFields, VllmFields):
     n: int = bounded_like("num_return_sequences", 1)
     best_of: int | None = bounded_like("num_return_sequences")
+    use_beam_search: bool = Field(False, description="Return the best `n` beams of a search of width `best_of`.")
+    length_penalty: float | None = Field(None, description="For beam search. The default is 1.")
+    early_stopping: bool | Literal["never"] | None = Field(None, description="For beam search. The default is false.")
 
     @property
     def num_samples(self) -> int:
-        return self.best_of or self.n
+        """How many outputs the server sends for each prompt."""
+        return self.n if self.use_beam_search else self.best_of or self.n
 
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {
+            "beam_width": "best_of" if self.best_of else "n",
             "return_token_scores": "best_of" if self.num_samples > self.n else "logprobs",
             "return_prompt_scores": "logprobs" if self.prompt_logprobs is None else "prompt_logprobs",
             "guided_decoding_guide": self.output_field,
@@ -41,7 +49,7 @@ class ChoicesBody(SamplingBody, StructuredOutputFields, VllmFields):
 
     def choices_inputs(self, num_top: int | None, server_info: ServerInfo) -> dict[str, Any]:
         """`num_top` is the number of top logprobs, or None if the client wants no logprobs at all."""
-        if self.num_samples < self.n:
+        if self.best_of and self.best_of < self.n:
             raise ApiError.invalid("best_of", f"must be at least n, which is {self.n}")
         if self.num_samples > self.n and self.stream:
             raise ApiError.invalid("best_of", "cannot be above n in a stream, as the best are known only at the end")
@@ -55,6 +63,20 @@ class ChoicesBody(SamplingBody, StructuredOutputFields, VllmFields):
             "return_output_ids": self.return_token_ids or None,
             "return_token_ids": self.return_token_ids or None,
             **structured_output_inputs(self.output_spec()),
+            **(self._beam_search_inputs() if self.use_beam_search else {}),
+        }
+
+    def _beam_search_inputs(self) -> dict[str, Any]:
+        """The defaults are those of trtllm-serve and transformers. A width of 1 is greedy decoding."""
+        for name in NO_SAMPLING_VALUES:
+            if problem := why_not_with_beams(name, getattr(self, name)):
+                raise ApiError.invalid(name, problem)
+        return {
+            "beam_width": self.best_of or self.n,
+            "temperature": 0.0,
+            "length_penalty": 1.0 if self.length_penalty is None else self.length_penalty,
+            "early_stopping": self.early_stopping is True,
+            "never_stop_early": self.early_stopping == "never" or None,
         }
 
     def response_header(self, id_prefix: str, kind: str, model: str) -> JsonObject:

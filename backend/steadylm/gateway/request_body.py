@@ -138,7 +138,7 @@ class SamplingBody(RequestBody):
     truncate_prompt_tokens: Count | None = None
     cache_salt: str | None = None
     priority: float | None = Field(None, ge=0, le=1, description="1 is served first. The default is 0.5.")
-    use_beam_search: Annotated[bool, unsupported("beam search")] = False
+    use_beam_search: Annotated[bool, unsupported("beam search in this API", advice="use /v1/chat/completions")] = False
     lora_request: LoraRequest | None = None
     disaggregated_params: Annotated[Any, unsupported("disaggregated serving")] = None
     length_penalty: float | None = Field(None, description="No effect: it is for beam search.")
@@ -193,7 +193,12 @@ class SamplingBody(RequestBody):
 
 
 # These fields go to the tensor of the same name. `stop` goes to `stop_words`, as the `stop` tensor aborts a request.
-_PASSED_THROUGH = (SamplingBody.model_fields.keys() & INPUT_FIELDS.keys()) - {"stop"}
+# Those of beam search are sent only with one.
+_PASSED_THROUGH = (SamplingBody.model_fields.keys() & INPUT_FIELDS.keys()) - {
+    "stop",
+    "length_penalty",
+    "early_stopping",
+}
 
 
 def tensor_priority(priority: float | None) -> int | None:

@@ -7,6 +7,7 @@ run `scripts/generate`.
 from dataclasses import dataclass
 
 from steadylm.config.settings import MAX_LORA_NAME_LENGTH
+from steadylm.protocol.beam_search import MAX_BEAM_WIDTH, MAX_LENGTH_PENALTY, BeamSearchParams, BeamStep
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import Shape, tensor
 from steadylm.protocol.grammar import Grammar
@@ -256,6 +257,20 @@ class GenerationOptions:
         "The schema, the regex, a GBNF or Lark grammar, a JSON list of strings, or a structural tag as JSON.",
         max_bytes=MAX_GUIDE_BYTES,
     )
+    length_penalty: float = tensor(
+        "FP32",
+        0.0,
+        "A finished beam's score is divided by its length to this power. It has no effect without `beam_width`.",
+        aliases=("len_penalty",),
+        low=-MAX_LENGTH_PENALTY,
+        high=MAX_LENGTH_PENALTY,
+    )
+    early_stopping: bool = tensor(
+        "BOOL", True, "End a beam search once `beam_width` beams have finished. False goes on while one scores better."
+    )
+    never_stop_early: bool = tensor(
+        "BOOL", False, "Go on with a beam search while any beam could still win: transformers' `early_stopping=never`."
+    )
     resumed_ids: tuple[int, ...] = tensor(
         "INT32",
         (),
@@ -285,7 +300,15 @@ class ResponseOptions:
         "FP32", 0.0, "The minimum time between a sample's responses. The last one is never delayed.", low=0
     )
     num_return_sequences: int = tensor(
-        "INT32", 1, "The number of samples. They share the prompt's KV blocks.", low=1, high=128
+        "INT32",
+        1,
+        "The number of samples. They share the prompt's KV blocks. With `beam_width`, how many of the best beams to"
+        " return: by default all of them, or one in a stream.",
+        low=1,
+        high=128,
+    )
+    beam_width: int = tensor(
+        "INT32", 1, "Above 1, the width of a [beam search](beam-search.md).", low=1, high=MAX_BEAM_WIDTH
     )
     return_output_ids: bool = tensor("BOOL", False, "Return `output_ids` and `sequence_length`, as `llm` always does.")
     return_num_input_tokens: bool = tensor("BOOL", False, "Return `num_input_tokens` and `num_cached_tokens`.")
@@ -299,6 +322,16 @@ class ResponseOptions:
     time_limit_s: float | None = tensor("FP32", None, "Seconds after which to end with `timeout`.", above=0, high=1e6)
     ticket: str = tensor("STRING", "", "A unique name by which a `stop` request can end this one.", max_bytes=128)
     acknowledge: bool = tensor("BOOL", False, "Send an empty response as soon as the request is accepted.")
+
+    @property
+    def width(self) -> int:
+        """How many sequences of each batch row the engine runs at once."""
+        return max(self.beam_width, self.num_return_sequences)
+
+    @property
+    def width_field(self) -> str:
+        """The input that an error about `width` names."""
+        return "beam_width" if self.beam_width > 1 else "num_return_sequences"
 
 
 @dataclass(frozen=True)
@@ -356,6 +389,10 @@ class SequenceRequest:
     """The name of the request's API key, or else its `user` field. Users of equal priority get fair shares."""
     pooling: PoolingParams | None = None
     """Set for an input of an embedding model or a reranker. `sampling` is then not read."""
+    beam_search: BeamSearchParams | None = None
+    """Set for a beam that a search is to return. It goes to the engine's `BeamDriver`, and not to the scheduler."""
+    beam: BeamStep | None = None
+    """Set by the `BeamDriver`, for the sequences that it gives the scheduler."""
 
     @property
     def priority_key(self) -> tuple[int, int]:

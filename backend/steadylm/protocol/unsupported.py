@@ -19,7 +19,6 @@ class UnsupportedInput(NamedTuple):
     dims: tuple[int, ...] = (1,)
 
 
-_BEAM_SEARCH = "beam search"
 _TOP_P_DECAY = "top-p decay"
 _LOGITS = "returning logits"
 _INLINE_LORA = "LoRA by weights or ids in the request (`adapter` names one that the server was started with)"
@@ -34,11 +33,7 @@ _LIST, _MATRIX, _FRAMES = (-1,), (-1, -1), (-1, -1, -1, -1)
 UNSUPPORTED_INPUTS = {
     # Every model that generates text declares the inputs of "ensemble".
     "ensemble": (
-        UnsupportedInput("beam_width", "INT32", _BEAM_SEARCH, (1,)),
-        UnsupportedInput("length_penalty", "FP32", _BEAM_SEARCH, (0, 1)),
-        UnsupportedInput("len_penalty", "FP32", _BEAM_SEARCH, (0, 1)),
-        UnsupportedInput("early_stopping", "BOOL", _BEAM_SEARCH, (False, True)),
-        UnsupportedInput("beam_search_diversity_rate", "FP32", _BEAM_SEARCH, (0,)),
+        UnsupportedInput("beam_search_diversity_rate", "FP32", "diverse beam search", (0,)),
         UnsupportedInput("runtime_top_p_decay", "FP32", _TOP_P_DECAY, (1,)),
         UnsupportedInput("runtime_top_p_min", "FP32", _TOP_P_DECAY),
         UnsupportedInput("runtime_top_p_reset_ids", "INT32", _TOP_P_DECAY),

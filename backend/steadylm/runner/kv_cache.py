@@ -24,7 +24,7 @@ from steadylm.runner.device import Device, Event
 from steadylm.runner.out_of_memory import Stage, allocating
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup, KVCacheSpec, TokenShape
-from steadylm.scheduler.output import BlockCopy
+from steadylm.scheduler.output import BlockCopy, BlockFork
 
 _MAX_GROUPS = 8
 """More groups would waste less memory, but each costs the host time in every step."""
@@ -84,6 +84,7 @@ def choose_kv_cache_groups(
 
 
 _STAGING_BYTES = 128 * 2**20
+_FORK_BYTES = 16 * 2**20
 _SLAB_BYTES = 2**30  # torch rounds pinned memory up to a power of two, so a large cache is made of such pieces
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -141,6 +142,15 @@ class PagedKVCache:
             (self._save if copy.to_cpu else self._restore)(blocks, cpu_blocks)
         with self._device.copy_stream():
             self._in_flight.append((copy.id, self._device.record_event()))
+
+    def fork_blocks(self, forks: Sequence[BlockFork]) -> None:
+        """A fork's source may be a later one's target. So chunks run in order, and each reads before it writes."""
+        if not forks:
+            return
+        pairs = self._device.upload(np.array(forks))
+        for chunk in pairs.split(max(_FORK_BYTES // self.block_bytes, 1)):
+            for storage in self.storage:
+                storage.index_copy_(1, chunk[:, 1], storage.index_select(1, chunk[:, 0]))
 
     def ended_copies(self, wait: bool) -> Iterator[int]:
         """Yields the ids of the copies that have completed. With `wait`, it first waits for the oldest copy."""

@@ -110,8 +110,7 @@ class ModelRunner:
         return self._prefaulter.num_unused_resident
 
     def forward(self, plan: SchedulerOutput) -> ForwardOutput:
-        for copy in plan.copies:
-            self.kv_cache.start_copy(copy)
+        self._start_copies(plan)
         if not len(plan):
             return ForwardOutput()
         began_at_s = time.perf_counter()
@@ -153,6 +152,16 @@ class ModelRunner:
             return wait_for_tokens()._replace(prompt_logprobs=ready, forward_s=elapsed_s)
 
         return wait
+
+    def _start_copies(self, plan: SchedulerOutput) -> None:
+        """A fork may overwrite a block that is to be saved, and a restore may overwrite a fork's source."""
+        for copy in plan.copies:
+            if copy.to_cpu:
+                self.kv_cache.start_copy(copy)
+        self.kv_cache.fork_blocks([fork for admission in plan.admissions for fork in admission.forks])
+        for copy in plan.copies:
+            if not copy.to_cpu:
+                self.kv_cache.start_copy(copy)
 
     def _run_model(self, lora: LoRAMapping | None, layout: DeviceLayout) -> Tensor:
         """The part of a step that is captured in a CUDA graph."""

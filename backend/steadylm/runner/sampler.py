@@ -9,6 +9,7 @@ from torch import Tensor
 from steadylm.kernels.interface import Kernels, SamplingMetadata
 from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 from steadylm.protocol.outputs import TokenLogprobs, TopLogprob
+from steadylm.runner.beam_candidates import PendingBeamCandidates
 from steadylm.runner.device import CachedUpload, Device
 from steadylm.runner.input_batch import InputBatch
 from steadylm.runner.logits_processor import LogitsProcessor
@@ -67,6 +68,7 @@ class Sampler:
         self._floats = np.zeros((3, num_slots), np.float32)  # temperature, top_p and min_p
         self._ints = np.zeros((3, num_slots), np.uint64)  # top_k, seed and sample index
         self._num_top = np.full(num_slots, _NO_LOGPROBS)
+        self._num_beam_candidates = np.zeros(num_slots, np.int64)
         self._parameters, self._logprob_rows = CachedUpload(device), CachedUpload(device)
 
     def admit(self, admissions: tuple[Admission, ...]) -> None:
@@ -78,6 +80,7 @@ class Sampler:
             )
             has_logprobs = sampling.return_log_probs or sampling.return_token_scores
             self._num_top[batch_slot] = sampling.num_top_tokens if has_logprobs else _NO_LOGPROBS
+            self._num_beam_candidates[batch_slot] = beam.num_candidates if (beam := admission.request.beam) else 0
         self.logits_processor.admit(admissions)
 
     def sample(
@@ -95,7 +98,12 @@ class Sampler:
         logprob_rows = np.flatnonzero(self._num_top[batch_slots] != _NO_LOGPROBS)
         num_top = self._num_top[batch_slots[logprob_rows]]
         raw_logits = logits[self._logprob_rows.of(logprob_rows)[0]] if len(logprob_rows) else None
+        beams, num_candidates = None, self._num_beam_candidates[batch_slots]
+        if len(beam_rows := num_candidates.nonzero()[0]):
+            beams = PendingBeamCandidates(self._kernels, self._device, logits, beam_rows, num_candidates[beam_rows])
         self.logits_processor.adjust(logits, batch_slots, lengths, depths)
+        if beams:
+            beams.select(_top_token_ids)
 
         # Outside verification the device has the lengths already, so that steady decoding uploads nothing.
         tokens, written = self._sample_tokens(logits, batch_slots, None if depths is None else lengths)
@@ -117,7 +125,7 @@ class Sampler:
             if pending:
                 for row, count, result in zip(logprob_rows.tolist(), num_top.tolist(), pending.wait(), strict=True):
                     logprobs[row], top_logprobs[row] = result.logprob, result.top_logprobs[:count]
-            return ModelRunnerOutput(token_ids, logprobs, top_logprobs)
+            return ModelRunnerOutput(token_ids, logprobs, top_logprobs, beam_candidates=beams.wait() if beams else {})
 
         return wait
 

@@ -44,6 +44,9 @@ def runner_capacity(per_rank: Capacity, num_ranks: int) -> Capacity:
 def with_own_copies(plan: SchedulerOutput, rank: int, num_ranks: int) -> SchedulerOutput:
     """Empties the block copies of other ranks. They stay in the plan, so that all ranks see the same copy ids end."""
     copies = (copy if copy.id % num_ranks == rank else copy._replace(blocks=(), cpu_blocks=()) for copy in plan.copies)
+    if any(admission.forks for admission in plan.admissions):
+        own = (each if each.batch_slot % num_ranks == rank else each._replace(forks=()) for each in plan.admissions)
+        plan = replace(plan, admissions=tuple(own))
     return replace(plan, copies=tuple(copies)) if plan.copies else plan
 
 

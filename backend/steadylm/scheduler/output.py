@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from steadylm.protocol.beam_search import BeamCandidate
 from steadylm.protocol.outputs import AdmittedSequence, PromptLogprobs, StepStarted, TokenLogprobs, TopLogprob
 from steadylm.protocol.request import SequenceRequest
 
@@ -27,6 +28,13 @@ class Matcher(Protocol):
     def allowed_tokens(self) -> tuple[NDArray[np.bool_], bool]: ...
 
 
+class BlockFork(NamedTuple):
+    """A copy of one device block to another, before the step computes anything. A step's forks run in order."""
+
+    source: int
+    target: int
+
+
 class Admission(NamedTuple):
     """A new or preempted sequence takes a batch slot."""
 
@@ -37,6 +45,8 @@ class Admission(NamedTuple):
     matcher: Matcher | None
     lora_slot: int | None = None
     """The slot of the request's LoRA adapter. The runner loads the adapter there if the slot holds another."""
+    forks: tuple[BlockFork, ...] = ()
+    """For a beam, how it gets the last of its `cached_tokens`, which do not fill a block."""
 
 
 class BlockCopy(NamedTuple):
@@ -126,6 +136,8 @@ class ModelRunnerOutput(NamedTuple):
     """How long the forward pass took the host. On a GPU, that is only the time to launch it."""
     pooled: Sequence[bytes] = ()
     """From a pooling model: the result that stands in for each of `tokens`. It is empty if it was not finite."""
+    beam_candidates: Mapping[int, tuple[BeamCandidate, ...]] = MappingProxyType({})
+    """Keyed by index into `tokens`, for the sequences that are beams."""
 
 
 @dataclass

@@ -352,12 +352,14 @@ class Scheduler:
         sequence.batch_slot = batch_slot = self.free_batch_slots.pop()
         sequence.length_at_admission = sequence.length
         kv.admit(sequence, hit, cost, plan)
+        forks = kv.fork_partial_block(sequence, plan)
         self._set_status(sequence, SequenceStatus.RUNNING)
-        self._num_reused_blocks += hit.num_blocks * len(sequence.block_tables)
+        if not (sequence.request.beam and sequence.request.output_ids):  # those are its own search's blocks
+            self._num_reused_blocks += hit.num_blocks * len(sequence.block_tables)
         self._num_recomputed += max(sequence.num_lost - sequence.num_computed, 0)
         request, tokens, num_cached = sequence.request, np.array(sequence.tokens), sequence.num_computed
         lora_slot = self.lora_slots.acquire(request.lora_name)
-        plan.admissions.append(Admission(batch_slot, request, tokens, num_cached, sequence.matcher, lora_slot))
+        plan.admissions.append(Admission(batch_slot, request, tokens, num_cached, sequence.matcher, lora_slot, forks))
         return None
 
     def _add_entry(self, sequence: Sequence, count: int, plan: SchedulerOutputBuilder) -> None:

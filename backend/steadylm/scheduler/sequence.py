@@ -107,6 +107,10 @@ class Sequence:
             self._keys.append(hashlib.sha256(self._keys[-1] + contents).digest())
         return self._keys[index + 1] + bytes(group)
 
+    def partial_block_key(self, sequence_id: int, length: int, group: int) -> bytes:
+        """The prefix cache key of the last block of the beam with that id, when it had computed `length` tokens."""
+        return self._keys[0] + b"beam %d %d %d" % (sequence_id, length, group)
+
     def mask_changes_within(self, draft_size: int) -> bool:
         """Whether the allowed tokens may differ among the positions of a draft that starts at `num_computed`."""
         request = self.request
@@ -170,13 +174,18 @@ class PoolingSequence(Sequence):
         return TokenOutput(self.id, NO_TOKEN, 0.0, FinishReason.STOP if pooled else FinishReason.ERROR, pooled=pooled)
 
 
+def may_be_looping(num_output: int) -> bool:
+    """Whether `is_looping` checks an output of this length at all."""
+    return num_output % _LOOP_CHECK_INTERVAL == 0 and num_output > _LOOP_LIMITS[0][0]
+
+
 def is_looping(tokens: "array[int]", num_output: int) -> bool:
     """Whether the output, which is the last `num_output` tokens, ends in a long and exact repetition.
 
     For example, it is looping if each of the last 1,024 tokens equals the token 7 places before it. Tables and code
     look repetitive, but differ somewhere within that many tokens. The check has no state that a restart could lose.
     """
-    if num_output % _LOOP_CHECK_INTERVAL:
+    if not may_be_looping(num_output):
         return False
     return any(
         tokens[-run:].tobytes() in tokens[-min(num_output, run + period) : -1].tobytes()

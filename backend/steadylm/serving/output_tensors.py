@@ -3,6 +3,7 @@
 The config.pbtxt files and docs/reference.md derive from this table. After a change here, run `scripts/generate`.
 """
 
+import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -40,7 +41,8 @@ class OutputTensor:
         if self.dtype == "STRING":
             return string_array([self.to_string(vocabulary, value) for value in values])
         dtype = {"FP32": np.float32, "INT32": np.int32, "INT64": np.int64}[self.dtype]
-        num_rows = reply.num_rows if len(values) > 1 else 1  # a streamed reply has one update, of any row
+        # A reply that is streamed or split has the updates of only one row.
+        num_rows = 1 if reply.updates[0].batch_index == reply.updates[-1].batch_index else reply.num_rows
         if len(self.dims) == 1:
             return np.array(values, dtype).reshape(num_rows, -1)
         array = pad_rows(values, dtype, -1 if dtype is np.int32 else 0)
@@ -184,7 +186,7 @@ OUTPUT_TENSORS = (
         "sequence_index",
         "INT32",
         (-1,),
-        "The sample's number, if `num_return_sequences` is above 1.",
+        "The sample's number or the beam's rank, if a batch row has several.",
         lambda update: update.sequence_index,
         lambda reply: reply.options.num_return_sequences > 1,
     ),
@@ -225,7 +227,7 @@ OUTPUT_TENSORS = (
     ),
     _perf_output("kv_cache_alloc_new_blocks", "INT32", "The sample's KV blocks so far, without the reused ones."),
     _perf_output("kv_cache_reused_blocks", "INT32", "The KV blocks that came from the prefix cache."),
-    _perf_output("kv_cache_alloc_total_blocks", "INT32", "Equal to the new blocks, because none is ever copied."),
+    _perf_output("kv_cache_alloc_total_blocks", "INT32", "Equal to the new blocks."),
     _perf_output("arrival_time_ns", "INT64", "When `llm` received the request, on the machine's monotonic clock."),
     _perf_output("first_scheduled_time_ns", "INT64", "When the sample's first step began, or 0."),
     _perf_output("first_token_time_ns", "INT64", "When the step that made its first token ended, or 0."),
@@ -243,7 +245,10 @@ def output_arrays(reply: Reply, requested: Collection[str], vocabulary: Vocabula
 
 
 def split_reply(reply: Reply) -> list[Reply]:
-    """The responses that TensorRT-LLM's clients expect: one for each sample."""
+    """The responses that TensorRT-LLM's clients expect: one for each sample, or for all the beams of a batch row."""
+    if reply.options.beam_width > 1:
+        rows = itertools.groupby(reply.updates, attrgetter("batch_index"))
+        return [replace(reply, updates=tuple(beams)) for _, beams in rows]
     return [replace(reply, updates=(each,)) for each in reply.updates]
 
 

@@ -163,7 +163,8 @@ class ModelTokenizer:
         size = max(self.vocabulary.size, backend.get_vocab_size())
         if not self.eos_token_ids:
             return None
-        return TokenizerInfo(self._tokenizer_json_for_grammars(), size, tuple(sorted(self.eos_token_ids)))
+        token_bytes = tuple(map(self.vocabulary.token_bytes, range(self.vocabulary.size)))
+        return TokenizerInfo(self._tokenizer_json_for_grammars(), size, tuple(sorted(self.eos_token_ids)), token_bytes)
 
     def _tokenizer_json_for_grammars(self) -> str:
         """llguidance takes every added token in angle brackets for a special one, but Gemma's include HTML tags."""

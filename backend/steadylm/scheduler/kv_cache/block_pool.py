@@ -112,6 +112,12 @@ class BlockPool:
         self.cache(block, key)
         self._is_protected[self._block_of[key]] = True
 
+    def discard(self, key: bytes) -> None:
+        """Blanks the block that is cached under `key`, if there is one and nobody holds it."""
+        if (block := self._block_of.get(key, -1)) in self._evictable:
+            self._uncache(block)
+            self._blank.append(block)
+
     def _uncache(self, block: int) -> None:
         del self._evictable[block], self._block_of[self._key_of.pop(block)]
         self._out_of_window.pop(block, None)

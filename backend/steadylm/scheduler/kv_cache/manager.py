@@ -8,7 +8,7 @@ from typing import NamedTuple
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.kv_cache.block_pool import BlockPool
 from steadylm.scheduler.kv_cache.offload import CPUOffloadCache
-from steadylm.scheduler.output import SchedulerOutputBuilder
+from steadylm.scheduler.output import BlockFork, SchedulerOutputBuilder
 from steadylm.scheduler.sequence import BlockTable, Sequence
 
 _NO_BLOCK = -1
@@ -115,6 +115,25 @@ class KVCacheManager:
         # Later prompts are likely to look for a hit where this one left the cached prefix, or near its end.
         sequence.fork_points = (hit.full_attention_blocks, prompt_blocks - 1, prompt_blocks)
 
+    def fork_partial_block(self, sequence: Sequence, plan: SchedulerOutputBuilder) -> tuple[BlockFork, ...]:
+        """Lets a beam that has just been admitted copy its parent's last block, so that it computes only one token.
+
+        If that block has been evicted, the beam computes its tokens again. So it does with an MTP proposer, which needs
+        the hidden states of the tokens that it has not seen.
+        """
+        beam, inherited = sequence.request.beam, sequence.length - 1
+        if beam is None or beam.forked_from is None or sequence.lookahead:
+            return ()
+        if not 0 < inherited - sequence.num_computed < sequence.block_size:
+            return ()
+        self.allocate(sequence, sequence.length, plan)  # first, because it may evict the parent's block
+        groups = range(len(sequence.block_tables))
+        sources = self.block_pool.lookup(sequence.partial_block_key(beam.forked_from, inherited, g) for g in groups)
+        if len(sources) < len(groups):
+            return ()
+        sequence.num_computed = inherited
+        return tuple(map(BlockFork, sources, (table.blocks[-1] for table in sequence.block_tables)))
+
     def limit_growth(self, sequence: Sequence, end: int) -> int:
         """Lowers `end` to a position that every group can reach with its promised blocks and the spare ones.
 
@@ -177,6 +196,8 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         """Frees all blocks. Those of windows go first, and so are evicted first: full-attention blocks save more."""
         self.cache_full_blocks(sequence)  # the last accepted draft may have filled one
+        if sequence.request.beam:
+            self._cache_partial_block(sequence)
         for manager in self._windowed:
             table = sequence.block_tables[manager.index]
             self._protect(sequence, manager.index, range(table.first, sequence.num_cached_blocks))
@@ -187,6 +208,15 @@ class KVCacheManager:
         self.block_pool.free(list(itertools.chain(*by_position)))
         sequence.block_tables, sequence.num_allocated, sequence.freed_for_block = [], 0, 0
         self._num_spare = None
+
+    def _cache_partial_block(self, beam: Sequence) -> None:
+        """Keeps a beam's last block for its children. The one from two steps ago goes, lest these flush the cache."""
+        length = beam.prompt_length + len(beam.request.output_ids)
+        if beam.num_computed == length:
+            for group, table in enumerate(beam.block_tables):
+                self.block_pool.discard(beam.partial_block_key(beam.id, length - 2, group))
+                if length % beam.block_size:
+                    self.block_pool.cache(table.blocks[-1], beam.partial_block_key(beam.id, length, group))
 
     def _is_cached(self, sequence: Sequence, group: int, index: int) -> bool:
         key = sequence.block_key(index, group)

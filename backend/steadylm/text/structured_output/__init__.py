@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class TokenizerInfo:
-    """What llguidance needs to know about the model's tokens."""
+    """What llguidance, and a beam search with stop strings, need to know about the model's tokens."""
 
     tokenizer_json: str
     num_tokens: int
     """The tokenizer's vocabulary size or the model's, whichever is larger."""
     eos_token_ids: tuple[int, ...]
+    token_bytes: tuple[bytes, ...] = ()

@@ -41,7 +41,8 @@ class GrammarValidator:
         self._vocabulary = vocabulary
         self._reasoning = REASONING_PARSERS[output_format.reasoning_format] if output_format.has_reasoning else None
         format_json = msgspec.json.encode(output_format).decode()
-        self._sandbox = Sandbox(_grammar_job, json.dumps([dataclasses.astuple(tokenizer_info), format_json]))
+        for_grammars = tokenizer_info.tokenizer_json, tokenizer_info.num_tokens, tokenizer_info.eos_token_ids
+        self._sandbox = Sandbox(_grammar_job, json.dumps([for_grammars, format_json]))
         self._results: LRUCache[StructuredOutputSpec, _Result] = LRUCache(_MAX_CACHED)
         self._cached_validate = cached(self._results, key=lambda spec: spec, lock=threading.Lock())(self._validate)
         self._checker = OutputChecker(output_format)
