@@ -20,6 +20,7 @@ BENCHMARKS = (
     Benchmark("benchmark", "benchmark/__main__.py", "", "Throughput, latency and memory, beside other servers"),
     Benchmark("targets", "benchmark/targets/__main__.py", "", "The speed targets against OpenVINO and llama.cpp"),
     Benchmark("footprint", "benchmark/footprint.py", "", "Memory and the seconds to ready, in each precision"),
+    Benchmark("embeddings", "benchmark/embeddings/__main__.py", "", "Texts a second, beside sentence-transformers"),
     Benchmark("cpu_kernels", "cpu/kernels.py", "kernels", "Each CPU kernel's time in a step, against the roofline"),
     Benchmark("cpu_matmul", "cpu/matmul.py", "products", "One CPU matmul with each weight format"),
     Benchmark("host_overhead", "engine/host_overhead.py", "host", "A GPU step's launches and host time, on a stub GPU"),

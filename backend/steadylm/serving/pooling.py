@@ -65,7 +65,7 @@ class TritonPythonModel(EngineHost):
         self._tokenizer = PoolingTokenizer(hf_tokenizer, config.do_lower_case, is_for_pairs=config.task == "score")
         one_engine = pool.wait_until_ready(self.announce, None)
         capacity = total_capacity(one_engine, settings.dp_size).capacity
-        self.announce(_describe(config, capacity.max_seq_len))
+        self.announce(f"An input may have {capacity.max_seq_len:,} tokens")
 
         processor = PoolingProcessor(self._tokenizer, config, self._vocab_size, settings, capacity)
         self.attach_engines(settings, pool, one_engine, processor, self._tokenizer)
@@ -210,11 +210,3 @@ def _read_config(settings: Settings) -> PoolingConfig:
             " steadylm has no classification API."
         )
     return config
-
-
-def _describe(config: PoolingConfig, max_seq_len: int) -> str:
-    if config.task == "score":
-        return f"Scores pairs of up to {max_seq_len:,} tokens, as {'sigmoids' if config.sigmoid else 'logits'}"
-    size = config.default_dimensions or config.output_size
-    text = f"Embeds texts of up to {max_seq_len:,} tokens in {size:,} dimensions, with {config.pooling_type} pooling"
-    return text + (", normalized" if config.normalize else "")

@@ -1,0 +1,1 @@
+"""The throughput of an embedding model, beside sentence-transformers and ONNX Runtime."""
