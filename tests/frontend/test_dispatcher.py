@@ -19,7 +19,7 @@ READY = EngineReady(Capacity(1, 8, 64, 4, 32), kv_cache_bytes=1, gpu_bytes=0, pi
 def test_one_engines_steps_are_read_while_another_is_slow_to_restart():
     restarting, may_restart, observer = threading.Event(), threading.Event(), Mock()
     with socket.socket() as always_ready:
-        dead, healthy = (Mock(fileno=always_ready.fileno, is_exiting=False) for _ in range(2))
+        dead, healthy = (Mock(fileno=always_ready.fileno, is_exiting=False, folder="model") for _ in range(2))
         healthy.receive = lambda timeout_s: [EngineOutputs((), SchedulerStats())]
         dead.receive.side_effect = lambda timeout_s: [] if restarting.is_set() else throw(EngineFault("It died."))
         dead.restart = lambda capacity: (restarting.set(), may_restart.wait())

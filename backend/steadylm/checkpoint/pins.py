@@ -5,6 +5,7 @@ whose stamp has moved is still accepted if its hash has not, so `touch` and an i
 
 The records are in an in-memory file that the server's first process holds, so they last exactly as long as the server.
 Its other processes reach that file through `PINS_VARIABLE`. LoRA adapters are small, and `lora.py` copies them instead.
+A model that is within `weights_update_dir` is expected to be overwritten, so it is copied too, and the copy is pinned.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import glob
 import hashlib
 import json
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,32 +23,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from steadylm.checkpoint.allowed_folders import AllowedFolders
 from steadylm.checkpoint.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint
 from steadylm.checkpoint.hub import find_folder, is_folder, open_checkpoint, open_draft, short_name
 from steadylm.checkpoint.module_list import MODULES_FILE, module_configs, module_weights
-from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES
+from steadylm.checkpoint.snapshot import CONFIG_FILES, TOKENIZER_FILES, copy_checkpoint
 from steadylm.config.settings import DEFAULT_REVISION, Settings
 from steadylm.system.errors import SetupError
+from steadylm.system.temporary_folder import create_temporary_folder, is_in_temporary_folder
 
 PINS_VARIABLE = "STEADYLM_PINS"
 
 _MEMFD_NAME = "steadylm-pins"
-_CONFIG_FILES = ("config.json", "generation_config.json", *QUANT_CONFIG_FILES)
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "sentencepiece.bpe.model",
-    "tekken.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
+_SERVER_PID_KEY = "server pid"
 _POOLING_FILES = (MODULES_FILE, "sentence_*_config.json", "config_sentence_transformers.json")
 
 
@@ -149,6 +138,14 @@ class Pins:
                 self._append(key, digest)
         return str(digest)
 
+    def temporary_folder(self) -> Path:
+        """A private folder that the server's processes share, and that is removed when the server ends."""
+        server_pid = self._read().get(_SERVER_PID_KEY, os.getpid())
+        try:
+            return Path(self._set_default("temporary folder", lambda: str(create_temporary_folder(server_pid))))
+        except OSError as error:
+            raise SetupError(f"Updates need a folder in TMPDIR, and none can be made: {error}.") from None
+
     def _resolve_folders(self, settings: Settings) -> Settings:
         """A hub branch keeps the commit, and a symbolic link the folder, that it had at first."""
 
@@ -157,13 +154,29 @@ class Pins:
             return str(self._set_default(key, lambda: str(find_folder(name, revision=revision).resolve())))
 
         tokenizer_revision = settings.revision if settings.tokenizer == settings.model else DEFAULT_REVISION
+        model = folder(settings.model, settings.revision)
+        tokenizer = settings.tokenizer and folder(settings.tokenizer, tokenizer_revision)
+        may_be_overwritten = Path(model) in AllowedFolders("weights_update_dir", settings.weights_update_dir)
+        if may_be_overwritten and is_folder(settings.model) and not is_in_temporary_folder(Path(model)):
+            copy = self._copy_once(model)
+            model, tokenizer = copy, copy if tokenizer == model else tokenizer
         return replace(
             settings,
-            model=folder(settings.model, settings.revision),
+            model=model,
             revision=DEFAULT_REVISION,
             served_model_name=settings.served_model_name or short_name(settings.model),
-            tokenizer=settings.tokenizer and folder(settings.tokenizer, tokenizer_revision),
+            tokenizer=tokenizer,
         )
+
+    def _copy_once(self, model: str) -> str:
+        def copy() -> str:
+            folder = tempfile.mkdtemp(dir=self.temporary_folder())
+            copy_checkpoint(Path(model), Path(folder))
+            return folder
+
+        with open(self.temporary_folder() / "copying", "w") as lock:  # a plain tritonserver loads its models together
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return str(self._set_default(f"copy {model}", copy))
 
     def _fetch_weights(self, given: Settings, resolved: Settings) -> Settings:
         """Returns `resolved` with the draft model's folder."""
@@ -235,7 +248,7 @@ def _file_groups(settings: Settings, reader: Reader) -> dict[str, Callable[[], l
         tokenizer = settings.tokenizer or settings.model
         groups = {
             f"config {settings.model}": partial(_config_patterns, settings.model),
-            f"vocabulary {tokenizer}": partial(_patterns, tokenizer, "config.json", *_TOKENIZER_FILES),
+            f"vocabulary {tokenizer}": partial(_patterns, tokenizer, "config.json", *TOKENIZER_FILES),
         }
         file = settings.chat_template
     else:
@@ -260,7 +273,7 @@ def _checkpoint_patterns(folder: str) -> list[str]:
 
 
 def _config_patterns(folder: str) -> list[str]:
-    return _patterns(folder, *_CONFIG_FILES, *_POOLING_FILES, *module_configs(Path(folder)))
+    return _patterns(folder, *CONFIG_FILES, *_POOLING_FILES, *module_configs(Path(folder)))
 
 
 def _patterns(folder: str, *names: str) -> list[str]:
@@ -276,9 +289,10 @@ def _stamp_files(patterns: list[str]) -> dict[str, _Stamp]:
     return stamps
 
 
-def hold_pins(address: str | None = None) -> None:
+def hold_pins(address: str | None = None, server_pid: int | None = None) -> None:
     """Keeps a new table, or the one at `address`, for as long as this process runs. Its children will use it too."""
     os.environ[PINS_VARIABLE] = f"/proc/{os.getpid()}/fd/{_open_table(address)}"
+    Pins.of_server()._append(_SERVER_PID_KEY, server_pid or os.getpid())
 
 
 def hold_pins_with_siblings() -> None:
@@ -287,7 +301,7 @@ def hold_pins_with_siblings() -> None:
     try:
         with contextlib.suppress(OSError):  # a sandbox that cannot lock this folder
             fcntl.flock(parent, fcntl.LOCK_EX)
-        hold_pins(next(_siblings_tables(), None))
+        hold_pins(next(_siblings_tables(), None), os.getppid())
     finally:
         os.close(parent)
 

@@ -263,6 +263,16 @@ def load_engine(
     return builder, engine
 
 
+def release_engine_memory() -> None:
+    """Call this once nothing refers to an engine or its builder, so that the next one finds their memory free."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+    gc.unfreeze()
+    gc.collect()
+    torch.cuda.empty_cache()
+    release_freed_memory()
+
+
 def dry_run_draft(
     draft: Checkpoint, settings: Settings, tensors: Mapping[str, TensorInfo] | None, tp_group: TPGroup = SINGLE_RANK
 ) -> DryRun[Model]:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -28,7 +29,7 @@ from torch import distributed
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.checkpoint.tensor_parallel import check_tp_size, tp_notices
 from steadylm.config.settings import Settings
-from steadylm.engine.builder import EngineBuilder, load_engine
+from steadylm.engine.builder import EngineBuilder, load_engine, release_engine_memory
 from steadylm.engine.engine import Engine, StepRunner
 from steadylm.engine.messages import EngineMessage, LoadEngine, LoadProgress, WorkersForked
 from steadylm.models.tensor_parallel import TPGroup
@@ -61,10 +62,29 @@ def start_tp_group(
     send(WorkersForked(tuple(workers.pids)))
     workers.watch(fail)
     lifetime.enter_context(workers.explain_errors())
-    builder, engine = _load(checkpoint, load, store_path, 0, lambda text: send(LoadProgress(text)))
-    engine.runner = BroadcastingRunner(
-        engine.runner, builder.tp_group, workers.connections, _collective_timeout_s(settings)
-    )
+    with _naming_rank(0):
+        tp_group = join_tp_group(settings, store_path, 0)
+    return _load_rank_0(checkpoint, load, tp_group, workers.connections, lambda text: send(LoadProgress(text)))
+
+
+def reload_tp_group(
+    checkpoint: Checkpoint, load: LoadEngine, tp_group: TPGroup, connections: list[socket.socket]
+) -> tuple[EngineBuilder, Engine]:
+    """Has every rank load other weights. Rank 0 must have released its engine, and the workers release theirs."""
+    Channel.send_to_all([Channel(connection, WORKER_CODEC) for connection in connections], load)
+    _wait_for_release()
+    return _load_rank_0(checkpoint, load, tp_group, connections, lambda text: None)
+
+
+def _load_rank_0(
+    checkpoint: Checkpoint,
+    load: LoadEngine,
+    tp_group: TPGroup,
+    connections: list[socket.socket],
+    progress: Callable[[str], None],
+) -> tuple[EngineBuilder, Engine]:
+    builder, engine = _load(checkpoint, load, tp_group, progress)
+    engine.runner = BroadcastingRunner(engine.runner, tp_group, connections, _collective_timeout_s(load.settings))
     return builder, engine
 
 
@@ -112,25 +132,47 @@ def _batch_scheduling() -> Iterator[None]:
 def _run_worker(
     checkpoint: Checkpoint, load: LoadEngine, store_path: str, rank: int, connection: socket.socket
 ) -> None:
-    builder, engine = _load(checkpoint, load, store_path, rank, lambda text: None)
-    gc.freeze()
-    worker_loop(engine, builder.tp_group, connection)
+    with _naming_rank(rank):
+        tp_group = join_tp_group(load.settings, store_path, rank)
+    while True:
+        engine = _load(checkpoint, load, tp_group, lambda text: None)[1]
+        gc.freeze()
+        load = worker_loop(engine, tp_group, connection)
+        del engine
+        release_engine_memory()
+        _wait_for_release()
+        checkpoint = Checkpoint.open(Path(load.folder))
 
 
 def _load(
-    checkpoint: Checkpoint, load: LoadEngine, store_path: str, rank: int, progress: Callable[[str], None]
+    checkpoint: Checkpoint, load: LoadEngine, tp_group: TPGroup, progress: Callable[[str], None]
 ) -> tuple[EngineBuilder, Engine]:
     capacity = load.capacity and rank_capacity(load.capacity, load.settings.attention_dp_size)
-    try:
-        tp_group = join_tp_group(load.settings, store_path, rank)
+    with _naming_rank(tp_group.rank):
         builder, engine = load_engine(checkpoint, load.settings, progress, capacity, tp_group)
         with allocating(Stage.KV_POOL):  # NCCL may allocate at any collective, and the pool has just taken its share
             distributed.barrier()
+    _set_collective_timeout(timedelta(seconds=_collective_timeout_s(load.settings)))
+    return builder, engine
+
+
+@contextlib.contextmanager
+def _naming_rank(rank: int) -> Iterator[None]:
+    try:
+        yield
     except AllocationError as error:
         raise SetupError(f"Rank {rank}: {error}") from error
+
+
+def _wait_for_release() -> None:
+    """No rank may measure the free memory while another still holds its old engine."""
+    _set_collective_timeout(_LOAD_TIMEOUT)
+    distributed.barrier()
+
+
+def _set_collective_timeout(timeout: timedelta) -> None:
     assert distributed.group.WORLD is not None
-    distributed.group.WORLD.set_timeout(timedelta(seconds=_collective_timeout_s(load.settings)))
-    return builder, engine
+    distributed.group.WORLD.set_timeout(timeout)
 
 
 def _collective_timeout_s(settings: Settings) -> float:
@@ -211,7 +253,7 @@ class WorkerStep:
         )
 
 
-WORKER_CODEC = Codec(WorkerStep)
+WORKER_CODEC: Codec[WorkerStep | LoadEngine] = Codec(WorkerStep, LoadEngine)
 
 
 class BroadcastingRunner:
@@ -223,7 +265,7 @@ class BroadcastingRunner:
         for connection in connections:
             connection.settimeout(timeout_s)
         self._runner, self._channels = runner, [Channel(connection, WORKER_CODEC) for connection in connections]
-        self._tp_group = tp_group
+        self._tp_group, self.connections = tp_group, connections
         self._ended: list[int] = []
 
     def forward(self, plan: SchedulerOutput) -> Any:
@@ -248,11 +290,14 @@ class BroadcastingRunner:
         return num_pools * self._runner.num_prefaulted_blocks()
 
 
-def worker_loop(engine: Engine, tp_group: TPGroup, connection: socket.socket) -> NoReturn:
+def worker_loop(engine: Engine, tp_group: TPGroup, connection: socket.socket) -> LoadEngine:
+    """Runs rank 0's plans, until it asks for other weights."""
     channel = Channel(connection, WORKER_CODEC)
     while True:
         engine.prefault_while_idle(channel.wait)
         for step in channel.receive():
+            if isinstance(step, LoadEngine):
+                return step
             wait_for_copies(engine.runner, step.ended_copies)
             engine.launch(_local_plan(step.plan(), tp_group))
 

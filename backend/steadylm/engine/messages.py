@@ -13,7 +13,7 @@ from steadylm.text.structured_output import TokenizerInfo
 
 @dataclass(frozen=True)
 class LoadEngine:
-    """The first message to an engine."""
+    """The first message to an engine. A later one has it drop its model and its KV cache once idle, and load again."""
 
     folder: str
     settings: Settings
@@ -65,6 +65,21 @@ class CancelSequence:
 
 
 @dataclass(frozen=True)
+class CheckUpdate:
+    """Asks whether an adapter, or the checkpoint in a folder, fits the loaded model. It changes nothing."""
+
+    lora_key: str = ""
+    folder: str = ""
+
+
+@dataclass(frozen=True)
+class UpdateChecked:
+    """The answer to `CheckUpdate`. It follows the step that has taken all earlier messages."""
+
+    problem: str
+
+
+@dataclass(frozen=True)
 class LoadProgress:
     text: str
 
@@ -96,6 +111,8 @@ EngineMessage = (
     LoadEngine
     | AddSequences
     | CancelSequence
+    | CheckUpdate
+    | UpdateChecked
     | LoadProgress
     | WorkersForked
     | EngineFailed

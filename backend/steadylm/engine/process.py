@@ -13,9 +13,10 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.checkpoint.pins import ModelChangedError, Pins, Reader
@@ -26,6 +27,7 @@ from steadylm.engine.messages import (
     CODEC,
     AddSequences,
     CancelSequence,
+    CheckUpdate,
     EngineFailed,
     EngineMessage,
     EngineReady,
@@ -39,6 +41,8 @@ from steadylm.system.process import parent_channel
 from steadylm.text.structured_output import TokenizerInfo
 
 if TYPE_CHECKING:
+    from steadylm.engine.builder import EngineBuilder
+    from steadylm.engine.update_checker import UpdateChecker
     from steadylm.text.structured_output.matcher import GrammarCompiler
 
 
@@ -87,18 +91,36 @@ class Inbox:
             os._exit(1)
 
 
-def run_steps(
-    engine: Engine, grammar_queue: GrammarQueue, beams: BeamDriver, inbox: Inbox, channel: Channel[EngineMessage]
-) -> NoReturn:
+class LoadedEngine(NamedTuple):
+    """Everything that refers to one version of the weights."""
+
+    engine: Engine
+    grammar_queue: GrammarQueue
+    beams: BeamDriver
+    update_checker: "UpdateChecker"
+
+
+def run_steps(loaded: LoadedEngine, inbox: Inbox, channel: Channel[EngineMessage]) -> LoadEngine:
+    """Returns when the parent has asked for other weights, and no work is left."""
+    engine, grammar_queue, beams, update_checker = loaded
+    next_load = None
     while True:
         if not engine.has_work and not grammar_queue:
+            if next_load:
+                return next_load
             has_prefaulted = engine.prefault_while_idle(inbox.wait)
             if not has_prefaulted:  # otherwise an empty step reports the new pages, lest they be taken for a leak
                 inbox.wait()
-        began_at_s = time.monotonic()
+        began_at_s, answers = time.monotonic(), []
         for message in inbox.take():
-            assert isinstance(message, AddSequences | CancelSequence)
-            message.apply(beams)
+            match message:
+                case LoadEngine():
+                    next_load = message
+                case CheckUpdate():
+                    answers.append(update_checker.check(message))
+                case _:
+                    assert isinstance(message, AddSequences | CancelSequence)
+                    message.apply(beams)
         grammar_queue.promote_ready()
         plan = engine.schedule()
         if started := beams.step_started(plan, began_at_s):
@@ -110,40 +132,70 @@ def run_steps(
             touched_blocks=outputs.stats.touched_blocks + engine.runner.num_prefaulted_blocks(),
         )
         channel.send(dataclasses.replace(outputs, stats=stats, began_at_s=began_at_s, ended_at_s=time.monotonic()))
+        for answer in answers:
+            channel.send(answer)
 
 
-def _load(
-    load: LoadEngine, channel: Channel[EngineMessage], lifetime: contextlib.ExitStack
-) -> tuple[Engine, GrammarQueue, BeamDriver]:
+class EngineLoader:
+    """Builds the process's engines, one after another. The ranks and the grammar compiler outlast each engine."""
+
+    def __init__(
+        self, tokenizer_info: TokenizerInfo | None, channel: Channel[EngineMessage], lifetime: contextlib.ExitStack
+    ) -> None:
+        self._channel, self._lifetime = channel, lifetime
+        # Build the compiler now, because doing so on first use would stall the running streams.
+        self._compiler = _grammar_compiler(tokenizer_info) if tokenizer_info else None
+        self._reload_ranks: Callable[[Checkpoint, LoadEngine], tuple[EngineBuilder, Engine]] | None = None
+
+    def load(self, load: LoadEngine) -> LoadedEngine:
+        from steadylm.engine.update_checker import UpdateChecker
+
+        # Rank 0 checks for all ranks: it starts them after the first check, and waits for them before the second.
+        with Pins.of_server().reading(dataclasses.replace(load.settings, model=load.folder), Reader.ENGINE):
+            checkpoint = Checkpoint.open(Path(load.folder))
+            builder, engine = self._build(checkpoint, load)
+            update_checker = UpdateChecker(builder, checkpoint)
+        capacity = engine.scheduler.capacity
+        per_rank = rank_capacity(capacity, load.settings.attention_dp_size)
+        platform = builder.kernels.platform
+        gpu_bytes = platform.reserved_gpu_memory() * builder.tp_group.size
+        pinned_bytes = per_rank.num_cpu_blocks * builder.block_bytes if platform.is_gpu else 0
+        gc.freeze()  # otherwise each full collection walks every imported object, and holds up a step
+        kv_cache_bytes = per_rank.num_blocks * (builder.block_bytes + builder.draft_block_bytes)
+        self._channel.send(EngineReady(capacity, kv_cache_bytes, gpu_bytes, pinned_bytes))
+        grammar_queue = GrammarQueue(engine.scheduler, self._compiler)
+        token_bytes = load.tokenizer_info.token_bytes if load.tokenizer_info else ()
+        beams = BeamDriver(engine.scheduler, grammar_queue, token_bytes)
+        return LoadedEngine(engine, grammar_queue, beams, update_checker)
+
+    def _build(self, checkpoint: Checkpoint, load: LoadEngine) -> tuple["EngineBuilder", Engine]:
+        from steadylm.engine.builder import load_engine
+
+        send = self._channel.send
+        if load.settings.tp_size == 1:
+            return load_engine(checkpoint, load.settings, lambda text: send(LoadProgress(text)), load.capacity)
+        if self._reload_ranks:
+            return self._reload_ranks(checkpoint, load)
+
+        from steadylm.engine.distributed import BroadcastingRunner, reload_tp_group, start_tp_group
+
+        builder, engine = start_tp_group(checkpoint, load, send, partial(_fail, self._channel), self._lifetime)
+        assert isinstance(engine.runner, BroadcastingRunner)
+        self._reload_ranks = partial(reload_tp_group, tp_group=builder.tp_group, connections=engine.runner.connections)
+        return builder, engine
+
+
+def _serve(load: LoadEngine, inbox: Inbox, channel: Channel[EngineMessage]) -> NoReturn:
     import torch
 
-    from steadylm.engine.builder import load_engine
+    from steadylm.engine.builder import release_engine_memory
 
     torch.set_grad_enabled(False)
-    # Build the compiler now, because doing so on first use would stall the running streams.
-    compiler = _grammar_compiler(load.tokenizer_info) if load.tokenizer_info else None
-    # Rank 0 checks for all ranks: it forks them after the first check, and waits for them before the second.
-    with Pins.of_server().reading(dataclasses.replace(load.settings, model=load.folder), Reader.ENGINE):
-        checkpoint = Checkpoint.open(Path(load.folder))
-        if load.settings.tp_size > 1:
-            from steadylm.engine.distributed import start_tp_group
-
-            builder, engine = start_tp_group(checkpoint, load, channel.send, partial(_fail, channel), lifetime)
-        else:
-            builder, engine = load_engine(
-                checkpoint, load.settings, lambda text: channel.send(LoadProgress(text)), load.capacity
-            )
-    capacity = engine.scheduler.capacity
-    per_rank = rank_capacity(capacity, load.settings.attention_dp_size)
-    platform = builder.kernels.platform
-    gpu_bytes = platform.reserved_gpu_memory() * builder.tp_group.size
-    pinned_bytes = per_rank.num_cpu_blocks * builder.block_bytes if platform.is_gpu else 0
-    gc.freeze()  # otherwise each full collection walks every imported object, and holds up a step
-    kv_cache_bytes = per_rank.num_blocks * (builder.block_bytes + builder.draft_block_bytes)
-    channel.send(EngineReady(capacity, kv_cache_bytes, gpu_bytes, pinned_bytes))
-    grammar_queue = GrammarQueue(engine.scheduler, compiler)
-    token_bytes = load.tokenizer_info.token_bytes if load.tokenizer_info else ()
-    return engine, grammar_queue, BeamDriver(engine.scheduler, grammar_queue, token_bytes)
+    with contextlib.ExitStack() as lifetime:
+        loader = EngineLoader(load.tokenizer_info, channel, lifetime)
+        while True:
+            load = run_steps(loader.load(load), inbox, channel)
+            release_engine_memory()
 
 
 def _grammar_compiler(tokenizer_info: TokenizerInfo) -> "GrammarCompiler | None":
@@ -171,8 +223,7 @@ def main() -> None:
     (load,) = inbox.take()
     assert isinstance(load, LoadEngine)
     try:
-        with contextlib.ExitStack() as lifetime:
-            run_steps(*_load(load, channel, lifetime), inbox, channel)
+        _serve(load, inbox, channel)
     except (SetupError, EngineFault) as error:
         _fail(channel, str(error), is_permanent=isinstance(error, ModelChangedError))
     except Exception:

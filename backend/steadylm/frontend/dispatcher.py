@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from steadylm.config.settings import Settings
-from steadylm.engine.messages import EngineMessage, EngineReady
+from steadylm.engine.messages import EngineMessage, EngineReady, UpdateChecked
 from steadylm.frontend.engine_client import EnginePool, total_capacity, wait_for_any
+from steadylm.frontend.engine_updater import EngineUpdater
 from steadylm.frontend.request_manager import RequestManager, RequestObserver
 from steadylm.frontend.request_state import RequestState
 from steadylm.protocol.errors import ErrorCode, RequestError
@@ -54,6 +55,8 @@ class EngineObserver(RequestObserver, Protocol):
 
     def on_engine_ready(self, now_s: float, engine: int, /) -> None: ...
 
+    def on_engine_unloaded(self, engine: int, /) -> None: ...
+
     def on_engine_lost(
         self, now_s: float, cause: str, live: list[RequestState], engine: int, stats: SchedulerStats, /
     ) -> None: ...
@@ -88,6 +91,9 @@ class EngineHealth:
     def on_ready(self, now_s: float) -> None:
         self._ready_at_s = now_s
 
+    def on_loading(self, now_s: float) -> None:
+        self._started_at_s, self._ready_at_s = now_s, None
+
     def on_step(self, now_s: float) -> None:
         self._progressed_at_s, self._worked_since_poison = now_s, True
 
@@ -115,7 +121,7 @@ class EngineHealth:
         self._consecutive_restarts += 1
         if found_poison:
             self._worked_since_poison = False
-        self._started_at_s, self._ready_at_s = now_s, None
+        self.on_loading(now_s)
         return self._consecutive_restarts <= self._max_restarts
 
 
@@ -147,6 +153,7 @@ class Dispatcher:
         self._refusal = ""  # why new requests are refused
         self._drain_deadline_s: float | None = None
         self._closing = False
+        self.updater = EngineUpdater(pool.engines, self._requests.router, self, self._lock)
         for index in self._health:
             self._handle_messages(index, [ready], time.monotonic())
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -167,7 +174,13 @@ class Dispatcher:
         with self._lock:
             if self._refusal:
                 raise RequestError(self._refusal, ErrorCode.UNAVAILABLE)
-            self._requests.add_request(request)
+            if self.updater.holds_requests:
+                self._requests.router.postpone(request.sequences)
+            try:
+                self._requests.add_request(request)
+            except RequestError:
+                self._requests.router.forget_postponed(request.sequences)
+                raise
 
     def stop(self, ticket: str, client_id: str, asked_at_s: float = math.inf) -> None:
         with self._lock:
@@ -191,6 +204,20 @@ class Dispatcher:
         self._closing = True
         self._thread.join()
         self._close_engines()
+
+    # The updater's `EngineControl` interface.
+
+    def engines_in_service(self) -> set[int]:
+        return set(self._health)
+
+    def reload_engine(self, index: int) -> None:
+        self._requests.router.engine_unloaded(index)
+        self._health[index].on_loading(time.monotonic())
+        self._observer.on_engine_unloaded(index)
+        self._pool.engines[index].reload(self._engine_capacity)
+
+    def refusal(self) -> str:
+        return self._refusal
 
     def _close_engines(self) -> None:
         wait(self._replacements.values())
@@ -231,6 +258,7 @@ class Dispatcher:
                 self._requests.end_all(now_s)
             self._gauges.heartbeat(self.is_ready(), now_s)
             self._observer.tick(now_s, self.live)
+            self.updater.notify()
             if not self._replacements:  # so the launcher restarts Triton if an engine never exits
                 self._host.on_alive()
         self._host.flush_replies()
@@ -260,7 +288,9 @@ class Dispatcher:
                     self._observer.on_step(step, self.live, index)
                     if stats.scheduled:
                         self._health[index].on_step(now_s)
-                case EngineReady():
+                case UpdateChecked():
+                    self.updater.on_checked(index, message)
+                case EngineReady() if self.updater.on_engine_ready(index):
                     self._health[index].on_ready(now_s)
                     self._observer.on_engine_ready(now_s, index)
                     self._requests.engine_ready(index)
@@ -287,7 +317,9 @@ class Dispatcher:
             now_s, num_live = time.monotonic(), self._requests.router.load(index)
             found_poison = self._requests.engine_lost(now_s, index)
             self._gauges.update_gauges(stats, now_s)
-            if not fault.is_permanent and self._health[index].may_restart(now_s, found_poison):
+            if died_of_update := self.updater.on_engine_lost(index, str(fault)):
+                self._health[index].on_loading(now_s)  # a bad checkpoint does not count toward `max_engine_restarts`
+            if died_of_update or (not fault.is_permanent and self._health[index].may_restart(now_s, found_poison)):
                 if found_poison:
                     cause += " One request kept causing this, and has been failed."
                     num_live -= 1
@@ -308,6 +340,7 @@ class Dispatcher:
         try:
             with self._lock:
                 self._refusal = f"the server is down: {cause}"
+                self.updater.notify()
                 self._host.log_error(cause)
                 self._close_engines()
                 self._gauges.heartbeat(False, time.monotonic())

@@ -21,7 +21,8 @@ class DPRouter:
     """Engines are known by their index in `senders`."""
 
     def __init__(self, live_sequences: Callable[[], Iterable[SequenceState]], senders: Sequence[SendToEngine]) -> None:
-        self._live_sequences, self._senders = live_sequences, senders
+        self._all_sequences, self._senders = live_sequences, senders
+        self._postponed: dict[SequenceState, None] = {}  # they wait for new weights, and belong to no engine yet
         self._affinity = PrefixAffinity()
         self._loads = Counter[int]()
         self._in_service = list(range(len(senders)))
@@ -36,13 +37,26 @@ class DPRouter:
     def add(self, sequences: Iterable[SequenceState]) -> None:
         """Samples of one prompt stay together. If no engine is accepting, the sequences are held until one is."""
         accepting = self._accepting_engines()
-        for samples in _group_by_prompt(sequences):
+        for samples in _group_by_prompt(each for each in sequences if each not in self._postponed):
             engine = self._choose_engine(samples[0], accepting or self._in_service)
             for sequence in samples:
                 sequence.engine = engine
             self._loads[engine] += len(samples)
             if accepting:
                 self._submit(engine, samples)
+
+    def postpone(self, sequences: Iterable[SequenceState]) -> None:
+        """Call this before `add`, to keep the sequences from every engine until `resume_postponed`."""
+        self._postponed.update(dict.fromkeys(sequences))
+
+    def forget_postponed(self, sequences: Iterable[SequenceState]) -> None:
+        """Undoes `postpone`, for sequences that have not been added after all."""
+        for sequence in sequences:
+            self._postponed.pop(sequence, None)
+
+    def resume_postponed(self) -> None:
+        postponed, self._postponed = self._postponed, {}
+        self.add(postponed)
 
     def on_output(self, sequence: SequenceState) -> None:
         """The engine has generated a token for a sequence that has been through a crash, or has finished it."""
@@ -52,6 +66,9 @@ class DPRouter:
 
     def remove(self, sequence: SequenceState, now_s: float) -> None:
         """Call this after the sequence has left `live_sequences`."""
+        if sequence in self._postponed:
+            del self._postponed[sequence]
+            return
         self._loads[sequence.engine] -= 1
         if sequence.submit_state is not SubmitState.HELD:
             self._senders[sequence.engine](CancelSequence(sequence.request.id))
@@ -65,10 +82,14 @@ class DPRouter:
         self._submit_held(engine)
         self.reassign_held()
 
-    def engine_lost(self, engine: int) -> SequenceState | None:
-        """Return the poison sequence, if there is one. The caller removes it, and then calls `reassign_held`."""
+    def engine_unloaded(self, engine: int) -> None:
+        """The engine has no sequences, and takes none until it is ready again. Its cached prefixes are gone."""
         self._ready.discard(engine)
         self._affinity.forget(engine)
+
+    def engine_lost(self, engine: int) -> SequenceState | None:
+        """Return the poison sequence, if there is one. The caller removes it, and then calls `reassign_held`."""
+        self.engine_unloaded(engine)
         sequences = self._sequences_of(engine)
         poison = self.detectors[engine].on_crash(sequences)
         for sequence in sequences:
@@ -115,6 +136,9 @@ class DPRouter:
 
     def _accepting_engines(self) -> list[int]:
         return [each for each in self._in_service if each in self._ready and self.detectors[each].isolated is None]
+
+    def _live_sequences(self) -> Iterator[SequenceState]:
+        return (sequence for sequence in self._all_sequences() if sequence not in self._postponed)
 
     def _sequences_of(self, engine: int) -> list[SequenceState]:
         return [sequence for sequence in self._live_sequences() if sequence.engine == engine]

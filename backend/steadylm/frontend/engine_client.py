@@ -16,6 +16,7 @@ from steadylm.engine.messages import (
     CODEC,
     AddSequences,
     CancelSequence,
+    CheckUpdate,
     EngineFailed,
     EngineMessage,
     EngineReady,
@@ -55,6 +56,8 @@ class EngineClient:
 
     def __init__(self, folder: Path, settings: Settings, placement: Placement | None = None) -> None:
         self._load, self._placement = LoadEngine(str(folder), settings, None, None), placement
+        self.folder = str(folder)
+        """The weights that the engine has or is loading. After a change, call `reload` or `restart`."""
         self._start()
 
     def wait_until_ready(
@@ -85,7 +88,7 @@ class EngineClient:
         except EngineFault as fault:
             raise SetupError(str(fault)) from None
 
-    def send(self, message: AddSequences | CancelSequence) -> None:
+    def send(self, message: AddSequences | CancelSequence | CheckUpdate) -> None:
         """This never blocks or raises. If the engine is dead or stuck, the next `receive` raises EngineFault."""
         self.awaits_outputs = True
         self._write(message)
@@ -116,8 +119,12 @@ class EngineClient:
 
     def restart(self, capacity: Capacity) -> None:
         self.close()
-        self._load = replace(self._load, capacity=capacity)
         self._start()
+        self.reload(capacity)
+
+    def reload(self, capacity: Capacity) -> None:
+        """Has the process load `folder`, in place of any model that it has. It answers with `EngineReady`."""
+        self._load = replace(self._load, folder=self.folder, capacity=capacity)
         self._write(self._load)
 
     def close(self) -> None:

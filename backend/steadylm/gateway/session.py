@@ -23,6 +23,7 @@ from steadylm.protocol.request import PromptInputs
 from steadylm.protocol.response import ServerInfo
 from steadylm.protocol.session import (
     MAX_UNACKNOWLEDGED,
+    NO_SESSION,
     SHORT_PROMPTS,
     TOKENIZER_LANES,
     SequenceDelta,
@@ -247,7 +248,7 @@ class _Session:
                 await self._triton.ask_batch("llm", encode(inputs))
             except RequestError as error:
                 self._retire(error)
-                await self._cancel_once_unwanted()
+                await self._send_stops_after_retiring()
                 return
             self._on_delivered(inputs)
             if inputs.closes:
@@ -267,12 +268,21 @@ class _Session:
             if not request.is_delivered:
                 _resolve(request.ended, _NotDelivered(str(error), error.code, error.field))
 
-    async def _cancel_once_unwanted(self) -> None:
-        """Only cancelling the whole call can stop a retired session's requests. Without stops, `llm` ends the call."""
+    async def _send_stops_after_retiring(self) -> None:
+        """If Triton has replaced `llm`, the new process passes stops on to the old one.
+
+        If Triton has unloaded it, only cancelling the whole call stops a request. Without stops, `llm` ends the call.
+        """
         while not self._reading.done():
-            if self._stops and not self._requests:
-                self._reading.cancel()
-            await asyncio.wait([self._reading], timeout=_HEARTBEAT_S)
+            self._has_news.clear()
+            try:
+                while stops := self._stops[:_MAX_BATCH_STOPS]:
+                    await self._triton.ask_batch("llm", encode(SessionInputs(NO_SESSION, False, False, stops, [], 0)))
+                    del self._stops[: len(stops)]
+            except RequestError:
+                if not self._requests:
+                    self._reading.cancel()
+            await self._wait_for_news()
 
     def _take_inputs(self, opens: bool) -> SessionInputs:
         has_more_stops = len(self._stops) > _MAX_BATCH_STOPS

@@ -90,6 +90,8 @@ class MetricsCollector:
         self.refusals = RefusalCounts()
         self.stats = SchedulerStats()
         self.findings: list[Finding] = []
+        self.weights_version = ""
+        """Empty unless the weights can be replaced."""
 
         self._logger = RequestLogger(sys.stderr, settings.log_format == "json", group_name)
         self._tracer = _create_tracer(settings.otlp_traces_endpoint, model_name)
@@ -144,7 +146,8 @@ class MetricsCollector:
         if self.request_stats:
             self.request_stats.on_request_finished(request)
         if self._settings.log_requests:
-            self._logger.request(record, self.excerpts(request))
+            version = {"weights_version": self.weights_version} if self.weights_version else {}
+            self._logger.request(record, version | self.excerpts(request))
         if self._tracer:
             self._tracer.add(record, request.trace_context)
 
@@ -183,6 +186,15 @@ class MetricsCollector:
         self.recorder.events.append(EventRecord(now_s, "engine ready", ""))
         self.memory.reset()
         self.memory.tick(now_s, 0)
+
+    def on_engine_unloaded(self, engine: int) -> None:
+        self._engines.discard(engine)
+        self._metrics.engines(len(self._engines))
+
+    def on_update(self, now_s: float, action: str, summary: str) -> None:
+        """Any thread may call this."""
+        self.recorder.events.append(EventRecord(now_s, action, summary))
+        self._metrics.on_update(action)
 
     def on_engine_lost(
         self, now_s: float, cause: str, live: list[RequestState], engine: int = 0, stats: SchedulerStats | None = None

@@ -78,6 +78,8 @@ class PrometheusMetrics:
             for reason in FinishReason
         }
         self._ended_by_adapter: dict[str, TritonMetric] = {}
+        self._updates: dict[str, TritonMetric] = {}
+        self._weights_info: dict[str, TritonMetric] = {}
         self._preemptions = self._metric("COUNTER", "steadylm_preemptions_total", "Sequences preempted")
         self._drafted = self._metric("COUNTER", "steadylm_draft_tokens_total", "Draft tokens checked")
         self._drafts_accepted = self._metric("COUNTER", "steadylm_draft_tokens_accepted_total", "Draft tokens accepted")
@@ -108,11 +110,27 @@ class PrometheusMetrics:
         self._findings: Collection[str] | None = None
         self.set_findings([])
 
-    def add_adapter(self, name: str) -> None:
-        description = "Requests ended, by adapter"
-        self._ended_by_adapter[name] = self._metric(
-            "COUNTER", "steadylm_adapter_requests_total", description, adapter=name
-        )
+    def set_adapters(self, names: Collection[str]) -> None:
+        """Triton drops a series once nothing refers to it. So the names of adapters that are gone do not pile up."""
+        self._ended_by_adapter = {
+            name: self._ended_by_adapter.get(name)
+            or self._metric("COUNTER", "steadylm_adapter_requests_total", "Requests ended, by adapter", adapter=name)
+            for name in names
+        }
+
+    def set_weights_version(self, version: str) -> None:
+        if version not in self._weights_info:
+            description = "1, for the version of the weights that are served"
+            gauge = self._metric("GAUGE", "steadylm_weights_info", description, weights_version=version)
+            self._weights_info = {version: gauge}
+            self._publisher.set(gauge, 1)
+
+    def on_update(self, action: str) -> None:
+        if action not in self._updates:
+            description = "Updates of the adapters and the weights"
+            self._updates[action] = self._metric("COUNTER", "steadylm_updates_total", description, action=action)
+        self._publisher.increment(self._updates[action])
+        self._publisher.flush()
 
     def on_request_accepted(self, live: int) -> None:
         self._publisher.increment(self._accepted)

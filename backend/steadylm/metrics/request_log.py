@@ -47,7 +47,7 @@ class RequestLogger:
         self._logged_refusals: Counter[RefusalReason] = Counter()
         self._refusals_logged_at_s = -math.inf
 
-    def request(self, record: RequestRecord, excerpts: Fields) -> None:
+    def request(self, record: RequestRecord, more_fields: Fields) -> None:
         fields = {
             "id": record.id,
             "client_id": record.client_id,
@@ -62,7 +62,7 @@ class RequestLogger:
             "total_s": round(record.age_s, 3),
         }
         adapters = {"adapter": ",".join(record.adapters)} if record.adapters else {}
-        self._log("request", {**fields, **adapters, **excerpts})
+        self._log("request", {**fields, **adapters, **more_fields})
 
     def refusals(self, totals: Counter[RefusalReason], now_s: float) -> None:
         """Logs how far the totals have grown since the last such line, unless that line is recent."""

@@ -90,6 +90,8 @@ class ServerStatus:
     refused_per_s: float = 0
     refused: dict[str, int] = field(default_factory=dict)
     """The requests refused since the start, by reason."""
+    weights_version: str = ""
+    """Empty unless the weights can be replaced."""
 
 
 _Entry = TypeVar("_Entry")
@@ -176,6 +178,7 @@ class StatusReporter:
             requests=[self._request(request, now_s) for request in live[:MAX_LISTED_REQUESTS]],
             refused_per_s=short.refused / seconds,
             refused={reason.value: count for reason, count in collector.refusals.copy().items()},
+            weights_version=collector.weights_version,
         )
 
     def _request(self, request: RequestState, now_s: float) -> RequestStatus:
@@ -195,6 +198,18 @@ class StatusReporter:
             preemptions=record.preemptions,
             **self._collector.excerpts(request),
         )
+
+
+def merge_status(own: str, of_peers: Sequence[str]) -> str:
+    """Adds the live requests of the processes that Triton is replacing. The rates and the latencies stay our own."""
+    if not of_peers:
+        return own
+    status = json.loads(own)
+    for peer in map(json.loads, of_peers):
+        for name in ("running", "queued", "num_requests", "requests"):
+            status[name] += peer[name]
+    status["requests"] = sorted(status["requests"], key=lambda request: -request["age_s"])[:MAX_LISTED_REQUESTS]
+    return json.dumps(status)
 
 
 def _latency(timings: LatencySamples, now_s: float) -> LatencyPercentiles | None:

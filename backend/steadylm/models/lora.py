@@ -135,7 +135,7 @@ class LoRAManager:
 @contextlib.contextmanager
 def open_lora_manager(kernels: Kernels, settings: Settings) -> Iterator[LoRAManager | None]:
     """Build the model inside this block, whose end checks that the adapters fit it. Yields None without adapters."""
-    if not settings.lora:
+    if not settings.lora and not settings.lora_update_dir:
         yield None
         return
     adapters = open_lora_adapters(settings)
@@ -143,7 +143,8 @@ def open_lora_manager(kernels: Kernels, settings: Settings) -> Iterator[LoRAMana
         for adapter in adapters:
             with naming_adapter(adapter.name):
                 _check_finite(adapter)
-    manager = LoRAManager(kernels, adapters, min(settings.max_loras, settings.max_batch_size))
+    max_later_rank = settings.max_lora_rank if settings.lora_update_dir else 0
+    manager = LoRAManager(kernels, adapters, min(settings.max_loras, settings.max_batch_size), max_later_rank)
     yield manager
     manager.check_all_targets_exist()
 

@@ -26,6 +26,8 @@ SESSION_VERSION = 2
 
 A gateway of another version calls the ensemble instead.
 """
+NO_SESSION = ""
+"""The id for inputs that have only stops, of a session that is with an `llm` process which Triton has replaced."""
 MAX_UNACKNOWLEDGED = 2048
 """With this many deltas on their way to a gateway, `llm` holds back all but each sequence's first and last."""
 

@@ -4,27 +4,31 @@ import dataclasses
 import json
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated
 
 import msgspec
 import triton_python_backend_utils as pb_utils
 
 from steadylm.checkpoint.hub import short_name
-from steadylm.config.settings import Settings
+from steadylm.config.settings import Settings, parse_lora_setting
 from steadylm.engine.messages import EngineReady
+from steadylm.frontend.adapter_registry import AdapterRegistry
 from steadylm.frontend.dispatcher import Dispatcher
 from steadylm.frontend.engine_client import EnginePool, total_capacity
 from steadylm.metrics.collector import MetricsCollector, TokenDecoder
 from steadylm.metrics.prometheus import PrometheusMetrics
-from steadylm.metrics.status import StatusReporter
+from steadylm.metrics.status import StatusReporter, merge_status
 from steadylm.protocol.errors import RefusalReason, RequestError
 from steadylm.protocol.fields import InputRow, parse_inputs, string_array
 from steadylm.protocol.request import ControlInputs, ResponseOptions
 from steadylm.protocol.response import ServerInfo
+from steadylm.protocol.updates import Update, parse_update
 from steadylm.serving.base_model import InferenceRequest, Model, Responder
 from steadylm.serving.launcher_link import Drained, Failed
 from steadylm.serving.model_config import DESCRIPTION
+from steadylm.serving.reload_peers import Command, ReloadPeers
+from steadylm.serving.sideband import sideband_address
 from steadylm.serving.submitter import RequestProcessor, Submitter
 from steadylm.serving.triton_flags import has_model_namespaces
 from steadylm.system.worker import BackgroundWorker
@@ -63,11 +67,13 @@ class EngineHost(Model):
             settings, served_name(settings), all_engines, self.metrics, decoder, pool.resident_bytes, self.group.name
         )
         self.dispatcher = Dispatcher(settings, pool, one_engine, self, self.collector, self.metrics)
-        self.submitter = Submitter(processor, self.dispatcher, settings)
+        self.adapters = AdapterRegistry(parse_lora_setting(settings.lora))
+        self.submitter = Submitter(processor, self.dispatcher, settings, self.adapters)
         self._reporter = StatusReporter(
             settings, all_engines, self.collector, self.dispatcher.live, self.dispatcher.why_not_ready
         )
         self._report_worker = BackgroundWorker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
+        self._peers = ReloadPeers(sideband_address(self.repository, self.group.host), self._answer_peer)
 
     def start(self, server_info: ServerInfo) -> None:
         """Starts the dispatcher's thread, which calls `trouble` and `flush_replies` from now on."""
@@ -82,7 +88,16 @@ class EngineHost(Model):
         self.dispatcher.start()
 
     def describe(self) -> ServerInfo:
-        return dataclasses.replace(self._server_info, trouble=self.dispatcher.why_not_ready())
+        return dataclasses.replace(
+            self._server_info,
+            adapters=list(self.adapters.keys),
+            trouble=self.dispatcher.why_not_ready(),
+            weights_version=self.collector.weights_version,
+        )
+
+    def update(self, update: Update, responder: Responder, answer: Callable[[str], None]) -> None:
+        """Begins an update, and calls `answer` with its result later."""
+        raise RequestError.invalid("update", "is only for a model that generates text")
 
     def handle_control(self, request: InferenceRequest, responder: Responder, row: InputRow) -> bool:
         """Answers the request if its first row has a control input, and returns whether it has."""
@@ -98,9 +113,11 @@ class EngineHost(Model):
         elif control.describe:
             answer(self.describe().to_json())
         elif report := control.inspect:
-            responder.run_in_background(self._report_worker, lambda: answer(self._reporter.write(report)), "reports")
+            responder.run_in_background(self._report_worker, lambda: answer(self._write_report(report)), "reports")
         elif control.cancel:
-            answer(json.dumps({"cancelled": self.dispatcher.cancel(control.cancel)}))
+            self._cancel(control.cancel, responder, answer)
+        elif control.update:
+            self.update(parse_update(control.update), responder, answer)
         elif control.stalled_readers:
             self.collector.on_stalled_readers(time.monotonic(), control.stalled_readers)
             self._complete(responder)
@@ -110,6 +127,11 @@ class EngineHost(Model):
         else:
             return False
         return True
+
+    def abandon(self, tickets: Collection[str]) -> None:
+        """Aborts the requests of clients that have left, whichever of this model's processes has them."""
+        self.submitter.abandon(tickets)
+        self._peers.tell(Command.ABANDON, *tickets)
 
     def count_refusal(self, reason: RefusalReason) -> None:
         self.collector.on_refused(reason)
@@ -136,10 +158,39 @@ class EngineHost(Model):
     def _stop(self, ticket: str, client_id: str) -> None:
         if ticket:
             self.submitter.stop_ticket(ticket)
+            self._peers.tell(Command.STOP_TICKET, ticket)
         elif client_id:
             self.submitter.stop_client_id(client_id)
+            self._peers.tell(Command.STOP_CLIENT_ID, client_id)
         else:
             raise RequestError.invalid("stop", "needs the ticket or the request id of the request to end")
+
+    def _cancel(self, request_id: str, responder: Responder, answer: Callable[[str], None]) -> None:
+        def ask_peers() -> None:
+            answer(json.dumps({"cancelled": bool(self._peers.ask(Command.CANCEL, request_id))}))
+
+        if self.dispatcher.cancel(request_id):
+            answer(json.dumps({"cancelled": True}))
+        else:
+            responder.run_in_background(self._report_worker, ask_peers, "reports")
+
+    def _write_report(self, name: str) -> str:
+        report = self._reporter.write(name)
+        return merge_status(report, self._peers.ask(Command.STATUS)) if name == "status" else report
+
+    def _answer_peer(self, command: Command, arguments: Sequence[str]) -> str:
+        match command:
+            case Command.STOP_TICKET:
+                self.submitter.stop_ticket(arguments[0])
+            case Command.STOP_CLIENT_ID:
+                self.submitter.stop_client_id(arguments[0])
+            case Command.ABANDON:
+                self.submitter.abandon(arguments)
+            case Command.CANCEL:
+                return "cancelled" if self.dispatcher.cancel(arguments[0]) else ""
+            case Command.STATUS:
+                return self._reporter.write("status")
+        return ""
 
     # The dispatcher's `Host` interface.
 

@@ -1,7 +1,7 @@
 """The `llm` model: starts the engines, hands requests to the frontend, and sends its replies through Triton."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,14 @@ from steadylm.engine.messages import EngineReady
 from steadylm.frontend.engine_client import EnginePool, total_capacity
 from steadylm.frontend.input_processor import InputProcessor
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
-from steadylm.frontend.request_state import Caller
+from steadylm.frontend.request_state import Caller, SequenceState
 from steadylm.frontend.sampling_defaults import SamplingDefaults
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import InputRow
+from steadylm.protocol.request import ResponseOptions
 from steadylm.protocol.response import Reply, ServerInfo
 from steadylm.protocol.session import SESSION_VERSION
+from steadylm.protocol.updates import Update
 from steadylm.serving.base_model import (
     InferenceRequest,
     Responder,
@@ -30,28 +32,32 @@ from steadylm.serving.base_model import (
 )
 from steadylm.serving.engine_host import EngineHost, served_name
 from steadylm.serving.model_config import REPLY, SIGNATURES
+from steadylm.serving.model_updater import ModelUpdater, check_allowed
 from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays
 from steadylm.serving.repository import why_no_sessions
 from steadylm.serving.session import SessionManager
 from steadylm.serving.sideband import Report, SidebandReceiver, sideband_address
 from steadylm.serving.submitter import RequestMetadata
 from steadylm.serving.triton_workarounds import Backlog
+from steadylm.serving.update_store import UpdateStore
+from steadylm.system.worker import BackgroundWorker
 from steadylm.text.structured_output.validator import GrammarValidator
 from steadylm.text.tokenizer import ModelTokenizer
 from steadylm.text.vocabulary import Vocabulary
+
+_MAX_QUEUED_UPDATES = 16
 
 
 class TritonPythonModel(EngineHost):
     def load(self, settings: Settings) -> None:
         settings = snapshot_lora_adapters(settings)
-        lora_names = []
         for adapter in open_lora_adapters(settings):
             self.announce(adapter.summary())
-            lora_names.append(adapter.name)
 
-        settings = Pins.of_server().pin(settings, Reader.ENGINE)
+        self._settings = settings = Pins.of_server().pin(settings, Reader.ENGINE)
+        store = self._open_update_store(settings)
         sampling_defaults = self._read_sampling_defaults(settings)
-        pool = EnginePool(Path(settings.model), settings)
+        pool = EnginePool(Path((store and store.state.weights_folder) or settings.model), settings)
         tokenizer = ModelTokenizer.load(settings)  # while the engine processes start
         for notice in tokenizer.output_format.notices:
             self.announce(notice)
@@ -69,13 +75,13 @@ class TritonPythonModel(EngineHost):
             settings.max_prompt_bytes,
             tokenizer.output_format.basic_tool_format,
             tokenizer.output_format.has_reasoning,
-            lora_names,
             session_version=0 if cause else SESSION_VERSION,
             max_sequences=all_engines.capacity.max_batch_size + settings.max_queued_requests,
             max_queued_requests=settings.max_queued_requests,
             output_format=tokenizer.output_format.to_json(),
             sampling_defaults=sampling_defaults,
             skip_special_tokens=settings.skip_special_tokens,
+            loads_adapters=bool(settings.lora_update_dir),
         )
         self._vocabulary, self._backlog = tokenizer.vocabulary, Backlog()
         self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, self._backlog.is_full)
@@ -83,11 +89,13 @@ class TritonPythonModel(EngineHost):
         validator = None
         if tokenizer_info:
             validator = GrammarValidator(tokenizer_info, tokenizer.vocabulary, tokenizer.output_format)
-        input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len, sampling_defaults)
-        self.attach_engines(settings, pool, one_engine, input_processor, self._vocabulary)
-        for lora_name in lora_names:
-            self.metrics.add_adapter(lora_name)
-        self._sessions = SessionManager(self.submitter, settings.stream_interval, self._vocabulary)
+        self._input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len, sampling_defaults)
+        self.attach_engines(settings, pool, one_engine, self, self._vocabulary)
+        if store:
+            self._updater = ModelUpdater(self, settings, store, tokenizer, sampling_defaults)
+            self._update_worker = BackgroundWorker(_MAX_QUEUED_UPDATES)
+        self.metrics.set_adapters(self.adapters.keys)
+        self._sessions = SessionManager(self.submitter, self.abandon, settings.stream_interval, self._vocabulary)
         self._sideband = SidebandReceiver(sideband_address(self.repository, self.group.host), self._on_report)
         self.start(server_info)
 
@@ -98,6 +106,18 @@ class TritonPythonModel(EngineHost):
             self._sessions.handle(batch, responder)
         elif not self.handle_control(request, responder, rows[0]):
             self._generate(request, responder, rows)
+
+    def update(self, update: Update, responder: Responder, answer: Callable[[str], None]) -> None:
+        check_allowed(update, self._settings)
+        responder.run_in_background(self._update_worker, lambda: answer(self._updater.apply(update)), "updates")
+
+    def _open_update_store(self, settings: Settings) -> UpdateStore | None:
+        if not settings.lora_update_dir and not settings.weights_update_dir:
+            return None
+        store = UpdateStore(self.repository / self.name, settings)
+        if store.has_dropped_updates:
+            self.announce("The settings have changed, so the earlier updates of adapters and weights no longer apply.")
+        return store
 
     def _read_sampling_defaults(self, settings: Settings) -> Mapping[str, float]:
         if settings.generation_config != "auto":
@@ -122,7 +142,15 @@ class TritonPythonModel(EngineHost):
     def _on_report(self, report: Report) -> None:
         self._backlog.on_receipt(report.reply_number)
         self.count_refusals(report.refusals)
-        self.submitter.abandon(report.stops)
+        self.abandon(report.stops)
+
+    # The submitter's `RequestProcessor` interface.
+
+    def needs_grammar_compile(self, rows: Sequence[InputRow]) -> bool:
+        return self._input_processor.needs_grammar_compile(rows)
+
+    def process(self, rows: Sequence[InputRow], user: str) -> tuple[ResponseOptions, list[SequenceState]]:
+        return self._input_processor.process(rows, user, self.adapters.keys)
 
     # The dispatcher's `Host` interface.
 

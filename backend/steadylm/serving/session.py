@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Collection
 
 from steadylm.frontend.pacer import SESSION_BUDGET, Pacer
 from steadylm.protocol.errors import ErrorCode, RequestError
@@ -11,6 +12,7 @@ from steadylm.protocol.response import Reply
 from steadylm.protocol.session import (
     BATCH_TENSOR,
     MAX_UNACKNOWLEDGED,
+    NO_SESSION,
     Rows,
     SessionInputs,
     SessionOutputs,
@@ -135,13 +137,24 @@ class _SessionCaller(ErrorSender):
 class SessionManager:
     """Triton's thread calls `handle`, and the dispatcher's thread calls `flush`."""
 
-    def __init__(self, submitter: Submitter, stream_interval: int | str, vocabulary: Vocabulary) -> None:
-        self._submitter = submitter
+    def __init__(
+        self,
+        submitter: Submitter,
+        abandon_anywhere: Callable[[Collection[str]], None],
+        stream_interval: int | str,
+        vocabulary: Vocabulary,
+    ) -> None:
+        """`abandon_anywhere` also reaches the requests of a process that Triton is replacing with this one."""
+        self._submitter, self._abandon_anywhere = submitter, abandon_anywhere
         self._stream_interval, self._vocabulary = stream_interval, vocabulary
         self._sessions: dict[str, Session] = {}
 
     def handle(self, data: bytes, responder: Responder) -> None:
         inputs = decode(data, SessionInputs)
+        if inputs.session_id == NO_SESSION:
+            self._abandon_anywhere(inputs.stops)
+            responder.close()
+            return
         session = self._open(inputs.session_id, responder) if inputs.opens else self._sessions.get(inputs.session_id)
         if session is None:
             raise RequestError("the model has ended the gateway's session", ErrorCode.UNAVAILABLE)

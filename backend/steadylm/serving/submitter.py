@@ -19,6 +19,7 @@ from typing import NamedTuple, Protocol
 from cachetools import FIFOCache, TTLCache
 
 from steadylm.config.settings import Settings
+from steadylm.frontend.adapter_registry import AdapterRegistry
 from steadylm.frontend.dispatcher import Dispatcher
 from steadylm.frontend.request_state import Caller, RequestState, SequenceState
 from steadylm.protocol.fields import InputRow
@@ -70,8 +71,10 @@ class _Arrival:
 class Submitter:
     """Safe to use from several threads."""
 
-    def __init__(self, input_processor: RequestProcessor, dispatcher: Dispatcher, settings: Settings) -> None:
-        self._input_processor, self._dispatcher = input_processor, dispatcher
+    def __init__(
+        self, input_processor: RequestProcessor, dispatcher: Dispatcher, settings: Settings, adapters: AdapterRegistry
+    ) -> None:
+        self._input_processor, self._dispatcher, self._adapters = input_processor, dispatcher, adapters
         self._timeout_s = settings.request_timeout_s
         self._request_worker = BackgroundWorker(max(settings.max_live_sequences, _MIN_QUEUED_REQUESTS))
         self._grammar_worker = BackgroundWorker(_MAX_QUEUED_GRAMMARS, MAX_QUEUE_WAIT_S)
@@ -146,6 +149,10 @@ class Submitter:
             self._add(arrival)
 
     def _add(self, arrival: _Arrival) -> None:
+        with self._adapters.lease():
+            self._process_and_add(arrival)
+
+    def _process_and_add(self, arrival: _Arrival) -> None:
         metadata, caller = arrival.metadata, arrival.caller
         if arrival.stop is _Stop.CLIENT_LEFT:  # before its grammar is compiled
             caller.close()
