@@ -48,7 +48,6 @@ def test_an_adapter_is_served_from_its_loading_to_its_unloading(server, files):
     assert call_gateway(server, "/v1/completions", {"model": "sql", "prompt": "Hi"}).status == 404
     post_update(server, "unload_lora_adapter", 404, lora_name="sql")
     post_update(server, "unload_lora_adapter", 404, lora_name="base")
-    wait_until(lambda: "steadylm_adapter_requests_total{sql}" not in server.metrics())
 
 
 def test_requests_keep_their_adapter_when_it_is_replaced_and_unloaded_and_the_engine_dies(server, files):

@@ -42,8 +42,7 @@ def test_new_weights_are_served_and_reported(server, files):
     expected = logits.log_softmax(1).max(1)
     assert (token_ids, logprobs) == (expected.indices.tolist(), pytest.approx(expected.values.tolist(), abs=1e-4))
     assert (weights_version(server), engine.is_running()) == ("step-7", True)
-    versions = {"steadylm_weights_info{step-7}": 1}
-    wait_until(lambda: {name: value for name, value in server.metrics().items() if "weights_info" in name} == versions)
+    assert server.metrics()["steadylm_weights_version"] == number + 1
     assert (answer_on(server, files.weights[0]), weights_version(server)) == (before, str(number + 2))
 
 

@@ -28,9 +28,6 @@ class AdapterRegistry:
     def num_retired(self) -> int:
         return len(self._retired)
 
-    def names_in_use(self) -> set[str]:
-        return {*self.keys, *map(adapter_name, self._retired)}
-
     @contextlib.contextmanager
     def lease(self) -> Iterator[None]:
         """A key that is read in this block stays valid to its end, by when the dispatcher must have the request."""

@@ -8,7 +8,7 @@ import json
 from typing import Annotated
 
 from fastapi import Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
 from pydantic import Field
 
 from steadylm.gateway.backend import Backend
@@ -78,10 +78,10 @@ async def unload_lora_adapter(body: UnloadAdapterRequest, request: Request) -> R
 
 
 @router.post("/v1/update_weights")
-async def update_weights(body: UpdateWeightsRequest, request: Request) -> JsonObject:
+async def update_weights(body: UpdateWeightsRequest, request: Request) -> Response:
     """Replace the model's weights. The answer comes once new requests get them."""
     backend = await backend_for(request, body.model, "generate")
-    return await _apply(backend, UpdateWeights(body.model_path, body.weights_version, body.timeout_s))
+    return JSONResponse(await _apply(backend, UpdateWeights(body.model_path, body.weights_version, body.timeout_s)))
 
 
 async def _apply(backend: Backend, update: Update) -> JsonObject:

@@ -20,6 +20,8 @@ from steadylm.metrics.stats import RequestRecord, Totals, kv_cache_usage
 from steadylm.protocol.errors import RefusalReason
 from steadylm.protocol.outputs import EngineOutputs, FinishReason, SchedulerStats
 
+MAX_ADAPTER_LABELS, _OTHER_ADAPTERS = 512, "(other)"
+"""Once this many names have been served, the requests of any further one are counted together."""
 _PERIOD_S = 0.1
 """How stale the iteration and draft counts, the timestamp and the memory may be while nothing else changes."""
 _MANY_SEQUENCES = 64
@@ -79,7 +81,7 @@ class PrometheusMetrics:
         }
         self._ended_by_adapter: dict[str, TritonMetric] = {}
         self._updates: dict[str, TritonMetric] = {}
-        self._weights_info: dict[str, TritonMetric] = {}
+        self._weights_version: TritonMetric | None = None
         self._preemptions = self._metric("COUNTER", "steadylm_preemptions_total", "Sequences preempted")
         self._drafted = self._metric("COUNTER", "steadylm_draft_tokens_total", "Draft tokens checked")
         self._drafts_accepted = self._metric("COUNTER", "steadylm_draft_tokens_accepted_total", "Draft tokens accepted")
@@ -110,20 +112,20 @@ class PrometheusMetrics:
         self._findings: Collection[str] | None = None
         self.set_findings([])
 
-    def set_adapters(self, names: Collection[str]) -> None:
-        """Triton drops a series once nothing refers to it. So the names of adapters that are gone do not pile up."""
-        self._ended_by_adapter = {
-            name: self._ended_by_adapter.get(name)
-            or self._metric("COUNTER", "steadylm_adapter_requests_total", "Requests ended, by adapter", adapter=name)
-            for name in names
-        }
+    def add_adapter(self, name: str) -> None:
+        """A series is never removed. During a reload two processes share it, and Triton would free it under one."""
+        label = name if len(self._ended_by_adapter) < MAX_ADAPTER_LABELS else _OTHER_ADAPTERS
+        if name not in self._ended_by_adapter and label not in self._ended_by_adapter:
+            description = "Requests ended, by adapter"
+            counter = self._metric("COUNTER", "steadylm_adapter_requests_total", description, adapter=label)
+            self._ended_by_adapter[label] = counter
 
-    def set_weights_version(self, version: str) -> None:
-        if version not in self._weights_info:
-            description = "1, for the version of the weights that are served"
-            gauge = self._metric("GAUGE", "steadylm_weights_info", description, weights_version=version)
-            self._weights_info = {version: gauge}
-            self._publisher.set(gauge, 1)
+    def set_weights_version(self, num_updates: int) -> None:
+        """The version's name is no label, because every update would add a series."""
+        if self._weights_version is None:
+            description = "How many times the weights have been replaced"
+            self._weights_version = self._metric("GAUGE", "steadylm_weights_version", description)
+        self._publisher.set(self._weights_version, num_updates)
 
     def on_update(self, action: str) -> None:
         if action not in self._updates:
@@ -164,7 +166,8 @@ class PrometheusMetrics:
         self._publisher.observe(self._output_length, record.output_tokens)
         self._publisher.increment(self._ended[outcome])
         for adapter in record.adapters:
-            self._publisher.increment(self._ended_by_adapter[adapter])
+            label = adapter if adapter in self._ended_by_adapter else _OTHER_ADAPTERS
+            self._publisher.increment(self._ended_by_adapter[label])
         self._publisher.set(self._live, live)
         if live == 0:
             self._flush_promptly()

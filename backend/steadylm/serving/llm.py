@@ -94,7 +94,8 @@ class TritonPythonModel(EngineHost):
         if store:
             self._updater = ModelUpdater(self, settings, store, tokenizer, sampling_defaults)
             self._update_worker = BackgroundWorker(_MAX_QUEUED_UPDATES)
-        self.metrics.set_adapters(self.adapters.keys)
+        for lora_name in self.adapters.keys:
+            self.metrics.add_adapter(lora_name)
         self._sessions = SessionManager(self.submitter, self.abandon, settings.stream_interval, self._vocabulary)
         self._sideband = SidebandReceiver(sideband_address(self.repository, self.group.host), self._on_report)
         self.start(server_info)

@@ -70,7 +70,7 @@ class ModelUpdater:
             host.announce(f"The weights are those of the last update, version {store.state.weights_version}")
         if settings.weights_update_dir:
             host.collector.weights_version = store.state.weights_version
-            host.metrics.set_weights_version(store.state.weights_version)
+            host.metrics.set_weights_version(store.state.num_weights_updates)
 
     def apply(self, update: Update) -> str:
         """Returns the result as JSON, once new requests get the change. Raises RequestError if nothing has changed."""
@@ -98,7 +98,7 @@ class ModelUpdater:
         key = self._adapters.open(name, snapshot)
         self._engines.check(CheckUpdate(lora_key=key))
         self._store.save(replace(state, adapters=state.adapters | {name: snapshot}))
-        self._host.metrics.set_adapters(self._adapters.names_in_use())
+        self._host.metrics.add_adapter(name)
         self._adapters.serve(key)
         self._report("load_lora_adapter", LoRAAdapter.from_engine_key(key).summary())
         return {"loaded": True}
@@ -157,7 +157,6 @@ class ModelUpdater:
             except RequestError:  # the next update closes them
                 return
             self._adapters.close(unused)
-            self._host.metrics.set_adapters(self._adapters.names_in_use())
 
     def _update_weights(self, update: UpdateWeights) -> dict[str, object]:
         began_at_s, count = time.monotonic(), self._store.state.num_weights_updates + 1
@@ -180,7 +179,7 @@ class ModelUpdater:
         except SetupError as error:
             cause = str(error).replace(str(copy), str(source))
             raise SetupError(f"The weights in {source} are refused, and the old ones go on serving. {cause}") from None
-        self._host.metrics.set_weights_version(version)
+        self._host.metrics.set_weights_version(count)
         elapsed_s = time.monotonic() - began_at_s
         self._report("update_weights", f"The weights are now version {version}, from {source}, after {elapsed_s:.1f} s")
         return {"weights_version": version}
