@@ -10,7 +10,8 @@ from torch import Tensor
 from perf.gpu.random_weights import RandomWeights, WeightFormat
 from perf.gpu.shapes import Config, with_layers
 from steadylm.checkpoint.checkpoint import Checkpoint
-from steadylm.checkpoint.model_types import normalize_config
+from steadylm.checkpoint.model_types import is_encoder, normalize_config
+from steadylm.checkpoint.pooling import pooling_config_of
 from steadylm.config.settings import Settings
 from steadylm.engine.builder import EngineBuilder
 from steadylm.engine.devices import choose_kernels, gpu_dtype
@@ -67,8 +68,9 @@ def load_random(
         )
 
     weights, load_mtp = RandomWeights(device, weight_format), chosen.speculative_decoding_type == "MTP"
+    pooling = pooling_config_of(checkpoint, chosen) if is_encoder(checkpoint.config) else None
     with open_lora_manager(kernels, chosen) as adapters:
-        model = load_model(checkpoint, kernels, weights, chosen.max_seq_len, adapters, load_mtp, ranks)
+        model = load_model(checkpoint, kernels, weights, chosen.max_seq_len, adapters, load_mtp, ranks, pooling)
     loaded = EngineBuilder(model, kernels, chosen, lora_manager=adapters, tp_group=ranks)
     if not draft_config:
         return loaded

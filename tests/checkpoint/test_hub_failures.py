@@ -179,3 +179,16 @@ def test_a_hub_out_of_reach_gets_one_sentence(hub, fault, advice, cause):
 def test_a_hub_whose_api_stalls_does_not_hang_the_start(hub):
     hub.files = FILES - {"config.json"}  # as for an adapter, whose commit only the API can give
     assert "Timeout" in hub.find(**hub.break_down("/api/"))
+
+
+def test_the_subfolders_that_an_embedding_models_modules_name_are_downloaded(hub):
+    needed = {"modules.json", "1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"}
+    modules = [{"type": f"sentence_transformers.models.{path[2:]}", "path": path} for path in ("1_Pooling", "2_Dense")]
+    hub.files, hub.contents = (
+        FILES | needed | {"2_Dense/pytorch_model.bin"},
+        {"modules.json": json.dumps(modules).encode()},
+    )
+    assert hub.find() == str(hub.snapshot)
+    assert {
+        str(path.relative_to(hub.snapshot)) for path in hub.snapshot.rglob("*") if path.is_file()
+    } == WANTED | needed

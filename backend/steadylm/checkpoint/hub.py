@@ -35,7 +35,7 @@ def open_checkpoint(model: str, *, weights: bool, revision: str = DEFAULT_REVISI
     if not weights:
         return checkpoint
     if not is_folder(model):  # the cache names a snapshot after its commit, and the branch may have moved on already
-        find_folder(model, [*checkpoint.weight_file_names(), *module_weights(folder)], folder.name)
+        find_folder(model, checkpoint.weight_file_names(), folder.name)
     read_headers(checkpoint.weight_files())  # reports a damaged file before any process is started
     return checkpoint
 
@@ -103,10 +103,9 @@ def _hub_snapshot(model: str, large_files: Sequence[str], revision: str) -> Path
     """Downloads what the cache lacks. If the hub is out of reach, or `HF_HUB_OFFLINE` is set, the cache must do."""
     patterns = [*_SMALL_FILES, *large_files]
     cached = _cached_snapshot(model, revision)
-    if cached and cached.name == revision:  # a commit never changes
-        wanted = [*patterns, *_subfolder_files(cached, patterns)]
-        if _missing_files(model, cached, wanted) == []:
-            return cached
+    is_commit = cached and cached.name == revision
+    if cached and is_commit and _missing_files(model, cached, [*patterns, *_subfolder_files(cached)]) == []:
+        return cached  # a commit never changes
     try:
         commit = _served_commit(model, revision, is_patient=not cached)
     except Exception as error:  # the hub's HTTP client has errors of its own, which differ between its releases
@@ -120,9 +119,9 @@ def _hub_snapshot(model: str, large_files: Sequence[str], revision: str) -> Path
         raise _fetch_error(model, revision, error) from None
 
 
-def _subfolder_files(snapshot: Path, patterns: Sequence[str]) -> list[str]:
-    """The patterns of the files to fetch from subfolders. The other files there are exports and the like."""
-    return [_NAMED_TEMPLATES, *module_configs(snapshot), *(pattern for pattern in patterns if "/" in pattern)]
+def _subfolder_files(snapshot: Path) -> list[str]:
+    """The patterns to fetch from subfolders. A Dense module's weights are small, and the dry run needs their header."""
+    return [_NAMED_TEMPLATES, *module_configs(snapshot), *module_weights(snapshot)]
 
 
 def _cached_snapshot(model: str, revision: str) -> Path | None:
@@ -197,7 +196,7 @@ def _download(model: str, patterns: list[str], revision: str) -> Path:
             model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=progress
         )
     )
-    for name in _missing_files(model, snapshot, _subfolder_files(snapshot, patterns)) or ():
+    for name in _missing_files(model, snapshot, _subfolder_files(snapshot)) or ():
         hf_hub_download(model, name, revision=snapshot.name, tqdm_class=progress)
     return snapshot
 

@@ -19,6 +19,8 @@ NOTHING_TO_CHOOSE = {
     "mla_prefill._plan_decompression": "One program lists the work, once a step.",
     "rng._uniforms": "One thread hashes one row in registers, and a batch fills two programs.",
 }
+NOT_TUNED = {"encoder_attention._attend_bidirectional", "pooling._pool_rows"}
+"""These have fixed tiles, because the sweep runs only models that generate."""
 H100 = GpuInfo(132, 227 * 1024, 90, TileTable(), "H100")
 STEPS = [StepShape(4, 1, 500), StepShape(1, 1024, 0)]
 FEW_EXPERTS = {"n_routed_experts": 16, "num_experts": 8}
@@ -103,5 +105,5 @@ def test_an_entry_in_a_file_changes_the_launch_of_every_kernel(recordings, launc
                 changed |= {launch[0] for launch in tuned if launch not in default}
                 effective |= {key.kernel} if tuned != default else set()
     assert effective == KERNELS
-    assert launch_sites() <= in_steps, "Add a model that launches these."
+    assert launch_sites() - NOT_TUNED <= in_steps, "Add a model that launches these."
     assert in_steps - changed <= NOTHING_TO_CHOOSE.keys() <= in_steps

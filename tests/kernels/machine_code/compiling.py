@@ -25,6 +25,7 @@ import triton
 from perf.gpu import sass
 from perf.gpu.models import load_random
 from perf.gpu.stub import launcher
+from steadylm.protocol.pooling import PoolingParams
 from steadylm.protocol.request import SamplingParams, SequenceRequest
 from steadylm.runner.model_runner import ModelRunner
 from tests.kernels.machine_code.deployments import MATRICES
@@ -91,13 +92,14 @@ class Recorder:
 def _serve(engine):
     """Each batch arrives while the one before is decoding, so there are prefill, mixed and decode steps."""
     ids, samplings = itertools.count(), itertools.cycle(_SAMPLINGS)
+    pooling = None if engine.scheduler.capacity.has_kv_cache else PoolingParams()
     for tokens, requests in _PROMPT_BATCHES:
         sampling = SamplingParams(seed=0, max_tokens=4, **next(samplings))
         for index in range(requests):
             length = min((tokens + index) // requests, engine.scheduler.capacity.max_seq_len - 5)
             request_id = next(ids)
             prompt = (8 + request_id, *[7] * (length - 1))  # the stub samples 7, so prompt lookup finds drafts
-            engine.scheduler.add(SequenceRequest(request_id, request_id, 0, prompt, sampling))
+            engine.scheduler.add(SequenceRequest(request_id, request_id, 0, prompt, sampling, pooling=pooling))
         engine.step()
         engine.step()
     while engine.has_work:

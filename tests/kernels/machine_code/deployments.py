@@ -6,7 +6,15 @@ from typing import Any
 from perf.gpu.shapes import real_config
 
 _GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}
-"""No other family has LayerNorm."""
+"""No other decoder has LayerNorm."""
+_BERT = {
+    "model_type": "bert",
+    "vocab_size": 30522,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_attention_heads": 12,
+    "num_hidden_layers": 12,
+}
 _FP8_KV = {"kv_cache_dtype": "fp8"}
 _EIGHT_RANKS = {"tp_size": 8}
 
@@ -30,7 +38,7 @@ class Deployment:
         return 2 if self.model in ("gemma-3-27b", "deepseek-v3") else 1
 
     def config(self):
-        return (_GPT2 if self.model == "gpt2" else real_config(self.model)) | {"dtype": self.dtype}
+        return ({"gpt2": _GPT2, "bert": _BERT}.get(self.model) or real_config(self.model)) | {"dtype": self.dtype}
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,8 @@ MATRICES = {
             Deployment("qwen3-30b-a3b", None, {"quantization": "int4"}),
             *_INTEGER_WEIGHTS,
             Deployment("gpt2"),
+            Deployment("bert"),
+            Deployment("bert", dtype="float32"),
         ],
     ),
     "sm_80": Matrix(
@@ -85,6 +95,7 @@ MATRICES = {
             Deployment("deepseek-v3", "fp8-block"),
             *_INTEGER_WEIGHTS,
             Deployment("gpt2"),
+            Deployment("bert"),
         ],
     ),
     "sm_100": Matrix(
@@ -95,6 +106,7 @@ MATRICES = {
             Deployment("deepseek-v3", None, _FP8_KV, deterministic=True),
             *_INTEGER_WEIGHTS,
             Deployment("gpt2"),
+            Deployment("bert"),
         ],
     ),
 }

@@ -18,12 +18,12 @@ from steadylm.kernels.cuda.attention_softmax import empty_softmax, update_softma
 from steadylm.kernels.cuda.language import ceil_div, dot, padded
 from steadylm.kernels.interface import AttentionMetadata, Heads
 
-_STEP_BYTES = 16 * 1024
-"""The most that one step's keys may take. Two stages of keys and values then fit any GPU's shared memory."""
+_TILE, _SMALL_TILE = 64, 16
+"""Queries in a program, and positions in a step. float32 and wide heads take the small one, or they would spill."""
 
 
 @triton.jit(do_not_specialize_on_alignment=["query_starts"])
-def _attend(
+def _attend_bidirectional(
     qkv: tl.tensor,
     query_starts: tl.tensor,
     out: tl.tensor,
@@ -55,9 +55,9 @@ def _attend(
 
 def attend_bidirectional(qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
     out, width = qkv.new_empty(len(qkv), heads.query * heads.size), max(padded(heads.size), 16)
-    tile = min(max(_STEP_BYTES // (width * qkv.itemsize), 16), 64)
+    tile = _SMALL_TILE if qkv.itemsize > 2 or width > 128 else _TILE
     grid = (len(metadata.query_starts) - 1) * heads.query, ceil_div(metadata.max_seq_len, tile)
-    _attend[grid](
+    _attend_bidirectional[grid](
         qkv,
         metadata.query_starts,
         out,

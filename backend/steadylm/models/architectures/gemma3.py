@@ -16,23 +16,28 @@ from steadylm.models.layers.norms import AddRMSNorm, RMSNorm
 from steadylm.models.rope import rope_parameters, rope_table
 
 _NORM_OFFSET = 1
-_LM_HEADS = {"model": "lm_head", "language_model.model": "language_model.lm_head", "model.language_model": "lm_head"}
-"""The LM head's name for each prefix that some release of transformers has given the decoder."""
+_LM_HEADS = {
+    "model.": "lm_head",
+    "language_model.model.": "language_model.lm_head",
+    "model.language_model.": "lm_head",
+    "": "lm_head",
+}
+"""The LM head's name for each prefix that some release of transformers has given the decoder. A bare model has none."""
 
 
 def gemma3(ctx: BuildContext) -> Decoder:
     ctx.refuse_options("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
     ctx.weights.skip("*vision_tower.*", "*multi_modal_projector.*")
-    prefix = next((name for name in _LM_HEADS if f"{name}.norm.weight" in ctx.weights), "model")
-    names = [f"{prefix}.layers.{index}" for index in range(ctx.num_layers)]
+    prefix = next((name for name in _LM_HEADS if f"{name}norm.weight" in ctx.weights), "model.")
+    names = [f"{prefix}layers.{index}" for index in range(ctx.num_layers)]
     is_local = ctx.sliding_layers([(index + 1) % ctx.size("sliding_window_pattern") > 0 for index in range(len(names))])
     windows, (global_rope, local_rope) = ctx.sliding_windows(is_local), _rope_tables(ctx)
     bias, scale = bool(ctx.config.get("attention_bias")), ctx.number("query_pre_attn_scalar") ** -0.5
     options = {"qkv_bias": bias, "out_bias": bias, "scale": scale, "qk_norm_offset": _NORM_OFFSET}
     intermediate_size, activation = ctx.size("intermediate_size"), read_activation(ctx, "hidden_activation")
 
-    embedding = Embedding(ctx, f"{prefix}.embed_tokens", _LM_HEADS[prefix], scale=ctx.hidden_size**0.5)
-    input_norms = [*(f"{name}.input_layernorm" for name in names), f"{prefix}.norm"]
+    embedding = Embedding(ctx, f"{prefix}embed_tokens", _LM_HEADS[prefix], scale=ctx.hidden_size**0.5)
+    input_norms = [*(f"{name}.input_layernorm" for name in names), f"{prefix}norm"]
     norm: AddNorm = AddRMSNorm(ctx, input_norms[0], _NORM_OFFSET)
     layers = []
     for index, name in enumerate(names):
