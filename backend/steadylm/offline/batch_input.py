@@ -20,7 +20,7 @@ from steadylm.system.errors import SetupError, did_you_mean, short_repr
 
 _GENERATION_URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _URLS = (*_GENERATION_URLS, "/v1/embeddings", "/v1/rerank", "/v1/score")
-_VLLM_URLS = {"/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank", "/score": "/v1/score"}
+_OTHER_SPELLINGS = ("/rerank", "/v2/rerank", "/score")
 _FIELDS = ("custom_id", "method", "url", "body")
 _ENVELOPE_CHARACTERS = 2**16
 _PADDING = "\ufeff\x1a\0\xa0 \t\n"  # with the byte order marks of joined files, and what old tools end a file with
@@ -144,8 +144,7 @@ class BatchInput:
         if fields.get("method") not in (None, "POST", "post"):
             raise _Refusal(f"method must be POST, not {short_repr(fields['method'])}")
         given_url = _string_field(fields, "url")
-        url = _VLLM_URLS.get(given_url) or canonical_path(given_url)
-        if url not in _URLS:
+        if (url := canonical_path(given_url)) not in (*_URLS, *_OTHER_SPELLINGS):
             raise _Refusal(f"url must be one of {', '.join(_URLS)}, not {short_repr(given_url)}", "invalid_url")
         if not isinstance(body := fields.get("body"), dict):
             raise _Refusal("body is required" if body is None else f"body must be an object, not {short_repr(body)}")
