@@ -3,11 +3,11 @@
 import subprocess
 import sys
 
-from steadylm.protocol import request
+from steadylm.protocol import pooling_request, request
 from steadylm.protocol.errors import Status as ServerStatus
 from steadylm.protocol.fields import Shape, input_fields
 from steadylm_client import Status
-from steadylm_client._tensors import FIELDS
+from steadylm_client._tensors import FIELDS, POOLING_FIELDS
 
 DEPTHS = {Shape.SCALAR: 0, Shape.LIST: 1, Shape.WORDS: 2}
 GATEWAYS = (  # these ask for outputs that the client does not read
@@ -44,6 +44,17 @@ def test_field_table_equals_the_servers():
     for name in GATEWAYS:
         del served[name]
     assert served == FIELDS
+
+
+def test_pooling_field_table_equals_the_servers():
+    sections = (
+        pooling_request.EmbedInputs,
+        pooling_request.ScoreInputs,
+        pooling_request.PoolingOptions,
+        pooling_request.SchedulingOptions,
+    )
+    served = {name: (f.dtype, DEPTHS[f.shape]) for section in sections for name, f in input_fields(section).items()}
+    assert served | {"stop": ("BOOL", 0)} == POOLING_FIELDS
 
 
 def test_every_status_of_the_server_has_a_name():

@@ -72,7 +72,7 @@ def test_a_wrong_call_says_what_is_wrong(llm):
         llm.generate("Hello", max_token=1)
     with pytest.raises(TypeError, match="list of messages"):
         llm.chat("Hello")
-    with pytest.raises(ClientError, match="task is not `embed`"):
+    with pytest.raises(ClientError, match="task is `generate`"):
         llm.embed("Hello")
 
 

@@ -1,4 +1,4 @@
-"""Runs `steadylm batch`, and watches the processes of a private server."""
+"""Runs `steadylm batch` on tiny models, and watches the processes of a private server."""
 
 import contextlib
 import json
@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 import psutil
+import torch
+from transformers import BertConfig, BertForSequenceClassification, BertModel
 
+from tests.support.models import sentencepiece_tokenizer
 from tests.support.waiting import wait_until
 
 SMALL_CACHE = "--kv_cache_max_tokens=16384"
@@ -52,3 +55,15 @@ def wait_until_gone(processes):
 
     assert processes
     wait_until(lambda: all(map(is_gone, processes)), timeout_s=60)
+
+
+def write_tiny_bert(folder, is_reranker):
+    """Without sentence-transformers' files, so an embedding model needs the setting `pooling_type`."""
+    tokenizer = sentencepiece_tokenizer()
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes["initializer_range"] = 0.2
+    config = BertConfig(vocab_size=len(tokenizer), max_position_embeddings=64, num_labels=1, **sizes)
+    torch.manual_seed(0)
+    (BertForSequenceClassification if is_reranker else BertModel)(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

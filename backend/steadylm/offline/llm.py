@@ -9,6 +9,7 @@ import numbers
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
@@ -40,6 +41,7 @@ _BAR_DELAY_S, _CLOSE_TIMEOUT_S = 2, 3
 _VERDICTS = {Status.UNAVAILABLE: Verdict.UNAVAILABLE, Status.INTERNAL: Verdict.FAILED, Status.CANCELLED: Verdict.FAILED}
 
 Item = TypeVar("Item")
+_Send = Callable[[list[Any]], Awaitable[list[Item]]]
 Texts = str | Sequence[int] | Iterable[str | Sequence[int]]
 Prompts = Prompt | Iterable[Prompt]
 Conversations = Sequence[Message] | Iterable[Sequence[Message]]
@@ -112,12 +114,12 @@ class LLM:
 
     def embed(self, texts: Texts, *, return_exceptions: bool = False, **options: Unpack[EmbedOptions]) -> list[Any]:
         """An embedding for each text or list of token ids."""
-        send = functools.partial(self._client.embed, **options)
+        send = self._timed(functools.partial(self._client.embed, **options), options.get("time_limit_s"))
         return self._map(_Job("texts", "embed", _listed(texts), send, self._chunk_size, return_exceptions))
 
     def score(self, query: str, documents: str | Iterable[str], **options: Unpack[ScoreOptions]) -> list[Score]:
         """A reranker's score for each document, in the documents' order."""
-        send = functools.partial(self._client.score, query, **options)
+        send = self._timed(functools.partial(self._client.score, query, **options), options.get("time_limit_s"))
         scores = self._map(_Job("documents", "score", _listed(documents), send, self._chunk_size, False))
         return [dataclasses.replace(score, index=index) for index, score in enumerate(scores)]
 
@@ -143,11 +145,29 @@ class LLM:
     def _chunk_size(self) -> int:
         return min(_TEXTS_PER_REQUEST, self._settings.max_batch_size)
 
+    def _timed(self, send: _Send[Item], time_limit_s: float | None) -> _Send[Item]:
+        """Triton has no status for a timeout. A pooling model says UNAVAILABLE, which would be retried without end."""
+
+        async def timed_send(chunk: list[Any]) -> list[Item]:
+            started_at_s = time.monotonic()
+            try:
+                return await send(chunk)
+            except ClientError as error:
+                limits_s, taken_s = (time_limit_s, self._settings.request_timeout_s), time.monotonic() - started_at_s
+                if error.status is Status.UNAVAILABLE and any(limit and taken_s >= limit for limit in limits_s):
+                    raise ClientError(Status.DEADLINE_EXCEEDED, error.message) from None
+                raise
+
+        return timed_send
+
     def _map(self, job: "_Job[Any]") -> list[Any]:
         if os.getpid() != self._owner_pid:
             raise RuntimeError("an LLM cannot be used in a forked process; connect to its `url` from a spawned one")
         if not self._finalizer.alive:
             raise RuntimeError("the LLM is closed")
+        if job.task != self._server.task:
+            problem = f"this model's task is `{self._server.task}`, and the call needs one whose task is `{job.task}`"
+            raise ClientError(Status.NOT_FOUND, problem)
         num_workers = max(max_in_flight(self._settings) // job.chunk_size, 1)
         future = asyncio.run_coroutine_threadsafe(job.run(Retrier(self._server, _show), num_workers), self._loop)
         try:
@@ -165,7 +185,7 @@ class _Job(Generic[Item]):
     argument: str
     task: str
     inputs: list[Any]
-    send: Callable[[list[Any]], Awaitable[list[Item]]]
+    send: _Send[Item]
     chunk_size: int
     return_exceptions: bool
 
@@ -192,8 +212,6 @@ class _Job(Generic[Item]):
         answer = await retrier.until_final(functools.partial(self._attempt, chunk), _judge)
         if not isinstance(answer, ClientError):
             return answer
-        if answer.status is Status.NOT_FOUND:
-            raise ClientError(answer.status, f"this model's task is not `{self.task}` ({answer.message})")
         if len(chunk) > 1:  # find the inputs that are at fault
             return [(await self._answer(retrier, start + offset, [each]))[0] for offset, each in enumerate(chunk)]
         error = ClientError(answer.status, f"{self.argument}[{start}]: {answer.message}")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import http.client
+import json
 import os
 import signal
 import socket
@@ -53,7 +54,7 @@ class PrivateServer:
         self._last_lines: deque[str] = deque(maxlen=_KEPT_LOG_LINES)
         with contextlib.ExitStack() as resources:
             ports = [resources.enter_context(_reserve_port()).getsockname()[1] for _ in _PORT_FLAGS]
-            self.gateway_address, self.grpc_address = (f"{_HOST}:{port}" for port in ports[:2])
+            self.gateway_address, self.grpc_address, self._http_address, _ = (f"{_HOST}:{port}" for port in ports)
             self._cause, banner = (_memory_file(name, resources) for name in ("cause", "banner"))
             command = [sys.executable, "-P", "-m", "steadylm.cli.private_serve", str(os.getpid()), str(self._cause)]
             self._process = spawn(
@@ -70,6 +71,7 @@ class PrivateServer:
             while not (os.fstat(banner).st_size and self.is_healthy()):  # until the banner, a failure is fatal
                 self.check_running()
                 time.sleep(_POLL_PERIOD_S)
+            self.task = self._read_task()
             self._resources = resources.pop_all()
 
     def is_healthy(self) -> bool:
@@ -95,6 +97,13 @@ class PrivateServer:
     def close(self) -> None:
         if os.getpid() == self._owner_pid:  # a forked child runs its parent's exit handlers
             self._resources.close()
+
+    def _read_task(self) -> str:
+        """Returns "generate", "embed" or "score", as Triton's metadata shows."""
+        with contextlib.closing(http.client.HTTPConnection(self._http_address, timeout=STOP_TIMEOUT_S)) as connection:
+            connection.request("GET", "/v2/models/pooling")
+            outputs = {output["name"] for output in json.load(connection.getresponse()).get("outputs", ())}
+        return "embed" if "embedding" in outputs else "score" if "score" in outputs else "generate"
 
     def _stop(self) -> None:
         self._is_closed = True
