@@ -53,6 +53,12 @@ class Options(TypedDict, total=False):
     guided_decoding_guide_type: str | None
     guided_decoding_guide: str | None
 
+    # Beam search
+    beam_width: int | None
+    length_penalty: float | None
+    early_stopping: bool | None
+    never_stop_early: bool | None
+
     # Ending
     max_tokens: int | None
     min_tokens: int | None

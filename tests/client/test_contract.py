@@ -28,6 +28,7 @@ GATEWAYS = (  # these ask for outputs that the client does not read
     "return_token_scores",
     "stalled_readers",
     "stream_gap_s",
+    "update",
 )
 
 

@@ -43,7 +43,8 @@ def job(tiny_model, tmp_path_factory):
         ("/v1/completions", {"prompt": "Hello", "temperature": -1}),
         ("/v1/embeddings", {"input": "Hello"}),
         ("/v1/moderations", {"input": "Hello"}),
-        *[("/v1/completions", {"prompt": "Hello", "max_tokens": 20, "n": 4})] * 20,
+        *[("/v1/completions", {"prompt": "Hello", "max_tokens": 20, "n": 4})] * 19,
+        ("/v1/completions", {"prompt": "Hello", "max_tokens": 4, "use_beam_search": True, "best_of": 2}),
     ]
     paths = write_requests(folder / "in.jsonl", requests), folder / "out.jsonl"
     finished = run_batch(tiny_model, *paths, "--max_batch_size=4", "--max_queued_requests=4")

@@ -51,6 +51,11 @@ def test_one_input_or_none_gives_a_list_too(llm):
     assert alone.text == first.text
 
 
+def test_beams_come_back_as_samples(llm):
+    (result,) = llm.generate("Hello", beam_width=3, max_tokens=4)
+    assert len({output.token_ids for output in result.outputs}) == 3
+
+
 def test_it_works_under_a_running_event_loop_and_from_threads(llm):
     async def notebook_cell():
         return llm.generate("Hello", max_tokens=4)[0].text

@@ -26,7 +26,7 @@ _ENVELOPE_CHARACTERS = 2**16
 _PADDING = "\ufeff\x1a\0\xa0 \t\n"  # with the byte order marks of joined files, and what old tools end a file with
 _UNDECODED = "\ud800"  # valid text never decodes to a surrogate
 _MARK_UNDECODED = "steadylm.mark_undecoded"
-codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, error.end))
 
 
 @dataclass(frozen=True)
