@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from steadylm.config.api_keys import NO_KEYS, ApiKeys
 from steadylm.config.settings import GATEWAY_DEFAULTS, GatewaySettings
-from steadylm.gateway import monitoring, tokenization
+from steadylm.gateway import monitoring, tokenization, updates
 from steadylm.gateway.anthropic import routes as anthropic_routes
 from steadylm.gateway.auth import Authenticator
 from steadylm.gateway.chat import ChatHandler, ChatRequest
@@ -30,7 +30,14 @@ from steadylm.gateway.responses.store import ResponseStore
 from steadylm.gateway.upstream import Upstream
 
 _routes = create_router("OpenAI")
-_ROUTERS = (_routes, monitoring.router, responses_routes.router, anthropic_routes.router, pooling_routes.router)
+_ROUTERS = (
+    _routes,
+    monitoring.router,
+    responses_routes.router,
+    anthropic_routes.router,
+    pooling_routes.router,
+    updates.router,
+)
 
 
 def create_app(
