@@ -2,6 +2,7 @@
 
 from steadylm.frontend.input_processor import MAX_SEQUENCES
 from steadylm.protocol.fields import InputField, input_fields
+from steadylm.protocol.pooling_request import MAX_INPUTS, EmbedInputs, PoolingOptions, SchedulingOptions, ScoreInputs
 from steadylm.protocol.request import (
     MAX_ROWS,
     ControlInputs,
@@ -87,6 +88,22 @@ An unstreamed request gets one response with all of its samples. In the shapes b
 are 1. A response leaves out the outputs that do not apply to it.
 
 {table(("Name", "Type", "Shape sent", "Meaning"), outputs)}
+
+## Embedding models and rerankers
+
+Such a model is [one Triton model](embeddings.md). A request may have at most {MAX_INPUTS} rows.
+
+### An embedding model's inputs
+
+{_inputs(EmbedInputs)}
+
+### A reranker's inputs
+
+{_inputs(ScoreInputs)}
+
+### Inputs of both
+
+{_inputs(PoolingOptions, SchedulingOptions)}
 
 {settings_section()}"""
 

@@ -2,10 +2,18 @@
 
 import os
 import signal
+import time
 
 import pytest
 
-from tests.support.named_models import complete, control_model, ids_from_ensemble, ids_from_gateway, triton_of
+from tests.support.named_models import (
+    command_line,
+    complete,
+    control_model,
+    ids_from_ensemble,
+    ids_from_gateway,
+    triton_of,
+)
 from tests.support.observing import run_cli
 from tests.support.openai import call_gateway
 from tests.support.server import running_server
@@ -35,7 +43,8 @@ def test_models_are_added_changed_and_unloaded_and_stay_so_through_a_restart(che
         assert (status, "first unload second_tokenizer" in error) == (400, True)
         assert ids_from_gateway(server, "second") == expected_ids["bee"]
 
-        assert control_model(server, "second", "unload", unload_dependents=True)[0] == 200
+        for model in ("second", "second_tokenizer", "second_llm", "second_detokenizer"):
+            assert control_model(server, model, "unload")[0] == 200
         wait_until(lambda: listed(server) == ["first"])
         assert complete(server, "second").status == 503
         wait_until(lambda: control_model(server, "second", "load")[0] == 200, timeout_s=120)
@@ -43,8 +52,9 @@ def test_models_are_added_changed_and_unloaded_and_stay_so_through_a_restart(che
 
         for model in ("unary", "ensemble", "tokenizer", "detokenizer", "llm"):
             assert control_model(server, model, "unload")[0] == 200
-        wait_until(lambda: sum("model.py" in " ".join(each.cmdline()) for each in triton_of(server).children()) == 3)
+        wait_until(lambda: sum("model.py" in command_line(each) for each in triton_of(server).children()) == 3)
         assert "has died" not in server.log()
+        time.sleep(3)  # the launcher asks once a second what is loaded, and shows nothing of it
 
         config.write_text(config.read_text().replace(str(checkpoints["ant"]), str(checkpoints["bee"])))
         os.kill(triton_of(server).pid, signal.SIGKILL)

@@ -1,6 +1,5 @@
 """Asks one of a server's several models for the same few tokens, by each route."""
 
-import json
 import urllib.error
 import urllib.request
 
@@ -34,18 +33,18 @@ def ids_from_unary(server, unary):
         return client.infer(unary, make_inputs(_TENSORS, tritonclient.http)).as_numpy("output_ids").ravel().tolist()
 
 
-def control_model(server, model, verb, **parameters):
+def control_model(server, model, verb):
     """Loads or unloads a Triton model. Returns the status and the body."""
     url = f"http://{server.http}/v2/repository/models/{model}/{verb}"
     try:
-        with urllib.request.urlopen(url, json.dumps({"parameters": parameters}).encode(), timeout=240) as response:
+        with urllib.request.urlopen(url, b"{}", timeout=240) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         with error:
             return error.code, error.read().decode()
 
 
-def _command_line(process):
+def command_line(process):
     try:
         return " ".join(process.cmdline())
     except psutil.NoSuchProcess:  # Triton does not reap a model that has died
@@ -59,10 +58,10 @@ def triton_of(server):
 
 def stub_of(server, model):
     """The process that runs a Python model."""
-    (stub,) = (each for each in triton_of(server).children() if f"/{model}/1/model.py" in _command_line(each))
+    (stub,) = (each for each in triton_of(server).children() if f"/{model}/1/model.py" in command_line(each))
     return stub
 
 
 def engine_of(server, model):
-    (engine,) = (each for each in stub_of(server, model).children() if "steadylm.engine.process" in _command_line(each))
+    (engine,) = (each for each in stub_of(server, model).children() if "steadylm.engine.process" in command_line(each))
     return engine

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -174,8 +175,8 @@ class _Launcher:
         )
 
     def _loaded_models(self) -> dict[ModelGroup, Settings]:
-        groups = (group for group in self._models.groups if self._triton.processes_of([group.host]))
-        return {group: self._models.configure(group.host).settings for group in groups}
+        hosts = self._triton.processes_of([group.host for group in self._models.groups])
+        return {each.configuration.group: each.configuration.settings for each in hosts if each.configuration}
 
     def _supervise(self) -> None:
         try:
@@ -189,25 +190,30 @@ class _Launcher:
                 del self._restarts[host]
                 if error := restart.exception():
                     self._give_up(host, str(error))
-                else:
-                    self._console.print(f"{host} is serving again.")
+                elif self._triton.processes_of([host]):
+                    self._console.print(f"{self._prefix(host)}The model is serving again.")
         is_index_due = time.monotonic() - self._indexed_at_s > _INDEX_PERIOD_S
         if self._control and self._control.is_public and is_index_due and not self._restarts:
             self._control.note_loaded()
             self._indexed_at_s = time.monotonic()
 
     def _restart_model(self, control: ModelControl, failure: ModelFailure) -> None:
+        if not failure.had_loaded:  # Triton refuses the load, and whoever asked for it gets the error
+            self._console.print(str(failure))
+            return
         group = self._models.group_of(failure.model)
+        if failure.model not in group.members.values():  # TensorRT-LLM's `preprocessing`
+            raise failure
         if group.host in self._restarts:
             return
-        # Replacing Triton is the last resort, and also frees what the earlier restarts have left in it.
-        if failure.model not in group.members.values() or not self._restart_budgets[group.host].take():
-            self._restart_budgets.clear()
-            raise failure
-        self._console.print(f"{failure} The requests of {group.name or group.host} are lost. Loading it again.")
-        self._restarts[group.host] = run_in_thread(
-            lambda: control.restart(group, self._triton, on_stopped=lambda: self._gateway.abort_requests(group.host))
-        )
+        if self._restart_budgets[group.host].take():
+            self._console.print(f"{self._prefix(group.host)}{failure} Its requests are lost. Loading it again.")
+            action = control.restart
+        else:
+            self._give_up(group.host, f"{failure} It has failed {_MAX_RESTARTS + 1} times in {_RESTART_WINDOW_S} s.")
+            action = control.stop
+        abort_requests = partial(self._gateway.abort_requests, group.host)
+        self._restarts[group.host] = run_in_thread(partial(action, group, self._triton, abort_requests))
 
     def _give_up(self, host: str, cause: str) -> None:
         """A model cannot start, or cannot go on. The server exits once it has nothing to serve."""

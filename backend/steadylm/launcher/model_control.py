@@ -39,26 +39,30 @@ class ModelControl:
         with contextlib.suppress(SetupError):
             self.loaded = self._ready_models()
 
-    def restart(self, group: ModelGroup, triton: TritonProcess, on_stopped: Callable[[], None]) -> None:
+    def restart(self, group: ModelGroup, triton: TritonProcess, on_unloaded: Callable[[], None]) -> None:
         """Replaces all processes of a group, and leaves the other models running. Raises SetupError."""
+        ready, members = set(self._ready_models()), group.members.values()
+        self.stop(group, triton, on_unloaded)
+        # An operator's ensemble has been unloaded along with its steps, and is loaded after them.
+        for name in sorted(ready - set(self._ready_models()), key=lambda name: name not in members):
+            self._post(f"models/{name}/load", _LOAD_TIMEOUT_S)
+
+    def stop(self, group: ModelGroup, triton: TritonProcess, on_unloaded: Callable[[], None]) -> None:
+        """`on_unloaded` is called once Triton sends the group no new requests."""
         members = list(group.members.values())
-        ready = self._ready_models()
         for process in triton.processes_of(members):
             process.may_exit = True
             process.send(Drain(0))
         time.sleep(3 * TICK_S)  # for the last replies to pass through the detokenizer
         for name in reversed(members):
             self._post(f"models/{name}/unload")
-        on_stopped()
+        on_unloaded()
         _wait_for_exit(triton, members)
         for process in triton.processes_of(members):  # Triton waits forever for the requests of the dead one
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
         _wait_for_exit(triton, members)
         triton.kill_orphans()
-        # An operator's ensemble is unloaded along with its steps.
-        for name in sorted(set(ready) - set(self._ready_models()), key=lambda name: name not in members):
-            self._post(f"models/{name}/load", _LOAD_TIMEOUT_S)
 
     def _ready_models(self) -> list[str]:
         return sorted({model["name"] for model in self._post("index") if model.get("state") == "READY"})

@@ -1,7 +1,6 @@
 """One run of tritonserver: starts it, receives its models' messages, filters its log, and cleans up after it."""
 
 import contextlib
-import math
 import os
 import re
 import signal
@@ -64,9 +63,9 @@ class TritonStartupHang(TritonFailure):
 class ModelFailure(TritonFailure):
     """The process of one Python model has died or hangs. Triton itself still runs."""
 
-    def __init__(self, model: str, message: str) -> None:
+    def __init__(self, process: "ModelProcess", message: str) -> None:
         super().__init__(message)
-        self.model = model
+        self.model, self.had_loaded = process.model, process.has_loaded
 
 
 @dataclass(eq=False)
@@ -76,7 +75,8 @@ class ModelProcess:
     model: str
     pid: int
     channel: Channel[launcher_link.Message]
-    silence_timeout_s: float = math.inf
+    configuration: launcher_link.Configure | None = None
+    has_loaded: bool = False
     silent_ticks: int | None = None
     """None while no heartbeat is due. Ticks are counted, because seconds also pass while the launcher is suspended."""
     may_exit: bool = False
@@ -182,11 +182,12 @@ class TritonProcess:
 
     def _count_silent_tick(self) -> None:
         for process in self._models.copy():
-            if process.silent_ticks is not None:
+            if process.configuration and process.silent_ticks is not None:
                 process.silent_ticks += 1
-                if process.silent_ticks * TICK_S > (timeout_s := process.silence_timeout_s):
+                timeout_s = process.configuration.settings.stall_timeout_s + _SILENCE_MARGIN_S
+                if process.silent_ticks * TICK_S > timeout_s:
                     process.silent_ticks = None
-                    raise ModelFailure(process.model, f"The {process.model} model has been silent for {timeout_s} s.")
+                    raise ModelFailure(process, f"The {process.model} model has been silent for {timeout_s} s.")
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -204,20 +205,19 @@ class TritonProcess:
         self._models.remove(process)
         if not process.may_exit:
             time.sleep(2 * TICK_S)  # give Triton time to log its own explanation
-            self._events.put(ModelFailure(process.model, f"The process of the {process.model} model has died."))
+            self._events.put(ModelFailure(process, f"The process of the {process.model} model has died."))
 
     def _on_message(self, process: ModelProcess, message: launcher_link.Message) -> None:
         match message:
             case launcher_link.Hello(model):
                 process.model = model
                 try:
-                    configuration = self._configure(model)
+                    process.configuration = self._configure(model)
+                    process.send(process.configuration)
                 except SetupError as error:
                     process.send(launcher_link.Failed(str(error)))
-                else:
-                    process.silence_timeout_s = configuration.settings.stall_timeout_s + _SILENCE_MARGIN_S
-                    process.send(configuration)
             case launcher_link.Beat():
+                process.has_loaded = True
                 process.silent_ticks = None if process.may_exit else 0
             case launcher_link.Unloading() | launcher_link.Failed():
                 process.may_exit, process.silent_ticks = True, None
