@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
-import steadylm
 from steadylm.checkpoint.lora import open_lora_adapters
 from steadylm.checkpoint.pins import Pins, Reader, file_digest
 from steadylm.config.settings import SETTINGS, Settings
@@ -45,7 +44,7 @@ def config_hash(settings: Settings) -> str:
     pins = Pins.of_server()
     with pins.reading(settings, Reader.ENGINE), ThreadPoolExecutor(_READERS) as readers:
         contents = list(readers.map(pins.digest, files))
-    contents += map(file_digest, sorted(Path(steadylm.__file__).parent.rglob("*.py")))
+    contents += map(file_digest, sorted(Path(__file__).parents[1].rglob("*.py")))
     return _digest(hashed, "" if is_file else template, contents, list(map(metadata.version, _LIBRARIES)))
 
 
