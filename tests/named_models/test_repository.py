@@ -136,6 +136,15 @@ def test_two_models_may_not_be_served_under_one_name(pair):
         models.prepare_all()
 
 
+def test_a_model_leaves_room_for_the_weights_of_those_that_load_after_it(checkpoints):
+    given = {name: Settings(model=str(folder), reserved_memory_bytes=5) for name, folder in checkpoints.items()}
+    with ServedModels.without_repository(given) as models:
+        models.prepare_all()
+        models.on_triton_start()
+        reserved = [models.configure(host).settings.reserved_memory_bytes for host in ("bee_llm", "ant_llm")]
+    assert reserved == [5 + (checkpoints["ant"] / "model.safetensors").stat().st_size, 5]
+
+
 def test_the_models_divide_the_cores_and_the_memory():
     def divided(cores, **models):
         groups = {

@@ -262,6 +262,9 @@ class Settings:
     memory_share: float | None = _setting(Topic.KV_CACHE, _FRACTION, None, affects_answers=False,
         doc="This model's share of the memory for KV caches, which `free_gpu_memory_fraction` is multiplied by."
         " Default: 1, or with several models a part of what the others' shares leave.")
+    reserved_memory_bytes: int = _setting(Topic.KV_CACHE, _integer(0, 2**53), 0, affects_answers=False,
+        doc="Memory that does not count as free when the KV cache is sized. `steadylm serve` adds the weights of the"
+        " models that it has yet to load.")
     kv_cache_tokens_per_block: int = _setting(Topic.KV_CACHE, _integer(1, 1024), 32, affects_answers=True,
         key="kv_cache_config.tokens_per_block", doc="The size of a KV cache block, in tokens.")
     kv_cache_enable_block_reuse: bool = _setting(Topic.KV_CACHE, BOOLEAN, True, affects_answers=False,

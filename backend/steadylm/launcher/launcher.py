@@ -91,6 +91,7 @@ def start_triton(
     configure: Callable[[str], launcher_link.Configure],
     control: ModelControl | None = None,
 ) -> TritonProcess:
+    models.on_triton_start()
     tracing = any(settings.otlp_traces_endpoint for settings in models.settings)
     arguments = _arguments(models.repository, ports, tracing)
     if control:  # the models load one at a time, so that each sees the memory that the others have left

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.config.settings import SETTINGS, Settings, Topic
 from steadylm.launcher.model_files import prepare_model_files, task_of
 from steadylm.launcher.tritonserver import stage_repository, temporary_repository
@@ -27,6 +28,8 @@ class ServedModels:
         self.repository, self._read_settings = repository, read_settings
         self._given = self._read()
         self._prepared: dict[str, Settings] = {}  # by host
+        self._weight_bytes: dict[str, int] = {}
+        self._unloaded_bytes: dict[str, int] = {}
         self._lock = threading.Lock()
 
     @classmethod
@@ -69,10 +72,20 @@ class ServedModels:
     def configure(self, model: str) -> Configure:
         with self._lock:
             group = self.group_of(model)
-            share = divide_machine(self._given)[group]
-            return Configure(
-                group, replace(self._prepare(group), threads=share.threads, memory_share=share.memory_share)
-            )
+            settings, share = self._prepare(group), divide_machine(self._given)[group]
+            if model == group.host:
+                self._unloaded_bytes.pop(model, None)
+            reserved_bytes = settings.reserved_memory_bytes + sum(self._unloaded_bytes.values())
+        return Configure(
+            group,
+            replace(
+                settings, threads=share.threads, memory_share=share.memory_share, reserved_memory_bytes=reserved_bytes
+            ),
+        )
+
+    def on_triton_start(self) -> None:
+        """The models load in turn. Each must leave room for the weights of those that follow."""
+        self._unloaded_bytes = dict(self._weight_bytes)
 
     def read_again(self, model: str, is_loaded: Callable[[str], bool]) -> None:
         """An operator is loading `model`, which may be new or have new settings. The other groups stay as they are."""
@@ -96,6 +109,8 @@ class ServedModels:
                 self._prepared[group.host] = prepare_model_files(self._given[group])
             except click.exceptions.Exit:
                 raise SetupError(f"{self._given[group].model} cannot be served, for the reason above.") from None
+            files = Checkpoint.open(Path(self._prepared[group.host].model)).weight_files()
+            self._weight_bytes[group.host] = sum(file.stat().st_size for file in files)
         return self._prepared[group.host]
 
 
