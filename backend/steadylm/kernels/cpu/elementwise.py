@@ -15,6 +15,7 @@ from steadylm.kernels.cpu.simd import (
     at,
     compiled,
     exp,
+    exp2,
     fma,
     if_greater,
     load,
@@ -29,35 +30,21 @@ _SILU, _GELU, _GELU_ERF, _RELU, _TANH = range(len(ACTIVATIONS))
 _GELU_LINEAR = 2 * (2 / np.pi) ** 0.5
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 _TAIL_LIMIT = 6.0
-_LOG_TAIL = tuple(
-    np.array(
-        [
-            2.14463751e-07,
-            -4.61406499e-06,
-            4.02598451e-05,
-            -0.000161177816,
-            -5.2372604e-05,
-            0.0048672096,
-            -0.0363795742,
-            -0.318298802,
-            -0.797885602,
-            -0.693147165,
-        ],
-        np.float32,
-    )
-)
-"""A polynomial for log Q from 0 to `_TAIL_LIMIT`, the highest power first. The fit's error in GELU is below 1e-8."""
+_LOG_TAIL_ODD = tuple(map(np.float32, (3.0940579e-07, 5.80826789e-05, -7.55576961e-05, -0.0524846313, -1.1511056)))
+_LOG_TAIL_EVEN = tuple(map(np.float32, (-6.65668868e-06, -0.000232530436, 0.00702189915, -0.459208103, -1.0)))
+"""A polynomial for log2 Q from 0 to `_TAIL_LIMIT`, the highest powers first. The fit's error in GELU is about 1e-8."""
 
 
 @compiled
 def _gelu_erf(x: Vector) -> Vector:
     """With Q as the normal distribution's upper tail, GELU is `max(x, 0) - |x| * Q(|x|)`."""
-    zero, limit, log_tail = splat(0.0), splat(_TAIL_LIMIT), splat(_LOG_TAIL[0])
+    zero, limit = splat(0.0), splat(_TAIL_LIMIT)
     magnitude = if_greater(x, zero - x, x, zero - x)
     magnitude = if_greater(limit, magnitude, magnitude, limit)
-    for coefficient in _LOG_TAIL[1:]:
-        log_tail = fma(log_tail, magnitude, splat(coefficient))
-    return if_greater(zero, x, zero, x) - magnitude * exp(log_tail)
+    square, odd, even = magnitude * magnitude, splat(_LOG_TAIL_ODD[0]), splat(_LOG_TAIL_EVEN[0])
+    for index in range(1, len(_LOG_TAIL_ODD)):
+        odd, even = fma(odd, square, splat(_LOG_TAIL_ODD[index])), fma(even, square, splat(_LOG_TAIL_EVEN[index]))
+    return fma(zero - magnitude, exp2(fma(odd, magnitude, even)), if_greater(zero, x, zero, x))
 
 
 @work_item

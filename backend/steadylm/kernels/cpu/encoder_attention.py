@@ -9,14 +9,31 @@ sums over positions, ascending. None of this depends on the other sequences, or 
 
 import numpy as np
 
-from steadylm.kernels.cpu.attention import aligned_buffer, locate_query_tile, num_query_tiles, softmax_numerators
+from steadylm.kernels.cpu.attention import aligned_buffer, locate_query_tile, num_query_tiles
 from steadylm.kernels.cpu.microkernels import PANEL, TILE_ROWS, matmul_panel
-from steadylm.kernels.cpu.simd import LANES, Floats, Ints, at, compiled, load, splat, store
+from steadylm.kernels.cpu.simd import (
+    LANES,
+    Floats,
+    Ints,
+    Pointer,
+    at,
+    compiled,
+    exp2,
+    if_greater,
+    load,
+    max_value,
+    splat,
+    store,
+    sum_lanes,
+)
 from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
 
 _ITEM_TOKENS = 256
 _PASS_TOKENS = 2 * TILE_ROWS
 """So few rows of scores stay in the L1 cache from the first matmul, through the softmax, to the second."""
+_LOG2_E = 1 / np.log(2)
+_MIN_EXPONENT = -80.0
+"""A weight of 2 ** -80 adds nothing to a sum of at least 1. Much smaller ones would make products denormal and slow."""
 
 
 @compiled
@@ -43,6 +60,19 @@ def _pack_values(qkv: Floats, first: int, length: int, column: int, size: int) -
     return panels
 
 
+@compiled
+def _softmax_numerators(scores: Pointer, length: int, peak: np.float32) -> np.float32:
+    """Replaces the scores with `exp(score - peak)` in place, and returns their sum. `length` is whole vectors."""
+    total, floor = splat(0.0), splat(_MIN_EXPONENT)
+    for i in range(0, length, LANES):
+        exponent = (load(scores, i, i + LANES, 0.0) - splat(peak)) * splat(_LOG2_E)
+        weights = exp2(if_greater(floor, exponent, floor, exponent))
+        store(scores, i, i + LANES, weights)
+        total = total + weights
+    result: np.float32 = sum_lanes(total)
+    return result
+
+
 @work_item
 def _attend(item: int, qkv: Floats, query_starts: Ints, size: int, scale: np.float32, out: Floats) -> None:
     width = out.shape[1]
@@ -54,7 +84,8 @@ def _attend(item: int, qkv: Floats, query_starts: Ints, size: int, scale: np.flo
     keys = _pack_keys(qkv, first, length, width + column, size, scale)
     values = _pack_values(qkv, first, length, 2 * width + column, size)
     scores, sums = aligned_buffer(_PASS_TOKENS, length), aligned_buffer(_PASS_TOKENS, size)
-    totals = np.empty(_PASS_TOKENS, np.float32)
+    peaks, totals = np.empty(_PASS_TOKENS, np.float32), np.empty(_PASS_TOKENS, np.float32)
+    padded_length = -(-length // LANES) * LANES
     for start in range(first_query, first_query + num_queries, _PASS_TOKENS):
         rows, queries = min(_PASS_TOKENS, first_query + num_queries - start), at(qkv, (start, column))
         for index in range(len(keys)):
@@ -63,7 +94,9 @@ def _attend(item: int, qkv: Floats, query_starts: Ints, size: int, scale: np.flo
         for row in range(rows):  # a partial vector is slow to load and store, so rows are padded to whole ones
             store(at(scores, (row, length)), 0, LANES, splat(-np.inf))
         for row in range(rows):
-            totals[row] = softmax_numerators(at(scores, (row, 0)), -(-length // LANES) * LANES)
+            peaks[row] = max_value(at(scores, (row, 0)), padded_length)
+        for row in range(rows):
+            totals[row] = _softmax_numerators(at(scores, (row, 0)), padded_length, peaks[row])
         for index in range(len(values)):
             weights, panel, target = at(scores, (0, 0)), at(values, (index, 0, 0)), at(sums, (0, index * PANEL))
             matmul_panel(rows, weights, scores.shape[1], panel, PANEL, length, target, sums.shape[1], False, panel)

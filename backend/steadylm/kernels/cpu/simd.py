@@ -278,6 +278,24 @@ def fast_exp2(x: Vector) -> Vector:
     return series * _power_of_two(rounded)
 
 
+_EXP2_ODD = tuple(map(np.float32, (0.00132647079, 0.0555073384, 0.693146978)))
+_EXP2_EVEN = tuple(map(np.float32, (0.00967151786, 0.24022242, 1.0)))
+
+
+@compiled
+def exp2(x: Vector) -> Vector:
+    """Returns `2 ** x` for `x` from -126 to 127, with a relative error below 3e-7. The caller must keep to that range.
+
+    The series' odd and even powers are summed side by side, which halves the chain of instructions that wait in turn.
+    """
+    rounded = x + splat(ROUNDER)
+    remainder = x - (rounded - splat(ROUNDER))
+    square, odd, even = remainder * remainder, splat(_EXP2_ODD[0]), splat(_EXP2_EVEN[0])
+    for index in range(1, len(_EXP2_ODD)):
+        odd, even = fma(odd, square, splat(_EXP2_ODD[index])), fma(even, square, splat(_EXP2_EVEN[index]))
+    return fma(odd, remainder, even) * _power_of_two(rounded)
+
+
 @compiled
 def max_value(values: Pointer, count: int) -> np.float32:
     """Returns the largest of `values[:count]`, ignoring NaN."""
