@@ -135,8 +135,9 @@ class EngineBuilder:
         disabled = settings.disable_overlap_scheduler
         overlap = platform.overlap_by_default if disabled is None else not disabled
         if isinstance(self.model, PoolingModel):
+            reuse_prefixes = settings.kv_cache_enable_block_reuse
             return Engine(
-                Scheduler(capacity, settings.kv_cache_enable_block_reuse, never_preempt, pooling=self.model.pooling),
+                Scheduler(capacity, reuse_prefixes, never_preempt, pooled_positions=self.model.pooled_positions),
                 PoolingRunner(self.model, kernels, device, capacity, self.kv_dtype),
                 overlap,
             )

@@ -12,6 +12,7 @@ from steadylm.models.context import BuildContext
 from steadylm.models.interface import Backbone, LayerKVCache
 from steadylm.models.layers.linear import read_fused, to_device
 from steadylm.models.layers.matmul import Matmul
+from steadylm.protocol.request import SequenceRequest
 
 
 class HeadLayer:
@@ -82,6 +83,10 @@ class PoolingModel:
 
     def bind_kv_cache(self, layer_caches: Sequence[LayerKVCache]) -> ForwardPass:
         return self._backbone.bind_kv_cache(layer_caches)
+
+    def pooled_positions(self, request: SequenceRequest) -> range:
+        assert request.pooling
+        return self.pooling.pooled_positions(request.prompt_ids, request.pooling.num_skipped_tokens)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Runs the head on float32 hidden states, which are pooled to one row for each sequence."""

@@ -137,9 +137,8 @@ class PoolingRunner:
     def _admit(self, plan: SchedulerOutput) -> None:
         """A preempted sequence starts its total again. The scheduler has it compute all of its pooled positions."""
         for admission in plan.admissions:
-            params = admission.request.pooling
+            params, positions = admission.request.pooling, self._model.pooled_positions(admission.request)
             assert params
-            positions = self._model.pooling.pooled_positions(admission.request.prompt_ids, params.num_skipped_tokens)
             assert admission.cached_tokens <= positions.start
             self._pooled_ranges[admission.batch_slot] = positions.start, positions.stop
             self._params[admission.batch_slot] = params

@@ -3,12 +3,11 @@
 import bisect
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 import numpy as np
 
-from steadylm.checkpoint.pooling import PoolingConfig
 from steadylm.protocol.outputs import DraftAcceptance, EngineOutputs, PrefillProgress, SchedulerStats, WaitReason
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.capacity import Capacity
@@ -45,15 +44,17 @@ class Scheduler:
         never_preempt: bool = False,
         speculation: SpecDecodeConfig | None = None,
         num_lora_slots: int = 0,
-        pooling: PoolingConfig | None = None,
+        pooled_positions: Callable[[SequenceRequest], range] | None = None,
     ) -> None:
         """With `never_preempt` (GUARANTEED_NO_EVICT), a sequence reserves blocks for its longest possible output.
 
         Nothing preempts it then, not even a higher priority. Nor is anything preempted without a KV cache, because a
         sequence then ends in the step that admits it.
+
+        A pooling model gives `pooled_positions`, the positions whose hidden states a request needs.
         """
         self.capacity, self.speculation, self._reuse_prefixes = capacity, speculation, reuse_prefixes
-        self._never_preempt, self._pooling = never_preempt or not capacity.has_kv_cache, pooling
+        self._never_preempt, self._pooled_positions = never_preempt or not capacity.has_kv_cache, pooled_positions
         self.lora_slots, self.shares = LoRASlots(num_lora_slots), FairShares()
         self._ranks = [self]  # the schedulers that use those two
         self.sequences: dict[int, Sequence] = {}
@@ -87,9 +88,8 @@ class Scheduler:
         capacity, lookahead = self.capacity, self.speculation.planner.lookahead if self.speculation else 0
         account = self.shares.open(request.priority, request.user)
         sequence: Sequence
-        if self._pooling:
-            assert request.pooling
-            positions = self._pooling.pooled_positions(request.prompt_ids, request.pooling.num_skipped_tokens)
+        if self._pooled_positions:
+            positions = self._pooled_positions(request)
             sequence = PoolingSequence(request, account, capacity.block_size, root_key, positions.start)
         else:
             sequence = Sequence(
