@@ -71,7 +71,7 @@ def plan_capacity(
     wanted_blocks *= len(groups)  # tokens are counted as if every layer kept them
 
     fraction = settings.kv_cache_free_gpu_memory_fraction or platform.default_kv_cache_fraction
-    spare_bytes = max(free - _RESERVED_BYTES, 0)
+    spare_bytes = _spare_bytes(settings, free)
     pool_bytes = int(spare_bytes * fraction * (settings.memory_share or 1))
     num_blocks = min(wanted_blocks, pool_bytes // block_bytes)
     step_tokens = settings.max_num_tokens or platform.default_max_num_tokens
@@ -114,12 +114,16 @@ def plan_encoder_capacity(
     """An encoder has no KV cache. It cannot chunk an input, so a step must have room for the longest."""
     context, step_tokens = _max_seq_len(settings, model), settings.max_num_tokens or platform.default_max_num_tokens
     if not platform.is_gpu:
-        spare_bytes = int(max(platform.free_memory() - _RESERVED_BYTES, 0) * (settings.memory_share or 1))
+        spare_bytes = int(_spare_bytes(settings, platform.free_memory()) * (settings.memory_share or 1))
         step_tokens = _safe_max_num_tokens(settings, model, platform, context, spare_bytes // settings.dp_size, notify)
     if settings.max_num_tokens and step_tokens < context:
         notify(f"max_num_tokens is raised to max_seq_len, {context:,}, because an encoder cannot chunk an input.")
     block_size = settings.kv_cache_tokens_per_block
     return Capacity(settings.max_batch_size, max(step_tokens, context), context, 0, block_size, groups=())
+
+
+def _spare_bytes(settings: Settings, free: int) -> int:
+    return max(free - _RESERVED_BYTES - settings.reserved_memory_bytes, 0)
 
 
 def _max_seq_len(settings: Settings, model: Model) -> int:
