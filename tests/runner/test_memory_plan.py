@@ -26,6 +26,8 @@ def model(tiny_model):
     [
         ({}, 276 * MIB, 10 * MIB // BYTES_PER_TOKEN // 32 * 32, 2048),
         ({"kv_cache_free_gpu_memory_fraction": 0.25}, 276 * MIB, 5 * MIB // BYTES_PER_TOKEN // 32 * 32, 2048),
+        ({"memory_share": 0.5}, 276 * MIB, 5 * MIB // BYTES_PER_TOKEN // 32 * 32, 2048),
+        ({"reserved_memory_bytes": 10 * MIB}, 276 * MIB, 5 * MIB // BYTES_PER_TOKEN // 32 * 32, 2048),
         ({"kv_cache_max_tokens": 100}, 2**40, 96, 96),
         ({"max_batch_size": 3}, 2**40, 3 * 2048, 2048),
         ({"max_batch_size": 3, "max_seq_len": 40}, 2**40, 3 * 64, 40),
