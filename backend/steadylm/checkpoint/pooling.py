@@ -49,7 +49,13 @@ _UNSUPPORTED_TRANSFORMER_KEYS = (
     "config_kwargs",
     "config_args",
 )
-_GENERATION_SETTINGS = ("speculative_decoding_type", "lora", "enable_attention_dp")
+_GENERATION_SETTINGS = (
+    "speculative_decoding_type",
+    "lora",
+    "lora_update_dir",
+    "weights_update_dir",
+    "enable_attention_dp",
+)
 
 
 class DenseConfig(NamedTuple):

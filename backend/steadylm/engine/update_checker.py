@@ -9,6 +9,7 @@ from steadylm.checkpoint.tensor_parallel import check_tp_size
 from steadylm.engine.builder import EngineBuilder
 from steadylm.engine.devices import gpu_dtype
 from steadylm.engine.messages import CheckUpdate, UpdateChecked
+from steadylm.models.pooling import PoolingModel
 from steadylm.system.errors import SetupError, short_repr
 
 _SAME_ARCHITECTURE = "an update must keep the architecture, so start a new server for this checkpoint"
@@ -53,6 +54,7 @@ class UpdateChecker:
         model = dry_run.built.model
         shape = {
             "model_type": checkpoint.config["model_type"],
+            "task": model.pooling.task if isinstance(model, PoolingModel) else "generate",
             "vocab_size": model.vocab_size,
             "hidden_size": model.hidden_size,
             "context length": model.context_length,
