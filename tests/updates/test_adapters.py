@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support.lora import peft_logits, write_lora_adapter
 from tests.support.models import write_tiny_model
 from tests.support.openai import call_gateway
-from tests.support.triton import get_response
+from tests.support.triton import get_response, post
 from tests.support.updates import (
     PROMPT,
     answer,
@@ -82,7 +82,8 @@ def test_replaced_adapters_leave_nothing_open(server, files):
 
 def test_an_update_through_triton_reaches_the_gateway_at_once(server, files):
     update = {"action": "load_lora_adapter", "lora_name": "direct", "lora_path": str(files.adapters[0])}
-    assert json.loads(get_response(server, "llm", update=json.dumps(update))["description"].item()) == {"loaded": True}
+    status, text = post(server, "llm/generate", {"update": json.dumps(update)})
+    assert (status, json.loads(json.loads(text)["description"])) == (200, {"loaded": True})
     assert answer(server, "direct") != answer(server)
     for fields, cause in (({"lora_path": "/"}, "outside of lora_update_dir"), ({"action": "other"}, "update must be")):
         with pytest.raises(InferenceServerException, match=f"INVALID_ARG: .*{cause}"):

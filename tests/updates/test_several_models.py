@@ -12,9 +12,12 @@ pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="module")
-def server(files):
-    flags = [f"--named-model={name}={files.weights[0]}" for name in ("left", "right")]
-    flags += [flag for flag in files.flags if "served_model_name" not in flag]
+def server(files, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "updates.yaml"
+    config.write_text(f"lora_update_dir: {files.allowed}\nweights_update_dir: {files.allowed}\n")
+    flags = ["--kv_cache_max_tokens=1024"]
+    for name in ("left", "right"):
+        flags += [f"--named-model={name}={files.weights[0]}", f"--named-config={name}={config}"]
     with running_server(*flags, "--api-key=user-key", "--admin-key=admin-key") as server:
         yield server
 

@@ -24,6 +24,11 @@ def answer_on(server, folder):
     return answer(server)
 
 
+def beam_search(server):
+    body = {"prompt": PROMPT, "max_tokens": 6, "use_beam_search": True, "best_of": 2, "detokenize": False}
+    return call_gateway(server, "/v1/completions", body).json()["choices"][0]["token_ids"]
+
+
 def submit_until_held(server, pool):
     """Submits requests until the update holds one back. Returns the answers to come, of which that is the last."""
     answers, count = [], len(live_requests(server))
@@ -59,10 +64,11 @@ def test_a_checkpoint_as_a_trainer_saves_it_is_accepted(server, files):
 def test_requests_finish_on_their_weights_although_the_folder_is_overwritten_and_the_engine_dies(server, files):
     folder, new = files.allowed / "overwritten", answer_on(server, files.weights[1])
     old = answer_on(server, shutil.copytree(files.weights[0], folder))
+    old_beams = beam_search(server)
     with ThreadPoolExecutor(128) as pool:
         with full_batch(server):
-            earlier = [pool.submit(answer, server)]
-            wait_until(lambda: len(live_requests(server)) == 2)
+            earlier, beams = [pool.submit(answer, server)], pool.submit(beam_search, server)
+            wait_until(lambda: len(live_requests(server)) == 3)
             shutil.copytree(files.weights[1], folder, dirs_exist_ok=True)
             update = pool.submit(update_weights, server, folder)
             *in_between, held = submit_until_held(server, pool)
@@ -71,6 +77,7 @@ def test_requests_finish_on_their_weights_although_the_folder_is_overwritten_and
         update.result()
         assert [each.result() == old for each in earlier + in_between] == [True] * (1 + len(in_between))
         assert held.result() == new != old
+        assert beams.result() == old_beams != beam_search(server)
 
 
 def test_an_update_that_times_out_changes_nothing(server, files):

@@ -35,7 +35,7 @@ from steadylm.system.temporary_folder import create_temporary_folder, is_in_temp
 PINS_VARIABLE = "STEADYLM_PINS"
 
 _MEMFD_NAME = "steadylm-pins"
-_SERVER_PID_KEY = "server pid"
+_SERVER_PID_KEY, _TEMPORARY_FOLDER_KEY = "server pid", "temporary folder"
 _POOLING_FILES = (MODULES_FILE, "sentence_*_config.json", "config_sentence_transformers.json")
 
 
@@ -138,11 +138,14 @@ class Pins:
                 self._append(key, digest)
         return str(digest)
 
+    def has_temporary_folder(self) -> bool:
+        return _TEMPORARY_FOLDER_KEY in self._read()
+
     def temporary_folder(self) -> Path:
         """A private folder that the server's processes share, and that is removed when the server ends."""
         server_pid = self._read().get(_SERVER_PID_KEY, os.getpid())
         try:
-            return Path(self._set_default("temporary folder", lambda: str(create_temporary_folder(server_pid))))
+            return Path(self._set_default(_TEMPORARY_FOLDER_KEY, lambda: str(create_temporary_folder(server_pid))))
         except OSError as error:
             raise SetupError(f"Updates need a folder in TMPDIR, and none can be made: {error}.") from None
 

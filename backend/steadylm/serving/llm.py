@@ -113,12 +113,13 @@ class TritonPythonModel(EngineHost):
         responder.run_in_background(self._update_worker, lambda: answer(self._updater.apply(update)), "updates")
 
     def _open_update_store(self, settings: Settings) -> UpdateStore | None:
-        if not settings.lora_update_dir and not settings.weights_update_dir:
+        allows_updates = bool(settings.lora_update_dir or settings.weights_update_dir)
+        if not allows_updates and not Pins.of_server().has_temporary_folder():  # so there never was an update
             return None
         store = UpdateStore(self.repository / self.name, settings)
         if store.has_dropped_updates:
             self.announce("The settings have changed, so the earlier updates of adapters and weights no longer apply.")
-        return store
+        return store if allows_updates else None
 
     def _read_sampling_defaults(self, settings: Settings) -> Mapping[str, float]:
         if settings.generation_config != "auto":
