@@ -85,6 +85,20 @@ def test_a_request_that_keeps_crashing_the_engine_is_singled_out(faulty_server):
     assert faulty_server.metrics()[RESTARTS] == before + 3  # and none for the retry
 
 
+@pytest.mark.long
+def test_a_beam_search_outlives_the_engine_and_is_singled_out_if_it_is_the_cause(faulty_server):
+    search = SLOW | {"beam_width": 3, "max_tokens": 60}
+    expected, before = tokens_and_logprobs(Stream(faulty_server, **search)), faulty_server.metrics()[RESTARTS]
+    other = Stream(faulty_server, **search)
+    first = next(other)
+    with pytest.raises(InferenceServerException, match="INTERNAL: this request crashed or stalled the engine"):
+        get_response(faulty_server, input_ids=[CRASH_TOKEN, 7], ignore_eos=True, priority=1, beam_width=2)
+    assert tokens_and_logprobs([first, *other]) == expected
+    assert faulty_server.metrics()[RESTARTS] >= before + 3
+    with pytest.raises(InferenceServerException, match="INTERNAL: no token could be chosen"):
+        get_response(faulty_server, input_ids=[7, NAN_TOKEN], beam_width=2)
+
+
 def test_a_dead_stub_is_replaced_and_restarts_are_bounded(tmp_path):
     """The server has F4's set-up, whose two ranks must exit with their engine."""
     with running_setup("runaway", tmp_path, "--max_engine_restarts=0") as server:

@@ -136,6 +136,7 @@ def test_the_options_of_beams_do_nothing_without_them(tiny_server):
         ({"num_return_sequences": 4}, "num_return_sequences must be at most beam_width, which is 3, not 4"),
         ({"len_penalty": 11}, "len_penalty must be from -10 to 10, not 11"),
         ({"early_stopping": True, "never_stop_early": True}, "never_stop_early cannot go with"),
+        ({"stop_token_ids": list(range(3, 67))}, "stop_token_ids brings the end tokens to 65; the limit in a beam"),
         ({"temperature": 0.7}, "temperature cannot be 0.7 in a beam search.*send 0 or 1"),
         ({"runtime_top_k": 5}, "runtime_top_k cannot be 5 in a beam search"),
         ({"guided_decoding_guide_type": "json"}, "guided_decoding_guide_type cannot go with a beam search"),

@@ -22,6 +22,7 @@ from steadylm.scheduler.speculation import MTPPlanner, SpecDecodeConfig
 from steadylm.system.errors import SetupError
 from tests.kernels.cuda.cases import DEVICE
 from tests.runner.test_cuda_runner import Blind, NoStrayCopies, ShapesOnly
+from tests.support.beams import make_beams, run_beams
 from tests.support.deepseek import MTP_LAYER, write_deepseek
 from tests.support.engines import EngineFactory, make_request, run_requests
 from tests.support.lora import load_with_lora, make_lora_request, write_lora_adapter
@@ -217,3 +218,9 @@ def test_a_family_without_such_a_layer_drafts_from_n_grams_and_says_so(tiny_mode
     _, stats = run_requests(engine, make_request([4, 4], logit_bias_ids=(4,), logit_bias_values=(30.0,)))
     assert stats.total_accepted_tokens > 0
     assert sum("MTP" in each and "NGram" in each for each in notices) == 1
+
+
+def test_beams_are_the_same_with_mtp(folder, engines):
+    requests = make_beams(range(5, 30), max_tokens=20)
+    drafted = run_beams(engines.new(block_size=4, speculation=drafting()), requests)
+    assert drafted == run_beams(EngineFactory(folder).new(block_size=4), requests)

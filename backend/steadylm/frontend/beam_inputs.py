@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from steadylm.protocol.beam_search import NO_SAMPLING_VALUES, EarlyStopping, why_not_with_beams
+from steadylm.protocol.beam_search import MAX_BEAM_END_TOKENS, NO_SAMPLING_VALUES, EarlyStopping, why_not_with_beams
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import InputRow, input_fields
 from steadylm.protocol.request import GenerationOptions, ResponseOptions, SamplingParams
@@ -34,6 +34,12 @@ def check_row(row: InputRow) -> None:
     if any(row.get("return_prompt_scores", ())):
         problem = "cannot score the prompt of a beam search; score it in a request of its own"
         raise RequestError.invalid("return_prompt_scores", problem)
+
+
+def check_end_tokens(sampling: SamplingParams) -> None:
+    if (count := len(sampling.stop_token_ids)) > MAX_BEAM_END_TOKENS:
+        problem = f"brings the end tokens to {count}; the limit in a beam search is {MAX_BEAM_END_TOKENS}"
+        raise RequestError.invalid("stop_token_ids", problem)
 
 
 def early_stopping(generation: GenerationOptions, row: InputRow) -> EarlyStopping:

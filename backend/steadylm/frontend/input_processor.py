@@ -164,6 +164,7 @@ class InputProcessor:
         kept_ids = {special[token] for token in generation.kept_special_tokens if token in special}
         kept_ids.update((grammar and grammar.marker_ids) or ())
         if options.beam_width > 1:
+            beam_inputs.check_end_tokens(sampling)
             beam_search = self._beam_search(options, generation, row, kept_ids)
             shared = dataclasses.replace(shared, beam_search=beam_search)
         echoed_ids = () if generation.exclude_input_in_output or options.stream else prompt_ids

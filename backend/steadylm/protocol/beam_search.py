@@ -7,6 +7,8 @@ from typing import NamedTuple
 MAX_BEAM_WIDTH = 128
 """The most that the `max_beam_width` setting can allow."""
 MAX_LENGTH_PENALTY = 10
+MAX_BEAM_END_TOKENS = 64
+"""Each end token costs every beam one more candidate in every step."""
 NO_SAMPLING_VALUES = {"temperature": (0, 1), "top_k": (-1, 0, 1), "top_p": (0, 1), "min_p": (0,)}
 """A beam search draws nothing at random. These values change no logit and turn sampling off, so it accepts them."""
 
