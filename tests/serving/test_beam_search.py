@@ -17,6 +17,7 @@ from tests.support.triton import WITH_LOGPROBS, Stream, concatenate, get_respons
 from tests.support.waiting import is_idle, wait_until
 
 PROMPT = "The quick brown fox"
+CAPITAL = "What is the capital of France?"
 SEARCH = {"text_input": PROMPT, "max_tokens": 12, "beam_width": 3}
 ENDLESS = {"text_input": PROMPT, "beam_width": 8, "ignore_eos": True}
 
@@ -34,40 +35,49 @@ def as_lists(response):
     return {name: array.tolist() for name, array in response.items()}
 
 
-def on_real_weights(*case):
-    return pytest.param(*case, marks=pytest.mark.long)
+def compare_with_transformers(server, reference, question, width, length_penalty, early_stopping, stop_tokens=""):
+    """Returns each beam's tokens. Each character of `stop_tokens` is an end token besides EOS."""
+    (model, tokenizer), messages = reference, [{"role": "user", "content": question}]
+    prompt_ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    end_ids = [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(stop_tokens))]
+    options = {"length_penalty": length_penalty, "early_stopping": early_stopping}
+    wanted, scores = transformers_beams(model, prompt_ids, width, 20, end_ids, **options)
+
+    body = {"messages": messages, "max_tokens": 20, "use_beam_search": True, "n": width, **options}
+    body |= {"stop_token_ids": end_ids[1:], "logprobs": True, "return_token_ids": True}
+    choices = call_gateway(server, "/v1/chat/completions", body).json()["choices"]
+    assert [choice["token_ids"] for choice in choices] == wanted
+    shown = [[token for token in ids if token not in end_ids] for ids in wanted]
+    assert [choice["message"]["content"] for choice in choices] == tokenizer.batch_decode(shown)
+    logprobs = [[entry["logprob"] for entry in choice["logprobs"]["content"]] for choice in choices]
+    assert [sum(each) / len(each) ** length_penalty for each in logprobs] == pytest.approx(scores, rel=1e-4)
+    reasons = ["stop" if ids[-1] in end_ids else "length" for ids in wanted]
+    assert [choice["finish_reason"] for choice in choices] == reasons
+    return wanted
 
 
 @pytest.mark.parametrize(
-    ("question", "width", "length_penalty", "early_stopping", "endings"),
+    ("question", "width", "length_penalty", "early_stopping", "num_ending_in_eos"),
     [
-        ("What is the capital of France?", 4, 1.0, False, "stop"),
-        ("Say hello.", 3, 2.0, "never", "length"),
-        on_real_weights("What is the capital of France?", 2, 0.0, True, "stop"),
-        on_real_weights("What is the capital of France?", 4, 2.0, True, "stop"),
-        on_real_weights("What is the capital of France?", 4, 2.0, "never", "length"),
-        on_real_weights("Say hello.", 8, -1.0, False, "stop"),
-        on_real_weights("Say hello.", 5, 0.6, "never", "stop"),
-        on_real_weights("Is ice cold? Answer yes or no.", 12, 1.0, True, "stop"),
-        on_real_weights("Tell me a story.", 4, 1.0, False, "length"),
+        (CAPITAL, 4, 1.0, False, 1),
+        pytest.param(CAPITAL, 2, 0.0, True, 1, marks=pytest.mark.long),
+        pytest.param("Say hello.", 8, -1.0, False, 4, marks=pytest.mark.long),
+        pytest.param("Say hello.", 5, 0.6, "never", 2, marks=pytest.mark.long),
+        pytest.param("Is ice cold? Answer yes or no.", 12, 2.0, True, 0, marks=pytest.mark.long),
     ],
 )
-def test_beams_equal_transformers(server, reference, question, width, length_penalty, early_stopping, endings):
-    (model, tokenizer), messages = reference, [{"role": "user", "content": question}]
-    prompt_ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    options = {"length_penalty": length_penalty, "early_stopping": early_stopping}
-    wanted, scores = transformers_beams(model, prompt_ids, width, 20, [tokenizer.eos_token_id], **options)
+def test_beams_equal_transformers(
+    server, reference, question, width, length_penalty, early_stopping, num_ending_in_eos
+):
+    beams = compare_with_transformers(server, reference, question, width, length_penalty, early_stopping)
+    assert [ids[-1] for ids in beams].count(reference[1].eos_token_id) == num_ending_in_eos
 
-    body = {"messages": messages, "max_tokens": 20, "use_beam_search": True, "n": width, **options}
-    answer = call_gateway(server, "/v1/chat/completions", body | {"logprobs": True, "return_token_ids": True}).json()
-    choices = answer["choices"]
-    assert [choice["token_ids"] for choice in choices] == wanted
-    assert [choice["message"]["content"] for choice in choices] == tokenizer.batch_decode(wanted, True)
-    logprobs = [[entry["logprob"] for entry in choice["logprobs"]["content"]] for choice in choices]
-    assert [sum(each) / len(each) ** length_penalty for each in logprobs] == pytest.approx(scores, rel=1e-4)
-    reasons = [choice["finish_reason"] for choice in choices]
-    assert reasons == ["stop" if ids[-1] == tokenizer.eos_token_id else "length" for ids in wanted]
-    assert endings in reasons
+
+def test_each_kind_of_early_stopping_finds_its_own_beams_as_in_transformers(server, reference):
+    found = [
+        compare_with_transformers(server, reference, CAPITAL, 3, 2.0, each, ".!,") for each in (True, False, "never")
+    ]
+    assert found[0] != found[1] != found[2] != found[0]
 
 
 def test_stop_strings_end_beams_as_in_transformers(server, reference):

@@ -1,5 +1,6 @@
 """Beam searches in an engine of the test's own process, and in transformers."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from dataclasses import replace
@@ -53,9 +54,20 @@ def run_beams(engine, requests, token_bytes=()):
     return DrivenEngine(engine, requests, token_bytes).finish().outputs_of(requests)
 
 
+@contextlib.contextmanager
+def _one_thread():
+    """On busy cores, torch's threads spin while they wait for each other, which makes `generate` crawl."""
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(num_threads)
+
+
 def transformers_beams(model, prompt_ids, width, max_tokens, eos_token_ids, **options):
     """Each beam's tokens, with its end token if it has one, and its score. The best is first."""
-    with torch.no_grad():
+    with _one_thread():
         result = model.generate(
             torch.tensor([prompt_ids]),
             attention_mask=torch.ones(1, len(prompt_ids), dtype=torch.long),
