@@ -30,7 +30,10 @@ OUTCOMES = {
     "cancels, with its workaround": (CANCELS | {"enable_attention_dp": True}, "trust_remote_code"),
     "serial": (SERIAL, "attn_backend"),
     "serial, with its workaround": (SERIAL | {"capacity_scheduler_policy": "MAX_UTILIZATION"}, "attn_backend"),
-    "runaway": ({"kv_cache_tokens_per_block": 64, "print_iter_log": True, "tp_size": 2}, "gpu_device_ids"),
+    "runaway": (
+        {"kv_cache_tokens_per_block": 64, "print_iter_log": True, "tp_size": 2, "max_beam_width": 1},
+        "gpu_device_ids",
+    ),
     "deadly request": ({"max_batch_size": 128, FRACTION: 0.3}, ""),
 }
 

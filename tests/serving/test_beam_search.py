@@ -1,5 +1,6 @@
 """Beam search through a server: against transformers on real weights, in every API, and whatever else happens."""
 
+import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 from tritonclient.utils import InferenceServerException
 
+from tests.docs.test_examples import examples, run
 from tests.support.beams import transformers_beams
 from tests.support.lora import load_base_model
 from tests.support.openai import HELLO, call_gateway, openai_client, send_without_reading
@@ -91,6 +93,13 @@ def test_stop_strings_end_beams_as_in_transformers(server, reference):
     assert stopped
     for choice in stopped:
         assert choice["text"] == tokenizer.decode(choice["token_ids"]).split(choice["stop_reason"])[0]
+
+
+def test_the_example_in_the_docs(server):
+    (example,) = examples("docs/beam-search.md")
+    beams = json.loads(run(example, server))["text_output"]
+    assert len(beams) == 2
+    assert "Paris" in beams[0]
 
 
 def test_every_model_and_route_gives_the_same_beams(tiny_server):

@@ -1,7 +1,7 @@
 """The request fields that all three APIs share, and the input tensors that they become."""
 
 import time
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic_core
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -142,7 +142,7 @@ class SamplingBody(RequestBody):
     lora_request: LoraRequest | None = None
     disaggregated_params: Annotated[Any, unsupported("disaggregated serving")] = None
     length_penalty: float | None = Field(None, description="No effect: it is for beam search.")
-    early_stopping: bool | None = Field(None, description="No effect: it is for beam search.")
+    early_stopping: bool | Literal["never"] | None = Field(None, description="No effect: it is for beam search.")
     top_p_min: float | None = Field(None, description="No effect: top_p does not decay.")
     prompt_ignore_length: int | None = Field(None, description="No effect: those penalties never count the prompt.")
     spaces_between_special_tokens: bool | None = Field(None, description="No effect: none are added.")

@@ -76,7 +76,7 @@ class BeamSearch:
 
     def num_settled(self) -> int:
         """How many leading tokens every returned beam is sure to have, while the search is running."""
-        first, *others = (*self.running, *self.finished[: self._params.num_returned])
+        first, *others = self.running + self.finished[: self._params.num_returned]
         for position in range(self._num_settled, len(first.token_ids)):
             token = first.token_ids[position : position + 1]
             if any(other.token_ids[position : position + 1] != token for other in others):
