@@ -26,7 +26,7 @@ from steadylm.config.settings import DEFAULT_MODEL
 from steadylm.frontend.request_manager import RequestManager
 from steadylm.frontend.request_state import RequestState, SequenceHistory
 from steadylm.gateway.backend import Backend
-from steadylm.gateway.handler import _origin
+from steadylm.gateway.handler import request_origin
 from steadylm.scheduler.output import SchedulerOutput
 from steadylm.scheduler.scheduler import Scheduler
 from tests.support.server import cpu_time_s, running_server
@@ -44,7 +44,7 @@ _OBSERVING = {
     "llm/1/model.py": f"{_METRICS_FOLDER}|"
     + _frames_of(RequestManager._record_progress, SequenceHistory.on_admitted, RequestState.perf_metrics),
     "steadylm.engine.process": _frames_of(Scheduler._stats, SchedulerOutput.step_started),
-    "steadylm.gateway.process": _frames_of(Backend._report_stalled_readers, _origin),
+    "steadylm.gateway.process": _frames_of(Backend._report_stalled_readers, request_origin),
 }
 """For each process, named by a part of its command line, a regex for the stack frames that count as observability."""
 

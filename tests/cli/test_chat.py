@@ -121,7 +121,7 @@ def test_an_answer_cannot_control_the_terminal(tiny_server, tiny_model, text, sh
     dictation = {"logit_bias_ids": ids, "logit_bias_values": biases, "repetition_penalty": 100, "max_tokens": len(ids)}
     screen, device = pty.openpty()
     with open(screen, "rb"), open(device, "w") as terminal, contextlib.redirect_stdout(terminal):
-        generate.callback([1], as_chat=False, url=tiny_server.grpc, system=None, **dictation)
+        generate.callback([1], as_chat=False, url=tiny_server.grpc, system=None, model=None, **dictation)
         assert Terminal(None, screen).read_until(b"\r\n") == shown
 
 

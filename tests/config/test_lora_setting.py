@@ -33,9 +33,11 @@ def test_names_that_are_missing_repeated_unsafe_or_too_many_are_refused(words):
 
 
 def test_tensorrt_llms_section_is_honoured_in_part_and_its_unnamed_folders_are_refused(tmp_path):
-    configuration = parse_configuration(*yaml_flags(tmp_path, "lora_config:\n  max_loras: 2\n  max_lora_rank: 64\n"))
-    assert configuration.values == {"max_loras": 2}
-    assert "lora_config.max_lora_rank 64" in configuration.notices[0]
+    configuration = parse_configuration(
+        *yaml_flags(tmp_path, "lora_config:\n  max_loras: 2\n  max_lora_rank: 64\n  max_cpu_loras: 4\n")
+    )
+    assert configuration.values == {"max_loras": 2, "max_lora_rank": 64}
+    assert "lora_config.max_cpu_loras 4" in configuration.notices[0]
     assert "--lora NAME=PATH" in setup_errors(*yaml_flags(tmp_path, "lora_config:\n  lora_dir: [a]\n"))[0]
 
 

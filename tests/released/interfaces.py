@@ -100,7 +100,7 @@ def client_names():
         if dataclasses.is_dataclass(value):
             lines += [f"{name}.{field.name}" for field in dataclasses.fields(value)]
         if isinstance(value, type) and not issubclass(value, dict):
-            lines += [f"{name}.{member}" for member in vars(value) if not member.startswith("_")]
+            lines += [f"{name}.{member}" for member in dir(value) if not member.startswith("_")]
     return sorted(set(lines))
 
 

@@ -15,11 +15,10 @@ from steadylm.config.api_keys import ApiKeys
 from steadylm.config.settings import GatewaySettings, Settings, format_lora_setting, parse_lora_setting
 from steadylm.kernels.cuda.tile_table import custom_table_path
 from steadylm.launcher.banner import top_command
-from steadylm.launcher.model_files import prepare_model_files
+from steadylm.launcher.model_files import prepare_model_files, task_of
 from steadylm.launcher.ports import local_address
 from steadylm.launcher.tritonserver import find_tritonserver
 from steadylm.replicas.placement import ScalingConfig
-from steadylm.replicas.triton_supervisor import check_generates
 from steadylm.system import host
 from steadylm.system.errors import SetupError
 
@@ -113,6 +112,11 @@ def warn_of_unreachable_gpu(settings: Settings) -> None:
     """Ray counts no GPU in this case and gives the replicas `device=cpu`, so their engines would not warn."""
     if settings.device == "auto" and not host.gpu_hiding_variable() and (problem := host.gpu_access_problem()):
         click.echo(f"Warning: the replicas cannot use this machine's NVIDIA GPU. {problem}", err=True)
+
+
+def check_generates(settings: Settings) -> None:
+    if task_of(settings) != "generate":
+        raise SetupError("Replicas serve only models that generate text; serve an embedding model or a reranker alone.")
 
 
 def _refuse_updates(settings: Settings) -> None:

@@ -19,12 +19,12 @@ import click
 from steadylm.checkpoint.pins import PINS_VARIABLE, hold_pins
 from steadylm.config.settings import Settings
 from steadylm.launcher.launcher import is_triton_ready, start_triton
-from steadylm.launcher.model_files import task_of
 from steadylm.launcher.ports import TritonPorts
 from steadylm.launcher.served_models import ServedModels
 from steadylm.launcher.triton_process import TritonFailure, TritonProcess
 from steadylm.launcher.tritonserver import find_tritonserver
 from steadylm.replicas.config_hash import config_hash
+from steadylm.replicas.launch import check_generates
 from steadylm.serving import launcher_link
 from steadylm.system.errors import SetupError
 from steadylm.system.host import allowed_cores
@@ -110,11 +110,6 @@ def run_triton(channel: Channel[_Message], settings: Settings) -> None:
             channel.send(TritonStarted(ports.address(ports.grpc), ports.address(ports.metrics), hashing.result()))
             while True:
                 _handle_message(triton)
-
-
-def check_generates(settings: Settings) -> None:
-    if task_of(settings) != "generate":
-        raise SetupError("Replicas serve only models that generate text; serve an embedding model or a reranker alone.")
 
 
 def _handle_message(triton: TritonProcess) -> None:
