@@ -164,7 +164,7 @@ def pooling_config_of(checkpoint: Checkpoint, settings: Settings) -> PoolingConf
 
 def dense_tensors(folder: Path, pooling: PoolingConfig) -> dict[str, TensorInfo]:
     """Describes the Dense modules' tensors, under names such as "2_Dense/linear.weight"."""
-    tensors = {}
+    tensors: dict[str, TensorInfo] = {}
     for layer in pooling.dense_layers:
         if not (file := folder / layer.path / SINGLE_FILE).exists():
             raise SetupError(

@@ -266,7 +266,7 @@ def load_engine(
 
 def release_engine_memory() -> None:
     """Call this once nothing refers to an engine or its builder, so that the next one finds their memory free."""
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     gc.unfreeze()
     gc.collect()

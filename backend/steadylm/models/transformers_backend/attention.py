@@ -101,6 +101,7 @@ class PagedAttention:
         if heads.size not in self._identity_ropes:
             self._identity_ropes[heads.size] = identity_rope_table(heads.size, 1).to(kernels.device, non_blocking=True)
         kernels.rope_and_store(qkv, self._identity_ropes[heads.size], self._store_metadata[table], cache, heads)
+        assert spec.group
         out = kernels.attend(qkv, self._metadata[table], cache, heads, float(scale), spec.group.window)
         return out.view(1, -1, heads.query, heads.size)[..., : value.shape[3]].to(query.dtype).contiguous()
 
