@@ -140,6 +140,7 @@ def test_a_rerankers_activation(read, config, described, sigmoid):
         (BERT, (), {"config_sentence_transformers": {"default_prompt_name": "query"}}, "default_prompt_name"),
         (BERT | {"auto_map": {"AutoModel": "mine.Model"}}, (), {}, "auto_map"),
         (BERT | {"model_type": "mpnet", "architectures": ["MPNetModel"]}, (), {}, "nor an encoder of bert"),
+        (BERT | {"architectures": ["BertForTokenClassification"]}, (), {}, "whose head steadylm lacks"),
         (QWEN | {"is_causal": False}, [MEAN], {}, "is_causal"),
         (QWEN | {"model_type": "phi3"}, [MEAN], {}, "own architectures, not 'phi3'"),
         (RERANKER | {"sbert_ce_default_activation_function": "torch.nn.Softmax"}, (), {}, "'torch.nn.Softmax'"),

@@ -277,6 +277,17 @@ def test_the_dry_run_reports_the_task(tmp_path):
     assert facts["Passed over"] == "pooler.dense.* (2)"
 
 
+def test_layer_norms_may_have_tensorflows_names(tmp_path):
+    model, (prompt,) = write_pooling_checkpoint(tmp_path, "bert"), random_prompts([9])
+    renamed = {
+        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"): tensor
+        for name, tensor in model.state_dict().items()
+    }
+    save_file(renamed, tmp_path / "model.safetensors")
+    ours, _ = run_pooling(new_engine(load_builder(tmp_path)), [pooling_request(prompt)])
+    assert_close(ours, [hidden_states(model, prompt).mean(0)])
+
+
 def test_relative_positions_are_refused(tmp_path):
     write_pooling_checkpoint(tmp_path, "bert")
     config = json.loads((tmp_path / "config.json").read_text())

@@ -49,6 +49,7 @@ _UNSUPPORTED_TRANSFORMER_KEYS = (
     "config_kwargs",
     "config_args",
 )
+_UNSUPPORTED_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 _GENERATION_SETTINGS = (
     "speculative_decoding_type",
     "lora",
@@ -201,6 +202,11 @@ def _choose_task(checkpoint: Checkpoint, settings: Settings) -> Literal["generat
         return "score" if settings.task == "score" else "embed"
     if can_score:
         return "score"
+    if not has_pooling and model_class(config).endswith(_UNSUPPORTED_HEADS):
+        raise SetupError(
+            f"The model is a {short_repr(model_class(config))}, whose head steadylm lacks. To embed with the rest of"
+            " the model, set task to embed."
+        )
     # A bare decoder has no LM head. GPT-2's is its embedding table, so a GPT2Model does generate.
     is_bare = model_class(config).endswith("Model") and config["model_type"] in NATIVE_MODEL_DEFAULTS.keys() - {"gpt2"}
     return "embed" if has_pooling or is_bare or is_encoder(config) else "generate"

@@ -31,7 +31,7 @@ _DISTILBERT_LAYER = EncoderLayerNames(
     mlp_norm="output_layer_norm",
 )
 _DISTILBERT_EPS = 1e-12
-_PRETRAINING_HEADS = ("cls.*", "lm_head.*", "vocab_transform.*", "vocab_layer_norm.*", "vocab_projector.*")
+_OTHER_HEADS = ("cls.*", "lm_head.*", "vocab_transform.*", "vocab_layer_norm.*", "vocab_projector.*", "qa_outputs.*")
 
 
 def bert(ctx: BuildContext) -> PoolingModel:
@@ -74,9 +74,9 @@ def _bert_encoder(ctx: BuildContext, prefix: str, embedding: EncoderEmbedding) -
 def _with_head(ctx: BuildContext, encoder: Encoder, hidden: str, activation: Activation, out: str) -> PoolingModel:
     """All three classify with two layers over the first token. An embedding uses neither, even if they are stored."""
     assert ctx.pooling
-    ctx.weights.skip(*_PRETRAINING_HEADS)
+    ctx.weights.skip(*_OTHER_HEADS)
     if not ctx.pooling.has_classifier:
-        ctx.weights.skip(f"{hidden}.*", f"{out}.*")
+        ctx.weights.skip(f"{hidden}.*", "classifier.*")
         return PoolingModel(ctx, encoder)
     size = ctx.hidden_size
     head = HeadLayer(ctx, hidden, size, size, activation), classifier_layer(ctx, out)

@@ -47,6 +47,9 @@ class _Conv1DLoader(WeightLoader):
     def __init__(self, loader: WeightLoader) -> None:
         self._loader = loader
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._loader
+
     def read_matrix(self, name: str, out_features: int, in_features: int) -> Tensor:
         return self.read(f"{name}.weight", in_features, out_features).T.contiguous()
 

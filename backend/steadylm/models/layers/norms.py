@@ -21,8 +21,12 @@ class AddRMSNorm:
 
 class AddLayerNorm:
     def __init__(self, ctx: BuildContext, name: str, eps: float) -> None:
-        self._kernels, self._eps, self._weight = ctx.kernels, eps, _read_weight(ctx, name, ctx.hidden_size)
-        self._bias = to_device(ctx, [ctx.weights.read(f"{name}.bias", ctx.hidden_size)])
+        self._kernels, self._eps = ctx.kernels, eps
+        # The original BERT checkpoints still have TensorFlow's names.
+        parameters = ("gamma", "beta") if f"{name}.gamma" in ctx.weights else ("weight", "bias")
+        self._weight, self._bias = (
+            to_device(ctx, [ctx.weights.read(f"{name}.{each}", ctx.hidden_size)]) for each in parameters
+        )
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         return self._kernels.add_layer_norm(x, residual, self._weight, self._bias, self._eps)
