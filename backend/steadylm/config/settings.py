@@ -240,7 +240,7 @@ class Settings:
     max_num_tokens: int | None = _setting(Topic.BATCHING, _integer(1), None, affects_answers=False,
         doc="Maximum tokens in one step. Longer prompts are prefilled in chunks. Default: 8,192 on a GPU, 512 on a CPU."
         " On a CPU with 512 or less, long prompts get only about half a second of each step while any request is"
-        " decoding, which is from 32 to 320 tokens.")
+        " decoding, which is from 32 to 320 tokens. An encoder raises it to `max_seq_len`.")
     max_seq_len: int | None = _setting(Topic.BATCHING, _integer(2), None, affects_answers=True,
         doc="Maximum tokens of prompt plus output. Default: the model's context length, or the KV cache if smaller.")
     capacity_scheduler_policy: str = _setting(
