@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import click
 import psutil
@@ -57,7 +57,7 @@ def _plans(rows: int) -> None:
             theirs.recv(1 << 18)
 
     print(f"A decode plan of {rows} rows, {len(line):,} bytes, to {_RECEIVERS} sockets and out again: {_cost(send)}")
-    print(f"  decoded by a rank: {_cost(lambda: WORKER_CODEC.decode(line).plan())}")
+    print(f"  decoded by a rank: {_cost(lambda: cast(WorkerStep, WORKER_CODEC.decode(line)).plan())}")
 
 
 def _sums(meeting: str, index: int, _connection: object = None) -> None:

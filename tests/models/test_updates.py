@@ -1,6 +1,5 @@
 """Each kind of architecture takes adapters that it was not built with, and can check new weights."""
 
-
 import pytest
 
 from steadylm.checkpoint.checkpoint import Checkpoint
@@ -24,7 +23,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=pytest.mark.long) if "GPU" in case else case for case in CASES]
+    "case", [pytest.param(case, marks=pytest.mark.long) if case in ("int8", "GPU kernels") else case for case in CASES]
 )
 def test_a_later_adapter_has_the_bits_of_one_that_was_there_from_the_start(checkpoint_of, tmp_path, case):
     def outputs(builder, key):

@@ -66,8 +66,8 @@ def live_requests(server):
 
 @contextlib.contextmanager
 def full_batch(server):
-    """Within this block, one request takes every batch slot, so later ones are accepted and cannot finish."""
-    body = {"prompt": [5], "n": 128, "max_tokens": 900, "ignore_eos": True, "priority": 1}
+    """Within this block, one request takes every batch slot, for 100,000 steps, so later ones cannot finish."""
+    body = {"prompt": [[5]] * 4, "n": 128, "max_tokens": 900, "ignore_eos": True, "priority": 1}
     with send_without_reading(server, "/v1/completions", body):
         wait_until(lambda: any(request["output_tokens"] for request in live_requests(server)))
         yield

@@ -106,8 +106,8 @@ def test_only_files_within_the_allowed_folder_are_read(server, files, tmp_path):
 
 
 def test_a_bad_adapter_is_refused_and_replaces_nothing(server, files, tiny_model):
-    load_adapter(server, "sql", files.adapters[0])
-    before, engine = answer(server, "sql"), server.find_process("steadylm.engine.process")
+    load_adapter(server, "old", files.adapters[0])
+    before, engine = answer(server, "old"), server.find_process("steadylm.engine.process")
     wider = write_tiny_model(files.allowed / "wider", hidden_size=72)
     cut = shutil.copytree(files.adapters[1], files.allowed / "cut-adapter")
     (cut / "adapter_model.safetensors").write_bytes((cut / "adapter_model.safetensors").read_bytes()[:-9])
@@ -119,9 +119,9 @@ def test_a_bad_adapter_is_refused_and_replaces_nothing(server, files, tiny_model
         files.allowed / "absent": "is not a folder",
     }
     for path, cause in causes.items():
-        assert cause in load_adapter(server, "sql", path, 400, load_inplace=True).text
+        assert cause in load_adapter(server, "old", path, 400, load_inplace=True).text
     names = {
-        "sql": "set load_inplace",
+        "old": "set load_inplace",
         "base": "the model's own name",
         "a b": "ASCII",
         "a=b": "ASCII",
@@ -129,7 +129,7 @@ def test_a_bad_adapter_is_refused_and_replaces_nothing(server, files, tiny_model
     }
     for name, cause in names.items():
         assert cause in load_adapter(server, name, files.adapters[1], 400).text
-    assert (model_names(server), answer(server, "sql"), engine.is_running()) == (["base", "sql"], before, True)
+    assert (model_names(server), answer(server, "old"), engine.is_running()) == (["base", "old"], before, True)
 
 
 def test_updates_are_off_by_default(tiny_server, files):

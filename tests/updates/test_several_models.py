@@ -53,3 +53,12 @@ def test_an_update_reaches_only_the_model_that_it_names(server, files):
         refusal = post(server, "load_lora_adapter", model="left", **adapter | {"lora_name": name})
         assert (refusal.status, "names another model" in refusal.text) == (400, True)
     assert [post(server, "unload_lora_adapter", lora_name="sql").status for _ in range(2)] == [200, 404]
+
+
+def test_a_model_that_is_restarted_alone_keeps_its_update(server, files):
+    assert post(server, "update_weights", model="right", model_path=str(files.weights[2])).status == 200
+    before = logprobs(server, "right")
+    server.find_process("right_llm/1/model.py").kill()
+    wait_until(lambda: "The weights are those of the last update" in server.log(), 200)
+    wait_until(lambda: post(server, "completions", model="right", prompt=[5], max_tokens=1).status == 200, 200)
+    assert logprobs(server, "right") == before

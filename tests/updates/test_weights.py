@@ -65,7 +65,7 @@ def test_requests_finish_on_their_weights_although_the_folder_is_overwritten_and
     folder, new = files.allowed / "overwritten", answer_on(server, files.weights[1])
     old = answer_on(server, shutil.copytree(files.weights[0], folder))
     old_beams = beam_search(server)
-    with ThreadPoolExecutor(128) as pool:
+    with ThreadPoolExecutor(400) as pool:
         with full_batch(server):
             earlier, beams = [pool.submit(answer, server)], pool.submit(beam_search, server)
             wait_until(lambda: len(live_requests(server)) == 3)

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -36,7 +36,11 @@ TOKENIZER_FILES = (
 
 _FICLONE = 0x40049409
 _CHUNK_BYTES = 2**22
-_EXPONENT_MASKS = {"BF16": np.uint16(0x7F80), "F16": np.uint16(0x7C00), "F32": np.uint32(0x7F800000)}
+_EXPONENT_MASKS: dict[str, np.unsignedinteger[Any]] = {
+    "BF16": np.uint16(0x7F80),
+    "F16": np.uint16(0x7C00),
+    "F32": np.uint32(0x7F800000),
+}
 """A float is NaN or infinite if all of these bits are set."""
 
 OpenFile = Callable[[Path], BinaryIO]
