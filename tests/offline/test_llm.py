@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import steadylm
+from steadylm.offline import llm as offline_llm
 from steadylm_client import Client, ClientError, Status
 from tests.support.offline import descendants, wait_until_gone
 from tests.support.waiting import wait_until
@@ -54,6 +55,26 @@ def test_one_input_or_none_gives_a_list_too(llm):
 def test_beams_come_back_as_samples(llm):
     (result,) = llm.generate("Hello", beam_width=3, max_tokens=4)
     assert len({output.token_ids for output in result.outputs}) == 3
+
+
+def test_an_option_that_is_an_iterator_applies_to_every_prompt(llm):
+    results = llm.generate(["Hello"] * 2, max_tokens=3, allowed_token_ids=iter([7]), stop_words_list=[iter([7, 7])])
+    assert [each.outputs[0].token_ids for each in results] == [(7, 7)] * 2
+
+
+@pytest.mark.parametrize(("delay_s", "has_bar"), [(3600, False), (0, True)])
+def test_only_a_slow_call_shows_a_bar_even_if_the_server_logs(llm, monkeypatch, capsys, delay_s, has_bar):
+    generate = llm._client.generate
+
+    async def logging_generate(prompt, **options):
+        offline_llm._show("a line of the log")
+        return await generate(prompt, **options)
+
+    monkeypatch.setattr(llm._client, "generate", logging_generate)
+    monkeypatch.setattr(offline_llm, "_BAR_DELAY_S", delay_s)
+    llm.generate(["Hello"] * 2, max_tokens=1)
+    log = capsys.readouterr().err
+    assert ("generate:" in log, "2/2" in log) == (has_bar, has_bar)
 
 
 def test_it_works_under_a_running_event_loop_and_from_threads(llm):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import json
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from tqdm import tqdm
@@ -75,6 +76,7 @@ class LLM:
 
     def generate(self, prompts: Prompts, *, return_exceptions: bool = False, **options: Unpack[Options]) -> list[Any]:
         """A result for each prompt. With `return_exceptions`, a failed prompt's `ClientError` takes its place."""
+        options = _reusable(options)
 
         async def send(chunk: list[Prompt]) -> list[Result]:
             return [await self._client.generate(chunk[0], **options)]
@@ -178,6 +180,29 @@ class LLM:
             future.cancel()  # on Ctrl-C
 
 
+class _DelayedBar:
+    """Under tqdm's own `delay`, a line of the server's log would draw the bar early, and nothing would end its line."""
+
+    def __init__(self, total: int, task: str, unit: str) -> None:
+        self._options: dict[str, Any] = {"total": total, "desc": task, "unit": f" {unit}"}
+        self._bar: tqdm[Any] | None = None
+        self._num_done = 0
+        self._timer = asyncio.get_running_loop().call_later(_BAR_DELAY_S, self._draw)
+
+    def update(self, count: int) -> None:
+        self._num_done += count
+        if self._bar is not None:
+            self._bar.update(count)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._bar is not None:
+            self._bar.close()
+
+    def _draw(self) -> None:
+        self._bar = tqdm(initial=self._num_done, **self._options)
+
+
 @dataclasses.dataclass
 class _Job(Generic[Item]):
     """One call's inputs, which a fixed number of workers send in chunks."""
@@ -199,7 +224,7 @@ class _Job(Generic[Item]):
                 results[start : start + len(answers)] = answers
                 bar.update(len(answers))
 
-        with tqdm(total=len(self.inputs), desc=self.task, unit=f" {self.argument}", delay=_BAR_DELAY_S) as bar:
+        with contextlib.closing(_DelayedBar(len(self.inputs), self.task, self.argument)) as bar:
             try:
                 async with asyncio.TaskGroup() as workers:  # the first error cancels the other requests
                     for _ in range(min(num_workers, len(self.inputs))):
@@ -240,6 +265,15 @@ def _listed(inputs: Any) -> list[Any]:
         return [inputs]
     items = list(inputs)
     return [items] if items and isinstance(items[0], numbers.Integral | Mapping) else items
+
+
+def _reusable(option: Any) -> Any:
+    """Every prompt's request reads the options, so an iterator among them would reach only the first."""
+    if isinstance(option, dict):
+        return {name: _reusable(value) for name, value in option.items()}
+    if isinstance(option, Iterator | list | tuple):
+        return [_reusable(item) for item in option]
+    return option
 
 
 def _resolve(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Settings:
