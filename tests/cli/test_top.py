@@ -55,6 +55,11 @@ def shown(screen, width=80, height=24):
     return console.file.getvalue().split("\n")[:-1]
 
 
+def test_a_model_without_a_kv_cache_is_shown():
+    lines = shown(TopScreen(replace(STATUS, used_blocks=0, num_blocks=0)))
+    assert ["KV", "cache", "none"] in [line.split()[:3] for line in lines]
+
+
 @pytest.mark.parametrize("findings", [[], FINDINGS], ids=["well", "unwell"])
 def test_the_screen_fits_follows_the_selection_and_is_harmless(findings):
     screen = TopScreen(replace(STATUS, findings=findings))

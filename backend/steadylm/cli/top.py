@@ -60,7 +60,9 @@ def _render_summary(status: ServerStatus) -> RenderableType:
     health = Text(printable(status.trouble), "bold red") if status.trouble else Text("ready", "green")
     title = Text.assemble((printable(status.model), "bold"), f"  up {format_duration(status.uptime_s)}  ", health)
     hits = "-" if status.prefix_hit_rate is None else f"{status.prefix_hit_rate:.0%}"
-    used = f"{status.used_blocks / status.num_blocks:.0%} of {status.num_blocks:,} blocks"
+    used = "none"  # an encoder has no KV cache
+    if status.num_blocks:
+        used = f"{status.used_blocks / status.num_blocks:.0%} of {status.num_blocks:,} blocks"
     rates = f"{status.output_tokens_per_s:,.0f} out, {status.prompt_tokens_per_s:,.0f} in"
     batch = f"{status.running:,} of {status.max_batch_size:,}, {status.queued:,} queued"
     grid = Table.grid(padding=(0, 1))
