@@ -8,6 +8,8 @@ from transformers import AutoConfig
 from steadylm.checkpoint.model_types import ENCODER_DEFAULTS
 from steadylm.checkpoint.pooling import read_pooling_config
 from steadylm.config.settings import Settings
+from steadylm.engine.dry_run import check_checkpoint
+from steadylm.launcher.model_files import task_of
 from steadylm.system.errors import SetupError
 from tests.support.pooling_checkpoints import write_modules
 
@@ -60,6 +62,7 @@ def test_defaults_are_those_of_transformers(model_type):
         (QWEN | {"architectures": ["Qwen3Model"]}, (), {}, ("embed", "last")),
         (QWEN | {"architectures": ["Qwen3ForSequenceClassification"]}, (), {}, ("score", "last")),
         ({"model_type": "gpt2", "architectures": ["GPT2Model"]}, (), {}, None),
+        (QWEN | {"architectures": ["Qwen3LMHeadModel"]}, (), {}, None),
     ],
 )
 def test_the_task_and_the_pooling_type(read, config, modules, settings, expected):
@@ -82,7 +85,7 @@ def test_everything_that_sentence_transformers_stores_is_read(read):
     pooling = read(BERT, modules, files)
     assert (pooling.output_size, pooling.default_dimensions, pooling.max_seq_len) == (4, 2, 7)
     assert (pooling.normalize, pooling.include_prompt, pooling.do_lower_case) == (True, False, True)
-    assert (pooling.prompts, pooling.default_prompt_name, pooling.similarity) == ({"query": "q: "}, "query", "dot")
+    assert (pooling.prompts, pooling.default_prompt_name) == ({"query": "q: "}, "query")
     assert pooling.dense_layers == (("2_Dense", 8, 4, True, "tanh"),)
 
 
@@ -121,6 +124,16 @@ def test_a_rerankers_activation(read, config, described, sigmoid):
     assert read(RERANKER | config, (), {"config_sentence_transformers": described}).sigmoid is sigmoid
 
 
+def test_check_and_init_refuse_a_classifier_as_the_server_would(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(RERANKER | {"id2label": {"0": "no", "1": "yes"}}))
+    settings = Settings(model=str(tmp_path), device="cpu")
+    with pytest.raises(SetupError, match="classifier with 2 labels"):
+        list(check_checkpoint(settings))
+    with pytest.raises(SetupError, match="classifier with 2 labels"):
+        task_of(settings)
+    assert task_of(Settings(model=str(tmp_path), task="embed")) == "embed"
+
+
 @pytest.mark.parametrize(
     ("config", "modules", "files", "cause"),
     [
@@ -142,6 +155,7 @@ def test_a_rerankers_activation(read, config, described, sigmoid):
         (BERT | {"model_type": "mpnet", "architectures": ["MPNetModel"]}, (), {}, "nor an encoder of bert"),
         (BERT | {"architectures": ["BertForTokenClassification"]}, (), {}, "whose head steadylm lacks"),
         (QWEN | {"is_causal": False}, [MEAN], {}, "is_causal"),
+        (QWEN | {"auto_map": {"AutoModel": "mine.Model"}}, [MEAN], {}, "auto_map.*set task to generate"),
         (QWEN | {"model_type": "phi3"}, [MEAN], {}, "own architectures, not 'phi3'"),
         (RERANKER | {"sbert_ce_default_activation_function": "torch.nn.Softmax"}, (), {}, "'torch.nn.Softmax'"),
     ],

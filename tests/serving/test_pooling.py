@@ -295,6 +295,12 @@ def test_a_user_who_fills_a_model_is_refused_by_the_gateway_alone(server):
             host.resume()
 
 
+def test_top_shows_every_model(server):
+    command = [sys.executable, "-m", "steadylm", "top", "--once", "--url", f"http://{server.gateway}"]
+    shown = subprocess.check_output(command, text=True)
+    assert set(re.findall(r"^(\S+) +up ", shown, re.MULTILINE)) == set(MODELS)
+
+
 def test_health_generate_runs_a_step_of_each_model(server):
     assert call_gateway(server, "/health_generate").status == 200
 
@@ -315,6 +321,11 @@ def test_a_request_that_is_ended_early_gets_an_error_and_no_values(server):
     body = {"model": "e5", "input": "a"}
     with ThreadPoolExecutor() as threads, frozen_engine(server, "e5"):
         assert call_gateway(server, "/v1/embeddings", body | {"time_limit_s": 0.01}).status == 408
+        for protocol, status in ((grpc, "StatusCode.CANCELLED"), (http, "400")):  # neither invites a retry
+            with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED: the request ran out") as caught:
+                infer(server, "e5", protocol, text_input="a", time_limit_s=np.full((1, 1), 0.01, np.float32))
+            assert caught.value.status() == status
+        wait_for_live(server, "e5", 0)
 
         stopped = threads.submit(infer, server, "e5", text_input="a", ticket="mine")
         wait_for_live(server, "e5", 1)

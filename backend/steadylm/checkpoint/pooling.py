@@ -90,13 +90,19 @@ class PoolingConfig:
     include_prompt: bool = True
     """If False, the frontend sets `PoolingParams.num_skipped_tokens` for an input that has a prompt."""
     do_lower_case: bool = False
-    similarity: str = "cosine"
-    """How the model's authors compare embeddings: cosine, dot, euclidean or manhattan."""
     has_classifier: bool = False
     """Whether the checkpoint is a `...ForSequenceClassification` whose head makes the scores."""
     dense_layers: tuple[DenseConfig, ...] = ()
     trailing_pad_id: int | None = None
     """As in transformers, a decoder's classifier reads the last token that is not this one."""
+
+    def check_has_api(self) -> None:
+        """The engine can run a classifier with several labels, but no route or tensor returns their scores."""
+        if self.task == "score" and self.output_size != 1:
+            raise SetupError(
+                f"The model is a classifier with {self.output_size} labels, and a reranker must have one; steadylm has"
+                " no classification API. To embed with the rest of the model, set task to embed."
+            )
 
     def describe(self) -> str:
         """For example, "embed, with mean pooling, 384 dimensions, normalized"."""
@@ -156,7 +162,6 @@ def pooling_config_of(checkpoint: Checkpoint, settings: Settings) -> PoolingConf
         default_prompt_name=default_prompt_name,
         include_prompt=bool(pooling.get("include_prompt", True)),
         do_lower_case=bool(transformer.get("do_lower_case")),
-        similarity=str(described.get("similarity_fn_name") or "cosine"),
         has_classifier=has_classifier,
         dense_layers=dense_layers,
         trailing_pad_id=config.get("pad_token_id") if has_classifier else None,
@@ -208,20 +213,24 @@ def _choose_task(checkpoint: Checkpoint, settings: Settings) -> Literal["generat
             " the model, set task to embed."
         )
     # A bare decoder has no LM head. GPT-2's is its embedding table, so a GPT2Model does generate.
-    is_bare = model_class(config).endswith("Model") and config["model_type"] in NATIVE_MODEL_DEFAULTS.keys() - {"gpt2"}
-    return "embed" if has_pooling or is_bare or is_encoder(config) else "generate"
+    is_bare = model_class(config).endswith("Model") and not model_class(config).endswith("HeadModel")
+    is_bare_decoder = is_bare and config["model_type"] in NATIVE_MODEL_DEFAULTS.keys() - {"gpt2"}
+    return "embed" if has_pooling or is_bare_decoder or is_encoder(config) else "generate"
 
 
 def _check_model(config: Mapping[str, Any]) -> None:
     if not is_encoder(config) and config["model_type"] not in NATIVE_MODEL_DEFAULTS:
-        raise SetupError(
-            f"Embedding and scoring need one of steadylm's own architectures, not {short_repr(config['model_type'])}."
-            " To generate text with the model, set task to generate."
-        )
-    if any(str(key).startswith("AutoModel") for key in config.get("auto_map") or ()):
-        raise SetupError("The model needs the code that comes with the checkpoint (auto_map), which is never run.")
-    if config.get("is_causal") is False and not is_encoder(config):
-        raise SetupError("The model's config.json sets is_causal to false, and steadylm's decoders are all causal.")
+        model_type = short_repr(config["model_type"])
+        problem = f"Embedding and scoring need one of steadylm's own architectures, not {model_type}."
+    elif any(str(key).startswith("AutoModel") for key in config.get("auto_map") or ()):
+        problem = "The model needs the code that comes with the checkpoint (auto_map), which is never run."
+    elif config.get("is_causal") is False and not is_encoder(config):
+        problem = "The model's config.json sets is_causal to false, and steadylm's decoders are all causal."
+    else:
+        return
+    if not is_encoder(config) and not _is_classifier(config):
+        problem += " To generate text with the model, set task to generate."
+    raise SetupError(problem)
 
 
 def _check_settings(settings: Settings, encoder: bool) -> None:

@@ -31,6 +31,7 @@ def check_checkpoint(settings: Settings) -> Iterator[tuple[str, str]]:
     checkpoint = open_checkpoint(settings.model, weights=False, revision=settings.revision)
     yield "Type", checkpoint.config["model_type"]
     if pooling := pooling_config_of(checkpoint, settings):
+        pooling.check_has_api()
         yield "Task", f"{pooling.describe()}, for inputs of up to {pooling.max_seq_len:,} tokens"
     check_tp_size(checkpoint, settings)
     if settings.device != "cpu" and 0 < (gpus := torch.cuda.device_count()) < settings.dp_size * settings.tp_size:

@@ -34,7 +34,10 @@ def task_of(settings: Settings) -> str:
     """Returns "generate", "embed" or "score". This needs only the model's small files."""
     folder = open_checkpoint(settings.model, weights=False, revision=settings.revision).folder
     pooling = read_pooling_config(folder, settings)
-    return pooling.task if pooling else "generate"
+    if pooling is None:
+        return "generate"
+    pooling.check_has_api()
+    return pooling.task
 
 
 def check_loadable(settings: Settings, quietly: bool = False) -> None:

@@ -20,11 +20,17 @@ JSON_ERRORS_PARAMETER = "steadylm_json_errors"
 
 
 class Status(StrEnum):
-    """Triton's names for its error codes."""
+    """Triton's names for its error codes, and gRPC's for a deadline, for which Triton has none."""
 
     INVALID_ARG = "INVALID_ARG"
     UNAVAILABLE = "UNAVAILABLE"
     INTERNAL = "INTERNAL"
+    DEADLINE_EXCEEDED = "DEADLINE_EXCEEDED"
+
+    @property
+    def triton_code(self) -> str:
+        """The name of the `TritonError` code that carries this status."""
+        return "CANCELLED" if self is Status.DEADLINE_EXCEEDED else self.value
 
 
 class ErrorCode(StrEnum):
@@ -43,6 +49,8 @@ class ErrorCode(StrEnum):
     """The server failed for good while it had this request. Another replica could finish the request."""
     INTERNAL = "internal"
     """This request failed, and would fail on another replica too."""
+    TIMED_OUT = "timed_out"
+    """A pooling request has passed its time limit. Only Triton's own clients get this; the gateway gets a result."""
 
     @property
     def status(self) -> Status:
@@ -51,6 +59,8 @@ class ErrorCode(StrEnum):
                 return Status.INVALID_ARG
             case ErrorCode.OVERLOADED | ErrorCode.UNAVAILABLE | ErrorCode.OUTDATED_REPOSITORY:
                 return Status.UNAVAILABLE
+            case ErrorCode.TIMED_OUT:
+                return Status.DEADLINE_EXCEEDED
         return Status.INTERNAL
 
 
@@ -75,12 +85,12 @@ class RefusalReason(StrEnum):
         return cls.UNAVAILABLE if is_down else cls(code.value)
 
 
-_STATUS_PREFIX = re.compile(f"({'|'.join(Status)}): (.*)", re.DOTALL)
 _DEFAULT_CODES = {
     Status.INVALID_ARG: ErrorCode.INVALID_INPUT,
     Status.UNAVAILABLE: ErrorCode.UNAVAILABLE,
     Status.INTERNAL: ErrorCode.INTERNAL,
 }
+_STATUS_PREFIX = re.compile(f"({'|'.join(_DEFAULT_CODES)}): (.*)", re.DOTALL)
 
 
 class RequestError(Exception):

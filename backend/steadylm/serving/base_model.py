@@ -120,7 +120,7 @@ class Responder(ErrorSender):
 
     def send_error(self, error: RequestError) -> None:
         """For an error that is not this model's refusal: a later failure, or another model's error."""
-        status = getattr(pb_utils.TritonError, error.code.status)
+        status = getattr(pb_utils.TritonError, error.code.status.triton_code)
         triton_error = pb_utils.TritonError(error.to_wire(as_json=self.is_gateway), status)
         self._sender.send(pb_utils.InferenceResponse(error=triton_error), final=True)
 

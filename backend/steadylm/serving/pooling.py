@@ -193,8 +193,9 @@ def _first_unfinished(reply: Reply) -> SequenceUpdate | None:
 
 
 def _ended_early(reason: FinishReason | None) -> RequestError:
-    cause = "ran out of time" if reason is FinishReason.TIMEOUT else "was cancelled"
-    return RequestError(f"the request {cause} before all of its inputs were done", ErrorCode.UNAVAILABLE)
+    if reason is FinishReason.TIMEOUT:  # not UNAVAILABLE, which clients retry
+        return RequestError("the request ran out of time before all of its inputs were done", ErrorCode.TIMED_OUT)
+    return RequestError("the request was cancelled before all of its inputs were done", ErrorCode.UNAVAILABLE)
 
 
 def _read_config(settings: Settings) -> PoolingConfig:
@@ -204,9 +205,5 @@ def _read_config(settings: Settings) -> PoolingConfig:
             f"{served_name(settings)} generates text, and this repository was written for an embedding model or a"
             " reranker; set task to embed, or write the repository anew with `steadylm init`."
         )
-    if config.task == "score" and config.output_size != 1:
-        raise SetupError(
-            f"{served_name(settings)} is a classifier with {config.output_size} labels, and a reranker must have one;"
-            " steadylm has no classification API."
-        )
+    config.check_has_api()
     return config
