@@ -112,8 +112,11 @@ class PoolingRunner:
         if plan.admissions:
             self._admit(plan)
         layout = HostLayout.of(plan.batch_slots, plan.counts)
+        # The model returns hidden states only for the part of each pooled range that lies in this step's chunk.
+        # `pooled.offsets` has those tokens' indices in the batch, and `pooled.query_starts` divides them by sequence.
         firsts, ends = np.clip(self._pooled_ranges[plan.batch_slots].T, plan.starts, plan.ends)
-        pooled = HostLayout.of(plan.batch_slots, ends - firsts, layout.query_starts[:-1] + firsts - plan.starts)
+        first_indices = layout.query_starts[:-1] + firsts - plan.starts
+        pooled = HostLayout.of(plan.batch_slots, ends - firsts, first_indices)
         hidden_states = self._model_forward(self._build_batch(plan, layout._replace(logits_indices=pooled.offsets)))
         row_starts, batch_slots = upload_together(self._device, pooled.query_starts, plan.batch_slots)
         if len(hidden_states):

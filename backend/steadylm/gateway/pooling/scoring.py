@@ -80,9 +80,8 @@ async def rerank(backend: Backend, body: RerankRequest, response_id: str, origin
     model_name = (await backend.server_info()).model_name
     pooled = await _score_pairs(backend, body, _Side("query", [body.query]), _Side("documents", texts), origin)
     scores = pooled.values.tolist()
-    ranking = sorted(range(len(scores)), key=lambda index: -scores[index])[
-        : body.top_n or None
-    ]  # ties keep their order
+    best_first = sorted(range(len(scores)), key=lambda index: -scores[index])  # ties keep their order
+    ranking = best_first[: body.top_n or None]
 
     def result(index: int) -> JsonObject:
         document = {"document": documents[index]} if body.return_documents else {}
