@@ -26,6 +26,8 @@ def test_a_plain_server_never_imports_ray():
     [
         ("serve --replicas=3 --max-replicas=2", "max_replicas must be at least replicas, which is 3"),
         ("serve --replicas=2 --requests-per-replica=2", "needs --max-replicas"),
+        ("serve --replicas=2 --lora-update-dir=.", "lora_update_dir cannot be used with replicas"),
+        ("deploy --replicas=2 --ray-address=localhost:1 --weights-update-dir=.", "weights_update_dir cannot be used"),
         ("serve --replicas=2 --grpc-port=8001", "through the OpenAI API alone"),
         ("check --replicas=3 --max-replicas=2", "max_replicas must be at least replicas, which is 3"),
         ("deploy --replicas=2 --ray-address=ray://localhost:10001", "must be the HOST:PORT of the cluster's head"),

@@ -132,6 +132,16 @@ def test_a_bad_adapter_is_refused_and_replaces_nothing(server, files, tiny_model
     assert (model_names(server), answer(server, "old"), engine.is_running()) == (["base", "old"], before, True)
 
 
+def test_an_update_for_another_model_changes_nothing(server, files):
+    load_adapter(server, "sql", files.adapters[0], model="base")
+    before = answer(server)
+    for model in ("other", "sql"):
+        assert "is not a base model" in update_weights(server, files.weights[2], 404, model=model).text
+        load_adapter(server, "new", files.adapters[0], 404, model=model)
+        post_update(server, "unload_lora_adapter", 404, lora_name="sql", model=model)
+    assert (model_names(server), answer(server)) == (["base", "sql"], before)
+
+
 def test_updates_are_off_by_default(tiny_server, files):
     assert "--lora-update-dir" in load_adapter(tiny_server, "sql", files.adapters[0], 400).text
     assert "--lora-update-dir" in post_update(tiny_server, "unload_lora_adapter", 400, lora_name="sql").text

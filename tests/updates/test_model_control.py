@@ -38,14 +38,16 @@ def repository(files, tmp_path_factory):
     folder, allowed = tmp_path_factory.mktemp("repository"), str(files.allowed)
     adapter = shutil.copytree(files.adapters[0], files.allowed / "configured")
     updates = {"lora": f"configured={adapter}", "lora_update_dir": allowed, "weights_update_dir": allowed}
-    write_repository(folder, SETTINGS | updates | {"model": str(files.weights[0]), "stall_timeout_s": "300"})
+    model = shutil.copytree(files.weights[0], files.allowed / "deleted-later")
+    write_repository(folder, SETTINGS | updates | {"model": str(model), "stall_timeout_s": "300"})
     return folder
 
 
 @pytest.fixture(scope="module")
-def server(repository):
+def server(repository, files):
     flags = (f"--model-repository={repository}", "--model-control-mode=explicit", "--load-model=*")
     with running_tritonserver(*flags) as triton, with_gateway(triton) as server:
+        shutil.rmtree(files.allowed / "deleted-later")  # a reload must do without it
         yield server
 
 

@@ -106,6 +106,8 @@ def test_a_bad_checkpoint_is_refused_and_the_old_weights_go_on(server, files, ti
         with_file("words", "tokenizer.json", lambda data: data.replace(b"<turn>", b"<other>")): "Its vocabulary is not",
         with_file("template", "chat_template.jinja", lambda data: data + b"!"): "Its chat template is not",
         with_file("eos", "generation_config.json", lambda data: b'{"eos_token_id": 7}'): "It has the EOS token 7",
+        with_file("nested", "generation_config.json", lambda data: b'{"eos_token_id": [[7]]}'): "must be a token id",
+        with_file("deep", "config.json", lambda data: b"[" * 100_000): "deep/config.json is not valid JSON",
         write_tiny_model(files.allowed / "deeper", num_hidden_layers=3): "number of layers is 3, and the served",
         write_tiny_model(files.allowed / "float32", torch.float32): "in the served model's dtype",
         files.adapters[0]: "adapter0/config.json cannot be read",

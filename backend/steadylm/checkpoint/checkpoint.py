@@ -57,7 +57,11 @@ class Checkpoint:
         token_ids: set[int] = set()
         for config in (self.config, text_config or {}, read_json(generation) if generation.exists() else {}):
             if (listed := config.get("eos_token_id")) is not None:
-                token_ids.update(listed if isinstance(listed, list) else [listed])
+                try:
+                    token_ids.update(listed if isinstance(listed, list) else [listed])
+                except TypeError:
+                    problem = f"must be a token id or a list of them, not {short_repr(listed)}"
+                    raise SetupError(f"eos_token_id in {self.folder} {problem}.") from None
         return token_ids
 
     def weight_map(self) -> dict[str, str]:
@@ -110,7 +114,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())  # given bytes, json accepts a BOM and UTF-16
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object.")

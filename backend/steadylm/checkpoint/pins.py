@@ -159,19 +159,27 @@ class Pins:
         tokenizer_revision = settings.revision if settings.tokenizer == settings.model else DEFAULT_REVISION
         model = folder(settings.model, settings.revision)
         tokenizer = settings.tokenizer and folder(settings.tokenizer, tokenizer_revision)
+        first_name = self._set_default(f"name {settings.model}", lambda: short_name(settings.model))
+        served_name = settings.served_model_name or first_name
         may_be_overwritten = Path(model) in AllowedFolders("weights_update_dir", settings.weights_update_dir)
-        if may_be_overwritten and is_folder(settings.model) and not is_in_temporary_folder(Path(model)):
-            copy = self._copy_once(model)
+        if may_be_overwritten and self._was_folder(settings.model) and not is_in_temporary_folder(Path(model)):
+            copy = self._copy_once(model, served_name)
             model, tokenizer = copy, copy if tokenizer == model else tokenizer
         return replace(
             settings,
             model=model,
             revision=DEFAULT_REVISION,
-            served_model_name=settings.served_model_name or short_name(settings.model),
+            served_model_name=served_name,
             tokenizer=tokenizer,
         )
 
-    def _copy_once(self, model: str) -> str:
+    def _was_folder(self, model: str) -> bool:
+        """Whether `model` was a folder at first, and not a hub name. A folder that is copied may be deleted later."""
+        return bool(self._set_default(f"is folder {model}", lambda: is_folder(model)))
+
+    def _copy_once(self, model: str, served_name: str) -> str:
+        """Each served model has its own copy, so that one that is loaded later gets the files as they are then."""
+
         def copy() -> str:
             folder = tempfile.mkdtemp(dir=self.temporary_folder())
             copy_checkpoint(Path(model), Path(folder))
@@ -179,11 +187,11 @@ class Pins:
 
         with open(self.temporary_folder() / "copying", "w") as lock:  # a plain tritonserver loads its models together
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return str(self._set_default(f"copy {model}", copy))
+            return str(self._set_default(f"copy {model} {served_name}", copy))
 
     def _fetch_weights(self, given: Settings, resolved: Settings) -> Settings:
         """Returns `resolved` with the draft model's folder."""
-        if is_folder(given.model):
+        if self._was_folder(given.model):
             target = open_checkpoint(resolved.model, weights=True)
         else:  # the hub's cache names a snapshot after its commit
             target = open_checkpoint(given.model, weights=True, revision=Path(resolved.model).name)

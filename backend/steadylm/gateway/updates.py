@@ -59,7 +59,7 @@ class UpdateWeightsRequest(UpdateRequest):
 @router.post("/v1/load_lora_adapter")
 async def load_lora_adapter(body: LoadAdapterRequest, request: Request) -> Response:
     """Serve a LoRA adapter under a name."""
-    backend, registry = await backend_for(request, body.model, "generate"), registry_of(request)
+    backend, registry = await _base_model(request, body.model), registry_of(request)
     await registry.refresh()
     if any(other is not backend for other in registry.named(body.lora_name)):
         raise ApiError.invalid("lora_name", f"{short_repr(body.lora_name)} names another model, or one of its adapters")
@@ -70,7 +70,7 @@ async def load_lora_adapter(body: LoadAdapterRequest, request: Request) -> Respo
 @router.post("/v1/unload_lora_adapter")
 async def unload_lora_adapter(body: UnloadAdapterRequest, request: Request) -> Response:
     """Stop serving a LoRA adapter. Its running requests finish."""
-    backend = await backend_for(request, body.model or body.lora_name, "generate")
+    backend = await _base_model(request, body.model, body.lora_name)
     if not (await _apply(backend, UnloadAdapter(body.lora_name)))["unloaded"]:
         problem = f"{short_repr(body.lora_name)} is not a loaded adapter; /v1/models lists them"
         raise ApiError(404, f"lora_name {problem}", "lora_name", "model_not_found")
@@ -80,8 +80,17 @@ async def unload_lora_adapter(body: UnloadAdapterRequest, request: Request) -> R
 @router.post("/v1/update_weights")
 async def update_weights(body: UpdateWeightsRequest, request: Request) -> Response:
     """Replace the model's weights. The answer comes once new requests get them."""
-    backend = await backend_for(request, body.model, "generate")
+    backend = await _base_model(request, body.model)
     return JSONResponse(await _apply(backend, UpdateWeights(body.model_path, body.weights_version, body.timeout_s)))
+
+
+async def _base_model(request: Request, model: str | None, lora_name: str | None = None) -> Backend:
+    """Routing also accepts an adapter's name, or any name for a lone model. An update must not go by those."""
+    backend = await backend_for(request, model or lora_name, "generate")
+    if model and model != (await backend.server_info()).model_name:
+        problem = f"{short_repr(model)} is not a base model that is served here; /v1/models lists the models"
+        raise ApiError(404, f"model {problem}", "model", "model_not_found")
+    return backend
 
 
 async def _apply(backend: Backend, update: Update) -> JsonObject:

@@ -20,7 +20,9 @@ from steadylm.config.settings import Settings
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.system.temporary_folder import is_running
 
-_STATE_FILE, _OWNER_FILE = "state.json", "owner"
+_STATE_FILE = "state.json"
+_OWNER_FILE = "owner"
+"""Has the pid of the model's newest process. While Triton reloads a model, only that one may make updates."""
 
 
 class UpdateState(msgspec.Struct, frozen=True):
@@ -42,7 +44,7 @@ class UpdateStore:
         self._folder = Pins.of_server().temporary_folder() / f"updates-{name}"
         self._folder.mkdir(exist_ok=True)
         relevant = settings.model, settings.lora_update_dir, settings.weights_update_dir, settings.max_lora_rank
-        self.state = UpdateState(list(map(str, relevant)))
+        self.state = UpdateState(settings=list(map(str, relevant)))
         self.has_dropped_updates = False
         """Whether there were updates, which were made under other settings."""
         with self._lock():
@@ -60,6 +62,9 @@ class UpdateStore:
             owner_pid = int((self._folder / _OWNER_FILE).read_text())
             if owner_pid != os.getpid() and is_running(owner_pid):  # it has read the state, and would miss this update
                 raise RequestError("Triton is reloading the model; try again once it has", ErrorCode.UNAVAILABLE)
+            if self.has_dropped_updates:  # the stored state must not name the copies that are removed next
+                self.save(self.state)
+            self._remove_unused()  # a process that was killed during an update has left its copy
             try:
                 yield
             finally:
