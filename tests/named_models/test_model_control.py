@@ -36,6 +36,11 @@ def test_models_are_added_changed_and_unloaded_and_stay_so_through_a_restart(che
         assert ids_from_gateway(server, "second") == expected_ids["bee"]
         assert ids_from_gateway(server, "first") == expected_ids["ant"]
 
+        run_cli("init", tmp_path, checkpoints["bee"], "--name=third", "--served-model-name=first")
+        status, error = control_model(server, "third_llm", "load")
+        assert (status, "llm is served as first already" in error) == (400, True)
+        assert ids_from_gateway(server, "first") == expected_ids["ant"]
+
         config = tmp_path / "second_llm/config.pbtxt"
         config.write_text(config.read_text().replace(str(checkpoints["bee"]), str(checkpoints["ant"])))
         (tmp_path / "second_llm/1/model.py").touch()

@@ -1,5 +1,6 @@
 """Adding named models to a repository, finding them in one, and resolving each one's settings."""
 
+import filecmp
 import re
 import shutil
 from unittest import mock
@@ -143,6 +144,22 @@ def test_a_model_leaves_room_for_the_weights_of_those_that_load_after_it(checkpo
         models.on_triton_start()
         reserved = [models.configure(host).settings.reserved_memory_bytes for host in ("bee_llm", "ant_llm")]
     assert reserved == [5 + (checkpoints["ant"] / "model.safetensors").stat().st_size, 5]
+
+
+def test_a_model_added_since_the_start_gets_its_own_weights_when_triton_starts_again(pair, checkpoints):
+    repository = pair[0]
+
+    def read_settings():
+        by_name = settings_of("--model-repository", repository)
+        return {group: by_name[group.name] for group in find_groups(repository)}
+
+    models = ServedModels(repository, read_settings)
+    before = models.configure("llm").settings.model
+    run_cli("init", repository, checkpoints["bee"], "--name=bee")
+    added = models.configure("bee_llm")
+    assert (added.group.host, added.settings.served_model_name) == ("bee_llm", "bee")
+    assert filecmp.cmp(f"{added.settings.model}/model.safetensors", checkpoints["bee"] / "model.safetensors", False)
+    assert models.configure("llm").settings.model == before
 
 
 def test_the_models_divide_the_cores_and_the_memory():

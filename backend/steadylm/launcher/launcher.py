@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from steadylm.config.settings import GATEWAY_DEFAULTS, GatewaySettings, Settings
 from steadylm.launcher.banner import ready_banner
 from steadylm.launcher.gateway_process import GatewayProcess
 from steadylm.launcher.log_pipe import nonblocking_stderr
-from steadylm.launcher.model_control import ModelControl
+from steadylm.launcher.model_control import ModelControl, write_bytecode
 from steadylm.launcher.ports import TritonPorts
 from steadylm.launcher.restart_budget import RestartBudget
 from steadylm.launcher.served_models import ServedModels
@@ -96,6 +96,7 @@ def start_triton(
     arguments = _arguments(models.repository, ports, tracing)
     if control:  # the models load one at a time, so that each sees the memory that the others have left
         arguments += [*control.triton_flags(), "--model-load-thread-count=1"]
+        write_bytecode(models.repository)
     # The user's own models may need Triton's GPU memory pools.
     if has_only_our_models([models.repository]) and not (control and control.is_public):
         arguments = [*cpu_tensor_flags(server), *arguments]
@@ -119,6 +120,16 @@ def _arguments(repository: Path, ports: TritonPorts, tracing: bool) -> list[str]
     return arguments
 
 
+@dataclass
+class _Restart:
+    """The restart of one model, which runs on a thread."""
+
+    began_at_s: float
+    future: Future[None]
+    next_failure: ModelFailure | None = None
+    """That of a process which this restart has started. It is handled once the restart is over."""
+
+
 class _Launcher:
     def __init__(
         self, ports: TritonPorts, gateway: GatewayProcess, models: ServedModels, control: ModelControl | None
@@ -126,9 +137,9 @@ class _Launcher:
         self._ports, self._gateway, self._models, self._control = ports, gateway, models, control
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._status = self._console.status(_STARTING)
-        self.serving = False
+        self.serving = self._is_draining = False
         self._triton: TritonProcess
-        self._restarts: dict[str, Future[None]] = {}  # those in progress, by the model's host
+        self._restarts: dict[str, _Restart] = {}  # those in progress, by the model's host
         self._restart_budgets = defaultdict[str, RestartBudget](lambda: RestartBudget(_MAX_RESTARTS, _RESTART_WINDOW_S))
         self._failed_hosts: set[str] = set()
         self._indexed_at_s = 0.0
@@ -146,6 +157,8 @@ class _Launcher:
         if self.serving and model not in restarting:
             self._models.read_again(model, lambda name: bool(self._triton.processes_of([name])))
         configuration = self._models.configure(model)
+        if self.serving:
+            self._refuse_taken_name(configuration)
         # Another model can be loaded at any time, so the gateway must not take a wrong name for this one's.
         return replace(configuration, group=replace(configuration.group, has_siblings=True))
 
@@ -165,10 +178,17 @@ class _Launcher:
         except SetupError:
             triton.terminate()
             raise
-        self.serving = False
+        self.serving, self._is_draining = False, True
         self._drain(is_graceful=self._signals.pop() == signal.SIGTERM)
         self._gateway.close()  # first, so that it can pass on the last replies
         triton.terminate()
+
+    def _refuse_taken_name(self, new: launcher_link.Configure) -> None:
+        """With two models of one name, the gateway would refuse the requests of the one that is serving."""
+        name, others = new.settings.served_model_name, {group.host for group in self._models.groups} - {new.group.host}
+        for other in self._triton.processes_of(others):
+            if not other.may_exit and other.configuration and other.configuration.settings.served_model_name == name:
+                raise SetupError(f"{other.model} is served as {name} already; unload it, or set served_model_name.")
 
     def _is_ready(self) -> bool:
         return is_triton_ready(self._ports) and _is_ok(
@@ -187,11 +207,14 @@ class _Launcher:
                 raise
             self._restart_model(self._control, failure)
         for host, restart in list(self._restarts.items()):
-            if restart.done():
+            if self._control and restart.future.done():
                 del self._restarts[host]
-                if error := restart.exception():
+                if error := restart.future.exception():
                     self._give_up(host, str(error))
+                elif restart.next_failure:
+                    self._restart_model(self._control, restart.next_failure)
                 elif self._triton.processes_of([host]):
+                    self._failed_hosts.discard(host)
                     self._console.print(f"{self._prefix(host)}The model is serving again.")
         is_index_due = time.monotonic() - self._indexed_at_s > _INDEX_PERIOD_S
         if self._control and self._control.is_public and is_index_due and not self._restarts:
@@ -205,7 +228,9 @@ class _Launcher:
         group = self._models.group_of(failure.model)
         if failure.model not in group.members.values():  # TensorRT-LLM's `preprocessing`
             raise failure
-        if group.host in self._restarts:
+        if restart := self._restarts.get(group.host):
+            if failure.started_at_s > restart.began_at_s:  # an older process is being replaced anyway
+                restart.next_failure = failure
             return
         if self._restart_budgets[group.host].take():
             self._console.print(f"{self._prefix(group.host)}{failure} Its requests are lost. Loading it again.")
@@ -214,11 +239,12 @@ class _Launcher:
             self._give_up(group.host, f"{failure} It has failed {_MAX_RESTARTS + 1} times in {_RESTART_WINDOW_S} s.")
             action = control.stop
         abort_requests = partial(self._gateway.abort_requests, group.host)
-        self._restarts[group.host] = run_in_thread(partial(action, group, self._triton, abort_requests))
+        job = partial(action, group, self._triton, abort_requests)
+        self._restarts[group.host] = _Restart(time.monotonic(), run_in_thread(job))
 
     def _give_up(self, host: str, cause: str) -> None:
         """A model cannot start, or cannot go on. The server exits once it has nothing to serve."""
-        if not self.serving or self._control is None:
+        if self._control is None or not (self.serving or self._is_draining):
             raise SetupError(self._prefix(host) + cause)
         self._failed_hosts.add(host)
         if not self._control.is_public and len(self._failed_hosts) == len(self._models.groups):
@@ -233,17 +259,31 @@ class _Launcher:
         draining = [process for process in self._triton.processes_of(timeouts_s) if not process.may_exit]
         for process in draining:
             process.send(launcher_link.Drain(min(timeouts_s[process.model], longest_s)))
-        deadline_s, num_drained = time.monotonic() + longest_s + EXIT_TIMEOUT_S, 0
-        while num_drained < len(draining) and time.monotonic() < deadline_s:
-            if isinstance(self._handle_message(), launcher_link.Drained):
-                num_drained += 1
+        deadline_s = time.monotonic() + longest_s + EXIT_TIMEOUT_S
+        busy_hosts = [process.model for process in draining]  # a model that is being reloaded has two processes
+        while busy_hosts and time.monotonic() < deadline_s:
+            if (host := self._next_drained_host()) in busy_hosts:
+                busy_hosts.remove(host)
             if self._signals:  # a second signal ends the drain at once
                 self._signals.clear()
-                num_drained = 0  # each model answers again
                 for process in draining:
-                    process.send(launcher_link.Drain(0))
+                    if process.model in busy_hosts:
+                        process.send(launcher_link.Drain(0))
 
-    def _handle_message(self) -> launcher_link.Message | None:
+    def _next_drained_host(self) -> str | None:
+        """Waits for one tick. A model that fails counts as drained, so that the others can finish their requests."""
+        try:
+            model, message = self._handle_message()
+        except ModelFailure as failure:
+            if self._control is None:
+                raise
+            host = self._host_of(failure.model)
+            self._console.print(f"{self._prefix(host)}{failure} Its requests are lost.")
+            self._gateway.abort_requests(host)
+            return host
+        return model if isinstance(message, launcher_link.Drained | launcher_link.Failed) else None
+
+    def _handle_message(self) -> tuple[str, launcher_link.Message | None]:
         self._gateway.restart_if_failed()
         model, message = self._triton.next_message()
         match message:
@@ -254,7 +294,7 @@ class _Launcher:
                 self._console.print(self._prefix(model) + text)
             case launcher_link.Failed(text):
                 self._give_up(self._host_of(model), text)
-        return message
+        return model, message
 
     def _host_of(self, model: str) -> str:
         return next((group.host for group in self._models.groups if model in group.members.values()), model)

@@ -29,7 +29,7 @@ class ServedModels:
         self._given = self._read()
         self._prepared: dict[str, Settings] = {}  # by host
         self._weight_bytes: dict[str, int] = {}
-        self._unloaded_bytes: dict[str, int] = {}
+        self._bytes_yet_to_load: dict[str, int] = {}  # `_weight_bytes` of the hosts that this Triton has not loaded
         self._lock = threading.Lock()
 
     @classmethod
@@ -70,12 +70,15 @@ class ServedModels:
             raise SetupError(f"Two models are served as {repeated}; give one another served_model_name.")
 
     def configure(self, model: str) -> Configure:
+        """The answer to a Triton model that is loading: its group, and that group's settings."""
         with self._lock:
+            if not any(model in group.members.values() for group in self._given):
+                self._add_new_groups()
             group = self.group_of(model)
             settings, share = self._prepare(group), divide_machine(self._given)[group]
             if model == group.host:
-                self._unloaded_bytes.pop(model, None)
-            reserved_bytes = settings.reserved_memory_bytes + sum(self._unloaded_bytes.values())
+                self._bytes_yet_to_load.pop(model, None)
+            reserved_bytes = settings.reserved_memory_bytes + sum(self._bytes_yet_to_load.values())
         return Configure(
             group,
             replace(
@@ -85,7 +88,7 @@ class ServedModels:
 
     def on_triton_start(self) -> None:
         """The models load in turn. Each must leave room for the weights of those that follow."""
-        self._unloaded_bytes = dict(self._weight_bytes)
+        self._bytes_yet_to_load = dict(self._weight_bytes)
 
     def read_again(self, model: str, is_loaded: Callable[[str], bool]) -> None:
         """An operator is loading `model`, which may be new or have new settings. The other groups stay as they are."""
@@ -97,6 +100,13 @@ class ServedModels:
                 _refuse_stale_members(group, model, before[group.host], current[group], is_loaded)
                 self._prepared.pop(group.host, None)
             self._given = {each: before.get(each.host, now) for each, now in current.items()} | {group: current[group]}
+
+    def _add_new_groups(self) -> None:
+        """A Triton that is started again also loads the models that have been added to its repository since."""
+        known_hosts = {group.host for group in self._given}
+        if any(group.host not in known_hosts for group in find_groups(self.repository)):
+            added = {group: settings for group, settings in self._read().items() if group.host not in known_hosts}
+            self._given = self._given | added
 
     def _read(self) -> dict[ModelGroup, Settings]:
         given = {group: for_group(settings, group) for group, settings in self._read_settings().items()}

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -65,7 +65,7 @@ class ModelFailure(TritonFailure):
 
     def __init__(self, process: "ModelProcess", message: str) -> None:
         super().__init__(message)
-        self.model, self.had_loaded = process.model, process.has_loaded
+        self.model, self.had_loaded, self.started_at_s = process.model, process.has_loaded, process.started_at_s
 
 
 @dataclass(eq=False)
@@ -80,6 +80,8 @@ class ModelProcess:
     silent_ticks: int | None = None
     """None while no heartbeat is due. Ticks are counted, because seconds also pass while the launcher is suspended."""
     may_exit: bool = False
+    """Whether its end is expected, because it is being unloaded or has reported a failure of its own."""
+    started_at_s: float = field(default_factory=time.monotonic)
 
     def send(self, message: launcher_link.Message) -> None:
         with contextlib.suppress(OSError):  # `next_message` will report the failure
