@@ -56,6 +56,8 @@ def test_failures_spare_the_other_model_and_the_operators_ensemble(tmp_path):
     flags = ("--model-repository", repository, "--drain_timeout_s=120")
     with running_server(*flags, environment={"PYTHONDONTWRITEBYTECODE": ""}) as server, ThreadPoolExecutor() as pool:
         expected, healthy = ask_ensemble(server), stub_of(server, "bee")
+        stub_of(server, "ant").suspend()  # Triton refuses a call to a process that does not answer its health check
+        assert json.loads(run_cli("top", f"--url={server.http}", "--json", "--model=bee"))["model"] == "bee"
         stub_of(server, "ant").kill()
         wait_for_restarts(server, 1)
         assert ask_ensemble(server) == expected

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 from urllib.parse import quote, urlsplit
 
@@ -54,7 +54,7 @@ class AdminClient:
             return self._call_host(hosts[0], {"inspect": name})
         if name != "status":
             raise self._error("it has several models; choose one with --model")
-        return f'{{"models":[{",".join(self._call_host(host, {"inspect": name}) for host in hosts)}]}}'
+        return f'{{"models":[{",".join(self._call_each(hosts, {"inspect": name}).values())}]}}'
 
     def cancel(self, request_id: str) -> bool:
         """Return False if no live request has that id."""
@@ -63,7 +63,8 @@ class AdminClient:
                 "POST", f"/requests/{quote(request_id, safe='')}/cancel", headers=self._auth_header
             )
             return status != 404 and bool(json.loads(self._check_response(status, text)).get("cancelled"))
-        return any(json.loads(self._call_host(host, {"cancel": request_id}))["cancelled"] for host in self._hosts())
+        answers = self._call_each(self._hosts(), {"cancel": request_id})
+        return any(json.loads(answer)["cancelled"] for answer in answers.values())
 
     def _detect_port(self) -> str:
         if self._port_kind is None:
@@ -93,10 +94,23 @@ class AdminClient:
             raise self._error("it has none of steadylm's models loaded")
         if not self._model:
             return hosts
-        served = {host: json.loads(self._call_host(host, {"describe": True}))["model_name"] for host in hosts}
+        descriptions = self._call_each(hosts, {"describe": True})
+        served = {host: json.loads(description)["model_name"] for host, description in descriptions.items()}
         if self._model not in served.values():
             raise self._error(f"it serves {', '.join(served.values())}, and not {short_repr(self._model)}")
-        return [host for host in hosts if served[host] == self._model]
+        return [host for host, name in served.items() if name == self._model]
+
+    def _call_each(self, hosts: Sequence[str], inputs: dict[str, str | bool]) -> dict[str, str]:
+        """The answers of the models that give one, as at the gateway. If none does, this raises the first error."""
+        answers, errors = {}, []
+        for host in hosts:
+            try:
+                answers[host] = self._call_host(host, inputs)
+            except AdminError as error:
+                errors.append(error)
+        if not answers:
+            raise errors[0]
+        return answers
 
     def _call_host(self, host: str, inputs: dict[str, str | bool]) -> str:
         if self._port_kind == "grpc":
