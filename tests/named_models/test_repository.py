@@ -1,6 +1,7 @@
 """Adding named models to a repository, finding them in one, and resolving each one's settings."""
 
 import filecmp
+import json
 import re
 import shutil
 from unittest import mock
@@ -48,6 +49,17 @@ def test_a_renamed_copy_answers_with_its_own_weights_under_a_plain_tritonserver(
     with running_tritonserver(f"--model-repository={pair[0]}") as server:
         assert ids_from_ensemble(server, "ensemble") == ids_from_unary(server, "unary") == expected_ids["ant"]
         assert ids_from_ensemble(server, "ensemble_2") == ids_from_unary(server, "unary_2") == expected_ids["bee"]
+
+
+@pytest.mark.long
+def test_named_models_are_found_across_repositories_in_namespaces(checkpoints, tmp_path):
+    for name, folder in checkpoints.items():
+        write_repository(tmp_path / name, {"model": str(folder), "kv_cache_max_tokens": "1024"}, name=name)
+    flags = [f"--model-repository={tmp_path / name}" for name in checkpoints]
+    with running_tritonserver(*flags, "--model-namespacing=true") as server:
+        for url in (server.http, f"grpc://{server.grpc}"):  # the gateway finds the models as the second does
+            statuses = json.loads(run_cli("top", f"--url={url}", "--json"))["models"]
+            assert [status["model"] for status in statuses] == ["ant", "bee"]
 
 
 def test_models_with_unrelated_names_are_tied_together_by_their_ensemble(pair):

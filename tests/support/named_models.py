@@ -52,7 +52,8 @@ def command_line(process):
 
 
 def triton_of(server):
-    (triton,) = (process for process in server.processes() if process.name() == "tritonserver")
+    children = psutil.Process(server.process.pid).children()
+    (triton,) = (child for child in children if command_line(child).partition(" ")[0].endswith("/tritonserver"))
     return triton
 
 

@@ -87,9 +87,7 @@ class AdminClient:
         if self._port_kind == "grpc":
             hosts = asyncio.run(self._grpc("llm", lambda triton: triton.list_hosts()))
         else:
-            statistics = json.loads(self._check_response(*self._http("GET", "/v2/models/stats")))
-            names = {model["name"] for model in statistics["model_stats"]}
-            hosts = sorted_hosts({name: self._inputs_of(name) or () for name in names})
+            hosts = sorted_hosts({name: self._inputs_of(name) or () for name in self._loaded_models()})
         if not hosts:
             raise self._error("it has none of steadylm's models loaded")
         if not self._model:
@@ -99,6 +97,14 @@ class AdminClient:
         if self._model not in served.values():
             raise self._error(f"it serves {', '.join(served.values())}, and not {short_repr(self._model)}")
         return [host for host, name in served.items() if name == self._model]
+
+    def _loaded_models(self) -> set[str]:
+        status, text = self._http("GET", "/v2/models/stats")
+        if status == 400:  # under --model-namespacing, Triton 2.51 cannot give the statistics of all models
+            index_status, index = self._http("POST", "/v2/repository/index", '{"ready": true}')
+            if index_status == 200:
+                return {model["name"] for model in json.loads(index)}
+        return {model["name"] for model in json.loads(self._check_response(status, text))["model_stats"]}
 
     def _call_each(self, hosts: Sequence[str], inputs: dict[str, str | bool]) -> dict[str, str]:
         """The answers of the models that give one, as at the gateway. If none does, this raises the first error."""

@@ -98,15 +98,15 @@ class TritonClient:
         """The loaded models that run one of steadylm's engines, with any unnamed one first."""
         if self._is_closed:
             raise RequestError(_CLOSED, ErrorCode.UNAVAILABLE)
-        try:  # the repository's index would list them too, but it can be restricted
-            statistics = await self._stub.ModelStatistics(service_pb2.ModelStatisticsRequest())
+        try:
+            names = await self._loaded_models()
         except grpc.aio.AioRpcError as failure:
             if "restricted" in (failure.details() or ""):
                 return [self.model_names["llm"]]
             raise RequestError(_why_unreachable(failure), ErrorCode.UNAVAILABLE) from None
         inputs = {}
-        for name in {model.name for model in statistics.model_stats}:
-            with contextlib.suppress(grpc.aio.AioRpcError):  # it has been unloaded meanwhile
+        for name in names:
+            with contextlib.suppress(grpc.aio.AioRpcError):  # it has been unloaded, or two namespaces have it
                 metadata = await self._stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=name))
                 inputs[name] = [tensor.name for tensor in metadata.inputs]
         return sorted_hosts(inputs)
@@ -132,6 +132,18 @@ class TritonClient:
     async def close(self) -> None:
         self._is_closed = True
         await self._channel.close()
+
+    async def _loaded_models(self) -> set[str]:
+        """The statistics come first, because the launcher restricts the repository's index."""
+        try:
+            statistics = await self._stub.ModelStatistics(service_pb2.ModelStatisticsRequest())
+            return {model.name for model in statistics.model_stats}
+        except grpc.aio.AioRpcError as failure:
+            if failure.code() is not grpc.StatusCode.INVALID_ARGUMENT:
+                raise
+        # Under --model-namespacing, Triton 2.51 cannot give the statistics of all models.
+        index = await self._stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True))
+        return {model.name for model in index.models}
 
     async def _call(self, request: Any) -> AsyncIterator[Any]:
         """Read this to its end. A gRPC cancel that races with the end of a call can crash Triton 2.51.
