@@ -262,7 +262,9 @@ def test_an_encoder_has_no_kv_cache_and_steps_with_room_for_its_longest_input(tm
 
 def test_a_decoders_input_may_fill_a_small_kv_cache(tmp_path):
     model = write_pooling_checkpoint(tmp_path, "qwen3")
-    settings = Settings(device="cpu", threads=2, kv_cache_max_tokens=64)
+    with pytest.raises(SetupError, match="set task to embed"):
+        list(check_checkpoint(Settings(model=str(tmp_path), device="cpu")))
+    settings = Settings(device="cpu", threads=2, kv_cache_max_tokens=64, task="embed")
     _, engine = load_engine(Checkpoint.open(tmp_path), settings, lambda notice: None)
     assert engine.scheduler.capacity.max_seq_len == 64
     prompts = random_prompts([64, 64])

@@ -161,7 +161,6 @@ def test_a_model_that_cannot_go_on_leaves_the_other_serving(two, ant_folder, exp
     wait_until(lambda: "The other models go on" in two.log(), timeout_s=120)
     assert complete(two, "ant").status == call_gateway(two, "/health?model=ant").status == 503
     assert call_gateway(two, "/health?model=bee").status == call_gateway(two, "/health_generate").status == 200
-    health = call_gateway(two, "/health").json()["models"]
-    assert health["bee"] == "ready"
-    assert "model.safetensors" in health["ant"]
+    wait_until(lambda: "model.safetensors" in call_gateway(two, "/health").json()["models"]["ant"])
+    assert call_gateway(two, "/health").json()["models"]["bee"] == "ready"
     assert ids_from_gateway(two, "bee") == expected_ids["bee"]

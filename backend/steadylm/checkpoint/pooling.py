@@ -212,10 +212,14 @@ def _choose_task(checkpoint: Checkpoint, settings: Settings) -> Literal["generat
             f"The model is a {short_repr(model_class(config))}, whose head steadylm lacks. To embed with the rest of"
             " the model, set task to embed."
         )
-    # A bare decoder has no LM head. GPT-2's is its embedding table, so a GPT2Model does generate.
-    is_bare = model_class(config).endswith("Model") and not model_class(config).endswith("HeadModel")
-    is_bare_decoder = is_bare and config["model_type"] in NATIVE_MODEL_DEFAULTS.keys() - {"gpt2"}
-    return "embed" if has_pooling or is_bare_decoder or is_encoder(config) else "generate"
+    # The class alone does not decide, because some checkpoints with an LM head call themselves a bare `LlamaModel`.
+    is_asked_to_pool = is_bare_model(config) and settings.pooling_type != "auto"
+    return "embed" if has_pooling or is_encoder(config) or is_asked_to_pool else "generate"
+
+
+def is_bare_model(config: Mapping[str, Any]) -> bool:
+    """Whether config.json names a class without a head, such as `Qwen3Model`."""
+    return model_class(config).endswith("Model") and not model_class(config).endswith("HeadModel")
 
 
 def _check_model(config: Mapping[str, Any]) -> None:

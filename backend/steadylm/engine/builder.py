@@ -10,7 +10,7 @@ import torch
 
 from steadylm.checkpoint.checkpoint import Checkpoint, TensorInfo, read_headers
 from steadylm.checkpoint.hub import draft_error, open_draft
-from steadylm.checkpoint.pooling import dense_tensors, pooling_config_of
+from steadylm.checkpoint.pooling import dense_tensors, is_bare_model, pooling_config_of
 from steadylm.checkpoint.tensor_parallel import can_shard_draft
 from steadylm.config.settings import Settings
 from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
@@ -107,7 +107,12 @@ class EngineBuilder:
                 )
             return cls(model, kernels, settings, lora_manager=lora_manager, tp_group=tp_group)
 
-        return DryRun(build, tensors, checkpoint.quant_config)
+        try:
+            return DryRun(build, tensors, checkpoint.quant_config)
+        except SetupError as error:
+            if pooling or not is_bare_model(checkpoint.config):
+                raise
+            raise SetupError(f"{error} If it is an embedding model without an LM head, set task to embed.") from None
 
     @property
     def kv_dtype(self) -> torch.dtype:

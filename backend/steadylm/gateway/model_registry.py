@@ -17,6 +17,7 @@ from steadylm.system.errors import did_you_mean, short_repr
 _STALE_S = 5
 _DISCOVERY_TIMEOUT_S = 8
 _DESCRIBE_WAIT_S = 5
+_HEALTH_GRACE_S = 0.3
 TASKS = {
     "generate": "generates text, at /v1/chat/completions and /v1/completions",
     "embed": "embeds text, at /v1/embeddings",
@@ -81,11 +82,13 @@ class ModelRegistry:
 
         The model must have one of the `tasks`, of which the first is preferred.
         """
-        was_stale = bool(self._loaded_hosts) and self._is_stale
+        list_was_stale = bool(self._loaded_hosts) and self._is_stale
         await self.loaded()
-        may_be_new = was_stale or self.needs_names or any(info.loads_adapters for _, info in self._known())
-        if name and may_be_new and not any(backend.host in self._loaded_hosts for backend in self.named(name)):
-            await self.refresh()
+        if name and not any(backend.host in self._loaded_hosts for backend in self.named(name)):
+            # It may have been loaded a moment ago. A lone, unnamed model may get any name, and must not ask each time.
+            refuses_wrong_names = self.needs_names or any(info.loads_adapters for _, info in self._known())
+            if refuses_wrong_names or list_was_stale:
+                await self.refresh()
         matches = self._matches(name, tasks)
         if len(matches) != 1:
             raise self._routing_error(name, tasks, len(matches))
@@ -106,7 +109,10 @@ class ModelRegistry:
         return matches[0] if len(matches) == 1 else None
 
     async def health(self) -> dict[str, str]:
-        """For each model by name, why it cannot serve requests, or "" if it can."""
+        """For each model by name, why it cannot serve requests, or "" if it can.
+
+        Once one model has proved healthy, the others have only a moment more. So one that hangs fails no probe.
+        """
 
         async def trouble_of(backend: Backend) -> str:
             try:
@@ -116,9 +122,16 @@ class ModelRegistry:
             return ""
 
         await self.loaded()
-        known = list(self._known())
-        troubles = await asyncio.gather(*(trouble_of(backend) for backend, _ in known))
-        return {info.model_name: trouble for (_, info), trouble in zip(known, troubles, strict=True)}
+        checks = {info.model_name: asyncio.create_task(trouble_of(backend)) for backend, info in self._known()}
+        try:
+            pending = set(checks.values())
+            while pending and all(check.result() for check in checks.values() if check.done()):
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(checks.values(), timeout=_HEALTH_GRACE_S)
+            return {name: check.result() if check.done() else "it is slow to answer" for name, check in checks.items()}
+        finally:
+            for task in checks.values():
+                task.cancel()
 
     async def abort_requests(self, host: str) -> None:
         """A process of this model has died. Triton leaves its requests open forever, so they are ended here."""

@@ -10,7 +10,6 @@ import numbers
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
@@ -116,12 +115,12 @@ class LLM:
 
     def embed(self, texts: Texts, *, return_exceptions: bool = False, **options: Unpack[EmbedOptions]) -> list[Any]:
         """An embedding for each text or list of token ids."""
-        send = self._timed(functools.partial(self._client.embed, **options), options.get("time_limit_s"))
+        send = functools.partial(self._client.embed, **options)
         return self._map(_Job("texts", "embed", _listed(texts), send, self._chunk_size, return_exceptions))
 
     def score(self, query: str, documents: str | Iterable[str], **options: Unpack[ScoreOptions]) -> list[Score]:
         """A reranker's score for each document, in the documents' order."""
-        send = self._timed(functools.partial(self._client.score, query, **options), options.get("time_limit_s"))
+        send = functools.partial(self._client.score, query, **options)
         scores = self._map(_Job("documents", "score", _listed(documents), send, self._chunk_size, False))
         return [dataclasses.replace(score, index=index) for index, score in enumerate(scores)]
 
@@ -146,21 +145,6 @@ class LLM:
     @property
     def _chunk_size(self) -> int:
         return min(_TEXTS_PER_REQUEST, self._settings.max_batch_size)
-
-    def _timed(self, send: _Send[Item], time_limit_s: float | None) -> _Send[Item]:
-        """Triton has no status for a timeout. A pooling model says UNAVAILABLE, which would be retried without end."""
-
-        async def timed_send(chunk: list[Any]) -> list[Item]:
-            started_at_s = time.monotonic()
-            try:
-                return await send(chunk)
-            except ClientError as error:
-                limits_s, taken_s = (time_limit_s, self._settings.request_timeout_s), time.monotonic() - started_at_s
-                if error.status is Status.UNAVAILABLE and any(limit and taken_s >= limit for limit in limits_s):
-                    raise ClientError(Status.DEADLINE_EXCEEDED, error.message) from None
-                raise
-
-        return timed_send
 
     def _map(self, job: "_Job[Any]") -> list[Any]:
         if os.getpid() != self._owner_pid:

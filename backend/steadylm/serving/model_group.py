@@ -31,7 +31,7 @@ class ModelGroup:
     unary: str = ""
     is_pooling: bool = False
     has_siblings: bool = False
-    """Whether the repository has other groups."""
+    """Whether the server has other groups, or can be given some while it runs."""
 
     @classmethod
     def for_generation(cls, name: str = "") -> "ModelGroup":
@@ -90,7 +90,11 @@ def find_groups(repository: Path) -> list[ModelGroup]:
 
 
 def group_of(repository: Path, model: str, groups: list[ModelGroup]) -> ModelGroup:
-    """The group that one of steadylm's Python models belongs to. Raises SetupError rather than guess."""
+    """The group that one of steadylm's Python models belongs to.
+
+    A model that no group names, such as an operator's spare `tokenizer`, goes with the only group that generates text.
+    If there are several, this raises SetupError.
+    """
     if found := next((group for group in groups if model in group.members.values()), None):
         return found
     generators = [group for group in groups if not group.is_pooling]
