@@ -193,7 +193,8 @@ def test_admission_counts_the_beams_that_are_not_returned(tiny_server):
     """The server has room for 136 sequences."""
     prompts = np.array([[PROMPT]] * 5, object)
     rows = {name: np.full((5, 1), value, np.int32) for name, value in (("beam_width", 32), ("num_return_sequences", 1))}
-    with pytest.raises(InferenceServerException, match="beam_width and the batch rows make 160 samples"):
+    message = "beam_width and the batch rows make 160 samples; the limit is 136. .* raise max_queued_requests from"
+    with pytest.raises(InferenceServerException, match=message):
         get_response(tiny_server, text_input=prompts, **rows)
 
 

@@ -87,7 +87,12 @@ class _Search:
         for sequence_id, beam in zip(self.sequence_ids, self.beams.running, strict=False):
             step = BeamStep(self.beams.num_candidates, None if beam.parent is None else self.sequence_ids[beam.parent])
             yield replace(
-                self.request, id=sequence_id, output_ids=beam.token_ids, sampling=sampling, beam_search=None, beam=step
+                self.request,
+                id=sequence_id,
+                output_ids=beam.token_ids,
+                sampling=sampling,
+                beam_search=None,
+                beam_step=step,
             )
 
     def advance(self) -> None:

@@ -75,7 +75,11 @@ class AdmissionControl:
         """Returns the requests that must leave for this one to fit, each with its error, or refuses this one."""
         for limit in self.limits:
             if (needed := limit.cost_of(request)) > limit.size:
-                problem = f"and the batch rows make {needed} {limit.unit}; the limit is {limit.size}"
+                setting, value = limit.setting
+                problem = (
+                    f"and the batch rows make {needed} {limit.unit}; the limit is {limit.size}."
+                    f" Ask for fewer, or raise {setting} from {value} to at least {value + needed - limit.size}"
+                )
                 raise RequestError.invalid(request.options.width_field, problem)
         displaced: dict[RequestState, RequestError] = {}
         for limit in self.limits:

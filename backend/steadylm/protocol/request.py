@@ -390,9 +390,11 @@ class SequenceRequest:
     pooling: PoolingParams | None = None
     """Set for an input of an embedding model or a reranker. `sampling` is then not read."""
     beam_search: BeamSearchParams | None = None
-    """Set for a beam that a search is to return. It goes to the engine's `BeamDriver`, and not to the scheduler."""
-    beam: BeamStep | None = None
-    """Set by the `BeamDriver`, for the sequences that it gives the scheduler."""
+    """Set by the frontend: this request stands for one result of a whole search. The engine's `BeamDriver` takes it,
+    and the scheduler never sees it."""
+    beam_step: BeamStep | None = None
+    """Set by the `BeamDriver`: this request is one step of one running beam. The scheduler runs it, and the frontend
+    never sees it. No request has both `beam_search` and `beam_step`."""
 
     @property
     def priority_key(self) -> tuple[int, int]:

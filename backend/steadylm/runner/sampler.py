@@ -80,7 +80,8 @@ class Sampler:
             )
             has_logprobs = sampling.return_log_probs or sampling.return_token_scores
             self._num_top[batch_slot] = sampling.num_top_tokens if has_logprobs else _NO_LOGPROBS
-            self._num_beam_candidates[batch_slot] = beam.num_candidates if (beam := admission.request.beam) else 0
+            beam_step = admission.request.beam_step
+            self._num_beam_candidates[batch_slot] = beam_step.num_candidates if beam_step else 0
         self.logits_processor.admit(admissions)
 
     def sample(

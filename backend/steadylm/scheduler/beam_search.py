@@ -45,8 +45,23 @@ class BeamSearch:
 
     @property
     def num_candidates(self) -> int:
-        """How many to ask of each beam. One beam alone can then fill the search, though some of its candidates end."""
+        """How many next tokens to ask of *each* beam. `_num_continuations` is the limit for all beams together.
+
+        One beam may be the parent of all `width` next beams. Its best candidates may also include every end token, but
+        each only once, so those are added and not multiplied. The second `width` is for candidates that complete a stop
+        word.
+        """
         return 2 * self._params.width + len(self._end_token_ids)
+
+    @property
+    def _num_continuations(self) -> int:
+        """How many of *all* the beams' candidates a step considers. It is the number that transformers keeps.
+
+        Each of the `width` beams may offer every end token, and `width` continuations must be left after those. With no
+        end token it is still `2 * width`. For example, 4 beams with 3 end tokens offer 11 candidates each. At most 12
+        of the 44 are end tokens, so the best 16 have 4 that are not.
+        """
+        return max(2, 1 + len(self._end_token_ids)) * self._params.width
 
     def score(self, beam: Beam) -> float:
         """What finished beams are ranked by. An end token counts toward the length."""
@@ -61,7 +76,7 @@ class BeamSearch:
             for candidate in following.candidates
             if candidate.score > -math.inf
         ]
-        best = heapq.nsmallest(max(2, 1 + len(self._end_token_ids)) * width, continuations)
+        best = heapq.nsmallest(self._num_continuations, continuations)
         running: list[Beam] = []
         for rank, (_, parent, candidate) in enumerate(best):
             beam = self._extend(parent, candidate, next_tokens[parent].top_logprobs)

@@ -354,7 +354,7 @@ class Scheduler:
         kv.admit(sequence, hit, cost, plan)
         forks = kv.fork_partial_block(sequence, plan)
         self._set_status(sequence, SequenceStatus.RUNNING)
-        if not (sequence.request.beam and sequence.request.output_ids):  # those are its own search's blocks
+        if not (sequence.request.beam_step and sequence.request.output_ids):  # those are its own search's blocks
             self._num_reused_blocks += hit.num_blocks * len(sequence.block_tables)
         self._num_recomputed += max(sequence.num_lost - sequence.num_computed, 0)
         request, tokens, num_cached = sequence.request, np.array(sequence.tokens), sequence.num_computed

@@ -121,14 +121,14 @@ class KVCacheManager:
         If that block has been evicted, the beam computes its tokens again. So it does with an MTP proposer, which needs
         the hidden states of the tokens that it has not seen.
         """
-        beam, inherited = sequence.request.beam, sequence.length - 1
-        if beam is None or beam.forked_from is None or sequence.lookahead:
+        step, inherited = sequence.request.beam_step, sequence.length - 1
+        if step is None or step.forked_from is None or sequence.lookahead:
             return ()
         if not 0 < inherited - sequence.num_computed < sequence.block_size:
             return ()
         self.allocate(sequence, sequence.length, plan)  # first, because it may evict the parent's block
         groups = range(len(sequence.block_tables))
-        sources = self.block_pool.lookup(sequence.partial_block_key(beam.forked_from, inherited, g) for g in groups)
+        sources = self.block_pool.lookup(sequence.partial_block_key(step.forked_from, inherited, g) for g in groups)
         if len(sources) < len(groups):
             return ()
         sequence.num_computed = inherited
@@ -196,7 +196,7 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         """Frees all blocks. Those of windows go first, and so are evicted first: full-attention blocks save more."""
         self.cache_full_blocks(sequence)  # the last accepted draft may have filled one
-        if sequence.request.beam:
+        if sequence.request.beam_step:
             self._cache_partial_block(sequence)
         for manager in self._windowed:
             table = sequence.block_tables[manager.index]
@@ -210,7 +210,15 @@ class KVCacheManager:
         self._num_spare = None
 
     def _cache_partial_block(self, beam: Sequence) -> None:
-        """Keeps a beam's last block for its children. The one from two steps ago goes, lest these flush the cache."""
+        """Keeps a beam's last block for its children. It also discards an old one, lest these flush the cache.
+
+        A search uses the same sequence ids in every step, and its beams grow by one token a step. So the cache may have
+        three partial blocks under this beam's id:
+
+        - `length`, from this step. The beams of the next step will fork from it.
+        - `length - 1`, from the last step. A beam of this step that is still waiting may yet fork from it.
+        - `length - 2`. Only the last step's beams forked from it, and this step began after all of those had ended.
+        """
         length = beam.prompt_length + len(beam.request.output_ids)
         if beam.num_computed == length:
             for group, table in enumerate(beam.block_tables):
