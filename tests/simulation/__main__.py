@@ -4,18 +4,24 @@ from collections import Counter
 
 import click
 
-from tests.simulation.world import REQUESTS_PER_SEED, simulate
+from tests.simulation.beam_world import BeamWorld
+from tests.simulation.pooling_world import DecoderPoolingWorld, EncoderWorld
+from tests.simulation.world import World
+
+WORLDS = {world.workload: world for world in (World, BeamWorld, DecoderPoolingWorld, EncoderWorld)}
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--requests", default=1_000_000, help=f"Accepted requests in all; each seed has {REQUESTS_PER_SEED}.")
+@click.option("--workload", type=click.Choice(list(WORLDS)), default=World.workload)
+@click.option("--requests", default=1_000_000, help="Accepted requests in all, rounded up to whole seeds.")
 @click.option("--first-seed", default=0)
 @click.option("--processes", default=len(os.sched_getaffinity(0)))
-def main(requests, first_seed, processes):
+def main(workload, requests, first_seed, processes):
     """Drive the scheduler and the request records through seeded bad luck, checking them at every step."""
-    seeds = range(first_seed, first_seed + -(-requests // REQUESTS_PER_SEED))
+    world = WORLDS[workload]
+    seeds = range(first_seed, first_seed + -(-requests // world.requests_per_seed))
     with multiprocessing.Pool(processes) as pool:
-        counts = sum(pool.imap_unordered(simulate, seeds), Counter())
+        counts = sum(pool.imap_unordered(world.simulate, seeds), Counter())
     click.echo(f"No violation in seeds {seeds[0]} to {seeds[-1]}.")
     for name, count in counts.most_common():
         click.echo(f"{count:12,} {name}")

@@ -2,11 +2,13 @@
 late."""
 
 import itertools
+import math
 from collections import deque
 from functools import partial
 
 import numpy as np
 
+from steadylm.protocol.beam_search import BeamCandidate
 from steadylm.protocol.outputs import NO_TOKEN
 from steadylm.runner.logits_processor import TokenMask
 from steadylm.runner.verification import parallel_samples, verify_in_parallel, verify_sequentially
@@ -56,6 +58,15 @@ def next_token(request, kv, allowed):
     if request.sampling.seed == REPETITIVE_SEED and number // 1000 % 6:
         number = 1 + len(kv) % 3
     return choices[number % len(choices)]
+
+
+def beam_candidates(request, kv):
+    """Every token, the best first. The scores are coarse, so that some tie."""
+    if request.prompt_ids[-1] == NAN_TOKEN:
+        return (BeamCandidate(0, math.nan, math.nan),)
+    scores = [-(hash((kv[-1], token)) % 97) / 8 for token in range(VOCAB_SIZE)]
+    best_first = sorted(range(VOCAB_SIZE), key=scores.__getitem__, reverse=True)
+    return tuple(BeamCandidate(token, scores[token], scores[token]) for token in best_first)
 
 
 def stored(previous, token):
@@ -110,7 +121,11 @@ class Runner:
     def forward(self, plan):
         for admission in plan.admissions:
             self._masks[admission.batch_slot] = admission.matcher and TokenMask(admission, VOCAB_SIZE)
-        self._queue.extend(partial(self._begin_copy, copy) for copy in plan.copies)
+        forks = [fork for admission in plan.admissions for fork in admission.forks]
+        after_forks = [copy for copy in plan.copies if forks and not copy.to_cpu]  # a restore may overwrite a source
+        self._queue.extend(partial(self._begin_copy, copy) for copy in plan.copies if copy not in after_forks)
+        self._queue.extend(partial(self._fork, *fork) for fork in forks)
+        self._queue.extend(partial(self._begin_copy, copy) for copy in after_forks)
         draft_ids = []
         self._queue.append(partial(self._forward, plan, draft_ids))
         self._progress()
@@ -138,7 +153,16 @@ class Runner:
             mask and np.unpackbits(mask.bits(length), bitorder="little")
             for mask, length in zip(masks, lengths, strict=True)
         ]
-        self._queue.append(lambda: results.append(list(map(self._sample, batch_slots, lengths, allowed))))
+        candidates = {}
+
+        def draw():
+            for row, (batch_slot, length) in enumerate(zip(batch_slots, lengths, strict=True)):
+                request, _, kv = self._occupants[batch_slot]
+                if request.beam_step:
+                    candidates[row] = beam_candidates(request, kv[:length])[: request.beam_step.num_candidates]
+            results.append(list(map(self._sample, batch_slots, lengths, allowed)))
+
+        self._queue.append(draw)
         self._progress()
 
         def wait():
@@ -147,7 +171,7 @@ class Runner:
             for mask, token in zip(masks, results[0], strict=True):
                 if mask:
                     mask.history.append(max(token, 0))
-            return ModelRunnerOutput(results[0], [0.0] * len(batch_slots))
+            return ModelRunnerOutput(results[0], [0.0] * len(batch_slots), beam_candidates=candidates)
 
         return wait
 
@@ -176,6 +200,9 @@ class Runner:
         self._moves[copy.id] = [(slot, list(block)) if copy.to_cpu else (block, slot) for slot, block in pairs]
         for target, _ in self._moves[copy.id]:
             target[:] = self._garbage()
+
+    def _fork(self, source, target):
+        self._blocks[target][:] = self._blocks[source]
 
     def _forward(self, plan, draft_ids):
         for admission in plan.admissions:

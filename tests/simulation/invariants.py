@@ -18,9 +18,9 @@ def check_conservation(scheduler, plans_in_flight):
     assert in_flight <= sequences.keys(), "a sequence was forgotten while a step referred to it"
     for sequence_id, sequence in sequences.items():
         holds = sequence.status is SequenceStatus.RUNNING or sequence_id in in_flight
-        assert (sequence.batch_slot is not None) == bool(sequence.block_tables) == holds, (
-            "held too long, or given back too soon"
-        )
+        assert (sequence.batch_slot is not None) == holds, "a batch slot is held too long, or given back too soon"
+        num_tables = len(scheduler.capacity.groups) if holds else 0
+        assert len(sequence.block_tables) == num_tables, "blocks are held too long, or given back too soon"
         assert holds or sequence.status is SequenceStatus.WAITING, "an ended sequence lingers"
         if holds:
             batch_slots.append(sequence.batch_slot)
@@ -295,7 +295,13 @@ def check_progress(scheduler, plan, never_preempt):
         assert running, "nothing runs"
         veterans = [each for each in veterans if each.request.priority == running[0].request.priority]
         assert (veterans or running)[0].request.id in plan.sequence_ids.tolist(), "the oldest did not advance"
-    if scheduler.waiting and scheduler.free_batch_slots and plan.counts.sum() + len(running) < capacity.max_num_tokens:
+    if not capacity.has_kv_cache:
+        if scheduler.waiting and scheduler.free_batch_slots:
+            tokens_left = capacity.max_num_tokens - plan.counts.sum()
+            assert scheduler.waiting.first().length > tokens_left, "an encoder's input waits though it fits in the step"
+    elif (
+        scheduler.waiting and scheduler.free_batch_slots and plan.counts.sum() + len(running) < capacity.max_num_tokens
+    ):
         entries = zip(plan.sequence_ids.tolist(), plan.starts.tolist(), plan.ends.tolist(), strict=True)
         prefill = sum(
             end - start
@@ -315,9 +321,22 @@ def check_progress(scheduler, plan, never_preempt):
         assert scheduler.block_pool.num_free < enough, "a sequence waits though there is plenty of room"
 
 
+def _num_samples(request):
+    """A beam search counts as its width."""
+    beam_search = request.sequences[0].request.beam_search
+    return beam_search.width if beam_search else len(request.sequences)
+
+
 def holdings(manager):
-    """The number of unfinished samples of each live request, oldest first."""
-    return {request: len(request.sequences) - request.num_finished for request in manager.live()}
+    """The number of unfinished samples of each live request, oldest first.
+
+    A search's beams that are not returned end with the first of those that are.
+    """
+    held = {}
+    for request in manager.live():
+        has_first = request.sequences[0].request.id in manager._sequences
+        held[request] = (_num_samples(request) if has_first else len(request.sequences)) - request.num_finished
+    return held
 
 
 def _may_displace(newcomer, request, live):
@@ -331,12 +350,12 @@ def _may_displace(newcomer, request, live):
         return False
     if account(request)[0] != account(newcomer)[0]:
         return account(request)[0] > account(newcomer)[0]
-    return held(request) > 1.25 * (held(newcomer) + len(newcomer.sequences))
+    return held(request) > 1.25 * (held(newcomer) + _num_samples(newcomer))
 
 
 def check_refusal(newcomer, live, max_samples):
-    assert sum(live.values()) + len(newcomer.sequences) > max_samples, "refused though there was room"
-    if len(newcomer.sequences) == 1:
+    assert sum(live.values()) + _num_samples(newcomer) > max_samples, "refused though there was room"
+    if _num_samples(newcomer) == 1:
         assert not any(_may_displace(newcomer, each, live) for each in live), "refused in favour of one with less claim"
 
 
@@ -364,5 +383,6 @@ def check_nothing_is_left(*owners):
                 "limits",
                 "_ranks",
                 "queues",
+                "_token_bytes",
             ):
                 assert not len(value), f"{type(owner).__name__}.{name} still holds {len(value)} items"

@@ -2,12 +2,14 @@ from collections import Counter
 
 import pytest
 
-from tests.simulation.world import FULL_HOUSE_EVERY, simulate
+from tests.simulation.beam_world import BeamWorld
+from tests.simulation.pooling_world import DecoderPoolingWorld, EncoderWorld
+from tests.simulation.world import FULL_HOUSE_EVERY, World
 
 
 @pytest.mark.parametrize("seeds", [50, pytest.param(100, marks=pytest.mark.long)])
 def test_no_invariant_is_violated_with_every_kind_of_bad_luck_and_cuda_style_delays(seeds):
-    counts = sum(map(simulate, range(seeds)), Counter())
+    counts = sum(map(World.simulate, range(seeds)), Counter())
     assert counts["accepted"] == counts["ended"] == 200 * seeds
     kinds = ["stop", "length", "cancelled", "timeout", "error", "refused", "convicted", "engine deaths", "preemptions"]
     kinds += ["reused blocks", "overlapped steps", "saves", "restores"]
@@ -21,11 +23,41 @@ def test_no_invariant_is_violated_with_every_kind_of_bad_luck_and_cuda_style_del
 
 
 def test_f1_a_full_house_with_overlap_and_three_draft_tokens():
-    counts = sum((simulate(index * FULL_HOUSE_EVERY - 1) for index in range(6, 12)), Counter())
+    counts = sum((World.simulate(index * FULL_HOUSE_EVERY - 1) for index in range(6, 12)), Counter())
     assert counts["accepted"] == counts["ended"] == 1200
     kinds = ["drafts in a full house", "overlapped drafts", "accepted draft tokens", "rejected draft tokens"]
     assert [kind for kind in kinds if not counts[kind]] == []
 
 
-def test_a_seed_replays():
-    assert simulate(3) == simulate(3)
+BAD_LUCK = ["cancelled", "timeout", "error", "convicted", "engine deaths", "displaced by priority", "overlapped steps"]
+CACHE_EVENTS = ["reused blocks", "saves", "restores", "hits past a window", "preempted for priority"]
+
+
+def check_workload(world, seeds, kinds):
+    counts = sum(map(world.simulate, seeds), Counter())
+    assert counts["accepted"] == counts["ended"] == world.requests_per_seed * len(seeds)
+    assert [kind for kind in kinds if not counts[kind]] == []
+
+
+@pytest.mark.parametrize("seeds", [range(25, 50), pytest.param(range(100), marks=pytest.mark.long)])
+def test_a_beam_search_finds_what_it_finds_alone(seeds):
+    kinds = ["forks", "overlapped forks", "forks past a window", "forks beside an offload copy", "forks beside drafts"]
+    kinds += ["partial blocks discarded", "beams computed again", "preempted beams", "beams resumed with output"]
+    kinds += ["beams that joined a search late", "searches that waited for their ids"]
+    check_workload(BeamWorld, seeds, BAD_LUCK + CACHE_EVENTS + kinds)
+
+
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(100), marks=pytest.mark.long)])
+def test_a_decoder_pools_each_position_once(seeds):
+    kinds = ["preempted while pooling", "inputs of max_seq_len", "longer than the pool"]
+    check_workload(DecoderPoolingWorld, seeds, BAD_LUCK + CACHE_EVENTS + kinds)
+
+
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(100), marks=pytest.mark.long)])
+def test_an_encoder_runs_each_input_whole(seeds):
+    check_workload(EncoderWorld, seeds, [*BAD_LUCK, "waits for a step with room", "inputs of max_seq_len"])
+
+
+@pytest.mark.parametrize("world", [World, BeamWorld, DecoderPoolingWorld, EncoderWorld])
+def test_a_seed_replays(world):
+    assert world.simulate(3) == world.simulate(3)

@@ -11,6 +11,7 @@ from collections import Counter, deque
 from concurrent.futures import Future
 
 from steadylm.config.settings import Settings
+from steadylm.engine.beam_driver import BeamDriver
 from steadylm.engine.engine import Engine
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.frontend.request_manager import RequestManager
@@ -39,6 +40,9 @@ class Letters:
 
     def join_bytes(self, token_ids, skip_special_tokens):
         return b"".join(map(self.token_bytes, token_ids))
+
+
+TOKEN_BYTES = [Letters().token_bytes(token) for token in range(fake_runner.VOCAB_SIZE)]
 
 
 class Ledger:
@@ -94,11 +98,14 @@ class Client:
         assert not self.ended, "a second ending"
         for update in reply.updates:
             assert self._reasons[update.sequence_index] is None, "output after a sample's end"
-            self._outputs[update.sequence_index] += update.token_ids
+            self._outputs[update.sequence_index] += update.token_ids or update.pooled
             self._reasons[update.sequence_index] = update.finish_reason
         if reply.last:
             self.ended = True
             self._check(reply.error)
+
+    def _run_alone(self, request):
+        return fake_runner.run_alone(request, self._max_seq_len, self._has_stop_string)
 
     def _check(self, error):
         prompt = self.requests[0].prompt_ids
@@ -110,7 +117,7 @@ class Client:
             assert fake_runner.DEADLY_TOKEN in prompt or fake_runner.NAN_TOKEN in prompt, f"an innocent failed: {error}"
             return
         for request, output, reason in zip(self.requests, self._outputs, self._reasons, strict=True):
-            alone, alone_reason = fake_runner.run_alone(request, self._max_seq_len, self._has_stop_string)
+            alone, alone_reason = self._run_alone(request)
             if reason in ("cancelled", "timeout"):
                 assert self.has_deadline if reason == "timeout" else self.gone or self.stopped, f"{reason} unasked"
                 alone, alone_reason = alone[: len(output)], reason
@@ -145,23 +152,36 @@ class WatchedScheduler(Scheduler):
         return victims
 
 
+class GrammarQueue:
+    """It compiles a grammar at once."""
+
+    def __init__(self, scheduler):
+        self._scheduler, self.cancel = scheduler, scheduler.cancel
+
+    def add(self, request):
+        self._scheduler.add(request, fake_runner.Matcher(request.output_ids) if request.grammar else None)
+
+
 class EngineProcess:
     """The real step loop, between an inbox and an outbox."""
 
+    runner_class, pooled_positions = fake_runner.Runner, None
+
     def __init__(self, capacity, rng, counts, reuse, never_preempt, overlap, speculation=None, adapter_slots=0):
         self._unfair_waits = invariants.UnfairWaits()
-        self.scheduler = WatchedScheduler(capacity, reuse, never_preempt, speculation, adapter_slots)
+        self.scheduler = WatchedScheduler(
+            capacity, reuse, never_preempt, speculation, adapter_slots, self.pooled_positions
+        )
         self.engine = Engine(
             self.scheduler,
-            fake_runner.Runner(capacity, rng, bool(speculation and speculation.planner.lookahead)),
+            self.runner_class(capacity, rng, bool(speculation and speculation.planner.lookahead)),
             overlap,
         )
-        self._never_evict, self._counts, self._fetches = never_preempt, counts, capacity.num_cpu_blocks > 0
+        self.beams = BeamDriver(self.scheduler, GrammarQueue(self.scheduler), TOKEN_BYTES)
+        self._never_evict = never_preempt or not capacity.has_kv_cache
+        self._counts, self._fetches = counts, capacity.num_cpu_blocks > 0
         self.inbox, self.outbox = deque(), deque()
-        self.cancel, self.stats = self.scheduler.cancel, None
-
-    def add(self, request):
-        self.scheduler.add(request, fake_runner.Matcher(request.output_ids) if request.grammar else None)
+        self.add, self.cancel, self.stats = self.beams.add, self.beams.cancel, None
 
     def step(self):
         prefill_bound = invariants.PrefillBound(self.scheduler)
@@ -177,7 +197,8 @@ class EngineProcess:
             self._counts["unfair waits"] += self._unfair_waits.check(self.scheduler, plan)
         self._count_preemptions(plan)
         invariants.check_drafts(self.scheduler, plan, earlier)
-        if admitted := plan.step_started():
+        self._inspect(plan)
+        if admitted := self.beams.step_started(plan):
             self.outbox.append(admitted)
         self._counts.update("saves" if copy.to_cpu else "restores" for copy in plan.copies)
         self._counts["overlapped steps"] += bool(len(plan) and len(earlier))
@@ -190,7 +211,7 @@ class EngineProcess:
         self._counts["draft model's reads"] += any(draft.prefill for draft in plan.drafts.values())
         if any(group.window for group in self.scheduler.capacity.groups):
             self._count_windows(plan)
-        self.outbox.append(report := self.engine.execute(plan))
+        self.outbox.append(report := self.beams.complete(*self.engine.launch(plan)))
         self.stats = report.stats
         self._counts["waits for an adapter slot"] += self.stats.waiting_for is WaitReason.LORA_SLOT
         assert not (self._never_evict and self.stats.total_preemptions), "evicted despite the policy"
@@ -199,6 +220,9 @@ class EngineProcess:
         invariants.check_windows(self.scheduler, self.engine.in_flight[0])
         self.scheduler.overtakers.clear()
         self.scheduler.fairness_victims.clear()
+
+    def _inspect(self, plan):
+        """For another workload's own checks and counts, before the plan runs."""
 
     def _count_preemptions(self, plan):
         admitted = [each.request for each in plan.admissions]
@@ -221,6 +245,10 @@ class EngineProcess:
 
 
 class World:
+    """Its requests generate text. `BeamWorld` and `PoolingWorld` are the other workloads."""
+
+    workload, requests_per_seed, engine_class = "generate", 200, EngineProcess
+
     def __init__(self, seed, full_house=False):
         self._rng = rng = random.Random(seed)
         block_size, pool_tokens = rng.choice([1, 2, 3, 5, 8, 16, 33]), rng.choice([8, 40, 150, 220, 220, 400])
@@ -269,6 +297,7 @@ class World:
                 self._capacity, max_batch_size=8, max_seq_len=100, num_blocks=blocks * len(groups)
             )
             self._users, self._crowd, self._cancel_rate, max_seq_len = "bbc", 20, self._cancel_rate / 10, 24
+        self._fit_to_model()
         self._prefixes = [self._tokens(rng.randrange(max_seq_len // rng.choice([1, 4]))) for _ in range(3)]
 
         self._ledger, self._ids, self._now_s = Ledger(), itertools.count(), 0.0
@@ -284,6 +313,15 @@ class World:
         self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, is_congested=lambda now_s: rng.random() < 0.3)
         (self._detector,) = self._requests.router.detectors
         self._engine, self._clients, self._checks = None, {}, []
+
+    @classmethod
+    def simulate(cls, seed):
+        try:
+            return cls(seed, full_house=seed % FULL_HOUSE_EVERY == FULL_HOUSE_EVERY - 1).run(cls.requests_per_seed)
+        except Exception as error:
+            options = f"--workload {cls.workload} --first-seed {seed} --requests {cls.requests_per_seed}"
+            error.add_note(f"Replay with: scripts/simulate {options}")
+            raise
 
     def run(self, requests):
         """Returns how often each kind of thing happened."""
@@ -311,9 +349,14 @@ class World:
         cpu_cache = self._engine.scheduler.cpu_cache
         assert cpu_cache.cpu_blocks.num_free == cpu_cache.cpu_blocks.num_blocks
         invariants.check_nothing_is_left(self._engine.scheduler, cpu_cache, self._requests, self._detector, admission)
-        invariants.check_nothing_is_left(self._engine.scheduler.waiting, self._engine.scheduler.shares)
+        invariants.check_nothing_is_left(
+            self._engine.scheduler.waiting, self._engine.scheduler.shares, self._engine.beams
+        )
         self._count_engines_work()
         return self.counts
+
+    def _fit_to_model(self):
+        """For another workload to change the settings that the seed has chosen."""
 
     def _add_windows(self, longest_prefix):
         """The pool may be too small for the context in every layer. Returns a new limit for prefixes."""
@@ -347,7 +390,8 @@ class World:
     def _tokens(self, count):
         return self._rng.choices(range(1, fake_runner.VOCAB_SIZE), k=count)
 
-    def _arrive(self):
+    def _new_request(self):
+        """What the samples of a prompt have in common."""
         rng, max_seq_len = self._rng, self._capacity.max_seq_len
         prompt = rng.choice([[], [], *self._prefixes]) + self._tokens(rng.randint(0, 6)) or [1]
         if any(group.window for group in self._capacity.groups) and self._clients and rng.random() < 0.2:
@@ -376,6 +420,11 @@ class World:
             first = self._in_a_flood(first)
         if self._adapters[1:]:
             first = dataclasses.replace(first, lora_name=rng.choice(self._adapters))
+        return first
+
+    def _new_samples(self, first):
+        """Returns them with their client."""
+        rng, prompt = self._rng, first.prompt_ids
         stops = STOP_STRING if rng.random() < 0.1 else NO_STOPS
         count = rng.choice([1, 1, 1, 1, 1, 1, 1, 3])
         requests = [dataclasses.replace(first, id=next(self._ids), sample_index=index) for index in range(count)]
@@ -385,11 +434,14 @@ class World:
         ]
         for sample in samples if first.grammar and first.parent_id % 2 else ():
             sample.check_output = self._start_check
+        return samples, Client(requests, self._capacity.max_seq_len, stops is STOP_STRING, self._pacer)
 
-        client, ticket = Client(requests, max_seq_len, stops is STOP_STRING, self._pacer), str(first.parent_id)
+    def _arrive(self):
+        rng, first = self._rng, self._new_request()
+        (samples, client), ticket = self._new_samples(first), str(first.parent_id)
         client.has_deadline = rng.random() < 0.1
         deadline_s = self._now_s + rng.random() * 30 * TICK_S if client.has_deadline else math.inf
-        options = ResponseOptions(stream=rng.random() < 0.5, num_return_sequences=count, ticket=ticket)
+        options = ResponseOptions(stream=rng.random() < 0.5, num_return_sequences=len(samples), ticket=ticket)
         request = RequestState(options, samples, client, str(first.parent_id % 50), self._now_s, deadline_s)
         before = invariants.holdings(self._requests)
         try:
@@ -444,7 +496,7 @@ class World:
         rng, engine = self._rng, self._engine
         if engine is None:
             if rng.random() < 0.3:
-                self._engine = EngineProcess(self._capacity, rng, self.counts, **self._modes)
+                self._engine = self.engine_class(self._capacity, rng, self.counts, **self._modes)
                 self._requests.engine_ready()
             return
         while engine.inbox and rng.random() < 0.9:
@@ -475,15 +527,6 @@ class World:
             self.counts["rejected draft tokens"] += stats.total_draft_tokens - stats.total_accepted_tokens
 
 
-REQUESTS_PER_SEED = 200
 FULL_HOUSE_EVERY = 20
 PRESSED_EVERY = 100
 FLOODED_EVERY = 20
-
-
-def simulate(seed):
-    try:
-        return World(seed, full_house=seed % FULL_HOUSE_EVERY == FULL_HOUSE_EVERY - 1).run(REQUESTS_PER_SEED)
-    except Exception as error:
-        error.add_note(f"Replay with: scripts/simulate --first-seed {seed} --requests {REQUESTS_PER_SEED}")
-        raise
