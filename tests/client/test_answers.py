@@ -142,6 +142,10 @@ def test_the_server_takes_every_keyword(tiny_client):
         return_log_probs=True,
         exclude_input_in_output=True,
         skip_special_tokens=False,
+        beam_width=1,
+        length_penalty=1,
+        early_stopping=False,
+        never_stop_early=False,
     )
     assert options.keys() == Options.__annotations__.keys()
     usage = tiny_client.generate([9, 10, 0], **options).usage

@@ -80,6 +80,9 @@ def test_the_admin_key_alone_opens_the_operators_routes(tiny_server):
         "/perf_metrics",
         "/prometheus/metrics",
         "/requests/{request_id}/cancel",
+        "/v1/load_lora_adapter",
+        "/v1/unload_lora_adapter",
+        "/v1/update_weights",
     }
     with watched_gateway(tiny_server.grpc, TEAM) as (gateway, _):
         paths = call_gateway(gateway, "/openapi.json", **bearer("k1")).json()["paths"]

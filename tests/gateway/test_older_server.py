@@ -19,7 +19,11 @@ def test_a_server_of_the_first_release_fails_the_health_check_and_is_named_as_th
     async def describe(*arguments):
         return {"description": [json.dumps(FIRST_RELEASE)]}
 
+    async def list_hosts(client):
+        return ["llm"]
+
     monkeypatch.setattr(TritonClient, "ask", describe)
+    monkeypatch.setattr(TritonClient, "list_hosts", list_hosts)
     with ThreadedGateway(app_without_triton()) as gateway:
         for answer in (call_gateway(gateway, "/health"), call_gateway(gateway, "/v1/completions", {"prompt": "Hi"})):
             assert answer.status == 503

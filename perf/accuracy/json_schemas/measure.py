@@ -1,7 +1,6 @@
 """Prepares each schema and checks each output in a sandbox, under the server's limits."""
 
 import contextlib
-import dataclasses
 import json
 import random
 from collections import Counter
@@ -33,7 +32,8 @@ def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int
         counts[outcome] += 1
         print(f"{outcome}: {file.parent.name}/{file.name}: {ascii(detail)[:300]}", flush=True)
 
-    with contextlib.closing(Sandbox(_job, json.dumps(dataclasses.astuple(tokenizer_info)))) as sandbox:
+    setup = json.dumps([tokenizer_info.tokenizer_json, tokenizer_info.num_tokens, tokenizer_info.eos_token_ids])
+    with contextlib.closing(Sandbox(_job, setup)) as sandbox:
         for file in files:
             schema = json.loads(file.read_text())
             try:
