@@ -30,7 +30,7 @@ _CASES = (
     Case("ended by the model", _QUESTION.replace("What is the capital of France?", "Hello!"), {"tokens": 300}),
     Case("sampled", _QUESTION, {"tokens": 40, "top_k": 40, "temperature": 0.8, "repetition_penalty": 1.1}),
     Case("cut off at its limit", "Once upon a time", {"tokens": 16}),
-    Case("refused", _QUESTION, {"beam_width": 4}, refusal="beam search is not supported"),
+    Case("refused", _QUESTION, {"beam_width": 100}, refusal="max_beam_width"),
 )
 
 

@@ -23,7 +23,7 @@ from tests.support.raw_grpc import raw_request
 grpc.experimental.gevent.init_gevent()
 
 _TIMEOUT_S = 120
-_INVALID: list[dict[str, Any]] = [{"max_tokens": 0}, {"temperature": np.nan}, {"input_ids": [10**8]}, {"beam_width": 4}]
+_INVALID: list[dict[str, Any]] = [{"max_tokens": 0}, {"temperature": np.nan}, {"input_ids": [10**8]}, {"beam_width": 0}]
 _CANARY = {"input_ids": list(range(10, 80)), "max_tokens": 32, "ignore_eos": True, "return_log_probs": True}
 _PREFIXES = [random.Random(seed).choices(range(10, 300), k=seed * 24) for seed in range(8)]
 
