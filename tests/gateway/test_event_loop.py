@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import time
 
 import grpc
@@ -20,9 +22,16 @@ async def turns_for_a_burst_of_calls(address):
 
 
 def test_grpc_calls_do_not_stall_for_hundreds_of_turns_of_a_busy_loop(tiny_server):
-    """If both loops take few turns, grpc.aio has been mended, and the workaround can go."""
-    turns = []
+    """If both loops take few turns, grpc.aio has been mended, and the workaround can go.
+
+    This needs a process of its own. Any other event loop that uses gRPC would read the wake-ups, and hide the stall.
+    """
+    output = subprocess.check_output([sys.executable, "-P", __file__, tiny_server.grpc])
+    plain_turns, our_turns = map(int, output.split())
+    assert our_turns < plain_turns / 2
+
+
+if __name__ == "__main__":
     for loop_factory in (asyncio.SelectorEventLoop, GatewayEventLoop):
         with asyncio.Runner(loop_factory=loop_factory) as runner:
-            turns.append(runner.run(turns_for_a_burst_of_calls(tiny_server.grpc)))
-    assert turns[1] < turns[0] / 2
+            print(runner.run(turns_for_a_burst_of_calls(sys.argv[1])))
