@@ -81,6 +81,12 @@ def exit_after_parent(grace_s: float) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def kill_after_parent(grace_s: float) -> subprocess.Popen[bytes]:
+    """Like `exit_after_parent`, but from a small child process, so that it works while a hung thread holds the GIL."""
+    script = os.path.join(os.path.dirname(__file__), "orphan_killer.py")
+    return spawn([sys.executable, "-I", "-S", script, str(os.getpid()), str(os.getppid()), str(grace_s)])
+
+
 def adopt_orphans() -> None:
     """Become the parent of descendants that lose theirs, so that this process can wait for them."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
