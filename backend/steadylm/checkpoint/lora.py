@@ -101,7 +101,7 @@ class LoRAAdapter:
         return file_digest(self.file)[:16]
 
     def engine_key(self) -> str:
-        """What a request calls a snapshot that was loaded while the server runs. Other adapters go by their names.
+        """The engine's key for an adapter that was loaded at run time. Adapters loaded at start-up use their names.
 
         The digest keeps apart the slots and the cached prefixes of two adapters that have had one name. The path lets
         any engine or rank open the adapter, even one that starts later, so no engine keeps a list of them.

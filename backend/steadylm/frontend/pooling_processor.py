@@ -257,7 +257,10 @@ def _score_inputs(row: InputRow) -> ScoreInputs:
 
 
 def _pair_subscript(num_rows: int, row_index: int, num_documents: int, index: int) -> str:
-    """An axis of length 1 is left out, so that this is also the index in a gateway's list of documents."""
+    """The index of a pair in an error message, such as `[1][3]`.
+
+    An axis of length 1 is left out. The index then also fits the flat list of documents in an HTTP request.
+    """
     if num_rows == 1:
         return f"[{index}]"
     return f"[{row_index}]" if num_documents == 1 else f"[{row_index}][{index}]"

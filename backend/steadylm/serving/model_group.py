@@ -149,7 +149,11 @@ def _generation_group(host: str, roles: dict[str, str], ensembles: dict[str, lis
 
 
 def _with_leftover_unary(groups: list[ModelGroup], roles: dict[str, str]) -> list[ModelGroup]:
-    """No ensemble names `unary`. If its own name is no clue either, it goes to the only group that lacks one."""
+    """Finds the group of a `unary` model that an operator has renamed.
+
+    It is not a step of any ensemble, so that cannot tell. If exactly one such model is left over, and exactly one group
+    has none, the two belong together.
+    """
     leftover = {name for name, role in roles.items() if role == "unary"} - {group.unary for group in groups}
     lacking = [group for group in groups if not group.is_pooling and not group.unary]
     if len(leftover) != 1 or len(lacking) != 1:
