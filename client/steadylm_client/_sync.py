@@ -114,7 +114,7 @@ class _Inbox(Generic[Item]):
     """
 
     def __init__(self) -> None:
-        self.events: queue.SimpleQueue[Event[Item]] = queue.SimpleQueue()
+        self.events: queue.Queue[Event[Item]] = queue.Queue()
         self.ended = threading.Event()
 
     def deliver(self, event: Event[Item]) -> None:

@@ -91,7 +91,7 @@ def test_a_ticket_names_one_live_request(server):
 
 def test_a_stop_reaches_a_request_that_waits_for_its_grammar_however_many_others_come(server):
     with grpc.InferenceServerClient(server.grpc) as client:  # one stream, so that they arrive in this order
-        responses = queue.SimpleQueue()
+        responses = queue.Queue()
         client.start_stream(lambda result, error: responses.put(error or result.as_numpy("finish_reason")))
         for ticket, grammar in (("slow", "(" * 40_000 + ")" * 40_000), ("held", "([a-z]+[0-9]){3000}")):
             fields = {"ticket": ticket, "guided_decoding_guide_type": "regex", "guided_decoding_guide": grammar}

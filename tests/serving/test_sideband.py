@@ -17,7 +17,7 @@ from tests.support.waiting import wait_until
 
 
 def test_every_stop_of_a_burst_arrives():
-    address, reports = f"\0steadylm-test-{uuid.uuid4().hex}", queue.SimpleQueue()
+    address, reports = f"\0steadylm-test-{uuid.uuid4().hex}", queue.Queue()
     SidebandReceiver(address, reports.put)
     sender = SidebandSender("detokenizer", address)
     reports.get(timeout=30)

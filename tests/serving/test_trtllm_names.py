@@ -190,7 +190,7 @@ def test_a_long_prompt_is_preprocessed_and_comes_back_whole(server):
 
 def test_a_stop_with_its_request_id_ends_a_request(server):
     """The stop is sent as by TensorRT-LLM's example client: on the same stream, with dummy inputs and a parameter."""
-    results = queue.SimpleQueue()
+    results = queue.Queue()
     stop = make_inputs({"input_ids": [-7], "input_lengths": 0, "request_output_len": 0, "stop": True})
     with grpc.InferenceServerClient(server.grpc) as client:
         client.start_stream(lambda result, error: results.put(error or result))

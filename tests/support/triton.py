@@ -31,7 +31,7 @@ class Stream:
     """One request on a gRPC stream of its own. Iterating gives each response's arrays, and raises its error."""
 
     def __init__(self, server, model="ensemble", options=None, **fields):
-        self._responses = queue.SimpleQueue()
+        self._responses = queue.Queue()
         self._client = grpc.InferenceServerClient(server.grpc)
         self._client.start_stream(lambda result, error: self._responses.put(error or result))
         self._client.async_stream_infer(model, make_inputs(fields), **(options or {}))

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 from steadylm.launcher.tritonserver import raise_limits
 from steadylm.serving import launcher_link
@@ -97,7 +97,7 @@ class TritonProcess:
         verbose: bool,
     ) -> None:
         """`configure` is called on a thread for each model that loads, with its name. It may raise SetupError."""
-        self._events: SimpleQueue[tuple[str, launcher_link.Message] | ModelFailure] = SimpleQueue()
+        self._events: Queue[tuple[str, launcher_link.Message] | ModelFailure] = Queue()
         self._models: list[ModelProcess] = []
         self._configure, self._stuck_ticks = configure, 0
         self._scratch = scratch_folder()

@@ -14,7 +14,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable
 from functools import cache
-from queue import SimpleQueue
+from queue import Queue
 from typing import Any, Generic, TypeVar
 
 import msgpack
@@ -159,7 +159,7 @@ class Outbox(Generic[Message]):
 
     def __init__(self, channel: Channel[Message], on_error: Callable[[OSError], None]) -> None:
         self._channel, self._on_error = channel, on_error
-        self._messages: SimpleQueue[Message | None] = SimpleQueue()
+        self._messages: Queue[Message | None] = Queue()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 

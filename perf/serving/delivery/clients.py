@@ -100,7 +100,7 @@ def stream_through_gateway(server: Server, load: StreamLoad) -> list[Stream]:
 
 def stream_through_grpc(server: Server, load: StreamLoad) -> list[Stream]:
     streams: list[Stream] = []
-    turns, began_at_s = queue.SimpleQueue[bool](), time.monotonic()
+    turns, began_at_s = queue.Queue[bool](), time.monotonic()
 
     def requests() -> Iterator[Any]:
         for index in itertools.count():
