@@ -15,7 +15,7 @@ from steadylm.launcher.ports import TritonPorts, local_address
 from steadylm.launcher.restart_budget import RestartBudget
 from steadylm.launcher.triton_process import EXIT_TIMEOUT_S
 from steadylm.system.errors import SetupError
-from steadylm.system.process import die_with_parent, spawn_module
+from steadylm.system.process import die_with_parent, read_stat, spawn_module
 
 _MAX_RESTARTS, _RESTART_WINDOW_S = 5, 60
 _SILENCE_TIMEOUT_S = 15
@@ -35,7 +35,7 @@ class SilenceClock:
 
     def advance(self, has_spoken: bool) -> float:
         """Call this several times a second, until the process has been reaped. Returns the seconds of silence."""
-        state, *fields = self._stat.read_text().rpartition(")")[2].split()
+        state, *fields = read_stat(self._stat)
         now_s, cpu_s = time.monotonic(), (int(fields[10]) + int(fields[11])) / os.sysconf("SC_CLK_TCK")
         passed_s = cpu_s - self._cpu_s if state in "RD" else now_s - self._checked_at_s
         self._silent_s = 0 if has_spoken else self._silent_s + min(passed_s, _MAX_CHECK_INTERVAL_S)

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -19,15 +18,14 @@ from queue import Empty, Queue
 from steadylm.launcher.tritonserver import raise_limits
 from steadylm.serving import launcher_link
 from steadylm.system.errors import SetupError
-from steadylm.system.ipc import Channel
-from steadylm.system.process import adopt_orphans, die_with_parent
+from steadylm.system.ipc import Channel, peer_credentials
+from steadylm.system.process import adopt_orphans, die_with_parent, read_stat
 from steadylm.system.scratch import remove_shared_memory, scratch_folder
 
 TICK_S = 0.1
 EXIT_TIMEOUT_S = 8
 _STUCK_TICKS = 100
 _SILENCE_MARGIN_S = 15  # lets `llm` restart a stalled engine before we restart Triton
-_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
 
 def _prepare_child() -> None:
@@ -47,7 +45,7 @@ def waits_for_a_child(pid: int, program: str) -> bool:
 def _child_pids() -> Iterator[int]:
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):  # the process has ended
-            _state, parent, *_ = stat.read_bytes().rpartition(b")")[2].split()
+            _state, parent, *_ = read_stat(stat)
             if int(parent) == os.getpid():
                 yield int(stat.parent.name)
 
@@ -197,7 +195,7 @@ class TritonProcess:
                 threading.Thread(target=self._listen, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _listen(self, connection: socket.socket) -> None:
-        pid, _, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+        pid, _, _ = peer_credentials(connection)
         process = ModelProcess("", pid, Channel(connection, launcher_link.CODEC))
         self._models.append(process)
         with contextlib.closing(process.channel), contextlib.suppress(EOFError):

@@ -9,7 +9,6 @@ import contextlib
 import errno
 import os
 import socket
-import struct
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -17,12 +16,12 @@ from enum import StrEnum, auto
 
 import msgspec
 
+from steadylm.system.ipc import peer_credentials
 from steadylm.system.worker import BackgroundWorker
 
 _MAX_PROCESSES = 16
 _MAX_QUEUED_CALLS = 1024
 _TIMEOUT_S = 2
-_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
 
 class Command(StrEnum):
@@ -113,7 +112,7 @@ def _call(address: str, call: _Call) -> str:
 def _prepare(connection: socket.socket) -> None:
     """An abstract address has no file permissions, so the other end's user is checked here."""
     connection.settimeout(_TIMEOUT_S)
-    _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    _, uid, _ = peer_credentials(connection)
     if uid != os.getuid():
         raise PermissionError
 

@@ -11,7 +11,6 @@ import hashlib
 import itertools
 import os
 import socket
-import struct
 import threading
 import time
 from collections import Counter
@@ -21,12 +20,12 @@ from pathlib import Path
 import msgspec
 
 from steadylm.protocol.errors import RefusalReason
+from steadylm.system.ipc import CREDENTIALS
 
 _HEARTBEAT_S = 1
 _MAX_SILENCE_S = 4
 _MAX_STOPS_IN_REPORT, _MAX_UNSENT_STOPS = 256, 16384
 _MAX_REPORT_BYTES = 2**18
-_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
 
 class Report(msgspec.Struct, array_like=True):
@@ -136,8 +135,8 @@ class SidebandReceiver:
     def _receive(self) -> Report | None:
         """An abstract address has no file permissions, so the sender's user is checked here."""
         with contextlib.suppress(TimeoutError, msgspec.DecodeError):
-            data, ancillary, _, _ = self._socket.recvmsg(_MAX_REPORT_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
-            _, uid, _ = _CREDENTIALS.unpack(ancillary[0][2])
+            data, ancillary, _, _ = self._socket.recvmsg(_MAX_REPORT_BYTES, socket.CMSG_SPACE(CREDENTIALS.size))
+            _, uid, _ = CREDENTIALS.unpack(ancillary[0][2])
             if uid == os.getuid():
                 return msgspec.msgpack.decode(data, type=Report)
         return None

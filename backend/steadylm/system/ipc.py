@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import select
 import socket
+import struct
 import threading
 import time
 import types
@@ -22,6 +23,8 @@ import msgpack
 Message = TypeVar("Message")
 _Converter = Callable[[Any], Any]
 
+CREDENTIALS = struct.Struct("iII")  # a process's pid, uid and gid, as a Unix socket reports them
+
 _BIG_INT = 0  # our msgpack extension type, for integers beyond 64 bits
 _UNPACK_OPTIONS = {
     "use_list": False,
@@ -29,6 +32,11 @@ _UNPACK_OPTIONS = {
     "unicode_errors": "surrogatepass",
     "ext_hook": lambda code, digits: int(digits),
 }
+
+
+def peer_credentials(connection: socket.socket) -> tuple[int, int, int]:
+    """Return the pid, uid and gid of the process at the other end of a Unix socket."""
+    return CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
 
 
 class Codec(Generic[Message]):

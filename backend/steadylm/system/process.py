@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from steadylm.system.ipc import Channel, Codec, Message
@@ -85,6 +86,11 @@ def kill_after_parent(grace_s: float) -> subprocess.Popen[bytes]:
     """Like `exit_after_parent`, but from a small child process, so that it works while a hung thread holds the GIL."""
     script = os.path.join(os.path.dirname(__file__), "orphan_killer.py")
     return spawn([sys.executable, "-I", "-S", script, str(os.getpid()), str(os.getppid()), str(grace_s)])
+
+
+def read_stat(path: Path) -> list[str]:
+    """Return the fields of a `stat` file in /proc that follow the command's name. The first is the state."""
+    return path.read_bytes().rpartition(b")")[2].decode().split()
 
 
 def adopt_orphans() -> None:
