@@ -189,7 +189,7 @@ def test_a_refused_section_is_refused_once(tmp_path):
         ("speculative_config: {decoding_type: DSpark}", "speculative_config.decoding_type DSpark"),
         ("triton_config: {max_batch_size: 0, decoupled: false}", "triton_config"),
         ("tokenizer_type: llama", "tokenizer_type llama"),
-        ("disable_mm_encoder: false", "disable_mm_encoder false"),
+        ("encoder_max_batch_size: 4", "encoder_max_batch_size 4"),
     ],
 )
 def test_the_tuning_keys_of_published_files_get_one_notice(tmp_path, text, named):
@@ -204,6 +204,7 @@ def test_keys_that_ask_for_what_steadylm_does_pass_in_silence(tmp_path):
     assert configuration.values == {
         "max_batch_size": 9,
         "capacity_scheduler_policy": "GUARANTEED_NO_EVICT",
+        "enable_images": False,
         "generation_config": "trtllm",
     }
     assert configuration.notices == []

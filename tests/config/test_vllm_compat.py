@@ -98,6 +98,29 @@ def test_a_flag_without_effect_gets_one_notice(arguments, named):
     assert notice.startswith(f"Ignoring {named}: ")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "takes_images"),
+    [
+        ("", True),
+        ("--language-model-only", False),
+        ("""--limit-mm-per-prompt '{"image": 0}'""", False),
+        ("""--limit-mm-per-prompt '{"image": {"count": 0, "width": 512}}'""", False),
+        ("--limit-mm-per-prompt.image 3", True),
+    ],
+)
+def test_images_are_turned_off_as_in_vllm(arguments, takes_images):
+    assert parse_configuration("a/b", *shlex.split(arguments)).settings.takes_images is takes_images
+
+
+def test_the_image_processor_gets_the_options_that_are_settings():
+    given = '{"size": {"longest_edge": 512}, "do_image_splitting": false, "num_crops": 4}'
+    configuration = parse_configuration("--mm-processor-kwargs", given, "--allowed-media-domains", "A.test", "b.test")
+    assert configuration.settings.mm_processor_kwargs == {"size": {"longest_edge": 512}, "do_image_splitting": False}
+    assert configuration.settings.allowed_media_domains == ("a.test", "b.test")
+    (notice,) = configuration.notices
+    assert "num_crops" in notice
+
+
 def test_another_speculative_method_does_not_load_its_model_as_a_draft_model():
     configuration = parse_configuration("--speculative-config", '{"model": "c/d", "method": "eagle3"}')
     assert configuration.values[TYPE] == "NGram"

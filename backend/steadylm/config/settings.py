@@ -135,6 +135,10 @@ def _parse_origin(text: str) -> str:
     return re.sub("^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
+def _parse_host(text: str) -> str:
+    return _parse_text(text).lower()
+
+
 def _parse_token(text: str) -> str:
     if not re.fullmatch(r"[\w-]+", text, re.ASCII):
         raise ValueError
@@ -156,6 +160,7 @@ _ENDPOINT = SettingType("URL", "a grpc://, http:// or https:// URL", _parse_endp
 _ORIGINS = _list_of("ORIGIN", "origins such as `https://chat.example.com:8443`, without a path", _parse_origin)
 _METHODS = _list_of("METHOD", "HTTP methods", lambda text: _parse_token(text).upper())
 _HEADER_NAMES = _list_of("NAME", "header names", _parse_token)
+_HOSTS = dataclasses.replace(_list_of("HOST", "", _parse_host), description="a list of hosts")
 _GROUP_SIZE = _integer(1, 64)
 _DECODING_TYPES = ("NGram", "DraftTarget", "MTP")
 
@@ -168,6 +173,7 @@ class Topic(StrEnum):
     KV_CACHE = "KV cache"
     LIMITS = "Limits and timeouts"
     SPECULATION = "Speculative decoding"
+    IMAGES = "Images"
     LORA = "LoRA adapters"
     UPDATES = "Updates without a restart"
     DEVICE = "Device and precision"
@@ -318,6 +324,34 @@ class Settings:
     enable_parallel_verification: bool | None = _setting(Topic.SPECULATION, BOOLEAN, None, affects_answers=True,
         doc="Sample all of a draft's positions at once instead of one by one. Default: true on a GPU, false on a CPU.")
 
+    enable_images: bool = _setting(Topic.IMAGES, BOOLEAN, True, affects_answers=True,
+        doc="Take images in prompts, if the model reads them. With false, its vision encoder is never loaded.")
+    max_images_per_request: int = _setting(Topic.IMAGES, _integer(0), 16, affects_answers=True,
+        doc="Maximum images in one request. 0 turns images off.")
+    max_image_bytes: int = _setting(Topic.IMAGES, _integer(1), 20 * 2**20, affects_answers=True,
+        doc="Maximum bytes of one image file.")
+    max_image_pixels: int = _setting(Topic.IMAGES, _integer(1), 64_000_000, affects_answers=True,
+        doc="Maximum width times height of one image. A larger image is refused before it is decoded.")
+    allowed_media_domains: tuple[str, ...] = _setting(Topic.IMAGES, _HOSTS, (), affects_answers=True,
+        doc="The hosts from which the gateway may fetch an image's URL. Default: none, so images must be `data:` URLs.")
+    encoder_cache_bytes: int = _setting(Topic.IMAGES, _integer(0, 2**53), 512 * 2**20, affects_answers=False,
+        doc="Bytes of the vision encoder's outputs that are kept, so that a repeated image is not encoded again.")
+    mm_min_pixels: int | None = _setting(Topic.IMAGES, _integer(1), None, affects_answers=True,
+        key="mm_processor_kwargs.min_pixels",
+        doc="For Qwen: a smaller image is scaled up to this many pixels. Default: the model's own.")
+    mm_max_pixels: int | None = _setting(Topic.IMAGES, _integer(1), None, affects_answers=True,
+        key="mm_processor_kwargs.max_pixels",
+        doc="For Qwen: a larger image is scaled down to this many pixels. Default: the model's own.")
+    mm_longest_edge: int | None = _setting(Topic.IMAGES, _integer(1), None, affects_answers=True,
+        key="mm_processor_kwargs.size.longest_edge",
+        doc="For SmolVLM: the length that an image's longer side is scaled to. Default: the model's own.")
+    mm_do_image_splitting: bool | None = _setting(Topic.IMAGES, BOOLEAN, None, affects_answers=True,
+        key="mm_processor_kwargs.do_image_splitting",
+        doc="For SmolVLM: whether an image is also encoded as tiles. Default: the model's own.")
+    mm_max_soft_tokens: int | None = _setting(Topic.IMAGES, _integer(1), None, affects_answers=True,
+        key="mm_processor_kwargs.max_soft_tokens",
+        doc="For Gemma 4: the most tokens that an image becomes. Default: the model's own.")
+
     lora: str | None = _setting(Topic.LORA, NAMED_PATHS, None, affects_answers=True,
         doc="A PEFT LoRA adapter that requests can select by NAME. PATH is a folder or a hub name."
         " For several adapters, repeat the flag or use a mapping in YAML.")
@@ -429,6 +463,22 @@ class Settings:
         if self.ep_size > 0 or self.moe_tensor_parallel_size < 0:
             return max(self.ep_size, 1)
         return max(self.tp_size // self.moe_tensor_parallel_size, 1)
+
+    @property
+    def takes_images(self) -> bool:
+        return self.enable_images and self.max_images_per_request > 0
+
+    @property
+    def mm_processor_kwargs(self) -> dict[str, Any]:
+        """The options that were given for transformers' image processor, in the form in which it takes them."""
+        options = {
+            "min_pixels": self.mm_min_pixels,
+            "max_pixels": self.mm_max_pixels,
+            "size": self.mm_longest_edge and {"longest_edge": self.mm_longest_edge},
+            "do_image_splitting": self.mm_do_image_splitting,
+            "max_soft_tokens": self.mm_max_soft_tokens,
+        }
+        return {name: value for name, value in options.items() if value is not None}
 
     @property
     def attention_dp_size(self) -> int:

@@ -28,6 +28,7 @@ ALIASES = {
     "enable_kv_cache_reuse": "kv_cache_enable_block_reuse",
     "batch_scheduler_policy": "capacity_scheduler_policy",
     "max_num_sequences": "max_batch_size",
+    "max_num_images": "max_images_per_request",
     "max_queue_size": "max_queued_requests",
     "kv_cache_host_memory_bytes": "kv_cache_host_cache_size",
     "cuda_graph_mode": "use_cuda_graph",
@@ -212,8 +213,7 @@ UNSUPPORTED_OPTIONS = (
     ignored("the server has the environment that it was started in", names("env_overrides.*")),
     ignored("a request may bring a chat template, which runs in a sandbox", {"allow_request_chat_template": True}),
     ignored(
-        "no image or audio encoder is ever loaded",
-        {"disable_mm_encoder": True},
+        "steadylm gives the vision encoder its own budget in each step",
         names("encoder_max_batch_size encoder_max_num_tokens"),
     ),
     ignored(
@@ -237,9 +237,9 @@ UNSUPPORTED_OPTIONS = (
         names("server_role metadata_server_config_file disagg_cluster_uri disagg_cluster.*"),
     ),
     refused(
-        "steadylm serves decoder-only models of text",
+        "steadylm writes text from text and images, with the encoder in the model's own checkpoint",
         neutral(False, "mm_encoder_only encode_only enable_visual_gen"),
-        names("encoder_model_path encoder_engine_dir multimodal_encoders_name multimodal_model_path max_num_images"),
+        names("encoder_model_path encoder_engine_dir multimodal_encoders_name multimodal_model_path"),
         names("media_io_kwargs video_pruning_rate visual_gen_args"),
     ),
     refused(
