@@ -8,7 +8,7 @@ import torch
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.engine.engine import Engine
 from steadylm.models.architectures import load_model
-from steadylm.models.decoder import MTPModel
+from steadylm.models.mtp import MTPModel
 from steadylm.protocol.request import SamplingParams, SequenceRequest
 from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig
 from steadylm.runner.device import open_device

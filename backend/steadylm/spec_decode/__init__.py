@@ -6,8 +6,8 @@ both and select it in `create_proposer`.
 
 from steadylm.config.settings import Settings
 from steadylm.kernels.platform import Platform
-from steadylm.models.decoder import MTPModel
 from steadylm.models.interface import Model
+from steadylm.models.mtp import MTPModel
 from steadylm.runner.memory_plan import drafting_concurrency
 from steadylm.runner.proposer import Proposer
 from steadylm.scheduler.speculation import NGramPlanner, SpecDecodeConfig

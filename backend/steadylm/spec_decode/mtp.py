@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steadylm.kernels.interface import ForwardBatch, ForwardPass
-from steadylm.models.decoder import MTPModel
+from steadylm.models.mtp import MTPModel
 from steadylm.runner.cuda_graphs import GraphedPass
 from steadylm.runner.device import upload_together
 from steadylm.runner.input_batch import DeviceLayout, HostLayout

@@ -1,17 +1,16 @@
 """DeepSeek-V3 and R1: MLA, a few dense layers, then MoE layers with grouped routing and a shared expert, and MTP."""
 
-from dataclasses import replace
+from functools import partial
 
 from steadylm.kernels.interface import MoERouting
 from steadylm.models.architectures.llama import llama_decoder, llama_mlp
 from steadylm.models.context import BuildContext
-from steadylm.models.decoder import MTPModel
 from steadylm.models.interface import Model
 from steadylm.models.layers import FeedForward
 from steadylm.models.layers.mla import MLAAttention
 from steadylm.models.layers.mlp import MLP, read_activation
 from steadylm.models.layers.moe import FusedMoE
-from steadylm.models.quantization import has_matrix
+from steadylm.models.mtp import MTPLayout, with_mtp
 from steadylm.models.rope import rope_parameters, rope_table, yarn_mscale
 from steadylm.system.errors import SetupError, short_repr
 
@@ -27,25 +26,15 @@ def deepseek_v3(ctx: BuildContext) -> Model:
     rope = rope_table(parameters, ctx.size("qk_rope_head_dim"), ctx.max_positions).to(ctx.kernels.device)
     scale_factor = yarn_mscale(parameters.get("factor", 1), parameters.get("mscale_all_dim", 0)) ** 2
 
-    def attention(name: str, _: int) -> MLAAttention:
+    def attention(ctx: BuildContext, name: str) -> MLAAttention:
         return MLAAttention(ctx, name, rope, scale_factor)
 
-    def mlp(name: str, index: int, ctx: BuildContext = ctx) -> FeedForward:
+    def mlp(ctx: BuildContext, name: str, index: int = num_layers) -> FeedForward:
         return llama_mlp(ctx, name) if index < ctx.number("first_k_dense_replace") else _moe(ctx, name)
 
     ctx.weights.skip(*(f"model.layers.{num_layers + n}.*" for n in range(ctx.size("num_nextn_predict_layers", 1))))
-    if not ctx.load_mtp:
-        return llama_decoder(ctx, attention, mlp)
-    name = f"model.layers.{num_layers}"
-    if not has_matrix(ctx.weights, f"{name}.eh_proj"):
-        raise SetupError(
-            f"speculative_config.decoding_type MTP needs a prediction layer, and the checkpoint has no"
-            f" {name}.eh_proj.weight; use one that has it, or decoding_type NGram."
-        )
-    mtp_ctx = replace(ctx, lora_manager=None)  # LoRA adapters do not apply to the MTP layer
-    mtp_attention = MLAAttention(mtp_ctx, f"{name}.self_attn", rope, scale_factor)
-    mtp_mlp = mlp(f"{name}.mlp", num_layers, mtp_ctx)
-    return MTPModel(mtp_ctx, llama_decoder(ctx, attention, mlp), name, mtp_attention, mtp_mlp)
+    decoder = llama_decoder(ctx, lambda name, _: attention(ctx, name), partial(mlp, ctx))
+    return with_mtp(ctx, decoder, MTPLayout.deepseek(num_layers), attention, mlp)
 
 
 def _moe(ctx: BuildContext, name: str) -> FusedMoE:
