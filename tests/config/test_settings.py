@@ -14,6 +14,7 @@ UNUSUAL = Settings(
     kv_cache_max_tokens=60000,
     kv_cache_enable_block_reuse=False,
     stream_interval=8,
+    allowed_media_domains=("a.test", "b.test:8080"),
 )
 UNUSUAL_TEXTS = {name: str(value) for name, value in dataclasses.asdict(UNUSUAL).items() if value is not None}
 

@@ -114,7 +114,9 @@ def test_images_are_turned_off_as_in_vllm(arguments, takes_images):
 
 def test_the_image_processor_gets_the_options_that_are_settings():
     given = '{"size": {"longest_edge": 512}, "do_image_splitting": false, "num_crops": 4}'
-    configuration = parse_configuration("--mm-processor-kwargs", given, "--allowed-media-domains", "A.test", "b.test")
+    configuration = parse_configuration(
+        "a/b", "--mm-processor-kwargs", given, "--allowed-media-domains", "A.test", "b.test"
+    )
     assert configuration.settings.mm_processor_kwargs == {"size": {"longest_edge": 512}, "do_image_splitting": False}
     assert configuration.settings.allowed_media_domains == ("a.test", "b.test")
     (notice,) = configuration.notices

@@ -163,8 +163,10 @@ class _SplitFlags:
         self.for_click += self._words
 
     def _add_own(self, flag: str, text: str) -> None:
-        self.for_click += [flag, text]
         name = self._options[flag].name
+        if name == "allowed_media_domains":
+            text = " ".join([text, *self._take_rest_of_list()])
+        self.for_click += [flag, text]
         if name == "served_model_name" and (others := self._take_rest_of_list()):
             self.others.notices.append(extra_names_notice([text, *others]))
         elif name == "api_key" and self._take_rest_of_list():

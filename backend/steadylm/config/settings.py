@@ -118,10 +118,10 @@ def _parse_integers(text: str) -> tuple[int, ...]:
 
 
 def _list_of(metavar: str, description: str, parse_item: Callable[[str], str]) -> SettingType:
-    """The items are separated by commas or spaces. They may be written as a JSON list, as vLLM's flags are."""
+    """The items are separated by commas or spaces. They may be in brackets, as in JSON or a Python tuple."""
 
     def parse(text: str) -> tuple[str, ...]:
-        words = (text[1:].removesuffix("]") if text.startswith("[") else text).replace(",", " ").split()
+        words = (text[1:].rstrip("])") if text.startswith(("[", "(")) else text).replace(",", " ").split()
         return tuple(word if word == "*" else parse_item(word) for word in (each.strip("\"'") for each in words))
 
     return SettingType(f"{metavar},...", f"`*` or a list of {description}", parse, is_list=True)
