@@ -27,6 +27,8 @@ class BuildContext:
     tp_group: TPGroup = SINGLE_RANK
     pooling: PoolingConfig | None = None
     """Set for an embedding model or a reranker, which needs no LM head."""
+    max_rewind: int = 0
+    """The most tokens that a sequence may take back after a step: the longest draft, or 0 without speculation."""
 
     @property
     def config(self) -> dict[str, Any]:

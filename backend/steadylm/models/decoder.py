@@ -1,8 +1,12 @@
-"""The decoder stack that all native architectures share."""
+"""The decoder stack that all native architectures share.
 
-from collections.abc import Sequence
+A layer is a few sublayers. Each adds the previous sublayer's output to the residual stream, normalizes the stream, and
+returns its own output. So an add and the norm after it are one kernel, even across layers.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,24 +15,74 @@ from steadylm.models.context import BuildContext
 from steadylm.models.interface import LayerKVCache, MLPShape
 from steadylm.models.layers import AddNorm, BatchInfo, FeedForward, TokenMixer
 from steadylm.models.layers.embedding import Embedding
+from steadylm.system.errors import SetupError
 
 
-class DecoderLayer(NamedTuple):
+@dataclass(frozen=True)
+class MixerSublayer:
+    """Attention or a recurrent layer, with its norm. Each has one entry in `Decoder.kv_cache_specs`."""
+
+    norm: AddNorm
+    mixer: TokenMixer
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
+        return self.mixer(self.norm(x, residual), batch, layer_cache)
+
+
+@dataclass(frozen=True)
+class MLPSublayer:
+    norm: AddNorm
+    mlp: FeedForward
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: BatchInfo) -> Tensor:
+        return self.mlp(self.norm(x, residual), batch)
+
+
+TokenwiseSublayer = Callable[[Tensor, Tensor, BatchInfo], Tensor]
+"""A sublayer without a cache, such as `MLPSublayer`. It takes the previous output and the residual stream."""
+
+Sublayer = MixerSublayer | TokenwiseSublayer
+
+SideInputs = Callable[[ForwardBatch, Tensor, BatchInfo], tuple[Tensor, ...]]
+"""Computes `BatchInfo.side_inputs`, given the batch and its embeddings."""
+
+
+@dataclass(frozen=True)
+class DecoderLayer:
+    """The usual layer: a mixer and then an MLP. Any other list of sublayers is a layer too."""
+
     attention_norm: AddNorm
     attention: TokenMixer
     mlp_norm: AddNorm
     mlp: FeedForward
 
+    def __iter__(self) -> Iterator[Sublayer]:
+        yield MixerSublayer(self.attention_norm, self.attention)
+        yield MLPSublayer(self.mlp_norm, self.mlp)
+
 
 class Decoder:
-    def __init__(self, ctx: BuildContext, embedding: Embedding, layers: Sequence[DecoderLayer], norm: AddNorm) -> None:
+    def __init__(
+        self,
+        ctx: BuildContext,
+        embedding: Embedding,
+        layers: Iterable[Iterable[Sublayer]],
+        norm: AddNorm,
+        side_inputs: SideInputs | None = None,
+    ) -> None:
         self._kernels, self._lora_manager = ctx.kernels, ctx.lora_manager
-        self.embedding, self._layers, self._final_norm = embedding, layers, norm
+        self.embedding, self._final_norm, self._side_inputs = embedding, norm, side_inputs
+        self._sublayers = [sublayer for layer in layers for sublayer in layer]
+        mixers = [each for each in self._sublayers if isinstance(each, MixerSublayer)]
+        if not mixers:
+            raise SetupError("The model has no attention or recurrent layer, so no token could see its prompt.")
+        self._last_mixer = mixers[-1]
         self.vocab_size, self.context_length = ctx.size("vocab_size"), ctx.context_length
         self.hidden_size, self.mlp_shape = ctx.hidden_size, MLPShape.from_config(ctx.config, ctx.hidden_size)
-        self.kv_cache_specs = tuple(layer.attention.kv_cache_spec for layer in layers)
+        self.kv_cache_specs = tuple(each.mixer.kv_cache_spec for each in mixers)
 
     def bind_kv_cache(self, layer_caches: Sequence[LayerKVCache]) -> ForwardPass:
+        assert len(layer_caches) == len(self.kv_cache_specs)
         return self._kernels.with_graph_replay(partial(self.forward, layer_caches))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
@@ -36,16 +90,21 @@ class Decoder:
 
     def forward(self, layer_caches: Sequence[LayerKVCache], inputs: ForwardBatch) -> Tensor:
         """Returns the final hidden states of the tokens in `inputs.logits_indices`."""
-        kernels, batch = self._kernels, self._batch_info(inputs, inputs.lora_slots)
+        kernels, batch, caches = self._kernels, self._batch_info(inputs, inputs.lora_slots), iter(layer_caches)
         x = self.embedding(inputs)
+        if self._side_inputs:
+            batch = replace(batch, side_inputs=self._side_inputs(inputs, x, batch))
         residual = kernels.new_residual(x)
         with kernels.share_attention_plans():
-            for layer, layer_cache in zip(self._layers, layer_caches, strict=True):
-                x = layer.attention(layer.attention_norm(x, residual), batch, layer_cache)
-                if layer is self._layers[-1]:  # all KV is now stored, so only tokens that need logits go on
-                    x, residual = kernels.take(x, inputs.logits_indices), kernels.take(residual, inputs.logits_indices)
-                    batch = self._batch_info(inputs, inputs.logits_lora_slots)
-                x = layer.mlp(layer.mlp_norm(x, residual), batch)
+            for sublayer in self._sublayers:
+                if isinstance(sublayer, MixerSublayer):
+                    x = sublayer(x, residual, batch, next(caches))
+                else:
+                    x = sublayer(x, residual, batch)
+                if sublayer is self._last_mixer:  # all caches are now written, so only tokens that need logits go on
+                    per_token = x, residual, *batch.side_inputs
+                    x, residual, *side_inputs = (kernels.take(each, inputs.logits_indices) for each in per_token)
+                    batch = replace(self._batch_info(inputs, inputs.logits_lora_slots), side_inputs=tuple(side_inputs))
         return self._final_norm(x, residual)
 
     def _batch_info(self, inputs: ForwardBatch, lora_slots: Tensor | None) -> BatchInfo:

@@ -22,6 +22,8 @@ class BatchInfo:
     attention_metadata: tuple[AttentionMetadata, ...]
     lora_slots: Grouping | None = None
     """None if no token has a LoRA adapter."""
+    side_inputs: tuple[Tensor, ...] = ()
+    """Tensors with a row for each token, which enter at some layers. Gemma 4's per-layer embeddings are one."""
 
 
 AddNorm = Callable[[Tensor, Tensor], Tensor]

@@ -16,16 +16,50 @@ from steadylm.models.tensor_parallel import Shard
 from steadylm.system.errors import SetupError
 
 
+class EmbeddingTable:
+    """This rank's rows of a table. A lookup returns whole embeddings on every rank."""
+
+    def __init__(self, ctx: BuildContext, shard: Shard, rows: Weight) -> None:
+        """Takes what `read_table` returns."""
+        self._kernels, self._tp_group, self._shard = ctx.kernels, ctx.tp_group, shard
+        self.matmul = Matmul(ctx.kernels, rows, ctx.kernels.pack_embedding)
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        kernels, table, start, size = self._kernels, self.matmul.matrix, self._shard.start, self._shard.size
+        if self._tp_group.size == 1:
+            return kernels.embed(table, token_ids)
+
+        def zero_other_shards(x: Tensor, ids: Tensor) -> Tensor:
+            return x.masked_fill(((ids < start) | (ids >= start + size))[:, None], 0)
+
+        x = kernels.embed(table, kernels.call_torch(lambda ids: (ids - start).clamp(0, size - 1), token_ids))
+        return self._tp_group.all_reduce(kernels, kernels.call_torch(zero_other_shards, x, token_ids))
+
+
+def read_table(ctx: BuildContext, name: str, vocab_size: int, width: int) -> tuple[Shard, Weight]:
+    """Returns this rank's shard of the vocabulary, and its rows of the table."""
+    if vocab_size < ctx.tp_group.size:
+        raise SetupError(f"The model's {vocab_size} tokens are too few for tp_size {ctx.tp_group.size}.")
+    shard = ctx.tp_group.shard(vocab_size)
+    return shard, shard_weight(ctx.weights.read(f"{name}.weight", vocab_size, width), shard, Shard.of(width))
+
+
 class Embedding:
-    def __init__(self, ctx: BuildContext, name: str, lm_head: str, scale: float = 1.0, positions: str = "") -> None:
+    def __init__(
+        self,
+        ctx: BuildContext,
+        name: str,
+        lm_head: str,
+        scale: float = 1.0,
+        positions: str = "",
+        logit_scale: float = 1.0,
+    ) -> None:
         """`positions` names a table of learned position embeddings, if the model has one."""
         kernels, weights, tp_group, hidden_size = ctx.kernels, ctx.weights, ctx.tp_group, ctx.hidden_size
-        self._kernels, self._tp_group, self._scale = kernels, tp_group, scale
-        if (vocab_size := ctx.size("vocab_size")) < tp_group.size:
-            raise SetupError(f"The model's {vocab_size} tokens are too few for tp_size {tp_group.size}.")
-        self._shard = shard = tp_group.shard(vocab_size)
-        self._shard_sizes = [replace(tp_group, rank=rank).shard(vocab_size).size for rank in range(tp_group.size)]
-        table = shard_weight(weights.read(f"{name}.weight", vocab_size, hidden_size), shard, Shard.of(hidden_size))
+        self._kernels, self._tp_group, self._scale, self._logit_scale = kernels, tp_group, scale, logit_scale
+        shard, table = read_table(ctx, name, ctx.size("vocab_size"), hidden_size)
+        self._shard = shard
+        self._shard_sizes = [replace(tp_group, rank=rank).shard(shard.total).size for rank in range(tp_group.size)]
         # As in transformers, a stored LM head that differs from the embedding overrides `tie_word_embeddings`.
         needs_lm_head = not ctx.pooling and (
             not ctx.config.get("tie_word_embeddings")
@@ -33,8 +67,8 @@ class Embedding:
         )
         if ctx.pooling:
             weights.skip(f"{lm_head}.*")
-        self._lm_head = Matmul(kernels, table, kernels.pack_embedding)
-        self._table = self._lm_head.matrix
+        self._table = EmbeddingTable(ctx, shard, table)
+        self._lm_head = self._table.matmul
         del table  # unmaps it before the LM head is mapped
         if needs_lm_head:
             self._lm_head = Matmul(kernels, read_fused(ctx, hidden_size, {lm_head: shard}), kernels.pack_embedding)
@@ -44,7 +78,7 @@ class Embedding:
             self._position_table = kernels.pack_embedding(table)
 
     def __call__(self, inputs: ForwardBatch) -> Tensor:
-        x = self._look_up(inputs.token_ids)
+        x = self._table(inputs.token_ids)
         if self._scale != 1:
             self._kernels.scale(x, self._scale)
         if self._position_table is not None:
@@ -53,18 +87,9 @@ class Embedding:
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         logits = self._lm_head.logits(hidden_states)
+        if self._logit_scale != 1:
+            self._kernels.scale(logits, self._logit_scale)
         return logits if self._tp_group.size == 1 else self._kernels.call_torch(self._all_gather_logits, logits)
-
-    def _look_up(self, token_ids: Tensor) -> Tensor:
-        kernels, start, size = self._kernels, self._shard.start, self._shard.size
-        if self._tp_group.size == 1:
-            return kernels.embed(self._table, token_ids)
-
-        def zero_other_shards(x: Tensor, ids: Tensor) -> Tensor:
-            return x.masked_fill(((ids < start) | (ids >= start + size))[:, None], 0)
-
-        x = kernels.embed(self._table, kernels.call_torch(lambda ids: (ids - start).clamp(0, size - 1), token_ids))
-        return self._tp_group.all_reduce(kernels, kernels.call_torch(zero_other_shards, x, token_ids))
 
     def _all_gather_logits(self, logits: Tensor) -> Tensor:
         """An all-gather needs equal shapes, so each shard is padded to rank 0's size and cut back afterwards."""
