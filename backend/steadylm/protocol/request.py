@@ -11,6 +11,7 @@ from steadylm.protocol.beam_search import MAX_BEAM_WIDTH, MAX_LENGTH_PENALTY, Be
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import Shape, tensor
 from steadylm.protocol.grammar import Grammar
+from steadylm.protocol.images import ImageInput
 from steadylm.protocol.pooling import PoolingParams
 
 MAX_ROWS = 64
@@ -395,6 +396,8 @@ class SequenceRequest:
     beam_step: BeamStep | None = None
     """Set by the `BeamDriver`: this request is one step of one running beam. The scheduler runs it, and the frontend
     never sees it. No request has both `beam_search` and `beam_step`."""
+    images: tuple[ImageInput, ...] = ()
+    """In their order in the prompt."""
 
     @property
     def priority_key(self) -> tuple[int, int]:
