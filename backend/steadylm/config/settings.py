@@ -329,7 +329,9 @@ class Settings:
     max_images_per_request: int = _setting(Topic.IMAGES, _integer(0), 16, affects_answers=True,
         doc="Maximum images in one request. 0 turns images off.")
     max_image_bytes: int = _setting(Topic.IMAGES, _integer(1), 20 * 2**20, affects_answers=True,
-        doc="Maximum bytes of one image file.")
+        doc="Maximum bytes of the image files in one request, together.")
+    max_queued_image_bytes: int = _setting(Topic.IMAGES, _integer(1, 2**53), 512 * 2**20, affects_answers=False,
+        doc="Maximum bytes of image files in all running and waiting requests. Further images get UNAVAILABLE.")
     max_image_pixels: int = _setting(Topic.IMAGES, _integer(1), 64_000_000, affects_answers=True,
         doc="Maximum width times height of one image. A larger image is refused before it is decoded.")
     allowed_media_domains: tuple[str, ...] = _setting(Topic.IMAGES, _HOSTS, (), affects_answers=True,
