@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steadylm.checkpoint.checkpoint import Checkpoint
@@ -33,6 +34,10 @@ class BuildContext:
     @property
     def config(self) -> dict[str, Any]:
         return self.checkpoint.config
+
+    def with_config(self, **values: Any) -> "BuildContext":
+        """Returns a context whose config also has these values, for a family that names a common key differently."""
+        return replace(self, checkpoint=replace(self.checkpoint, config=self.config | values))
 
     def size(self, key: str, default: int | None = None) -> int:
         """Returns a config value that must be a positive integer."""
@@ -82,14 +87,18 @@ class BuildContext:
         """The length of the longest sequence that will ever run."""
         return min(self.context_length, self.max_seq_len or self.context_length)
 
-    def sliding_layers(self, default: list[bool]) -> list[bool]:
-        """Returns whether each layer uses sliding-window attention. The config's `layer_types` overrides `default`."""
-        types = self.optional_list("layer_types")
+    def layer_kinds(self, kinds: Mapping[str, bool], default: list[bool]) -> list[bool]:
+        """Looks up each of the config's `layer_types` in `kinds`. Without that list, returns `default`."""
+        types = [str(each) for each in self.optional_list("layer_types")]
         if 0 < len(types) < len(default):
             raise SetupError(f"The model has {len(default)} layers, and its layer_types lists {len(types)}.")
-        if unknown := set(map(str, types)) - {"full_attention", "sliding_attention"}:
-            raise SetupError(f"The model has layers of the type {short_repr(unknown.pop())}, which steadylm lacks.")
-        return [each == "sliding_attention" for each in types[: len(default)]] if types else default
+        if unknown := set(types) - kinds.keys():
+            raise SetupError(f"The model has layers of the type {short_repr(min(unknown))}, which steadylm lacks.")
+        return [kinds[each] for each in types[: len(default)]] if types else default
+
+    def sliding_layers(self, default: list[bool]) -> list[bool]:
+        """Returns whether each layer uses sliding-window attention. The config's `layer_types` overrides `default`."""
+        return self.layer_kinds({"full_attention": False, "sliding_attention": True}, default)
 
     def sliding_windows(self, default: list[bool]) -> list[int]:
         """Returns each layer's window, or 0 for full attention. A window that no sequence can exceed counts as none."""
