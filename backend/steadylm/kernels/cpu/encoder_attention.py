@@ -74,23 +74,32 @@ def _softmax_numerators(scores: Pointer, length: int, peak: np.float32) -> np.fl
 
 
 @work_item
-def _attend(item: int, qkv: Floats, query_starts: Ints, size: int, scale: np.float32, out: Floats) -> None:
+def _attend(
+    item: int,
+    queries: Floats,
+    query_starts: Ints,
+    qkv: Floats,
+    key_starts: Ints,
+    size: int,
+    scale: np.float32,
+    out: Floats,
+) -> None:
     width = out.shape[1]
     tile, head = divmod(item, width // size)
     sequence, first_query, num_queries = locate_query_tile(query_starts, tile, _ITEM_TOKENS)
     if num_queries <= 0:
         return
-    first, length, column = query_starts[sequence], query_starts[sequence + 1] - query_starts[sequence], head * size
+    first, length, column = key_starts[sequence], key_starts[sequence + 1] - key_starts[sequence], head * size
     keys = _pack_keys(qkv, first, length, width + column, size, scale)
     values = _pack_values(qkv, first, length, 2 * width + column, size)
     scores, sums = aligned_buffer(_PASS_TOKENS, length), aligned_buffer(_PASS_TOKENS, size)
     peaks, totals = np.empty(_PASS_TOKENS, np.float32), np.empty(_PASS_TOKENS, np.float32)
     padded_length = -(-length // LANES) * LANES
     for start in range(first_query, first_query + num_queries, _PASS_TOKENS):
-        rows, queries = min(_PASS_TOKENS, first_query + num_queries - start), at(qkv, (start, column))
+        rows, source = min(_PASS_TOKENS, first_query + num_queries - start), at(queries, (start, column))
         for index in range(len(keys)):
             panel, target = at(keys, (index, 0, 0)), at(scores, (0, index * PANEL))
-            matmul_panel(rows, queries, qkv.shape[1], panel, PANEL, size, target, scores.shape[1], False, panel)
+            matmul_panel(rows, source, qkv.shape[1], panel, PANEL, size, target, scores.shape[1], False, panel)
         for row in range(rows):  # a partial vector is slow to load and store, so rows are padded to whole ones
             store(at(scores, (row, length)), 0, LANES, splat(-np.inf))
         for row in range(rows):
@@ -108,6 +117,25 @@ def _attend(item: int, qkv: Floats, query_starts: Ints, size: int, scale: np.flo
 
 
 @compiled
-def attend(pool: ThreadPool, qkv: Floats, query_starts: Ints, size: int, scale: np.float32, out: Floats) -> None:
+def _launch(
+    pool: ThreadPool,
+    queries: Floats,
+    query_starts: Ints,
+    qkv: Floats,
+    key_starts: Ints,
+    size: int,
+    scale: np.float32,
+    out: Floats,
+) -> None:
+    """`queries` is a range of the rows of `qkv`. It and `out` are indexed by `query_starts`."""
     items = num_query_tiles(query_starts, _ITEM_TOKENS) * (out.shape[1] // size)
-    _attend(pool, items, (qkv, query_starts, size, scale, out))
+    _attend(pool, items, (queries, query_starts, qkv, key_starts, size, scale, out))
+
+
+def attend(pool: ThreadPool, qkv: Floats, query_starts: Ints, size: int, scale: np.float32, out: Floats) -> None:
+    _launch(pool, qkv, query_starts, qkv, query_starts, size, scale, out)
+
+
+def attend_patches(pool: ThreadPool, qkv: Floats, rows: range, size: int, scale: np.float32, out: Floats) -> None:
+    query_starts, key_starts = np.array([0, len(rows)]), np.array([0, len(qkv)])
+    _launch(pool, qkv[rows.start : rows.stop], query_starts, qkv, key_starts, size, scale, out)

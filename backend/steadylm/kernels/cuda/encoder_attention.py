@@ -10,6 +10,7 @@ other sequences.
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,26 +23,30 @@ _TILE, _SMALL_TILE = 64, 16
 """Queries in a program, and positions in a step. float32 and wide heads take the small one, or they would spill."""
 
 
-@triton.jit(do_not_specialize_on_alignment=["query_starts"])
+@triton.jit(do_not_specialize=["first_query", "num_queries"], do_not_specialize_on_alignment=["query_starts"])
 def _attend_bidirectional(
     qkv: tl.tensor,
     query_starts: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
+    first_query: tl.tensor,
+    num_queries: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Computes up to `num_queries` of each sequence's rows, from its `first_query` on."""
     FEATURES: tl.constexpr = HEADS * SIZE
     sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     first = tl.load(query_starts + sequence)
     length = (tl.load(query_starts + sequence + 1) - first).to(tl.int32)
-    if tl.program_id(1) * TILE >= length:
+    num_rows = tl.minimum(length - first_query, num_queries)
+    if tl.program_id(1) * TILE >= num_rows:
         return
     row, feature = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
-    source, live = qkv + first * (3 * FEATURES) + head * SIZE + feature, (row < length) & (feature < SIZE)
-    queries = tl.load(source + row * (3 * FEATURES), live, 0.0)
+    source, live = qkv + first * (3 * FEATURES) + head * SIZE + feature, (row < num_rows) & (feature < SIZE)
+    queries = tl.load(source + (first_query + row) * (3 * FEATURES), live, 0.0)
     sums, peak, total = empty_softmax(TILE, WIDTH)
     for start in range(0, length, TILE):
         position = start + tl.arange(0, TILE)
@@ -54,14 +59,24 @@ def _attend_bidirectional(
 
 
 def attend_bidirectional(qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
-    out, width = qkv.new_empty(len(qkv), heads.query * heads.size), max(padded(heads.size), 16)
+    return _launch(qkv, metadata.query_starts, range(metadata.max_seq_len), len(qkv), heads, scale)
+
+
+def attend_patches(qkv: Tensor, rows: range, heads: Heads, scale: float) -> Tensor:
+    return _launch(qkv, torch.arange(2, device=qkv.device) * len(qkv), rows, len(rows), heads, scale)
+
+
+def _launch(qkv: Tensor, query_starts: Tensor, rows: range, num_out: int, heads: Heads, scale: float) -> Tensor:
+    out, width = qkv.new_empty(num_out, heads.query * heads.size), max(padded(heads.size), 16)
     tile = _SMALL_TILE if qkv.itemsize > 2 or width > 128 else _TILE
-    grid = (len(metadata.query_starts) - 1) * heads.query, ceil_div(metadata.max_seq_len, tile)
+    grid = (len(query_starts) - 1) * heads.query, ceil_div(len(rows), tile)
     _attend_bidirectional[grid](
         qkv,
-        metadata.query_starts,
+        query_starts,
         out,
         scale / math.log(2),
+        rows.start,
+        len(rows),
         heads.query,
         heads.size,
         width,
