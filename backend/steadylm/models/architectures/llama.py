@@ -18,13 +18,17 @@ MLPFactory = Callable[[str, int], FeedForward]
 """Both take the module's name in the checkpoint, and the layer's index."""
 
 
-def llama(ctx: BuildContext) -> Decoder:
+def llama(ctx: BuildContext, prefix: str = "model.") -> Decoder:
     rope, bias = llama_rope(ctx), bool(ctx.config.get("attention_bias"))
-    return llama_decoder(ctx, lambda name, _: Attention(ctx, name, rope, qkv_bias=bias, out_bias=bias))
+    return llama_decoder(ctx, lambda name, _: Attention(ctx, name, rope, qkv_bias=bias, out_bias=bias), prefix=prefix)
 
 
 def llama_decoder(
-    ctx: BuildContext, attention: AttentionFactory, mlp: MLPFactory | None = None, mlp_name: str = "mlp"
+    ctx: BuildContext,
+    attention: AttentionFactory,
+    mlp: MLPFactory | None = None,
+    mlp_name: str = "mlp",
+    prefix: str = "model.",
 ) -> Decoder:
     def layer(name: str, index: int) -> DecoderLayer:
         return DecoderLayer(
@@ -35,7 +39,8 @@ def llama_decoder(
         )
 
     ctx.weights.skip("*.rotary_emb.inv_freq")
-    prefix = "" if ctx.pooling and "norm.weight" in ctx.weights else "model."  # a bare LlamaModel has none
+    if ctx.pooling and "norm.weight" in ctx.weights:
+        prefix = ""  # a bare LlamaModel has none
     embedding = Embedding(ctx, f"{prefix}embed_tokens", "lm_head")
     layers = [layer(f"{prefix}layers.{index}", index) for index in range(ctx.num_layers)]
     return Decoder(ctx, embedding, layers, AddRMSNorm(ctx, f"{prefix}norm"))

@@ -15,11 +15,11 @@ def qwen2(ctx: BuildContext) -> Decoder:
     return llama_decoder(ctx, _attention(ctx, _first_sliding_layer(ctx), qkv_bias=True))
 
 
-def qwen3(ctx: BuildContext) -> Decoder:
-    return llama_decoder(ctx, _qwen3_attention(ctx, _first_sliding_layer(ctx)))
+def qwen3(ctx: BuildContext, prefix: str = "model.") -> Decoder:
+    return llama_decoder(ctx, _qwen3_attention(ctx, _first_sliding_layer(ctx)), prefix=prefix)
 
 
-def qwen3_moe(ctx: BuildContext) -> Decoder:
+def qwen3_moe(ctx: BuildContext, prefix: str = "model.") -> Decoder:
     routing = MoERouting(ctx.size("num_experts_per_tok"), renormalize=bool(ctx.config["norm_topk_prob"]))
 
     def mlp(name: str, index: int) -> FeedForward:
@@ -27,7 +27,7 @@ def qwen3_moe(ctx: BuildContext) -> Decoder:
             return llama_mlp(ctx, name)
         return FusedMoE(ctx, name, ctx.size("num_local_experts"), ctx.size("moe_intermediate_size"), routing)
 
-    return llama_decoder(ctx, _qwen3_attention(ctx, first_sliding_layer=0), mlp)
+    return llama_decoder(ctx, _qwen3_attention(ctx, first_sliding_layer=0), mlp, prefix=prefix)
 
 
 def _first_sliding_layer(ctx: BuildContext) -> int:

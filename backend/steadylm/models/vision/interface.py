@@ -1,14 +1,15 @@
 """`VisionEncoder`: the interface between a vision tower and the model runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Generator
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-Pixels = Mapping[str, NDArray[Any]]
-"""What transformers' image processor makes of one image, under its own names, such as `pixel_values`."""
+Pixels = NDArray[np.float32]
+"""One tile of an image, from `ImageProcessor.preprocess`. Each family's processor states its shape."""
 
 Result = TypeVar("Result")
 Stages = Generator[int, None, Result]
@@ -19,7 +20,10 @@ The runner runs as many stages as a step's budget allows. Where it pauses must n
 
 
 class MRoPE(NamedTuple):
-    """Multimodal RoPE, in which some of a token's frequencies follow its row in the image, and some its column."""
+    """Multimodal RoPE, in which some of a token's frequencies follow its row in the image, and some its column.
+
+    The tensors are on the CPU, even in a dry run, because the ranks that load no tower need them too.
+    """
 
     table: Tensor
     """The language model's `rope_table`."""
@@ -28,7 +32,7 @@ class MRoPE(NamedTuple):
 
 
 class VisionEncoder(ABC):
-    """An image is encoded alone, so its bits depend on nothing else. Only rank 0 encodes, and without LoRA."""
+    """A tile is encoded alone, so its bits depend on nothing else. Only rank 0 encodes, and without LoRA."""
 
     num_deepstack_levels = 0
     """How many of the language model's first layers get image features added to their output."""
@@ -37,7 +41,7 @@ class VisionEncoder(ABC):
     mrope: MRoPE | None = None
 
     @abstractmethod
-    def encode(self, pixels: Pixels) -> Stages[Tensor]:
+    def encode(self, tile: Pixels) -> Stages[Tensor]:
         """Returns a row for each placeholder token, in the kernels' dtype: its embedding, then each DeepStack level."""
 
     @abstractmethod
@@ -46,4 +50,4 @@ class VisionEncoder(ABC):
 
     @abstractmethod
     def workspace_bytes(self, num_tokens: int) -> int:
-        """Estimates the most memory that `encode` holds for an image of up to this many tokens."""
+        """Estimates the most memory that `encode` holds for a tile of up to this many tokens."""

@@ -22,13 +22,9 @@ class SmolVLMTower(VisionEncoder):
         self._projection = VisionLinear.read(ctx, self._siglip.hidden_size * self._factor**2, projection, bias=False)
         self._position_ids = _position_ids(side).to(ctx.kernels.device)
 
-    def encode(self, pixels: Pixels) -> Stages[Tensor]:
-        tiles, outputs = pixels["pixel_values"], []
-        for tile in tiles.reshape(-1, *tiles.shape[-3:]):
-            x = yield from self._siglip(tile, self._position_ids)
-            outputs.append(self._projection(self._pixel_shuffle(x)))
-            yield len(outputs[-1]) * self._projection.num_weights
-        return torch.cat(outputs)
+    def encode(self, tile: Pixels) -> Stages[Tensor]:
+        x = yield from self._siglip(tile, self._position_ids)
+        return self._projection(self._pixel_shuffle(x))
 
     def warm_up(self) -> Stages[object]:
         x = yield from self._siglip.warm_up()
