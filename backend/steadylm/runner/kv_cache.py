@@ -7,6 +7,8 @@ sliding-window layers.
 
 For each `TokenShape`, the device has one tensor of [lanes, planes, blocks, elements]. A CPU block holds all lanes of
 one block contiguously, so that it crosses the bus in one copy. Blocks are gathered in a staging buffer for that.
+
+A recurrent layer has no lane. Its state is in `RecurrentState`, whose snapshots fill whole blocks of the same pool.
 """
 
 import math
@@ -18,16 +20,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadylm.kernels.interface import Heads, Kernels, kv_plane_elements
+from steadylm.kernels.interface import Heads, Kernels, KVCache, kv_plane_elements
 from steadylm.models.interface import LayerKVCache
 from steadylm.runner.device import Device, Event
 from steadylm.runner.out_of_memory import Stage, allocating
+from steadylm.runner.recurrent_state import RecurrentState, state_bytes
 from steadylm.scheduler.capacity import Capacity
-from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup, KVCacheSpec, TokenShape
+from steadylm.scheduler.kv_cache.spec import (
+    FULL_ATTENTION,
+    KVCacheGroup,
+    KVCacheSpec,
+    RecurrentStateSpec,
+    SharedKVSpec,
+    TokenShape,
+    attention_groups,
+)
 from steadylm.scheduler.output import BlockCopy, BlockFork
 
 _MAX_GROUPS = 8
 """More groups would waste less memory, but each costs the host time in every step."""
+_BLOCKS_PER_SNAPSHOT = 64
+"""The size of a block in a model without attention, where no keys and values decide it."""
 
 
 class LayerPlacement(NamedTuple):
@@ -39,10 +52,15 @@ class LayerPlacement(NamedTuple):
 
 
 def place_layers(specs: Sequence[KVCacheSpec], groups: Sequence[KVCacheGroup]) -> list[LayerPlacement]:
-    """Deals the layers of each kind round-robin to that kind's groups. A kind with no group uses full attention."""
+    """Returns a place for each layer that stores keys and values.
+
+    The layers of each kind are dealt round-robin to that kind's groups. A kind with no group uses full attention.
+    """
     placements, placed = [], Counter[tuple[KVCacheGroup, TokenShape]]()
     for spec in specs:
-        group = spec.group if spec.group and spec.group in groups else FULL_ATTENTION
+        if spec.group is None:
+            continue
+        group = spec.group if spec.group in groups else FULL_ATTENTION
         lane, turn = divmod(placed[group, spec.token_shape], groups.count(group))
         placed[group, spec.token_shape] += 1
         placements.append(LayerPlacement(groups.index(group) + turn, spec.token_shape, lane))
@@ -65,11 +83,15 @@ def choose_kv_cache_groups(
     """Chooses the groups that minimize the product of a short sequence's and a long sequence's memory per token.
 
     A draft model has its own lanes in every block, and needs a full attention group even if the target has none.
+
+    A model of recurrent layers alone gets one group with the smallest window. Its sequences then have a block table
+    like any other, and hold a few blocks however long they are.
     """
-    if not (counts := Counter(spec.group for spec in specs if spec.group)):
-        return ()
+    counts = Counter(spec.group for spec in specs if spec.group)
     if draft_specs:
         counts[FULL_ATTENTION] = max(counts[FULL_ATTENTION], 1)
+    if not counts:
+        return attention_groups(1) if state_bytes(specs) else ()
     draft_elements = token_elements(draft_specs)
 
     def split(layers_per_group: int) -> tuple[KVCacheGroup, ...]:
@@ -95,10 +117,16 @@ def block_bytes(
     dtype: torch.dtype,
     groups: Sequence[KVCacheGroup] = (FULL_ATTENTION,),
 ) -> int:
-    if not groups:
-        return 0
     planes = ((count * shape.num_planes, shape) for shape, count in count_lanes(specs, groups).items())
-    return sum(count * kv_plane_elements(shape, block_size, dtype) for count, shape in planes) * dtype.itemsize
+    kv_bytes = sum(count * kv_plane_elements(shape, block_size, dtype) for count, shape in planes) * dtype.itemsize
+    return kv_bytes or -(-state_bytes(specs) // (8 * _BLOCKS_PER_SNAPSHOT)) * 8
+
+
+def snapshot_blocks(
+    specs: Sequence[KVCacheSpec], block_size: int, dtype: torch.dtype, groups: Sequence[KVCacheGroup]
+) -> int:
+    """The value for `Capacity.snapshot_blocks`."""
+    return -(-size // block_bytes(specs, block_size, dtype, groups)) if (size := state_bytes(specs)) else 0
 
 
 class PagedKVCache:
@@ -112,16 +140,28 @@ class PagedKVCache:
             )
             for shape, count in count_lanes(specs, groups).items()
         }
-        self.layer_caches = [
-            LayerKVCache(kernels.kv_cache(storage[place.shape][place.lane], size, Heads(*spec.heads)), place.group)
-            for spec, place in zip(specs, place_layers(specs, groups), strict=True)
-        ]
         self.block_bytes = cpu_block_bytes = block_bytes(specs, size, dtype, groups)
+        tensors = [each.flatten(0, 1) for each in storage.values()]
+        tensors = tensors or [kernels.allocate((1, capacity.num_blocks + 1, self.block_bytes), torch.uint8)]
 
         # torch gathers one element at a time, so view the bytes as the widest integers that divide a lane.
-        word = _WORDS[math.gcd(8, *(each.shape[-1] * dtype.itemsize for each in storage.values()))]
-        self.storage = [each.flatten(0, 1).view(word) for each in storage.values()]
+        word = _WORDS[math.gcd(8, *(each.shape[-1] * each.itemsize for each in tensors))]
+        self.storage = [each.view(word) for each in tensors]
         """For each shape, [the planes of all lanes, blocks, words]."""
+        self.recurrent_state = RecurrentState(kernels, device, capacity, specs, self.storage)
+
+        self.layer_caches: list[LayerKVCache] = []
+        places, states = iter(place_layers(specs, groups)), iter(self.recurrent_state.layers)
+        for spec in specs:
+            if isinstance(spec, SharedKVSpec):
+                layer_cache = self.layer_caches[spec.source]
+            elif isinstance(spec, RecurrentStateSpec):
+                layer_cache = LayerKVCache(KVCache(state := next(states), state))
+            else:
+                group, shape, lane = next(places)
+                layer_cache = LayerKVCache(kernels.kv_cache(storage[shape][lane], size, Heads(*spec.heads)), group)
+            self.layer_caches.append(layer_cache)
+
         self._blocks_per_slab = per_slab = max(_SLAB_BYTES // cpu_block_bytes, 1)
         counts = (
             min(per_slab, capacity.num_cpu_blocks - start) for start in range(0, capacity.num_cpu_blocks, per_slab)

@@ -39,6 +39,10 @@ class Capacity:
     """
     attention_costs: tuple[AttentionCost, ...] = ()
     """One for each window size. `PrefillLimit` estimates a chunk's time from them."""
+    snapshot_blocks: int = 0
+    """The blocks that one snapshot of a sequence's recurrent state fills. It is 0 without recurrent layers."""
+    attention_dp_size: int = 1
+    """For a model runner: the ranks among which the batch slots are divided. See `dp_attention.py`."""
 
     @cached_property
     def managers(self) -> tuple[SingleTypeManager, ...]:

@@ -38,7 +38,9 @@ def rank_capacity(total: Capacity, num_ranks: int) -> Capacity:
 def runner_capacity(per_rank: Capacity, num_ranks: int) -> Capacity:
     """A rank's model runner sees the batch slots and tokens of all ranks, but only its own blocks."""
     total = total_capacity(per_rank, num_ranks)
-    return replace(total, num_blocks=per_rank.num_blocks, num_cpu_blocks=per_rank.num_cpu_blocks)
+    return replace(
+        total, num_blocks=per_rank.num_blocks, num_cpu_blocks=per_rank.num_cpu_blocks, attention_dp_size=num_ranks
+    )
 
 
 def with_own_copies(plan: SchedulerOutput, rank: int, num_ranks: int) -> SchedulerOutput:

@@ -60,7 +60,7 @@ class KVCacheSpec:
 
     @property
     def group(self) -> KVCacheGroup | None:
-        """None for a layer that keeps nothing between steps."""
+        """None for a layer that has no keys and values of its own between steps."""
         return FULL_ATTENTION
 
     @property
@@ -118,6 +118,55 @@ class EncoderOnlySpec(KVCacheSpec):
     @property
     def group(self) -> None:
         return None
+
+
+@dataclass(frozen=True)
+class SharedKVSpec(KVCacheSpec):
+    """A layer that stores nothing, and attends to the keys and values of an earlier layer, as in Gemma 4."""
+
+    source: int
+    """That layer's index in the model's `kv_cache_specs`. Both layers get the same `LayerKVCache`."""
+    window: int = 0
+    """That layer's window, or 0 for full attention."""
+
+    @property
+    def group(self) -> None:
+        return None
+
+    @property
+    def activation_features(self) -> int:
+        return 2 * self.num_heads * self.head_size
+
+    def attended_tokens(self, seq_len: int) -> int:
+        return min(self.window or seq_len, seq_len)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentStateSpec(KVCacheSpec):
+    """A layer that sums up all earlier tokens in a state of fixed size: a gated delta net, Mamba or a convolution.
+
+    It has no attention heads and no block table. Its state is one float32 row for each batch slot, which
+    `runner/recurrent_state.py` allocates. The prefix cache keeps copies of such rows: see `snapshots.py`.
+    """
+
+    state_elements: int
+    """The length of a row. It must be the same on every rank."""
+    projected_features: int = 0
+    """The outputs of the layer's input projections plus the inputs of its output projection. For estimates only."""
+    num_heads: int = 0
+    num_kv_heads: int = 0
+    head_size: int = 0
+
+    @property
+    def group(self) -> None:
+        return None
+
+    @property
+    def activation_features(self) -> int:
+        return self.projected_features
+
+    def attended_tokens(self, seq_len: int) -> int:
+        return 0
 
 
 def attention_spec(heads: tuple[int, int, int], window: int = 0) -> KVCacheSpec:
