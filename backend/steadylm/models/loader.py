@@ -27,6 +27,7 @@ from steadylm.kernels.reference import ReferenceKernels
 from steadylm.kernels.weights import Weight
 from steadylm.models.quantization import IGNORED_TENSORS, has_matrix, read_quantized
 from steadylm.models.quantization.reader import Shape
+from steadylm.models.quantization.stacked import Stack, read_stacked
 from steadylm.system.errors import SetupError, short_repr
 from steadylm.system.host import release_freed_memory
 from steadylm.system.progress import ProgressBar
@@ -89,6 +90,10 @@ class WeightLoader:
         if self._quant_config and (weight := read_quantized(self, name, out_features, in_features, self._quant_config)):
             return weight
         return self.read(f"{name}.weight", out_features, in_features)
+
+    def read_stacked(self, stack: Stack, index: int) -> Weight:
+        """Reads one expert's matrix, which may be quantized, from a tensor that holds all experts."""
+        return read_stacked(self, stack, index, self._quant_config)
 
     def read(self, name: str, *shape: int) -> Tensor:
         return self.read_as(name, FLOAT_DTYPES, [shape])

@@ -1,12 +1,15 @@
 """The dense MLP. Under tensor parallelism, it is sharded along its intermediate size."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from steadylm.kernels.interface import Activation
+from steadylm.kernels.weights import Weight
 from steadylm.models.context import BuildContext
 from steadylm.models.layers import BatchInfo
 from steadylm.models.layers.linear import Linear
@@ -28,6 +31,12 @@ class MLPNames(NamedTuple):
 
     up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
+    fused_gate: bool = False
+    """Whether the one name in `up` is a matrix with the gate's outputs, followed by the up projection's."""
+
+    @property
+    def gated(self) -> bool:
+        return self.fused_gate or len(self.up) > 1
 
 
 class MLP:
@@ -41,12 +50,14 @@ class MLP:
         names: MLPNames = MLPNames(),
     ) -> None:
         self._kernels, self._tp_group = ctx.kernels, ctx.tp_group
-        self._activation, self._gated = activation, len(names.up) > 1
-        shard = shard_intermediate(ctx, ctx.tp_group, f"{name}.{names.down}", intermediate_size)
+        self._activation, self._gated = activation, names.gated
+        read_down = partial(ctx.weights.read_matrix, f"{name}.{names.down}", ctx.hidden_size, intermediate_size)
+        shard = shard_intermediate(ctx.tp_group, intermediate_size, read_down)
         self._is_empty = shard.size == 0
         if self._is_empty:  # loads a few unused features, so that the tensors are checked as on every other rank
             shard = Shard(intermediate_size, (range(min(_SHARD_UNIT, intermediate_size)),))
-        self._up_proj = Linear(ctx, ctx.hidden_size, {f"{name}.{each}": shard for each in names.up}, bias)
+        up_shard = _in_both_halves(shard) if names.fused_gate else shard
+        self._up_proj = Linear(ctx, ctx.hidden_size, {f"{name}.{each}": up_shard for each in names.up}, bias)
         self._down_proj = Linear(ctx, shard, {f"{name}.{names.down}": ctx.hidden_size}, bias)
 
     def __call__(self, x: Tensor, batch: BatchInfo) -> Tensor:
@@ -65,10 +76,17 @@ def read_activation(ctx: BuildContext, key: str = "hidden_act") -> Activation:
     return _ACTIVATIONS[name]
 
 
-def shard_intermediate(ctx: BuildContext, tp_group: TPGroup, down_proj: str, intermediate_size: int) -> Shard:
-    """Returns this rank's intermediate features. The cuts fall between the quantization groups of `down_proj`."""
+def _in_both_halves(shard: Shard) -> Shard:
+    if shard.is_whole:
+        return Shard.of(2 * shard.total)
+    (own,) = shard.ranges
+    return Shard(2 * shard.total, (own, range(shard.total + own.start, shard.total + own.stop)))
+
+
+def shard_intermediate(tp_group: TPGroup, intermediate_size: int, read_down: Callable[[], Weight]) -> Shard:
+    """Returns this rank's intermediate features. The cuts fall between the down projection's quantization groups."""
     if tp_group.size == 1:
         return Shard.of(intermediate_size)
-    weight = ctx.weights.read_matrix(down_proj, ctx.hidden_size, intermediate_size)
+    weight = read_down()
     group_size = 1 if isinstance(weight, Tensor) or weight.group_size >= intermediate_size else weight.group_size
     return tp_group.shard(intermediate_size, math.lcm(_SHARD_UNIT, group_size))

@@ -1,26 +1,55 @@
-"""Mixture of experts (MoE): a router picks a few expert MLPs for each token, and they run as grouped matmuls.
+"""Mixture of experts (MoE): a router picks a few expert MLPs for each token, and a shared expert may run for all.
 
-Every rank routes every token. It runs only its own experts (expert parallel), and only its shard of each (tensor
-parallel). One all-reduce then sums the results.
+`MoEBlock` puts together a `Router`, `RoutedExperts` and the shared expert. One all-reduce sums the ranks' results.
 """
 
-from functools import partial
-
-import torch
 from torch import Tensor
 
-from steadylm.kernels.interface import MoERouting
-from steadylm.kernels.weights import Weight, fuse_weights, select_outputs, split_input_order
+from steadylm.kernels.interface import Activation, MoERouting
 from steadylm.models.context import BuildContext
 from steadylm.models.layers import BatchInfo
-from steadylm.models.layers.linear import read_fused, read_projection, shard_weight, to_device
-from steadylm.models.layers.matmul import GroupedMatmul, Matmul
-from steadylm.models.layers.mlp import MLP, MLPNames, read_activation, shard_intermediate
-from steadylm.models.tensor_parallel import Shard
-from steadylm.system.errors import SetupError
+from steadylm.models.layers.expert_weights import ExpertShape, find_experts
+from steadylm.models.layers.experts import RoutedExperts
+from steadylm.models.layers.linear import Linear
+from steadylm.models.layers.mlp import MLP, MLPNames, read_activation
+from steadylm.models.layers.router import Router, TopK
 
 
-class FusedMoE:
+class GatedSharedExpert(MLP):
+    """Qwen's shared expert, whose output is multiplied by the sigmoid of the one logit that the module `gate` gives.
+
+    That is the same as routing to a single expert, so the router's kernels do it.
+    """
+
+    def __init__(self, ctx: BuildContext, name: str, gate: str, intermediate_size: int, activation: Activation) -> None:
+        super().__init__(ctx, name, intermediate_size, activation)
+        self._gate = Router(ctx, gate, 1, MoERouting(top_k=1, renormalize=False, sigmoid=True))
+
+    def partial_sum(self, x: Tensor, batch: BatchInfo) -> Tensor:
+        return self._kernels.moe_combine(super().partial_sum(x, batch), self._gate(x).weights)
+
+
+class MoEBlock:
+    def __init__(
+        self, ctx: BuildContext, router: Router, experts: RoutedExperts, shared_expert: MLP | None = None
+    ) -> None:
+        self._kernels, self._tp_group = ctx.kernels, ctx.tp_group
+        self._router, self._experts, self._shared_expert = router, experts, shared_expert
+
+    def __call__(self, x: Tensor, batch: BatchInfo, router_input: Tensor | None = None) -> Tensor:
+        """`router_input` is for a router that has its own norm, as Gemma 4's does."""
+        out = self._routed_sum(x, self._router(x if router_input is None else router_input), batch)
+        if self._shared_expert:
+            self._kernels.add(out, self._shared_expert.partial_sum(x, batch))
+        return self._tp_group.all_reduce(self._kernels, out)
+
+    def _routed_sum(self, x: Tensor, top_k: TopK, batch: BatchInfo) -> Tensor:
+        return self._experts.partial_sum(x, top_k)
+
+
+class FusedMoE(MoEBlock):
+    """The usual block: the router is `{name}.gate`, and the experts are `{name}.experts`, separate or stacked."""
+
     def __init__(
         self,
         ctx: BuildContext,
@@ -31,64 +60,31 @@ class FusedMoE:
         names: MLPNames = MLPNames(),
         shared_expert: MLP | None = None,
     ) -> None:
-        kernels, weights, hidden_size = ctx.kernels, ctx.weights, ctx.hidden_size
-        experts_per_group, remainder = divmod(num_experts, routing.num_groups)
-        if remainder or routing.top_k > experts_per_group * routing.top_k_groups:
-            raise SetupError(f"The model's {num_experts} experts cannot be routed as its config.json says.")
-        self._kernels, self._tp_group, self._routing = kernels, ctx.tp_group, routing
-        self._activation, self._shared_expert = read_activation(ctx), shared_expert
-        router = read_projection(ctx, f"{name}.gate", num_experts, hidden_size)
-        self._router = Matmul(kernels, router, partial(kernels.pack, exact=True))
-        self._correction_bias = None
-        if routing.sigmoid:
-            self._correction_bias = to_device(ctx, [weights.read(f"{name}.gate.e_score_correction_bias", num_experts)])
-
-        local, expert_tp_group = ctx.tp_group.shard_experts(num_experts)
-        shard = shard_intermediate(ctx, expert_tp_group, f"{name}.experts.0.{names.down}", intermediate_size)
-        experts = [f"{name}.experts.{index}" for index in local.ranges[0]] if shard.size else []
-        self._first_expert, self._num_local_experts = local.start, len(experts)
-        if len(experts) < num_experts:
-            weights.skip(f"{name}.experts.*")
-        if experts:
-            self._up, self._down = _load_experts(ctx, experts, names, shard)
-
-    def __call__(self, x: Tensor, batch: BatchInfo) -> Tensor:
-        kernels = self._kernels
-        out = self._routed_experts(x) if self._num_local_experts else kernels.call_torch(torch.zeros_like, x)
-        if self._shared_expert:
-            kernels.add(out, self._shared_expert.partial_sum(x, batch))
-        return self._tp_group.all_reduce(kernels, out)
-
-    def _routed_experts(self, x: Tensor) -> Tensor:
-        kernels = self._kernels
-        topk_ids, topk_weights = kernels.moe_route(self._router.logits(x), self._correction_bias, self._routing)
-        if first := self._first_expert:  # other ranks' experts fall out of range, and give zeros
-            topk_ids = kernels.call_torch(lambda ids: ids - first, topk_ids)
-        grouping = kernels.group_rows(topk_ids, self._num_local_experts)
-        activated = kernels.activate(self._up(x, grouping), self._activation, True)
-        return kernels.moe_combine(self._down(activated, grouping), topk_weights)
+        correction_bias = f"{name}.gate.e_score_correction_bias" if routing.sigmoid else None
+        router = Router(ctx, f"{name}.gate", num_experts, routing, correction_bias=correction_bias)
+        shape = ExpertShape(num_experts, ctx.hidden_size, intermediate_size)
+        experts = RoutedExperts(ctx, find_experts(ctx, f"{name}.experts", shape, names), read_activation(ctx))
+        super().__init__(ctx, router, experts, shared_expert)
 
 
-def _load_experts(
-    ctx: BuildContext, experts: list[str], names: MLPNames, shard: Shard
-) -> tuple[GroupedMatmul, GroupedMatmul]:
-    """Returns the up and the down projections. Only one expert's matrix is in memory at a time.
+class LatentMoE(MoEBlock):
+    """Nemotron-H's block, whose routed experts work on `latent_size` features, between two projections.
 
-    If a down projection has activation order, its up projections' outputs are put in that order. Then nothing needs to
-    be gathered between the two, and a shard is a run of whole groups. So the down projections are read first.
+    The second projection has no bias, so each rank can apply it to its partial sum.
     """
-    hidden_size, down_orders = ctx.hidden_size, {}
 
-    def read_down(expert: str) -> Weight:
-        stored = read_projection(ctx, f"{expert}.{names.down}", hidden_size, shard.total)
-        weight, down_orders[expert] = split_input_order(stored)
-        return shard_weight(weight, Shard.of(hidden_size), shard)
+    def __init__(
+        self,
+        ctx: BuildContext,
+        name: str,
+        latent_size: int,
+        router: Router,
+        experts: RoutedExperts,
+        shared_expert: MLP | None = None,
+    ) -> None:
+        super().__init__(ctx, router, experts, shared_expert)
+        self._to_latent = Linear(ctx, ctx.hidden_size, {f"{name}.fc1_latent_proj": latent_size})
+        self._from_latent = Linear(ctx, latent_size, {f"{name}.fc2_latent_proj": ctx.hidden_size})
 
-    def read_up(expert: str) -> Weight:
-        if (order := down_orders.pop(expert)) is None:
-            return read_fused(ctx, hidden_size, {f"{expert}.{up}": shard for up in names.up})
-        ups = (read_projection(ctx, f"{expert}.{up}", shard.total, hidden_size) for up in names.up)
-        return fuse_weights([select_outputs(up, shard.select(order)) for up in ups])
-
-    down = GroupedMatmul(ctx.kernels, map(read_down, experts), len(experts))
-    return GroupedMatmul(ctx.kernels, map(read_up, experts), len(experts)), down
+    def _routed_sum(self, x: Tensor, top_k: TopK, batch: BatchInfo) -> Tensor:
+        return self._from_latent(self._experts.partial_sum(self._to_latent(x, batch), top_k), batch)

@@ -1,5 +1,7 @@
 """The FP8 and NVFP4 layouts of DeepSeek, ModelOpt and compressed-tensors."""
 
+from torch import Tensor
+
 from steadylm.checkpoint.quantization import NVFP4_GROUP_SIZE, BlockSize, QuantConfig
 from steadylm.kernels.float_formats import E4M3, NVFP4
 from steadylm.kernels.weights import QuantizedWeight
@@ -29,12 +31,16 @@ def read_fp8(tensors: TensorReader, name: str, rows: int, columns: int, config: 
         block_by_shape[down, 1, across, 1] = block  # as ModelOpt writes it
     codes = tensors.read_as(f"{name}.weight", ["F8_E4M3"], [(rows, columns)])
     scales = tensors.read_as(scale_name, SCALE_DTYPES, [*block_by_shape, *SCALAR_SHAPES, (rows,), (rows, 1)])
-    ones = unit_scales(rows, scales.device)
-    if scales.shape not in block_by_shape:
-        return QuantizedWeight(E4M3, codes, ones[:, None], columns, row_scales(scales, rows))
-    height, width = block_by_shape[scales.shape]
-    group_scales = scales.float().flatten(1).repeat_interleave(min(height, rows), dim=0)[:rows]
-    return QuantizedWeight(E4M3, codes, group_scales, min(width, columns), ones)
+    if scales.shape in block_by_shape:
+        return fp8_in_blocks(codes, scales.flatten(1), block_by_shape[scales.shape])
+    return QuantizedWeight(E4M3, codes, unit_scales(rows, scales.device)[:, None], columns, row_scales(scales, rows))
+
+
+def fp8_in_blocks(codes: Tensor, scales: Tensor, block: BlockSize) -> QuantizedWeight:
+    """`scales` is [blocks down, blocks across]."""
+    (rows, columns), (height, width) = codes.shape, block
+    group_scales = scales.float().repeat_interleave(min(height, rows), dim=0)[:rows]
+    return QuantizedWeight(E4M3, codes, group_scales, min(width, columns), unit_scales(rows, scales.device))
 
 
 def read_nvfp4(
