@@ -17,7 +17,8 @@ from steadylm.checkpoint.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, 
 from steadylm.checkpoint.quantization import QUANT_CONFIG_FILES
 from steadylm.system.errors import SetupError, short_repr
 
-CONFIG_FILES = ("config.json", "generation_config.json", *QUANT_CONFIG_FILES)
+IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json", *QUANT_CONFIG_FILES, *IMAGE_PROCESSOR_FILES)
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

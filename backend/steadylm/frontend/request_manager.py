@@ -236,7 +236,7 @@ class RequestManager:
 
     def _on_sequence_end(self, request: RequestState, sequence: SequenceState, now_s: float) -> None:
         if sequence.finish_reason is FinishReason.ERROR:
-            self._finish_request(request, FinishReason.ERROR, now_s, _no_token_error(sequence))
+            self._finish_request(request, FinishReason.ERROR, now_s, _sequence_error(sequence))
         elif (
             sequence.check_output
             and sequence.finish_reason is FinishReason.STOP
@@ -331,8 +331,10 @@ def _deadline_key(request: RequestState) -> tuple[float, int]:
     return request.deadline_s, request.sequences[0].request.id
 
 
-def _no_token_error(sequence: SequenceState) -> RequestError:
-    """The sampler found no token to choose. It does not report why, so the message lists every possible cause."""
+def _sequence_error(sequence: SequenceState) -> RequestError:
+    """If the engine names no cause, the sampler found no token to choose. The message then lists every possible one."""
+    if sequence.error:
+        return RequestError(sequence.error, ErrorCode.INTERNAL)
     if sequence.request.pooling:
         return RequestError("the model's output is not finite", ErrorCode.INTERNAL)
     causes = []

@@ -111,6 +111,8 @@ class SequenceState:
     stop_reason: str | int | None = None
     end_token: int = NO_TOKEN
     pooled: bytes = b""
+    error: str = ""
+    """Why the engine has failed the sequence, if it has said."""
     cached_tokens: int | None = None
     """Prompt tokens found in the prefix cache. None until the engine has admitted the sequence."""
     history: SequenceHistory = field(default_factory=SequenceHistory)
@@ -160,7 +162,7 @@ class SequenceState:
         self.num_sent_tokens = len(output_ids)
 
     def append_output(self, output: TokenOutput) -> None:
-        _, token, logprob, self.finish_reason, top_logprobs, end_token, self.pooled = output
+        _, token, logprob, self.finish_reason, top_logprobs, end_token, self.pooled, self.error = output
         if self.finish_reason:
             self.submit_state = SubmitState.HELD  # the engine has dropped it, so it needs no cancel
         sampled_token = end_token if token == NO_TOKEN else token

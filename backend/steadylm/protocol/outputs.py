@@ -64,6 +64,8 @@ class TokenOutput(NamedTuple):
     """The stop token that was sampled and dropped, if any. The logprobs then describe this token."""
     pooled: bytes = b""
     """A pooling sequence's embedding or scores, as float32. It comes with the finish reason, and with `NO_TOKEN`."""
+    error: str = ""
+    """With `FinishReason.ERROR`, the cause, if it was not the model's logits."""
 
 
 class AdmittedSequence(NamedTuple):
@@ -120,6 +122,15 @@ class SchedulerStats:
     """Tokens computed a second time because their sequence was preempted."""
     total_draft_tokens: int = 0
     total_accepted_tokens: int = 0
+    encoder_cache_bytes: int = 0
+    """The bytes of the vision encoder's outputs that are held now."""
+    total_images: int = 0
+    """Counted when their sequence is admitted."""
+    total_images_in_prefix: int = 0
+    """Those of `total_images` that were inside a prefix cache hit, and so needed no embeddings."""
+    total_encoder_cache_hits: int = 0
+    total_images_encoded: int = 0
+    total_encoder_failures: int = 0
 
     def __add__(self, other: "SchedulerStats") -> "SchedulerStats":
         """Combines two schedulers' statistics. Counts add, `starved` is joined, and the first `waiting_for` is kept."""
