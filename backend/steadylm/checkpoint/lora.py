@@ -51,7 +51,7 @@ _SUPPORTED_VALUES = {
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 
 _LORA_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_MODEL_PREFIX = re.compile(r"^((model|language_model|transformer)\.)*")
+_MODEL_PREFIX = re.compile(r"^((backbone|model|language_model|transformer)\.)*")
 _VISION_MODULE = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 _ADAPTABLE_MODULE = re.compile(r"(layers|h)\.\d+\.(?!.*\bexperts\b)")
 _GPT2_PROJECTIONS = {"attn.c_attn": ("attn.q_proj", "attn.k_proj", "attn.v_proj"), "attn.c_proj": ("attn.o_proj",)}

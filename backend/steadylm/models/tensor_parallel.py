@@ -1,7 +1,7 @@
 """Tensor parallelism (TP), expert parallelism (EP) and DP attention: a rank's shards, and its collectives."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,22 @@ class Shard(NamedTuple):
     def of(cls, dimension: "int | Shard") -> "Shard":
         """A plain size stands for the whole dimension."""
         return dimension if isinstance(dimension, Shard) else cls(dimension, (range(dimension),))
+
+    @classmethod
+    def concat(cls, parts: Sequence["Shard"], blocks: int = 1) -> "Shard":
+        """Returns the shard of a dimension that fuses several, as `in_proj` does. It lists `parts` one after another.
+
+        The stored dimension may be interleaved: it is `blocks` blocks, and each has an equal slice of every part.
+        """
+        total, offset, ranges = sum(part.total for part in parts), 0, []
+        for part in parts:
+            width = part.total // blocks
+            for piece in _cut_at_multiples(part.ranges, width):
+                block, start = divmod(piece.start, width)
+                start += block * (total // blocks) + offset
+                ranges.append(range(start, start + len(piece)))
+            offset += width
+        return cls(total, _join_neighbors(ranges))
 
     @property
     def size(self) -> int:
@@ -75,7 +91,8 @@ class TPGroup:
         """
         queries, group_size = (SINGLE_RANK if self.attention_dp else self).shard(heads.query), heads.query // heads.kv
         step = math.gcd(group_size, queries.size)
-        return queries, Shard(heads.kv, _to_ranges(head // group_size for head in queries.ranges[0][::step]))
+        kv_heads = (head // group_size for head in queries.ranges[0][::step])
+        return queries, Shard(heads.kv, _join_neighbors(range(head, head + 1) for head in kv_heads))
 
     def shard_experts(self, num_experts: int) -> "tuple[Shard, TPGroup]":
         """Returns this rank's experts, and the TP group of the ranks that hold the same experts."""
@@ -107,9 +124,15 @@ class TPGroup:
 SINGLE_RANK = TPGroup()
 
 
-def _to_ranges(indices: Iterable[int]) -> tuple[range, ...]:
+def _join_neighbors(pieces: Iterable[range]) -> tuple[range, ...]:
     ranges: list[range] = []
-    for index in indices:
-        start = ranges.pop().start if ranges and ranges[-1].stop == index else index
-        ranges.append(range(start, index + 1))
+    for piece in pieces:
+        start = ranges.pop().start if ranges and ranges[-1].stop == piece.start else piece.start
+        ranges.append(range(start, piece.stop))
     return tuple(ranges)
+
+
+def _cut_at_multiples(ranges: Iterable[range], width: int) -> Iterator[range]:
+    for whole in ranges:
+        for edge in range(whole.start - whole.start % width, whole.stop, width):
+            yield range(max(edge, whole.start), min(edge + width, whole.stop))

@@ -1,6 +1,7 @@
 """Linear layers: fused, column-parallel or row-parallel, quantized or not, with optional LoRA adapters."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,9 +25,18 @@ class Linear:
     result, and only the first shard adds the bias.
     """
 
-    def __init__(self, ctx: BuildContext, in_features: int | Shard, projections: Projections, bias: bool = False):
-        self._kernels = ctx.kernels
-        self._matmul = Matmul(ctx.kernels, read_fused(ctx, in_features, projections, bias))
+    def __init__(
+        self,
+        ctx: BuildContext,
+        in_features: int | Shard,
+        projections: Projections,
+        bias: bool = False,
+        *,
+        exact: bool = False,
+    ) -> None:
+        """`exact` exempts a small, sensitive matrix from `--quantization`, as `Kernels.pack` describes."""
+        self._kernels, pack = ctx.kernels, partial(ctx.kernels.pack, exact=exact)
+        self._matmul = Matmul(ctx.kernels, read_fused(ctx, in_features, projections, bias), pack)
         inputs, outputs = Shard.of(in_features), {name: Shard.of(each) for name, each in projections.items()}
         self._lora = ctx.lora_manager and ctx.lora_manager.create_layer(inputs, outputs)
         self._bias = None
