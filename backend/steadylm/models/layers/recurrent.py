@@ -32,7 +32,8 @@ class ShortConv(ParallelAttention):
         self._in_proj = Linear(ctx, ctx.hidden_size, {f"{name}.in_proj": Shard.concat([channels] * 3)}, bias)
         self._conv = _read_conv(ctx, f"{name}.conv", channels, width, bias, silu=False)
         self._out_proj = Linear(ctx, channels, {f"{name}.out_proj": ctx.hidden_size}, bias)
-        self.kv_cache_spec = RecurrentStateSpec(state_elements=self._conv.shape.state_elements)
+        state_elements = self._conv.shape.state_elements
+        self.kv_cache_spec = RecurrentStateSpec(state_elements=state_elements, projected_features=4 * channels.size)
 
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
         metadata = batch.attention_metadata[layer_cache.group_index]
@@ -48,7 +49,8 @@ class _ConvAndScan(ParallelAttention):
         super().__init__(ctx)
         self._conv, self._eps = conv, ctx.number("rms_norm_eps")
         self._state_sizes = [conv.shape.state_elements, scan_shape.state_elements]
-        self.kv_cache_spec = RecurrentStateSpec(state_elements=sum(self._state_sizes))
+        features = conv.shape.channels + 2 * scan_shape.value_features  # the gate, and the output projection's input
+        self.kv_cache_spec = RecurrentStateSpec(state_elements=sum(self._state_sizes), projected_features=features)
 
     def _convolve(
         self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache
