@@ -36,11 +36,22 @@ class RMSNorm:
     """Normalizes the first segments of each row in place, `size` features at a time.
 
     `segments` says how many each norm covers. {"q_norm": 8, "k_norm": 2} covers 10 heads of QKV, and leaves V alone.
+    Then `unweighted` further segments are normalized with no weights, as Gemma 4's values are.
     """
 
-    def __init__(self, ctx: BuildContext, size: int, segments: dict[str, int], offset: float = 0, eps: float = 0):
+    def __init__(
+        self,
+        ctx: BuildContext,
+        size: int,
+        segments: dict[str, int],
+        offset: float = 0,
+        eps: float = 0,
+        unweighted: int = 0,
+    ) -> None:
         self._kernels, self._eps = ctx.kernels, eps or ctx.number("rms_norm_eps")
         weights = [_read_weight(ctx, name, size, offset).expand(count, size) for name, count in segments.items()]
+        if unweighted:
+            weights.append(weights[0].new_ones(unweighted, size))
         self._weights = to_device(ctx, weights)
 
     def __call__(self, x: Tensor) -> None:

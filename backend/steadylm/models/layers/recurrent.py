@@ -5,6 +5,7 @@ of the convolution and their part of the state. Under DP attention, it has all h
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,17 @@ from steadylm.scheduler.kv_cache.spec import RecurrentStateSpec
 from steadylm.system.errors import SetupError, short_repr
 
 
-class ShortConv(ParallelAttention):
+class _RecurrentMixer(ParallelAttention):
+    def _metadata(self, batch: BatchInfo) -> AttentionMetadata:
+        """Under DP attention, the batch slots are dealt out in turn, and a rank has state only for its own."""
+        metadata, tp_group = batch.attention_metadata[0], self._tp_group
+        if not tp_group.attention_dp:
+            return metadata
+        rows = self._kernels.call_torch(lambda slots: slots // tp_group.size, metadata.batch_slots)
+        return replace(metadata, batch_slots=rows)
+
+
+class ShortConv(_RecurrentMixer):
     """LFM2's mixer: `C * conv(B * x)`, where B, C and x are projections of the input."""
 
     def __init__(self, ctx: BuildContext, name: str, width: int, bias: bool) -> None:
@@ -36,13 +47,12 @@ class ShortConv(ParallelAttention):
         self.kv_cache_spec = RecurrentStateSpec(state_elements=state_elements, projected_features=4 * channels.size)
 
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
-        metadata = batch.attention_metadata[layer_cache.group_index]
         b, c, x = self._in_proj(x, batch).split(self._conv.shape.channels, dim=1)
-        out = self._kernels.causal_conv(x, self._conv, metadata, layer_cache.state, ConvGates(b, c))
+        out = self._kernels.causal_conv(x, self._conv, self._metadata(batch), layer_cache.state, ConvGates(b, c))
         return self._out_proj(out, batch)
 
 
-class _ConvAndScan(ParallelAttention):
+class _ConvAndScan(_RecurrentMixer):
     """A convolution that feeds a scan. A batch slot's row of the state has the convolution's part first."""
 
     def __init__(self, ctx: BuildContext, conv: CausalConv, scan_shape: ScanShape) -> None:
@@ -56,7 +66,7 @@ class _ConvAndScan(ParallelAttention):
         self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache
     ) -> tuple[Tensor, AttentionMetadata, Tensor]:
         """Returns the convolution's output, and the metadata and the state that the scan takes."""
-        metadata = batch.attention_metadata[layer_cache.group_index]
+        metadata = self._metadata(batch)
         conv_state, scan_state = layer_cache.state.split(self._state_sizes, dim=1)
         return self._kernels.causal_conv(x, self._conv, metadata, conv_state), metadata, scan_state
 
