@@ -93,3 +93,23 @@ HYBRID_VARIANTS = {
     | {"moe_latent_size": 27, "layers_block_type": ["mlp", "linear_attention", "moe", "full_attention", "moe"]},
     "nemotron-h-biases": NEMOTRON_H | {"mlp_bias": True, "use_bias": True, "use_conv_bias": False},
 }
+
+_WHOLE_GROUPS = {
+    "hidden_size": 96,
+    "intermediate_size": 64,
+    "head_dim": 32,
+    "initializer_range": 0.1,
+}
+_DELTA_NET_WHOLE_GROUPS = _WHOLE_GROUPS | {"linear_key_head_dim": 12, "linear_value_head_dim": 32}
+QUANTIZABLE = {
+    "qwen3.5": QWEN3_5 | _DELTA_NET_WHOLE_GROUPS,
+    "qwen3-next": QWEN3_NEXT | _DELTA_NET_WHOLE_GROUPS,
+    "lfm2": LFM2 | _WHOLE_GROUPS | {"block_multiple_of": 32},
+    "granite4": GRANITE | _WHOLE_GROUPS,
+    "nemotron-h": NEMOTRON_H
+    | _WHOLE_GROUPS
+    | {"mamba_head_dim": 16, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48},
+}
+"""The same families, with sizes that the grouped formats can hold."""
+UNQUANTIZED_MODULES = ("*.in_proj_[ab]", "*.in_proj_ba", "*.shared_expert_gate", "*.router.layer", "*.embeddings")
+"""What published checkpoints leave in floats."""
