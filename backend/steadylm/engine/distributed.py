@@ -36,7 +36,16 @@ from steadylm.models.tensor_parallel import TPGroup
 from steadylm.protocol.request import SamplingParams, SequenceRequest
 from steadylm.runner.out_of_memory import AllocationError, Stage, allocating
 from steadylm.scheduler.dp_attention import rank_capacity, with_own_copies
-from steadylm.scheduler.output import Admission, BlockCopy, BlockFork, Draft, ModelRunnerOutput, SchedulerOutput
+from steadylm.scheduler.output import (
+    Admission,
+    BlockCopy,
+    BlockFork,
+    Draft,
+    ModelRunnerOutput,
+    SchedulerOutput,
+    StateLoad,
+    StateSave,
+)
 from steadylm.system.errors import EngineFault, SetupError
 from steadylm.system.ipc import Channel, Codec
 from steadylm.system.process import die_with_parent
@@ -225,6 +234,8 @@ class WorkerStep:
     drafts: tuple[_Draft, ...]
     copies: tuple[BlockCopy, ...]
     verifies_in_parallel: bool
+    state_loads: tuple[StateLoad, ...]
+    state_saves: tuple[StateSave, ...]
 
     @classmethod
     def of(cls, plan: SchedulerOutput, ended_copies: Iterable[int] = ()) -> "WorkerStep":
@@ -239,6 +250,8 @@ class WorkerStep:
             ),
             plan.copies,
             plan.verifies_in_parallel,
+            plan.state_loads,
+            plan.state_saves,
         )
 
     def plan(self) -> SchedulerOutput:
@@ -250,6 +263,8 @@ class WorkerStep:
             {draft.entry: draft.unpack() for draft in self.drafts},
             self.copies,
             verifies_in_parallel=self.verifies_in_parallel,
+            state_loads=self.state_loads,
+            state_saves=self.state_saves,
         )
 
 

@@ -35,7 +35,7 @@ from steadylm.scheduler.kv_cache.spec import (
     TokenShape,
     attention_groups,
 )
-from steadylm.scheduler.output import BlockCopy, BlockFork
+from steadylm.scheduler.output import BlockCopy, BlockFork, SchedulerOutput
 
 _MAX_GROUPS = 8
 """More groups would waste less memory, but each costs the host time in every step."""
@@ -176,6 +176,22 @@ class PagedKVCache:
             )
         self._save_staging_free = device.record_event()
         self._in_flight: deque[tuple[int, Event]] = deque()
+
+    def before_forward(self, plan: SchedulerOutput) -> None:
+        """Starts the plan's copies, in an order in which each reads its blocks before a later one overwrites them."""
+        for copy in plan.copies:
+            if copy.to_cpu:
+                self.start_copy(copy)
+        for load in plan.state_loads:
+            self.recurrent_state.load(load.batch_slot, load.blocks)
+        self.fork_blocks([fork for admission in plan.admissions for fork in admission.forks])
+        for copy in plan.copies:
+            if not copy.to_cpu:
+                self.start_copy(copy)
+
+    def after_forward(self, plan: SchedulerOutput) -> None:
+        for save in plan.state_saves:
+            self.recurrent_state.save(save.batch_slot, save.blocks)
 
     def start_copy(self, copy: BlockCopy) -> None:
         for blocks, cpu_blocks in self._chunks(copy):

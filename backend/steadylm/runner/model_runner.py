@@ -110,7 +110,7 @@ class ModelRunner:
         return self._prefaulter.num_unused_resident
 
     def forward(self, plan: SchedulerOutput) -> ForwardOutput:
-        self._start_copies(plan)
+        self.kv_cache.before_forward(plan)
         if not len(plan):
             return ForwardOutput()
         began_at_s = time.perf_counter()
@@ -123,6 +123,7 @@ class ModelRunner:
         layout, num_logits = self._build_layout(plan)
         lora = self._lora if self._lora and self._lora.any_in(plan.batch_slots) else None
         hidden_states = self._passes[lora](layout, int((plan.starts + plan.counts).max()))
+        self.kv_cache.after_forward(plan)
         prompt_logprobs: tuple[PendingPromptLogprobs, ...] = ()
         if len(hidden_states) > num_logits:
             prompt_logprobs = tuple(self._compute_prompt_logprobs(plan, hidden_states[num_logits:]))
@@ -152,16 +153,6 @@ class ModelRunner:
             return wait_for_tokens()._replace(prompt_logprobs=ready, forward_s=elapsed_s)
 
         return wait
-
-    def _start_copies(self, plan: SchedulerOutput) -> None:
-        """A fork may overwrite a block that is to be saved, and a restore may overwrite a fork's source."""
-        for copy in plan.copies:
-            if copy.to_cpu:
-                self.kv_cache.start_copy(copy)
-        self.kv_cache.fork_blocks([fork for admission in plan.admissions for fork in admission.forks])
-        for copy in plan.copies:
-            if not copy.to_cpu:
-                self.kv_cache.start_copy(copy)
 
     def _run_model(self, lora: LoRAMapping | None, layout: DeviceLayout) -> Tensor:
         """The part of a step that is captured in a CUDA graph."""

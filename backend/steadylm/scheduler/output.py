@@ -61,6 +61,21 @@ class BlockCopy(NamedTuple):
     cpu_blocks: tuple[int, ...]
 
 
+class StateLoad(NamedTuple):
+    """Before the step, a snapshot in `blocks` becomes the recurrent state of a batch slot."""
+
+    batch_slot: int
+    blocks: tuple[int, ...]
+
+
+class StateSave(NamedTuple):
+    """After the step's forward pass, a batch slot's recurrent state is copied to `blocks` as the snapshot `id`."""
+
+    batch_slot: int
+    blocks: tuple[int, ...]
+    id: int
+
+
 class Draft(NamedTuple):
     """The draft tokens that one step is to verify for one sequence."""
 
@@ -100,6 +115,8 @@ class SchedulerOutput:
     """The ids of the sequences that were preempted to make room for this step."""
     verifies_in_parallel: bool = False
     """Whether all draft positions are sampled at once. See `runner/verification.py`."""
+    state_loads: tuple[StateLoad, ...] = ()
+    state_saves: tuple[StateSave, ...] = ()
 
     def __len__(self) -> int:
         return len(self.batch_slots)
@@ -149,6 +166,8 @@ class SchedulerOutputBuilder:
     drafts: dict[int, Draft] = field(default_factory=dict)
     preempted: list[int] = field(default_factory=list)
     verifies_in_parallel: bool = False
+    state_loads: list[StateLoad] = field(default_factory=list)
+    state_saves: list[StateSave] = field(default_factory=list)
 
     def build(self, copies: tuple[BlockCopy, ...] = ()) -> SchedulerOutput:
         entries = np.fromiter(itertools.chain(*self.entries), np.int64).reshape(-1, 5)
@@ -169,4 +188,6 @@ class SchedulerOutputBuilder:
             copies=copies,
             preempted=tuple(self.preempted),
             verifies_in_parallel=self.verifies_in_parallel,
+            state_loads=tuple(self.state_loads),
+            state_saves=tuple(self.state_saves),
         )

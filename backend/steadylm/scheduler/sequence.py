@@ -69,6 +69,8 @@ class Sequence:
         self.num_cached_blocks = 0  # the leading blocks that have been added to the prefix cache
         self.freed_for_block = 0  # the block of the position that `free_unneeded` last ran for
         self.fork_points: tuple[int, ...] = ()  # lengths, in blocks, at which other prompts are likely to diverge
+        self.snapshot_stops: list[int] = []  # the positions at which its prefill stops to save its recurrent state
+        self.decode_snapshot: bytes | None = None  # the key of the snapshot that it took last while decoding
 
         self.block_size, self.lookahead = block_size, lookahead  # see `DraftPlanner.lookahead`
         self._keys = [root_key]  # followed by one key for each full block
