@@ -1,5 +1,6 @@
 """DeepSeek-V3 and R1: MLA, a few dense layers, then MoE layers with grouped routing and a shared expert, and MTP."""
 
+from collections.abc import Callable
 from functools import partial
 
 from steadylm.kernels.interface import MoERouting
@@ -10,7 +11,7 @@ from steadylm.models.layers import FeedForward
 from steadylm.models.layers.mla import MLAAttention
 from steadylm.models.layers.mlp import MLP, read_activation
 from steadylm.models.layers.moe import FusedMoE
-from steadylm.models.mtp import MTPLayout, with_mtp
+from steadylm.models.mtp import MTPAttention, MTPLayout, with_mtp
 from steadylm.models.rope import rope_parameters, rope_table, yarn_mscale
 from steadylm.system.errors import SetupError, short_repr
 
@@ -18,16 +19,18 @@ _REQUIRED_VALUES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_l
 
 
 def deepseek_v3(ctx: BuildContext) -> Model:
+    parameters = rope_parameters(ctx.config)
+    rope = rope_table(parameters, ctx.size("qk_rope_head_dim"), ctx.max_positions).to(ctx.kernels.device)
+    scale_factor = yarn_mscale(parameters.get("factor", 1), parameters.get("mscale_all_dim", 0)) ** 2
+    return deepseek_decoder(ctx, partial(MLAAttention, rope=rope, scale_factor=scale_factor))
+
+
+def deepseek_decoder(ctx: BuildContext, attention: Callable[[BuildContext, str], MTPAttention]) -> Model:
+    """All of the model but its attention, which GLM-4-MoE replaces. `attention` takes a context and a module's name."""
     config, num_layers = ctx.config, ctx.num_layers
     for key, required in _REQUIRED_VALUES.items():
         if config.get(key, required) != required:
             raise SetupError(f"The model's {key} is {short_repr(config[key])}; steadylm supports only {required}.")
-    parameters = rope_parameters(config)
-    rope = rope_table(parameters, ctx.size("qk_rope_head_dim"), ctx.max_positions).to(ctx.kernels.device)
-    scale_factor = yarn_mscale(parameters.get("factor", 1), parameters.get("mscale_all_dim", 0)) ** 2
-
-    def attention(ctx: BuildContext, name: str) -> MLAAttention:
-        return MLAAttention(ctx, name, rope, scale_factor)
 
     def mlp(ctx: BuildContext, name: str, index: int = num_layers) -> FeedForward:
         return llama_mlp(ctx, name) if index < ctx.number("first_k_dense_replace") else _moe(ctx, name)
