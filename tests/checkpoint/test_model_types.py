@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS
+from steadylm.checkpoint.config_defaults import NATIVE_MODEL_DEFAULTS
 from steadylm.kernels.reference import ReferenceKernels
 from tests.support.architectures import GEMMA3, LLAMA3_ROPE, VISION, WINDOW, write_checkpoint
 from tests.support.engines import EngineFactory, make_request, run_with_logits

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from steadylm.checkpoint.model_types import ENCODER_DEFAULTS
+from steadylm.checkpoint.config_defaults import ENCODER_DEFAULTS
 from steadylm.checkpoint.pooling import read_pooling_config
 from steadylm.config.settings import Settings
 from steadylm.engine.dry_run import check_checkpoint

@@ -1,4 +1,4 @@
-"""What each `model_type` means: the config defaults of the native architectures, and checks on all other types.
+"""What each `model_type` means: how a native architecture's config is normalized, and checks on all other types.
 
 Any other type runs on the transformers backend. The checks here refuse what its config.json already rules out, without
 torch or the weights. `models/transformers_backend` finds the remaining problems when it builds and tests the model.
@@ -10,67 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from steadylm.checkpoint.config_defaults import ENCODER_DEFAULTS, NATIVE_MODEL_DEFAULTS
 from steadylm.system.errors import SetupError, short_repr
 
-_LLAMA = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
-_QWEN = _LLAMA | {"use_sliding_window": False, "sliding_window": 4096}
-_GEMMA3 = {
-    "vocab_size": 262_208,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "max_position_embeddings": 131_072,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "rope_local_base_freq": 1e4,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
-    "sliding_window_pattern": 6,
-    "tie_word_embeddings": True,
-}
-_DEEPSEEK_V3 = {
-    "attention_bias": False,
-    "first_k_dense_replace": 3,
-    "n_shared_experts": 1,
-    "norm_topk_prob": True,
-    "num_nextn_predict_layers": 1,
-    "q_lora_rank": 1536,
-    "rope_interleave": True,
-    "routed_scaling_factor": 2.5,
-}
-NATIVE_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
-    "deepseek_v3": _LLAMA | _DEEPSEEK_V3,
-    "gemma3": _GEMMA3,
-    "gemma3_text": _GEMMA3,
-    "gpt2": {
-        "activation_function": "gelu_new",
-        "layer_norm_epsilon": 1e-5,
-        "scale_attn_weights": True,
-        "tie_word_embeddings": True,
-    },
-    "llama": _LLAMA,
-    "mistral": _LLAMA | {"sliding_window": 4096},
-    "mixtral": _LLAMA | {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
-    "qwen2": _QWEN | {"max_window_layers": 28},
-    "qwen3": _QWEN | {"max_window_layers": 28, "head_dim": 128},
-    "qwen3_moe": _QWEN | {"decoder_sparse_step": 1, "norm_topk_prob": False},
-}
-"""Published configs omit keys and rely on transformers' defaults, so these repeat those defaults."""
-
-_BERT = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2}
-_ROBERTA = _BERT | {"pad_token_id": 1}
-ENCODER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "bert": _BERT,
-    "camembert": _ROBERTA,
-    "distilbert": {"activation": "gelu", "max_position_embeddings": 512},
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-}
-"""The same for the bidirectional encoders, which serve as embedding models and rerankers."""
 _ROBERTA_TYPES = ("camembert", "roberta", "xlm-roberta")
 _DISTILBERT_ALIASES = {
     "dim": "hidden_size",

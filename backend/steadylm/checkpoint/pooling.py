@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 from steadylm.checkpoint.checkpoint import SINGLE_FILE, Checkpoint, TensorInfo, read_headers, read_json
-from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS, first_position, is_encoder, model_class
+from steadylm.checkpoint.config_defaults import NATIVE_MODEL_DEFAULTS
+from steadylm.checkpoint.model_types import first_position, is_encoder, model_class
 from steadylm.checkpoint.module_list import MODULES_FILE, Module, read_modules
 from steadylm.config.settings import SETTINGS, Settings
 from steadylm.system.errors import SetupError, short_repr

@@ -23,7 +23,7 @@ from perf.gpu.report import Report
 from perf.gpu.shapes import FAMILIES
 from perf.gpu.stages import PARTS, STAGE_LIMIT_S, STAGES, Task
 from perf.gpu.workers import Workers
-from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS
+from steadylm.checkpoint.config_defaults import NATIVE_MODEL_DEFAULTS
 from steadylm.config.settings import Settings
 from steadylm.engine.engine import Engine
 from steadylm.kernels.platform import KernelOptions

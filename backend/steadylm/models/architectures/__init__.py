@@ -1,6 +1,6 @@
 """The native architectures. Each is a function that builds a model from the shared layers.
 
-To add one, list it in `ARCHITECTURES` or `ENCODERS`, and put its config defaults in `checkpoint/model_types.py`.
+To add one, list it in `ARCHITECTURES` or `ENCODERS`, and put its config defaults in `checkpoint/config_defaults.py`.
 """
 
 from collections.abc import Callable
@@ -49,9 +49,10 @@ def load_model(
     load_mtp: bool = False,
     tp_group: TPGroup = SINGLE_RANK,
     pooling: PoolingConfig | None = None,
+    max_rewind: int = 0,
 ) -> Model:
     weights = weights or WeightLoader.from_checkpoint(checkpoint)
-    ctx = BuildContext(checkpoint, kernels, weights, max_seq_len, lora_manager, load_mtp, tp_group, pooling)
+    ctx = BuildContext(checkpoint, kernels, weights, max_seq_len, lora_manager, load_mtp, tp_group, pooling, max_rewind)
     model_type = checkpoint.config["model_type"]
     if is_encoder(checkpoint.config):
         if not pooling:
