@@ -203,7 +203,10 @@ class _Admission(NamedTuple):
         request = admission.request
         sampling = SamplingParams(seed=0, temperature=0, return_prompt_scores=request.sampling.return_prompt_scores)
         output_ids = tuple(admission.tokens[len(request.prompt_ids) :].tolist())
-        reduced = replace(request, sampling=sampling, output_ids=output_ids, bad_words=(), grammar=None, beam_step=None)
+        images = tuple(replace(image, data=b"") for image in request.images)  # rank 0 broadcasts their features
+        reduced = replace(
+            request, sampling=sampling, output_ids=output_ids, bad_words=(), grammar=None, beam_step=None, images=images
+        )
         return cls(admission.batch_slot, reduced, admission.cached_tokens, admission.lora_slot, admission.forks)
 
     def unpack(self) -> Admission:

@@ -61,7 +61,7 @@ class Engine:
         for copy_id in self.runner.ended_copies(wait=self._idled):
             self.scheduler.cpu_cache.copy_ended(copy_id)
         plan = self.scheduler.schedule()
-        self._idled = not len(plan) and not len(self.in_flight[0])
+        self._idled = not plan.has_work and not self.in_flight[0].has_work
         return plan
 
     def execute(self, plan: SchedulerOutput) -> EngineOutputs:
@@ -72,7 +72,7 @@ class Engine:
         forward = self.runner.forward(plan)
         previous, wait = self.in_flight
         # Nothing can be planned until drafts are verified. So wait for this step now, unless an earlier one is running.
-        if not self._overlap or (plan.verifies and not len(previous)):
+        if not self._overlap or (plan.verifies and not previous.has_work):
             return plan, self.runner.sample(plan, forward)()
         # The device runs this forward pass while we wait for the previous tokens, which token masks need.
         result = wait()

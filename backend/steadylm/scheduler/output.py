@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.protocol.beam_search import BeamCandidate
+from steadylm.protocol.images import ImageInput
 from steadylm.protocol.outputs import AdmittedSequence, PromptLogprobs, StepStarted, TokenLogprobs, TopLogprob
 from steadylm.protocol.request import SequenceRequest
 
@@ -36,7 +37,7 @@ class BlockFork(NamedTuple):
 
 
 class Admission(NamedTuple):
-    """A new or preempted sequence takes a batch slot."""
+    """A new or preempted sequence takes a batch slot. If it must wait for an image, the step has no entry for it."""
 
     batch_slot: int
     request: SequenceRequest
@@ -89,6 +90,29 @@ class Draft(NamedTuple):
 NO_DRAFT = Draft()
 
 
+class EncoderTask(NamedTuple):
+    """An image for the vision tower. It is in every plan until its result has come back, or nobody needs it."""
+
+    id: int
+    key: bytes
+    image: ImageInput
+
+
+class EncoderPlan(NamedTuple):
+    """The vision tower's part of a step. It follows the forward pass, which may still read what is evicted."""
+
+    tasks: tuple[EncoderTask, ...]
+    evicted: tuple[bytes, ...]
+    num_tokens: int
+    """The budget: the tower may do as much arithmetic as this many tokens take in the language model."""
+
+
+class EncoderResult(NamedTuple):
+    task_id: int
+    key: bytes
+    error: str = ""
+
+
 @dataclass(frozen=True)
 class SchedulerOutput:
     """The plan of one step. Entry `i` computes `counts[i]` tokens of `batch_slots[i]`, from position `starts[i]`.
@@ -117,9 +141,14 @@ class SchedulerOutput:
     """Whether all draft positions are sampled at once. See `runner/verification.py`."""
     state_loads: tuple[StateLoad, ...] = ()
     state_saves: tuple[StateSave, ...] = ()
+    encoder: EncoderPlan | None = None
 
     def __len__(self) -> int:
         return len(self.batch_slots)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(len(self) or self.encoder)
 
     @cached_property
     def ends(self) -> IntArray:
@@ -155,6 +184,8 @@ class ModelRunnerOutput(NamedTuple):
     """From a pooling model: the result that stands in for each of `tokens`. It is empty if it was not finite."""
     beam_candidates: Mapping[int, tuple[BeamCandidate, ...]] = MappingProxyType({})
     """Keyed by index into `tokens`, for the sequences that are beams."""
+    encoded: tuple[EncoderResult, ...] = ()
+    """The vision tower's tasks that have ended in this step."""
 
 
 @dataclass
@@ -168,6 +199,7 @@ class SchedulerOutputBuilder:
     verifies_in_parallel: bool = False
     state_loads: list[StateLoad] = field(default_factory=list)
     state_saves: list[StateSave] = field(default_factory=list)
+    encoder: EncoderPlan | None = None
 
     def build(self, copies: tuple[BlockCopy, ...] = ()) -> SchedulerOutput:
         entries = np.fromiter(itertools.chain(*self.entries), np.int64).reshape(-1, 5)
@@ -190,4 +222,5 @@ class SchedulerOutputBuilder:
             verifies_in_parallel=self.verifies_in_parallel,
             state_loads=tuple(self.state_loads),
             state_saves=tuple(self.state_saves),
+            encoder=self.encoder,
         )

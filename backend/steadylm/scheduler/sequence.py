@@ -10,6 +10,7 @@ from steadylm.protocol.outputs import NO_TOKEN, FinishReason, TokenOutput, TopLo
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.fair_share import Account
 from steadylm.scheduler.output import Matcher
+from steadylm.scheduler.prompt_images import prompt_images
 
 _LOOP_CHECK_INTERVAL = 16
 _LOOP_LIMITS = ((1024, 512), (4096, 2048))  # each is (tokens that must repeat, longest period)
@@ -50,6 +51,7 @@ class Sequence:
         self.matcher = matcher  # only the runner uses it, but it is kept here so that it survives a preemption
         self.last_mask_turn = 0  # see `MaskBudget`
         self.prompt_length = len(request.prompt_ids)
+        self.images = prompt_images(request) if request.images else ()
         self.tokens = array("i", request.prompt_ids + request.output_ids)
         self.length = len(self.tokens)  # also counts the tokens that steps in flight will sample
         self.max_length = min(max_seq_len, self.prompt_length + (request.sampling.max_tokens or max_seq_len))
@@ -101,11 +103,15 @@ class Sequence:
         """The prefix cache key of a full block.
 
         It hashes `root_key`, which covers the cache salt and the LoRA adapter, and the tokens up to `lookahead` past
-        the block's end. KV cache group g appends g zero bytes, so that groups never share a key.
+        the block's end. All placeholder tokens are alike, so it also hashes each image that has begun by then. KV cache
+        group g appends g zero bytes, so that groups never share a key.
         """
         while len(self._keys) <= index + 1:
             start = (len(self._keys) - 1) * self.block_size
             contents = self.tokens[start : start + self.block_size + self.lookahead].tobytes()
+            for image in self.images:
+                if start <= image.start < start + self.block_size:
+                    contents += image.prefix_key
             self._keys.append(hashlib.sha256(self._keys[-1] + contents).digest())
         return self._keys[index + 1] + bytes(group)
 

@@ -28,6 +28,11 @@ class TokenBudget:
         """What the current priority may still spend, beyond one token for each of its running sequences."""
         return min(self._step_cap, self._prefill_cap)
 
+    @property
+    def for_encoder(self) -> int:
+        """The vision tower gets what prompts have left of their limit, and at least a quarter, so it cannot starve."""
+        return max(self.prefill_left, self._prefill_limit // 4)
+
     def start_priority(self, num_running: int, num_lower: int, next_prompts: Iterable[int]) -> int:
         """Sets the allowance of the next priority. Returns the part of it that is kept for short prompts.
 
