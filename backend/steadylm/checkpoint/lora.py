@@ -51,8 +51,9 @@ _SUPPORTED_VALUES = {
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 
 _LORA_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_MODEL_PREFIX = re.compile(r"^((backbone|model|language_model|transformer)\.)*")
-_VISION_MODULE = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
+_MODEL_PREFIX = re.compile(r"^((backbone|model|language_model|text_model|transformer)\.)*")
+_VISION_MODULE = re.compile(r"\b(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\.")
+_AUDIO_MODULE = re.compile(r"\b(audio_tower|embed_audio)\.")
 _ADAPTABLE_MODULE = re.compile(r"(layers|h)\.\d+\.(?!.*\bexperts\b)")
 _GPT2_PROJECTIONS = {"attn.c_attn": ("attn.q_proj", "attn.k_proj", "attn.v_proj"), "attn.c_proj": ("attn.o_proj",)}
 
@@ -84,6 +85,8 @@ class LoRAAdapter:
     config: Mapping[str, Any]
     targets: Mapping[str, LoRATarget]
     """Keyed by our name for the projection, such as "layers.0.self_attn.q_proj"."""
+    adapts_vision: bool = False
+    """Whether it also has tensors for a vision encoder. Those are never applied, so it can serve only text."""
 
     @classmethod
     def open(cls, name: str, path: str) -> "LoRAAdapter":
@@ -94,7 +97,7 @@ class LoRAAdapter:
             if config is None:
                 with file.open("rb") as snapshot:
                     config = json.loads(read_raw_header(snapshot)["__metadata__"][CONFIG_FILE])
-            return cls(name, file, config, _read_targets(config, tensors))
+            return cls(name, file, config, _read_targets(config, tensors), any(map(_VISION_MODULE.search, tensors)))
 
     def digest(self) -> str:
         """A snapshot holds the config as well as the weights, so its digest covers both."""
@@ -115,11 +118,19 @@ class LoRAAdapter:
 
     def summary(self) -> str:
         rank = max(target.rank for target in self.targets.values())
-        return f"Adapter {self.name}: {len(self.targets)} projections, ranks up to {rank}, digest {self.digest()}"
+        summary = f"Adapter {self.name}: {len(self.targets)} projections, ranks up to {rank}, digest {self.digest()}"
+        return f"{summary}; it takes no images, because it adapts the vision encoder" if self.adapts_vision else summary
 
 
 def adapter_name(engine_key: str) -> str:
     return engine_key.partition(" ")[0]
+
+
+def adapts_vision(engine_key: str, settings: Settings) -> bool:
+    """Reads the header of a served adapter's snapshot."""
+    if path := parse_lora_setting(settings.lora).get(engine_key):
+        return LoRAAdapter.open(engine_key, path).adapts_vision
+    return LoRAAdapter.from_engine_key(engine_key).adapts_vision
 
 
 def open_lora_adapters(settings: Settings) -> list[LoRAAdapter]:
@@ -185,13 +196,13 @@ def _check_config(config: Mapping[str, Any]) -> None:
 def _read_targets(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> dict[str, LoRATarget]:
     shapes: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)  # by module, and then by "A" or "B"
     for name, info in sorted(tensors.items()):
-        if _VISION_MODULE.search(name):  # no text passes through these
+        if _VISION_MODULE.search(name) or _AUDIO_MODULE.search(name):  # no text passes through these
             continue
         match, shown = _LORA_TENSOR.fullmatch(name), short_repr(name, 160)
         if not match or not is_adaptable(strip_model_prefix(match[1])):
             raise SetupError(
-                f"It has the tensor {shown}, and steadylm adapts the projections of attention and of dense MLPs,"
-                f" not embeddings, heads, norms or routed experts; {MERGE_ADVICE}."
+                f"It has the tensor {shown}, and steadylm adapts the projections of attention, recurrent layers and"
+                f" dense MLPs, not embeddings, heads, norms or routed experts; {MERGE_ADVICE}."
             )
         if info.dtype not in FLOAT_DTYPES:
             raise SetupError(f"Its tensor {shown} is {info.dtype}, and steadylm supports {', '.join(FLOAT_DTYPES)}.")
