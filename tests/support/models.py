@@ -60,7 +60,7 @@ def perturb_norms_and_biases(model):
     So would the decay rates of recurrent layers, with which most heads forget everything within a token or two.
     """
     for name, tensor in model.state_dict().items():
-        if any(part in name for part in ("norm", "bias", "ln_")) or name.endswith(".D"):
+        if any(part in name for part in ("norm", "bias", "ln_", "scal")) or name.endswith(".D"):
             tensor += 0.1 * torch.randn_like(tensor)
         elif name.endswith(".A_log"):
             tensor.copy_(torch.linspace(-6, 0, len(tensor))[torch.randperm(len(tensor))])

@@ -52,7 +52,7 @@ _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 
 _LORA_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _MODEL_PREFIX = re.compile(r"^((backbone|model|language_model|text_model|transformer)\.)*")
-_VISION_MODULE = re.compile(r"\b(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\.")
+_VISION_MODULE = re.compile(r"\b(vision_(tower|model|embedder)|visual|multi_modal_projector|connector|embed_vision)\.")
 _AUDIO_MODULE = re.compile(r"\b(audio_tower|embed_audio)\.")
 _ADAPTABLE_MODULE = re.compile(r"(layers|h)\.\d+\.(?!.*\bexperts\b)")
 _GPT2_PROJECTIONS = {"attn.c_attn": ("attn.q_proj", "attn.k_proj", "attn.v_proj"), "attn.c_proj": ("attn.o_proj",)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steadylm.checkpoint.checkpoint import Checkpoint
-from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS
+from steadylm.checkpoint.config_defaults import NATIVE_MODEL_DEFAULTS
 from steadylm.config.settings import Settings
 from steadylm.system.errors import SetupError, short_repr
 
