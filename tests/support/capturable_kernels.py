@@ -13,8 +13,8 @@ from steadylm.runner.cpu_graph import GraphRecorder
 
 _LAUNCHES = (
     "embed new_residual take add_bias add scale linear logits add_rms_norm add_layer_norm rms_norm activate"
-    " moe_route group_rows permute_inputs"
-    " grouped_linear moe_combine rope_and_store attend split_and_rotate store_latent attend_mla"
+    " multiply soft_cap moe_route group_rows permute_inputs"
+    " grouped_linear moe_combine rope_and_store rope_queries attend split_and_rotate store_latent attend_mla"
 )
 
 
@@ -64,6 +64,7 @@ def _without_padding(batch):
     tokens, has_tokens = int(batch.query_starts[-1]), batch.query_starts.diff() > 0
     return dataclasses.replace(
         batch,
+        last_visible=None if batch.last_visible is None else batch.last_visible[:tokens],
         positions=batch.positions[:tokens],
         slot_mapping=batch.slot_mapping[:tokens],
         query_starts=batch.query_starts.unique(),

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from steadylm.kernels.platform import Platform
+from steadylm.kernels.recurrent import RecurrentKernels
 from steadylm.kernels.weights import QuantFormat, QuantizedWeight, Weight
 from steadylm.scheduler.kv_cache.spec import TokenShape
 from steadylm.system.errors import SetupError
@@ -110,7 +111,7 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where one step's tokens belong. The sequences' tokens lie end to end. All tensors are int64."""
+    """Where one step's tokens belong. The sequences' tokens lie end to end. Indices and positions are int64."""
 
     positions: Tensor
     """[tokens]: each token's position in its sequence."""
@@ -134,6 +135,45 @@ class AttentionMetadata:
     Any sequence may then be empty, so the shapes do not tell whether some sequence has several tokens. Padding tokens
     follow the last sequence. They have position 0 and a spare slot, and their results are undefined.
     """
+    rope_rows: Tensor | None = None
+    """[tokens, cos + sin] float32: each token's RoPE angles, in place of the table's row for its position (M-RoPE)."""
+    last_visible: Tensor | None = None
+    """[tokens]: the last position that each token sees in a layer with `AttentionOptions.bidirectional_spans`.
+
+    It is the token's own position, except in a bidirectional span such as an image, where it is the span's last
+    position. A step must not end inside a span. None means that the step has no span.
+    """
+
+
+class AttentionOptions(NamedTuple):
+    """The ways in which a layer may differ from plain causal attention."""
+
+    sinks: Tensor | None = None
+    """[query heads] float32: a logit that joins each of the head's softmaxes, and has no value."""
+    soft_cap: float = 0.0
+    """If not 0, each scaled score becomes `soft_cap * tanh(score / soft_cap)`."""
+    bidirectional_spans: bool = False
+    """Whether the layer follows `AttentionMetadata.last_visible`."""
+
+    def last_visible(self, metadata: AttentionMetadata) -> Tensor:
+        """Returns the last position that each token sees in this layer."""
+        if self.bidirectional_spans and metadata.last_visible is not None:
+            return metadata.last_visible
+        return metadata.positions
+
+
+PLAIN_ATTENTION = AttentionOptions()
+
+
+class ImageFeatures(NamedTuple):
+    """The vision tower's outputs for the image tokens of one step, in the kernels' dtype."""
+
+    token_indices: Tensor
+    """[image tokens] int64: each one's index in the batch."""
+    embeddings: Tensor
+    """[image tokens, hidden size]. They replace the placeholder tokens' embeddings, after any scaling."""
+    deepstack: tuple[Tensor, ...] = ()
+    """The ith is added to the output of layer i. Each has the shape of `embeddings`."""
 
 
 @dataclass(frozen=True)
@@ -154,12 +194,25 @@ class ForwardBatch:
     """`lora_slots[logits_indices]`."""
     token_types: Tensor | None = None
     """[tokens] int64, for an encoder: 1 in the second text of a pair, and otherwise 0."""
+    images: ImageFeatures | None = None
+    """None if the step has no image token. A pass that has some is never captured or replayed."""
 
 
 ForwardPass = Callable[[ForwardBatch], Tensor]
 
-Activation = Literal["silu", "gelu", "gelu_erf", "relu", "tanh"]
-"""`gelu` is the tanh approximation of GELU, and `gelu_erf` is the exact function."""
+
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's activation, which is always gated: `(up + 1) * gate * sigmoid(alpha * gate)`.
+
+    The gate is first limited to at most `limit`, and `up` to between `-limit` and `limit`.
+    """
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu", "gelu_erf", "relu", "relu2", "sigmoid", "tanh"] | ClampedSwiGLU
+"""`gelu` is the tanh approximation of GELU, and `gelu_erf` is the exact function. `relu2` is the square of ReLU."""
 
 
 class MoERouting(NamedTuple):
@@ -235,7 +288,7 @@ class MLADecompressor(Protocol):
         """
 
 
-class Kernels(Protocol):
+class Kernels(RecurrentKernels, Protocol):
     device: torch.device
     dtype: torch.dtype
     """The dtype of activations."""
@@ -306,6 +359,15 @@ class Kernels(Protocol):
     def scale(self, x: Tensor, factor: float) -> None:
         """Multiplies `x` by `factor`, in place."""
 
+    def multiply(self, x: Tensor, other: Tensor) -> None:
+        """Multiplies `x` by `other`, in place. A single row or column of `other` is broadcast.
+
+        `other` may be a slice of a wider tensor's columns.
+        """
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Replaces float32 logits with `cap * tanh(logits / cap)`, in place."""
+
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor: ...
 
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
@@ -345,9 +407,16 @@ class Kernels(Protocol):
         """Reduces a row for each choice to a row for each token: the weighted sum, in the order of the choices."""
 
     def rope_and_store(
-        self, qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads
+        self, qkv: Tensor, rope: Tensor | None, metadata: AttentionMetadata, cache: KVCache, heads: Heads
     ) -> None:
-        """Applies RoPE to queries and keys in place, and caches keys and values. `rope` is [positions, cos + sin]."""
+        """Applies RoPE to queries and keys in place, and caches keys and values.
+
+        `rope` is [positions, cos + sin], or None for no RoPE. A table that is narrower than a head rotates only the
+        head's first features.
+        """
+
+    def rope_queries(self, queries: Tensor, rope: Tensor, metadata: AttentionMetadata, heads: Heads) -> None:
+        """Like `rope_and_store`, for a layer that has no keys or values of its own."""
 
     def share_attention_plans(self) -> AbstractContextManager[None]:
         """Encloses one forward pass, so that attention can plan a batch's work once for all layers.
@@ -356,12 +425,19 @@ class Kernels(Protocol):
         """
 
     def attend(
-        self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        cache: KVCache,
+        heads: Heads,
+        scale: float,
+        window: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
-        """Causal paged attention of the queries in `qkv`. Keys and values are always read from the cache.
+        """Causal paged attention of the queries that start each row of `qkv`. Keys and values are read from the cache.
 
-        With a sliding `window`, a token sees that many positions, including its own. Slots that it does not see may
-        hold NaN.
+        With a sliding `window`, a token sees that many positions up to and including its own. Slots that it does not
+        see may hold NaN.
         """
 
     def attend_bidirectional(self, qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
@@ -369,6 +445,9 @@ class Kernels(Protocol):
 
         Keys and values are read from `qkv`, so every sequence must be whole.
         """
+
+    def attend_patches(self, qkv: Tensor, rows: range, heads: Heads, scale: float) -> Tensor:
+        """These rows of `attend_bidirectional`, for one sequence. So a large image can take several steps."""
 
     def pool_rows(self, x: Tensor, row_starts: Tensor, batch_slots: Tensor, totals: Tensor, maximum: bool) -> None:
         """Adds the rows `row_starts[i]:row_starts[i + 1]` to the float32 `totals[batch_slots[i]]`, in rising order.

@@ -19,8 +19,11 @@ from torch.nn import functional
 
 from steadylm.kernels.interface import (
     FP8,
+    PLAIN_ATTENTION,
     Activation,
     AttentionMetadata,
+    AttentionOptions,
+    ClampedSwiGLU,
     ForwardPass,
     Grouping,
     Heads,
@@ -34,6 +37,7 @@ from steadylm.kernels.interface import (
 )
 from steadylm.kernels.platform import platform_class
 from steadylm.kernels.quantize_on_load import to_int4
+from steadylm.kernels.recurrent_reference import ReferenceRecurrentKernels
 from steadylm.kernels.weights import Weight, dequantize
 from steadylm.protocol.outputs import NO_TOKEN
 
@@ -43,6 +47,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": partial(functional.gelu, approximate="tanh"),
     "gelu_erf": functional.gelu,
     "relu": torch.relu,
+    "relu2": lambda x: torch.relu(x).square(),
+    "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
 
@@ -74,8 +80,11 @@ class TorchOps:
     def scale(self, x: Tensor, factor: float) -> None:
         x.mul_(factor)
 
+    def multiply(self, x: Tensor, other: Tensor) -> None:
+        x.mul_(other)
 
-class ReferenceKernels(TorchOps):
+
+class ReferenceKernels(ReferenceRecurrentKernels, TorchOps):
     def __init__(self, device: torch.device, int4: bool = False) -> None:
         """With `int4`, matrices are rounded to that format. Like all quantized weights, they are held in float32."""
         self.device, self._int4 = device, int4
@@ -134,8 +143,15 @@ class ReferenceKernels(TorchOps):
         heads.copy_(functional.rms_norm(heads, weights.shape[1:], eps=eps) * weights)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if isinstance(activation, ClampedSwiGLU):
+            alpha, limit = activation
+            clamped = x.clamp(max=limit).chunk(2, dim=1)
+            return (clamped[1].clamp(min=-limit) + 1) * clamped[0] * torch.sigmoid(alpha * clamped[0])
         gate, up = x.chunk(2, dim=1) if gated else (x, 1)
         return _ACTIVATIONS[activation](gate) * up
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def moe_route(self, logits: Tensor, correction_bias: Tensor | None, routing: MoERouting) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
@@ -167,17 +183,26 @@ class ReferenceKernels(TorchOps):
         return torch.sum(x.unflatten(0, expert_weights.shape) * expert_weights[:, :, None], 1)
 
     def rope_and_store(
-        self, qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads
+        self, qkv: Tensor, rope: Tensor | None, metadata: AttentionMetadata, cache: KVCache, heads: Heads
     ) -> None:
         rotated, values = qkv.view(len(qkv), -1, heads.size).split([heads.query + heads.kv, heads.kv], dim=1)
-        cos, sin = rope[metadata.positions, None].chunk(2, dim=-1)
-        first, second = rotated.chunk(2, dim=-1)
-        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        if rope is not None:
+            _rotate(rotated, rope, metadata)
         cache.keys.flatten(0, 1)[metadata.slot_mapping] = _to_cache_dtype(rotated[:, heads.query :], cache.keys.dtype)
         cache.values.flatten(0, 1)[metadata.slot_mapping] = _to_cache_dtype(values, cache.values.dtype)
 
+    def rope_queries(self, queries: Tensor, rope: Tensor, metadata: AttentionMetadata, heads: Heads) -> None:
+        _rotate(queries.view(len(queries), heads.query, heads.size), rope, metadata)
+
     def attend(
-        self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        cache: KVCache,
+        heads: Heads,
+        scale: float,
+        window: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query].unflatten(1, (heads.kv, -1))
         out = torch.empty(queries.shape, device=self.device)
@@ -186,26 +211,33 @@ class ReferenceKernels(TorchOps):
             tokens = metadata.query_starts[chosen, None] + torch.arange(count, device=self.device)
             tables = metadata.block_tables[metadata.batch_slots[chosen], : -(-length // cache.keys.shape[1])]
             keys, values = (_from_cache_dtype(stored[tables]).flatten(1, 2) for stored in cache)
-            distances = metadata.positions[tokens, None] - torch.arange(keys.shape[1], device=self.device)
-            masked = (distances < 0) | (distances >= (window or length))
+            positions = torch.arange(keys.shape[1], device=self.device)
+            masked = positions > options.last_visible(metadata)[tokens, None].clamp(max=length - 1)
+            masked |= positions <= metadata.positions[tokens, None] - (window or length)
             # 0 * NaN is NaN, so masking cannot hide a non-finite value. Zero it and make its score NaN instead.
             non_finite = ~values.isfinite().all(3)
             values.nan_to_num_(0, 0, 0)
             # s: sequence, t: token, h: KV head, g: query head in its group, p: position, f: feature
             scores = torch.einsum("sthgf,sphf->sthgp", queries[tokens], keys).mul_(scale)
+            if options.soft_cap:
+                self.soft_cap(scores, options.soft_cap)
             scores.masked_fill_(non_finite.transpose(1, 2)[:, None, :, None], torch.nan)
-            weights = scores.masked_fill_(masked[:, :, None, None], -torch.inf).softmax(-1)
+            scores.masked_fill_(masked[:, :, None, None], -torch.inf)
+            if options.sinks is not None:
+                scores = torch.cat([scores, options.sinks.view(heads.kv, -1, 1).expand(*scores.shape[:-1], 1)], -1)
+            weights = scores.softmax(-1)[..., : len(positions)]
             out[tokens] = torch.einsum("sthgp,sphf->sthgf", weights, values)
         return out.flatten(1)
 
     def attend_bidirectional(self, qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
-        outputs = []
-        for sequence in qkv.split(metadata.query_starts.diff().tolist()):
-            queries, keys, values = sequence.view(len(sequence), 3, heads.query, heads.size).unbind(1)
-            # t: token, p: position, h: head, f: feature
-            weights = torch.einsum("thf,phf->htp", queries, keys).mul_(scale).softmax(-1)
-            outputs.append(torch.einsum("htp,phf->thf", weights, values).flatten(1))
-        return torch.cat(outputs)
+        sequences = qkv.split(metadata.query_starts.diff().tolist())
+        return torch.cat([self.attend_patches(each, range(len(each)), heads, scale) for each in sequences])
+
+    def attend_patches(self, qkv: Tensor, rows: range, heads: Heads, scale: float) -> Tensor:
+        queries, keys, values = qkv.view(len(qkv), 3, heads.query, heads.size).unbind(1)
+        # t: token, p: position, h: head, f: feature
+        weights = torch.einsum("thf,phf->htp", queries[rows.start : rows.stop], keys).mul_(scale).softmax(-1)
+        return torch.einsum("htp,phf->thf", weights, values).flatten(1)
 
     def pool_rows(self, x: Tensor, row_starts: Tensor, batch_slots: Tensor, totals: Tensor, maximum: bool) -> None:
         for batch_slot, (start, end) in zip(batch_slots.tolist(), pairwise(row_starts.tolist()), strict=True):
@@ -259,6 +291,14 @@ class ReferenceKernels(TorchOps):
 
     def logprobs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         return logits.log_softmax(dim=1).gather(1, token_ids)
+
+
+def _rotate(x: Tensor, rope: Tensor, metadata: AttentionMetadata) -> None:
+    """Applies RoPE in place to `x`, which is [tokens, heads, head size]."""
+    rows = rope[metadata.positions] if metadata.rope_rows is None else metadata.rope_rows
+    rotated, (cos, sin) = x[..., : rope.shape[1]], rows[:, None].chunk(2, dim=-1)
+    first, second = rotated.chunk(2, dim=-1)
+    rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
 
 def _to_cache_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE): the cos/sin table, with linear, Llama 3 and YaRN scaling."""
+"""Rotary position embeddings (RoPE): the cos/sin table, its scalings, partial RoPE, and Qwen's multimodal M-RoPE."""
 
 import math
 from typing import Any
@@ -21,7 +21,23 @@ def rope_parameters(config: dict[str, Any], layer_type: str = "full_attention") 
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta"),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
+        "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
     } | given
+
+
+def rotary_dim(rope: RopeParameters, head_size: int) -> int:
+    """Returns the width of the RoPE table, for an architecture that follows `partial_rotary_factor`.
+
+    Proportional RoPE spans the whole head, and gives the pairs that it does not rotate a frequency of 0.
+    """
+    factor = _number(rope, "partial_rotary_factor")
+    features = head_size if rope["rope_type"] == "proportional" else int(head_size * factor)
+    if factor > 1 or features % 2 or not features:
+        raise SetupError(
+            f"The model's partial_rotary_factor of {factor} would rotate {int(head_size * factor)} of a head's"
+            f" {head_size} features; RoPE needs an even number from 2 to {head_size}."
+        )
+    return features
 
 
 def context_length(config: dict[str, Any], stated: int) -> int:
@@ -32,16 +48,34 @@ def context_length(config: dict[str, Any], stated: int) -> int:
     return max(stated, int(_number(rope, "factor") * _number(rope, "original_max_position_embeddings")))
 
 
-def rope_table(rope: RopeParameters, rotary_dim: int, positions: int) -> Tensor:
+def rope_table(rope: RopeParameters, width: int, positions: int) -> Tensor:
     """Returns [positions, cosines + sines]. The angles are rounded to float32, as they were in training."""
-    inv_freq = 1.0 / _number(rope, "rope_theta") ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim)
+    inv_freq = 1.0 / _number(rope, "rope_theta") ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), _scale_frequencies(inv_freq, rope))
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(_attention_factor(rope))
 
 
-def identity_rope_table(rotary_dim: int, positions: int) -> Tensor:
+def identity_rope_table(width: int, positions: int) -> Tensor:
     """Returns a table that rotates nothing, for a model that encodes positions in another way."""
-    return torch.cat([torch.ones(positions, rotary_dim // 2), torch.zeros(positions, rotary_dim // 2)], dim=1)
+    return torch.cat([torch.ones(positions, width // 2), torch.zeros(positions, width // 2)], dim=1)
+
+
+def mrope_axes(rope: RopeParameters, width: int) -> Tensor:
+    """Returns which of a token's three positions (time, height, width) each column of the table follows in M-RoPE.
+
+    The frequencies take the axes in turn, as in Qwen3-VL. Once height or width has had its share of `mrope_section`,
+    time takes its turns.
+    """
+    sections = rope.get("mrope_section")
+    if not isinstance(sections, list | tuple) or len(sections) != 3 or not all(type(each) is int for each in sections):
+        raise SetupError(f"The model's mrope_section must be a list of three integers, not {short_repr(sections)}.")
+    axes = [index % 3 if index // 3 < sections[index % 3] else 0 for index in range(width // 2)]
+    return torch.tensor(axes * 2)
+
+
+def mrope_rows(table: Tensor, axes: Tensor, positions: Tensor) -> Tensor:
+    """Returns `AttentionMetadata.rope_rows` for `positions`, which is [tokens, 3]. `axes` is from `mrope_axes`."""
+    return table.gather(0, positions.index_select(1, axes))
 
 
 def yarn_mscale(factor: float, mscale: float = 1.0) -> float:
@@ -54,6 +88,9 @@ def _scale_frequencies(inv_freq: Tensor, rope: RopeParameters) -> Tensor:
     match rope["rope_type"]:
         case "default" | "dynamic":  # dynamic scaling starts past the context length, which no sequence reaches
             return inv_freq
+        case "proportional":
+            rotated = int(_number(rope, "partial_rotary_factor") * len(inv_freq))
+            return inv_freq * (torch.arange(len(inv_freq)) < rotated) / _number({"factor": 1} | rope, "factor")
         case "linear":
             kept = torch.zeros_like(inv_freq)
         case "llama3":
@@ -69,7 +106,8 @@ def _scale_frequencies(inv_freq: Tensor, rope: RopeParameters) -> Tensor:
             kept = 1 - (torch.arange(len(inv_freq)) - first) / (last - first or 0.001)
         case other:
             raise SetupError(
-                f"The model's RoPE scaling is {short_repr(other)}; steadylm supports linear, dynamic, llama3 and yarn."
+                f"The model's RoPE scaling is {short_repr(other)};"
+                " steadylm supports proportional, linear, dynamic, llama3 and yarn."
             )
     return torch.lerp(inv_freq / _number(rope, "factor"), inv_freq, kept.clamp(0, 1))
 

@@ -5,12 +5,14 @@ the microkernel can use both as panels without a copy. A work item is one KV hea
 tokens of one sequence. Its rows are those tokens times the query heads of that KV head, so it reads each block once.
 
 Reduction order: a score sums over the head's features, ascending. The softmax takes all that a query sees in one piece.
-An output sums over positions, ascending. None of this depends on the tile, the prefill chunk or the block size.
+A sink is added to the softmax's denominator last. An output sums over positions, ascending. None of this depends on the
+tile, the prefill chunk or the block size.
 """
 
 import numpy as np
 
 from steadylm.kernels.cpu.conversions import KVArray
+from steadylm.kernels.cpu.elementwise import soft_cap_values
 from steadylm.kernels.cpu.microkernels import PANEL, matmul_panel
 from steadylm.kernels.cpu.simd import (
     LANES,
@@ -21,6 +23,7 @@ from steadylm.kernels.cpu.simd import (
     compiled,
     exp,
     load,
+    max_lanes,
     max_value,
     splat,
     store,
@@ -74,6 +77,13 @@ def softmax_numerators(scores: Pointer, length: int) -> np.float32:
 
 
 @compiled
+def sink_numerator(sink: np.float32, row_max: np.float32) -> np.float32:
+    """Returns what a sink adds to the denominator of a softmax whose largest score is `row_max`."""
+    result: np.float32 = max_lanes(exp(splat(sink - row_max)))
+    return result
+
+
+@compiled
 def _add_values(
     weights: Floats, row: int, rows: int, values: KVArray, table: Pointer, head: int, start: int, end: int, acc: Floats
 ) -> None:
@@ -114,11 +124,21 @@ def locate_query_tile(query_starts: Ints, tile: int, tile_tokens: int) -> tuple[
     return low, first, min(tile_tokens, query_starts[low + 1] - first)
 
 
+@compiled
+def visible_end(positions: Ints, last_visible: Ints, token: int, last_token: int) -> int:
+    """Returns the end of the positions that a token sees. `last_token` is the last of its sequence in this step.
+
+    Padding may have any `last_visible`, so that is kept between the token's own position and the sequence's end.
+    """
+    return int(min(max(last_visible[token], positions[token]), positions[last_token]) + 1)
+
+
 @work_item
 def _attend_tile(
     item: int,
     qkv: Floats,
     positions: Ints,
+    last_visible: Ints,
     query_starts: Ints,
     batch_slots: Ints,
     tables: Ints,
@@ -126,6 +146,8 @@ def _attend_tile(
     values: KVArray,
     scale: float,
     window: int,
+    sinks: Floats,
+    soft_cap: float,
     out: Floats,
 ) -> None:
     _, kv_heads, size, block_size = keys.shape
@@ -135,37 +157,41 @@ def _attend_tile(
     if tokens <= 0:
         return
     rows, window = tokens * group, window if window > 0 else positions[first] + tokens
-    # Positions count from the first visible block. Token `t` sees the `window` positions before `first_end + t`.
+    # Positions count from the first visible block. Token `t` sees those in `starts[t]:ends[t]`.
     skipped_blocks = max(positions[first] + 1 - window, 0) // block_size
-    table, first_end = (
-        at(tables, (batch_slots[sequence], skipped_blocks)),
-        positions[first] + 1 - skipped_blocks * block_size,
-    )
+    table, origin = at(tables, (batch_slots[sequence], skipped_blocks)), skipped_blocks * block_size
+    starts, ends = np.empty(tokens, np.int64), np.empty(tokens, np.int64)
+    for token in range(tokens):
+        starts[token] = max(positions[first + token] + 1 - window, 0) - origin
+        ends[token] = visible_end(positions, last_visible, first + token, query_starts[sequence + 1] - 1) - origin
     queries, row_sums = np.empty((rows, size), np.float32), np.empty(rows, np.float32)
-    scores, acc = aligned_buffer(rows, first_end + tokens), aligned_buffer(rows, size)
+    scores, acc = aligned_buffer(rows, ends[-1] + 1), aligned_buffer(rows, size)
 
     for row in range(rows):
         query = at(qkv, (first + row // group, (head * group + row % group) * size))
         for i in range(0, size, LANES):
             store(at(queries, (row, 0)), i, size, load(query, i, size, 0.0) * splat(scale))
-    _score(queries, keys, table, head, first_end + tokens - 1, scores, at(values, (table[0], head, 0, 0)))
+    _score(queries, keys, table, head, ends[-1], scores, at(values, (table[0], head, 0, 0)))
     for row in range(rows):
-        end = first_end + row // group
-        row_sums[row] = softmax_numerators(at(scores, (row, max(end - window, 0))), min(end, window))
+        start, end = starts[row // group], ends[row // group]
+        seen, sink = at(scores, (row, start)), np.float32(0)
+        if soft_cap:
+            soft_cap_values(seen, end - start, soft_cap)
+        if len(sinks):
+            sink = sink_numerator(sinks[head * group + row % group], max_value(seen, end - start))
+        row_sums[row] = softmax_numerators(seen, end - start) + sink
 
     # Masked positions may hold NaN, so they are skipped instead of weighted by zero. All of the tile's tokens see
-    # `shared_start:first_end`, and add it together. Each token adds what it sees before and after that by itself.
-    shared_start = max(first_end + tokens - 1 - window, 0)
+    # `shared_start:shared_end`, and add it together. Each token adds what it sees before and after that by itself.
+    shared_start, shared_end = starts[-1], ends[0]
     if shared_start > 0:
         acc.fill(0)
         for token in range(tokens - 1):
-            start, end = max(first_end + token - window, 0), min(first_end + token, shared_start)
-            _add_values(scores, token * group, group, values, table, head, start, end, acc)
-    _add_values(scores, 0, rows, values, table, head, shared_start, first_end, acc)
+            end = min(ends[token], shared_start)
+            _add_values(scores, token * group, group, values, table, head, starts[token], end, acc)
+    _add_values(scores, 0, rows, values, table, head, shared_start, shared_end, acc)
     for token in range(1, tokens):
-        _add_values(
-            scores, token * group, group, values, table, head, max(first_end, shared_start), first_end + token, acc
-        )
+        _add_values(scores, token * group, group, values, table, head, max(shared_end, shared_start), ends[token], acc)
     for row in range(rows):
         target = at(out, (first + row // group, (head * group + row % group) * size))
         for i in range(0, size, LANES):
@@ -177,6 +203,7 @@ def attend(
     pool: ThreadPool,
     qkv: Floats,
     positions: Ints,
+    last_visible: Ints,
     query_starts: Ints,
     batch_slots: Ints,
     tables: Ints,
@@ -184,7 +211,28 @@ def attend(
     values: KVArray,
     scale: float,
     window: int,
+    sinks: Floats,
+    soft_cap: float,
     out: Floats,
 ) -> None:
+    """`sinks` is empty if the layer has none. For causal attention, `last_visible` is `positions`."""
     items = num_query_tiles(query_starts, _TILE_TOKENS) * keys.shape[1]
-    _attend_tile(pool, items, (qkv, positions, query_starts, batch_slots, tables, keys, values, scale, window, out))
+    _attend_tile(
+        pool,
+        items,
+        (
+            qkv,
+            positions,
+            last_visible,
+            query_starts,
+            batch_slots,
+            tables,
+            keys,
+            values,
+            scale,
+            window,
+            sinks,
+            soft_cap,
+            out,
+        ),
+    )

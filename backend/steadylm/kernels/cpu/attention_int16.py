@@ -5,7 +5,8 @@ tile's tokens times the query heads of that KV head.
 
 Reduction order: positions are taken in KV tiles of 256, which start at multiples of 256. Within one, both matmuls are
 exact, and the softmax runs in float32 from the first position that the query sees. Each KV tile's probabilities are
-rounded to int16 with a scale of their own. None of this depends on the query tile, the prefill chunk or the block size.
+rounded to int16 with a scale of their own. A sink is added to the softmax's denominator last. None of this depends on
+the query tile, the prefill chunk or the block size.
 """
 
 import math
@@ -17,7 +18,14 @@ from numba.core import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from steadylm.kernels.cpu.attention import aligned_buffer, locate_query_tile, num_query_tiles
+from steadylm.kernels.cpu.attention import (
+    aligned_buffer,
+    locate_query_tile,
+    num_query_tiles,
+    sink_numerator,
+    visible_end,
+)
+from steadylm.kernels.cpu.elementwise import soft_cap_values
 from steadylm.kernels.cpu.int16_cache import INT16_MAX, MIN_SCALE, Int16Blocks, quantize_by_norm, store_int16
 from steadylm.kernels.cpu.microkernels import PANEL, matmul_panel
 from steadylm.kernels.cpu.simd import (
@@ -37,6 +45,7 @@ from steadylm.kernels.cpu.simd import (
     keep_lanes,
     load,
     max_lanes,
+    max_value,
     splat,
     store,
     sum_lanes,
@@ -124,7 +133,7 @@ def _score(work: _Workspace, cache: Int16Blocks, table: Pointer, head: int, base
 
 
 @compiled
-def _update_softmax(work: _Workspace, row: int, start: int, end: int) -> None:
+def _update_softmax(work: _Workspace, row: int, start: int, end: int, soft_cap: float) -> None:
     """Turns a row's scores in the columns `start:end` into int16 probabilities, and updates the row's state.
 
     The probabilities include the values' scales, and add up to 32,767. So `probabilities @ values` fits in int32.
@@ -139,6 +148,9 @@ def _update_softmax(work: _Workspace, row: int, start: int, end: int) -> None:
         maxima = if_greater(x, maxima, x, maxima)
 
     row_max = max_lanes(maxima)
+    if soft_cap:
+        soft_cap_values(scores, count, soft_cap / math.log(2))
+        row_max = max(state[_ROW_MAX], max_value(scores, count))
     correction = fast_exp2(splat(state[_ROW_MAX] - row_max))
     denominators, totals = load(state, 0, LANES, 0.0) * correction, splat(0.0)
     for i in range(0, count, LANES):
@@ -185,7 +197,7 @@ def _clear(probabilities: Pointer, start: int, end: int) -> None:
 
 @compiled
 def _attend_kv_tile(
-    work: _Workspace, cache: Int16Blocks, table: Pointer, head: int, base: int, visible: NDArray[np.int64]
+    work: _Workspace, cache: Int16Blocks, table: Pointer, head: int, base: int, visible: Ints, soft_cap: float
 ) -> None:
     """Adds the KV tile that starts at position `base` to `work.acc`.
 
@@ -197,7 +209,7 @@ def _attend_kv_tile(
     for row in range(len(visible)):
         first, last = min(max(visible[row, 0], start), end) - base, max(min(visible[row, 1], end), start) - base
         if first < last:
-            _update_softmax(work, row, first, last)
+            _update_softmax(work, row, first, last, soft_cap)
         _clear(at(work.probabilities, (row, _MARGIN)), start - base - 1, first)
         _clear(at(work.probabilities, (row, _MARGIN)), last, end - base + 1)
     _multiply_values(work, cache, table, head, base, start, end)
@@ -220,12 +232,15 @@ def _attend_query_tile(
     item: int,
     qkv: Floats,
     positions: Ints,
+    last_visible: Ints,
     query_starts: Ints,
     batch_slots: Ints,
     tables: Ints,
     cache: Int16Blocks,
     scale: float,
     window: int,
+    sinks: Floats,
+    soft_cap: float,
     out: Floats,
 ) -> None:
     size = cache.head_size
@@ -240,16 +255,19 @@ def _attend_query_tile(
         query = at(qkv, (first + row // group, (head * group + row % group) * size))
         query_scale = quantize_by_norm(query, size, at(work.queries, (row, 0)))
         work.state[row, _QUERY_SCALE] = query_scale * scale / math.log(2)
-        end = positions[first] + row // group + 1
-        visible[row, 0], visible[row, 1] = max(end - window, 0) if window else 0, end
+        visible[row, 0] = max(positions[first + row // group] + 1 - window, 0) if window else 0
+        visible[row, 1] = visible_end(positions, last_visible, first + row // group, query_starts[sequence + 1] - 1)
 
     for base in range(visible[0, 0] // _KV_TILE * _KV_TILE, visible[-1, 1], _KV_TILE):
-        _attend_kv_tile(work, cache, table, head, base, visible)
+        _attend_kv_tile(work, cache, table, head, base, visible, soft_cap)
     for row in range(rows):
         target = at(out, (first + row // group, (head * group + row % group) * size))
-        denominator = splat(sum_lanes(load(at(work.state, (row, 0)), 0, LANES, 0.0)))
+        denominator = sum_lanes(load(at(work.state, (row, 0)), 0, LANES, 0.0))
+        if len(sinks):
+            row_max = np.float32(work.state[row, _ROW_MAX] * math.log(2))
+            denominator += sink_numerator(sinks[head * group + row % group], row_max)
         for i in range(0, size, LANES):
-            store(target, i, size, load(at(work.acc, (row, 0)), i, i + LANES, 0.0) / denominator)
+            store(target, i, size, load(at(work.acc, (row, 0)), i, i + LANES, 0.0) / splat(denominator))
 
 
 @compiled
@@ -257,14 +275,22 @@ def attend(
     pool: ThreadPool,
     qkv: Floats,
     positions: Ints,
+    last_visible: Ints,
     query_starts: Ints,
     batch_slots: Ints,
     tables: Ints,
     cache: Int16Blocks,
     scale: float,
     window: int,
+    sinks: Floats,
+    soft_cap: float,
     out: Floats,
 ) -> None:
+    """The arguments are those of `attention.attend`."""
     kv_heads = cache.keys.shape[1]
     items = num_query_tiles(query_starts, _tile_tokens(out.shape[1] // cache.head_size // kv_heads)) * kv_heads
-    _attend_query_tile(pool, items, (qkv, positions, query_starts, batch_slots, tables, cache, scale, window, out))
+    _attend_query_tile(
+        pool,
+        items,
+        (qkv, positions, last_visible, query_starts, batch_slots, tables, cache, scale, window, sinks, soft_cap, out),
+    )

@@ -34,13 +34,16 @@ from steadylm.kernels.cpu.matmul_integer import AnyIntegerPanels, activations_sh
 from steadylm.kernels.cpu.memory import Arena, ScratchPool
 from steadylm.kernels.cpu.microkernels import PANEL
 from steadylm.kernels.cpu.quantize import quantize_int4
-from steadylm.kernels.cpu.simd import Floats
+from steadylm.kernels.cpu.simd import Floats, Ints
 from steadylm.kernels.cpu.thread_pool import start_thread_pool
 from steadylm.kernels.integer_formats import INT8
 from steadylm.kernels.interface import (
     INT16,
+    PLAIN_ATTENTION,
     Activation,
     AttentionMetadata,
+    AttentionOptions,
+    ClampedSwiGLU,
     Grouping,
     Heads,
     KVCache,
@@ -67,8 +70,8 @@ _ITEMSIZES = {"float32": (None, None), "bfloat16": (2, 2), "int8": (1, 1), "int4
 
 An int4 group's float16 scale and four-bit zero point take 2.5 bytes.
 """
-_EMPTY = np.empty(0, np.float32)
-"""Stands for an absent array, so that numba compiles one signature."""
+_EMPTY, _EMPTY_TABLE, _EMPTY_INDICES = np.empty(0, np.float32), np.empty((0, 0), np.float32), np.empty(0, np.int64)
+"""These stand for absent arrays, so that numba compiles one signature."""
 
 
 def _arrays(*tensors: Tensor) -> tuple[NDArray[Any], ...]:
@@ -77,6 +80,16 @@ def _arrays(*tensors: Tensor) -> tuple[NDArray[Any], ...]:
 
 def _is_int16(cache: KVCache) -> bool:
     return cache.keys.dtype is torch.int32  # `int16_cache.view_storage` views it as words of two integers
+
+
+def _rope_arguments(rope: Tensor | None, metadata: AttentionMetadata) -> tuple[Floats, Ints]:
+    """Returns the table and the positions that `elementwise.rotate_heads` takes."""
+    if rope is None:
+        return _EMPTY_TABLE, _EMPTY_INDICES
+    if metadata.rope_rows is None:
+        return rope.numpy(), metadata.positions.numpy()
+    assert metadata.rope_rows.shape == (len(metadata.positions), rope.shape[1])
+    return metadata.rope_rows.numpy(), _EMPTY_INDICES
 
 
 def _write(group: PackedMatrix, index: int, weight: Weight) -> None:
@@ -154,7 +167,7 @@ class CpuKernels:
         return torch.from_numpy(out)
 
     def permute_inputs(self, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
-        by_row = np.empty(0, np.int64) if choices is None else choices.view(-1).numpy()
+        by_row = _EMPTY_INDICES if choices is None else choices.view(-1).numpy()
         out = self._empty((len(x) if choices is None else len(by_row), orders.shape[1]))
         elementwise.permute_inputs(self._pool, x.numpy(), orders.numpy(), by_row, out)
         return torch.from_numpy(out)
@@ -167,6 +180,14 @@ class CpuKernels:
 
     def scale(self, x: Tensor, factor: float) -> None:
         elementwise.scale(self._pool, x.numpy(), np.float32(factor))
+
+    def multiply(self, x: Tensor, other: Tensor) -> None:
+        assert all(size in (1, wanted) for size, wanted in zip(other.shape, x.shape, strict=True))
+        assert other.stride(1) == 1 or other.shape[1] == 1
+        elementwise.multiply(self._pool, x.numpy(), other.numpy())
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        elementwise.soft_cap(self._pool, logits.numpy(), float(cap))
 
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         out = self._empty((len(x), matrix.out_features))
@@ -223,7 +244,11 @@ class CpuKernels:
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         out = self._empty((len(x), x.shape[1] // 2 if gated else x.shape[1]))
-        elementwise.activate(self._pool, x.numpy(), elementwise.ACTIVATIONS.index(activation), out)
+        if isinstance(activation, ClampedSwiGLU):
+            assert gated
+            elementwise.clamped_swiglu(self._pool, x.numpy(), float(activation.alpha), float(activation.limit), out)
+        else:
+            elementwise.activate(self._pool, x.numpy(), elementwise.ACTIVATIONS.index(activation), out)
         return torch.from_numpy(out)
 
     def moe_route(self, logits: Tensor, correction_bias: Tensor | None, routing: MoERouting) -> tuple[Tensor, Tensor]:
@@ -240,31 +265,48 @@ class CpuKernels:
         return torch.from_numpy(out)
 
     def rope_and_store(
-        self, qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads
+        self, qkv: Tensor, rope: Tensor | None, metadata: AttentionMetadata, cache: KVCache, heads: Heads
     ) -> None:
-        inputs = _arrays(qkv, rope, metadata.positions, metadata.slot_mapping)
+        inputs = qkv.numpy(), *_rope_arguments(rope, metadata), metadata.slot_mapping.numpy()
         if _is_int16(cache):
             int16_cache.rope_and_store(self._pool, *inputs, Int16Blocks.of(cache, heads))
         else:
             elementwise.rope_and_store(self._pool, *inputs, *_arrays(*cache))
 
+    def rope_queries(self, queries: Tensor, rope: Tensor, metadata: AttentionMetadata, heads: Heads) -> None:
+        elementwise.rope_queries(self._pool, queries.numpy(), *_rope_arguments(rope, metadata), heads.size)
+
     def share_attention_plans(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def attend(
-        self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        cache: KVCache,
+        heads: Heads,
+        scale: float,
+        window: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
         out = self._empty((qkv.shape[0], heads.query * heads.size))
-        inputs = _arrays(qkv, metadata.positions, metadata.query_starts, metadata.batch_slots, metadata.block_tables)
+        inputs = _arrays(qkv, metadata.positions, options.last_visible(metadata))
+        inputs += _arrays(metadata.query_starts, metadata.batch_slots, metadata.block_tables)
+        scoring = scale, window, _EMPTY if options.sinks is None else options.sinks.numpy(), float(options.soft_cap)
         if _is_int16(cache):
-            attention_int16.attend(self._pool, *inputs, Int16Blocks.of(cache, heads), scale, window, out)
+            attention_int16.attend(self._pool, *inputs, Int16Blocks.of(cache, heads), *scoring, out)
         else:
-            attention.attend(self._pool, *inputs, *_arrays(*cache), scale, window, out)
+            attention.attend(self._pool, *inputs, *_arrays(*cache), *scoring, out)
         return torch.from_numpy(out)
 
     def attend_bidirectional(self, qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
         out, inputs = self._empty((len(qkv), heads.query * heads.size)), _arrays(qkv, metadata.query_starts)
         encoder_attention.attend(self._pool, *inputs, heads.size, np.float32(scale), out)
+        return torch.from_numpy(out)
+
+    def attend_patches(self, qkv: Tensor, rows: range, heads: Heads, scale: float) -> Tensor:
+        out = self._empty((len(rows), heads.query * heads.size))
+        encoder_attention.attend_patches(self._pool, qkv.numpy(), rows, heads.size, np.float32(scale), out)
         return torch.from_numpy(out)
 
     def pool_rows(self, x: Tensor, row_starts: Tensor, batch_slots: Tensor, totals: Tensor, maximum: bool) -> None:

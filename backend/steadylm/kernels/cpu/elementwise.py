@@ -1,4 +1,4 @@
-"""The elementwise kernels: activations, RoPE with the KV cache write, sums and copies.
+"""The elementwise kernels: activations, soft caps, RoPE with the KV cache write, sums, products and copies.
 
 Layout: [tokens, features]. Nothing is reduced.
 """
@@ -24,8 +24,8 @@ from steadylm.kernels.cpu.simd import (
 )
 from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, work_item
 
-ACTIVATIONS = ("silu", "gelu", "gelu_erf", "relu", "tanh")
-_SILU, _GELU, _GELU_ERF, _RELU, _TANH = range(len(ACTIVATIONS))
+ACTIVATIONS = ("silu", "gelu", "gelu_erf", "relu", "relu2", "sigmoid", "tanh")
+_SILU, _GELU, _GELU_ERF, _RELU, _RELU2, _SIGMOID, _TANH = range(len(ACTIVATIONS))
 
 _GELU_LINEAR = 2 * (2 / np.pi) ** 0.5
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -33,6 +33,9 @@ _TAIL_LIMIT = 6.0
 _LOG_TAIL_ODD = tuple(map(np.float32, (3.0940579e-07, 5.80826789e-05, -7.55576961e-05, -0.0524846313, -1.1511056)))
 _LOG_TAIL_EVEN = tuple(map(np.float32, (-6.65668868e-06, -0.000232530436, 0.00702189915, -0.459208103, -1.0)))
 """A polynomial for log2 Q from 0 to `_TAIL_LIMIT`, the highest powers first. The fit's error in GELU is about 1e-8."""
+_TANH_SERIES = tuple(map(np.float32, (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)))
+_TANH_SERIES_LIMIT = 0.25
+"""Below this, tanh comes from its Taylor series, because the formula with `exp` would cancel most of its digits."""
 
 
 @compiled
@@ -57,6 +60,10 @@ def _activate(item: int, x: Floats, activation: int, out: Floats) -> None:
                 value = _gelu_erf(value)
             elif activation == _RELU:
                 value = if_greater(splat(0.0), value, splat(0.0), value)
+            elif activation == _RELU2:
+                value = if_greater(splat(0.0), value, splat(0.0), value * value)
+            elif activation == _SIGMOID:
+                value = splat(1.0) / (splat(1.0) + exp(splat(0.0) - value))
             elif activation == _TANH:
                 value = splat(2.0) / (splat(1.0) + exp(splat(-2.0) * value)) - splat(1.0)
             else:  # SiLU and the tanh approximation of GELU are both `value * sigmoid(logit)`
@@ -71,10 +78,50 @@ def activate(pool: ThreadPool, x: Floats, activation: int, out: Floats) -> None:
     _activate(pool, num_items(len(out)), (x, activation, out))
 
 
+@work_item
+def _clamped_swiglu(item: int, x: Floats, alpha: float, limit: float, out: Floats) -> None:
+    (rows, size), one, high, low = out.shape, splat(1.0), splat(limit), splat(-limit)
+    for row in rows_of(item, rows):
+        for i in range(0, size, LANES):
+            gate, up = load(at(x, (row, 0)), i, size, 0.0), load(at(x, (row, size)), i, size, 0.0)
+            gate, up = if_greater(gate, high, high, gate), if_greater(up, high, high, if_greater(low, up, low, up))
+            store(at(out, (row, 0)), i, size, gate / (one + exp(gate * splat(-alpha))) * (up + one))
+
+
 @compiled
-def rotate_heads(heads: Pointer, width: int, size: int, cos_sin: Pointer) -> None:
-    """Applies RoPE in place to the heads in `heads[:width]`. `cos_sin` is their position's row of the RoPE table."""
-    half = size // 2
+def clamped_swiglu(pool: ThreadPool, x: Floats, alpha: float, limit: float, out: Floats) -> None:
+    _clamped_swiglu(pool, num_items(len(out)), (x, alpha, limit, out))
+
+
+@compiled
+def soft_cap_values(values: Pointer, count: int, cap: float) -> None:
+    """Replaces `values[:count]` with `cap * tanh(value / cap)`."""
+    one, inverse = splat(1.0), splat(1 / cap)
+    for i in range(0, count, LANES):
+        x = load(values, i, count, 0.0) * inverse
+        square, series = x * x, splat(0.0)
+        for coefficient in _TANH_SERIES:
+            series = fma(series, square, splat(coefficient))
+        decay = exp(splat(-2.0) * x)
+        tanh = if_greater(splat(_TANH_SERIES_LIMIT**2), square, x * series, (one - decay) / (one + decay))
+        store(values, i, count, tanh * splat(cap))
+
+
+@work_item
+def _soft_cap(row: int, logits: Floats, cap: float) -> None:
+    soft_cap_values(at(logits, (row, 0)), logits.shape[1], cap)
+
+
+@compiled
+def soft_cap(pool: ThreadPool, logits: Floats, cap: float) -> None:
+    _soft_cap(pool, len(logits), (logits, cap))
+
+
+@compiled
+def rotate_heads(x: Floats, row: int, width: int, size: int, rope: Floats, positions: Ints) -> None:
+    """Applies RoPE in place to the heads in `x[row, :width]`. Without `positions`, `rope` has a row for each token."""
+    heads, half = at(x, (row, 0)), rope.shape[1] // 2
+    cos_sin = at(rope, (positions[row] if len(positions) else row, 0))
     for start in range(0, width, size):
         middle, end = start + half, start + 2 * half
         for i in range(0, half, LANES):
@@ -92,7 +139,7 @@ def _rope_and_store(
     rows, width = qkv.shape
     first_key, first_value = width - 2 * kv_heads * size, width - kv_heads * size
     for row in rows_of(item, rows):
-        rotate_heads(at(qkv, (row, 0)), first_value, size, at(rope, (positions[row], 0)))
+        rotate_heads(qkv, row, first_value, size, rope, positions)
         block, offset = divmod(slot_mapping[row], block_size)
         for head in range(kv_heads):
             for i in range(size):
@@ -106,6 +153,17 @@ def rope_and_store(
 ) -> None:
     """`attention.py` describes the cache's layout."""
     _rope_and_store(pool, num_items(len(qkv)), (qkv, rope, positions, slot_mapping, keys, values))
+
+
+@work_item
+def _rope_queries(item: int, queries: Floats, rope: Floats, positions: Ints, size: int) -> None:
+    for row in rows_of(item, len(queries)):
+        rotate_heads(queries, row, queries.shape[1], size, rope, positions)
+
+
+@compiled
+def rope_queries(pool: ThreadPool, queries: Floats, rope: Floats, positions: Ints, size: int) -> None:
+    _rope_queries(pool, num_items(len(queries)), (queries, rope, positions, size))
 
 
 @work_item
@@ -142,6 +200,21 @@ def _scale(item: int, x: Floats, factor: np.float32) -> None:
 @compiled
 def scale(pool: ThreadPool, x: Floats, factor: np.float32) -> None:
     _scale(pool, num_items(len(x)), (x, factor))
+
+
+@work_item
+def _multiply(item: int, x: Floats, other: Floats) -> None:
+    size = x.shape[1]
+    for row in rows_of(item, len(x)):
+        values, factors = at(x, (row, 0)), at(other, (row if len(other) > 1 else 0, 0))
+        for i in range(0, size, LANES):
+            factor = load(factors, i, size, 0.0) if other.shape[1] > 1 else splat(factors[0])
+            store(values, i, size, load(values, i, size, 0.0) * factor)
+
+
+@compiled
+def multiply(pool: ThreadPool, x: Floats, other: Floats) -> None:
+    _multiply(pool, num_items(len(x)), (x, other))
 
 
 @work_item

@@ -130,7 +130,7 @@ def _rope_and_store(item: int, qkv: Floats, rope: Floats, positions: Ints, slots
     words = np.empty(pairs + LANES, np.int32)
     integers, value_halves = words.view(np.int16), values.view(np.int16)
     for row in rows_of(item, len(qkv)):
-        rotate_heads(at(qkv, (row, 0)), first_value, size, at(rope, (positions[row], 0)))
+        rotate_heads(qkv, row, first_value, size, rope, positions)
         block, offset = divmod(slots[row], block_size)
         for head in range(kv_heads):
             scale = quantize_by_norm(at(qkv, (row, first_key + head * size)), size, at(integers, (0,)))

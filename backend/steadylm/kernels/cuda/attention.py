@@ -32,6 +32,7 @@ from steadylm.kernels.cuda.attention_plan import (
     split_start,
 )
 from steadylm.kernels.cuda.attention_softmax import (
+    add_sinks,
     empty_softmax,
     finish,
     fold,
@@ -44,8 +45,8 @@ from steadylm.kernels.cuda.attention_softmax import (
     warp_uniform,
 )
 from steadylm.kernels.cuda.elementwise import type_name
-from steadylm.kernels.cuda.language import dot, from_fp8, padded
-from steadylm.kernels.interface import FP8, AttentionMetadata, Heads, KVCache
+from steadylm.kernels.cuda.language import dot, from_fp8, padded, tanh
+from steadylm.kernels.interface import FP8, AttentionMetadata, AttentionOptions, Heads, KVCache
 from steadylm.kernels.platform import GpuInfo
 
 
@@ -70,6 +71,7 @@ def _locate(
 def _scan(
     queries: tl.tensor,
     own: tl.tensor,
+    last: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
@@ -80,9 +82,13 @@ def _scan(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The softmax over positions `start` to `end`, of queries whose own positions are `own`. No other slot is read."""
+    """The softmax over positions `start` to `end`. No other slot is read.
+
+    `own` has the queries' own positions, and `last` the last position that each of them sees.
+    """
     sums, peak, total = empty_softmax(queries.shape[0], queries.shape[1])
     for base in range(start // STEP * STEP, end, STEP):
         position = base + tl.arange(0, STEP)
@@ -92,7 +98,9 @@ def _scan(
         value = from_fp8(tl.load(values + at, readable, 0), queries.dtype)
 
         scores = dot(queries, tl.trans(key), tl.zeros((queries.shape[0], STEP), tl.float32)) * scale
-        sees = tl.arange(0, STEP)[None, :] <= (own - base)[:, None]
+        if SOFT_CAP:
+            scores = SOFT_CAP * tanh(scores * (1 / SOFT_CAP))
+        sees = tl.arange(0, STEP)[None, :] <= (last - base)[:, None]
         if WINDOW:
             sees &= tl.arange(0, STEP)[None, :] > (own - base - WINDOW)[:, None]
         scores = tl.where(sees, scores, -float("inf"))
@@ -100,28 +108,49 @@ def _scan(
     return sums, peak, total
 
 
-@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["tables"])
+@triton.jit
+def _has_bad_value(
+    values: tl.tensor,
+    table: tl.tensor,
+    position: tl.tensor,
+    live: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Whether the value of each live position has a NaN or an infinity."""
+    at, readable = _locate(table, position, live, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
+    return is_nonfinite(from_fp8(tl.load(values + at, readable, 0), tl.float32))
+
+
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["tables", "last_visible"])
 def _attend(
     work: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     tables: tl.tensor,
+    last_visible: tl.tensor | None,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     workspace: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
+    ROW_HEADS: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     SPAN: tl.constexpr,
     FOLDS: tl.constexpr,
 ) -> None:
+    """A row of `qkv` has `ROW_HEADS` heads. `scale` and `SOFT_CAP` are for base-2 scores."""
     GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
     keys += tl.program_id(0) * SIZE
     values += tl.program_id(0) * SIZE
@@ -133,23 +162,32 @@ def _attend(
         record = work + (items - item) * FIELDS  # a sequence's last items are its longest, and go first
         token, tokens, first = tl.load(record).to(tl.int64) + nth, tl.load(record + 1), tl.load(record + 2)
         table = tables + tl.load(record + 3).to(tl.int64) * table_stride
-        start, end = first_seen(first, WINDOW), first + tokens
         own, live = first + nth, (nth < tokens)[:, None] & (feature < SIZE)
-        queries = tl.load(qkv + ((token * (QUERY_HEADS + 2 * KV_HEADS) + head) * SIZE)[:, None] + feature, live, 0.0)
+        queries = tl.load(qkv + ((token * ROW_HEADS + head) * SIZE)[:, None] + feature, live, 0.0)
+        start, shared_end, end, last = first_seen(first, WINDOW), first + 1, first + tokens, own
+        if last_visible is not None:
+            last = tl.load(last_visible + token, nth < tokens, 0).to(tl.int32)
+            shared_end = tl.load(last_visible + tl.load(record)).to(tl.int32) + 1
+            end = tl.load(last_visible + tl.load(record) + tokens - 1).to(tl.int32) + 1
 
         # A weight of 0 would not keep a NaN from the tokens that do not see it. Such values lie at the two ends of
         # the context, which is trimmed to leave them out. The tokens that lose positions by this are the ones poisoned.
         if SPAN > 1:
             if tokens > 1:
                 offset = tl.arange(0, SPAN)
-                late = first + 1 + offset
-                at, readable = _locate(table, late, offset < tokens - 1, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
-                end = tl.min(tl.where(is_nonfinite(from_fp8(tl.load(values + at, readable, 0), tl.float32)), late, end))
+                if last_visible is None:
+                    late = shared_end + offset
+                    is_bad = _has_bad_value(values, table, late, late < end, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
+                    end = tl.min(tl.where(is_bad, late, end))
+                else:  # the last token may see a whole image more than the first
+                    for base in range(shared_end, end, SPAN):
+                        late = base + offset
+                        is_bad = _has_bad_value(values, table, late, late < end, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
+                        end = tl.min(tl.where(is_bad, late, end))
                 if WINDOW:
                     early = start + offset
                     is_early = early < first + tokens - WINDOW
-                    at, readable = _locate(table, early, is_early, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
-                    is_bad = is_nonfinite(from_fp8(tl.load(values + at, readable, 0), tl.float32))
+                    is_bad = _has_bad_value(values, table, early, is_early, BLOCK_SIZE, KV_HEADS, SIZE, WIDTH)
                     start = tl.max(tl.where(is_bad, early + 1, start))
             start, end = warp_uniform(start), warp_uniform(end)
 
@@ -160,17 +198,46 @@ def _attend(
                 begin = tl.maximum(low, split_start(split, WINDOW))
                 stop = tl.minimum(high, split_start(split + 1, WINDOW))
                 more_sums, more_peak, more_total = _scan(
-                    queries, own, keys, values, table, begin, stop, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
+                    queries,
+                    own,
+                    last,
+                    keys,
+                    values,
+                    table,
+                    begin,
+                    stop,
+                    scale,
+                    BLOCK_SIZE,
+                    KV_HEADS,
+                    SIZE,
+                    WINDOW,
+                    SOFT_CAP,
+                    STEP,
                 )
                 sums, peak, total = fold(sums, peak, total, more_sums, more_peak, more_total)
         else:
             sums, peak, total = _scan(
-                queries, own, keys, values, table, low, high, scale, BLOCK_SIZE, KV_HEADS, SIZE, WINDOW, STEP
+                queries,
+                own,
+                last,
+                keys,
+                values,
+                table,
+                low,
+                high,
+                scale,
+                BLOCK_SIZE,
+                KV_HEADS,
+                SIZE,
+                WINDOW,
+                SOFT_CAP,
+                STEP,
             )
 
         token, has_token = read_again(record, nth)
-        partial, poisoned = tl.load(record + 6), (own >= end) | (first_seen(own, WINDOW) < start)
+        partial, poisoned = tl.load(record + 6), (last >= end) | (first_seen(own, WINDOW) < start)
         if partial < 0:
+            total = add_sinks(total, peak, sinks, head, has_token)
             addresses = out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature
             tl.store(addresses, finish(sums, total, poisoned), has_token[:, None] & (feature < SIZE))
         else:
@@ -212,7 +279,14 @@ def _candidates(rule: _Tile, group: int, row_bytes: int, fewer_rows: bool, gpu: 
 
 
 def attend(
-    qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int, planner: Planner
+    qkv: Tensor,
+    metadata: AttentionMetadata,
+    cache: KVCache,
+    heads: Heads,
+    scale: float,
+    window: int,
+    options: AttentionOptions,
+    planner: Planner,
 ) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.query * heads.size)
     if not len(qkv):
@@ -239,11 +313,15 @@ def attend(
     span_programs, single_programs = grid_sizes(work, metadata, span, filling(gpu, heads.kv))
     workspace = new_workspace(qkv, work.partials, heads.query, width)
 
+    # A layer with bidirectional spans has one variant, whether or not the step has a span.
+    last_visible = options.last_visible(metadata) if options.bidirectional_spans else None
+
     def launch(items: Tensor, programs: int, tile: _Tile, most_tokens: int) -> None:
         _attend[heads.kv, programs](
-            *(items, qkv, *cache, metadata.block_tables, out, workspace),
-            *(metadata.block_tables.stride(0), scale * math.log2(math.e)),
-            *(*heads, cache.keys.shape[1], window, width, tile.rows, tile.step, padded(most_tokens), deterministic),
+            *(items, qkv, *cache, metadata.block_tables, last_visible, options.sinks, out, workspace),
+            *(metadata.block_tables.stride(0), scale * math.log2(math.e), qkv.shape[1] // heads.size, *heads),
+            *(cache.keys.shape[1], window, options.soft_cap * math.log2(math.e)),
+            *(width, tile.rows, tile.step, padded(most_tokens), deterministic),
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=not deterministic,
@@ -253,5 +331,5 @@ def attend(
     if span_programs:
         launch(work.spans, span_programs, span_tile, span)
     launch(work.singles, single_programs, single_tile, span if deterministic else 1)
-    merge(work.cuts, workspace, out, heads.size, planner)
+    merge(work.cuts, workspace, out, heads.size, planner, options.sinks)
     return out

@@ -157,7 +157,8 @@ def _plan(
     """Fills the three lists.
 
     An item's fields are: its first token, its number of tokens, the first token's position, its block table row, the
-    start and end of the positions to read, the first token's partial or -1, and the stride between tokens' partials.
+    start and end of the positions that it may read, the first token's partial or -1, and the stride between tokens'
+    partials. The end is that of the sequence or the split: the kernel stops earlier, where its tokens see no further.
     A cut's fields are: its token, its first partial, and its number of partials.
     """
     single_work, span_work = tl.zeros((SEQUENCES,), tl.int64), tl.zeros((SEQUENCES,), tl.int64)
@@ -197,7 +198,7 @@ def _plan(
         for item in range(tl.max(items)):
             offset, piece = item // pieces * span, item % pieces
             first, tokens = position + offset, tl.minimum(count - offset, span)
-            start, end = first_seen(first, WINDOW), first + tokens
+            start, end = first_seen(first, WINDOW), position + count
             start = tl.where(is_cut, tl.maximum(start, split_start(first_split + piece, WINDOW)), start)
             end = tl.where(is_cut, tl.minimum(end, split_start(first_split + piece + 1, WINDOW)), end)
             target = tl.where(is_cut, partial + offset * splits + piece, -1)

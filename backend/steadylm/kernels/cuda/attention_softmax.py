@@ -3,9 +3,11 @@
 Layout: scores are base-2 logarithms. The workspace is float32 [partials, query_heads, padded size + 4]: a split's
 weighted sums, then its peak and its total weight.
 
-Reduction order: `merge` folds the splits of a token whose context was cut one by one, rising.
+Reduction order: `merge` folds the splits of a token whose context was cut one by one, rising. A sink joins the
+total weight after all splits.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,8 @@ from torch import Tensor
 from steadylm.kernels.cuda.attention_plan import FIELDS, Planner, filling
 from steadylm.kernels.cuda.elementwise import type_name
 from steadylm.kernels.cuda.language import INTERPRETED, ceil_div, dot
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class _MergeTile(NamedTuple):
@@ -70,6 +74,16 @@ def warp_uniform(bound: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add_sinks(
+    total: tl.tensor, peak: tl.tensor, sinks: tl.tensor | None, head: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """The total weight of a finished softmax, with that of each row's sink if the layer has sinks."""
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head, live, 0.0) * _LOG2_E - peak)
+    return total
+
+
+@triton.jit
 def finish(sums: tl.tensor, total: tl.tensor, poisoned: tl.tensor) -> tl.tensor:
     out = sums / total[:, None]
     return tl.where((poisoned | is_nonfinite(out))[:, None], float("nan"), out)
@@ -107,6 +121,7 @@ def store_partial(
 def _merge(
     cuts: tl.tensor,
     workspace: tl.tensor,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -126,7 +141,9 @@ def _merge(
             more_peak, more_total = tl.load(source + WIDTH, live, 0.0), tl.load(source + WIDTH + 1, live, 1.0)
             sums, peak, total = fold(sums, peak, total, more_sums, more_peak, more_total)
         target = out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + feature
-        tl.store(target, finish(sums, total, ~live), live[:, None] & (feature < SIZE))
+        tl.store(
+            target, finish(sums, add_sinks(total, peak, sinks, head, live), ~live), live[:, None] & (feature < SIZE)
+        )
 
 
 def partial_bytes(heads: int, width: int) -> int:
@@ -137,7 +154,9 @@ def new_workspace(like: Tensor, partials: int, heads: int, width: int) -> Tensor
     return like.new_empty(partials, heads, width + 4, dtype=torch.float32)
 
 
-def merge(cuts: Tensor, workspace: Tensor, out: Tensor, size: int, planner: Planner) -> None:
+def merge(
+    cuts: Tensor, workspace: Tensor, out: Tensor, size: int, planner: Planner, sinks: Tensor | None = None
+) -> None:
     """Writes the results of the tokens whose context was cut. The tile changes no bit."""
     (_, heads, width), gpu = workspace.shape, planner.gpu
     shape = f"{heads}x{size} {type_name(out.dtype)}"
@@ -145,7 +164,7 @@ def merge(cuts: Tensor, workspace: Tensor, out: Tensor, size: int, planner: Plan
     tile = gpu.tiles.choose("attention_merge", shape, None, default, lambda: _MERGE_TILES)
     head_tiles = ceil_div(heads, tile.heads)
     _merge[head_tiles, min(len(cuts) - 1, filling(gpu, head_tiles))](
-        *(cuts, workspace, out, heads, size, width - 4, tile.heads, tile.stages),
+        *(cuts, workspace, sinks, out, heads, size, width - 4, tile.heads, tile.stages),
         num_warps=tile.warps,
         enable_fp_fusion=False,
     )

@@ -16,7 +16,15 @@ from steadylm.kernels.cuda.attention_plan import Planner
 from steadylm.kernels.cuda.language import INTERPRETED
 from steadylm.kernels.cuda.matmul_backend import CudaMatmuls
 from steadylm.kernels.cuda.mla_prefill import Decompressor
-from steadylm.kernels.interface import AttentionMetadata, Heads, KVCache, MLADecompressor, MLAVectors
+from steadylm.kernels.interface import (
+    PLAIN_ATTENTION,
+    AttentionMetadata,
+    AttentionOptions,
+    Heads,
+    KVCache,
+    MLADecompressor,
+    MLAVectors,
+)
 from steadylm.kernels.platform import GpuInfo, KernelOptions, platform_class
 from steadylm.kernels.quantize_on_load import INT4_ITEMSIZE
 from steadylm.kernels.reference import TorchOps
@@ -52,6 +60,8 @@ class CudaKernels(CudaMatmuls, TorchOps):
         self.rms_norm = partial(norms.rms_norm, gpu=self.gpu)
         self.activate = partial(elementwise.activate, gpu=self.gpu)
         self.rope_and_store = partial(elementwise.rope_and_store, gpu=self.gpu)
+        self.rope_queries = partial(elementwise.rope_queries, gpu=self.gpu)
+        self.soft_cap = partial(elementwise.soft_cap, gpu=self.gpu)
         self.split_and_rotate = partial(mla.split_and_rotate, gpu=self.gpu)
         self.store_latent = partial(mla.store_latent, gpu=self.gpu)
         self.moe_route = partial(moe.route, gpu=self.gpu)
@@ -60,6 +70,7 @@ class CudaKernels(CudaMatmuls, TorchOps):
         self.sample = partial(sampling.sample, gpu=self.gpu)
         self.logprobs = partial(sampling.logprobs, gpu=self.gpu)
         self.attend_bidirectional = encoder_attention.attend_bidirectional
+        self.attend_patches = encoder_attention.attend_patches
         self.pool_rows = pooling.pool_rows
         self.uniforms = rng.uniforms
 
@@ -77,9 +88,16 @@ class CudaKernels(CudaMatmuls, TorchOps):
         return self._planner.sharing()
 
     def attend(
-        self, qkv: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        cache: KVCache,
+        heads: Heads,
+        scale: float,
+        window: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
-        return attention.attend(qkv, metadata, cache, heads, scale, window, self._planner)
+        return attention.attend(qkv, metadata, cache, heads, scale, window, options, self._planner)
 
     def attend_mla(self, queries: MLAVectors, metadata: AttentionMetadata, cache: KVCache, scale: float) -> Tensor:
         return mla.attend_mla(queries, metadata, cache, scale, self._planner)

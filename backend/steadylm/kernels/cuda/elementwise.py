@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.language import ceil_div, padded, to_fp8
-from steadylm.kernels.interface import FP8, Activation, AttentionMetadata, Heads, KVCache
+from steadylm.kernels.cuda.language import ceil_div, padded, tanh, to_fp8
+from steadylm.kernels.interface import FP8, Activation, AttentionMetadata, ClampedSwiGLU, Heads, KVCache
 from steadylm.kernels.platform import GpuInfo
 
 TILE = 1024
@@ -93,6 +93,8 @@ def _activate(
     tokens: tl.tensor,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -104,25 +106,52 @@ def _activate(
         value *= 0.5 + 0.5 * tl.erf(value * _SQRT_HALF)
     elif ACTIVATION == "relu":
         value = tl.where(value < 0, 0.0, value)
+    elif ACTIVATION == "relu2":
+        value = tl.where(value < 0, 0.0, value * value)
+    elif ACTIVATION == "sigmoid":
+        value = 1 / (1 + tl.exp(-value))
     elif ACTIVATION == "tanh":
-        value = 2 / (1 + tl.exp(-2 * value)) - 1
+        value = tanh(value)
+    elif ACTIVATION == "soft_cap":
+        value = LIMIT * tanh(value / LIMIT)
+    elif ACTIVATION == "clamped_swiglu":
+        value = tl.where(value > LIMIT, LIMIT, value)
+        value = value / (1 + tl.exp(value * -ALPHA))
     else:  # SiLU and the tanh approximation of GELU are both a value times a sigmoid
         logit = value * (value * value * _GELU_CUBIC + _GELU_LINEAR) if ACTIVATION == "gelu" else value
         value = value / (1 + tl.exp(-logit))
     if GATED:
-        value *= tl.load(source + FEATURES, live, 0.0).to(tl.float32)
+        up = tl.load(source + FEATURES, live, 0.0).to(tl.float32)
+        if ACTIVATION == "clamped_swiglu":
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        value *= up
     tl.store(out + token * FEATURES + feature, value, live)
 
 
-def activate(x: Tensor, activation: Activation, gated: bool, gpu: GpuInfo) -> Tensor:
-    tokens, features = len(x), x.shape[1] // (1 + gated)
-    out = x.new_empty(tokens, features)
-    shape = f"{features} {type_name(x.dtype)} {activation}{' gated' if gated else ''}"
+def _launch_activate(x: Tensor, out: Tensor, name: str, gpu: GpuInfo, alpha: float = 0, limit: float = 0) -> None:
+    (tokens, features), gated = out.shape, x.shape[1] > out.shape[1]
+    shape = f"{features} {type_name(x.dtype)} {name}{' gated' if gated else ''}"
     rows, columns, warps = patch_tile("activation", shape, features, gpu)
     _activate[ceil_div(tokens, rows), ceil_div(features, columns)](
-        x, out, tokens, activation, gated, features, rows, columns, num_warps=warps, enable_fp_fusion=False
+        *(x, out, tokens, name, gated, float(alpha), float(limit), features, rows, columns),
+        num_warps=warps,
+        enable_fp_fusion=False,
     )
+
+
+def activate(x: Tensor, activation: Activation, gated: bool, gpu: GpuInfo) -> Tensor:
+    out = x.new_empty(len(x), x.shape[1] // (1 + gated))
+    if isinstance(activation, ClampedSwiGLU):
+        assert gated
+        _launch_activate(x, out, "clamped_swiglu", gpu, activation.alpha, activation.limit)
+    else:
+        _launch_activate(x, out, activation, gpu)
     return out
+
+
+def soft_cap(logits: Tensor, cap: float, gpu: GpuInfo) -> None:
+    """Working in place is safe, because every tile gives each element to only one thread."""
+    _launch_activate(logits, logits, "soft_cap", gpu, limit=cap)
 
 
 @triton.jit(do_not_specialize=["rows", "repeats", "count"], do_not_specialize_on_alignment=["choices"])
@@ -172,68 +201,78 @@ def prepare_inputs(
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["positions", "slots"])
+@triton.jit(do_not_specialize=["tokens", "by_token"], do_not_specialize_on_alignment=["positions", "slots"])
 def _rope_and_store(
     qkv: tl.tensor,
-    rope: tl.tensor,
+    rope: tl.tensor | None,
     positions: tl.tensor,
     slots: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tensor | None,
+    values: tl.tensor | None,
     tokens: tl.tensor,
+    by_token: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row is one head of one token. Padding tokens race for their shared slot, which no live token reads."""
-    row, feature = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
+    """A row is one head of one token, and a column is a pair of features. With `by_token`, `rope` has a row a token.
+
+    Padding tokens race for their shared slot, which no live token reads.
+    """
+    row, pair = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
     token, head = row // (QUERY_HEADS + 2 * KV_HEADS), row % (QUERY_HEADS + 2 * KV_HEADS)
-    live = (token < tokens) & (feature < SIZE // 2)
+    live = (token < tokens) & (pair < SIZE // 2)
     rotates, is_value = live & (head < QUERY_HEADS + KV_HEADS), live & (head >= QUERY_HEADS + KV_HEADS)
     is_key = rotates & (head >= QUERY_HEADS)
+    low, high = pair, pair + SIZE // 2
+    if ROTARY % SIZE:  # partial RoPE: the rotated features pair up among themselves, and so do the others
+        is_rotary = pair < ROTARY // 2
+        low, high = pair + tl.where(is_rotary, 0, ROTARY // 2), pair + tl.where(is_rotary, ROTARY // 2, SIZE // 2)
+        rotates &= is_rotary
 
-    source = qkv + row * SIZE + feature
-    first, second = tl.load(source, live, 0.0), tl.load(source + SIZE // 2, live, 0.0)
-    angles = rope + tl.load(positions + token, token < tokens, 0) * SIZE + feature
-    cos, sin = tl.load(angles, rotates, 0.0), tl.load(angles + SIZE // 2, rotates, 0.0)
+    source = qkv + row * SIZE
+    first, second = tl.load(source + low, live, 0.0), tl.load(source + high, live, 0.0)
     slot = tl.load(slots + token, token < tokens, 0)
-    tl.debug_barrier()  # several threads may read an element that one of them overwrites
+    if ROTARY:
+        angles = rope + tl.where(by_token != 0, token, tl.load(positions + token, token < tokens, 0)) * ROTARY + pair
+        cos, sin = tl.load(angles, rotates, 0.0), tl.load(angles + ROTARY // 2, rotates, 0.0)
+        tl.debug_barrier()  # several threads may read an element that one of them overwrites
 
-    x, y = first.to(tl.float32), second.to(tl.float32)
-    first = tl.where(rotates, (x * cos - y * sin).to(first.dtype), first)
-    second = tl.where(rotates, (y * cos + x * sin).to(second.dtype), second)
-    tl.store(source, first, rotates)
-    tl.store(source + SIZE // 2, second, rotates)
+        x, y = first.to(tl.float32), second.to(tl.float32)
+        first = tl.where(rotates, (x * cos - y * sin).to(first.dtype), first)
+        second = tl.where(rotates, (y * cos + x * sin).to(second.dtype), second)
+        tl.store(source + low, first, rotates)
+        tl.store(source + high, second, rotates)
 
-    first, second = to_fp8(first, keys.dtype.element_ty), to_fp8(second, keys.dtype.element_ty)
-    at = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + feature
-    tl.store(keys + at, first, is_key)
-    tl.store(keys + at + SIZE // 2, second, is_key)
-    at -= KV_HEADS * SIZE
-    tl.store(values + at, first, is_value)
-    tl.store(values + at + SIZE // 2, second, is_value)
+    if KV_HEADS:
+        first, second = to_fp8(first, keys.dtype.element_ty), to_fp8(second, keys.dtype.element_ty)
+        at = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE
+        tl.store(keys + at + low, first, is_key)
+        tl.store(keys + at + high, second, is_key)
+        at -= KV_HEADS * SIZE
+        tl.store(values + at + low, first, is_value)
+        tl.store(values + at + high, second, is_value)
 
 
 def rope_and_store(
-    qkv: Tensor, rope: Tensor, metadata: AttentionMetadata, cache: KVCache, heads: Heads, gpu: GpuInfo
+    qkv: Tensor, rope: Tensor | None, metadata: AttentionMetadata, cache: KVCache | None, heads: Heads, gpu: GpuInfo
 ) -> None:
-    stored = " fp8-cache" if cache.keys.dtype == FP8 else ""
+    """Without a cache, `heads.kv` is 0."""
+    stored = " fp8-cache" if cache and cache.keys.dtype == FP8 else ""
     shape = f"{heads.query}x{heads.kv}x{heads.size} {type_name(qkv.dtype)}{stored}"
     rows, warps = row_tile("rope", shape, heads.size // 2, gpu)
+    rotary_dim, by_token = 0 if rope is None else rope.shape[1], rope is not None and metadata.rope_rows is not None
     _rope_and_store[(ceil_div(qkv.numel() // heads.size, rows),)](
-        *(
-            qkv,
-            rope,
-            metadata.positions,
-            metadata.slot_mapping,
-            *cache,
-            len(qkv),
-            *heads,
-            rows,
-            padded(heads.size // 2),
-        ),
+        *(qkv, metadata.rope_rows if by_token else rope, metadata.positions, metadata.slot_mapping),
+        *(cache or (None, None)),
+        *(len(qkv), int(by_token), *heads, rotary_dim, rows, padded(heads.size // 2)),
         num_warps=warps,
         enable_fp_fusion=False,
     )
+
+
+def rope_queries(queries: Tensor, rope: Tensor, metadata: AttentionMetadata, heads: Heads, gpu: GpuInfo) -> None:
+    rope_and_store(queries, rope, metadata, None, heads._replace(kv=0), gpu)

@@ -1,4 +1,4 @@
-"""Helpers that the kernels share: the tile matmul, and FP8 conversions.
+"""Helpers that the kernels share: the tile matmul, tanh, and FP8 conversions.
 
 Reduction order: `dot` adds to its accumulator in steps of 16 products, in rising order, as tensor cores do. In float32
 it adds one product at a time. An element therefore depends neither on its place in a tile nor on how the inner
@@ -51,6 +51,11 @@ def async_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     else:
         sums = tl.dot(a, b, sums, input_precision="ieee")
     return sums
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 / (1 + tl.exp(-2 * x)) - 1
 
 
 @triton.jit
