@@ -42,7 +42,7 @@ def test_logits_and_greedy_tokens_equal_transformers(checkpoint_of, name, kernel
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_answers_keep_their_bits_under_any_load(checkpoint_of, name):
-    engines, rng = EngineFactory(checkpoint_of(name)), random.Random(0)
+    engines, rng = EngineFactory(checkpoint_of(name), max_rewind=3), random.Random(0)
     shared = rng.choices(range(3, 300), k=40)
     prompts = [shared[:length] + rng.choices(range(3, 300), k=own) for length in (0, 17, 40) for own in (1, 30)]
 
@@ -52,7 +52,8 @@ def test_answers_keep_their_bits_under_any_load(checkpoint_of, name):
         ]
 
     alone = [run_requests(engines.new(block_size=4), each)[0][0] for each in requests()]
-    windows = tuple(sorted({0, *(layer.group.window for layer in engines.model.kv_cache_specs)}))  # a table has to grow
+    groups = [layer.group for layer in engines.model.kv_cache_specs if layer.group]
+    windows = tuple(sorted({0, *(group.window for group in groups)}))  # a table has to grow
     crowded = engines.new(
         batch_slots=6, token_budget=13, blocks=56, block_size=4, cpu_blocks=200, overlap=True, windows=windows
     )

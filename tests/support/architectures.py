@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tests.support.hybrids import HYBRID_VARIANTS, HYBRIDS
 from tests.support.models import SIZES, perturb_norms_and_biases, sentencepiece_tokenizer
 
 WINDOW = 11
@@ -64,6 +65,7 @@ ARCHITECTURES = {
         "moe_intermediate_size": 38,
         "mlp_only_layers": [0],
     },
+    **HYBRIDS,
 }
 """One config for each model family. The suite runs these on every kernel backend."""
 
@@ -80,6 +82,7 @@ VARIANTS = {
     "gemma3-multimodal-tied-outside": {"model_type": "gemma3_text", **GEMMA3, "vision": VISION},
     "gpt2-tied": {"model_type": "gpt2", "num_attention_heads": 3, "scale_attn_by_inverse_layer_idx": True},
     "qwen3-moe-normalised": ARCHITECTURES["qwen3-moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2},
+    **HYBRID_VARIANTS,
 }
 """Configs that differ from those in `ARCHITECTURES` only in how the checkpoint is read."""
 

@@ -32,6 +32,45 @@ _DEEPSEEK_V3 = {
     "rope_interleave": True,
     "routed_scaling_factor": 2.5,
 }
+_QWEN3_5 = _LLAMA | {
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_LFM2 = {"conv_L_cache": 3, "norm_eps": 1e-5, "rope_theta": 1e6, "tie_word_embeddings": True}
+_GRANITE4 = _LLAMA | {
+    "attention_multiplier": 1.0,
+    "embedding_multiplier": 1.0,
+    "logits_scaling": 1.0,
+    "residual_multiplier": 1.0,
+    "mamba_conv_bias": True,
+    "mamba_d_conv": 4,
+    "mamba_d_state": 256,
+    "mamba_expand": 2,
+    "mamba_n_groups": 1,
+    "mamba_n_heads": 128,
+    "num_experts_per_tok": 2,
+    "num_local_experts": 8,
+    "shared_intermediate_size": 1024,
+}
+_NEMOTRON_H = {
+    "conv_kernel": 4,
+    "head_dim": 128,
+    "layer_norm_epsilon": 1e-5,
+    "mamba_hidden_act": "silu",
+    "mlp_hidden_act": "relu2",
+    "n_group": 1,
+    "n_groups": 8,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+    "tie_word_embeddings": False,
+    "topk_group": 1,
+    "use_conv_bias": True,
+}
 NATIVE_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "deepseek_v3": _LLAMA | _DEEPSEEK_V3,
     "gemma3": _GEMMA3,
@@ -48,6 +87,16 @@ NATIVE_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN | {"max_window_layers": 28},
     "qwen3": _QWEN | {"max_window_layers": 28, "head_dim": 128},
     "qwen3_moe": _QWEN | {"decoder_sparse_step": 1, "norm_topk_prob": False},
+    "granitemoehybrid": _GRANITE4,
+    "lfm2": _LFM2 | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256},
+    "lfm2_moe": _LFM2
+    | {"norm_topk_prob": True, "num_dense_layers": 2, "routed_scaling_factor": 1.0, "use_expert_bias": True},
+    "nemotron_h": _NEMOTRON_H,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_next": _QWEN3_5 | {"decoder_sparse_step": 1, "norm_topk_prob": True},
 }
 """Published configs omit keys and rely on transformers' defaults, so these repeat those defaults."""
 

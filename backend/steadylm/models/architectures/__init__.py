@@ -9,7 +9,20 @@ from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.checkpoint.model_types import is_encoder
 from steadylm.checkpoint.pooling import PoolingConfig
 from steadylm.kernels.interface import Kernels
-from steadylm.models.architectures import bert, deepseek, gemma3, gpt2, llama, mistral, qwen
+from steadylm.models.architectures import (
+    bert,
+    deepseek,
+    gemma3,
+    gpt2,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    nemotron_h,
+    qwen,
+    qwen3_5,
+    qwen3_next,
+)
 from steadylm.models.context import BuildContext
 from steadylm.models.interface import Model
 from steadylm.models.loader import WeightLoader
@@ -24,12 +37,21 @@ ARCHITECTURES: dict[str, Callable[[BuildContext], Model]] = {
     "gemma3": gemma3.gemma3,
     "gemma3_text": gemma3.gemma3,
     "gpt2": gpt2.gpt2,
+    "granitemoehybrid": granite.granite_moe_hybrid,
+    "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
     "llama": llama.llama,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
+    "nemotron_h": nemotron_h.nemotron_h,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "qwen3_5_text": qwen3_5.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen3_next.qwen3_next,
 }
 ENCODERS: dict[str, Callable[[BuildContext], PoolingModel]] = {
     "bert": bert.bert,
