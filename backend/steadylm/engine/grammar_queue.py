@@ -35,6 +35,9 @@ class GrammarQueue:
     def __len__(self) -> int:
         return len(self._pending)
 
+    def __contains__(self, sequence_id: int) -> bool:
+        return sequence_id in self._pending
+
     def add(self, request: SequenceRequest) -> None:
         if request.grammar:
             self._pending[request.id] = _Pending(request)

@@ -34,6 +34,7 @@ from steadylm.engine.messages import (
     LoadEngine,
     LoadProgress,
 )
+from steadylm.engine.sibling_queue import SiblingQueue
 from steadylm.scheduler.dp_attention import rank_capacity
 from steadylm.system.errors import EngineFault, SetupError
 from steadylm.system.ipc import Channel
@@ -96,16 +97,17 @@ class LoadedEngine(NamedTuple):
 
     engine: Engine
     grammar_queue: GrammarQueue
+    sibling_queue: SiblingQueue
     beams: BeamDriver
     update_checker: "UpdateChecker"
 
 
 def run_steps(loaded: LoadedEngine, inbox: Inbox, channel: Channel[EngineMessage]) -> LoadEngine:
     """Returns when the parent has asked for other weights, and no work is left."""
-    engine, grammar_queue, beams, update_checker = loaded
+    engine, grammar_queue, sibling_queue, beams, update_checker = loaded
     next_load = None
     while True:
-        if not engine.has_work and not grammar_queue:
+        if not engine.has_work and not grammar_queue and not sibling_queue:
             if next_load:
                 return next_load
             has_prefaulted = engine.prefault_while_idle(inbox.wait)
@@ -121,6 +123,7 @@ def run_steps(loaded: LoadedEngine, inbox: Inbox, channel: Channel[EngineMessage
                 case _:
                     assert isinstance(message, AddSequences | CancelSequence)
                     message.apply(beams)
+        sibling_queue.promote_ready()
         grammar_queue.promote_ready()
         plan = engine.schedule()
         if started := beams.step_started(plan, began_at_s):
@@ -128,7 +131,7 @@ def run_steps(loaded: LoadedEngine, inbox: Inbox, channel: Channel[EngineMessage
         outputs = beams.complete(*engine.launch(plan))
         stats = dataclasses.replace(
             outputs.stats,
-            queued=outputs.stats.queued + len(grammar_queue),
+            queued=outputs.stats.queued + len(grammar_queue) + len(sibling_queue),
             touched_blocks=outputs.stats.touched_blocks + engine.runner.num_prefaulted_blocks(),
         )
         channel.send(dataclasses.replace(outputs, stats=stats, began_at_s=began_at_s, ended_at_s=time.monotonic()))
@@ -165,8 +168,9 @@ class EngineLoader:
         self._channel.send(EngineReady(capacity, kv_cache_bytes, gpu_bytes, pinned_bytes))
         grammar_queue = GrammarQueue(engine.scheduler, self._compiler)
         token_bytes = load.tokenizer_info.token_bytes if load.tokenizer_info else ()
-        beams = BeamDriver(engine.scheduler, grammar_queue, token_bytes)
-        return LoadedEngine(engine, grammar_queue, beams, update_checker)
+        sibling_queue = SiblingQueue(engine.scheduler, grammar_queue)
+        beams = BeamDriver(engine.scheduler, sibling_queue, token_bytes)
+        return LoadedEngine(engine, grammar_queue, sibling_queue, beams, update_checker)
 
     def _build(self, checkpoint: Checkpoint, load: LoadEngine) -> tuple["EngineBuilder", Engine]:
         from steadylm.engine.builder import load_engine

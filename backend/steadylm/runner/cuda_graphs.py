@@ -135,9 +135,13 @@ class GraphedPass:
     def __call__(self, layout: HostLayout, max_length: int) -> Tensor:
         """Returns the hidden states of the tokens in `layout.logits_indices`."""
         if (shape := self._shape_for(layout)) is None:
-            return self._forward(DeviceLayout._make((*self._eager_layout.of(*layout), max_length, False)))
+            return self._forward(self.upload_unpadded(layout, max_length))
         self._upload(self._padded(layout, shape))
         return self._graphs[shape]()[: len(layout.logits_indices)]
+
+    def upload_unpadded(self, layout: HostLayout, max_length: int) -> DeviceLayout:
+        """The layout for a pass that uses no graph."""
+        return DeviceLayout._make((*self._eager_layout.of(*layout), max_length, False))
 
     def _run_on_buffers(self, like: HostLayout, shape: _GraphShape) -> Tensor:
         layout = DeviceLayout._make((*unpack(self._inputs, like), self._max_seq_len, not shape.is_decode))

@@ -13,9 +13,12 @@ from steadylm.kernels.interface import Kernels
 from steadylm.models.interface import Model
 from steadylm.models.lora import LoRAManager
 from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
+from steadylm.models.vision.interface import VisionEncoder
 from steadylm.protocol.outputs import PromptLogprobs
 from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig, GraphedPass
 from steadylm.runner.device import Device, Download, upload_together
+from steadylm.runner.encoder_runner import EncoderRunner, Preprocess
+from steadylm.runner.image_batch import ImageBatch, ImageStep
 from steadylm.runner.input_batch import (
     DeviceLayout,
     DPAttentionInputBatch,
@@ -30,7 +33,15 @@ from steadylm.runner.proposer import Proposer, RunnerResources
 from steadylm.runner.sampler import LOGPROBS_CHUNK_SIZE, PendingLogprobs, Sampler
 from steadylm.runner.verification import draft_positions, parallel_samples, verify_in_parallel, verify_sequentially
 from steadylm.scheduler.capacity import Capacity
-from steadylm.scheduler.output import IntArray, ModelRunnerOutput, SchedulerOutput
+from steadylm.scheduler.output import EncoderResult, IntArray, ModelRunnerOutput, SchedulerOutput
+
+
+class VisionModel(NamedTuple):
+    """What the runner needs to take images. See `EncoderRunner`."""
+
+    encoder: VisionEncoder
+    preprocess: Preprocess
+    token_cost: int
 
 
 class PendingPromptLogprobs(NamedTuple):
@@ -57,6 +68,7 @@ class ForwardOutput(NamedTuple):
     prompt_logprobs: tuple[PendingPromptLogprobs, ...] = ()
     drafts: PendingDrafts | None = None
     elapsed_s: float = 0.0
+    encoded: tuple[EncoderResult, ...] = ()
 
 
 class ModelRunner:
@@ -73,6 +85,7 @@ class ModelRunner:
         proposer: Proposer | None = None,
         lora_manager: LoRAManager | None = None,
         tp_group: TPGroup = SINGLE_RANK,
+        vision: VisionModel | None = None,
     ) -> None:
         self._model, self._kernels, self._device, self._proposer = model, kernels, device, proposer
         self.kv_cache = PagedKVCache(kernels, device, capacity, model.kv_cache_specs, kv_dtype)
@@ -94,6 +107,13 @@ class ModelRunner:
         """By batch slot: each position below this yields the logprob of the prompt token after it."""
         self._num_top_prompt_logprobs = np.zeros(capacity.max_batch_size, np.int64)
         self._lora = LoRAMapping(lora_manager, device, self.input_batch.padding_slot + 1) if lora_manager else None
+        self._images: ImageBatch | None = None
+        self._encoder: EncoderRunner | None = None
+        if vision:
+            num_slots = self.input_batch.padding_slot + 1
+            self._images = ImageBatch(vision.encoder, model.hidden_size, kernels, device, num_slots, tp_group)
+            if tp_group.rank == 0:
+                self._encoder = EncoderRunner(vision.encoder, vision.preprocess, device, vision.token_cost)
         # There is one set of graphs with LoRA and one without, so that a step with no adapter pays nothing for LoRA.
         self._passes = {
             lora: GraphedPass(partial(self._run_model, lora), model.hidden_size, kernels, device, capacity, graphs)
@@ -110,19 +130,46 @@ class ModelRunner:
         return self._prefaulter.num_unused_resident
 
     def forward(self, plan: SchedulerOutput) -> ForwardOutput:
+        output = self._run_language_model(plan)
+        if plan.encoder is None:
+            return output
+        assert self._encoder is not None
+        return output._replace(encoded=self._encoder.run(plan.encoder, is_idle=not len(plan)))
+
+    def sample(self, plan: SchedulerOutput, forward: ForwardOutput) -> Callable[[], ModelRunnerOutput]:
+        """Launches sampling, and returns a function that waits for the result.
+
+        The caller must first have waited for the previous step's result, because token masks depend on its tokens.
+        """
+        logits, prompt_logprobs, drafts, elapsed_s, encoded = forward
+        if logits is None:
+            wait_for_tokens: Callable[[], ModelRunnerOutput] = partial(ModelRunnerOutput, [], [])
+        elif drafts:
+            wait_for_tokens = self._verify(plan, logits, drafts)
+        else:
+            wait_for_tokens = self._sampler.sample(logits, plan.batch_slots[plan.sampled], plan.ends[plan.sampled])
+
+        def wait() -> ModelRunnerOutput:
+            ready = tuple(pending.wait() for pending in prompt_logprobs)
+            return wait_for_tokens()._replace(prompt_logprobs=ready, forward_s=elapsed_s, encoded=encoded)
+
+        return wait
+
+    def _run_language_model(self, plan: SchedulerOutput) -> ForwardOutput:
         self.kv_cache.before_forward(plan)
-        if not len(plan):
+        if not (len(plan) or plan.admissions or len(plan.new_blocks)):
             return ForwardOutput()
         began_at_s = time.perf_counter()
         self._prefaulter.note_use(plan)
         self.input_batch.update(plan)
         if plan.admissions:
             self._admit(plan)
+        if not len(plan):  # the sequences that got room wait for their images
+            return ForwardOutput()
         if plan.drafts and self._proposer:
             self._proposer.propose(plan)
         layout, num_logits = self._build_layout(plan)
-        lora = self._lora if self._lora and self._lora.any_in(plan.batch_slots) else None
-        hidden_states = self._passes[lora](layout, int((plan.starts + plan.counts).max()))
+        hidden_states = self._run_pass(plan, layout)
         self.kv_cache.after_forward(plan)
         prompt_logprobs: tuple[PendingPromptLogprobs, ...] = ()
         if len(hidden_states) > num_logits:
@@ -135,28 +182,18 @@ class ModelRunner:
             drafts = PendingDrafts(draft_ids, hidden_states)
         return ForwardOutput(logits, prompt_logprobs, drafts, time.perf_counter() - began_at_s)
 
-    def sample(self, plan: SchedulerOutput, forward: ForwardOutput) -> Callable[[], ModelRunnerOutput]:
-        """Launches sampling, and returns a function that waits for the result.
+    def _run_pass(self, plan: SchedulerOutput, layout: HostLayout) -> Tensor:
+        lora = self._lora if self._lora and self._lora.any_in(plan.batch_slots) else None
+        graphed, max_length = self._passes[lora], int((plan.starts + plan.counts).max())
+        if self._images and (images := self._images.prepare(plan, self._encoder.outputs if self._encoder else {})):
+            return self._run_model(lora, graphed.upload_unpadded(layout, max_length), images)
+        return graphed(layout, max_length)
 
-        The caller must first have waited for the previous step's result, because token masks depend on its tokens.
-        """
-        logits, prompt_logprobs, drafts, elapsed_s = forward
-        if logits is None:
-            wait_for_tokens: Callable[[], ModelRunnerOutput] = partial(ModelRunnerOutput, [], [])
-        elif drafts:
-            wait_for_tokens = self._verify(plan, logits, drafts)
-        else:
-            wait_for_tokens = self._sampler.sample(logits, plan.batch_slots[plan.sampled], plan.ends[plan.sampled])
-
-        def wait() -> ModelRunnerOutput:
-            ready = tuple(pending.wait() for pending in prompt_logprobs)
-            return wait_for_tokens()._replace(prompt_logprobs=ready, forward_s=elapsed_s)
-
-        return wait
-
-    def _run_model(self, lora: LoRAMapping | None, layout: DeviceLayout) -> Tensor:
-        """The part of a step that is captured in a CUDA graph."""
+    def _run_model(self, lora: LoRAMapping | None, layout: DeviceLayout, images: ImageStep | None = None) -> Tensor:
+        """The part of a step that is captured in a CUDA graph, unless the step has image tokens."""
         batch = self.input_batch.advance(layout)
+        if self._images:
+            batch = self._images.added_to(batch, layout.token_batch_slots, images)
         if lora:
             batch = lora.added_to(batch, layout.token_batch_slots)
         if self._proposer:
@@ -219,6 +256,8 @@ class ModelRunner:
             self._proposer.admit(plan.admissions)
         if self._lora:
             self._lora.admit(plan.admissions)
+        if self._images:
+            self._images.admit(plan.admissions)
         for admission in plan.admissions:
             sampling, prompt_length = admission.request.sampling, len(admission.request.prompt_ids)
             # A sequence that resumes with output tokens has already reported its prompt's logprobs.

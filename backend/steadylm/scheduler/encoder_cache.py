@@ -102,6 +102,7 @@ class EncoderCache:
     def with_stats(self, stats: SchedulerStats) -> SchedulerStats:
         return replace(
             stats,
+            encoding=len(self._tasks),
             encoder_cache_bytes=self._used_bytes,
             total_images=self._num_images,
             total_images_in_prefix=self._num_in_prefix,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from steadylm.models.context import BuildContext
 from steadylm.models.vision.interface import VisionEncoder
+from steadylm.models.vision.qwen3_vl import qwen3_5_tower, qwen3_vl_tower
 from steadylm.models.vision.smolvlm import SmolVLMTower
 
 
@@ -14,9 +15,15 @@ class Tower(NamedTuple):
     """Globs for its tensors. `build` must read or skip every tensor that matches."""
 
 
+QWEN3_VL = Tower(qwen3_vl_tower, ("model.visual.*", "visual.*"))
+QWEN3_5 = Tower(qwen3_5_tower, QWEN3_VL.tensors)
 SMOLVLM = Tower(SmolVLMTower, ("model.vision_model.*", "model.connector.*"))
 
 TOWERS = {
     "idefics3": SMOLVLM,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5,
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL,
     "smolvlm": SMOLVLM,
 }
