@@ -15,6 +15,7 @@ _LAUNCHES = (
     "embed new_residual take add_bias add scale linear logits add_rms_norm add_layer_norm rms_norm activate"
     " multiply soft_cap moe_route group_rows permute_inputs"
     " grouped_linear moe_combine rope_and_store rope_queries attend split_and_rotate store_latent attend_mla"
+    " causal_conv gated_delta_rule mamba2_scan gated_rms_norm"
 )
 
 

@@ -129,6 +129,11 @@ class GatedDeltaRule(NamedTuple):
     a_log: Tensor
     dt_bias: Tensor
 
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns views of the queries, keys and values."""
+        queries, keys, values = qkv.split_with_sizes([*[self.shape.key_features] * 2, self.shape.value_features], 1)
+        return queries, keys, values
+
 
 class Mamba2Scan(NamedTuple):
     """Each tensor is [value heads], as in the checkpoint."""
@@ -138,6 +143,11 @@ class Mamba2Scan(NamedTuple):
     dt_bias: Tensor
     d: Tensor
     dt_limit: tuple[float, float] = (0.0, float("inf"))
+
+    def split(self, xbc: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns views of the queries, keys and values, which are C, B and x."""
+        values, keys, queries = xbc.split_with_sizes([self.shape.value_features, *[self.shape.key_features] * 2], 1)
+        return queries, keys, values
 
 
 class RecurrentKernels(Protocol):

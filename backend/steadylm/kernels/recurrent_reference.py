@@ -38,7 +38,7 @@ class ReferenceRecurrentKernels:
         self, qkv: Tensor, a: Tensor, b: Tensor, rule: GatedDeltaRule, metadata: "AttentionMetadata", state: Tensor
     ) -> Tensor:
         shape = rule.shape
-        queries, keys, values = qkv.tensor_split([shape.key_features, 2 * shape.key_features], dim=1)
+        queries, keys, values = rule.split(qkv)
         queries, keys = _l2_norm(queries, shape.key_size) * shape.key_size**-0.5, _l2_norm(keys, shape.key_size)
         decays = torch.exp(-rule.a_log.exp() * functional.softplus(a + rule.dt_bias))
         return _scan(queries, [keys, values, decays, b.sigmoid()], shape, metadata, state, is_delta_rule=True)
@@ -47,7 +47,7 @@ class ReferenceRecurrentKernels:
         self, xbc: Tensor, dt: Tensor, scan: Mamba2Scan, metadata: "AttentionMetadata", state: Tensor
     ) -> Tensor:
         shape = scan.shape
-        x, keys, queries = xbc.split([shape.value_features, shape.key_features, shape.key_features], dim=1)
+        queries, keys, x = scan.split(xbc)
         steps = functional.softplus(dt + scan.dt_bias).clamp(*scan.dt_limit)
         decays = torch.exp(-scan.a_log.exp() * steps)
         out = _scan(queries, [keys, x, decays, steps], shape, metadata, state, is_delta_rule=False)

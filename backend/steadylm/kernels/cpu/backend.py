@@ -34,6 +34,7 @@ from steadylm.kernels.cpu.matmul_integer import AnyIntegerPanels, activations_sh
 from steadylm.kernels.cpu.memory import Arena, ScratchPool
 from steadylm.kernels.cpu.microkernels import PANEL
 from steadylm.kernels.cpu.quantize import quantize_int4
+from steadylm.kernels.cpu.recurrent_backend import CpuRecurrentKernels
 from steadylm.kernels.cpu.simd import Floats, Ints
 from steadylm.kernels.cpu.thread_pool import start_thread_pool
 from steadylm.kernels.integer_formats import INT8
@@ -97,7 +98,7 @@ def _write(group: PackedMatrix, index: int, weight: Weight) -> None:
     packing.write(group, index, weight)
 
 
-class CpuKernels:
+class CpuKernels(CpuRecurrentKernels):
     def __init__(self, threads: int, matmul_precision: MatmulPrecision = "float32") -> None:
         self.device, self.dtype = torch.device("cpu"), torch.float32
         weight_itemsize, embedding_itemsize = _ITEMSIZES[matmul_precision]

@@ -1,11 +1,11 @@
-"""RMSNorm and LayerNorm.
+"""RMSNorm, gated RMSNorm and LayerNorm.
 
 Layout: [tokens, features]. Reduction order: lane by lane along the features, and then across the lanes.
 """
 
 import numpy as np
 
-from steadylm.kernels.cpu.simd import LANES, Floats, Pointer, at, compiled, fma, load, splat, store, sum_lanes
+from steadylm.kernels.cpu.simd import LANES, Floats, Pointer, at, compiled, fma, load, silu, splat, store, sum_lanes
 from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, work_item
 
 
@@ -75,3 +75,33 @@ def _rms_norm(item: int, x: Floats, weights: Floats, eps: float) -> None:
 @compiled
 def rms_norm(pool: ThreadPool, x: Floats, weights: Floats, eps: float) -> None:
     _rms_norm(pool, num_items(len(x)), (x, weights, eps))
+
+
+@compiled
+def _gate(source: Pointer, gate: Pointer, size: int, target: Pointer) -> None:
+    for i in range(0, size, LANES):
+        store(target, i, size, load(source, i, size, 0.0) * silu(load(gate, i, size, 0.0)))
+
+
+@work_item
+def _gated_rms_norm(
+    item: int, x: Floats, gates: Floats, weights: Floats, eps: float, norm_before_gate: bool, out: Floats
+) -> None:
+    groups, size = weights.shape
+    for row in rows_of(item, len(x)):
+        for group in range(groups):
+            start, weight = (row, group * size), at(weights, (group, 0))
+            source, gate, target = at(x, start), at(gates, start), at(out, start)
+            if norm_before_gate:
+                _normalize(source, weight, size, eps, target)
+                _gate(target, gate, size, target)
+            else:
+                _gate(source, gate, size, target)
+                _normalize(target, weight, size, eps, target)
+
+
+@compiled
+def gated_rms_norm(
+    pool: ThreadPool, x: Floats, gates: Floats, weights: Floats, eps: float, norm_before_gate: bool, out: Floats
+) -> None:
+    _gated_rms_norm(pool, num_items(len(x)), (x, gates, weights, eps, norm_before_gate, out))

@@ -263,6 +263,31 @@ def exp(x: Vector) -> Vector:
     return if_greater(splat(-80.0), x, splat(0.0), series * _power_of_two(rounded))
 
 
+@compiled
+def sigmoid(x: Vector) -> Vector:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@compiled
+def silu(x: Vector) -> Vector:
+    return x / (splat(1.0) + exp(splat(0.0) - x))
+
+
+_ATANH_SERIES = tuple(np.float32(2 / power) for power in range(15, 0, -2))
+
+
+@compiled
+def softplus(x: Vector) -> Vector:
+    """Returns `log(1 + exp(x))`, as `max(x, 0) + 2 * atanh(y / (2 + y))` with `y = exp(-|x|)`."""
+    zero = splat(0.0)
+    y = exp(if_greater(x, zero, zero - x, x))
+    ratio = y / (splat(2.0) + y)
+    square, series = ratio * ratio, zero
+    for coefficient in _ATANH_SERIES:
+        series = fma(series, square, splat(coefficient))
+    return fma(series, ratio, if_greater(x, zero, x, zero))
+
+
 _EXP2_SERIES = tuple(map(np.float32, (0.00960041, 0.05591698, 0.24023719, 0.69312198, 1.0)))  # fitted from -0.5 to 0.5
 
 

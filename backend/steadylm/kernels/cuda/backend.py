@@ -16,6 +16,7 @@ from steadylm.kernels.cuda.attention_plan import Planner
 from steadylm.kernels.cuda.language import INTERPRETED
 from steadylm.kernels.cuda.matmul_backend import CudaMatmuls
 from steadylm.kernels.cuda.mla_prefill import Decompressor
+from steadylm.kernels.cuda.recurrent_backend import CudaRecurrentKernels
 from steadylm.kernels.interface import (
     PLAIN_ATTENTION,
     AttentionMetadata,
@@ -32,7 +33,7 @@ from steadylm.kernels.weights import Weight, dequantize
 from steadylm.system.errors import SetupError
 
 
-class CudaKernels(CudaMatmuls, TorchOps):
+class CudaKernels(CudaMatmuls, CudaRecurrentKernels, TorchOps):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, options: KernelOptions, gpu: GpuInfo | None = None
     ) -> None:

@@ -10,14 +10,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steadylm.kernels.cuda.elementwise import RowTile, program_rows, row_tile, type_name
+from steadylm.kernels.cuda.elementwise import TILE, RowTile, program_rows, row_tile, type_name
 from steadylm.kernels.cuda.language import ceil_div, padded
 from steadylm.kernels.platform import GpuInfo
 
 
+def _warps(features: int) -> int:
+    """Gives each thread of a long row 16 features."""
+    return min(max(padded(features) // 512, 4), 16)
+
+
 def _tile(kernel: str, shape: str, features: int, gpu: GpuInfo) -> RowTile:
-    """The fallback gives each thread of a long row 16 features."""
-    return row_tile(kernel, shape, features, gpu, warps=min(max(padded(features) // 512, 4), 16))
+    return row_tile(kernel, shape, features, gpu, _warps(features))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -114,3 +118,58 @@ def rms_norm(x: Tensor, weights: Tensor, eps: float, gpu: GpuInfo) -> None:
         num_warps=warps,
         enable_fp_fusion=False,
     )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gated_rms_norm(
+    x: tl.tensor,
+    gates: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    eps: tl.tensor,
+    NORM_BEFORE_GATE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row is one group of one token."""
+    row, feature = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
+    token, within = row // GROUPS, row % GROUPS * SIZE + feature
+    live = (token < tokens) & (feature < SIZE)
+    values = tl.load(x + token * X_STRIDE + within, live, 0.0).to(tl.float32)
+    gate = tl.load(gates + token * GATE_STRIDE + within, live, 0.0).to(tl.float32)
+    gate = gate / (1 + tl.exp(-gate))
+    if not NORM_BEFORE_GATE:
+        values *= gate
+    scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)
+    values = values * scale[:, None] * tl.load(weights + within, live, 0.0)
+    if NORM_BEFORE_GATE:
+        values *= gate
+    tl.store(out + row * SIZE + feature, values, live)
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weights: Tensor, eps: float, norm_before_gate: bool) -> Tensor:
+    tokens, (groups, size), out = len(x), weights.shape, x.new_empty(x.shape)
+    rows = ceil_div(TILE, padded(size))
+    _gated_rms_norm[(ceil_div(tokens * groups, rows),)](
+        x,
+        gate,
+        weights,
+        out,
+        tokens,
+        float(eps),
+        norm_before_gate,
+        x.stride(0),
+        gate.stride(0),
+        groups,
+        size,
+        rows,
+        padded(size),
+        num_warps=_warps(size),
+        enable_fp_fusion=False,
+    )
+    return out
