@@ -19,7 +19,7 @@ from steadylm.models.context import BuildContext
 from steadylm.models.interface import Model
 from steadylm.models.loader import DryRun, WeightLoader
 from steadylm.models.pooling import PoolingModel
-from steadylm.models.tensor_parallel import TPGroup
+from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 from steadylm.models.vision.interface import VisionEncoder
 from steadylm.models.vision.towers import TOWERS
 from steadylm.multimodal.registry import load_image_processor, why_no_images
@@ -45,19 +45,23 @@ class Vision:
     encoder: VisionEncoder
     processor: "ImageProcessor"
 
-    def for_runner(self, model: Model, tp_group: TPGroup) -> VisionModel:
+    def for_runner(self, model: Model, tp_group: TPGroup = SINGLE_RANK) -> VisionModel:
         return VisionModel(self.encoder, self.processor.preprocess, token_flops(model, 0) // (2 * tp_group.size))
+
+    def capacity(self, model: Model, dtype: torch.dtype, cache_bytes: int) -> VisionCapacity:
+        token_bytes = model.hidden_size * (1 + self.encoder.num_deepstack_levels) * dtype.itemsize
+        return VisionCapacity(cache_bytes, token_bytes, self.encoder.bidirectional)
 
     def plan(
         self, settings: Settings, model: Model, dtype: torch.dtype, free: int, notify: Callable[[str], None]
     ) -> tuple[VisionCapacity, int]:
         """Returns the encoder cache's limits, and how many of the `free` bytes to keep for it and for the tower."""
-        token_bytes = model.hidden_size * (1 + self.encoder.num_deepstack_levels) * dtype.itemsize
         cache_bytes = min(settings.encoder_cache_bytes, int(free * _MAX_CACHE_FRACTION))
         if cache_bytes < settings.encoder_cache_bytes:
             notify(f"encoder_cache_bytes is lowered to {cache_bytes / 1e6:,.0f} MB, an eighth of what is free.")
+        capacity = self.capacity(model, dtype, cache_bytes)
         tile_tokens = min(self.processor.max_tile_tokens, settings.max_seq_len or model.context_length)
-        output_bytes = self.processor.max_tiles * tile_tokens * token_bytes
+        output_bytes = self.processor.max_tiles * tile_tokens * capacity.token_bytes
         # An image's output exists twice while its parts are joined.
         needed = max(cache_bytes, output_bytes) + output_bytes + self.encoder.workspace_bytes(tile_tokens)
         if needed > (most := int(free * _MAX_RESERVED_FRACTION)):
@@ -65,7 +69,7 @@ class Vision:
                 f"The largest images may need {needed / 1e6:,.0f} MB, and only {most / 1e6:,.0f} MB is kept for them;"
                 " make them smaller with mm_processor_kwargs."
             )
-        return VisionCapacity(cache_bytes, token_bytes, self.encoder.bidirectional), min(needed, most)
+        return capacity, min(needed, most)
 
 
 def dry_run_tower(
