@@ -18,7 +18,7 @@ from tests.kernels.cuda import cases
 
 CPU, GPU = CpuKernels(threads=2), cases.kernels()
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-QUANTISED = {"fp8": None, "fp8/128": 128, "fp8/7": 7, "nvfp4": 16}
+QUANTISED = {"fp8": None, "fp8/128": 128, "fp8/7": 7, "nvfp4": 16, "mxfp4": 32}
 """Each kind of quantized weight, with the number of input features that share a scale."""
 INTEGERS = {"int8": None, "int4": None, "int4/32": 32, "int4/96": 96, "int4/128": 128, "int4/32 float32": 32}
 """int4's scales are float16, unless the name says otherwise."""
@@ -37,13 +37,16 @@ def random_weight(kind, width, depth):
         return (torch.randn(width, depth) / depth**0.5).to(FLOATS[kind])
     group = (QUANTISED | INTEGERS)[kind] or depth
     group_scales, row_scales = torch.rand(width, -(-depth // group)) + 0.1, (torch.rand(width) + 0.1) / depth**0.5
-    codes = torch.randint(256, (width, depth // 2 if kind.startswith(("nvfp4", "int4")) else depth), dtype=torch.uint8)
+    codes = torch.randint(256, (width, depth // 2 if "fp4" in kind or "int4" in kind else depth), dtype=torch.uint8)
     if kind == "int8":
         return QuantizedWeight(INT8, codes, torch.ones(width, 1), group, row_scales / 100)
     if kind.startswith("int4"):
         group_scales = (group_scales / depth**0.5 / 8).to(torch.float32 if "float32" in kind else torch.float16)
         zero_points = torch.randint(16, group_scales.shape, dtype=torch.uint8)
         return QuantizedWeight(INT4, codes, group_scales, group, torch.ones(width), zero_points)
+    if kind == "mxfp4":
+        exponents = torch.randint(120, 136, group_scales.shape, dtype=torch.uint8).view(torch.int8)
+        return QuantizedWeight(QUANT_FORMATS["mxfp4"], codes, exponents, group, row_scales / 300)
     if kind == "nvfp4":
         group_scales = torch.randint(0x7F, group_scales.shape, dtype=torch.uint8)
         return QuantizedWeight(QUANT_FORMATS["nvfp4"], codes, group_scales, group, row_scales / 300)
@@ -69,7 +72,7 @@ def expected(x, weights, choices, int4=False):
 @pytest.mark.parametrize(
     ("precision", "kind"),
     [
-        *(("float32", kind) for kind in (*FLOATS, "fp8/7", "nvfp4", "int4/32", "int8")),
+        *(("float32", kind) for kind in (*FLOATS, "fp8/7", "nvfp4", "mxfp4", "int4/32", "int8")),
         *((precision, "bfloat16") for precision in ROUNDING),
         *(("int8", kind) for kind in INTEGERS),
     ],
@@ -96,6 +99,8 @@ def test_a_cpus_row_gets_the_bits_that_its_matrix_alone_gives_it(precision, kind
         (torch.bfloat16, "bfloat16", 256, 1, 8, 9, 20),
         (torch.float16, "fp8/128", 2, 20, 1, 9, 150),
         (torch.bfloat16, "nvfp4", 3, 4, 2, 9, 40),
+        (torch.bfloat16, "mxfp4", 3, 4, 2, 9, 96),
+        cases.on_card(torch.bfloat16, "mxfp4", 32, 300, 4, 5760, 2880),
         (torch.float16, "int4/32", 3, 4, 2, 9, 70),
         (torch.bfloat16, "int8", 3, 4, 2, 9, 48),
         *(cases.on_card(torch.bfloat16, kind, 16, 300, 8, 4096, 7168) for kind in ("nvfp4", "int4/128")),
@@ -115,7 +120,7 @@ def test_a_gpus_grouped_matmul_matches_the_reference(dtype, kind, count, tokens,
 @pytest.mark.parametrize(
     ("kind", "depth", "splits"),
     [
-        *((kind, 150, 1) for kind in ("float16", "fp8/128", "nvfp4", "int4/96", "int8")),
+        *((kind, 150, 1) for kind in ("float16", "fp8/128", "nvfp4", "mxfp4", "int4/96", "int8")),
         ("fp8", 1030, 2),
         *(cases.on_card(kind, 7168, 14) for kind in ("float16", "nvfp4", "int4/128")),
     ],
@@ -191,6 +196,7 @@ def test_a_group_lets_each_weight_go_before_it_reads_the_next(kernels):
     [
         ("bfloat16", "fp8"),
         ("fp8", "nvfp4"),
+        ("nvfp4", "mxfp4"),
         ("fp8/7", "fp8"),
         ("nvfp4", "float32"),
         ("int8", "fp8"),
@@ -261,6 +267,25 @@ def test_a_gpu_decodes_every_integer_weight_exactly(kind, depth):
 
 
 @both
+def test_every_mxfp4_code_is_decoded_exactly_at_any_usual_scale(kernels):
+    exponents = torch.arange(27, 228, 5)
+    codes = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 2, dtype=torch.uint8)
+    scales, ones = exponents.to(torch.uint8).view(torch.int8)[:, None], torch.ones(len(exponents))
+    weight = QuantizedWeight(QUANT_FORMATS["mxfp4"], codes.repeat(len(exponents), 1), scales, 32, ones)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.outer(2.0 ** (exponents - 127).double(), torch.cat([magnitudes, -magnitudes] * 2).double()).float()
+    assert torch.equal(dequantize(weight), values)
+    assert torch.equal(dense(kernels, torch.eye(32), kernels.pack(weight)), values.T)
+
+
+@both
+def test_mxfp4s_nan_scale_spoils_its_own_feature_only(kernels):
+    weight = random_weight("mxfp4", 4, 64)
+    weight.group_scales[1, 0], weight.group_scales[2, 1] = -1, 0  # the bytes 255 and 0
+    assert dense(kernels, torch.randn(1, 64), kernels.pack(weight)).isfinite().tolist() == [[True, False, True, True]]
+
+
+@both
 @pytest.mark.parametrize("kind", ["fp8", "fp8/7", "nvfp4"])
 def test_a_nan_among_codes_or_scales_spoils_its_own_feature_only(kernels, kind):
     weight = random_weight(kind, 4, 20)
@@ -279,7 +304,15 @@ def test_a_nan_among_int4s_scales_spoils_its_own_feature_only(kernels):
 @both
 @pytest.mark.parametrize(
     ("kind", "bytes_each"),
-    [("fp8", 1.005), ("fp8/128", 1.04), ("nvfp4", 0.57), ("int8", 1.005), ("int4/32", 0.6), ("int4/128", 0.53)],
+    [
+        ("fp8", 1.005),
+        ("fp8/128", 1.04),
+        ("nvfp4", 0.57),
+        ("mxfp4", 0.54),
+        ("int8", 1.005),
+        ("int4/32", 0.6),
+        ("int4/128", 0.53),
+    ],
 )
 def test_quantized_weights_stay_packed(kernels, kind, bytes_each):
     matrix = kernels.pack(random_weight(kind, 32, 2048))

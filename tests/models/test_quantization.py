@@ -81,7 +81,6 @@ MIXED = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A8_AWQ"}}
         ({"quant_method": "awq", "backend": "llm-awq"}, "'llm-awq'"),
         ({"quant_method": "awq", "bits": 3}, "AWQ of 3 bits"),
         ({"quant_method": "exl2"}, "'exl2'"),
-        ({"quant_method": "mxfp4"}, "'mxfp4'"),
         ({"load_in_4bit": True}, "'bitsandbytes'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's 'NVFP4_AWQ'"),

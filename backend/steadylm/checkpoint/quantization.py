@@ -54,7 +54,7 @@ class IntegerScheme:
 
 
 _Scheme = BlockSize | IntegerScheme | None
-"""What a reader must know of one scheme. It is None for NVFP4, and for FP8 without blocks."""
+"""What a reader must know of one scheme. It is None for NVFP4, MXFP4, and for FP8 without blocks."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,8 @@ def _parse_section(section: dict[str, Any], has_modelopt_file: bool) -> list[_Sc
             if (format_name := section.get("fmt", "e4m3")) != "e4m3":
                 raise _unsupported(f"FP8 in the format {short_repr(format_name)}")
             return [_block_size(*size) if (size := section.get("weight_block_size")) else None]
+        case "mxfp4":
+            return [None]
         case "modelopt":
             return [] if has_modelopt_file else _parse_modelopt(section)
         case "compressed-tensors":
@@ -235,5 +237,5 @@ def _block_size(*sizes: Any) -> BlockSize:
 def _unsupported(scheme: str) -> SetupError:
     return SetupError(
         f"The model is quantized with {scheme}; use a 4-bit AWQ or GPTQ checkpoint, or a W4A16, W8A8, FP8, NVFP4 or"
-        " unquantized one."
+        " unquantized one. MXFP4 is read only in gpt-oss's own layout."
     )

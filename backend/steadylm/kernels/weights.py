@@ -70,7 +70,10 @@ class QuantFormat(ABC):
     code_type: ClassVar[str]
     """The number type of a code, such as "e4m3" or "e2m1"."""
     scale_type: ClassVar[str]
-    """The number type of a group's scale: "float32", "float" for float16 or float32, or "e4m3", held as uint8."""
+    """The number type of a group's scale: "float32", "float" for float16 or float32, "e4m3" or "e8m0".
+
+    E4M3 is held as uint8 and E8M0 as int8, so that a kernel can tell them apart by their dtype.
+    """
     codes_per_byte: ClassVar[int] = 1
     group_unit: ClassVar[int] = 32
     """`input_alignment` of a matrix with several groups in a row. A cut there may split a group into smaller ones."""

@@ -18,6 +18,13 @@ KVArray = NDArray[np.float32 | np.int16 | np.uint8]
 
 _FLOAT16_MAX = 65504.0
 _FP8_MAX, _SMALLEST_NORMAL, _SUBNORMAL_STEP, _FP8_NAN = np.float32(448), 2.0**-6, 2.0**-9, 0x7F
+_STORED_TYPES = {
+    types.float32: ir.FloatType(),
+    types.int16: ir.HalfType(),
+    types.uint16: ir.IntType(16),
+    types.int8: ir.IntType(8),
+}
+_SHIFTS_INTO_FLOAT32 = {types.uint16: 16, types.int8: 23}
 
 
 @compiled
@@ -55,18 +62,18 @@ def load_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
 def load_as_floats(_typing: Any, address: Any) -> Any:
     """Loads the 32 values at `address` as two vectors.
 
-    They are float32, float16 (typed int16), bfloat16 (typed uint16) or FP8 (typed uint8).
+    They are float32, float16 (typed int16), bfloat16 (typed uint16), FP8 (typed uint8) or E8M0 (typed int8).
+    bfloat16 is the top half of a float32, and E8M0 is its exponent.
     """
     result = types.UniTuple(VECTOR, 2)
 
     def emit(context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         if address.dtype == types.uint8:
             return context.make_tuple(b, result, load_fp8(b, args[0]))
-        element = {types.float32: ir.FloatType(), types.int16: ir.HalfType(), types.uint16: ir.IntType(16)}
-        first = b.bitcast(args[0], ir.VectorType(element[address.dtype], LANES).as_pointer())
+        first = b.bitcast(args[0], ir.VectorType(_STORED_TYPES[address.dtype], LANES).as_pointer())
         halves = [b.load(b.gep(first, [I64(half)]), align=1) for half in range(2)]
-        if address.dtype == types.uint16:
-            halves = [b.bitcast(b.shl(b.zext(half, INTS), INTS([16] * LANES)), FLOATS) for half in halves]
+        if shift := _SHIFTS_INTO_FLOAT32.get(address.dtype):
+            halves = [b.bitcast(b.shl(b.zext(half, INTS), INTS([shift] * LANES)), FLOATS) for half in halves]
         return context.make_tuple(b, result, [b.fpext(half, FLOATS) for half in halves])
 
     return result(address), emit

@@ -1,6 +1,6 @@
 """float32 matmuls over quantized weights, which are dequantized on the fly.
 
-Layout: see `FloatCodePanels` for FP8 and NVFP4, and `IntegerPanels` for int8 and int4.
+Layout: see `FloatCodePanels` for FP8, NVFP4 and MXFP4, and `IntegerPanels` for int8 and int4.
 
 A single row of activations is multiplied by the weights in registers. Several rows share a chunk of the panel, which is
 dequantized into the L1 cache.
@@ -60,16 +60,16 @@ _WORDS, _HALVES = ir.VectorType(_I16, LANES), ir.VectorType(ir.HalfType(), LANES
 
 
 class FloatCodePanels(NamedTuple):
-    """FP8 or NVFP4 weights."""
+    """FP8, NVFP4 or MXFP4 weights."""
 
     codes: NDArray[np.int16]
     """[panels, k steps, 16 words]. Word `i` has a byte for column `i` and then a byte for column `16 + i`.
 
-    A byte is one FP8 code, or two NVFP4 codes with the first in its low half.
+    A byte is one FP8 code, or two FP4 codes with the first in its low half.
     """
     scales: Floats
     """[panels, 32]."""
-    group_scales: NDArray[np.float32 | np.uint8]
+    group_scales: NDArray[np.float32 | np.uint8 | np.int8]
     """[panels, groups, 32]. Their dtype selects the format."""
     group_size: int
 
@@ -82,7 +82,8 @@ class _CodeType(NamedTuple):
     exponent_bits: int
 
 
-_CODE_TYPES = {types.float32: _CodeType(8, 4), types.uint8: _CodeType(4, 2)}  # by the group scales' dtype: FP8, NVFP4
+_CODE_TYPES = {types.float32: _CodeType(8, 4), types.uint8: _CodeType(4, 2), types.int8: _CodeType(4, 2)}
+"""By the dtype of the group scales: FP8, NVFP4 and MXFP4."""
 
 
 @intrinsic

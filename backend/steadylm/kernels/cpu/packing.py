@@ -1,6 +1,6 @@
 """Packs weights into panels, and unpacks rows for the embedding lookup.
 
-Layout: see `microkernels.py` for floats, `IntegerPanels` for int8 and int4, and `FloatCodePanels` for FP8 and NVFP4.
+Layout: see `microkernels.py` for floats, `IntegerPanels` for int8 and int4, and `FloatCodePanels` for FP8 and FP4.
 Nothing is reduced.
 """
 

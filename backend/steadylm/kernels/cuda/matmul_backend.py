@@ -3,7 +3,7 @@
 | Weights | Deterministic | Otherwise |
 |---|---|---|
 | One plain matrix | `linear` | cuBLAS |
-| A group of plain matrices, NVFP4, int4 or int8 | `linear` | `linear` |
+| A group of plain matrices, NVFP4, MXFP4, int4 or int8 | `linear` | `linear` |
 | FP8 | `linear`, which dequantizes | FP8 tensor cores if the card and the matrix allow: see `matmul_fp8` |
 
 Packing a matrix compiles every variant of the matmul kernel that it can need, by launching each on no tokens.

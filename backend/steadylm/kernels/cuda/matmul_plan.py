@@ -14,7 +14,7 @@ import torch
 
 from steadylm.kernels.cuda.elementwise import type_name
 from steadylm.kernels.cuda.language import ceil_div, padded
-from steadylm.kernels.float_formats import NVFP4
+from steadylm.kernels.float_formats import MXFP4, NVFP4
 from steadylm.kernels.interface import PackedMatrix
 from steadylm.kernels.platform import GpuInfo
 
@@ -152,7 +152,7 @@ class MatmulPlan(NamedTuple):
 def plan_matmul(matrix: PackedMatrix, dtype: torch.dtype, gpu: GpuInfo, split_k: bool, fp8: bool = False) -> MatmulPlan:
     """`dtype` is the activations'. `fp8` says that they are quantized, for FP8 tensor cores."""
     quantization = matrix.format.name if matrix.format else ""
-    if matrix.group_scales is not None and matrix.format is not NVFP4:  # NVFP4 has only one group size
+    if matrix.group_scales is not None and matrix.format not in (NVFP4, MXFP4):  # these have only one group size
         quantization += f"/{matrix.group_size}"
     count = matrix.data.shape[0] if matrix.data.ndim == 3 else 0
     sizes = count, matrix.out_features, matrix.in_features

@@ -7,6 +7,7 @@ weights keep their codes as `QuantizedWeight` has them.
 |---|---|---|---|
 | int8, and FP8 without groups | | Both scales, folded into one | Is exact |
 | NVFP4 | The group's scale | The row's scale | Is exact |
+| MXFP4 | The group's scale | The row's scale | Is exact, within float16's range |
 | FP8 in groups | Both scales, folded into one | | Is rounded once |
 | int4 | The group's scale, after its zero point is subtracted | | Is rounded once |
 """
@@ -97,6 +98,11 @@ def _e2m1(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _e8m0(exponents: tl.tensor) -> tl.tensor:
+    return (exponents.to(tl.uint8, bitcast=True).to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _plus_offset(integers: tl.tensor) -> tl.tensor:
     """`_OFFSET` plus each byte, as float32. A GPU sets these bits several times as fast as it converts an integer."""
     return (integers.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True)
@@ -136,7 +142,9 @@ def load_weights(
         has_group = has_feature & (run < in_features) if RAGGED else has_feature
         group = feature * tl.cdiv(in_features, GROUP) + run // GROUP
         scales = tl.load(group_scales + group, has_group, 0.0)
-        if CODES == "e2m1":
+        if CODES == "e2m1" and scales.dtype == tl.int8:
+            values, scales = _e2m1(stored).to(tl.float32), _e8m0(scales)
+        elif CODES == "e2m1":
             values, scales = _e2m1(stored), from_fp8(scales, tl.float16)
         elif CODES == "uint4":
             values = tl.interleave(_plus_offset(stored & 15), _plus_offset(stored >> 4))

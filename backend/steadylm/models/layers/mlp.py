@@ -20,6 +20,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "gelu": "gelu_erf",
     "relu": "relu",
+    "relu2": "relu2",
     "gelu_new": "gelu",
     "gelu_pytorch_tanh": "gelu",
 }

@@ -2,14 +2,14 @@
 
 A *layout* is how an exporter stores a matrix. A *format* is how the kernels take it. Several layouts lead to one
 format: AWQ, GPTQ and W4A16 all become `INT4`. The formats are in `kernels/float_formats.py` and
-`kernels/integer_formats.py`.
+`kernels/integer_formats.py`. `stacked.py` has the layouts in which one tensor holds all of a layer's experts.
 
 To add a layout, write its `LayoutReader`, list it in `_READERS`, and accept its config in `checkpoint/quantization.py`.
 To add a format, also subclass `QuantFormat`, and decode its `code_type` and `scale_type` in the matmul kernels.
 """
 
 from steadylm.checkpoint.quantization import QuantConfig
-from steadylm.kernels.float_formats import E4M3, NVFP4
+from steadylm.kernels.float_formats import E4M3, MXFP4, NVFP4
 from steadylm.kernels.integer_formats import INT4, INT8
 from steadylm.kernels.weights import QuantFormat, QuantizedWeight
 from steadylm.models.quantization.awq import read_awq
@@ -18,7 +18,7 @@ from steadylm.models.quantization.floats import read_fp8, read_nvfp4
 from steadylm.models.quantization.gptq import read_gptq
 from steadylm.models.quantization.reader import LayoutReader, TensorReader
 
-QUANT_FORMATS: dict[str, QuantFormat] = {each.name: each for each in (E4M3, NVFP4, INT4, INT8)}
+QUANT_FORMATS: dict[str, QuantFormat] = {each.name: each for each in (E4M3, NVFP4, MXFP4, INT4, INT8)}
 
 IGNORED_TENSORS = (
     *(f"*.{kind}_scale" for kind in ("input", "input_global", "activation", "output", "q", "k", "v", "kv", "prob")),

@@ -3,17 +3,23 @@
     unquantized   NAME             float   [experts, out, in], or transposed
     FP8           NAME             E4M3    likewise
                   NAME_scale_inv   float   [experts, blocks down, blocks across], in the same orientation
+    MXFP4         NAME_blocks      uint8   [experts, out, in / 32, 16], never transposed
+                  NAME_scales      uint8   [experts, out, in / 32]
 
 A large tensor is mapped and not copied. So only the pages of the one matrix are read, and only while it is in use.
 """
 
 from typing import NamedTuple
 
+import torch
+
 from steadylm.checkpoint.checkpoint import FLOAT_DTYPES
 from steadylm.checkpoint.quantization import QuantConfig
-from steadylm.kernels.weights import Weight
+from steadylm.kernels.float_formats import MXFP4, MXFP4_GROUP_SIZE
+from steadylm.kernels.weights import QuantizedWeight, Weight
 from steadylm.models.quantization.floats import fp8_in_blocks
-from steadylm.models.quantization.reader import SCALE_DTYPES, Shape, TensorReader
+from steadylm.models.quantization.reader import SCALE_DTYPES, Shape, TensorReader, unit_scales
+from steadylm.system.errors import SetupError
 
 
 class Stack(NamedTuple):
@@ -34,10 +40,24 @@ class Stack(NamedTuple):
 
 def read_stacked(tensors: TensorReader, stack: Stack, index: int, config: QuantConfig | None) -> Weight:
     """Returns the matrix `index` as [out, in]."""
+    if f"{stack.name}_blocks" in tensors:
+        return _read_mxfp4(tensors, stack, index, config)
     if config and f"{stack.name}_scale_inv" in tensors:
         return _read_fp8(tensors, stack, index, config)
     matrix = tensors.read_as(stack.name, FLOAT_DTYPES, [stack.stored_shape])[index]
     return matrix.T.contiguous() if stack.transposed else matrix
+
+
+def _read_mxfp4(tensors: TensorReader, stack: Stack, index: int, config: QuantConfig | None) -> Weight:
+    name, count, rows, columns, _ = stack
+    if not config:
+        raise SetupError(f"The tensor {name}_blocks is MXFP4, which config.json's quantization_config must declare.")
+    groups, remainder = divmod(columns, MXFP4_GROUP_SIZE)
+    if remainder:
+        raise SetupError(f"The MXFP4 matrix {name} has {columns} inputs, and needs a multiple of {MXFP4_GROUP_SIZE}.")
+    codes = tensors.read_as(f"{name}_blocks", ["U8"], [(count, rows, groups, MXFP4_GROUP_SIZE // 2)])[index]
+    scales = tensors.read_as(f"{name}_scales", ["U8"], [(count, rows, groups)])[index].view(torch.int8)
+    return QuantizedWeight(MXFP4, codes.flatten(1), scales, MXFP4_GROUP_SIZE, unit_scales(rows, codes.device))
 
 
 def _read_fp8(tensors: TensorReader, stack: Stack, index: int, config: QuantConfig) -> Weight:
