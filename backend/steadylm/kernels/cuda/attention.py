@@ -98,7 +98,7 @@ def _scan(
         value = from_fp8(tl.load(values + at, readable, 0), queries.dtype)
 
         scores = dot(queries, tl.trans(key), tl.zeros((queries.shape[0], STEP), tl.float32)) * scale
-        if SOFT_CAP:
+        if SOFT_CAP > 0:
             scores = SOFT_CAP * tanh(scores * (1 / SOFT_CAP))
         sees = tl.arange(0, STEP)[None, :] <= (last - base)[:, None]
         if WINDOW:
