@@ -29,6 +29,11 @@ class LayerKVCache(NamedTuple):
     group_index: int = 0
     """The layer's KV cache group, as an index into `ForwardBatch.attention_metadata`."""
 
+    @property
+    def state(self) -> Tensor:
+        """A recurrent layer's state, [rows, state_elements]. It stands in for both keys and values."""
+        return self.cache.keys
+
 
 class Backbone(Protocol):
     """A model's layers, from token ids to final hidden states."""
