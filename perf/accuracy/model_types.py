@@ -17,7 +17,7 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from steadylm.checkpoint.checkpoint import Checkpoint
-from steadylm.checkpoint.model_types import NATIVE_MODEL_DEFAULTS
+from steadylm.checkpoint.config_defaults import NATIVE_MODEL_DEFAULTS
 from steadylm.config.settings import Settings
 from steadylm.engine.builder import EngineBuilder
 from steadylm.engine.engine import Engine

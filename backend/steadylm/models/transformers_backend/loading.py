@@ -127,6 +127,19 @@ def load_weights(model: PreTrainedModel, ctx: BuildContext) -> None:
         setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(original))
     for module in filter(is_experts_module, model.modules()):
         module.forward = GroupedExperts(ctx.kernels, module)
+    _fill_unloaded(model, ctx)
+
+
+def _fill_unloaded(model: PreTrainedModel, ctx: BuildContext) -> None:
+    """Moves the encoders' parameters off the meta device, as NaN that takes no memory.
+
+    A model takes its own `device` from its first parameter, which is often an encoder's.
+    """
+    nan = torch.full((), torch.nan, dtype=ctx.kernels.dtype, device=ctx.kernels.device)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.is_meta and not nan.is_meta:
+                setattr(module, name, nn.Parameter(nan.expand(parameter.shape), requires_grad=False))
 
 
 def _encoder_prefixes(model: PreTrainedModel) -> Iterator[str]:
