@@ -1,5 +1,6 @@
 """The token embedding and the LM head. Under tensor parallelism, both are sharded by vocabulary."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -53,10 +54,16 @@ class Embedding:
         scale: float = 1.0,
         positions: str = "",
         logit_scale: float = 1.0,
+        logit_soft_cap: float = 0.0,
+        token_aliases: Mapping[int, int] | None = None,
     ) -> None:
-        """`positions` names a table of learned position embeddings, if the model has one."""
+        """`positions` names a table of learned position embeddings, if the model has one.
+
+        `token_aliases` maps a token to another one, whose embedding it gets.
+        """
         kernels, weights, tp_group, hidden_size = ctx.kernels, ctx.weights, ctx.tp_group, ctx.hidden_size
         self._kernels, self._tp_group, self._scale, self._logit_scale = kernels, tp_group, scale, logit_scale
+        self._logit_soft_cap, self._token_aliases = logit_soft_cap, token_aliases or {}
         shard, table = read_table(ctx, name, ctx.size("vocab_size"), hidden_size)
         self._shard = shard
         self._shard_sizes = [replace(tp_group, rank=rank).shard(shard.total).size for rank in range(tp_group.size)]
@@ -78,18 +85,31 @@ class Embedding:
             self._position_table = kernels.pack_embedding(table)
 
     def __call__(self, inputs: ForwardBatch) -> Tensor:
-        x = self._table(inputs.token_ids)
+        x = self._table(self.token_ids(inputs))
         if self._scale != 1:
             self._kernels.scale(x, self._scale)
         if self._position_table is not None:
             self._kernels.add(x, self._kernels.embed(self._position_table, inputs.attention_metadata[0].positions))
         return x
 
+    def token_ids(self, inputs: ForwardBatch) -> Tensor:
+        """Returns the ids to look up."""
+        if not self._token_aliases:
+            return inputs.token_ids
+        return self._kernels.call_torch(self._resolve_aliases, inputs.token_ids)
+
     def logits(self, hidden_states: Tensor) -> Tensor:
         logits = self._lm_head.logits(hidden_states)
         if self._logit_scale != 1:
             self._kernels.scale(logits, self._logit_scale)
+        if self._logit_soft_cap:
+            self._kernels.soft_cap(logits, self._logit_soft_cap)
         return logits if self._tp_group.size == 1 else self._kernels.call_torch(self._all_gather_logits, logits)
+
+    def _resolve_aliases(self, token_ids: Tensor) -> Tensor:
+        for token_id, alias in self._token_aliases.items():
+            token_ids = token_ids.masked_fill(token_ids == token_id, alias)
+        return token_ids
 
     def _all_gather_logits(self, logits: Tensor) -> Tensor:
         """An all-gather needs equal shapes, so each shard is padded to rank 0's size and cut back afterwards."""

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from steadylm.models.context import BuildContext
+from steadylm.models.vision.gemma3 import Gemma3Tower
+from steadylm.models.vision.gemma4 import Gemma4Tower
+from steadylm.models.vision.gemma4_unified import Gemma4UnifiedTower
 from steadylm.models.vision.interface import VisionEncoder
 from steadylm.models.vision.qwen3_vl import qwen3_5_tower, qwen3_vl_tower
 from steadylm.models.vision.smolvlm import SmolVLMTower
@@ -20,6 +23,9 @@ QWEN3_5 = Tower(qwen3_5_tower, QWEN3_VL.tensors)
 SMOLVLM = Tower(SmolVLMTower, ("model.vision_model.*", "model.connector.*"))
 
 TOWERS = {
+    "gemma3": Tower(Gemma3Tower, ("*vision_tower.*", "*multi_modal_projector.*")),
+    "gemma4": Tower(Gemma4Tower, ("model.vision_tower.*", "model.embed_vision.*")),
+    "gemma4_unified": Tower(Gemma4UnifiedTower, ("model.vision_embedder.*", "model.embed_vision.*")),
     "idefics3": SMOLVLM,
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe": QWEN3_5,
