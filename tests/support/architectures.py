@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests.support.hybrids import HYBRID_VARIANTS, HYBRIDS
 from tests.support.models import SIZES, perturb_norms_and_biases, sentencepiece_tokenizer
+from tests.support.moe_families import MOE_FAMILIES, MOE_VARIANTS
 
 WINDOW = 11
 LLAMA3_ROPE = {
@@ -66,6 +67,7 @@ ARCHITECTURES = {
         "mlp_only_layers": [0],
     },
     **HYBRIDS,
+    **MOE_FAMILIES,
 }
 """One config for each model family. The suite runs these on every kernel backend."""
 
@@ -83,6 +85,7 @@ VARIANTS = {
     "gpt2-tied": {"model_type": "gpt2", "num_attention_heads": 3, "scale_attn_by_inverse_layer_idx": True},
     "qwen3-moe-normalised": ARCHITECTURES["qwen3-moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2},
     **HYBRID_VARIANTS,
+    **MOE_VARIANTS,
 }
 """Configs that differ from those in `ARCHITECTURES` only in how the checkpoint is read."""
 

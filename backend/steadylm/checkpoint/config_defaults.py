@@ -71,6 +71,43 @@ _NEMOTRON_H = {
     "topk_group": 1,
     "use_conv_bias": True,
 }
+_GPT_OSS = {
+    "attention_bias": True,
+    "head_dim": 64,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1.5e5,
+    "sliding_window": 128,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "tie_word_embeddings": False,
+}
+_GLM4_MOE = _LLAMA | {
+    "attention_bias": False,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "partial_rotary_factor": 0.5,
+    "rms_norm_eps": 1e-5,
+    "routed_scaling_factor": 1.0,
+    "topk_group": 1,
+    "use_qk_norm": False,
+}
+_SMOLVLM = _LLAMA | {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
+_QWEN3_VL = _LLAMA | {"rope_theta": 5e5, "max_position_embeddings": 128_000}
 NATIVE_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "deepseek_v3": _LLAMA | _DEEPSEEK_V3,
     "gemma3": _GEMMA3,
@@ -97,6 +134,12 @@ NATIVE_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_next": _QWEN3_5 | {"decoder_sparse_step": 1, "norm_topk_prob": True},
+    "glm4_moe": _GLM4_MOE,
+    "gpt_oss": _GPT_OSS,
+    "idefics3": _SMOLVLM,
+    "smolvlm": _SMOLVLM,
+    "qwen3_vl": _QWEN3_VL | {"head_dim": 128},
+    "qwen3_vl_moe": _QWEN3_VL | {"decoder_sparse_step": 1},
 }
 """Published configs omit keys and rely on transformers' defaults, so these repeat those defaults."""
 

@@ -13,7 +13,9 @@ from steadylm.models.architectures import (
     bert,
     deepseek,
     gemma3,
+    glm4_moe,
     gpt2,
+    gpt_oss,
     granite,
     lfm2,
     llama,
@@ -22,6 +24,8 @@ from steadylm.models.architectures import (
     qwen,
     qwen3_5,
     qwen3_next,
+    qwen3_vl,
+    smolvlm,
 )
 from steadylm.models.context import BuildContext
 from steadylm.models.interface import Model
@@ -36,8 +40,11 @@ ARCHITECTURES: dict[str, Callable[[BuildContext], Model]] = {
     "deepseek_v3": deepseek.deepseek_v3,
     "gemma3": gemma3.gemma3,
     "gemma3_text": gemma3.gemma3,
+    "glm4_moe": glm4_moe.glm4_moe,
     "gpt2": gpt2.gpt2,
+    "gpt_oss": gpt_oss.gpt_oss,
     "granitemoehybrid": granite.granite_moe_hybrid,
+    "idefics3": smolvlm.smolvlm,
     "lfm2": lfm2.lfm2,
     "lfm2_moe": lfm2.lfm2_moe,
     "llama": llama.llama,
@@ -52,6 +59,9 @@ ARCHITECTURES: dict[str, Callable[[BuildContext], Model]] = {
     "qwen3_5_text": qwen3_5.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen3_next.qwen3_next,
+    "qwen3_vl": qwen3_vl.qwen3_vl,
+    "qwen3_vl_moe": qwen3_vl.qwen3_vl_moe,
+    "smolvlm": smolvlm.smolvlm,
 }
 ENCODERS: dict[str, Callable[[BuildContext], PoolingModel]] = {
     "bert": bert.bert,
