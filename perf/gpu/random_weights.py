@@ -1,5 +1,6 @@
 """A checkpoint's tensors, made up on the device as the model asks for them."""
 
+import math
 import re
 import zlib
 from collections.abc import Collection
@@ -11,11 +12,13 @@ from torch import Tensor
 from steadylm.checkpoint.quantization import parse_quant_config
 from steadylm.kernels.weights import Weight
 from steadylm.models.loader import WeightLoader
+from steadylm.models.quantization.stacked import Stack
 
-WeightFormat = Literal["fp8", "fp8-block", "nvfp4", "int4", "int4-act-order", "int8"]
+WeightFormat = Literal["fp8", "fp8-block", "nvfp4", "mxfp4", "int4", "int4-act-order", "int8"]
 """`fp8` has a scale for each output channel, and `fp8-block` one for each block of 128 by 128, as in DeepSeek-V3.
 
 `int4` is GPTQ with zero points, in groups of 128. `int4-act-order` also reorders the inputs. `int8` is W8A8.
+`mxfp4` applies only to stacked experts, as in gpt-oss, and the other formats only to the other matrices.
 """
 FP8_FORMATS: tuple[WeightFormat, ...] = ("fp8", "fp8-block")
 
@@ -25,6 +28,7 @@ QUANTIZATION_CONFIGS: dict[WeightFormat, dict[str, Any]] = {
     "fp8": {"quant_method": "fp8"},
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "mxfp4": {"quant_method": "mxfp4"},
     "int4": _GPTQ,
     "int4-act-order": _GPTQ,
     "int8": {
@@ -33,14 +37,15 @@ QUANTIZATION_CONFIGS: dict[WeightFormat, dict[str, Any]] = {
         "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}},
     },
 }
-_NVFP4_GROUP = 16
+_NVFP4_GROUP, _MXFP4_GROUP = 16, 32
+_E8M0_BIAS = 127
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_RMS = 2.9
 _INT4_RMS, _INT8_RMS = 6.5, 73.0
 """Of uniformly drawn codes, less int4's uniformly drawn zero points."""
 _FP8_RMS = 64.0
 """E4M3 ends at 448, which is seven standard deviations."""
-_NEVER_QUANTIZED = re.compile(r"(lm_head|\.gate|\.eh_proj)$|^(transformer\.)?h\.")
+_NEVER_QUANTIZED = re.compile(r"(lm_head|\.gate|\.router|\.eh_proj)$|^(transformer\.)?h\.")
 """Exporters leave the head, routers and the MTP projection alone. GPT-2's matrices are never read as quantized."""
 _NORM_GAIN = re.compile(r"(norm|\.ln_\w+)\.weight$")
 
@@ -72,6 +77,12 @@ class RandomWeights(WeightLoader):
             return weight._replace(input_order=_input_order(name, in_features))
         return weight
 
+    def read_stacked(self, stack: Stack, index: int) -> Weight:
+        self._current_matrix = self._mxfp4(stack.name, stack.num_matrices, stack.out_features, stack.in_features)
+        weight = super().read_stacked(stack, index)
+        self._current_matrix = {}
+        return weight
+
     def read_as(self, name: str, dtypes: Collection[str], shapes: list[tuple[int, ...]]) -> Tensor:
         tensor = self._current_matrix[name] if name in self._current_matrix else self._unquantized(name, shapes[0])
         if self._keep:
@@ -80,6 +91,8 @@ class RandomWeights(WeightLoader):
 
     def dequantized(self, name: str, *shape: int) -> Tensor:
         """Returns the values that the tensor `name` stands for. This shares no code with the kernels or the loader."""
+        if len(shape) == 3 and self._format == "mxfp4":
+            return self._dequantized_mxfp4(name, *shape)
         module = name.removesuffix(".weight")
         is_matrix = len(shape) == 2 and "embed_tokens" not in name
         stored = self._quantized(module, *shape) if is_matrix else {}
@@ -92,9 +105,16 @@ class RandomWeights(WeightLoader):
             return codes.float() * scales
         if self._format == "fp8-block":
             return codes.float() * scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)[:rows, :columns]
+        return self._e2m1_values(codes) * scales.repeat_interleave(_NVFP4_GROUP, 1) * stored[f"{module}.weight_scale_2"]
+
+    def _e2m1_values(self, codes: Tensor) -> Tensor:
         values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=self._device)
-        nibbles = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
-        return values[nibbles.int()] * scales.repeat_interleave(_NVFP4_GROUP, 1) * stored[f"{module}.weight_scale_2"]
+        return values[torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).int()]
+
+    def _dequantized_mxfp4(self, name: str, count: int, columns: int, rows: int) -> Tensor:
+        """transformers holds gpt-oss's stacks transposed."""
+        blocks, exponents = self._mxfp4(name, count, rows, columns).values()
+        return (self._e2m1_values(blocks) * 2.0 ** (exponents[..., None].float() - _E8M0_BIAS)).flatten(2).mT
 
     def _dequantized_gptq(self, module: str, stored: dict[str, Tensor], rows: int, columns: int) -> Tensor:
         shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=self._device)
@@ -116,7 +136,7 @@ class RandomWeights(WeightLoader):
 
     def _quantized(self, module: str, rows: int, columns: int) -> dict[str, Tensor]:
         """Returns the tensors of one matrix, or none if it stays unquantized. Scales vary, so a wrong one shows."""
-        if self._format is None or _NEVER_QUANTIZED.search(module):
+        if self._format in (None, "mxfp4") or _NEVER_QUANTIZED.search(module):
             return {}
         codes, scale, deviation = f"{module}.weight", f"{module}.weight_scale", columns**-0.5
         if self._format == "nvfp4":
@@ -141,6 +161,17 @@ class RandomWeights(WeightLoader):
         return {
             codes: self._fp8_codes(codes, (rows, columns)),
             scale: self._around(scale, scale_shape, deviation / _FP8_RMS),
+        }
+
+    def _mxfp4(self, name: str, count: int, rows: int, columns: int) -> dict[str, Tensor]:
+        """Returns the tensors of a stack of matrices, or none if it stays unquantized."""
+        if self._format != "mxfp4":
+            return {}
+        blocks, scales, shape = f"{name}_blocks", f"{name}_scales", (count, rows, columns // _MXFP4_GROUP)
+        exponent = _E8M0_BIAS + round(math.log2(columns**-0.5 / _E2M1_RMS))
+        return {
+            blocks: self._uniform(blocks, (*shape, _MXFP4_GROUP // 2), 0, 256, torch.uint8),
+            scales: self._uniform(scales, shape, exponent - 1, exponent + 1, torch.uint8),
         }
 
     def _fp8_codes(self, name: str, shape: tuple[int, ...]) -> Tensor:
