@@ -111,7 +111,10 @@ def load_transformers(
 
 
 def _stored_tensors(model: Any) -> list[tuple[str, Tensor]]:
-    """Returns views of the model's weights under their names in a checkpoint. transformers stacks the experts."""
+    """Returns views of the model's weights under their names in a checkpoint.
+
+    transformers stacks the experts. Of these checkpoints, only gpt-oss's has them stacked too.
+    """
     is_mixtral = model.config.model_type == "mixtral"
     gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
     router_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
@@ -119,7 +122,7 @@ def _stored_tensors(model: Any) -> list[tuple[str, Tensor]]:
     for name, tensor in (*model.named_parameters(), *router_biases):
         name = name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name
         experts, _, projection = name.rpartition(".")
-        if not experts.endswith(".experts"):
+        if not experts.endswith(".experts") or model.config.model_type == "gpt_oss":
             tensors.append((name, tensor))
             continue
         parts = {"gate_up_proj": (gate, up), "down_proj": (down,)}[projection]

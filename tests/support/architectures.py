@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tests.support.gemma import GEMMA_VARIANTS, GEMMAS
 from tests.support.hybrids import HYBRID_VARIANTS, HYBRIDS
 from tests.support.models import SIZES, perturb_norms_and_biases, sentencepiece_tokenizer
 from tests.support.moe_families import MOE_FAMILIES, MOE_VARIANTS
@@ -68,6 +69,7 @@ ARCHITECTURES = {
     },
     **HYBRIDS,
     **MOE_FAMILIES,
+    **GEMMAS,
 }
 """One config for each model family. The suite runs these on every kernel backend."""
 
@@ -86,6 +88,7 @@ VARIANTS = {
     "qwen3-moe-normalised": ARCHITECTURES["qwen3-moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2},
     **HYBRID_VARIANTS,
     **MOE_VARIANTS,
+    **GEMMA_VARIANTS,
 }
 """Configs that differ from those in `ARCHITECTURES` only in how the checkpoint is read."""
 

@@ -4,23 +4,47 @@ from typing import Any
 
 _LLAMA = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
 _QWEN = _LLAMA | {"use_sliding_window": False, "sliding_window": 4096}
-_GEMMA3 = {
-    "vocab_size": 262_208,
+_GEMMA = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
-    "num_hidden_layers": 26,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
     "hidden_activation": "gelu_pytorch_tanh",
-    "max_position_embeddings": 131_072,
     "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
+_GEMMA2 = _GEMMA | {
+    "vocab_size": 256_000,
+    "num_hidden_layers": 26,
+    "max_position_embeddings": 8192,
+    "rope_theta": 1e4,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
+}
+_GEMMA3 = _GEMMA | {
+    "vocab_size": 262_208,
+    "num_hidden_layers": 26,
+    "max_position_embeddings": 131_072,
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
     "sliding_window_pattern": 6,
-    "tie_word_embeddings": True,
+}
+_GEMMA4_COMMON = _GEMMA | {"vocab_size": 262_144, "num_hidden_layers": 30, "pad_token_id": 0}
+_GEMMA4 = _GEMMA4_COMMON | {
+    "max_position_embeddings": 131_072,
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": 262_144,
+}
+_GEMMA4_UNIFIED = _GEMMA4_COMMON | {
+    "max_position_embeddings": 262_144,
+    "sliding_window": 1024,
+    "use_bidirectional_attention": "vision",
 }
 _DEEPSEEK_V3 = {
     "attention_bias": False,
@@ -110,8 +134,13 @@ _SMOLVLM = _LLAMA | {
 _QWEN3_VL = _LLAMA | {"rope_theta": 5e5, "max_position_embeddings": 128_000}
 NATIVE_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "deepseek_v3": _LLAMA | _DEEPSEEK_V3,
+    "gemma2": _GEMMA2,
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": _GEMMA4_UNIFIED,
+    "gemma4_unified_text": _GEMMA4_UNIFIED,
     "gpt2": {
         "activation_function": "gelu_new",
         "layer_norm_epsilon": 1e-5,

@@ -21,7 +21,7 @@ _DISTILBERT_ALIASES = {
     "n_layers": "num_hidden_layers",
 }
 
-UNSTABLE_IN_FLOAT16 = ("gemma3", "gemma3_text", "glm4", "gpt_oss")
+UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "gpt_oss")
 """Fine-tunes of these types are often saved in float16 anyway. Gemma's activations overflow it."""
 
 _KEY_ALIASES = {

@@ -12,7 +12,9 @@ from steadylm.kernels.interface import Kernels
 from steadylm.models.architectures import (
     bert,
     deepseek,
+    gemma2,
     gemma3,
+    gemma4,
     glm4_moe,
     gpt2,
     gpt_oss,
@@ -38,8 +40,13 @@ from steadylm.system.errors import SetupError
 
 ARCHITECTURES: dict[str, Callable[[BuildContext], Model]] = {
     "deepseek_v3": deepseek.deepseek_v3,
+    "gemma2": gemma2.gemma2,
     "gemma3": gemma3.gemma3,
     "gemma3_text": gemma3.gemma3,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4,
     "glm4_moe": glm4_moe.glm4_moe,
     "gpt2": gpt2.gpt2,
     "gpt_oss": gpt_oss.gpt_oss,
