@@ -5,10 +5,14 @@ from collections import Counter
 import click
 
 from tests.simulation.beam_world import BeamWorld
+from tests.simulation.hybrid_world import HybridBeamWorld, HybridPoolingWorld, HybridWorld
 from tests.simulation.pooling_world import DecoderPoolingWorld, EncoderWorld
 from tests.simulation.world import World
 
-WORLDS = {world.workload: world for world in (World, BeamWorld, DecoderPoolingWorld, EncoderWorld)}
+WORLDS = {
+    world.workload: world
+    for world in (World, BeamWorld, DecoderPoolingWorld, EncoderWorld, HybridWorld, HybridBeamWorld, HybridPoolingWorld)
+}
 
 
 @click.command(context_settings={"show_default": True})

@@ -122,8 +122,10 @@ class Runner:
         for admission in plan.admissions:
             self._masks[admission.batch_slot] = admission.matcher and TokenMask(admission, VOCAB_SIZE)
         forks = [fork for admission in plan.admissions for fork in admission.forks]
-        after_forks = [copy for copy in plan.copies if forks and not copy.to_cpu]  # a restore may overwrite a source
+        reads_blocks = forks or plan.state_loads  # a restore may overwrite those
+        after_forks = [copy for copy in plan.copies if reads_blocks and not copy.to_cpu]
         self._queue.extend(partial(self._begin_copy, copy) for copy in plan.copies if copy not in after_forks)
+        self._queue.extend(partial(self._load_state, *load) for load in plan.state_loads)
         self._queue.extend(partial(self._fork, *fork) for fork in forks)
         self._queue.extend(partial(self._begin_copy, copy) for copy in after_forks)
         draft_ids = []
@@ -200,6 +202,9 @@ class Runner:
         self._moves[copy.id] = [(slot, list(block)) if copy.to_cpu else (block, slot) for slot, block in pairs]
         for target, _ in self._moves[copy.id]:
             target[:] = self._garbage()
+
+    def _load_state(self, batch_slot, blocks):
+        raise AssertionError("a snapshot for a model without recurrent layers")
 
     def _fork(self, source, target):
         self._blocks[target][:] = self._blocks[source]

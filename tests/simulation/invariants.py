@@ -101,6 +101,20 @@ def _num_leaving(scheduler):
     return scheduler.capacity.max_batch_size - len(scheduler.free_batch_slots) - len(scheduler.running)
 
 
+def awaits_snapshot(scheduler, sequence):
+    """A running sequence of no lower priority is about to save a state that this one could start from."""
+    return scheduler._waiting_for is WaitReason.TOKEN_BUDGET and any(
+        other.tokens[:stop] == sequence.tokens[:stop] and other.request.priority <= sequence.request.priority
+        for other in scheduler.running
+        for stop in other.snapshot_stops
+    )
+
+
+def _most_borrowed(capacity):
+    """What a sequence with recurrent state may need only to start: a snapshot, and a beam's partial blocks."""
+    return capacity.snapshot_blocks + len(capacity.groups) if capacity.snapshot_blocks else 0
+
+
 def check_priority(scheduler, plan):
     """No priority inversion: the next sequence in the queue never waits for resources that a lower priority holds."""
     if len(plan):
@@ -118,7 +132,10 @@ def _check_priority_of(first, scheduler, plan):
     has_tokens = len(others) < capacity.max_num_tokens and all(chunks.get(each.request.id, 0) <= 1 for each in others)
     if _num_leaving(scheduler) or not has_tokens or plan.admissions or scheduler.cpu_cache.in_flight:
         return
-    has_blocks = sum(_most_blocks(capacity, each) for each in (first, *others)) <= capacity.num_blocks
+    if awaits_snapshot(scheduler, first):
+        return
+    needed = sum(_most_blocks(capacity, each) for each in (first, *others)) + _most_borrowed(capacity)
+    has_blocks = needed <= capacity.num_blocks
     adapters = {each.request.lora_name for each in (first, *others)} - {""}
     has_adapter = len(adapters) <= len(scheduler.lora_slots._slots)
     assert not (lower and has_blocks and has_adapter), f"a higher priority waits for {reason} that a lower one has"
@@ -194,8 +211,9 @@ class UnfairWaits:
         has_tokens = len(plan) and len(running) < capacity.max_num_tokens and (plan.ends - plan.starts).max() == 1
         is_changing = plan.admissions or plan.preempted or _num_leaving(scheduler) or scheduler.cpu_cache.in_flight
         blocks = [_most_blocks(capacity, each) for each in running]
-        has_blocks = sum(blocks) - min(blocks) + _most_blocks(capacity, sequence) <= capacity.num_blocks
-        return bool(has_tokens and has_blocks and not is_changing)
+        needed = sum(blocks) - min(blocks) + _most_blocks(capacity, sequence) + _most_borrowed(capacity)
+        is_held_up = is_changing or awaits_snapshot(scheduler, sequence)
+        return bool(has_tokens and needed <= capacity.num_blocks and not is_held_up)
 
 
 def check_adapters(scheduler, plan):
@@ -312,12 +330,14 @@ def check_progress(scheduler, plan, never_preempt):
         lacks_slot = not scheduler.lora_slots.has_room_for(scheduler.waiting.first().request.lora_name)
         if never_preempt or lacks_slot or (streaming and prefill >= _lowest_prefill_limit(scheduler, plan)):
             return
+        if awaits_snapshot(scheduler, scheduler.waiting.first()):
+            return
         # A generous bound on what the first in the queue and a little output for everyone could need.
         headroom = capacity.blocks_for(HEADROOM_TOKENS) + 1
         enough = capacity.blocks_for(scheduler.waiting.first().length) + headroom * (len(running) + 1)
         if any(group.window for group in capacity.groups):  # a prompt has yet to be given its windows' blocks
             enough += sum(capacity.blocks_for(sequence.tokens_due) for sequence in running)
-        enough *= len(capacity.groups)
+        enough = enough * len(capacity.groups) + _most_borrowed(capacity)
         assert scheduler.block_pool.num_free < enough, "a sequence waits though there is plenty of room"
 
 

@@ -12,7 +12,7 @@ from steadylm.models.mtp import MTPModel
 from steadylm.protocol.request import SamplingParams, SequenceRequest
 from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig
 from steadylm.runner.device import open_device
-from steadylm.runner.kv_cache import choose_kv_cache_groups
+from steadylm.runner.kv_cache import choose_kv_cache_groups, snapshot_blocks
 from steadylm.runner.model_runner import ModelRunner
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.kv_cache.spec import attention_groups
@@ -59,7 +59,11 @@ class EngineFactory:
         draft_specs = draft_model.kv_cache_specs if draft_model else ()
         groups = attention_groups(*windows) or choose_kv_cache_groups(self.model.kv_cache_specs, draft_specs)
         pool, host = blocks * len(groups), cpu_blocks * len(groups)
-        capacity = Capacity(batch_slots, token_budget, 512, pool, block_size, host, groups=groups).fit_max_seq_len()
+        kv_dtype = kv_dtype or self.kernels.kv_dtype
+        snapshot = snapshot_blocks(self.model.kv_cache_specs, block_size, kv_dtype, groups)
+        capacity = Capacity(
+            batch_slots, token_budget, 512, pool, block_size, host, groups=groups, snapshot_blocks=snapshot
+        ).fit_max_seq_len()
         proposer = DraftModelProposer(draft_model, self.model) if draft_model else None
         if isinstance(self.model, MTPModel):
             proposer = MTPProposer(self.model)
@@ -69,7 +73,7 @@ class EngineFactory:
             self.kernels,
             device,
             capacity,
-            kv_dtype or self.kernels.kv_dtype,
+            kv_dtype,
             GraphConfig(graphs, True, (min(token_budget // 2, 12), min(token_budget, 48)), batch_slots, 48, batch_slots)
             if graphs
             else NO_GRAPHS,

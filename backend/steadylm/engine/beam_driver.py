@@ -203,6 +203,11 @@ class BeamDriver:
             else:
                 prefilled.append(progress)
         outputs = [output for output in report.outputs if output.sequence_id not in self._by_running_id]
+        for output in report.outputs:
+            if output.error and (search := self._by_running_id.get(output.sequence_id)):  # its image failed
+                for returned_id in list(search.returned):
+                    outputs.append(output._replace(sequence_id=returned_id))
+                    self._release(returned_id)
         sampled_ids, stepped = plan.sequence_ids[plan.sampled].tolist(), []
         for index, candidates in result.beam_candidates.items():
             if search := self._by_running_id.pop(sampled_ids[index], None):

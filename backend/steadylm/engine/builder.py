@@ -28,10 +28,12 @@ from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 from steadylm.models.transformers_backend import FallbackModel
 from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig
 from steadylm.runner.device import Device, open_device
-from steadylm.runner.kv_cache import block_bytes, choose_kv_cache_groups
+from steadylm.runner.kv_cache import block_bytes, choose_kv_cache_groups, snapshot_blocks
 from steadylm.runner.memory_plan import (
+    StateSize,
     check_weights_fit,
     first_engine_memory_budget,
+    fit_batch_size,
     plan_capacity,
     plan_encoder_capacity,
     profiling_capacity,
@@ -39,11 +41,12 @@ from steadylm.runner.memory_plan import (
 from steadylm.runner.model_runner import ModelRunner
 from steadylm.runner.out_of_memory import Stage, allocating
 from steadylm.runner.pooling_runner import PoolingRunner
+from steadylm.runner.recurrent_state import state_bytes
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.dp_attention import DPAttentionScheduler, runner_capacity
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup
 from steadylm.scheduler.scheduler import Scheduler
-from steadylm.spec_decode import create_proposer, mtp_fallback_notice, spec_decode_config
+from steadylm.spec_decode import create_proposer, max_rewind, mtp_fallback_notice, spec_decode_config
 from steadylm.system.errors import SetupError
 from steadylm.system.host import allowed_cores, release_freed_memory
 
@@ -103,7 +106,15 @@ class EngineBuilder:
             load_mtp = settings.speculative_decoding_type == "MTP"
             with open_lora_manager(kernels, settings) as lora_manager:
                 model = load_model(
-                    checkpoint, kernels, weights, settings.max_seq_len, lora_manager, load_mtp, tp_group, pooling
+                    checkpoint,
+                    kernels,
+                    weights,
+                    settings.max_seq_len,
+                    lora_manager,
+                    load_mtp,
+                    tp_group,
+                    pooling,
+                    max_rewind(settings),
                 )
             return cls(model, kernels, settings, lora_manager=lora_manager, tp_group=tp_group)
 
@@ -132,8 +143,16 @@ class EngineBuilder:
     def draft_block_bytes(self) -> int:
         return self._block_bytes(self.draft_model, (FULL_ATTENTION,)) if self.draft_model else 0
 
+    @property
+    def state_size(self) -> StateSize:
+        specs = (*self.model.kv_cache_specs, *(self.draft_model.kv_cache_specs if self.draft_model else ()))
+        blocks = self._snapshot_blocks(self.settings.kv_cache_tokens_per_block, self.kv_cache_groups)
+        return StateSize(self.tp_group.size * state_bytes(specs), blocks)
+
     def build(self, capacity: Capacity, device: Device | None = None) -> Engine:
-        """Under attention data parallelism, `capacity` is each rank's."""
+        """Under attention data parallelism, `capacity` is each rank's. Its `snapshot_blocks` is filled in here."""
+        blocks = self._snapshot_blocks(capacity.block_size, capacity.groups)
+        capacity = dataclasses.replace(capacity, snapshot_blocks=blocks)
         settings, kernels, platform = self.settings, self.kernels, self.kernels.platform
         device = device or open_device(kernels.device)
         never_preempt = settings.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
@@ -190,6 +209,7 @@ class EngineBuilder:
             notify,
             self.draft_block_bytes,
             self.kv_cache_groups,
+            self.state_size,
         )
         # Each rank has measured the host's free memory separately.
         num_cpu_blocks = self.tp_group.all_reduce_min(self.kernels, capacity.num_cpu_blocks)
@@ -207,20 +227,30 @@ class EngineBuilder:
         size = self.settings.kv_cache_tokens_per_block
         return self.tp_group.size * block_bytes(model.kv_cache_specs, size, self.kv_dtype, groups)
 
+    def _snapshot_blocks(self, block_size: int, groups: tuple[KVCacheGroup, ...]) -> int:
+        return snapshot_blocks(self.model.kv_cache_specs, block_size, self.kv_dtype, groups)
+
     @allocating(Stage.WARM_UP)
     def _profile_free_memory(self) -> int:
         """Runs every kernel, so that no request waits for the compiler. Returns the bytes left for the KV cache.
 
         On a GPU that is measured after the largest possible steps, while the CUDA graphs and the input batch are
-        allocated.
+        allocated. The recurrent state counts as part of the KV cache.
         """
         platform = self.kernels.platform
         if not platform.profiles_memory:
             self._run_warmup_steps(self.build(Capacity(1, 2, 4, 1, 4)))
             return platform.free_memory()
-        engine = self.build(profiling_capacity(self.settings, self.model, platform, self.kv_cache_groups))
+        capacity, state = profiling_capacity(self.settings, self.model, platform, self.kv_cache_groups), self.state_size
+        if state.live_bytes:  # the state of all batch slots might not even fit for profiling
+            free = self.tp_group.pooled_memory(self.kernels, platform.free_memory())
+            capacity = dataclasses.replace(
+                capacity, max_batch_size=fit_batch_size(self.settings, platform, state, free)
+            )
+        engine = self.build(capacity)
         self._run_warmup_steps(engine)
         free = platform.free_memory()  # torch still holds all that those steps needed
+        free += state.total_bytes(capacity.max_batch_size) // self.tp_group.size
         del engine
         gc.collect()
         platform.empty_cache()
@@ -288,6 +318,7 @@ def dry_run_draft(
             draft,
             max_seq_len=settings.max_seq_len,
             tp_group=tp_group if can_shard_draft(draft, settings) else SINGLE_RANK,
+            max_rewind=max_rewind(settings),
         )
         return DryRun(build, tensors, draft.quant_config)
     except SetupError as error:

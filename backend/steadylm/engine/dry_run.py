@@ -19,7 +19,8 @@ from steadylm.engine.builder import EngineBuilder, dry_run_draft, held_bytes
 from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
 from steadylm.engine.messages import CODEC, LoadEngine
 from steadylm.models.loader import NAME_ONLY
-from steadylm.runner.memory_plan import check_weights_fit
+from steadylm.runner.memory_plan import StateSize, check_weights_fit
+from steadylm.runner.recurrent_state import state_bytes
 from steadylm.system.errors import SetupError
 from steadylm.system.process import parent_channel
 
@@ -64,6 +65,10 @@ def check_checkpoint(settings: Settings) -> Iterator[tuple[str, str]]:
         "Memory",
         f"{needed / 1e6:,.0f} MB for the weights, on the {'GPU' if kernels.platform.is_gpu else 'CPU'}",
     )
+    models = [dry_run.built.model, *([draft.built] if draft else [])]
+    if state := sum(state_bytes(model.kv_cache_specs) for model in models):
+        yield "State", f"{state / 1e6:,.1f} MB of recurrent state for each batch slot, from the KV cache's memory"
+        needed += StateSize(state).total_bytes(max_batch_size=1)
     if kernels.platform.is_gpu:
         check_weights_fit(needed, kernels.platform.free_memory() * settings.tp_size)
     else:

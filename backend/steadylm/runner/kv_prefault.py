@@ -39,7 +39,11 @@ class KVPrefaulter:
         self._planes += [plane for tensor in storage if tensor.is_cpu for plane in tensor]
 
     def note_use(self, plan: SchedulerOutput) -> None:
-        if not self._planes or not len(plan.new_blocks):
+        if not self._planes:
+            return
+        for save in plan.state_saves:
+            self._num_used = max(self._num_used, max(save.blocks) + 1)
+        if not len(plan.new_blocks):
             return
         _, batch_slots, _, blocks = plan.new_blocks.T
         if self._tp_group.attention_dp:  # the plan also has the blocks of the other ranks' pools

@@ -3,8 +3,9 @@
 import bisect
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,7 @@ from steadylm.models.interface import Model
 from steadylm.models.pooling import PoolingModel
 from steadylm.scheduler.capacity import AttentionCost, Capacity
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup, KVCacheSpec
+from steadylm.scheduler.snapshot_planner import short_interval
 from steadylm.system.errors import SetupError
 from steadylm.system.host import allowed_cores, available_memory_bytes, resident_bytes
 
@@ -23,6 +25,24 @@ _MAX_PREFILL_WHILE_DECODING = 320
 """Larger chunks gain no throughput on a CPU. Much smaller ones let streams end while prompts queue behind them."""
 _MIN_POOL_TOKENS = 256
 _SLOW_CORE_FLOPS = 20e9
+_MAX_STATE_FRACTION = 0.5
+"""Of the KV cache's budget. Batch slots beyond this would leave too few blocks for their sequences."""
+_SNAPSHOTS_PER_SEQUENCE = 3
+"""Typically one where its prompt forks, one at the end of its prompt, and one near the end of its output."""
+
+
+class StateSize(NamedTuple):
+    """The recurrent state of one sequence."""
+
+    live_bytes: int = 0
+    """In its batch slot: on all ranks together, and with that of a draft model."""
+    snapshot_blocks: int = 0
+
+    def total_bytes(self, max_batch_size: int) -> int:
+        return (max_batch_size + 1) * self.live_bytes  # the padding slot has a state too
+
+
+NO_STATE = StateSize()
 
 
 def check_weights_fit(weights_bytes: int, free: int) -> None:
@@ -37,6 +57,14 @@ def drafting_concurrency(settings: Settings, platform: Platform) -> int:
     return min(
         settings.speculative_max_concurrency or platform.default_speculative_max_concurrency, settings.max_batch_size
     )
+
+
+def fit_batch_size(settings: Settings, platform: Platform, state: StateSize, free: int) -> int:
+    """Lowers `max_batch_size` to the number of batch slots whose recurrent state the KV cache's budget can spare."""
+    if not state.live_bytes:
+        return settings.max_batch_size
+    num_states = int(_kv_cache_budget(settings, platform, free) * _MAX_STATE_FRACTION) // state.live_bytes
+    return min(max(num_states - 1, 1), settings.max_batch_size)
 
 
 def profiling_capacity(
@@ -58,39 +86,48 @@ def plan_capacity(
     notify: Callable[[str], None] = lambda notice: None,
     draft_block_bytes: int = 0,
     groups: tuple[KVCacheGroup, ...] = (FULL_ATTENTION,),
+    state: StateSize = NO_STATE,
 ) -> Capacity:
-    """Plans the largest KV cache that fits `free` bytes and that the settings can use, and the largest safe step."""
+    """Plans the largest KV cache that fits `free` bytes and that the settings can use, and the largest safe step.
+
+    The batch slots' recurrent state is paid from the KV cache's budget, before any block.
+    """
     block_size, context = settings.kv_cache_tokens_per_block, _max_seq_len(settings, model)
     if context < (settings.max_seq_len or 0):
         notify(f"max_seq_len is lowered from {settings.max_seq_len:,} to the model's context, {context:,} tokens.")
 
     cpu_block_bytes, block_bytes = block_bytes, block_bytes + draft_block_bytes
-    wanted_blocks = settings.max_batch_size * -(-context // block_size)
+    batch_size = fit_batch_size(settings, platform, state, free)
+    # Tokens are counted as if every layer kept them.
+    sequence_blocks = -(-context // block_size) * len(groups) + _SNAPSHOTS_PER_SEQUENCE * state.snapshot_blocks
+    wanted_blocks = batch_size * sequence_blocks
     if settings.kv_cache_max_tokens is not None:
-        wanted_blocks = min(wanted_blocks, settings.kv_cache_max_tokens // block_size)
-    wanted_blocks *= len(groups)  # tokens are counted as if every layer kept them
+        wanted_blocks = min(wanted_blocks, settings.kv_cache_max_tokens // block_size * len(groups))
 
-    fraction = settings.kv_cache_free_gpu_memory_fraction or platform.default_kv_cache_fraction
-    spare_bytes = _spare_bytes(settings, free)
-    pool_bytes = int(spare_bytes * fraction * (settings.memory_share or 1))
+    spare_bytes, state_bytes = _spare_bytes(settings, free), state.total_bytes(batch_size)
+    pool_bytes = max(_kv_cache_budget(settings, platform, free) - state_bytes, 0)
     num_blocks = min(wanted_blocks, pool_bytes // block_bytes)
     step_tokens = settings.max_num_tokens or platform.default_max_num_tokens
     capacity = Capacity(
-        settings.max_batch_size, step_tokens, context, num_blocks, block_size, groups=groups
+        batch_size, step_tokens, context, num_blocks, block_size, groups=groups, snapshot_blocks=state.snapshot_blocks
     ).fit_max_seq_len()
     if num_blocks < wanted_blocks and capacity.kv_cache_tokens < _MIN_POOL_TOKENS:
+        beside = f" beside {_megabytes(state_bytes)} of recurrent state" if state_bytes else ""
         raise SetupError(
-            f"Only {_megabytes(pool_bytes)} is left for the KV cache, too little for {_MIN_POOL_TOKENS} tokens;"
+            f"Only {_megabytes(pool_bytes)} is left for the KV cache{beside}, too little for {_MIN_POOL_TOKENS} tokens;"
             " free some, or raise the container's limit or kv_cache_config.free_gpu_memory_fraction."
         )
-    left_bytes = spare_bytes - num_blocks * block_bytes
+    for notice in _state_notices(settings, capacity, state):
+        notify(notice)
+    cache_bytes = num_blocks * block_bytes + state_bytes
+    left_bytes = spare_bytes - cache_bytes
     if platform.is_gpu:  # profiling has already subtracted the activations from `free`
         host_bytes = _host_cache_bytes(settings, available_memory_bytes(), notify)
     else:
-        if num_blocks * block_bytes > spare_bytes * platform.default_kv_cache_fraction:
+        if cache_bytes > spare_bytes * platform.default_kv_cache_fraction:
             notify(
-                f"On a CPU, free_gpu_memory_fraction {fraction} lets the KV cache grow to"
-                f" {_megabytes(num_blocks * block_bytes)} of the {_megabytes(free)} that the whole machine has free;"
+                f"On a CPU, free_gpu_memory_fraction {settings.kv_cache_free_gpu_memory_fraction} lets the KV cache"
+                f" grow to {_megabytes(cache_bytes)} of the {_megabytes(free)} that the whole machine has free;"
                 " lower it if other programs need memory."
             )
         host_bytes = _host_cache_bytes(settings, left_bytes, notify)
@@ -120,6 +157,34 @@ def plan_encoder_capacity(
         notify(f"max_num_tokens is raised to max_seq_len, {context:,}, because an encoder cannot chunk an input.")
     block_size = settings.kv_cache_tokens_per_block
     return Capacity(settings.max_batch_size, max(step_tokens, context), context, 0, block_size, groups=())
+
+
+def _state_notices(settings: Settings, capacity: Capacity, state: StateSize) -> Iterator[str]:
+    if not state.live_bytes:
+        return
+    batch_size, each = capacity.max_batch_size, state.live_bytes / settings.attention_dp_size
+    if batch_size < settings.max_batch_size:
+        yield (
+            f"max_batch_size is lowered from {settings.max_batch_size:,} to {batch_size:,}, so that the recurrent state"
+            " takes no more than half of the KV cache's memory."
+        )
+    yield (
+        f"Recurrent state takes {each / 1e6:,.1f} MB for each batch slot, and up to"
+        f" {_megabytes(state.total_bytes(batch_size))} in all"
+    )
+    if (
+        state.snapshot_blocks
+        and capacity.blocks_needed(short_interval(capacity)) + state.snapshot_blocks >= capacity.num_blocks
+    ):
+        yield (
+            f"No prefix can be reused: a snapshot of the recurrent state needs {state.snapshot_blocks:,} blocks, and"
+            f" the KV cache has {capacity.num_blocks:,}. Raise kv_cache_config.max_tokens, or free some memory."
+        )
+
+
+def _kv_cache_budget(settings: Settings, platform: Platform, free: int) -> int:
+    fraction = settings.kv_cache_free_gpu_memory_fraction or platform.default_kv_cache_fraction
+    return int(_spare_bytes(settings, free) * fraction * (settings.memory_share or 1))
 
 
 def _spare_bytes(settings: Settings, free: int) -> int:

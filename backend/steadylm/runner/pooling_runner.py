@@ -102,9 +102,8 @@ class PoolingRunner:
         return self._prefaulter.num_unused_resident
 
     def forward(self, plan: SchedulerOutput) -> PendingResults:
-        for copy in plan.copies:
-            assert self._kv_cache
-            self._kv_cache.start_copy(copy)
+        if self._kv_cache:
+            self._kv_cache.before_forward(plan)
         if not len(plan):
             return PendingResults()
         began_at_s = time.perf_counter()
@@ -118,6 +117,8 @@ class PoolingRunner:
         first_indices = layout.query_starts[:-1] + firsts - plan.starts
         pooled = HostLayout.of(plan.batch_slots, ends - firsts, first_indices)
         hidden_states = self._model_forward(self._build_batch(plan, layout._replace(logits_indices=pooled.offsets)))
+        if self._kv_cache:
+            self._kv_cache.after_forward(plan)
         row_starts, batch_slots = upload_together(self._device, pooled.query_starts, plan.batch_slots)
         if len(hidden_states):
             self._kernels.pool_rows(hidden_states, row_starts, batch_slots, self._totals, self._takes_maximum)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from steadylm.scheduler.encoder_cache import VisionCapacity
 from steadylm.scheduler.kv_cache.single_type_manager import MANAGERS, SingleTypeManager
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION, KVCacheGroup
 
@@ -42,7 +43,9 @@ class Capacity:
     snapshot_blocks: int = 0
     """The blocks that one snapshot of a sequence's recurrent state fills. It is 0 without recurrent layers."""
     attention_dp_size: int = 1
-    """For a model runner: the ranks among which the batch slots are divided. See `dp_attention.py`."""
+    """The number of ranks whose batch slots and token budgets these limits add up. See `dp_attention.py`."""
+    vision: VisionCapacity | None = None
+    """None if the engine has no vision tower."""
 
     @cached_property
     def managers(self) -> tuple[SingleTypeManager, ...]:
@@ -53,6 +56,14 @@ class Capacity:
     def has_kv_cache(self) -> bool:
         """Without one, a sequence cannot be chunked, so `max_num_tokens` is at least `max_seq_len`."""
         return bool(self.groups)
+
+    @property
+    def max_tile_tokens(self) -> int:
+        """A bidirectional tile is computed in one chunk, which a step and every sliding window must have room for."""
+        if not (self.vision and self.vision.bidirectional):
+            return self.max_seq_len
+        windows = (group.window or self.max_seq_len for group in self.groups)
+        return min(self.max_num_tokens // self.attention_dp_size, *windows)
 
     @property
     def kv_cache_tokens(self) -> int:

@@ -10,6 +10,7 @@ import math
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -28,23 +29,26 @@ _PLAN_ARRAYS = ("new_blocks", "sequence_ids", "batch_slots", "starts", "counts",
 
 
 def total_capacity(per_rank: Capacity, num_ranks: int) -> Capacity:
-    return replace(per_rank, **{name: getattr(per_rank, name) * num_ranks for name in _PER_RANK_LIMITS})
+    limits = {name: getattr(per_rank, name) * num_ranks for name in _PER_RANK_LIMITS}
+    return replace(per_rank, attention_dp_size=num_ranks, **limits)
 
 
 def rank_capacity(total: Capacity, num_ranks: int) -> Capacity:
-    return replace(total, **{name: getattr(total, name) // num_ranks for name in _PER_RANK_LIMITS})
+    return replace(total, attention_dp_size=1, **{name: getattr(total, name) // num_ranks for name in _PER_RANK_LIMITS})
 
 
 def runner_capacity(per_rank: Capacity, num_ranks: int) -> Capacity:
     """A rank's model runner sees the batch slots and tokens of all ranks, but only its own blocks."""
     total = total_capacity(per_rank, num_ranks)
-    return replace(
-        total, num_blocks=per_rank.num_blocks, num_cpu_blocks=per_rank.num_cpu_blocks, attention_dp_size=num_ranks
-    )
+    return replace(total, num_blocks=per_rank.num_blocks, num_cpu_blocks=per_rank.num_cpu_blocks)
 
 
 def with_own_copies(plan: SchedulerOutput, rank: int, num_ranks: int) -> SchedulerOutput:
-    """Empties the block copies of other ranks. They stay in the plan, so that all ranks see the same copy ids end."""
+    """Leaves out the other ranks' copies. Their offload copies stay but are empty, so that all see the same ids end."""
+    if plan.state_loads or plan.state_saves:
+        loads = tuple(each for each in plan.state_loads if each.batch_slot % num_ranks == rank)
+        saves = tuple(each for each in plan.state_saves if each.batch_slot % num_ranks == rank)
+        plan = replace(plan, state_loads=loads, state_saves=saves)
     copies = (copy if copy.id % num_ranks == rank else copy._replace(blocks=(), cpu_blocks=()) for copy in plan.copies)
     if any(admission.forks for admission in plan.admissions):
         own = (each if each.batch_slot % num_ranks == rank else each._replace(forks=()) for each in plan.admissions)
@@ -109,6 +113,10 @@ class DPAttentionScheduler:
         by_urgency = sorted(self.ranks, key=_urgency)
         plans = {rank: rank.schedule() for rank in by_urgency}
         plan = _join([plans[rank] for rank in self.ranks])
+        if encoder_cache := self.queue.encoder_cache:  # all ranks share it, so it is planned once
+            running = sorted(itertools.chain(*(rank.running for rank in self.ranks)), key=attrgetter("priority_key"))
+            num_tokens = min(rank.encoder_budget for rank in self.ranks)
+            plan = replace(plan, encoder=encoder_cache.plan(running, plan.admissions, num_tokens))
         self._drafts_in_flight = plan.verifies
         return plan
 
@@ -122,6 +130,8 @@ class DPAttentionScheduler:
         queued = len(self.queue.waiting)
         queue_stats = SchedulerStats(queued=queued, waiting_for=WaitReason.BATCH_SLOT if queued else None)
         stats = sum((report.stats for report in reports), SchedulerStats()) + queue_stats
+        if self.queue.encoder_cache:
+            stats = self.queue.encoder_cache.with_stats(stats)
         return EngineOutputs(
             sum((report.outputs for report in reports), ()),
             replace(stats, iteration=self._num_steps),
@@ -212,6 +222,8 @@ def _join(plans: list[SchedulerOutput]) -> _JointPlan:
         copies=tuple(copies),
         preempted=sum((plan.preempted for plan in plans), ()),
         verifies_in_parallel=all(plan.verifies_in_parallel for plan in plans if plan.verifies),
+        state_loads=sum((plan.state_loads for plan in plans), ()),
+        state_saves=sum((plan.state_saves for plan in plans), ()),
         rank_plans=tuple(plans),
         **{name: np.concatenate([getattr(plan, name) for plan in plans]) for name in _PLAN_ARRAYS},
     )

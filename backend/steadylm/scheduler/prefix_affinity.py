@@ -33,7 +33,10 @@ def prefix_keys(data: bytes, salt: bytes = b"") -> list[bytes]:
 
 
 def request_keys(request: SequenceRequest) -> list[bytes]:
-    return prefix_keys(array("i", request.prompt_ids).tobytes(), repr((request.cache_salt, request.lora_name)).encode())
+    ids = array("i", request.prompt_ids)
+    for image in request.images:  # all images have the same tokens, so each one's first token stands for its content
+        ids[image.spans[0].start] = int.from_bytes(image.digest[:4], signed=True)
+    return prefix_keys(ids.tobytes(), repr((request.cache_salt, request.lora_name)).encode())
 
 
 @dataclass(slots=True)

@@ -8,9 +8,17 @@ from operator import attrgetter
 
 import numpy as np
 
-from steadylm.protocol.outputs import DraftAcceptance, EngineOutputs, PrefillProgress, SchedulerStats, WaitReason
+from steadylm.protocol.outputs import (
+    DraftAcceptance,
+    EngineOutputs,
+    PrefillProgress,
+    SchedulerStats,
+    TokenOutput,
+    WaitReason,
+)
 from steadylm.protocol.request import SequenceRequest
 from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.encoder_cache import EncoderCache, failed_sequences
 from steadylm.scheduler.fair_share import FairShares, WaitingQueue
 from steadylm.scheduler.kv_cache.manager import KVCacheManager
 from steadylm.scheduler.lora_slots import LoRASlots
@@ -19,6 +27,7 @@ from steadylm.scheduler.output import Admission, Matcher, ModelRunnerOutput, Sch
 from steadylm.scheduler.preemption import Patience, PreemptionPlanner, victim_for_blocks
 from steadylm.scheduler.prefill_limit import PrefillLimit
 from steadylm.scheduler.sequence import PoolingSequence, Sequence, SequenceStatus
+from steadylm.scheduler.snapshot_planner import SnapshotPlanner
 from steadylm.scheduler.speculation import SpecDecodeConfig
 from steadylm.scheduler.token_budget import TokenBudget
 
@@ -56,7 +65,9 @@ class Scheduler:
         self.capacity, self.speculation, self._reuse_prefixes = capacity, speculation, reuse_prefixes
         self._never_preempt, self._pooled_positions = never_preempt or not capacity.has_kv_cache, pooled_positions
         self.lora_slots, self.shares = LoRASlots(num_lora_slots), FairShares()
-        self._ranks = [self]  # the schedulers that use those two
+        self.encoder_cache = EncoderCache(capacity.vision) if capacity.vision else None
+        self._ranks = [self]  # the schedulers that use those three
+        self.encoder_budget = 0  # what the last plan left for the vision tower, in tokens
         self.sequences: dict[int, Sequence] = {}
         self.waiting = WaitingQueue(self.shares)
         self.running: list[Sequence] = []  # sorted by `priority_key`, the most urgent first
@@ -65,6 +76,10 @@ class Scheduler:
         headroom = capacity.max_seq_len if never_preempt else HEADROOM_TOKENS
         self._kv = KVCacheManager(capacity, capacity.num_cpu_blocks if reuse_prefixes else 0, self.running, headroom)
         self.block_pool, self.cpu_cache = self._kv.block_pool, self._kv.cpu_cache
+        self._snapshots: SnapshotPlanner | None = None  # only for a model with recurrent layers
+        if self._kv.snapshots:
+            expects_turns = reuse_prefixes and not pooled_positions
+            self._snapshots = SnapshotPlanner(capacity, self._kv.snapshots, self.running, expects_turns)
         self._drafts_in_flight = False
         self._patience, self._mask_budget = Patience(capacity, self.running), MaskBudget()
         self.prefill_limit = PrefillLimit(capacity) if capacity.max_prefill_while_decoding else None
@@ -76,8 +91,9 @@ class Scheduler:
         self._num_reused_blocks = self._num_drafted = self._num_accepted = 0
 
     def join(self, other: "Scheduler") -> None:
-        """Shares the LoRA slots and the users' counters of another rank. Call it before adding any sequence."""
+        """Shares another rank's LoRA slots, users' counters and encoder cache. Call it before adding any sequence."""
         self.lora_slots, self.shares, self._ranks = other.lora_slots, other.shares, other._ranks
+        self.encoder_cache = other.encoder_cache
         self.waiting = WaitingQueue(self.shares)
         self._ranks.append(self)
 
@@ -99,6 +115,9 @@ class Scheduler:
         assert sequence.tokens_due > 0
         assert sequence.max_length <= capacity.max_seq_len
         assert capacity.blocks_needed(sequence.max_length) <= capacity.num_blocks, "a sequence alone must fit"
+        for image in request.images:
+            assert self.encoder_cache
+            assert all(span.stop - span.start <= capacity.max_tile_tokens for span in image.spans)
         self.sequences[request.id] = sequence
         self.waiting.add(sequence)
 
@@ -116,6 +135,8 @@ class Scheduler:
         self._kv.recount_spare()
         budget, may_admit = self._start_budget(), True
         deferred = self._mask_budget.start_step(self.running)
+        if self.encoder_cache:
+            deferred = deferred | self._advance_whole_tile(self.encoder_cache, budget, plan)
         for priority in sorted(self.shares.levels):
             left_before = budget.left
             self._advance(priority, budget, deferred, plan)
@@ -125,6 +146,12 @@ class Scheduler:
 
         if self.speculation and len(self.running) <= self.speculation.max_concurrency:
             self._add_drafts(self.speculation, budget.allowance, plan)
+        if self.encoder_cache:
+            self.encoder_budget = budget.for_encoder
+            if len(self._ranks) == 1:  # otherwise `DPAttentionScheduler` plans it for all ranks
+                plan.encoder = self.encoder_cache.plan(self.running, plan.admissions, self.encoder_budget)
+        if self._snapshots:
+            self._snapshots.add_saves(self.sequences, plan)
         plan.preempted, self._newly_preempted = self._newly_preempted, []
         return plan.build(self.cpu_cache.take_copies())
 
@@ -162,14 +189,29 @@ class Scheduler:
             elif frees_early:  # if the next step is already in flight, it starts at `end`
                 self._kv.free_unneeded(sequence, end if sequence.steps_in_flight else sequence.num_computed)
 
+        if self._snapshots:
+            self._snapshots.complete(plan.state_saves, extra_tokens)
+        if result.encoded:
+            outputs += self._complete_images(result)
         if len(plan):
             self._num_steps += 1
             if self.prefill_limit:
                 self.prefill_limit.record(plan, bool(prefilled), result.forward_s)
         stats = self._stats(len(plan), len(prefilled), prefill_tokens)
+        if self.encoder_cache and len(self._ranks) == 1:
+            stats = self.encoder_cache.with_stats(stats)
         return EngineOutputs(
             tuple(outputs), stats, prompt_logprobs=result.prompt_logprobs, prefilled=tuple(prefilled), verified=verified
         )
+
+    def _complete_images(self, result: ModelRunnerOutput) -> list[TokenOutput]:
+        """Ends the sequences that need an image which could not be encoded, and returns their last outputs."""
+        assert self.encoder_cache
+        self.encoder_cache.complete(result.encoded)
+        outputs = failed_sequences(self.running, result.encoded)
+        for output in outputs:
+            self._set_status(self.sequences[output.sequence_id], SequenceStatus.FINISHED)
+        return outputs
 
     def _start_budget(self) -> TokenBudget:
         """The tokens of long prompts are limited while any sequence is decoding.
@@ -182,6 +224,18 @@ class Scheduler:
             factor = 1 + min(len(self.waiting), len(self.free_batch_slots)) // _LONG_QUEUE
             return TokenBudget(num_tokens, lambda position: factor * limit.tokens_from(position))
         return TokenBudget(num_tokens, lambda position: num_tokens)
+
+    def _advance_whole_tile(
+        self, encoder_cache: EncoderCache, budget: TokenBudget, plan: SchedulerOutputBuilder
+    ) -> set[Sequence]:
+        """Plans the next bidirectional tile ahead of everything else. Returns its sequence, if there is one."""
+        if tile := encoder_cache.next_whole_tile(self.running, self.capacity.max_num_tokens):
+            sequence, count = tile
+            if sequence.num_computed + count <= sequence.num_allocated or self._allocate(sequence, count, plan):
+                self._add_entry(sequence, count, plan)
+                budget.spend_on_prefill(count)
+                return {sequence}
+        return set()
 
     def _advance(
         self, priority: int, budget: TokenBudget, deferred: set[Sequence], plan: SchedulerOutputBuilder
@@ -200,12 +254,22 @@ class Scheduler:
             if (count := sequence.tokens_due) > 1:
                 budget.start_chunk(sequence.num_computed)
                 count = min(count, 1 + budget.allowance - for_short_prompts)
+            if count > 1 or sequence.images:
+                count = self._limit_chunk(sequence, count)
             if sequence.num_computed + count > sequence.num_allocated:
                 count = self._allocate(sequence, count, plan)
             if count:
                 self._add_entry(sequence, count, plan)
                 if count > 1:
                     budget.spend_on_prefill(count - 1)
+
+    def _limit_chunk(self, sequence: Sequence, count: int) -> int:
+        """Shortens a chunk that must end at a snapshot or in front of an image. The result may be 0."""
+        if self._snapshots:
+            count = self._snapshots.limit_chunk(sequence, count)
+        if self.encoder_cache and sequence.images:
+            count = self.encoder_cache.limit_chunk(sequence, count)
+        return count
 
     def _next_prompts(self, priority: int, max_count: int) -> Iterator[int]:
         """Yields the lengths of the first sequences in the queue, as long as they have this priority."""
@@ -258,7 +322,9 @@ class Scheduler:
         if obstacle is None:
             if sequence.tokens_due > 1:  # only now is it known how much of the prompt is cached
                 budget.start_chunk(sequence.num_computed)
-            count = self._allocate(sequence, min(sequence.tokens_due, max(budget.allowance, 1)), plan)
+            count = self._limit_chunk(sequence, min(sequence.tokens_due, max(budget.allowance, 1)))
+            if not (count := self._allocate(sequence, count, plan)):  # it waits for an image, in its batch slot
+                return None
             if sequence.is_decoding:
                 budget.spend_on_decode()
             else:
@@ -325,7 +391,7 @@ class Scheduler:
                 return 0
             self._preempt([victim])
         self._kv.allocate(sequence, end, plan)
-        return end - sequence.num_computed
+        return self._limit_chunk(sequence, end - sequence.num_computed)  # a window may have cut into a tile
 
     def _try_admit(self, sequence: Sequence, budget: int, plan: SchedulerOutputBuilder) -> WaitReason | None:
         """Gives the sequence a batch slot and its cached prefix, or returns the reason why it must wait."""
@@ -339,6 +405,8 @@ class Scheduler:
             return WaitReason.LORA_SLOT
         kv = self._kv
         hit = kv.find_prefix(sequence)
+        if self._snapshots and self._snapshots.is_hit_coming(sequence, hit):
+            return WaitReason.TOKEN_BUDGET
         cost = kv.admission_cost(sequence, hit, kv.headroom)
         if cost > kv.num_spare:
             reserves_more = kv.headroom > HEADROOM_TOKENS
@@ -352,7 +420,9 @@ class Scheduler:
         sequence.batch_slot = batch_slot = self.free_batch_slots.pop()
         sequence.length_at_admission = sequence.length
         kv.admit(sequence, hit, cost, plan)
-        forks = kv.fork_partial_block(sequence, plan)
+        forks = kv.fork_partial_block(sequence, hit, plan)
+        if self._snapshots:
+            self._snapshots.choose_stops(sequence, hit)
         self._set_status(sequence, SequenceStatus.RUNNING)
         if not (sequence.request.beam_step and sequence.request.output_ids):  # those are its own search's blocks
             self._num_reused_blocks += hit.num_blocks * len(sequence.block_tables)
@@ -446,6 +516,8 @@ class Scheduler:
             del self._leaving[sequence.request.id]
             self.free_batch_slots.append(sequence.batch_slot)
             self.lora_slots.release(sequence.request.lora_name)
+            if self._snapshots:
+                self._snapshots.release(sequence)
             self._kv.free(sequence)
             sequence.num_lost = sequence.num_computed
             sequence.batch_slot, sequence.num_computed, sequence.num_draft_computed = None, 0, 0

@@ -86,6 +86,8 @@ class DraftModelPlanner(DraftPlanner):
     """
 
     context_length: int
+    is_recurrent: bool = False
+    """If so, it computes each sequence from position 0, because its state is not part of the target's snapshots."""
 
     def plan(self, sequence: Sequence, pool: BlockPool, max_size: int, token_budget: int) -> Draft:
         end, size, blocks = sequence.num_computed, sequence.block_size, sequence.block_tables[0].blocks
@@ -93,7 +95,8 @@ class DraftModelPlanner(DraftPlanner):
         if max_size < 1:
             return NO_DRAFT
         start = sequence.num_draft_computed
-        while start // size < (end - 1) // size and pool.has_draft_kv[blocks[start // size]]:
+        num_skippable = 0 if self.is_recurrent else (end - 1) // size
+        while start // size < num_skippable and pool.has_draft_kv[blocks[start // size]]:
             start += size - start % size  # skip a block that it computed for another sequence
         sequence.num_draft_computed = stop = min(end, start + token_budget)
         for block in blocks[start // size : stop // size]:

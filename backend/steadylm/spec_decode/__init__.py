@@ -29,6 +29,11 @@ def create_proposer(settings: Settings, model: Model, draft_model: Model | None)
     return Proposer(planner, _NGRAM_TOKEN_COST)
 
 
+def max_rewind(settings: Settings) -> int:
+    """The most tokens by which a rejected draft can set a sequence back. Recurrent layers must be built for it."""
+    return settings.speculative_max_draft_len if settings.speculative_decoding_type else 0
+
+
 def spec_decode_config(settings: Settings, platform: Platform, proposer: Proposer) -> SpecDecodeConfig:
     parallel = settings.enable_parallel_verification
     if parallel is None:

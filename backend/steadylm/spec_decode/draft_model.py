@@ -11,6 +11,7 @@ from steadylm.runner.input_batch import DeviceLayout, HostLayout
 from steadylm.runner.kv_cache import PagedKVCache
 from steadylm.runner.memory_plan import count_active_weights
 from steadylm.runner.proposer import Proposer, RunnerResources
+from steadylm.runner.recurrent_state import state_bytes
 from steadylm.scheduler.kv_cache.spec import FULL_ATTENTION
 from steadylm.scheduler.output import SchedulerOutput
 from steadylm.scheduler.speculation import DraftModelPlanner
@@ -32,14 +33,15 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, model: Model, target: Model) -> None:
         cost = _VERIFICATION_COST + count_active_weights(model) / count_active_weights(target)
-        super().__init__(DraftModelPlanner(model.context_length), min(cost, _MAX_TOKEN_COST))
+        planner = DraftModelPlanner(model.context_length, is_recurrent=bool(state_bytes(model.kv_cache_specs)))
+        super().__init__(planner, min(cost, _MAX_TOKEN_COST))
         self._model = model
 
     def initialize(self, runner: RunnerResources) -> None:
         model, kernels, device = self._model, runner.kernels, runner.device
         self._input_batch, self._sampler = runner.input_batch, runner.sampler
         assert runner.capacity.groups[0] == FULL_ATTENTION
-        capacity = replace(runner.capacity, num_cpu_blocks=0, groups=(FULL_ATTENTION,))
+        capacity = replace(runner.capacity, num_cpu_blocks=0, groups=(FULL_ATTENTION,), snapshot_blocks=0)
         kv_cache = PagedKVCache(kernels, device, capacity, model.kv_cache_specs, runner.kv_dtype)
         runner.kv_prefaulter.add(kv_cache.storage)
         self._forward = model.bind_kv_cache(kv_cache.layer_caches)
