@@ -32,6 +32,8 @@ def make_request(prompt_ids, sample=0, bad_words=(), grammar=None, **sampling):
 class EngineFactory:
     """Makes engines that share one loaded model."""
 
+    vision = None
+
     def __init__(self, folder, kernels=None, **options):
         self.kernels = kernels or CapturableCpuKernels(threads=2)
         self.model = load_model(Checkpoint.open(folder), self.kernels, **options)
@@ -50,6 +52,7 @@ class EngineFactory:
         speculation=None,
         draft_model=None,
         windows=(),
+        encoder_cache_bytes=2**20,
     ):
         """Builds an engine. `blocks` and `cpu_blocks` are counts for each KV cache group.
 
@@ -60,9 +63,18 @@ class EngineFactory:
         groups = attention_groups(*windows) or choose_kv_cache_groups(self.model.kv_cache_specs, draft_specs)
         pool, host = blocks * len(groups), cpu_blocks * len(groups)
         kv_dtype = kv_dtype or self.kernels.kv_dtype
+        vision = self.vision and self.vision.capacity(self.model, self.kernels.dtype, encoder_cache_bytes)
         snapshot = snapshot_blocks(self.model.kv_cache_specs, block_size, kv_dtype, groups)
         capacity = Capacity(
-            batch_slots, token_budget, 512, pool, block_size, host, groups=groups, snapshot_blocks=snapshot
+            batch_slots,
+            token_budget,
+            512,
+            pool,
+            block_size,
+            host,
+            groups=groups,
+            snapshot_blocks=snapshot,
+            vision=vision,
         ).fit_max_seq_len()
         proposer = DraftModelProposer(draft_model, self.model) if draft_model else None
         if isinstance(self.model, MTPModel):
@@ -78,6 +90,7 @@ class EngineFactory:
             if graphs
             else NO_GRAPHS,
             proposer,
+            vision=self.vision and self.vision.for_runner(self.model),
         )
         return Engine(Scheduler(capacity, speculation=speculation), runner, overlap)
 

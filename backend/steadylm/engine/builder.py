@@ -16,6 +16,7 @@ from steadylm.config.settings import Settings
 from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
 from steadylm.engine.engine import Engine
 from steadylm.engine.precision_notices import cpu_precision_notices
+from steadylm.engine.vision import Vision, load_vision
 from steadylm.engine.warmup import warm_up, warm_up_pooling
 from steadylm.kernels.cuda.tile_table import custom_table_path
 from steadylm.kernels.interface import FP8, Kernels
@@ -63,6 +64,7 @@ class EngineBuilder:
     tp_group: TPGroup = SINGLE_RANK
     weight_formats: tuple[torch.dtype | str, ...] = ()
     """The dtypes and quantized formats of the checkpoint's matrices."""
+    vision: Vision | None = None
 
     @classmethod
     @allocating(Stage.WEIGHTS)
@@ -172,8 +174,18 @@ class EngineBuilder:
         graphs = NO_GRAPHS
         if platform.supports_cuda_graphs and settings.use_cuda_graph and not isinstance(self.model, FallbackModel):
             graphs = GraphConfig.of(settings, whole_batch, speculation)
+        vision = self.vision.for_runner(self.model, self.tp_group) if self.vision else None
         runner = ModelRunner(
-            self.model, kernels, device, whole_batch, self.kv_dtype, graphs, proposer, self.lora_manager, self.tp_group
+            self.model,
+            kernels,
+            device,
+            whole_batch,
+            self.kv_dtype,
+            graphs,
+            proposer,
+            self.lora_manager,
+            self.tp_group,
+            vision,
         )
         lora_slots = self.lora_manager.num_slots if self.lora_manager else 0
 
@@ -200,7 +212,21 @@ class EngineBuilder:
         if not platform.is_gpu and not capacity:
             free = first_engine_memory_budget(free, self.settings.dp_size, self.tp_group.size)
         free = self.tp_group.pooled_memory(self.kernels, free)
-        capacity = capacity or plan_capacity(
+        capacity = capacity or self._plan_capacity(free, notify)
+        # Each rank has measured the host's free memory separately.
+        num_cpu_blocks = self.tp_group.all_reduce_min(self.kernels, capacity.num_cpu_blocks)
+        return self.build(dataclasses.replace(capacity, num_cpu_blocks=num_cpu_blocks))
+
+    def _plan_capacity(self, free: int, notify: Callable[[str], None]) -> Capacity:
+        """Sets memory aside for images, and gives the rest to `plan_capacity`. `free` is that of all ranks together."""
+        platform, vision = self.kernels.platform, None
+        if self.vision:
+            num_memories = self.tp_group.size if platform.is_gpu else 1
+            vision, reserved = self.vision.plan(
+                self.settings, self.model, self.kernels.dtype, free // num_memories, notify
+            )
+            free -= reserved * num_memories
+        capacity = plan_capacity(
             self.settings,
             self.model,
             platform,
@@ -211,9 +237,7 @@ class EngineBuilder:
             self.kv_cache_groups,
             self.state_size,
         )
-        # Each rank has measured the host's free memory separately.
-        num_cpu_blocks = self.tp_group.all_reduce_min(self.kernels, capacity.num_cpu_blocks)
-        return self.build(dataclasses.replace(capacity, num_cpu_blocks=num_cpu_blocks))
+        return dataclasses.replace(capacity, vision=vision)
 
     def _run_warmup_steps(self, engine: Engine, long_contexts: bool = True) -> None:
         if isinstance(self.model, PoolingModel):  # the CPU kernels have no variants by size
@@ -267,6 +291,8 @@ def load_engine(
     if notice := cpu_fallback_notice(settings):
         progress(notice)
     builder = EngineBuilder.load(checkpoint, settings, progress, tp_group)
+    vision = load_vision(checkpoint, settings, builder.model, builder.kernels, tp_group, capacity, progress)
+    builder = dataclasses.replace(builder, vision=vision)
     release_freed_memory()
     if builder.lora_manager:
         progress(f"Adapters: {len(builder.lora_manager.names)} served, {builder.lora_manager.num_slots} at a time")

@@ -18,6 +18,7 @@ from steadylm.config.settings import DEFAULT_REVISION, Settings
 from steadylm.engine.builder import EngineBuilder, dry_run_draft, held_bytes
 from steadylm.engine.devices import choose_kernels, cpu_fallback_notice
 from steadylm.engine.messages import CODEC, LoadEngine
+from steadylm.engine.vision import describe_images
 from steadylm.models.loader import NAME_ONLY
 from steadylm.runner.memory_plan import StateSize, check_weights_fit
 from steadylm.runner.recurrent_state import state_bytes
@@ -47,6 +48,7 @@ def check_checkpoint(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "Tensors", f"{len(tensors) - len(dry_run.skipped):,} of {len(tensors):,} are used, and none is lacking"
     if dry_run.skipped:
         yield "Passed over", _summarize_patterns(dry_run.skipped.values())
+    yield from describe_images(checkpoint, settings, tensors)
     counts = {str(kind).removeprefix("torch."): count for kind, count in dry_run.weight_counts.items()}
     if tensors is None and checkpoint.quant_config:
         yield "Weights", f"{sum(counts.values()):,} in matrices; only the tensors can tell which are quantized"
