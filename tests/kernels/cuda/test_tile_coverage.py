@@ -19,8 +19,11 @@ NOTHING_TO_CHOOSE = {
     "mla_prefill._plan_decompression": "One program lists the work, once a step.",
     "rng._uniforms": "One thread hashes one row in registers, and a batch fills two programs.",
 }
-NOT_TUNED = {"encoder_attention._attend_bidirectional", "pooling._pool_rows"}
-"""These have fixed tiles, because the sweep runs only models that generate."""
+NOT_TUNED = {
+    *("encoder_attention._attend_bidirectional", "pooling._pool_rows"),
+    *("causal_conv._causal_conv", "norms._gated_rms_norm", "scan._prepare_scan", "scan._scan", "scan._store_pending"),
+}
+"""These have fixed tiles, because the sweep runs only models that generate, and none with recurrent layers."""
 H100 = GpuInfo(132, 227 * 1024, 90, TileTable(), "H100")
 STEPS = [StepShape(4, 1, 500), StepShape(1, 1024, 0)]
 FEW_EXPERTS = {"n_routed_experts": 16, "num_experts": 8}
