@@ -151,6 +151,8 @@ class RecurrentStateSpec(KVCacheSpec):
 
     state_elements: int
     """The length of a row. It must be the same on every rank."""
+    max_rewind: int = 0
+    """How many rejected draft tokens the state can undo."""
     projected_features: int = 0
     """The outputs of the layer's input projections plus the inputs of its output projection. For estimates only."""
     num_heads: int = 0
