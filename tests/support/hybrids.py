@@ -90,7 +90,8 @@ HYBRID_VARIANTS = {
     "granite4-attention-only": GRANITE
     | {"num_local_experts": 0, "layer_types": ["full_attention"] * 3, "position_embedding_type": "rope"},
     "nemotron-h-latent-moe": NEMOTRON_H
-    | {"moe_latent_size": 27, "layers_block_type": ["mlp", "linear_attention", "moe", "full_attention", "moe"]},
+    | {"moe_latent_size": 27, "layers_block_type": ["mlp", "linear_attention", "moe", "full_attention", "moe"]}
+    | {"use_cache": False},  # transformers' cache fails if the first layer is an MLP
     "nemotron-h-biases": NEMOTRON_H | {"mlp_bias": True, "use_bias": True, "use_conv_bias": False},
 }
 
