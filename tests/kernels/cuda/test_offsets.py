@@ -8,8 +8,10 @@ import torch
 from triton.runtime import interpreter
 
 from steadylm.kernels.interface import FP8, AttentionMetadata, Heads, PackedMatrix
+from steadylm.kernels.recurrent import ScanShape
 from tests.kernels.cuda.cases import DEVICE, ON_CARD, assert_same_bits, integers, kernels, normal
 from tests.kernels.cuda.interpreting import program_order
+from tests.kernels.recurrent_cases import ConvCase, DeltaRuleCase, metadata_of
 
 _MAP_NORESERVE = 0x4000
 
@@ -37,6 +39,23 @@ def test_far_blocks_of_a_cache_serve_as_near_ones_do(deterministic):
 
     near = prefill_and_decode([2, 1, 0], backend.allocate((2, 3, block_elements), FP8))
     beyond = prefill_and_decode([far, far // 2, 0], _sparse_zeros(2 * (far + 1) * block_elements, FP8))
+    for actual, expected in zip(beyond, near, strict=True):
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("case", [ConvCase(20, 4), DeltaRuleCase(ScanShape(1, 2, 8, 4))], ids=["conv", "scan"])
+def test_far_rows_of_recurrent_state_serve_as_near_ones_do(case):
+    """A batch slot's row has the state of all layers, so the rows of one layer lie far apart."""
+    backend, parameters, rows = kernels(), case.parameters(2, DEVICE), normal(6, case.features)
+    size, far = parameters.shape.state_elements, 2**31 // 2**25
+
+    def prefill_and_decode(state):
+        for start, count in ((0, 5), (4, 1), (5, 1)):
+            metadata = metadata_of([(len(state) - 1, start, count)], DEVICE)
+            yield case.run(backend, parameters, rows[start : start + count], metadata, state)
+
+    near = prefill_and_decode(backend.allocate((1, size), torch.float32))
+    beyond = prefill_and_decode(_sparse_zeros((far + 1) * 2**25, torch.float32).view(far + 1, -1)[:, :size])
     for actual, expected in zip(beyond, near, strict=True):
         assert_same_bits(actual, expected)
 
