@@ -24,6 +24,7 @@ BENCHMARKS = (
     Benchmark("cpu_kernels", "cpu/kernels.py", "kernels", "Each CPU kernel's time in a step, against the roofline"),
     Benchmark("cpu_matmul", "cpu/matmul.py", "products", "One CPU matmul with each weight format"),
     Benchmark("host_overhead", "engine/host_overhead.py", "host", "A GPU step's launches and host time, on a stub GPU"),
+    Benchmark("hybrid", "engine/hybrid.py", "", "Qwen3.5-0.8B's speed beside transformers, and its memory"),
     Benchmark("lora", "engine/lora.py", "adapters", "What LoRA adapters add to a step"),
     Benchmark("scheduling", "engine/scheduling.py", "scheduling", "The scheduler's time for a step"),
     Benchmark("speculation", "engine/speculation.py", "speculation", "The speedup of speculative decoding"),
