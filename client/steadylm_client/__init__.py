@@ -5,7 +5,7 @@ The names exported here are the whole public surface; docs/client.md describes t
 
 from steadylm_client._async import AsyncClient, AsyncStream
 from steadylm_client._errors import ClientError, Status
-from steadylm_client._options import EmbedOptions, Message, Options, Prompt, ScoreOptions
+from steadylm_client._options import EmbedOptions, Image, Message, Options, Prompt, ScoreOptions
 from steadylm_client._results import Embedding, Output, Result, Score, Usage
 from steadylm_client._sync import Client, Stream
 
@@ -16,6 +16,7 @@ __all__ = [
     "ClientError",
     "EmbedOptions",
     "Embedding",
+    "Image",
     "Message",
     "Options",
     "Output",

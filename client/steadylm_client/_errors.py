@@ -1,7 +1,11 @@
 """The one way in which a request fails, whatever the transport."""
 
 import re
+import reprlib
 from enum import StrEnum
+
+_UNDECLARED_IMAGES = re.compile("unexpected inference input 'images'|parameter 'images' has invalid type")
+"""Triton's own words, on /infer and on /generate."""
 
 
 class Status(StrEnum):
@@ -30,6 +34,9 @@ class ClientError(Exception):
 def from_server(status: Status, message: str) -> ClientError:
     """steadylm writes its status before the message. That outranks the transport's, which Triton often loses."""
     message = re.sub("^in ensemble '[^']*', ", "", message)
+    if _UNDECLARED_IMAGES.search(message):
+        cause = "images cannot be used, as the model repository predates them; run `steadylm upgrade` on it"
+        return ClientError(Status.INVALID_ARG, cause)
     label, _, rest = message.partition(": ")
     return ClientError(Status(label), rest) if label in Status.__members__ else ClientError(status, message)
 
@@ -38,3 +45,7 @@ def unreachable(url: str, cause: object) -> ClientError:
     return ClientError(
         Status.UNAVAILABLE, f"cannot reach a server at {url}; check the URL and that steadylm is running ({cause})"
     )
+
+
+def refusal(name: str, expected: str, value: object) -> ClientError:
+    return ClientError(Status.INVALID_ARG, f"{name} must be {expected}, not {reprlib.repr(value)}")

@@ -71,7 +71,8 @@ def _encode(request: Request) -> Any:
     message = service_pb2.ModelInferRequest(model_name=request.model)
     for tensor in request.tensors:
         if tensor.datatype == "BYTES":
-            content = serialize_byte_tensor(np.array([value.encode() for value in tensor.values], object)).item()
+            strings = [value.encode() if isinstance(value, str) else value for value in tensor.values]
+            content = serialize_byte_tensor(np.array(strings, object)).item()
         else:
             content = np.array(tensor.values, triton_to_np_dtype(tensor.datatype)).tobytes()
         message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)

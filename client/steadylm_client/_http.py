@@ -1,5 +1,6 @@
 """Requests over /infer and /generate_stream. tritonclient.http lacks the second, so this uses aiohttp as it does."""
 
+import base64
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
@@ -9,6 +10,7 @@ import aiohttp
 from steadylm_client._errors import ClientError, Status, from_server, unreachable
 from steadylm_client._request import Request
 from steadylm_client._results import Response
+from steadylm_client._tensors import Tensor
 
 _CONNECT_TIMEOUT_S = 20  # gRPC's own
 _STATUSES = {400: Status.INVALID_ARG, 404: Status.NOT_FOUND, 503: Status.UNAVAILABLE}
@@ -62,12 +64,20 @@ class HttpTransport:
 def _encode(request: Request) -> tuple[str, dict[str, Any]]:
     model = f"/v2/models/{request.model}"
     if request.decoupled:
-        return f"{model}/generate_stream", {tensor.name: tensor.values for tensor in request.tensors}
+        return f"{model}/generate_stream", {tensor.name: _json_values(tensor) for tensor in request.tensors}
     inputs = [
-        {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape, "data": tensor.values}
+        {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape, "data": _json_values(tensor)}
         for tensor in request.tensors
     ]
     return f"{model}/infer", {"inputs": inputs}
+
+
+def _json_values(tensor: Tensor) -> list[Any]:
+    return list(map(_as_text, tensor.values)) if tensor.name == "images" else tensor.values
+
+
+def _as_text(image: bytes) -> str:
+    return (image if image[:5].lower() == b"data:" else base64.b64encode(image)).decode()
 
 
 async def _documents(answer: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

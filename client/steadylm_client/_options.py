@@ -3,13 +3,18 @@
 Each tensor's name and type derive from `Options`, which a test compares with the server's.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, TypeAlias, TypedDict
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypeAlias, TypedDict
+
+Image: TypeAlias = bytes | os.PathLike[str] | str
+"""An image file's bytes, its path as a `pathlib.Path`, or a `data:` URL."""
 
 
 class Message(TypedDict):
     role: str
-    content: str
+    content: str | Sequence[Mapping[str, Any]]
+    """Text, or parts such as `{"type": "text", "text": "Hi"}` and `{"type": "image", "image": Path("cat.jpg")}`."""
 
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
@@ -23,6 +28,7 @@ class Options(TypedDict, total=False):
     adapter: str | None
 
     # The prompt
+    images: Sequence[Image] | None
     add_special_tokens: bool | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None

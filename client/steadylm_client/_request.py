@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from steadylm_client._errors import refusal
+from steadylm_client._images import without_images
 from steadylm_client._options import EmbedOptions, Options, Prompt, ScoreOptions
-from steadylm_client._tensors import Tensor, refusal, to_batch, to_tensors
+from steadylm_client._tensors import Tensor, to_batch, to_tensors
 
 _MODEL_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
@@ -26,9 +28,11 @@ class Request:
 def generation(prompt: Prompt, options: Options, model: str | None, *, stream: bool) -> Request:
     _check_keywords(options, Options)
     ticket = uuid.uuid4().hex
+    prompt_inputs = _prompt_inputs(prompt)
+    if "images" in prompt_inputs and options.get("images"):
+        raise refusal("images", "left out if the messages hold images themselves", options["images"])
     tensors = to_tensors(
-        **_prompt_input(prompt),
-        **options,
+        **{**options, **prompt_inputs},
         stream=stream,
         ticket=ticket,
         return_output_ids=True,
@@ -77,15 +81,16 @@ def _triton_model(name: str | None, role: str) -> str:
     return name if role in ("ensemble", "pooling") else f"{name}_{role}"
 
 
-def _prompt_input(prompt: object) -> dict[str, Any]:
+def _prompt_inputs(prompt: object) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"text_input": prompt}
     if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable) or not (items := list(prompt)):
         raise refusal("prompt", "text, or a list of at least one message or token id", prompt)
     if not isinstance(items[0], Mapping):
         return {"input_ids": items}
+    messages, images = without_images(items)
     try:
-        return {"messages": json.dumps(items, ensure_ascii=False)}
+        return {"messages": json.dumps(messages, ensure_ascii=False)} | ({"images": images} if images else {})
     except (TypeError, ValueError):
         raise refusal("messages", "made of values that JSON can hold", items) from None
 

@@ -2,14 +2,14 @@
 
 import itertools
 import numbers
-import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
-from steadylm_client._errors import ClientError, Status
-from steadylm_client._options import EmbedOptions, Options, ScoreOptions
+from steadylm_client._errors import refusal
+from steadylm_client._images import image_files
+from steadylm_client._options import EmbedOptions, Image, Options, ScoreOptions
 
-_DTYPES = {bool: "BOOL", int: "INT32", float: "FP32", str: "STRING"}
+_DTYPES = {bool: "BOOL", int: "INT32", float: "FP32", str: "STRING", Image: "STRING"}
 _RANGES = {"INT32": (-(2**31), 2**31 - 1), "UINT64": (0, 2**64 - 1), "FP32": (-3.4e38, 3.4e38)}
 
 
@@ -24,7 +24,7 @@ class Tensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     values: list[Any]
-    """Flat, and of plain Python types."""
+    """Flat, and of plain Python types. Only images are bytes."""
 
     @property
     def datatype(self) -> str:
@@ -84,6 +84,8 @@ def to_batch(rows: Sequence[dict[str, Any]]) -> tuple[Tensor, ...]:
 
 def _tensor(name: str, value: Any) -> Tensor:
     dtype, depth = _ALL_FIELDS[name]
+    if name == "images":
+        return Tensor(name, dtype, (1, len(files := image_files(value))), files)
     if depth == 2:
         return _packed_words(name, [_items(name, dtype, word) for word in _listed(name, value)])
     values = _items(name, dtype, value) if depth else [_item(name, dtype, value)]
@@ -126,7 +128,3 @@ def _item(name: str, dtype: str, value: Any) -> Any:
     if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
         raise refusal(name, f"an integer that fits {dtype}", value)
     return int(value)
-
-
-def refusal(name: str, expected: str, value: object) -> ClientError:
-    return ClientError(Status.INVALID_ARG, f"{name} must be {expected}, not {reprlib.repr(value)}")

@@ -100,6 +100,7 @@ def test_stop_sequences_and_a_lone_stop_string_end_the_answer(tiny_client, token
 
 def test_the_server_takes_every_keyword(tiny_client):
     options = Options(
+        images=[],
         add_special_tokens=False,
         add_generation_prompt=None,
         continue_final_message=None,

@@ -13,6 +13,7 @@ from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.outputs import AdmittedSequence, StepStarted
 from steadylm.protocol.request import ResponseOptions, SamplingParams, SequenceRequest
 from steadylm.scheduler.capacity import Capacity
+from steadylm.scheduler.encoder_cache import VisionCapacity
 from steadylm.text.detokenizer import IncrementalDetokenizer
 from tests.simulation.world import NO_STOPS, Ledger, Letters
 
@@ -27,18 +28,21 @@ class Caller:
 
 
 class Queue:
-    """Has room for `samples` samples, and for `tokens` tokens."""
+    """Has room for `samples` samples, for `tokens` tokens, and for `image_bytes` of image files."""
 
-    def __init__(self, samples, tokens=100_000):
-        settings = Settings(max_queued_requests=samples - 1, max_queued_tokens=tokens - 16)
+    def __init__(self, samples, tokens=100_000, image_bytes=1):
+        limits = {"max_queued_image_bytes": image_bytes, "max_image_bytes": image_bytes}
+        settings = Settings(max_queued_requests=samples - 1, max_queued_tokens=tokens - 16, **limits)
+        capacity = Capacity(1, 16, 16, 4, 4, vision=VisionCapacity(1, 1))
         self.ledger, self._ids = Ledger(), itertools.count()
-        self.manager = RequestManager(settings, Capacity(1, 16, 16, 4, 4), self.ledger, [lambda message: None])
+        self.manager = RequestManager(settings, capacity, self.ledger, [lambda message: None])
 
-    def add(self, user="", priority=50, samples=1, tokens=1, resumed_ids=(), **options):
+    def add(self, user="", priority=50, samples=1, tokens=1, resumed_ids=(), image_bytes=0, **options):
         sequences = []
         for number in itertools.islice(self._ids, samples):
             request = SequenceRequest(number, number, 0, (1,), SamplingParams(), priority=priority, user=user)
             sequences.append(SequenceState(request, 0, IncrementalDetokenizer(Letters(), NO_STOPS, True), (), tokens))
+            sequences[-1].charged_image_bytes = image_bytes
             sequences[-1].resume_after(resumed_ids)
         state = RequestState(ResponseOptions(ticket=str(number), **options), sequences, Caller(), "", 0.0, math.inf)
         self.manager.add_request(state)
@@ -104,3 +108,12 @@ def test_nobody_is_displaced_unless_that_makes_enough_room():
     assert queue.refuses(samples=3)
     newcomer = queue.add(samples=2)
     assert queue.manager.live() == [kept, newcomer]
+
+
+def test_image_bytes_have_a_limit_for_which_only_images_give_way():
+    queue = Queue(9, image_bytes=100)
+    picture, words = queue.add(priority=99, image_bytes=60), queue.add(priority=99)
+    assert queue.refuses(priority=99, image_bytes=41)
+    urgent = queue.add(priority=1, image_bytes=41)
+    assert queue.manager.live() == [words, urgent]
+    assert "(max_queued_image_bytes is 100)" in str(RequestError.from_wire(picture.caller.replies[0].error))

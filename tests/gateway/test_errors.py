@@ -33,7 +33,7 @@ REFUSED = [
     (CHAT, {"messages": []}, "messages", "at least one"),
     (CHAT, {"messages": [{"content": "x"}]}, "messages[0].role", "is required"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages", "messages[0].content must be"),
-    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type", "image_url"),
+    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]", "reads only text"),
     (CHAT, {"messages": [{"role": "user", "content": [MISSPELT]}]}, "messages[0].content[0]", "but no text"),
     (CHAT, {"chat_template": "{% if %}"}, "chat_template", "fails on line 1"),
     (CHAT, {"chat_template": "{{ '' }}"}, "chat_template", "characters, not 0"),

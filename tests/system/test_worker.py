@@ -23,3 +23,12 @@ def test_a_job_is_turned_away_if_the_queue_is_full_and_replaced_if_it_is_late():
     may_end.set()
     assert done.get(timeout=30) == "late"
     assert (offer(), done.get(timeout=30)) == (True, "job")
+
+
+def test_the_bytes_of_waiting_and_running_jobs_are_limited():
+    worker, may_end = BackgroundWorker(10, max_bytes=100), threading.Event()
+    assert worker.try_submit(may_end.wait, size_bytes=60)
+    assert [worker.try_submit(int, size_bytes=size) for size in (41, 40, 1, 0)] == [False, True, False, True]
+    may_end.set()
+    worker.wait(30)
+    assert worker.try_submit(int, size_bytes=500)  # it is alone

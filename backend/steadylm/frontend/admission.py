@@ -51,11 +51,11 @@ class _Limit:
 
 
 class AdmissionControl:
-    """Counts live sequences and their tokens against `max_queued_requests` and `max_queued_tokens`."""
+    """Counts live sequences, their tokens and their image files against the `max_queued_*` settings."""
 
     def __init__(self, settings: Settings, capacity: Capacity) -> None:
         max_samples, max_tokens = settings.max_queued_requests, settings.max_queued_tokens
-        self.limits = (
+        self.limits = [
             _Limit(
                 capacity.max_batch_size + max_samples,
                 "samples",
@@ -68,7 +68,12 @@ class AdmissionControl:
                 ("max_queued_tokens", max_tokens),
                 lambda sequence: sequence.charged_tokens,
             ),
-        )
+        ]
+        if capacity.vision:
+            max_bytes = settings.max_queued_image_bytes
+            size = max(max_bytes, settings.max_image_bytes)  # so that any one request fits
+            setting = ("max_queued_image_bytes", max_bytes)
+            self.limits.append(_Limit(size, "image bytes", setting, lambda sequence: sequence.charged_image_bytes))
         self._displaceable: dict[_Account, dict[RequestState, None]] = {}  # in order of arrival
 
     def find_room(self, request: RequestState) -> dict[RequestState, RequestError]:
@@ -88,7 +93,7 @@ class AdmissionControl:
                 continue
             error = RequestError.queue_full(*limit.setting, is_displaced=True)
             for count, victim in enumerate(self._last_in_line(limit, request), 1):
-                if victim not in displaced:
+                if victim not in displaced and limit.cost_of(victim):
                     displaced[victim] = error
                     excess -= limit.cost_of(victim)
                 if excess <= 0 or count == _MAX_DISPLACED:

@@ -8,9 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+from steadylm.checkpoint.lora import adapts_vision
 from steadylm.config.settings import Settings, parse_lora_setting
 from steadylm.frontend import beam_inputs
+from steadylm.frontend.image_inputs import ImageInputs
 from steadylm.frontend.request_state import OutputCheck, SequenceState
+from steadylm.multimodal.reader import CheckedImage
 from steadylm.protocol.beam_search import NO_SAMPLING_VALUES, BeamSearchParams
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.fields import InputRow, input_fields, parse_inputs
@@ -54,7 +57,9 @@ class InputProcessor:
         settings: Settings,
         max_seq_len: int,
         sampling_defaults: Mapping[str, float] | None = None,
+        images: ImageInputs | None = None,
     ) -> None:
+        self._images = images or ImageInputs(tokenizer.settings, max_tile_tokens=0)
         self._output_format, self._sampling_defaults = tokenizer.output_format, sampling_defaults or {}
         self._vocabulary, self._eos_token_ids = tokenizer.vocabulary, tokenizer.eos_token_ids
         self._validator, self._max_seq_len = validator, max_seq_len
@@ -63,7 +68,7 @@ class InputProcessor:
             "exclude_input_in_output": [settings.exclude_input_in_output],
         }
         self._lora_keys = {name: name for name in parse_lora_setting(settings.lora)}
-        self._max_beam_width = settings.max_beam_width
+        self._settings = settings
         self._ids = itertools.count()
 
     def needs_grammar_compile(self, rows: Sequence[InputRow]) -> bool:
@@ -81,15 +86,15 @@ class InputProcessor:
     def process(
         self, rows: Sequence[InputRow], user: str = "", lora_keys: Mapping[str, str] | None = None
     ) -> tuple[ResponseOptions, list[SequenceState]]:
-        """Raises a RequestError that names the field at fault and its limit.
+        """Raises a RequestError that names the field at fault and its limit. It blocks while a new image is decoded.
 
         `lora_keys` maps each adapter's name to its key in the engine. By default, those of `--lora` are their own keys.
         """
         lora_keys = self._lora_keys if lora_keys is None else lora_keys
         options = self._response_options(rows)
         sequences: list[SequenceState] = []
-        for batch_index, row in enumerate(rows):
-            sequences += self._sequences(row, batch_index, len(rows), options, user, lora_keys)
+        for batch_index, (row, images) in enumerate(zip(rows, self._images.read(rows), strict=True)):
+            sequences += self._sequences(row, images, batch_index, len(rows), options, user, lora_keys)
         if not sequences:
             raise RequestError.invalid("resumed_lengths", "says that every sample has ended")
         scored = (each.request for each in sequences if each.request.sampling.return_prompt_scores)
@@ -109,7 +114,7 @@ class InputProcessor:
             if any(getattr(other, name) != getattr(first, name) for other in others):
                 raise RequestError.invalid(name, "must be the same in every batch row")
         if first.beam_width > 1:
-            first = beam_inputs.response_options(first, rows[0], self._max_beam_width)
+            first = beam_inputs.response_options(first, rows[0], self._settings.max_beam_width)
         if (count := len(rows) * first.width) > MAX_SEQUENCES:
             problem = f"times the batch rows is {count}; the limit is {MAX_SEQUENCES}"
             raise RequestError.invalid(first.width_field, problem)
@@ -123,6 +128,7 @@ class InputProcessor:
     def _sequences(
         self,
         row: InputRow,
+        images: Sequence[CheckedImage],
         batch_index: int,
         num_rows: int,
         options: ResponseOptions,
@@ -152,12 +158,18 @@ class InputProcessor:
             grammar=grammar,
             cache_salt=generation.cache_salt,
             user=user,
+            images=self._images.locate(prompt_ids, images),
         )
+        if images and shared.lora_name and adapts_vision(shared.lora_name, self._settings):
+            problem = "adapts the vision encoder, which steadylm cannot do, so it takes no images"
+            advice = "merge it into the model with PEFT's merge_and_unload"
+            raise RequestError.invalid("adapter", f"{generation.adapter} {problem}; {advice}")
         # These take memory too. The samples share them, so they count toward `max_queued_tokens` only once.
         shared_lists = (sampling.logit_bias_ids, *sampling.stop_words_list, *shared.bad_words, *generation.stop_words)
         shared_size = (
             sum(map(len, shared_lists)) + len(sampling.allowed_token_ids) + len(grammar.lark if grammar else "")
         )
+        image_bytes = sum(len(image.data) for image in images)
 
         stops = StopStrings(generation.stop_words, generation.include_stop_str_in_output)
         special = self._vocabulary.special_tokens
@@ -184,6 +196,7 @@ class InputProcessor:
                 echoed_ids,
                 charged_tokens=len(prompt_ids) * (1 + num_hidden_beams) + len(resumed_ids) + shared_size,
                 charged_samples=1 + num_hidden_beams,
+                charged_image_bytes=image_bytes,
                 prompt_tail_ids=prompt_tail_ids,
                 client_stop_token_ids=client_stop_token_ids,
                 ignores_eos=generation.ignores_eos,
@@ -192,7 +205,7 @@ class InputProcessor:
                 reasoning_counter=self._reasoning_counter(prompt_tail_ids, detokenizer),
                 check_output=check_output,
             )
-            shared_size = num_hidden_beams = 0
+            shared_size = image_bytes = num_hidden_beams = 0
             if resumed_ids:
                 sequence.resume_after(resumed_ids)
             yield sequence

@@ -94,5 +94,6 @@ class PoisonRequestDetector:
 
 def _content_hash(request: SequenceRequest) -> bytes:
     sampling = replace(request.sampling, seed=0)  # a retry may get a new random seed
-    content = (request.lora_name, request.prompt_ids, request.bad_words, request.grammar, sampling)
+    digests = [image.digest for image in request.images]
+    content = (request.lora_name, request.prompt_ids, digests, request.bad_words, request.grammar, sampling)
     return hashlib.sha256(repr(content).encode()).digest()

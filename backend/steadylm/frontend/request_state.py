@@ -93,6 +93,8 @@ class SequenceState:
     """How much this sequence counts toward `max_queued_tokens`."""
     charged_samples: int = 1
     """The same for `max_queued_requests`. A search's first returned beam also pays for those that are not returned."""
+    charged_image_bytes: int = 0
+    """The same for `max_queued_image_bytes`. The samples of a prompt share its images, so only the first pays."""
     prompt_tail_ids: tuple[int, ...] = ()
     client_stop_token_ids: Mapping[int, int | str] = field(default_factory=dict)
     """The stop tokens that the client named, each with its `stop_reason`: the id, or the string that spells it."""

@@ -11,9 +11,11 @@ from typing import Any, Generic, TypeVar
 
 from steadylm.gateway.errors import ApiError, from_triton
 from steadylm.gateway.generation import GenerateRequest, Generation
+from steadylm.gateway.images import read_images
 from steadylm.gateway.triton_client import ANONYMOUS, InputValues, OutputValues, RequestOrigin
 from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import ErrorCode, RefusalReason, RequestError
+from steadylm.protocol.images import IMAGES
 from steadylm.protocol.pooling_request import health_probe
 from steadylm.protocol.request import STALLED_READER_S
 from steadylm.protocol.response import ServerInfo
@@ -85,7 +87,12 @@ class Backend:
             if not self._num_pooling[user, priority]:
                 del self._num_pooling[user, priority]
 
+    async def with_image_files(self, request: GenerateRequest) -> GenerateRequest:
+        """A request must pass through this before `start`."""
+        return await read_images(request, await self.server_info()) if IMAGES in request.rows[0] else request
+
     async def tokenize(self, request: GenerateRequest, output: str) -> OutputValues:
+        request = await self.with_image_files(request)
         task = asyncio.create_task(self.upstream.ask("tokenizer", request.rows[0], [output]))
         self._track(task)
         try:

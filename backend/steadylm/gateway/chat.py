@@ -16,6 +16,7 @@ from steadylm.gateway.conversation import (
 )
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import GenerateRequest, Generation, OutputDelta
+from steadylm.gateway.images import images_in
 from steadylm.gateway.logprobs import LogprobOptions, chat_logprobs
 from steadylm.gateway.messages import ChatMessage, TemplateFields
 from steadylm.gateway.request_body import (
@@ -98,7 +99,7 @@ class ChatRequest(ChoicesBody, TemplateFields):
     web_search_options: Annotated[Any, unsupported("web search")] = None
     moderation: Annotated[Any, unsupported("moderation")] = None
     return_prompt_text: Annotated[bool, unsupported("returning the prompt", advice="use /tokenize")] = False
-    # vLLM's options for images, audio and video. A request has none, so these have no effect.
+    # vLLM's options for images, audio and video. They are refused in a request that has an image.
     media_io_kwargs: JsonObject | None = None
     mm_processor_kwargs: JsonObject | None = None
     # These configure OpenAI's own service. They are accepted and have no effect.
@@ -133,6 +134,13 @@ class ChatRequest(ChoicesBody, TemplateFields):
             if getattr(self, name) not in (None, neutral):
                 raise ApiError.invalid(name, "cannot go with prompt_token_ids, as no chat template is then applied")
 
+    def check_goes_with_images(self) -> None:
+        if self.prompt_token_ids:
+            raise ApiError.invalid("prompt_token_ids", "cannot go with images, as the messages are then not read")
+        for name in ("mm_processor_kwargs", "media_io_kwargs"):
+            if getattr(self, name):
+                raise ApiError.invalid(name, "cannot be set for one request; the server's settings size the images")
+
     def _chosen_functions(self) -> tuple[list[Function], ToolMode, str | None]:
         """`chosen_tools` for the older fields."""
         if self.tools or self.tool_choice != "auto":
@@ -155,7 +163,7 @@ class ChatHandler:
         self.id: str = self._header["id"]
         functions, mode, name = body.chosen_tools()
         self._conversation = Conversation(
-            messages=[message.for_template() for message in body.messages],
+            messages=[message.for_template(index) for index, message in enumerate(body.messages)],
             functions=functions,
             mode=mode,
             name=name,
@@ -172,6 +180,8 @@ class ChatHandler:
         body, conversation = self._body, self._conversation
         if body.top_logprobs and not body.logprobs:
             raise ApiError.invalid("top_logprobs", "needs logprobs to be true")
+        if images_in(conversation.messages):
+            body.check_goes_with_images()
         body.check_echo(len(self._echo().get("content", "")), "characters")
         inputs = body.choices_inputs(body.top_logprobs if body.logprobs else None, self._server_info)
         inputs |= conversation.output_inputs()

@@ -37,8 +37,9 @@ class ChatPrompt:
         shown = replace(self.conversation, messages=[each.message for each in self.shown])
         return shown.prompt_inputs() | self.template_inputs
 
-    async def count_tokens(self, backend: Backend) -> int:
-        outputs = await backend.tokenize(GenerateRequest([self.inputs()], self.field_names), "input_ids")
+    async def count_tokens(self, backend: Backend, truncate_prompt_tokens: int | None = None) -> int:
+        inputs = self.inputs() | {"truncate_prompt_tokens": truncate_prompt_tokens}
+        outputs = await backend.tokenize(GenerateRequest([inputs], self.field_names), "input_ids")
         return len(outputs["input_ids"])
 
     @contextlib.contextmanager

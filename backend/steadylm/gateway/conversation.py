@@ -12,9 +12,11 @@ from pydantic import Field
 
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import OutputDelta
+from steadylm.gateway.images import images_in
 from steadylm.gateway.request_body import JsonObject, RequestPart, json_text
 from steadylm.gateway.response_format import OutputSpec, describes_whole_output, structured_output_inputs
 from steadylm.protocol.grammar import SCHEMA_MISMATCH
+from steadylm.protocol.images import IMAGES
 from steadylm.protocol.response import ServerInfo
 from steadylm.text.chat_messages import ANSWER_IN_JSON, ROLE_SYNONYMS
 from steadylm.text.tool_parsers.base import (
@@ -72,11 +74,13 @@ class Conversation:
             raise ApiError.invalid("tool_choice", "asks for a function that is not in tools")
 
     def prompt_inputs(self) -> dict[str, Any]:
+        """If the chat has images, `Backend.with_image_files` must read them before these inputs are sent."""
         tools = [function.for_template() for function in self.functions] if self.mode != "none" else []
-        return {
-            "messages": json_text(self._prompt_messages),
+        inputs = {
+            "messages": json_text(self._prompt_messages, fallback=lambda image: {"type": "image"}),
             "tools": json_text(tools) if tools else None,
         }
+        return inputs | {IMAGES: images} if (images := images_in(self.messages)) else inputs
 
     def output_inputs(self) -> dict[str, Any]:
         """The tensors that make the output fit the parser. They override the request's own."""

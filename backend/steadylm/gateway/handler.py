@@ -51,7 +51,8 @@ async def generate(request: Request, handler: Handler, *, stream: bool, user: st
     assert request.scope["route"].path in GENERATION_ROUTES, "the load shedder must know each route that generates"
     context = RequestContext.of(request)
     assert context.backend, "`backend_for` must have routed the request"
-    generation = context.backend.start(handler.generate_request(), request_origin(request, handler.id, user))
+    generate_request = await context.backend.with_image_files(handler.generate_request())
+    generation = context.backend.start(generate_request, request_origin(request, handler.id, user))
     context.on_exit = generation.abort
     await generation.wait_until_accepted()
     context.is_accepted = True

@@ -4,23 +4,54 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from steadylm.gateway.images import ChatContent, ImageSource, chat_content
 from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text, unsupported
 
 
-class TextPart(RequestPart):
-    type: Literal["text", "input_text", "output_text", "refusal"] = Field(description="Images and audio are refused.")
+class _ImageUrl(RequestPart):
+    url: str
+
+
+class ContentPart(RequestPart):
+    """A text or an image, in the form of either of OpenAI's APIs."""
+
+    type: Literal["text", "input_text", "output_text", "refusal", "image_url", "input_image"] = Field(
+        description="Audio, video and files are refused."
+    )
     text: str = ""
     refusal: str = ""
+    image_url: str | _ImageUrl | None = Field(None, description="A `data:` URL, or one on an allowed host.")
+    file_id: Annotated[str | None, unsupported("an uploaded file", advice="send a data: URL in image_url")] = None
+    detail: str | None = Field(None, description="No effect: the server's settings decide an image's size.")
 
     @model_validator(mode="after")
-    def _has_its_text(self) -> Self:
-        if (key := "refusal" if self.type == "refusal" else "text") not in self.model_fields_set:
+    def _has_its_content(self) -> Self:
+        key = "image_url" if self.is_image else "refusal" if self.type == "refusal" else "text"
+        if key not in self.model_fields_set:
             raise ValueError(f"has the type {self.type}, but no {key}")
+        if self.image_url and not self.is_image:
+            raise ValueError(f"has the type {self.type}, and an image_url; give the image a part of its own")
+        if self.text and self.is_image:
+            raise ValueError(f"has the type {self.type}, and a text; give the text a part of its own")
         return self
 
+    @property
+    def is_image(self) -> bool:
+        return self.type in ("image_url", "input_image")
 
-def content_text(content: str | list[TextPart]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
+    @property
+    def url(self) -> str:
+        return self.image_url.url if isinstance(self.image_url, _ImageUrl) else self.image_url or ""
+
+
+def content_for_template(content: str | list[ContentPart], place: str) -> ChatContent:
+    """`place` is where the content is in the request, such as `messages[2].content`."""
+    if isinstance(content, str):
+        return content
+    return chat_content(
+        ImageSource(f"{place}[{index}]", url=part.url) if part.is_image else part.text or part.refusal
+        for index, part in enumerate(content)
+    )
 
 
 class ChatMessage(RequestPart):
@@ -29,7 +60,7 @@ class ChatMessage(RequestPart):
     model_config = ConfigDict(extra="allow")
 
     role: Annotated[str, Field(pattern=r"^\w{1,64}$")]
-    content: str | FailFastList[TextPart] | None = None
+    content: str | FailFastList[ContentPart] | None = None
     audio: Annotated[Any, unsupported("audio")] = None
 
     @model_validator(mode="before")
@@ -41,9 +72,11 @@ class ChatMessage(RequestPart):
         fields = {key: value for key, value in given.items() if value is not None}
         return {"content": ""} | fields if "content" in given or given.get("role") == "assistant" else fields
 
-    def for_template(self) -> JsonObject:
+    def for_template(self, index: int) -> JsonObject:
         message = {**(self.model_extra or {}), "role": self.role}
-        return message if self.content is None else message | {"content": content_text(self.content)}
+        if self.content is None:
+            return message
+        return message | {"content": content_for_template(self.content, f"messages[{index}].content")}
 
 
 class TemplateFields(RequestPart):

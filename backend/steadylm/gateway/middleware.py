@@ -11,7 +11,9 @@ from steadylm.gateway.auth import PROBE_PATHS, Authenticator
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.compression import compression_of, decompress
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.image_fetch import hold_memory
 from steadylm.gateway.paths import canonical_path
+from steadylm.protocol.images import encoded_image_bytes
 
 REFUSAL_KEY = "steadylm.refusal"
 """The HTTP server puts an `ApiError` in the scope under this key to have the request refused."""
@@ -72,8 +74,14 @@ class RequestGuard:
             if _is_preflight(request):  # one gets here only if there is no `CORSMiddleware` to answer it
                 raise ApiError(403, _CORS_IS_OFF, code="origin_not_allowed")
             context.key_name = self._authenticator.check(context.path, request.scope["headers"])
-            context.body = await self._read_body(request, context)
-            await self._handle(request, context, send)
+            models = request.app.state.models
+            limit = max_body_bytes(models.max_prompt_bytes, models.max_image_bytes)
+            context.body = await self._read_body(request, context, limit)
+            token = hold_memory.set(lambda size: self._hold(context, size, context.held_bytes + size, limit))
+            try:
+                await self._handle(request, context, send)
+            finally:
+                hold_memory.reset(token)
         except ClientDisconnect:
             pass
         except ApiError as error:
@@ -94,8 +102,7 @@ class RequestGuard:
             if context.on_exit:
                 context.on_exit()
 
-    async def _read_body(self, request: Request, context: RequestContext) -> bytes:
-        limit = max_body_bytes(request.app.state.models.max_prompt_bytes)
+    async def _read_body(self, request: Request, context: RequestContext, limit: int) -> bytes:
         if context.path in PROBE_PATHS:
             limit = 0
         declared_bytes = int(request.headers.get("content-length", 0))
@@ -161,8 +168,8 @@ class RequestGuard:
             raise
 
 
-def max_body_bytes(max_prompt_bytes: int) -> int:
-    return max(max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES)
+def max_body_bytes(max_prompt_bytes: int, max_image_bytes: int) -> int:
+    return max(max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES) + encoded_image_bytes(max_image_bytes)
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -51,6 +51,11 @@ class ModelRegistry:
         return max((info.max_prompt_bytes for _, info in self._known()), default=Settings.max_prompt_bytes)
 
     @property
+    def max_image_bytes(self) -> int:
+        """The same for images. It is 0 if no model takes any."""
+        return max((info.max_image_bytes for _, info in self._known()), default=Settings.max_image_bytes)
+
+    @property
     def has_several(self) -> bool:
         described = [info for _, info in self._known()]
         return len(described) > 1 or any(info.has_siblings for info in described)

@@ -1,6 +1,7 @@
 """The request fields that all three APIs share, and the input tensors that they become."""
 
 import time
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic_core
@@ -35,8 +36,8 @@ FIELD_NAMES = {
 }
 
 
-def json_text(value: Any) -> str:
-    return pydantic_core.to_json(value).decode()
+def json_text(value: Any, fallback: Callable[[Any], Any] | None = None) -> str:
+    return pydantic_core.to_json(value, fallback=fallback).decode()
 
 
 def bounded_like(tensor: str, default: Any = None) -> Any:

@@ -30,7 +30,8 @@ async def tokenize(backend: Backend, body: TokenizeRequest) -> JsonObject:
     if body.messages is None:
         inputs |= {"text_input": body.prompt, "add_special_tokens": body.add_special_tokens is not False}
     else:
-        messages, functions = [each.for_template() for each in body.messages], [tool.function for tool in body.tools]
+        messages = [message.for_template(index) for index, message in enumerate(body.messages)]
+        functions = [tool.function for tool in body.tools]
         inputs |= Conversation(messages, functions, "auto", None, True, None, server_info).prompt_inputs()
     request = GenerateRequest(
         [inputs], {name: name for name in TokenizeRequest.model_fields} | {"text_input": "prompt"}

@@ -224,7 +224,7 @@ def _serialize_strings(strings: Iterable[bytes]) -> bytes:
 def _row_values(name: str, given: Any, num_rows: int) -> list[Any]:
     """The size check assumes that every row is as long as this one, which padding makes true of the longest."""
     field, values = INPUT_FIELDS[name], given if isinstance(given, list) else [given]
-    if field.dtype == "STRING":
+    if field.dtype == "STRING" and not field.files:
         values = [text.encode() for text in values]
     field.check_size(name, values)
     size, unit = (sum(map(len, values)), "bytes") if field.max_items and field.max_bytes else (len(values), "items")

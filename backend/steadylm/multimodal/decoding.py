@@ -6,6 +6,8 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image
 
+from steadylm.multimodal.files import ImageError
+
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 """Pillow's other decoders never see a client's bytes."""
 _BACKGROUND = "white"
@@ -22,10 +24,6 @@ _TO_UPRIGHT = {
 
 Image.MAX_IMAGE_PIXELS = None  # `max_image_pixels` takes the place of Pillow's own limit
 warnings.filterwarnings("ignore", module=r"PIL\.")  # on damaged metadata, which viewers pass over too
-
-
-class ImageError(ValueError):
-    """The message completes a sentence whose subject is the image, as in "is damaged"."""
 
 
 def decode_image(data: bytes, max_pixels: int) -> Image.Image:

@@ -39,6 +39,9 @@ class ImageProcessor(ABC):
     """The module under `transformers.models`, a colon, and the class."""
     options: ClassVar[tuple[str, ...]] = ()
     """The `mm_processor_kwargs` that this family has."""
+    num_opening_tokens: ClassVar[int] = 1
+    num_closing_tokens: ClassVar[int] = 1
+    """The markers before an image's first image token, and after its last."""
 
     image_token_id: int
     """The token whose embedding is replaced by one of the image's."""

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import Image
 
-from steadylm.multimodal.decoding import ImageError
+from steadylm.multimodal.files import ImageError
 from steadylm.multimodal.processor import ImageLayout, ImageProcessor, SpellToken
 
 _MAX_ASPECT_RATIO = 200  # transformers' limit

@@ -15,6 +15,7 @@ _SMOLVLM, _QWEN = "smolvlm:SmolVLMImageProcessor", "qwen:QwenImageProcessor"
 _PROCESSORS = {
     "gemma3": "gemma:Gemma3ImageProcessor",
     "gemma4": "gemma:Gemma4ImageProcessor",
+    "gemma4_unified": "gemma:Gemma4ImageProcessor",  # its encoder rearranges the patches itself
     "idefics3": _SMOLVLM,
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import Image
 
-from steadylm.multimodal.decoding import ImageError
+from steadylm.multimodal.files import ImageError
 from steadylm.multimodal.processor import ImageLayout, ImageProcessor, SpellToken, blank_pixels
 
 _SEPARATOR, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
@@ -17,6 +17,7 @@ class SmolVLMImageProcessor(ImageProcessor):
 
     transformers_class = "idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil"
     options = ("size", "do_image_splitting")
+    num_opening_tokens = 2
 
     def _read_config(self, config: dict[str, Any]) -> None:
         vision = config["vision_config"]

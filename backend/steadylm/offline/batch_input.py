@@ -157,7 +157,7 @@ class BatchInput:
         return url, data
 
     def _too_large(self) -> _Refusal:
-        limit = f"the limit of {self._max_body_bytes} bytes, which grows with max_prompt_bytes"
+        limit = f"the limit of {self._max_body_bytes} bytes, which grows with max_prompt_bytes and max_image_bytes"
         return _Refusal(f"it is over {limit}", "request_too_large")
 
 

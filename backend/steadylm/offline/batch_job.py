@@ -49,7 +49,8 @@ class BatchSummary:
 def run_batch(settings: Settings, input_path: Path, output_path: Path) -> BatchSummary:
     """Raises `SetupError` if the job cannot start or cannot go on. The lines that it has written remain valid."""
     with contextlib.ExitStack() as stack:
-        source = BatchInput(input_path, max_body_bytes(settings.max_prompt_bytes))
+        max_image_bytes = settings.max_image_bytes if settings.takes_images else 0
+        source = BatchInput(input_path, max_body_bytes(settings.max_prompt_bytes, max_image_bytes))
         stack.callback(source.close)
         output = stack.enter_context(contextlib.closing(BatchOutput(output_path)))
         hold_pins()

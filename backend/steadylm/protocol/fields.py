@@ -47,6 +47,8 @@ class InputField:
     choices: tuple[str, ...] = ()
     tokens: bool = False
     """Whether the values are token ids, which must be below the model's vocabulary size."""
+    files: bool = False
+    """Whether the strings are files. They stay bytes, and an empty one is the padding of a batch row."""
     name: str = ""
     default: Any = None
 
@@ -92,6 +94,8 @@ class InputField:
             raise RequestError.invalid(name, f"has a string of {longest} bytes; the limit is {self.max_bytes}")
 
     def _parse_items(self, name: str, values: list[Any], vocab_size: int) -> tuple[Any, ...]:
+        if self.files:
+            return tuple(filter(None, values))
         if self.dtype == "STRING":
             return tuple(self._parse_string(name, value) for value in values)
         low, high = (0, vocab_size - 1) if self.tokens else (-math.inf, math.inf)
@@ -147,14 +151,17 @@ def parse_inputs(section: type[Section], row: InputRow, vocab_size: int = 0) -> 
 
 
 def check_request_size(rows: Sequence[InputRow], max_bytes: int) -> int:
-    """Return the size of all inputs together. A number in a list counts as one byte, and a lone option as none."""
+    """Return the size of all inputs together, but for `images`, which has a limit of its own.
+
+    A number in a list counts as one byte, and a lone option as none.
+    """
 
     def size_of(values: list[Any]) -> int:
         if values and isinstance(values[0], bytes | list):
             return sum(map(len, values))
         return len(values) if len(values) > 1 else 0
 
-    sizes = {name: sum(size_of(row[name]) for row in rows) for name in rows[0]}
+    sizes = {name: sum(size_of(row[name]) for row in rows) for name in rows[0] if name != "images"}
     if (total := sum(sizes.values())) > max_bytes:
         problem = f"brings this request to {total} bytes; the limit is {max_bytes} (max_prompt_bytes)"
         raise RequestError.invalid(max(sizes, key=sizes.__getitem__), problem, ErrorCode.REQUEST_TOO_LARGE)

@@ -105,6 +105,8 @@ class SchedulerStats:
     prefilling: int = 0
     prefill_tokens: int = 0
     running: int = 0
+    encoding: int = 0
+    """Images that the vision encoder is encoding, or is about to."""
     queued: int = 0
     preempted: int = 0
     """Sequences that were preempted and have not resumed. They also count in `queued`."""

@@ -47,6 +47,13 @@ class PromptInputs:
         "INT32", None, "The prompt as token ids. -1 may pad it.", shape=Shape.LIST, low=-1, tokens=True
     )
     input_lengths: int | None = tensor("INT32", None, "The length of a right-padded `input_ids` row.", low=1)
+    images: tuple[bytes, ...] = tensor(
+        "STRING",
+        (),
+        "The prompt's [images](images.md#tritons-clients), each a file, its base64, or a `data:` URL.",
+        shape=Shape.LIST,
+        files=True,
+    )
     add_special_tokens: bool | None = tensor(
         "BOOL", None, "Let the tokenizer add BOS and the like. Default: for `text_input`, not for `messages`."
     )
@@ -92,6 +99,9 @@ class TokenizedInputs:
         "INT32", None, "The prompt. Required.", shape=Shape.LIST, low=-1, tokens=True
     )
     input_lengths: int | None = tensor("INT32", None, "The length of a right-padded `input_ids` row.", low=1)
+    images: tuple[bytes, ...] = tensor(
+        "STRING", (), "The images whose tokens `input_ids` has, in order.", shape=Shape.LIST, files=True
+    )
     bad_words_list: TokenSequences = tensor(
         "INT32", (), "Token sequences never to generate.", shape=Shape.WORDS, max_items=MAX_WORD_TOKENS, tokens=True
     )

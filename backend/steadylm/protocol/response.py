@@ -129,6 +129,12 @@ class ServerInfo:
     """Names the weights on which a new request starts."""
     loads_adapters: bool = False
     """Whether adapters can come and go while the server runs. An unknown `model` then never means the base model."""
+    why_no_images: str = "the model reads only text"
+    """Empty if the server takes images. The default is for a server of an earlier release."""
+    max_images: int = 0
+    max_image_bytes: int = 0
+    """These two are for one request, and are 0 if the server takes no images."""
+    allowed_media_domains: Sequence[str] = ()
 
     @property
     def has_reasoning(self) -> bool:

@@ -18,10 +18,11 @@ import msgspec
 
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.fields import InputRow
+from steadylm.protocol.images import image_tensor_bytes
 from steadylm.protocol.outputs import NO_TOKEN
 
 BATCH_TENSOR = "batch"
-SESSION_VERSION = 2
+SESSION_VERSION = 3
 """Raise this with any change to these messages, and with any new input, which an older `llm` would pass over.
 
 A gateway of another version calls the ensemble instead.
@@ -123,14 +124,17 @@ class TokenizerLane(NamedTuple):
 SHORT_PROMPTS = TokenizerLane("short prompts", 8192)
 MEDIUM_PROMPTS = TokenizerLane("long prompts", 2048)
 LONG_PROMPTS = TokenizerLane("very long prompts", 128)
+IMAGE_PROMPTS = TokenizerLane("requests with images", 2048)
 OWN_TEMPLATES = TokenizerLane("requests with a chat_template", 128, max_wait_s=30)
-TOKENIZER_LANES = (SHORT_PROMPTS, MEDIUM_PROMPTS, LONG_PROMPTS, OWN_TEMPLATES)
+TOKENIZER_LANES = (SHORT_PROMPTS, MEDIUM_PROMPTS, LONG_PROMPTS, IMAGE_PROMPTS, OWN_TEMPLATES)
 """From the quickest to the slowest."""
 
 
 def tokenizer_lane(rows: Sequence[InputRow], size_bytes: int) -> TokenizerLane:
     if any(any(row.get("chat_template", ())) for row in rows):  # a client's own template can be slow at any size
         return OWN_TEMPLATES
+    if image_tensor_bytes(rows):
+        return IMAGE_PROMPTS
     if size_bytes <= 4 * 1024:
         return SHORT_PROMPTS
     return MEDIUM_PROMPTS if size_bytes <= 64 * 1024 else LONG_PROMPTS

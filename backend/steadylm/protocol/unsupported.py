@@ -25,7 +25,8 @@ _INLINE_LORA = "LoRA by weights or ids in the request (`adapter` names one that 
 _PROMPT_TUNING = "prompt tuning"
 _ENCODER = "the encoder-decoder architecture"
 _DRAFTING = "drafting by the caller"
-_VISION = "image and video input"
+_VISION = "this form of image input (`images` takes image files)"
+_VIDEO = "video input"
 _RETENTION = "choosing which KV blocks to keep"
 _LOOKAHEAD = "lookahead decoding"
 _LIST, _MATRIX, _FRAMES = (-1,), (-1, -1), (-1, -1, -1, -1)
@@ -77,14 +78,14 @@ UNSUPPORTED_INPUTS = {
         UnsupportedInput("image_input", "FP16", _VISION, dims=(-1, 3, -1, -1)),
         UnsupportedInput("image_bytes_input", "UINT8", _VISION, dims=_FRAMES),
         UnsupportedInput("image_url_input", "STRING", _VISION),
-        UnsupportedInput("video_bytes_input", "UINT8", _VISION, dims=_FRAMES),
+        UnsupportedInput("video_bytes_input", "UINT8", _VIDEO, dims=_FRAMES),
     ),
     "preprocessing": (
         UnsupportedInput("DECODER_QUERY", "STRING", _ENCODER),
         UnsupportedInput("PROMPT_TABLE_EXTRA_ID", "UINT64", _PROMPT_TUNING, (0,)),
         UnsupportedInput("IMAGE_BYTES", "UINT8", _VISION, dims=_FRAMES),
         UnsupportedInput("IMAGE_URL", "STRING", _VISION),
-        UnsupportedInput("VIDEO_BYTES", "UINT8", _VISION, dims=_FRAMES),
+        UnsupportedInput("VIDEO_BYTES", "UINT8", _VIDEO, dims=_FRAMES),
     ),
 }
 """By the model that declares them."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import math
 import secrets
 import time
@@ -29,6 +30,10 @@ _UNSTREAMED_GAP_S = 2.0
 """Replicas stream even a non-streaming request to us, at this interval, so a loss costs about this much work."""
 _PROMPT_INPUTS = ("chat_template", "tools", "messages", "text_input")
 _SALT_INPUTS = ("cache_salt", "adapter")
+_IMAGE_PART = b'{"type":"image"}'
+"""As the gateway writes it. Within a message's text, the quotes would be escaped."""
+_DIGESTS_PER_IMAGE = 32
+"""An image then weighs as much as a kilobyte of text, which has about as many tokens."""
 
 
 class GenerationProgress:
@@ -82,6 +87,8 @@ def _seed(prompt: InputValues) -> int:
 def prompt_keys(prompt: InputValues) -> list[bytes]:
     """Hashes the prefixes of the untokenized prompt. That is enough, as a chat's JSON starts as it did a turn ago."""
     text = "".join(prompt.get(name) or "" for name in _PROMPT_INPUTS).encode(errors="replace")
+    for image in prompt.get("images") or ():
+        text = text.replace(_IMAGE_PART, hashlib.sha256(image).digest() * _DIGESTS_PER_IMAGE, 1)
     salt = repr([prompt.get(name) for name in _SALT_INPUTS]).encode()
     return prefix_keys(text + array("i", prompt.get("input_ids") or ()).tobytes(), salt)
 

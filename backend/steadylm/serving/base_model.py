@@ -74,7 +74,9 @@ class ErrorSender(ABC):
         except Exception as error:
             self.refuse(to_request_error(error))
 
-    def run_in_background(self, worker: BackgroundWorker, job: BackgroundJob, queued_things: str) -> None:
+    def run_in_background(
+        self, worker: BackgroundWorker, job: BackgroundJob, queued_things: str, size_bytes: int = 0
+    ) -> None:
         """The request is refused as overloaded if the worker's queue is full, or if it waits there too long."""
 
         def run() -> None:
@@ -84,7 +86,7 @@ class ErrorSender(ABC):
         def refuse() -> None:
             self.refuse(RequestError.overloaded(f"too many {queued_things} are waiting"))
 
-        if not worker.try_submit(run, on_timeout=refuse):
+        if not worker.try_submit(run, refuse, size_bytes):
             refuse()
 
 

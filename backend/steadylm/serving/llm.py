@@ -11,6 +11,7 @@ from steadylm.checkpoint.pins import Pins, Reader
 from steadylm.config.settings import Settings
 from steadylm.engine.messages import EngineReady
 from steadylm.frontend.engine_client import EnginePool, total_capacity
+from steadylm.frontend.image_inputs import ImageInputs
 from steadylm.frontend.input_processor import InputProcessor
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.frontend.request_state import Caller, SequenceState
@@ -34,7 +35,7 @@ from steadylm.serving.engine_host import EngineHost, served_name
 from steadylm.serving.model_config import REPLY, SIGNATURES
 from steadylm.serving.model_updater import ModelUpdater, check_allowed
 from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays
-from steadylm.serving.repository import why_no_sessions
+from steadylm.serving.repository import predates_images, why_no_sessions
 from steadylm.serving.session import SessionManager
 from steadylm.serving.sideband import Report, SidebandReceiver, sideband_address
 from steadylm.serving.submitter import RequestMetadata
@@ -83,13 +84,15 @@ class TritonPythonModel(EngineHost):
             skip_special_tokens=settings.skip_special_tokens,
             loads_adapters=bool(settings.lora_update_dir),
         )
+        images = ImageInputs(settings, one_engine.capacity.max_tile_tokens if one_engine.capacity.vision else 0)
+        server_info = self._with_image_limits(server_info, images)
         self._vocabulary, self._backlog = tokenizer.vocabulary, Backlog()
         self._pacer = Pacer(settings.stream_interval, TRITON_BUDGET, self._backlog.is_full)
 
         validator = None
         if tokenizer_info:
             validator = GrammarValidator(tokenizer_info, tokenizer.vocabulary, tokenizer.output_format)
-        self._input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len, sampling_defaults)
+        self._input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len, sampling_defaults, images)
         self.attach_engines(settings, pool, one_engine, self, self._vocabulary)
         if store:
             self._updater = ModelUpdater(self, settings, store, tokenizer, sampling_defaults)
@@ -120,6 +123,23 @@ class TritonPythonModel(EngineHost):
         if store.has_dropped_updates:
             self.announce("The settings have changed, so the earlier updates of adapters and weights no longer apply.")
         return store if allows_updates else None
+
+    def _with_image_limits(self, server_info: ServerInfo, images: ImageInputs) -> ServerInfo:
+        if images.refusal:
+            return dataclasses.replace(server_info, why_no_images=images.refusal)
+        if predates_images(self.repository, self.group):
+            cause = "the model repository predates images; run `steadylm upgrade` on it"
+            self.announce(f"Images will be refused, as {cause}.")
+            return dataclasses.replace(server_info, why_no_images=cause)
+        for option in images.unused_options:
+            self.announce(f"mm_processor_kwargs.{option} has no effect, as this model's image processor lacks it.")
+        return dataclasses.replace(
+            server_info,
+            why_no_images="",
+            max_images=self._settings.max_images_per_request,
+            max_image_bytes=self._settings.max_image_bytes,
+            allowed_media_domains=self._settings.allowed_media_domains,
+        )
 
     def _read_sampling_defaults(self, settings: Settings) -> Mapping[str, float]:
         if settings.generation_config != "auto":
@@ -218,7 +238,7 @@ def _describe_capacity(ready: EngineReady) -> str:
     capacity = ready.capacity
     text = f"The KV cache holds {capacity.kv_cache_tokens:,} tokens in up to {ready.kv_cache_bytes / 1e6:,.0f} MB"
     text += f"; a request may have {capacity.max_seq_len:,} tokens"
-    if window := capacity.groups[-1].window:
+    if (window := capacity.groups[-1].window) > 1:  # a model without attention layers has a window of 1
         text += f". Sequences longer than the sliding window of {window:,} take less room for each token"
     if capacity.cpu_cache_tokens:
         text += f". The host cache holds {capacity.cpu_cache_tokens:,} tokens"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steadylm.config.sources import UNFILLED_PLACEHOLDER, RawSetting, SettingSource
+from steadylm.protocol.images import IMAGES
 from steadylm.serving.model_config import (
     BATCH,
     REPLY,
@@ -165,6 +166,12 @@ def why_no_sessions(repository: Path, group: ModelGroup = UNNAMED) -> str:
     if not all(BATCH.name in {tensor.name for tensor in tensors} for tensors in tensor_lists):
         return "the model repository needs `steadylm upgrade`"
     return ""
+
+
+def predates_images(repository: Path, group: ModelGroup = UNNAMED) -> bool:
+    """Whether an earlier release has written a config.pbtxt that would keep images from reaching the engine."""
+    paths = (repository / name / "config.pbtxt" for name in (group.ensemble, group.tokenizer, group.host) if name)
+    return any(IMAGES not in {each.name for each in load_config(path).input} for path in paths if path.is_file())
 
 
 def _is_wired_like(stored: Any, stock: EnsembleStep) -> bool:

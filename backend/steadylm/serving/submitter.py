@@ -1,7 +1,7 @@
 """Hands requests and stops to the dispatcher, and remembers a stop that arrives before its request.
 
 A stop can reach `llm` before the dispatcher has its request. The request may still be in the tokenizer, or may be
-waiting here for its turn, or for its grammar to be validated.
+waiting here for its turn, or for its grammar or its images to be validated.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ from steadylm.frontend.adapter_registry import AdapterRegistry
 from steadylm.frontend.dispatcher import Dispatcher
 from steadylm.frontend.request_state import Caller, RequestState, SequenceState
 from steadylm.protocol.fields import InputRow
+from steadylm.protocol.images import check_image_tensor, image_tensor_bytes
 from steadylm.protocol.request import ResponseOptions
 from steadylm.serving.base_model import ErrorSender
 from steadylm.system.worker import BackgroundWorker
@@ -78,6 +79,8 @@ class Submitter:
         self._timeout_s = settings.request_timeout_s
         self._request_worker = BackgroundWorker(max(settings.max_live_sequences, _MIN_QUEUED_REQUESTS))
         self._grammar_worker = BackgroundWorker(_MAX_QUEUED_GRAMMARS, MAX_QUEUE_WAIT_S)
+        self._image_worker = BackgroundWorker(_MIN_QUEUED_REQUESTS, max_bytes=settings.max_queued_image_bytes)
+        self._max_image_bytes = settings.max_image_bytes
         self._request_numbers = itertools.count(secrets.randbits(32))  # an id from before a restart matches nothing
         self._lock = threading.Lock()
         self._arrivals: weakref.WeakSet[_Arrival] = weakref.WeakSet()  # each lives until it is added or refused
@@ -86,8 +89,12 @@ class Submitter:
         self._recent_tickets: FIFOCache[str, bool] = FIFOCache(_MAX_EARLY_STOPS)
 
     def submit(self, rows: Sequence[InputRow], metadata: RequestMetadata, caller: Caller, errors: ErrorSender) -> None:
-        """Raises RequestError. If the request has to wait for a new grammar, a later refusal goes to `errors`."""
-        self._submit(self._arrive(rows, metadata, caller), errors)
+        """Raises RequestError. If the request has to wait for a grammar or images, a later refusal goes to `errors`."""
+        arrival = self._arrive(rows, metadata, caller)
+        if image_tensor_bytes(rows):
+            self._queue_with_images(arrival, errors)
+        else:
+            self._submit(arrival, errors)
 
     def submit_in_background(
         self,
@@ -103,8 +110,12 @@ class Submitter:
         Those clients have no back-pressure. If their requests waited in Triton's queue instead, every stop and health
         check would wait behind them. Requests that are slow to process can be given a `worker` of their own.
         """
-        job = functools.partial(self._submit, self._arrive(rows, metadata, caller), errors)
-        errors.run_in_background(worker or self._request_worker, job, queued_things)
+        arrival = self._arrive(rows, metadata, caller)
+        if image_tensor_bytes(rows):
+            self._queue_with_images(arrival, errors)
+        else:
+            job = functools.partial(self._submit, arrival, errors)
+            errors.run_in_background(worker or self._request_worker, job, queued_things)
 
     def stop_ticket(self, ticket: str) -> None:
         """Abort the request with this ticket, now or when it arrives. It is sent what it has generated."""
@@ -141,6 +152,16 @@ class Submitter:
             if ticket:
                 self._recent_tickets[ticket] = True
         return arrival
+
+    def _queue_with_images(self, arrival: _Arrival, errors: ErrorSender) -> None:
+        """Such a request waits only in this queue, which counts its bytes. So its grammar is compiled here too."""
+
+        def add() -> None:
+            self._input_processor.needs_grammar_compile(arrival.rows)  # it refuses too many grammars
+            self._add(arrival)
+
+        check_image_tensor(arrival.rows, self._max_image_bytes)
+        errors.run_in_background(self._image_worker, add, "requests with images", image_tensor_bytes(arrival.rows))
 
     def _submit(self, arrival: _Arrival, errors: ErrorSender) -> None:
         if self._input_processor.needs_grammar_compile(arrival.rows):

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadylm.config.settings import Settings
+from steadylm.multimodal.prompt_encoder import MultimodalEncoder
 from steadylm.protocol.fields import InputRow, check_request_size, pad_rows, parse_inputs, string_array
+from steadylm.protocol.images import IMAGES, check_image_tensor, image_tensor_bytes
 from steadylm.protocol.request import PromptInputs, TokenizedInputs, TokenSequences
 from steadylm.protocol.session import (
     SHORT_PROMPTS,
@@ -36,16 +38,20 @@ from steadylm.serving.base_model import (
 from steadylm.serving.model_config import DECODED, SIGNATURES
 from steadylm.serving.triton_workarounds import only_requested
 from steadylm.system.worker import BackgroundJob, BackgroundWorker
-from steadylm.text.tokenizer import ModelTokenizer, PromptEncoder
+from steadylm.text.tokenizer import ModelTokenizer
 
 
 class TritonPythonModel(AuxiliaryModel):
     def load(self, settings: Settings) -> None:
         tokenizer = ModelTokenizer.load(settings)
-        self._vocabulary, self._encoder = tokenizer.vocabulary, PromptEncoder(tokenizer, settings.add_special_tokens)
-        self._max_bytes = settings.max_prompt_bytes
-        slow_lanes = (lane for lane in TOKENIZER_LANES if lane is not SHORT_PROMPTS)
-        self._workers = {lane: BackgroundWorker(lane.max_queued, lane.max_wait_s) for lane in slow_lanes}
+        self._vocabulary = tokenizer.vocabulary
+        self._encoder = MultimodalEncoder(tokenizer, settings.add_special_tokens)
+        self._max_bytes, self._max_image_bytes = settings.max_prompt_bytes, settings.max_image_bytes
+        self._workers = {
+            lane: BackgroundWorker(lane.max_queued, lane.max_wait_s, settings.max_queued_image_bytes)
+            for lane in TOKENIZER_LANES
+            if lane is not SHORT_PROMPTS
+        }
 
     def handle(self, request: InferenceRequest, responder: Responder) -> None:
         check_parameters(request, SIGNATURES["ensemble"])  # as its first step, this model checks for the ensemble
@@ -62,7 +68,9 @@ class TritonPythonModel(AuxiliaryModel):
                 arrays[DECODED.name] = string_array(texts)[:, None]
             responder.send(only_requested(arrays, requested))
 
-        self._run_in_lane(tokenizer_lane(rows, check_request_size(rows, self._max_bytes)), tokenize, responder)
+        check_image_tensor(rows, self._max_image_bytes)
+        lane = tokenizer_lane(rows, check_request_size(rows, self._max_bytes))
+        self._run_in_lane(lane, tokenize, responder, image_tensor_bytes(rows))
 
     def _handle_batch(self, batch: TokenizeBatch, responder: Responder) -> None:
         """A gateway's prompts, which are all of one lane."""
@@ -71,17 +79,18 @@ class TritonPythonModel(AuxiliaryModel):
         def tokenize() -> None:
             responder.send(batch_output(TokenizedBatch(list(map(self._tokenize_for_gateway, prompts)))))
 
-        self._run_in_lane(tokenizer_lane(prompts[0], len(batch.prompts[0])), tokenize, responder)
+        lane = tokenizer_lane(prompts[0], len(batch.prompts[0]))
+        self._run_in_lane(lane, tokenize, responder, sum(map(image_tensor_bytes, prompts)))
 
-    def _run_in_lane(self, lane: TokenizerLane, job: BackgroundJob, responder: Responder) -> None:
+    def _run_in_lane(self, lane: TokenizerLane, job: BackgroundJob, responder: Responder, image_bytes: int) -> None:
         """Short prompts are tokenized on Triton's thread. Each of the other lanes has a thread of its own."""
         if lane is SHORT_PROMPTS:
             job()
         else:
-            responder.run_in_background(self._workers[lane], job, lane.name)
+            responder.run_in_background(self._workers[lane], job, lane.name, image_bytes)
 
     def _tokenize(self, rows: Sequence[InputRow]) -> list[TokenizedInputs]:
-        return [self._encoder.encode(parse_inputs(PromptInputs, row, self._vocabulary.size)) for row in rows]
+        return self._encoder.encode([parse_inputs(PromptInputs, row, self._vocabulary.size) for row in rows])
 
     def _tokenize_for_gateway(self, rows: Rows) -> TokenizedPrompt:
         """An error is part of the result, so that it affects no other prompt of the batch."""
@@ -99,6 +108,8 @@ def _to_arrays(rows: list[TokenizedInputs]) -> dict[str, NDArray[Any]]:
         "input_lengths": np.array([[row.input_lengths] for row in rows], np.int32),
         "prompt_source": string_array([row.prompt_source for row in rows])[:, None],
     }
+    if width := max(len(row.images) for row in rows):
+        arrays[IMAGES] = np.array([[*row.images, *[b""] * (width - len(row.images))] for row in rows], object)
     if any(row.bad_words_list for row in rows):
         arrays["bad_words_list"] = _pack_words([row.bad_words_list for row in rows])
     if any(row.embedding_bias for row in rows):

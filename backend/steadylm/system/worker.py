@@ -30,19 +30,35 @@ def run_in_thread(job: BackgroundJob) -> Future[None]:
 class BackgroundWorker:
     """One thread with a bounded queue. It is a daemon, or Triton's Python process would outlive the server."""
 
-    def __init__(self, max_queued: int, max_wait_s: float = math.inf) -> None:
-        """A `max_queued` of 0 is for a caller that bounds its jobs itself."""
+    def __init__(self, max_queued: int, max_wait_s: float = math.inf, max_bytes: float = math.inf) -> None:
+        """A `max_queued` of 0 is for a caller that bounds its jobs itself. A lone job may exceed `max_bytes`."""
         self._jobs: queue.Queue[BackgroundJob] = queue.Queue(max_queued)
-        self._max_wait_s = max_wait_s
+        self._max_wait_s, self._max_bytes = max_wait_s, max_bytes
+        self._held_bytes, self._lock = 0, threading.Lock()
         threading.Thread(target=self._run, daemon=True).start()
 
-    def try_submit(self, job: BackgroundJob, on_timeout: BackgroundJob = lambda: None) -> bool:
-        """Return False if the queue is full. If the job waits longer than `max_wait_s`, `on_timeout` runs instead."""
+    def try_submit(self, job: BackgroundJob, on_timeout: BackgroundJob = lambda: None, size_bytes: int = 0) -> bool:
+        """Return False if the queue is full. If the job waits longer than `max_wait_s`, `on_timeout` runs instead.
+
+        `size_bytes` is the memory that the job holds until it has run.
+        """
         deadline_s = time.monotonic() + self._max_wait_s
-        try:
-            self._jobs.put_nowait(lambda: job() if time.monotonic() <= deadline_s else on_timeout())
-        except queue.Full:
-            return False
+
+        def run() -> None:
+            try:
+                (job if time.monotonic() <= deadline_s else on_timeout)()
+            finally:
+                with self._lock:
+                    self._held_bytes -= size_bytes
+
+        with self._lock:
+            if size_bytes and self._held_bytes and self._held_bytes + size_bytes > self._max_bytes:
+                return False
+            try:
+                self._jobs.put_nowait(run)
+            except queue.Full:
+                return False
+            self._held_bytes += size_bytes
         return True
 
     def wait(self, timeout_s: float) -> None:

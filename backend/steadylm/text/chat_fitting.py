@@ -17,7 +17,7 @@ from cachetools import LRUCache
 from steadylm.protocol.errors import RequestError
 from steadylm.system.errors import short_repr
 from steadylm.text.chat_markers import MarkerGuard, RenderedChat
-from steadylm.text.chat_messages import Chat, Message
+from steadylm.text.chat_messages import Chat, Message, count_images
 from steadylm.text.chat_outline import Outline, Place
 from steadylm.text.chat_rendering import Template
 from steadylm.text.chat_reshaping import Reshaped, Reshaping, reshape, reshapings, with_preambles, with_reasoning_apart
@@ -40,14 +40,18 @@ class RenderInputs(NamedTuple):
     """The template's variables other than `messages`, `tools` and `documents`."""
     end_tag: str = ""
     """To leave the last message open: a text that occurs nowhere in the request, and marks where the prompt ends."""
+    image_placeholder: str = ""
+    """What the template should write for each image, if the chat has any."""
 
 
 class _Verdict(NamedTuple):
-    """What a template did with an outline. Both fields are empty if the outline came out whole."""
+    """What a template did with an outline. The first two fields are empty if all of its texts came out."""
 
     refusal: str = ""
     """The error as text, because one exception object must not be raised in two requests."""
     lost_sentinel: str = ""
+    num_placeholders: int = 0
+    image_order: tuple[int, ...] = ()
 
 
 class _Cache(Generic[_Value]):
@@ -109,7 +113,8 @@ class _Fitting:
         self._chat, self._variables = request.chat._replace(messages=messages), request.variables
         self._end_tag = request.end_tag
         self._outline_end_tag = _OUTLINE_END_TAG if request.end_tag else ""  # a constant, so that outlines are equal
-        self._sample = _sample_of_dialogue(messages)
+        self._num_images, self._image_placeholder = count_images(messages), request.image_placeholder
+        self._sample = None if self._num_images else _sample_of_dialogue(messages)
         self._outline = Outline(self._chat, self._sample or range(len(messages)))
 
     def first_fit(self) -> RenderedChat:
@@ -125,7 +130,7 @@ class _Fitting:
                 continue
             result = self._outline_problem(self._outline, key, outline_inputs) or self._render_chat(reshaping)
             if isinstance(result, RenderedChat):
-                return result
+                return result._replace(image_order=self._verdict(self._outline, key, outline_inputs).image_order)
             problems[key] = result
         raise _last(problems)
 
@@ -146,17 +151,27 @@ class _Fitting:
         inputs = self._reshape(outline.chat, reshaping, self._outline_end_tag)
         return hashlib.sha256(self._template.digest + json.dumps(inputs).encode()).digest(), inputs
 
-    def _outline_problem(self, outline: Outline, key: bytes, inputs: Reshaped) -> RequestError | None:
+    def _verdict(self, outline: Outline, key: bytes, inputs: Reshaped) -> _Verdict:
         def judge() -> _Verdict:
             prompt = self._run_template(inputs, self._outline_end_tag)
             if isinstance(prompt, RequestError):
                 return _Verdict(refusal=prompt.to_wire())
-            return _Verdict(lost_sentinel=outline.first_lost_sentinel(prompt))
+            num_placeholders = prompt.count(self._image_placeholder) if self._num_images else 0
+            return _Verdict("", outline.first_lost_sentinel(prompt), num_placeholders, outline.image_order(prompt))
 
-        verdict = self._verdicts.get(key, judge)
+        return self._verdicts.get(key, judge)
+
+    def _outline_problem(self, outline: Outline, key: bytes, inputs: Reshaped) -> RequestError | None:
+        verdict = self._verdict(outline, key, inputs)
+        if verdict.refusal:
+            return RequestError.from_wire(verdict.refusal)
         if verdict.lost_sentinel:
             return _loss_error(outline.places[verdict.lost_sentinel], self._chat)
-        return RequestError.from_wire(verdict.refusal) if verdict.refusal else None
+        if verdict.num_placeholders != self._num_images:
+            written = f"{short_repr(self._image_placeholder)} {verdict.num_placeholders} times"
+            problem = f"has {self._num_images} images, but the chat template writes {written}"
+            return RequestError.invalid("messages", f"{problem}; use a chat_template that shows image parts")
+        return None
 
     def _reshape(self, chat: Chat, reshaping: Reshaping, end_tag: str) -> Reshaped:
         variables, preambles = reshape(_with_end_tag(chat, end_tag), reshaping, self._traits, self._output_format)

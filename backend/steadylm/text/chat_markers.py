@@ -10,6 +10,7 @@ A marker is a special token, or an added token that the template uses. A text ca
 `RenderedChat.literals` says where the placeholders were. `PromptEncoder` tokenizes a marker there as plain text.
 """
 
+import bisect
 import re
 import uuid
 from collections.abc import Callable, Iterable
@@ -27,6 +28,14 @@ class RenderedChat(NamedTuple):
     text: str
     literals: list[range]
     """The places that hold a client's text, although they may look like a marker or a part of one."""
+    image_order: tuple[int, ...] = ()
+    """For each image in the text, its number in the request. Reshaping a chat can reorder the results of calls."""
+
+    def is_literal(self, start: int, stop: int) -> bool:
+        """Whether any of the text from `start` to `stop` is in a literal."""
+        # The first literal that ends after `start` is the first that could overlap.
+        nearest = bisect.bisect_right(self.literals, start, key=lambda literal: literal.stop)
+        return nearest < len(self.literals) and self.literals[nearest].start < stop
 
 
 class MarkerGuard:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from steadylm.protocol.errors import RequestError
@@ -15,8 +16,11 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The names that clients and templates have for an assistant's reasoning. A parsed message has only the first."""
 ANSWER_IN_JSON = "answer_in_json"
 """A key of a tool's result. If it is true, a grammar lets the model go on only with JSON or with another call."""
-_MEDIA_KEYS = ("audio", "images")
-"""Where OpenAI's and Ollama's messages carry media outside of the content."""
+IMAGE_MARK = "\ud800"
+"""Stands for an image in a parsed message's content. It is half a surrogate pair, which a client's text cannot have."""
+_IMAGE_ADVICE = 'an image is a content part, and in Triton\'s API that is {"type": "image"}, with its file in images'
+_MEDIA_KEYS = {"audio": "audio and video are not served", "images": _IMAGE_ADVICE}
+"""Where OpenAI's and Ollama's messages carry media outside of the content, and why each is refused."""
 _MAX_DEPTH = 64
 
 
@@ -27,11 +31,15 @@ class Chat(NamedTuple):
 
 
 def parse_messages(text: str) -> list[Message]:
-    """Return messages whose `content` is a string, and whose tool calls have parsed arguments."""
+    """Return messages whose `content` is a string, with `IMAGE_MARK`s, and whose tool calls have parsed arguments."""
     messages = _parse_json(text, "messages")
     if not isinstance(messages, list) or not messages:
         raise RequestError.invalid("messages", 'must be a list with at least one {"role": ..., "content": ...}')
     return [_parse_message(message, index) for index, message in enumerate(messages)]
+
+
+def count_images(messages: list[Message]) -> int:
+    return sum(message["content"].count(IMAGE_MARK) for message in messages)
 
 
 def parse_tools(text: str) -> list[Tool]:
@@ -81,7 +89,7 @@ def _parse_message(message: Any, index: int) -> Message:
         raise invalid(" must be an object with a string role")
     parsed = {key: value for key, value in message.items() if value is not None}
     if key := next(filter(parsed.get, _MEDIA_KEYS), None):
-        raise invalid(f".{key} cannot be used; images, audio and video are not served")
+        raise invalid(f".{key} cannot be used; {_MEDIA_KEYS[key]}")
     calls = parsed.pop("tool_calls", None)
     if not calls and parsed.get("function_call"):  # OpenAI's older form of a call
         calls = [{"function": parsed.pop("function_call")}]
@@ -92,12 +100,15 @@ def _parse_message(message: Any, index: int) -> Message:
     if "content" not in message and parsed["role"] != "assistant":  # the key is probably misspelled
         raise invalid(".content must be a string, a list of text parts or null, but is missing")
     content = parsed.get("content", "")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if isinstance(content, list) and (kind := next(filter(None, map(_non_text_type, content)), None)):
-        raise invalid(f".content has a part of the type {short_repr(kind)}; images, audio and video are not served")
+    if isinstance(content, list) and all(_is_text_part(part) or _is_image_part(part) for part in content):
+        content = _joined_parts(content)
+    if isinstance(content, list) and (kind := next(filter(None, map(_other_type, content)), None)):
+        advice = _MEDIA_KEYS["images" if "image" in str(kind) else "audio"]
+        raise invalid(f".content has a part of the type {short_repr(kind)} that cannot be read; {advice}")
     if not isinstance(content, str):
         raise invalid(".content must be a string or a list of text parts")
+    if parsed["role"] == "assistant" and IMAGE_MARK in content:
+        raise invalid(" has an image, which an assistant's message cannot have")
     if isinstance(parsed.get("refusal"), str):  # where OpenAI puts the text of a declining answer
         content = "\n".join(filter(None, (content, parsed.pop("refusal"))))
     return _with_one_reasoning_key(parsed) | {"content": content}
@@ -126,8 +137,22 @@ def _has_function_name(value: Any) -> bool:
     return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
-def _non_text_type(part: Any) -> Any:
-    return isinstance(part, dict) and part.get("type") != "text" and part.get("type")
+def _joined_parts(parts: list[dict[str, Any]]) -> str:
+    """Neighboring texts get a line break between them. What stands around an image is up to the template."""
+    runs = groupby(parts, _is_image_part)
+    return "".join(
+        IMAGE_MARK * len(list(run)) if are_images else "\n".join(part["text"] for part in run)
+        for are_images, run in runs
+    )
+
+
+def _other_type(part: Any) -> Any:
+    return isinstance(part, dict) and part.get("type") != "text" and not _is_image_part(part) and part.get("type")
+
+
+def _is_image_part(part: Any) -> bool:
+    """A part that brings its own file or URL is not one, because that would go unread."""
+    return isinstance(part, dict) and {key: value for key, value in part.items() if value} == {"type": "image"}
 
 
 def _is_text_part(part: Any) -> bool:

@@ -7,7 +7,7 @@ found anywhere. A sentinel that is missing from the rendered outline shows exact
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from steadylm.text.chat_messages import Chat, Document, Message
+from steadylm.text.chat_messages import IMAGE_MARK, Chat, Document, Message
 from steadylm.text.template_probes import find_sentinels, probe_tool, sentinel
 
 _MAX_TOOLS = 2
@@ -32,6 +32,7 @@ class Outline:
         """`indices` are the messages to include."""
         self.places: dict[str, Place] = {}
         """For each sentinel, the part of the request that it stands for."""
+        self._image_sentinels: list[str] = []
         self._call_ids: dict[str, str] = {"": ""}
         self.chat = Chat(
             [self._message(chat.messages[index], index) for index in indices],
@@ -43,6 +44,11 @@ class Outline:
         """Empty if the prompt has them all."""
         return min(self.places.keys() - find_sentinels(prompt), default="")
 
+    def image_order(self, prompt: str) -> tuple[int, ...]:
+        """The numbers of the chat's images, in their order in the prompt."""
+        positions = list(map(prompt.find, self._image_sentinels))
+        return tuple(sorted(range(len(positions)), key=positions.__getitem__))
+
     def _stand_in(self, place: Place) -> str:
         text = sentinel(len(self.places))
         self.places[text] = place
@@ -53,12 +59,19 @@ class Outline:
         if message.get("reasoning_content"):  # it gets no sentinel, because templates leave it out on purpose
             outline["reasoning_content"] = "Hm."
         if message["content"].strip():
-            outline["content"] = self._stand_in(Place("messages", index))
+            outline["content"] = self._content(message["content"], Place("messages", index))
         if "tool_call_id" in message:
             outline["tool_call_id"] = self._call_id(message["tool_call_id"])
         if calls := message.get("tool_calls"):
             outline["tool_calls"] = [self._call(call, Place("messages", index, n)) for n, call in enumerate(calls)]
         return outline
+
+    def _content(self, content: str, place: Place) -> str:
+        """Each image has a sentinel before it, whether or not it has text there."""
+        *before_images, last = content.split(IMAGE_MARK)
+        sentinels = [self._stand_in(place) for _ in before_images]
+        self._image_sentinels += sentinels
+        return "".join(each + IMAGE_MARK for each in sentinels) + (self._stand_in(place) if last.strip() else "")
 
     def _call(self, call: dict[str, Any], place: Place) -> dict[str, Any]:
         if arguments := call["function"]["arguments"]:

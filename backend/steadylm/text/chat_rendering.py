@@ -50,12 +50,12 @@ def model_template(source: str, special_tokens: dict[str, Any]) -> Template:
     return Template(_digest("model", source), partial(_render_in_process, source, special_tokens))
 
 
-def client_template(source: str, special_tokens: dict[str, Any], sandbox: Sandbox) -> Template:
+def client_template(source: str, special_tokens: dict[str, Any], sandbox: Sandbox[str]) -> Template:
     """For one request only, because the runs share a limit on CPU time."""
     return Template(_digest("client", source), _SandboxedRuns(sandbox, source, special_tokens).render)
 
 
-def create_template_sandbox() -> Sandbox:
+def create_template_sandbox() -> Sandbox[str]:
     return Sandbox(_client_template_job, "")
 
 
@@ -95,7 +95,7 @@ def _render_in_process(source: str, special_tokens: dict[str, Any], variables: d
 class _SandboxedRuns:
     """One request's runs of a client's template, and the CPU time that they have taken together."""
 
-    def __init__(self, sandbox: Sandbox, source: str, special_tokens: dict[str, Any]) -> None:
+    def __init__(self, sandbox: Sandbox[str], source: str, special_tokens: dict[str, Any]) -> None:
         self._sandbox, self._source, self._special_tokens = sandbox, source, special_tokens
         self._spent_s = 0.0
 
@@ -111,7 +111,7 @@ class _SandboxedRuns:
         return RequestError.from_wire(refusal) if refusal else str(text)
 
 
-def _client_template_job(setup: str) -> SandboxJob:
+def _client_template_job(setup: str) -> SandboxJob[str]:
     """Jinja's own sandbox keeps a template away from Python, but does not limit its time or memory."""
     check_template_syntax("")  # does the imports now, so that they do not count toward a job's time
 

@@ -13,7 +13,14 @@ from steadylm.protocol.errors import RequestError
 from steadylm.protocol.request import PromptInputs
 from steadylm.text.chat_fitting import ChatFitter, RenderInputs
 from steadylm.text.chat_markers import MarkerGuard, RenderedChat
-from steadylm.text.chat_messages import Chat, parse_documents, parse_messages, parse_template_kwargs, parse_tools
+from steadylm.text.chat_messages import (
+    Chat,
+    count_images,
+    parse_documents,
+    parse_messages,
+    parse_template_kwargs,
+    parse_tools,
+)
 from steadylm.text.chat_rendering import client_template, create_template_sandbox, model_template, model_template_source
 from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.vocabulary import Vocabulary
@@ -33,8 +40,11 @@ class ChatTemplate:
         self._fitter = ChatFitter(output_format)
         self._sandbox = create_template_sandbox()
 
-    def render(self, inputs: PromptInputs) -> RenderedChat:
+    def render(self, inputs: PromptInputs, image_placeholder: str = "") -> RenderedChat:
         messages, tools = parse_messages(inputs.messages or ""), parse_tools(inputs.tools or "[]")
+        if (num_parts := count_images(messages)) != len(inputs.images):
+            problem = f'has {num_parts} parts of the type "image", and images has {len(inputs.images)} files'
+            raise RequestError.invalid("messages", f"{problem}; each part stands for the next file")
         special_tokens = self._tokenizer.special_tokens_map
         if inputs.chat_template:
             template = client_template(inputs.chat_template, special_tokens, self._sandbox)
@@ -46,7 +56,7 @@ class ChatTemplate:
         chat = Chat(messages, tools, documents)
         variables["add_generation_prompt"] = _adds_generation_prompt(inputs, chat)
         end_tag = uuid.uuid4().hex if inputs.continue_final_message else ""
-        return self._fitter.render(template, RenderInputs(chat, variables, end_tag), guard)
+        return self._fitter.render(template, RenderInputs(chat, variables, end_tag, image_placeholder), guard)
 
     def _model_source(self, has_tools: bool) -> str:
         source = model_template_source(self._tokenizer, has_tools)

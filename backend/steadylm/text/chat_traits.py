@@ -2,12 +2,13 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from steadylm.text.chat_messages import REASONING_KEYS, ROLE_SYNONYMS, Chat, Message
+from steadylm.text.chat_messages import IMAGE_MARK, REASONING_KEYS, ROLE_SYNONYMS, Chat, Message
 from steadylm.text.chat_rendering import WRITABLE_MESSAGES
 from steadylm.text.tool_parsers.formats import to_json
 
@@ -51,8 +52,7 @@ def template_variables(chat: Chat, traits: TemplateTraits) -> dict[str, Any]:
         messages = list(_with_mapped_ids(messages, traits.call_ids))
     if traits.arguments_as_json:
         messages = list(map(_with_json_arguments, messages))
-    if traits.roles_with_parts:
-        messages = [_with_parts(message, traits.roles_with_parts) for message in messages]
+    messages = [_with_parts(message, traits.roles_with_parts) for message in messages]
     variables: dict[str, Any] = {
         "messages": [_with_reasoning(message, traits.reasoning_as_part) for message in messages],
         "tools": chat.tools if chat.tools or traits.needs_tool_list else None,
@@ -97,10 +97,15 @@ def _with_json_arguments(message: Message) -> Message:
 
 
 def _with_parts(message: Message, roles: frozenset[str]) -> Message:
-    """The text is always a single part, because templates put nothing between two parts."""
-    if ROLE_SYNONYMS.get(message["role"], message["role"]) not in roles:
-        return message
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    """Only an image divides the text, because templates put nothing between two parts."""
+    content = message["content"]
+    if content and IMAGE_MARK in content:
+        pieces = filter(None, re.split(f"({IMAGE_MARK})", content))
+        parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+        return message | {"content": parts}
+    if ROLE_SYNONYMS.get(message["role"], message["role"]) in roles:
+        return message | {"content": [{"type": "text", "text": content}]}
+    return message
 
 
 def _with_reasoning(message: Message, as_part: bool) -> Message:

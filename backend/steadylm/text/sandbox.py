@@ -1,7 +1,7 @@
-"""A child process that runs the programs that clients send: grammars and chat templates.
+"""A child process that runs what clients send to be interpreted: grammars, chat templates and image files.
 
-Their libraries cannot be interrupted, and such a program can loop, fill the memory or overflow the stack. In the
-sandbox, that only ends the child, and the one request is refused.
+Their libraries cannot be interrupted, and such an input can make one loop, fill the memory or overflow the stack.
+In the sandbox, that only ends the child, and the one request is refused.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
@@ -35,12 +36,21 @@ _EXIT_TIMEOUT_S = 5
 _ATTEMPTS = 2
 _MAX_REMEMBERED = 1024
 
-SandboxJob = Callable[[str], str]
+Argument = TypeVar("Argument", str, bytes)
+SandboxJob = Callable[[Argument], str]
+
+
+class SandboxLimits(NamedTuple):
+    cpu_s: int = CPU_LIMIT_S
+    memory_bytes: int = MEMORY_LIMIT_BYTES
+
+
+_DEFAULT_LIMITS = SandboxLimits()
 
 
 @dataclass(frozen=True)
 class _Message:
-    text: str
+    content: str | bytes
     refused: bool = False
 
 
@@ -70,19 +80,21 @@ class SandboxLimitError(RequestError):
     """The job exceeded a limit, now or earlier with the same argument."""
 
 
-class Sandbox:
+class Sandbox(Generic[Argument]):
     """The child starts on first use and calls `prepare(setup)`. That returns the job, which may raise RequestError."""
 
-    def __init__(self, prepare: Callable[[str], SandboxJob], setup: str) -> None:
-        self._entry, self._setup = f"{prepare.__module__}:{prepare.__name__}", setup
+    def __init__(
+        self, prepare: Callable[[str], SandboxJob[Argument]], setup: str, limits: SandboxLimits = _DEFAULT_LIMITS
+    ) -> None:
+        self._entry, self._setup, self._limits = f"{prepare.__module__}:{prepare.__name__}", setup, limits
         self._child: tuple[subprocess.Popen[bytes], Channel[_Message]] | None = None
         self._lock = threading.Lock()
         self._over_limit: LRUCache[bytes, bool] = LRUCache(_MAX_REMEMBERED)
         self._over_limit_lock = threading.Lock()
 
-    def run(self, argument: str, field: str) -> str:
+    def run(self, argument: Argument, field: str) -> str:
         """Return the job's result. `field` is the input to blame if the job exceeds a limit."""
-        digest, answer = hashlib.sha256(argument.encode()).digest(), None
+        digest, answer = hashlib.sha256(argument.encode() if isinstance(argument, str) else argument).digest(), None
         with self._over_limit_lock:
             was_over_limit = self._over_limit.get(digest)
         if not was_over_limit:
@@ -92,13 +104,14 @@ class Sandbox:
             with self._over_limit_lock:
                 self._over_limit[digest] = True
             raise SandboxLimitError(
-                f"{field} is too complex; the limits are {CPU_LIMIT_S} s of processor time,"
-                f" {MEMORY_LIMIT_BYTES >> 20} MiB of memory and {_STACK_BYTES >> 20} MiB of stack",
+                f"{field} is too complex; the limits are {self._limits.cpu_s} s of processor time,"
+                f" {self._limits.memory_bytes >> 20} MiB of memory and {_STACK_BYTES >> 20} MiB of stack",
                 field=field,
             )
+        assert isinstance(answer.content, str)
         if answer.refused:
-            raise RequestError.from_wire(answer.text)
-        return answer.text
+            raise RequestError.from_wire(answer.content)
+        return answer.content
 
     def close(self) -> None:
         if self._child is not None:
@@ -107,7 +120,7 @@ class Sandbox:
             process.wait()
             channel.close()
 
-    def _run_job(self, argument: str, field: str) -> _Message | None:
+    def _run_job(self, argument: Argument, field: str) -> _Message | None:
         """Return None if the job exceeds a limit.
 
         Only our timer proves that at once. Any other death may have come from outside, so a new child tries again.
@@ -129,16 +142,17 @@ class Sandbox:
     def _start(self) -> bool:
         self.close()
         # The child's stderr could quote a client's text, so it stays out of the log.
+        arguments = (self._entry, *map(str, self._limits))
         self._child = spawn_with_channel(
-            __name__, _CODEC, self._entry, send_timeout_s=_REPLY_TIMEOUT_S, stderr=subprocess.DEVNULL
+            __name__, _CODEC, *arguments, send_timeout_s=_REPLY_TIMEOUT_S, stderr=subprocess.DEVNULL
         )
         return isinstance(self._call_child(self._setup), _Message)
 
-    def _call_child(self, text: str) -> _Message | _Death:
+    def _call_child(self, content: str | bytes) -> _Message | _Death:
         assert self._child is not None
         (process, channel), death = self._child, _Death.FROM_OUTSIDE
         try:
-            channel.send(_Message(text))
+            channel.send(_Message(content))
             if answers := channel.receive(_REPLY_TIMEOUT_S):
                 return answers[0]
         except EOFError:
@@ -150,16 +164,16 @@ class Sandbox:
         return death
 
 
-def _serve(prepare: Callable[[str], SandboxJob]) -> None:
+def _serve(prepare: Callable[[Any], SandboxJob[Any]], limits: SandboxLimits) -> None:
     channel = parent_channel(_CODEC)
-    job = prepare(channel.receive()[0].text)
-    address_space = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE + MEMORY_LIMIT_BYTES
+    job = prepare(channel.receive()[0].content)
+    address_space = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE + limits.memory_bytes
     resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     channel.send(_Message(""))
     while True:  # until the parent is gone
-        argument = channel.receive()[0].text
-        signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)  # SIGPROF kills the process
+        argument = channel.receive()[0].content
+        signal.setitimer(signal.ITIMER_PROF, limits.cpu_s)  # SIGPROF kills the process
         try:
             answer = _Message(job(argument))
         except RequestError as error:
@@ -171,6 +185,7 @@ def _serve(prepare: Callable[[str], SandboxJob]) -> None:
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it
     threading.stack_size(_STACK_BYTES)
-    thread = threading.Thread(target=_serve, args=(pkgutil.resolve_name(sys.argv[2]),))
+    job_limits = SandboxLimits(*map(int, sys.argv[3:]))
+    thread = threading.Thread(target=_serve, args=(pkgutil.resolve_name(sys.argv[2]), job_limits))
     thread.start()
     thread.join()

@@ -1,6 +1,5 @@
 """Loads the model's tokenizer, EOS tokens and chat template, and encodes a request's text inputs as tokens."""
 
-import bisect
 import json
 import os
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from steadylm.system.text import decode_text
 from steadylm.text.chat_markers import RenderedChat
 from steadylm.text.chat_rendering import check_template_syntax
 from steadylm.text.chat_template import ChatTemplate
+from steadylm.text.image_placeholders import NO_IMAGES, ImageTexts, expand_placeholders
 from steadylm.text.structured_output import TokenizerInfo
 from steadylm.text.template_probes import TemplateProbe
 from steadylm.text.tool_parsers.detection import detect_output_format
@@ -215,7 +215,8 @@ class PromptEncoder:
         tokenizer = self._model_tokenizer
         return ChatTemplate(tokenizer.hf_tokenizer, tokenizer.vocabulary, tokenizer.output_format)
 
-    def encode(self, inputs: PromptInputs) -> TokenizedInputs:
+    def encode(self, inputs: PromptInputs, image_texts: ImageTexts = NO_IMAGES) -> TokenizedInputs:
+        """For a prompt with images, `multimodal/prompt_encoder.py` gives their texts, and does the truncation."""
         given = [name for name in _PROMPT_FIELDS if getattr(inputs, name) is not None]
         if len(given) != 1:
             raise RequestError(
@@ -228,20 +229,27 @@ class PromptEncoder:
             raise RequestError.invalid(
                 "add_special_tokens", "cannot be true with input_ids, which are taken as they are"
             )
-        prompt_ids = self._prompt_ids(inputs) if getattr(inputs, given[0]) else ()
+        prompt_ids, images = self._prompt(inputs, image_texts) if getattr(inputs, given[0]) else ((), ())
         if not prompt_ids:
             raise RequestError.invalid(given[0], "is empty; a prompt needs at least 1 token")
         if inputs.truncate_prompt_tokens:
             prompt_ids = prompt_ids[-inputs.truncate_prompt_tokens :]
-        return TokenizedInputs(prompt_ids, len(prompt_ids), self._bad_words(inputs), self._bias(inputs), given[0])
+        bad_words, bias = self._bad_words(inputs), self._bias(inputs)
+        return TokenizedInputs(prompt_ids, len(prompt_ids), images, bad_words, bias, given[0])
 
-    def _prompt_ids(self, inputs: PromptInputs) -> tuple[int, ...]:
+    def _prompt(self, inputs: PromptInputs, image_texts: ImageTexts) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
+        """The token ids, and the images in the order of their tokens."""
         if inputs.input_ids is not None:
-            return strip_padding(inputs.input_ids, inputs.input_lengths)
+            return strip_padding(inputs.input_ids, inputs.input_lengths), inputs.images
         if inputs.messages is not None:
-            return self._encode_chat(self._template.render(inputs), bool(inputs.add_special_tokens))
-        special = self._add_special_tokens if inputs.add_special_tokens is None else inputs.add_special_tokens
-        return tuple(self._encode(inputs.text_input or "", special).ids)
+            field, special = "messages", bool(inputs.add_special_tokens)
+            prompt = self._template.render(inputs, image_texts.placeholder)
+        else:
+            field = "text_input"
+            special = self._add_special_tokens if inputs.add_special_tokens is None else inputs.add_special_tokens
+            prompt = RenderedChat(inputs.text_input or "", [], image_order=tuple(range(len(inputs.images))))
+        prompt_ids = self._encode_chat(expand_placeholders(prompt, image_texts, field), special)
+        return prompt_ids, tuple(inputs.images[index] for index in prompt.image_order)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> "Encoding":
         encodings: list[Encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
@@ -254,10 +262,7 @@ class PromptEncoder:
             return tuple(encoding.ids)
         token_ids: list[int] = []
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            # The first literal that ends after this token starts is the first that could overlap it.
-            nearest = bisect.bisect_right(chat.literals, start, key=lambda literal: literal.stop)
-            is_literal = nearest < len(chat.literals) and chat.literals[nearest].start < end
-            if is_literal and token_id in self._added_ids:
+            if token_id in self._added_ids and chat.is_literal(start, end):
                 token_ids += self._encode_as_plain_text(chat.text[start:end])
             else:
                 token_ids.append(token_id)

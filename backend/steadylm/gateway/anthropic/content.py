@@ -9,6 +9,7 @@ from pydantic import Discriminator, Field, ValidationInfo, field_validator
 from steadylm.gateway.anthropic.signature import read_signature
 from steadylm.gateway.anthropic.validation import ClosedPart, one_of
 from steadylm.gateway.chat_prompt import SourcedMessage
+from steadylm.gateway.images import ChatContent, ImageSource, chat_content
 from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text, unsupported
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -23,6 +24,26 @@ class TextBlock(RequestPart):
 
 
 PlainText = str | FailFastList[Annotated[TextBlock, one_of("text")]]
+
+
+class _Base64Source(RequestPart):
+    type: Literal["base64"]
+    data: str
+
+
+class _UrlSource(RequestPart):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(RequestPart):
+    type: Literal["image"]
+    source: Annotated[_Base64Source | _UrlSource, Discriminator("type"), one_of("base64", "url")]
+
+    def for_template(self, place: str) -> ImageSource:
+        if isinstance(self.source, _UrlSource):
+            return ImageSource(place, url=self.source.url)
+        return ImageSource(place, base64=self.source.data)
 
 
 class _Citations(RequestPart):
@@ -73,9 +94,9 @@ class ToolReferenceBlock(RequestPart):
 
 
 _ResultBlock = Annotated[
-    TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock,
+    TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock,
     Discriminator("type"),
-    one_of("text", "document", "search_result", "tool_reference"),
+    one_of("text", "image", "document", "search_result", "tool_reference"),
 ]
 
 
@@ -86,10 +107,12 @@ class ToolResultBlock(RequestPart):
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
-    def for_template(self) -> JsonObject:
+    def for_template(self, place: str) -> JsonObject:
         """Chat templates have no flag for a failed call, so the text says it."""
-        prefix = "Error: " if self.is_error or self.status == "failed" else ""
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": prefix + text_of(self.content)}
+        content = _content_of(_placed(self.content, f"{place}.content"))
+        if self.is_error or self.status == "failed":
+            content = _with_prefix("Error: ", content)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 class ToolUseBlock(RequestPart):
@@ -119,9 +142,9 @@ class ThinkingBlock(RequestPart):
 
 
 _UserBlock = Annotated[
-    TextBlock | DocumentBlock | SearchResultBlock | ToolResultBlock,
+    TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolResultBlock,
     Discriminator("type"),
-    one_of("text", "document", "search_result", "tool_result"),
+    one_of("text", "image", "document", "search_result", "tool_result"),
 ]
 _AssistantBlock = Annotated[
     TextBlock | ThinkingBlock | ToolUseBlock, Discriminator("type"), one_of("text", "thinking", "tool_use")
@@ -157,7 +180,9 @@ Message = Annotated[
     one_of("user", "assistant", "system", key="role"),
 ]
 _TextualBlock = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
-_Block = _TextualBlock | ToolResultBlock | ToolUseBlock | ThinkingBlock
+_Block = _TextualBlock | ImageBlock | ToolResultBlock | ToolUseBlock | ThinkingBlock
+_PlacedBlock = tuple[str, _Block]
+"""A block with its place in the request, such as `messages[2].content[0]`."""
 
 
 def chat_messages(system: PlainText, messages: Sequence[Message]) -> Iterator[SourcedMessage]:
@@ -165,14 +190,14 @@ def chat_messages(system: PlainText, messages: Sequence[Message]) -> Iterator[So
     if system_text := text_of(system):
         yield SourcedMessage("system", {"role": "system", "content": system_text})
     for role, run in groupby(_shown(messages), lambda numbered: numbered[1].role):
-        indices, turn = zip(*run, strict=True)
-        blocks = [block for message in turn for block in _blocks(message)]
+        turn = [(f"messages[{index}]", message) for index, message in run]
+        blocks = [block for place, message in turn for block in _placed(message.content, f"{place}.content")]
         for message in [_assistant_message(blocks)] if role == "assistant" else _other_messages(role, blocks):
-            yield SourcedMessage(f"messages[{indices[0]}]", message)
+            yield SourcedMessage(turn[0][0], message)
 
 
 def referenced_tools(messages: Sequence[Message]) -> set[str]:
-    results = (block for message in messages for block in _blocks(message) if isinstance(block, ToolResultBlock))
+    results = (block for message in messages for block in message.content if isinstance(block, ToolResultBlock))
     return {block.tool_name for result in results for block in result.content if isinstance(block, ToolReferenceBlock)}
 
 
@@ -197,13 +222,28 @@ def _shown(messages: Sequence[Message]) -> Iterator[tuple[int, Message]]:
                 yield index, message
 
 
-def _blocks(message: Message) -> Sequence[_Block]:
-    if isinstance(message.content, str):
-        return [TextBlock(type="text", text=message.content)] if message.content else []
-    return message.content
+def _placed(content: str | Sequence[_Block], place: str) -> list[_PlacedBlock]:
+    if isinstance(content, str):
+        return [(place, TextBlock(type="text", text=content))] if content else []
+    return [(f"{place}[{index}]", block) for index, block in enumerate(content)]
 
 
-def _assistant_message(blocks: Sequence[_Block]) -> JsonObject:
+def _content_of(blocks: Iterable[_PlacedBlock]) -> ChatContent:
+    return chat_content(
+        block.for_template(place) if isinstance(block, ImageBlock) else text_of([block]) for place, block in blocks
+    )
+
+
+def _with_prefix(prefix: str, content: ChatContent) -> ChatContent:
+    if isinstance(content, str):
+        return prefix + content
+    if isinstance(first := content[0], ImageSource):
+        return [{"type": "text", "text": prefix}, *content]
+    return [first | {"text": prefix + first["text"]}, *content[1:]]
+
+
+def _assistant_message(placed: Sequence[_PlacedBlock]) -> JsonObject:
+    blocks = [block for _, block in placed]
     message: JsonObject = {"role": "assistant", "content": text_of(blocks)}
     if thoughts := "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)):
         message["reasoning_content"] = thoughts
@@ -212,13 +252,13 @@ def _assistant_message(blocks: Sequence[_Block]) -> JsonObject:
     return message
 
 
-def _other_messages(role: str, blocks: Sequence[_Block]) -> list[JsonObject]:
+def _other_messages(role: str, blocks: Sequence[_PlacedBlock]) -> list[JsonObject]:
     messages: list[JsonObject] = []
-    for are_results, run in groupby(blocks, lambda block: isinstance(block, ToolResultBlock)):
+    for are_results, run in groupby(blocks, lambda placed: isinstance(placed[1], ToolResultBlock)):
         if are_results:
-            messages += (block.for_template() for block in run if isinstance(block, ToolResultBlock))
+            messages += (block.for_template(place) for place, block in run if isinstance(block, ToolResultBlock))
         else:
-            messages.append({"role": role, "content": text_of(run)})
+            messages.append({"role": role, "content": _content_of(run)})
     return messages or [{"role": role, "content": ""}]
 
 

@@ -49,10 +49,11 @@ class History:
         max_prompt_bytes: int,
         body_bytes: int,
         reserve_memory: Callable[[int], None],
+        max_image_bytes: int = 0,
     ) -> None:
         """`reserve_memory` comes from `ResponseStore.accounting_for_copies`."""
         self._store, self._key, self._reserve_memory = store, key, reserve_memory
-        self._max_bytes = max_body_bytes(max_prompt_bytes)
+        self._max_bytes = max_body_bytes(max_prompt_bytes, max_image_bytes)
         self._num_bytes, self._num_containers = body_bytes, 0
         self._turn_began_at_s = time.monotonic()
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from steadylm.gateway.chat_prompt import SourcedMessage
 from steadylm.gateway.conversation import MAX_TOOLS
-from steadylm.gateway.messages import TextPart, content_text
+from steadylm.gateway.messages import ContentPart, content_for_template
 from steadylm.gateway.request_body import FailFastList, JsonObject, RequestPart, json_text
 from steadylm.gateway.responses.tools import CUSTOM_INPUT, TOOL_SEARCH, Tool, Toolset
 from steadylm.system.errors import short_repr
@@ -29,14 +29,20 @@ class _Item(RequestPart):
 class MessageItem(_Item):
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | FailFastList[TextPart]
+    content: str | FailFastList[ContentPart]
 
     id_prefix = "msg"
 
     def listed(self) -> JsonObject:
-        texts = [self.content] if isinstance(self.content, str) else [content_text([part]) for part in self.content]
-        kind = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
-        return super().listed() | {"content": [{**kind, "text": text} for text in texts]}
+        parts = [ContentPart(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        return super().listed() | {"content": [_listed_part(part, self.role) for part in parts]}
+
+
+def _listed_part(part: ContentPart, role: str) -> JsonObject:
+    if part.is_image:
+        return {"type": "input_image", "image_url": part.url, "detail": part.detail or "auto"}
+    kind = {"type": "output_text", "annotations": []} if role == "assistant" else {"type": "input_text"}
+    return kind | {"text": part.text or part.refusal}
 
 
 class _ReasoningPart(RequestPart):
@@ -116,12 +122,14 @@ class ToolSearchCallItem(_CallItem):
 class CallOutputItem(_Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | FailFastList[TextPart]
+    output: str | FailFastList[ContentPart]
 
     id_prefix = "fco"
 
     def listed(self) -> JsonObject:
-        return super().listed() | {"output": content_text(self.output)}
+        if isinstance(self.output, list) and any(part.is_image for part in self.output):
+            return super().listed() | {"output": [_listed_part(part, "tool") for part in self.output]}
+        return super().listed() | {"output": content_for_template(self.output, "output")}
 
 
 class ToolSearchOutputItem(_Item):
@@ -226,12 +234,12 @@ def chat_messages(items: Sequence[SourcedItem], toolset: Toolset) -> list[Source
             function = {"name": toolset.function_name(item.namespace, item.name), "arguments": item.json_arguments()}
             add_to_answer(source).setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
         elif isinstance(item, MessageItem) and item.role == "assistant":
-            messages.append(SourcedMessage(source, _message(item, toolset)))
+            messages.append(SourcedMessage(source, _message(item, source, toolset)))
             add_to_answer(source)
         elif isinstance(item, MessageItem | CallOutputItem | ToolSearchOutputItem):
             if waiting:
                 add_to_answer(waiting[0][0])
-            messages.append(SourcedMessage(source, _message(item, toolset)))
+            messages.append(SourcedMessage(source, _message(item, source, toolset)))
         else:
             assert isinstance(item, AdditionalToolsItem), "references are resolved first"
     if waiting:
@@ -241,11 +249,11 @@ def chat_messages(items: Sequence[SourcedItem], toolset: Toolset) -> list[Source
     return messages
 
 
-def _message(item: MessageItem | CallOutputItem | ToolSearchOutputItem, toolset: Toolset) -> JsonObject:
+def _message(item: MessageItem | CallOutputItem | ToolSearchOutputItem, source: str, toolset: Toolset) -> JsonObject:
     if isinstance(item, MessageItem):
-        return {"role": item.role, "content": content_text(item.content)}
+        return {"role": item.role, "content": content_for_template(item.content, f"{source}.content")}
     if isinstance(item, CallOutputItem):
-        content = content_text(item.output)
+        content = content_for_template(item.output, f"{source}.output")
     else:  # the definitions are in the prompt's list of tools
         content = json_text({"loaded_tools": toolset.function_names(item.tools)})
     return {"role": "tool", "tool_call_id": item.call_id, "content": content}

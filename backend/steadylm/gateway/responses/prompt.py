@@ -6,6 +6,7 @@ from steadylm.gateway.backend import Backend
 from steadylm.gateway.chat_prompt import ChatPrompt, SourcedMessage
 from steadylm.gateway.conversation import Conversation
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.images import TOO_MANY_IMAGES
 from steadylm.gateway.responses.input_items import (
     InputItem,
     ReasoningItem,
@@ -25,7 +26,7 @@ _FIELD_NAMES = {
     "guided_decoding_guide": "text.format",
     "guided_decoding_guide_type": "text.format",
 }
-_TOO_LONG_CODES = ("context_length_exceeded", "request_too_large")
+_TOO_LONG_CODES = ("context_length_exceeded", "request_too_large", TOO_MANY_IMAGES)
 
 
 class ResponsesPrompt(ChatPrompt):

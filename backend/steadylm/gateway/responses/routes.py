@@ -55,8 +55,8 @@ async def count_input_tokens(body: ResponsesRequest, request: Request) -> Respon
         prompt = await _prompt_of(body, request, cleanup)
         body.chosen_adapter(prompt.conversation.server_info)
         with prompt.translating_errors():
-            count = await prompt.count_tokens(await backend_for(request, body.model, "generate"))
-    count = min(count, body.truncate_prompt_tokens or count)
+            backend = await backend_for(request, body.model, "generate")
+            count = await prompt.count_tokens(backend, body.truncate_prompt_tokens)
     return await json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
@@ -114,11 +114,10 @@ async def _prompt_of(body: ResponsesRequest, request: Request, cleanup: contextl
 
 def _history_of(request: Request, cleanup: contextlib.ExitStack) -> History:
     """The memory of the items that it reads is accounted for until `cleanup` closes."""
-    store, max_prompt_bytes = _store_of(request), registry_of(request).max_prompt_bytes
+    store, models, body_bytes = _store_of(request), registry_of(request), len(RequestContext.of(request).body)
     reserve_memory = cleanup.enter_context(store.accounting_for_copies())
-    return History(
-        store, key_digest(request.headers), max_prompt_bytes, len(RequestContext.of(request).body), reserve_memory
-    )
+    key = key_digest(request.headers)
+    return History(store, key, models.max_prompt_bytes, body_bytes, reserve_memory, models.max_image_bytes)
 
 
 def _store_of(request: Request) -> ResponseStore:

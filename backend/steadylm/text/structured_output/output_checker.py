@@ -73,7 +73,7 @@ class OutputChecker:
             return f"the output could not be checked: {error}"
 
 
-def _check_job(format_json: str) -> SandboxJob:
+def _check_job(format_json: str) -> SandboxJob[str]:
     from steadylm.text.structured_output.output_mismatch import find_output_mismatch
 
     output_format = msgspec.json.decode(format_json, type=OutputFormat)

@@ -92,7 +92,7 @@ class GrammarValidator:
         return _Result(msgspec.convert(json.loads(grammar), Grammar))
 
 
-def _grammar_job(setup: str) -> SandboxJob:
+def _grammar_job(setup: str) -> SandboxJob[str]:
     from steadylm.text.structured_output.grammar import build_grammar
     from steadylm.text.structured_output.matcher import GrammarCompiler
 
