@@ -61,7 +61,7 @@ PUBLISHED_SPELLINGS = {
         ("time_step_limit",),
     ),
     "nemotron-h": (
-        {"hybrid_override_pattern": "M*EM-", "time_step_limit": [0, math.inf], "auto_map": {"AutoConfig": "own.Code"}},
+        {"hybrid_override_pattern": "M*EM-", "time_step_limit": [0.0, math.inf], "auto_map": {"AutoConfig": "own.C"}},
         ("layers_block_type",),
     ),
 }
