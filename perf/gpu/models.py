@@ -21,6 +21,18 @@ from steadylm.models.architectures import load_model
 from steadylm.models.lora import open_lora_manager
 from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
 
+_STORED_BUFFERS = ("correction_bias", "layer_scalar")
+_STORED_NAMES = {
+    "mixtral": {".mlp.": ".block_sparse_moe."},
+    "nemotron_h": {"model.": "backbone."},
+    "granitemoehybrid": {
+        ".experts.gate_up_proj": ".input_linear.weight",
+        ".experts.down_proj": ".output_linear.weight",
+        ".router.": ".router.layer.",
+    },
+}
+"""The parts of transformers' names that differ in published checkpoints."""
+
 
 class LoneRank(TPGroup):
     """One tensor-parallel rank with no process group. Its shard and its launches are real, and its answers are not."""
@@ -113,16 +125,17 @@ def load_transformers(
 def _stored_tensors(model: Any) -> list[tuple[str, Tensor]]:
     """Returns views of the model's weights under their names in a checkpoint.
 
-    transformers stacks the experts. Of these checkpoints, only gpt-oss's has them stacked too.
+    transformers stacks the experts. Of these checkpoints, only gpt-oss's and Granite's have them stacked too.
     """
-    is_mixtral = model.config.model_type == "mixtral"
-    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
-    router_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    model_type = model.config.model_type
+    gate, up, down = ("w1", "w3", "w2") if model_type == "mixtral" else ("gate_proj", "up_proj", "down_proj")
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(_STORED_BUFFERS)]
     tensors = []
-    for name, tensor in (*model.named_parameters(), *router_biases):
-        name = name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name
+    for name, tensor in (*model.named_parameters(), *buffers):
+        for theirs, stored in _STORED_NAMES.get(model_type, {}).items():
+            name = name.replace(theirs, stored)
         experts, _, projection = name.rpartition(".")
-        if not experts.endswith(".experts") or model.config.model_type == "gpt_oss":
+        if not experts.endswith(".experts") or model_type == "gpt_oss":
             tensors.append((name, tensor))
             continue
         parts = {"gate_up_proj": (gate, up), "down_proj": (down,)}[projection]

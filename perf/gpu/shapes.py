@@ -10,9 +10,46 @@ Config = dict[str, Any]
 """The contents of a config.json."""
 
 REAL_MODELS = ("llama-3.1-8b", "gemma-3-27b", "qwen3-30b-a3b", "deepseek-v3")
-FAMILIES = ("deepseek_v3", "qwen3_moe", "gemma3_text", "mixtral", "qwen2", "mistral", "qwen3", "gpt2", "llama")
-"""The `model_type` of each architecture that steadylm has."""
+FAMILIES = (
+    *("gpt_oss", "glm4_moe", "deepseek_v3", "qwen3_moe", "mixtral"),
+    *("qwen3_next", "qwen3_5_text", "granitemoehybrid", "nemotron_h", "lfm2"),
+    *("gemma4_text", "gemma3_text", "gemma2", "qwen2", "mistral", "qwen3", "gpt2", "llama"),
+)
+"""A `model_type` for each decoder that steadylm has. The other native types are made of the same layers."""
 
+_HYBRID_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN3_5 = _HYBRID_LAYERS | {
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_QWEN3_NEXT_MOE = {
+    "num_experts": 128,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_GRANITE = _HYBRID_LAYERS | {
+    "mamba_n_heads": 48,
+    "mamba_d_state": 128,
+    "num_local_experts": 64,
+    "num_experts_per_tok": 6,
+    "shared_intermediate_size": 1024,
+    "attention_multiplier": 1 / 128,
+    "residual_multiplier": 0.22,
+}
+_NEMOTRON_H = _HYBRID_LAYERS | {"mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
+_GEMMA4 = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": 32_000,
+    "final_logit_softcapping": 30.0,
+}
 _GPT2 = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 12, "max_position_embeddings": 1024}
 _TOY_SIZES = {
     "vocab_size": 70,
@@ -35,6 +72,21 @@ _TOY_SIZES = {
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 16,
     "v_head_dim": 16,
+    "shared_expert_intermediate_size": 16,
+    "shared_intermediate_size": 16,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "mamba_n_heads": 2,
+    "mamba_num_heads": 2,
+    "mamba_head_dim": 16,
+    "mamba_d_state": 16,
+    "ssm_state_size": 16,
+    "n_groups": 1,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 70,
 }
 
 
@@ -67,6 +119,8 @@ def toy_config(config: Config) -> Config:
     """Returns a model of the same family that is small enough for Triton's interpreter."""
     config = with_layers(config, 1)
     sizes = {key: size for key, size in _TOY_SIZES.items() if config.get(key)}
+    if config["model_type"] == "gpt_oss":  # MXFP4 has groups of 32
+        sizes["intermediate_size"] = 64
     if "kv_lora_rank" in config:  # MLA has a key and a value for every head
         sizes["num_key_value_heads"] = sizes["num_attention_heads"]
     return config | sizes
@@ -75,11 +129,22 @@ def toy_config(config: Config) -> Config:
 def family_config(family: str) -> Config:
     """Returns one of `FAMILIES` at a real model's width, cut down so that many such models fit on a card together.
 
-    The vocabulary is smaller, and Mixtral and DeepSeek-V3 have the sizes of one tensor-parallel rank.
+    The vocabulary is smaller, Qwen3-Next has a quarter of its experts, and Mixtral, GLM-4-MoE and DeepSeek-V3 have the
+    experts of one tensor-parallel rank.
     Each window is shorter than the longest prompt of the checks.
     """
     llama = real_config("llama-3.1-8b")
+    common = {"max_position_embeddings": 32_768, "dtype": "bfloat16"}
     configs: dict[str, Config] = {
+        "gpt_oss": real_config("gpt-oss-20b"),
+        "glm4_moe": real_config("glm-4.5-air") | {"moe_intermediate_size": 176},
+        "qwen3_5_text": common | _widths(2560, 9216, heads=16, kv_heads=4) | _QWEN3_5,
+        "qwen3_next": common | _widths(2048, 5120, heads=16, kv_heads=2) | _QWEN3_5 | _QWEN3_NEXT_MOE,
+        "granitemoehybrid": common | _widths(1536, 512, heads=12, kv_heads=4) | _GRANITE,
+        "nemotron_h": common | _widths(4096, 21504, heads=32, kv_heads=8) | _NEMOTRON_H,
+        "lfm2": common | _widths(2048, 12288, 32, 8) | _HYBRID_LAYERS | {"layer_types": ["conv", "full_attention"]},
+        "gemma2": common | _widths(3584, 14336, heads=16, kv_heads=8) | {"sliding_window": 512},
+        "gemma4_text": common | _widths(2560, 10240, heads=8, kv_heads=2) | _GEMMA4,
         "llama": llama,
         "mistral": llama | {"sliding_window": 512, "dtype": "float16"},
         "mixtral": llama | {"intermediate_size": 3584, "num_local_experts": 8, "num_experts_per_tok": 2},

@@ -27,6 +27,7 @@ FAST_PATHS = (
 )
 _QUANTIZED_FAMILIES = (
     ("deepseek_v3", "fp8-block"),
+    ("gpt_oss", "mxfp4"),
     ("qwen3_moe", "fp8"),
     ("mixtral", "nvfp4"),
     ("llama", "fp8"),
@@ -34,6 +35,7 @@ _QUANTIZED_FAMILIES = (
     ("mistral", "int4"),
     ("qwen2", "int8"),
 )
+_LARGE_FAMILIES_GB = {"deepseek_v3": 10, "gpt_oss": 14}
 
 
 class Task(NamedTuple):
@@ -92,9 +94,9 @@ def _stage_2() -> Iterator[Task]:
     yield from Task("sanitizer", "perf.gpu.checks.sanitizer:run_sanitizer", 130, 220, 4).in_both_modes()
     family = Task("families", "perf.gpu.checks.families:check_family", 70, 200, 7)
     for name in FAMILIES:
-        yield family._replace(gpu_gb=10 if name == "deepseek_v3" else 7).given(family=name)
+        yield family._replace(gpu_gb=_LARGE_FAMILIES_GB.get(name, 7)).given(family=name)
     for name, weight_format in _QUANTIZED_FAMILIES:
-        yield family._replace(gpu_gb=10 if name == "deepseek_v3" else 7).given(family=name, weight_format=weight_format)
+        yield family._replace(gpu_gb=_LARGE_FAMILIES_GB.get(name, 7)).given(family=name, weight_format=weight_format)
     for drafter in ("MTP", "DraftTarget", "NGram"):
         yield from (
             Task("drafts", "perf.gpu.checks.speculation:check_drafts", 30, 150, 6)

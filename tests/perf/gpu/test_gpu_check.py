@@ -156,7 +156,9 @@ def test_a_stage_is_estimated_to_fit_its_limit_which_is_under_nine_minutes(stage
 
 
 def test_every_family_and_every_kernel_option_is_checked():
-    assert {*FAMILIES, "gemma3"} == NATIVE_MODEL_DEFAULTS.keys()
+    of_the_same_layers = """gemma3 gemma4 gemma4_unified gemma4_unified_text idefics3 smolvlm lfm2_moe qwen3_5
+        qwen3_5_moe qwen3_5_moe_text qwen3_vl qwen3_vl_moe"""
+    assert {*FAMILIES, *of_the_same_layers.split()} == NATIVE_MODEL_DEFAULTS.keys()
     assert set(stages.FAST_PATHS) == fast_paths.FAST_PATHS.keys()
     assert {field.name for field in dataclasses.fields(KernelOptions)} <= {"deterministic", *stages.FAST_PATHS, *PARTS}
 
