@@ -20,6 +20,7 @@ from steadylm.kernels.platform import KernelOptions
 from steadylm.models.architectures import load_model
 from steadylm.models.lora import open_lora_manager
 from steadylm.models.tensor_parallel import SINGLE_RANK, TPGroup
+from steadylm.spec_decode import max_rewind
 
 _STORED_BUFFERS = ("correction_bias", "layer_scalar")
 _STORED_NAMES = {
@@ -81,13 +82,16 @@ def load_random(
 
     weights, load_mtp = RandomWeights(device, weight_format), chosen.speculative_decoding_type == "MTP"
     pooling = pooling_config_of(checkpoint, chosen) if is_encoder(checkpoint.config) else None
+    rewind = max_rewind(chosen)
     with open_lora_manager(kernels, chosen) as adapters:
-        model = load_model(checkpoint, kernels, weights, chosen.max_seq_len, adapters, load_mtp, ranks, pooling)
+        model = load_model(checkpoint, kernels, weights, chosen.max_seq_len, adapters, load_mtp, ranks, pooling, rewind)
     loaded = EngineBuilder(model, kernels, chosen, lora_manager=adapters, tp_group=ranks)
     if not draft_config:
         return loaded
     draft = Checkpoint(Path(), normalize_config(draft_config))
-    draft_model = load_model(draft, kernels, RandomWeights(device), chosen.max_seq_len, tp_group=ranks)
+    draft_model = load_model(
+        draft, kernels, RandomWeights(device), chosen.max_seq_len, tp_group=ranks, max_rewind=rewind
+    )
     return dataclasses.replace(loaded, draft_model=draft_model)
 
 
