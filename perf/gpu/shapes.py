@@ -91,7 +91,7 @@ _TOY_SIZES = {
 
 
 def real_config(name: str) -> Config:
-    """Returns the config of one of `REAL_MODELS`."""
+    """Returns the config in `configs/` of that name."""
     config: Config = json.loads((Path(__file__).with_name("configs") / f"{name}.json").read_bytes())
     return config
 

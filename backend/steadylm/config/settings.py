@@ -328,7 +328,7 @@ class Settings:
         doc="Take images in prompts, if the model reads them. With false, its vision encoder is never loaded.")
     max_images_per_request: int = _setting(Topic.IMAGES, _integer(0), 16, affects_answers=True,
         doc="Maximum images in one request. 0 turns images off.")
-    max_image_bytes: int = _setting(Topic.IMAGES, _integer(1), 20 * 2**20, affects_answers=True,
+    max_image_bytes: int = _setting(Topic.IMAGES, _integer(1, 2**30), 20 * 2**20, affects_answers=True,
         doc="Maximum bytes of the image files in one request, together.")
     max_queued_image_bytes: int = _setting(Topic.IMAGES, _integer(1, 2**53), 512 * 2**20, affects_answers=False,
         doc="Maximum bytes of image files in all running and waiting requests. Further images get UNAVAILABLE.")
