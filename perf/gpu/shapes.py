@@ -18,29 +18,6 @@ FAMILIES = (
 """A `model_type` for each decoder that steadylm has. The other native types are made of the same layers."""
 
 _HYBRID_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-_QWEN3_5 = _HYBRID_LAYERS | {
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
-_QWEN3_NEXT_MOE = {
-    "num_experts": 128,
-    "num_experts_per_tok": 10,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-}
-_GRANITE = _HYBRID_LAYERS | {
-    "mamba_n_heads": 48,
-    "mamba_d_state": 128,
-    "num_local_experts": 64,
-    "num_experts_per_tok": 6,
-    "shared_intermediate_size": 1024,
-    "attention_multiplier": 1 / 128,
-    "residual_multiplier": 0.22,
-}
-_NEMOTRON_H = _HYBRID_LAYERS | {"mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
 _GEMMA4 = {
     "num_hidden_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
@@ -78,7 +55,10 @@ _TOY_SIZES = {
     "linear_num_value_heads": 2,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
+    "block_ff_dim": 48,
+    "block_multiple_of": 16,
     "mamba_n_heads": 2,
+    "mamba_d_head": 32,
     "mamba_num_heads": 2,
     "mamba_head_dim": 16,
     "mamba_d_state": 16,
@@ -138,11 +118,11 @@ def family_config(family: str) -> Config:
     configs: dict[str, Config] = {
         "gpt_oss": real_config("gpt-oss-20b"),
         "glm4_moe": real_config("glm-4.5-air") | {"moe_intermediate_size": 176},
-        "qwen3_5_text": common | _widths(2560, 9216, heads=16, kv_heads=4) | _QWEN3_5,
-        "qwen3_next": common | _widths(2048, 5120, heads=16, kv_heads=2) | _QWEN3_5 | _QWEN3_NEXT_MOE,
-        "granitemoehybrid": common | _widths(1536, 512, heads=12, kv_heads=4) | _GRANITE,
-        "nemotron_h": common | _widths(4096, 21504, heads=32, kv_heads=8) | _NEMOTRON_H,
-        "lfm2": common | _widths(2048, 12288, 32, 8) | _HYBRID_LAYERS | {"layer_types": ["conv", "full_attention"]},
+        "qwen3_5_text": real_config("qwen3.5-0.8b") | _HYBRID_LAYERS,
+        "qwen3_next": real_config("qwen3-next-80b-a3b") | _HYBRID_LAYERS | {"num_experts": 128},
+        "granitemoehybrid": real_config("granite-4-h-tiny") | _HYBRID_LAYERS,
+        "nemotron_h": _without(real_config("nemotron-3-nano-30b-a3b"), "hybrid_override_pattern") | _HYBRID_LAYERS,
+        "lfm2": real_config("lfm2-1.2b") | _HYBRID_LAYERS | {"layer_types": ["conv", "full_attention"]},
         "gemma2": common | _widths(3584, 14336, heads=16, kv_heads=8) | {"sliding_window": 512},
         "gemma4_text": common | _widths(2560, 10240, heads=8, kv_heads=2) | _GEMMA4,
         "llama": llama,
@@ -162,6 +142,10 @@ def family_config(family: str) -> Config:
 def without_experts(deepseek: Config, layers: int) -> Config:
     """Returns that many dense layers of DeepSeek-V3. A rounding error can then never change a token's experts."""
     return deepseek | {"num_hidden_layers": layers, "first_k_dense_replace": layers}
+
+
+def _without(config: Config, key: str) -> Config:
+    return {name: value for name, value in config.items() if name != key}
 
 
 def _widths(hidden: int, intermediate: int, heads: int, kv_heads: int) -> Config:
