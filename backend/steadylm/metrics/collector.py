@@ -170,8 +170,9 @@ class MetricsCollector:
         )
         self._add_to_totals(step)
         self.stats = outputs.stats
-        if outputs.stats.scheduled:
+        if outputs.stats.scheduled or outputs.stats.encoding:
             self._last_step_at_s = outputs.ended_at_s
+        if outputs.stats.scheduled:
             self._num_started, self._queue_time_s, self._num_ended = 0, 0.0, 0
             if self.request_stats:
                 self.request_stats.on_step(step, live())
@@ -226,7 +227,7 @@ class MetricsCollector:
         self.window.totals.refused_as_overloaded = sum(refusals[reason] for reason in _OVERLOAD_REASONS)
         self._logger.refusals(refusals, now_s)
         self._metrics.count_tokens(self.window.snapshot(now_s))
-        self.memory.tick(now_s, self.stats.touched_blocks)
+        self.memory.tick(now_s, self.stats.touched_blocks, self.stats.encoder_cache_bytes)
         findings = evaluate_rules(self._recent(now_s, requests))
         self._metrics.set_findings([finding.rule for finding in findings])
         for finding in self._logger.findings(findings, now_s):

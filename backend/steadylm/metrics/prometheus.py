@@ -22,6 +22,14 @@ from steadylm.protocol.outputs import EngineOutputs, FinishReason, SchedulerStat
 
 MAX_ADAPTER_LABELS, _OTHER_ADAPTERS = 512, "(other)"
 """Once this many names have been served, the requests of any further one are counted together."""
+_IMAGE_COUNTERS = {
+    "total_images": ("steadylm_images_total", "Images of the prompts begun"),
+    "total_images_in_prefix": ("steadylm_images_in_cached_prefix_total", "Images inside a prefix cache hit"),
+    "total_encoder_cache_hits": ("steadylm_encoder_cache_hits_total", "Other images that the encoder cache had"),
+    "total_images_encoded": ("steadylm_images_encoded_total", "Images that the vision tower has encoded"),
+    "total_encoder_failures": ("steadylm_encoder_failures_total", "Images that could not be encoded"),
+}
+"""By the field of `SchedulerStats`. They exist only for a model that takes images."""
 _PERIOD_S = 0.1
 """How stale the iteration and draft counts, the timestamp and the memory may be while nothing else changes."""
 _MANY_SEQUENCES = 64
@@ -34,6 +42,7 @@ _GAUGE_FAMILIES = {  # name: (label, description)
     "nv_trt_llm_kv_cache_block_metrics": ("kv_cache_block_type", "KV cache blocks"),
     "nv_trt_llm_inflight_batcher_metrics": ("inflight_batcher_specific_metric", "The last iteration's work"),
     "nv_trt_llm_general_metrics": ("general_type", "The last iteration's number, and its time in microseconds"),
+    "steadylm_encoder_cache_bytes": ("type", "The vision tower's outputs that are kept, and their limit"),
     "steadylm_sequences": ("state", "Sequences in the engine"),
     "steadylm_finding": ("rule", "1 while the status has that finding"),
 }
@@ -85,6 +94,10 @@ class PrometheusMetrics:
         self._preemptions = self._metric("COUNTER", "steadylm_preemptions_total", "Sequences preempted")
         self._drafted = self._metric("COUNTER", "steadylm_draft_tokens_total", "Draft tokens checked")
         self._drafts_accepted = self._metric("COUNTER", "steadylm_draft_tokens_accepted_total", "Draft tokens accepted")
+        self._image_counters = {
+            field: self._metric("COUNTER", name, description)
+            for field, (name, description) in (_IMAGE_COUNTERS if ready.capacity.vision else {}).items()
+        }
         self._restarts = self._metric("COUNTER", "steadylm_engine_restarts_total", "Engine processes replaced")
         self._prompt_tokens = self._metric("COUNTER", "steadylm_prompt_tokens_total", "Tokens of the prompts begun")
         self._cached_tokens = self._metric(
@@ -145,7 +158,7 @@ class PrometheusMetrics:
         self._publisher.increment(self._refused[reason], count)
 
     def on_step(self, outputs: EngineOutputs) -> None:
-        if outputs.stats.scheduled:
+        if outputs.stats.scheduled or outputs.stats.encoding:
             self._steps_began_at_s.append(outputs.began_at_s)
             self._uncounted_steps_s.append(outputs.ended_at_s - outputs.began_at_s)
 
@@ -227,6 +240,7 @@ class PrometheusMetrics:
             (self._preemptions, stats.total_preemptions - last.total_preemptions),
             (self._drafted, stats.total_draft_tokens - last.total_draft_tokens),
             (self._drafts_accepted, stats.total_accepted_tokens - last.total_accepted_tokens),
+            *((each, getattr(stats, field) - getattr(last, field)) for field, each in self._image_counters.items()),
         ):
             if growth > 0:  # a new engine counts from 0
                 self._publisher.increment(counter, growth)
@@ -256,7 +270,7 @@ class PrometheusMetrics:
     def _gauge_readings(self, stats: SchedulerStats) -> dict[str, dict[str, float]]:
         capacity = self._ready.capacity
         active = max(stats.running, stats.scheduled)  # includes the sequences that finished in this step
-        return {
+        readings: dict[str, dict[str, float]] = {
             "nv_trt_llm_request_metrics": {
                 "active": active,
                 "max": capacity.max_batch_size,
@@ -286,6 +300,9 @@ class PrometheusMetrics:
             "steadylm_sequences": {"running": stats.running, "queued": stats.queued},
             "nv_trt_llm_general_metrics": {"iteration_counter": stats.iteration, "timestamp": time.time_ns() // 1000},
         }
+        if vision := capacity.vision:
+            readings["steadylm_encoder_cache_bytes"] = {"used": stats.encoder_cache_bytes, "max": vision.cache_bytes}
+        return readings
 
     def _set(self, family: str, label: str, value: float) -> None:
         key = (family, label)

@@ -328,19 +328,21 @@ class MemoryMonitor:
 
     def __init__(self, ready: EngineReady, engine_bytes: Callable[[], int]) -> None:
         self._read_engine = engine_bytes
-        # On a CPU, blocks become resident as they are first used, which looks just like a leak.
-        self._block_bytes = 0 if ready.gpu_bytes else ready.kv_cache_bytes / max(ready.capacity.num_blocks, 1)
+        # On a CPU, the caches become resident as they are first used, which looks just like a leak.
+        self._is_gpu = ready.gpu_bytes > 0
+        self._block_bytes = 0 if self._is_gpu else ready.kv_cache_bytes / max(ready.capacity.num_blocks, 1)
         self._readings: deque[float] = deque(maxlen=_MEMORY_SPAN_S // _MEMORY_PERIOD_S)
         self._due_at_s = 0.0
         self.engine_bytes = self.total_bytes = 0
         self.trend = MemoryTrend()
 
-    def tick(self, now_s: float, touched_blocks: int) -> None:
+    def tick(self, now_s: float, touched_blocks: int, encoder_cache_bytes: int = 0) -> None:
         if now_s >= self._due_at_s:
             self._due_at_s = now_s + _MEMORY_PERIOD_S
             self.engine_bytes = self._read_engine()
             self.total_bytes = self.engine_bytes + resident_bytes(os.getpid()) + resident_bytes(os.getppid())
-            self._readings.append(self.total_bytes - touched_blocks * self._block_bytes)
+            cache_bytes = touched_blocks * self._block_bytes + (0 if self._is_gpu else encoder_cache_bytes)
+            self._readings.append(self.total_bytes - cache_bytes)
             self.trend = memory_trend(list(self._readings), _MEMORY_PERIOD_S)
 
     def reset(self) -> None:
