@@ -9,6 +9,7 @@ from steadylm.checkpoint.tensor_parallel import check_tp_size
 from steadylm.engine.builder import EngineBuilder
 from steadylm.engine.devices import gpu_dtype
 from steadylm.engine.messages import CheckUpdate, UpdateChecked
+from steadylm.engine.vision import dry_run_tower
 from steadylm.models.pooling import PoolingModel
 from steadylm.system.errors import SetupError, short_repr
 
@@ -63,8 +64,14 @@ class UpdateChecker:
             "MLP": model.mlp_shape,
             "number of weights": dry_run.weight_counts.total(),
         }
+        held_bytes = dry_run.held_bytes(platform)
+        if self._builder.vision:
+            tower = dry_run_tower(checkpoint, settings, tensors)
+            shape["number of weights in the vision tower"] = tower.weight_counts.total()
+            shape["bidirectional attention in images"] = tower.built.bidirectional
+            held_bytes += tower.held_bytes(platform)
         precision = {
-            "size in bytes, once loaded,": dry_run.held_bytes(platform),
+            "size in bytes, once loaded,": held_bytes,
             "dtype": gpu_dtype(checkpoint, settings) if platform.is_gpu else None,
         }
         traits: dict[str, tuple[object, str]] = {name: (value, _SAME_ARCHITECTURE) for name, value in shape.items()}
