@@ -71,7 +71,7 @@ def test_a_real_models_shape_equals_transformers(name, case):
 
 @each_of(SMALL)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_16_bit_activations_are_rounded_only_at_the_output(case, dtype):
+def test_the_gpu_takes_16_bit_activations(case, dtype):
     rows = normal(9, case.features).to(dtype)
     cases.assert_close(run_whole(case, cases.kernels(dtype), rows).cpu(), case.expected(rows.float()), dtype)
 
@@ -157,7 +157,7 @@ def test_the_number_of_threads_changes_no_bit(case):
 
 
 @each_of(SMALL)
-def test_the_order_of_programs_changes_no_bit(case):
+def test_the_order_of_the_gpus_programs_changes_no_bit(case):
     rows = normal(5, case.features)
     backwards = run_in_steps(case, cases.kernels(), [rows], 2, 0)
     with program_order(reverse=False):
