@@ -142,22 +142,24 @@ class Mamba2Mixer(_ConvAndScan):
         self._out_proj = Linear(ctx, inner, {f"{name}.out_proj": ctx.hidden_size}, bias)
 
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
-        z, xbc, dt = self._in_proj(x, batch).split(self._in_sizes, dim=1)
+        kernels, projected = self._kernels, self._in_proj(x, batch)
+        z, xbc, dt = projected.split(self._in_sizes, dim=1)
         xbc, metadata, state = self._convolve(xbc, batch, layer_cache)
-        return self._out_proj(self._norm(self._kernels.mamba2_scan(xbc, dt, self._scan, metadata, state), z), batch)
-
-    def _norm(self, x: Tensor, gate: Tensor) -> Tensor:
-        """If a group spans several ranks, as Granite's only group does, each rank normalizes all ranks' features."""
-        kernels = self._kernels
+        y = kernels.mamba2_scan(xbc, dt, self._scan, metadata, state)
         if self._has_whole_groups:
-            return kernels.gated_rms_norm(x, gate, self._norm_weights, self._eps, norm_before_gate=False)
-        x, gate = kernels.call_torch(self._all_gather, x, gate).split(self._inner.total, dim=1)
-        out = kernels.gated_rms_norm(x, gate, self._norm_weights, self._eps, norm_before_gate=False)
-        return kernels.call_torch(lambda whole: self._inner.select(whole, dim=1), out)
+            return self._out_proj(self._norm(y, z), batch)
+        # A group spans several ranks, as Granite's only group does. So each rank normalizes all ranks' features.
+        all_y, all_z = kernels.call_torch(self._all_gather, y, projected).split(self._inner.total, dim=1)
+        own = kernels.call_torch(lambda whole: self._inner.select(whole, dim=1), self._norm(all_y, all_z))
+        return self._out_proj(own, batch)
 
-    def _all_gather(self, x: Tensor, gate: Tensor) -> Tensor:
-        """Each row of the result has all ranks' `x`, and then all ranks' `gate`."""
-        return self._tp_group.all_gather(torch.stack([x, gate], dim=1)).permute(1, 2, 0, 3).flatten(1)
+    def _norm(self, y: Tensor, z: Tensor) -> Tensor:
+        return self._kernels.gated_rms_norm(y, z, self._norm_weights, self._eps, norm_before_gate=False)
+
+    def _all_gather(self, y: Tensor, projected: Tensor) -> Tensor:
+        """Each row of the result has all ranks' y, and then all ranks' z. `call_torch` takes no slice, such as z."""
+        pairs = torch.stack([y, projected[:, : self._inner.size]], dim=1)
+        return self._tp_group.all_gather(pairs).permute(1, 2, 0, 3).flatten(1)
 
 
 def require_silu(ctx: BuildContext, key: str) -> None:
