@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from steadylm.checkpoint.checkpoint import Checkpoint, read_headers
 from steadylm.checkpoint.lora import adapts_vision
@@ -87,6 +87,15 @@ def test_transformers_own_tensor_names_give_the_same_bits(checkpoint_of, tmp_pat
     assert tensors.keys() != load_file(folder / "model.safetensors").keys()
     save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors")
     assert torch.equal(our_logits(folder)[1], our_logits(checkpoint_of(name))[1])
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_model_without_its_lm_head_builds_as_an_embedding_model(checkpoint_of, tmp_path, name):
+    AutoModel.from_pretrained(checkpoint_of(name)).save_pretrained(tmp_path)
+    for path in checkpoint_of(name).glob("tokenizer*"):
+        shutil.copy(path, tmp_path)
+    headers = read_headers([tmp_path / "model.safetensors"])
+    assert not EngineBuilder.dry_run(Checkpoint.open(tmp_path), Settings(task="embed"), headers).skipped
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""Qwen3.5, dense and MoE. Three layers in four are gated delta nets, and the rest are attention with an output gate."""
+"""Qwen3.5, dense and MoE. Three layers in four are gated delta nets, and the rest are attention with an output gate.
+
+A multimodal checkpoint's tower is in `models/vision/qwen3_vl.py`. For text, M-RoPE equals RoPE, and the model runner
+supplies what differs after an image.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +21,7 @@ from steadylm.models.layers.norms import AddRMSNorm
 from steadylm.models.layers.recurrent import GatedDeltaNet
 from steadylm.models.mtp import MTPLayout, with_mtp
 from steadylm.models.rope import rope_parameters, rope_table, rotary_dim
+from steadylm.models.vision.towers import QWEN3_5
 from steadylm.system.errors import SetupError, short_repr
 
 _NORM_OFFSET = 1
@@ -41,7 +46,7 @@ def qwen_hybrid(
     """`mlp` takes a module's name and its layer's index. `interleaved` is as in `GatedDeltaNet`."""
     if (gate := ctx.config.get("output_gate_type") or "silu") not in ("silu", "swish"):
         raise SetupError(f"The model's output_gate_type is {short_repr(gate)}; steadylm supports only swish.")
-    ctx.weights.skip("mtp.*", "model.visual.*", "visual.*")
+    ctx.weights.skip("mtp.*", *QWEN3_5.tensors)
     interval = ctx.size("full_attention_interval", 4)
     is_linear = ctx.layer_kinds(_IS_LINEAR, [(index + 1) % interval > 0 for index in range(ctx.num_layers)])
     parameters, bias = rope_parameters(ctx.config), bool(ctx.config.get("attention_bias"))

@@ -43,8 +43,11 @@ class ShortConv(_RecurrentMixer):
         self._in_proj = Linear(ctx, ctx.hidden_size, {f"{name}.in_proj": Shard.concat([channels] * 3)}, bias)
         self._conv = _read_conv(ctx, f"{name}.conv", channels, width, bias, silu=False)
         self._out_proj = Linear(ctx, channels, {f"{name}.out_proj": ctx.hidden_size}, bias)
-        state_elements = self._conv.shape.state_elements
-        self.kv_cache_spec = RecurrentStateSpec(state_elements=state_elements, projected_features=4 * channels.size)
+        self.kv_cache_spec = RecurrentStateSpec(
+            state_elements=self._conv.shape.state_elements,
+            projected_features=4 * channels.size,
+            max_rewind=ctx.max_rewind,
+        )
 
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
         b, c, x = self._in_proj(x, batch).split(self._conv.shape.channels, dim=1)
@@ -60,7 +63,9 @@ class _ConvAndScan(_RecurrentMixer):
         self._conv, self._eps = conv, ctx.number("rms_norm_eps")
         self._state_sizes = [conv.shape.state_elements, scan_shape.state_elements]
         features = conv.shape.channels + 2 * scan_shape.value_features  # the gate, and the output projection's input
-        self.kv_cache_spec = RecurrentStateSpec(state_elements=sum(self._state_sizes), projected_features=features)
+        self.kv_cache_spec = RecurrentStateSpec(
+            state_elements=sum(self._state_sizes), projected_features=features, max_rewind=ctx.max_rewind
+        )
 
     def _convolve(
         self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache
