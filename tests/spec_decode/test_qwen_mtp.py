@@ -1,6 +1,5 @@
 """Drafts from the multi-token prediction layer of Qwen3.5 and Qwen3-Next, whose other layers have recurrent state."""
 
-import json
 from functools import cache
 
 import pytest
@@ -16,14 +15,19 @@ from tests.support.architectures import write_checkpoint
 from tests.support.engines import EngineFactory, make_request, run_requests
 from tests.support.hybrids import QWEN3_5, QWEN3_NEXT
 from tests.support.lora import load_base_model
+from tests.support.server import running_server
+from tests.support.triton import WITH_LOGPROBS, Stream, tokens_and_logprobs
+from tests.support.vision import VISION_MODELS, VisionEngineFactory, noise_image, write_vision_checkpoint
+from tests.support.waiting import wait_until
 
 OWN_NORMS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 
 
 def add_mtp_layer(folder, donor):
     """Stores the one attention layer of the model in `donor` as the MTP layer, under the published names."""
     tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
-    width = json.loads((folder / "config.json").read_text())["hidden_size"]
+    width = Checkpoint.open(folder).size("hidden_size")
     own = {f"{name}.weight": torch.randn(width, generator=generator) / 10 for name in OWN_NORMS}
     own["fc.weight"] = torch.randn(width, 2 * width, generator=generator) / 10
     for name, tensor in load_file(donor / "model.safetensors").items():
@@ -60,8 +64,7 @@ def reference_logits(folder, donor, own):
 @pytest.fixture(scope="module", params=[QWEN3_5, QWEN3_NEXT], ids=["qwen3.5", "qwen3-next"])
 def checkpoint(request, tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), **request.param)
-    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    donor = write_checkpoint(tmp_path_factory.mktemp("donor"), **request.param | one_layer)
+    donor = write_checkpoint(tmp_path_factory.mktemp("donor"), **request.param | ONE_LAYER)
     return folder, reference_logits(folder, donor, add_mtp_layer(folder, donor))
 
 
@@ -95,6 +98,29 @@ def test_a_second_turn_resumes_from_a_snapshot_that_was_taken_while_drafting(che
     assert stats.total_reused_blocks >= 5
     assert outputs == run_requests(EngineFactory(folder).new(), make_request(second_turn, max_tokens=4))[0]
     assert_proposals_match_reference(proposals, expected_logits)
+
+
+def test_drafts_change_no_answer_about_an_image(tmp_path):
+    folder = write_vision_checkpoint(tmp_path / "model", **VISION_MODELS["qwen3.5"])
+    add_mtp_layer(folder, write_checkpoint(tmp_path / "donor", **QWEN3_5 | ONE_LAYER))
+    plain, with_mtp = VisionEngineFactory(folder), VisionEngineFactory(folder, load_mtp=True, max_rewind=3)
+    parts, sampling = ([5, 6], noise_image(40, 30), [7, 8]), {"max_tokens": 12, "temperature": 200.0}
+    engine = with_mtp.new(token_budget=9, speculation=drafting())
+    outputs, stats = run_requests(engine, with_mtp.request(*parts, **sampling))
+    assert outputs == run_requests(plain.new(), plain.request(*parts, **sampling))[0]
+    assert 0 < stats.total_accepted_tokens < stats.total_draft_tokens
+
+
+@pytest.mark.long
+def test_a_server_with_mtp_answers_as_an_engine_without(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", **QWEN3_5)
+    add_mtp_layer(folder, write_checkpoint(tmp_path / "donor", **QWEN3_5 | ONE_LAYER))
+    (plain,), _ = run_requests(EngineFactory(folder).new(), make_request(range(5, 60), stop_token_ids=(2,)))
+    with running_server(folder, "--speculative_decoding_type", "MTP") as server:
+        for _ in ("cold", "from the prefix cache"):
+            stream = Stream(server, input_ids=[*range(5, 60)], max_tokens=12, stream=True, **WITH_LOGPROBS)
+            assert tokens_and_logprobs(stream) == ([token for token, _ in plain], [each.hex() for _, each in plain])
+        wait_until(lambda: server.metrics()["steadylm_draft_tokens_total"] > 0)
 
 
 def test_a_checkpoint_without_the_layer_is_refused_by_name(tmp_path):
