@@ -184,7 +184,7 @@ class CpuKernels(CpuRecurrentKernels):
 
     def multiply(self, x: Tensor, other: Tensor) -> None:
         assert all(size in (1, wanted) for size, wanted in zip(other.shape, x.shape, strict=True))
-        assert other.stride(1) == 1 or other.shape[1] == 1
+        assert other.stride(1) == 1 or other.shape[1] == 1 or not len(other)
         elementwise.multiply(self._pool, x.numpy(), other.numpy())
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
