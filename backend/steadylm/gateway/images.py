@@ -8,7 +8,7 @@ from itertools import groupby
 from steadylm.gateway.errors import ApiError, from_triton
 from steadylm.gateway.generation import GenerateRequest
 from steadylm.gateway.image_fetch import FETCH_TIMEOUT_S, fetch_image
-from steadylm.multimodal.files import ImageError, from_base64, from_data_url
+from steadylm.multimodal.files import ImageError, check_signature, from_base64, from_data_url
 from steadylm.protocol.errors import RequestError
 from steadylm.protocol.images import IMAGES, check_image_bytes, check_image_count
 from steadylm.protocol.response import ServerInfo
@@ -30,16 +30,15 @@ class ImageSource:
         if self._file is not None:
             return self._file
         if self._base64 is not None and not _is_data_url(self._base64):
-            self._file = from_base64(self._base64.encode())
+            file = from_base64(self._base64.encode())
         elif _is_data_url(url := self._base64 or self._url):
-            self._file = from_data_url(url.encode())
-        elif len(fetched := await fetch_image(url, server_info.allowed_media_domains, max_bytes)) > max_bytes:
-            return fetched
+            file = from_data_url(url.encode())
         else:
-            self._file = fetched
-        if not self._file:
-            raise ImageError("is empty")
-        return self._file
+            file = await fetch_image(url, server_info.allowed_media_domains, max_bytes)
+        check_signature(file)
+        if len(file) <= max_bytes:  # so it is whole
+            self._file = file
+        return file
 
 
 ChatContent = str | list[dict[str, str] | ImageSource]

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image
 
-from steadylm.multimodal.files import ImageError
+from steadylm.multimodal.files import NOT_AN_IMAGE, ImageError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 """Pillow's other decoders never see a client's bytes."""
@@ -41,7 +41,7 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
     except (ImageError, MemoryError):
         raise
     except Image.UnidentifiedImageError:
-        raise ImageError("is not a PNG, JPEG, WebP or GIF file, or its header is damaged") from None
+        raise ImageError(f"{NOT_AN_IMAGE}, or its header is damaged") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise ImageError(f"is damaged or cut short ({str(error)[:100] or type(error).__name__})") from None
     return rgb if transpose is None else rgb.transpose(transpose)

@@ -6,6 +6,8 @@ from urllib.parse import unquote_to_bytes
 
 from steadylm.system.errors import short_repr
 
+NOT_AN_IMAGE = "is not a PNG, JPEG, WebP or GIF file"
+_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8", re.DOTALL)
 _DATA_URL = re.compile(rb"\s*data:", re.IGNORECASE)
 _BINARY = re.compile(rb"[^\t\n\r -~]")
 _BINARY_WITHIN_BYTES = 32
@@ -21,6 +23,12 @@ class ImageError(ValueError):
 def image_file(item: bytes) -> bytes:
     """An item of the `images` tensor may have any of the three forms, because JSON cannot hold a file as it is."""
     return from_data_url(item) if _DATA_URL.match(item) else _file_or_base64(item)
+
+
+def check_signature(data: bytes) -> None:
+    """For a caller that knows that it has a file. `image_file` would take one of text, such as SVG, for base64."""
+    if not _SIGNATURE.match(data):
+        raise ImageError(NOT_AN_IMAGE if data else "is empty")
 
 
 def from_data_url(url: bytes) -> bytes:

@@ -19,7 +19,7 @@ from steadylm.protocol.session import SequenceDelta
 
 _PATH_SETTINGS = ("model", "tokenizer", "chat_template", "lora", "tile_table")
 _TEXT_FILES = (".json", ".jinja", ".model", ".txt")
-_LIBRARIES = ("torch", "numba", "transformers", "tokenizers", "llguidance")
+_LIBRARIES = ("torch", "numba", "transformers", "tokenizers", "llguidance", "pillow")
 _READERS = 8
 _PROBE_TEXT = "Replicas that give these words the same scores, to the last bit, multiply and add alike. " * 2
 
