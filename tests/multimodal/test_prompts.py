@@ -86,7 +86,8 @@ def write_family(folder, model_type):
     family, tokenizer = FAMILIES[model_type], sentencepiece_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": list(family.tokens.values())})
     tokenizer.chat_template = chat_template(family.image_text)
-    tokenizer.init_kwargs |= family.tokens | {"pad_token": "<unk>"}
+    tokenizer.pad_token = "<unk>"
+    tokenizer.init_kwargs |= family.tokens
     tokenizer.save_pretrained(folder / "tokenizer")
     ids = {key: tokenizer.convert_tokens_to_ids(family.tokens[name]) for key, name in family.token_keys.items()}
     config = {"model_type": model_type, "text_config": {"vocab_size": len(tokenizer)}} | family.config | ids
