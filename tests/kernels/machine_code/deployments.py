@@ -1,9 +1,10 @@
 """The models and settings whose kernels are compiled without a GPU."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from perf.gpu.shapes import real_config
+from steadylm.kernels.interface import Heads
 
 _GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}
 """No other decoder has LayerNorm."""
@@ -15,6 +16,33 @@ _BERT = {
     "num_attention_heads": 12,
     "num_hidden_layers": 12,
 }
+_QWEN_LAYERS = {"num_hidden_layers": 2, "full_attention_interval": 2}
+_SLIDING_AND_FULL = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+_ONE_OF_EACH_LAYER = {
+    "deepseek-v3": {"num_hidden_layers": 2, "first_k_dense_replace": 1},
+    "glm-4.5-air": {"num_hidden_layers": 2},
+    "gemma-2-9b": _SLIDING_AND_FULL,
+    "gemma-3-27b": _SLIDING_AND_FULL,
+    "gemma-4-26b-a4b": _SLIDING_AND_FULL,
+    "gemma-4-e2b": {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * _SLIDING_AND_FULL["layer_types"],
+        "num_kv_shared_layers": 2,
+    },
+    "gpt-oss-20b": _SLIDING_AND_FULL,
+    "gpt-oss-120b": _SLIDING_AND_FULL,
+    "qwen3.5-0.8b": _QWEN_LAYERS,
+    "qwen3.5-397b-a17b": _QWEN_LAYERS,
+    "qwen3-next-80b-a3b": _QWEN_LAYERS,
+    "lfm2-1.2b": {"num_hidden_layers": 2, "full_attn_idxs": [1]},
+    "granite-4-h-tiny": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "nemotron-h-56b": {"num_hidden_layers": 3, "hybrid_override_pattern": "M*-"},
+    "nemotron-3-nano-30b-a3b": {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
+}
+"""Cuts a model down to one layer of each kind. Any other model has only one kind."""
+_VISION_HEADS = {"gemma-4-26b-a4b": Heads(16, 16, 72), "qwen3.5-0.8b": Heads(12, 12, 64)}
+"""Gemma 3 and the larger Qwen models have the first shape too, and SmolVLM and Gemma 4 E2B the second."""
+_NGRAM = {"speculative_decoding_type": "NGram"}
 _FP8_KV = {"kv_cache_dtype": "fp8"}
 _EIGHT_RANKS = {"tp_size": 8}
 
@@ -26,6 +54,8 @@ class Deployment:
     settings: dict[str, Any] = field(default_factory=dict)
     dtype: str = "bfloat16"
     deterministic: bool = False
+    kernels: str = ""
+    """A pattern for the names of the kernels to compile."""
 
     @property
     def name(self):
@@ -34,11 +64,23 @@ class Deployment:
 
     @property
     def layers(self):
-        """Gemma has layers with and without a window, and DeepSeek with and without experts."""
-        return 2 if self.model in ("gemma-3-27b", "deepseek-v3") else 1
+        return _ONE_OF_EACH_LAYER.get(self.model, {}).get("num_hidden_layers", 1)
+
+    @property
+    def attention_kinds(self):
+        """How many kinds of attention layer it has: with a window or without, and with keys of its own or without."""
+        return self.layers if "sliding_attention" in self.config().get("layer_types", ()) else 1
+
+    @property
+    def vision_heads(self):
+        return _VISION_HEADS.get(self.model)
 
     def config(self):
-        return ({"gpt2": _GPT2, "bert": _BERT}.get(self.model) or real_config(self.model)) | {"dtype": self.dtype}
+        if self.model == "gpt-oss-120b":
+            config = real_config("gpt-oss-20b") | {"num_local_experts": 128}
+        else:
+            config = {"gpt2": _GPT2, "bert": _BERT}.get(self.model) or real_config(self.model)
+        return config | _ONE_OF_EACH_LAYER.get(self.model, {}) | {"dtype": self.dtype}
 
 
 @dataclass(frozen=True)
@@ -59,6 +101,32 @@ _INTEGER_WEIGHTS = [
 ]
 """Their matmuls are the same in both modes."""
 
+_FAMILIES = [
+    Deployment("gpt-oss-20b", "mxfp4", deterministic=True),
+    Deployment("glm-4.5-air", deterministic=True),
+    Deployment("gemma-2-9b", deterministic=True),
+    Deployment("gemma-4-26b-a4b", deterministic=True),
+    Deployment("qwen3.5-0.8b", None, _NGRAM, deterministic=True),
+    Deployment("granite-4-h-tiny", deterministic=True),
+    Deployment("lfm2-1.2b", deterministic=True),
+]
+"""A model for each variant of attention and each recurrent layer."""
+_RELATIVES = [
+    Deployment("gpt-oss-120b", "mxfp4", _FP8_KV, deterministic=True),
+    Deployment("gemma-4-e2b", None, _FP8_KV, deterministic=True),
+    Deployment("qwen3.5-397b-a17b", None, _EIGHT_RANKS | _FP8_KV, deterministic=True),
+    Deployment("qwen3-next-80b-a3b", deterministic=True),
+    Deployment("nemotron-h-56b", deterministic=True),
+    Deployment("nemotron-3-nano-30b-a3b", deterministic=True),
+]
+"""They launch the same kernels at other shapes."""
+
+
+def _own_kernels(deployment):
+    """Leaves out the kernels that other deployments compile in the same form. Only MXFP4's matmul is new."""
+    return replace(deployment, kernels="^(?!_matmul)" if deployment.weight_format else "^(?!_matmul|_grouped_matmul)")
+
+
 # The KV cache's type matters only to attention, and the weights' format only to matmuls, so they are varied together.
 MATRICES = {
     "quick": Matrix(
@@ -69,7 +137,7 @@ MATRICES = {
     "sm_90": Matrix(
         90,
         [
-            *_both_modes("llama-3.1-8b", None, {"speculative_decoding_type": "NGram"}),
+            *_both_modes("llama-3.1-8b", None, _NGRAM),
             *_both_modes("llama-3.1-8b", "fp8", _FP8_KV),
             *_both_modes("llama-3.1-8b", dtype="float32"),
             *_both_modes("gemma-3-27b"),
@@ -81,10 +149,15 @@ MATRICES = {
             Deployment("llama-3.1-8b", None, {"quantization": "int4"}),
             Deployment("qwen3-30b-a3b", None, {"quantization": "int4"}),
             *_INTEGER_WEIGHTS,
+            *map(_own_kernels, _FAMILIES),
             Deployment("gpt2"),
             Deployment("bert"),
             Deployment("bert", dtype="float32"),
         ],
+    ),
+    # No test compiles this one, because it takes too long.
+    "families": Matrix(
+        90, [replace(each, deterministic=mode) for each in _FAMILIES + _RELATIVES for mode in (True, False)]
     ),
     "sm_80": Matrix(
         80,

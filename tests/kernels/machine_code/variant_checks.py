@@ -70,9 +70,14 @@ class VariantChecks:
         assert_none(matmuls, lambda variant: not variant["matrix_instructions"], "matrix_instructions")
 
     def test_deterministic_variants_all_use_the_cards_own_matrix_instruction(self, variants, matrix):
-        """Another instruction may sum in another order, and then the tile would change the answer."""
+        """Another instruction may sum in another order, and then the tile would change the answer.
+
+        Heads of more than 128 features leave room for fewer rows than that instruction takes. Their attention may use
+        another, because a layer has only one variant.
+        """
         names, expected = {"_matmul", "_grouped_matmul", "_attend"}, [TENSOR_CORES[matrix.capability]]
         matmuls = [each for each in variants if each["name"] in names and each["deterministic"] and not each["float32"]]
+        matmuls = [each for each in matmuls if each["name"] != "_attend" or each["head_size"] <= 128]
         assert_none(matmuls, lambda variant: variant["matrix_instructions"] != expected, "matrix_instructions")
         missing = names - {variant["name"] for variant in matmuls}
         assert matrix.only_matrix_kernels or not missing, f"No deterministic deployment launched {missing}."
@@ -84,8 +89,9 @@ class VariantChecks:
         attention = (variant for variant in variants if variant["name"] in ("_attend", "_attend_mla"))
         counts = Counter(name for variant in attention for name in variant["deployments"])
         for deployment in matrix.deployments:
-            kinds = 2 if deployment.model == "gemma-3-27b" else 1  # with a window and without
-            assert not deployment.deterministic or counts[deployment.name] == kinds, deployment.name
+            assert not deployment.deterministic or counts[deployment.name] == deployment.attention_kinds, (
+                deployment.name
+            )
 
     def test_float32_never_goes_through_tensor_cores(self, variants):
         """Tensor cores would round the operands to TF32."""
