@@ -20,7 +20,9 @@ from steadylm.kernels.cpu.simd import Ints
 from steadylm.kernels.cpu.thread_pool import record_jobs, replay, start_thread_pool
 from steadylm.kernels.interface import (
     INT16,
+    PLAIN_ATTENTION,
     AttentionMetadata,
+    AttentionOptions,
     ForwardBatch,
     Heads,
     KVCache,
@@ -84,12 +86,19 @@ class Profiled(CpuKernels):
     logits = linear
 
     def attend(
-        self, qkv: Tensor, batch: AttentionMetadata, cache: KVCache, heads: Heads, scale: float, window: int = 0
+        self,
+        qkv: Tensor,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        heads: Heads,
+        scale: float,
+        window: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Any:
         size_bytes = len(batch.batch_slots) * batch.max_seq_len * 2 * heads.kv * heads.size * self.kv_dtype.itemsize
         multiply_adds = 2 * int((batch.positions + 1).sum()) * heads.query * heads.size
         return self._noting("attention", super().attend, size_bytes, multiply_adds)(
-            qkv, batch, cache, heads, scale, window
+            qkv, batch, cache, heads, scale, window, options
         )
 
 

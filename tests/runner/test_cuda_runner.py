@@ -130,7 +130,7 @@ class Blind(Device):
 class ShapesOnly(ReferenceKernels):
     """The kernels' own tests show that they wait for nothing."""
 
-    def attend(self, qkv, batch, cache, heads, scale, window):
+    def attend(self, qkv, batch, cache, heads, scale, window, options):
         return qkv[:, : heads.query * heads.size]
 
     def uniforms(self, seeds, samples, positions):

@@ -26,7 +26,7 @@ def library_kernels(call: RecordedCall) -> dict[str, Callable[[], Work]]:
             return {"cuBLAS": partial(_cublas, x, matrix)}
         case "grouped_linear", (Tensor() as x, PackedMatrix() as group, Grouping() as grouping):
             return {"_grouped_mm": partial(_grouped_mm, x, group, grouping)}
-        case "attend", (Tensor() as qkv, _, _, Heads() as heads, _, *window) if not any(window):
+        case "attend", (Tensor() as qkv, _, _, Heads() as heads, _, 0, _):  # cuDNN has no window
             if call.step.new_tokens == 1 or not call.step.cached_tokens:  # torch's causal mask starts at position 0
                 return {"cuDNN": partial(_cudnn_attention, qkv, heads, call.step)}
     return {}

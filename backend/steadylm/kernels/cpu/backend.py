@@ -301,8 +301,8 @@ class CpuKernels(CpuRecurrentKernels):
         return torch.from_numpy(out)
 
     def attend_bidirectional(self, qkv: Tensor, metadata: AttentionMetadata, heads: Heads, scale: float) -> Tensor:
-        out, inputs = self._empty((len(qkv), heads.query * heads.size)), _arrays(qkv, metadata.query_starts)
-        encoder_attention.attend(self._pool, *inputs, heads.size, np.float32(scale), out)
+        out, query_starts = self._empty((len(qkv), heads.query * heads.size)), metadata.query_starts.numpy()
+        encoder_attention.attend(self._pool, qkv.numpy(), query_starts, heads.size, np.float32(scale), out)
         return torch.from_numpy(out)
 
     def attend_patches(self, qkv: Tensor, rows: range, heads: Heads, scale: float) -> Tensor:

@@ -247,7 +247,7 @@ def _rope_and_store(
         tl.store(source + low, first, rotates)
         tl.store(source + high, second, rotates)
 
-    if KV_HEADS:
+    if keys is not None:
         first, second = to_fp8(first, keys.dtype.element_ty), to_fp8(second, keys.dtype.element_ty)
         at = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE
         tl.store(keys + at + low, first, is_key)

@@ -173,7 +173,7 @@ class GatedAttention(Attention):
 
     def _head_outputs(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
         out = super()._head_outputs(x, batch, layer_cache)
-        self._kernels.multiply(out, self._kernels.activate(self._gate_proj(x, batch), "sigmoid", gated=False))
+        self._kernels.multiply(out, self._kernels.activate(self._gate_proj(x, batch), "sigmoid", False))
         return out
 
 
