@@ -1,6 +1,7 @@
 """What wraps every request: its path and key, the limits on its body, cancellation on a disconnect, and its error."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -74,8 +75,7 @@ class RequestGuard:
             if _is_preflight(request):  # one gets here only if there is no `CORSMiddleware` to answer it
                 raise ApiError(403, _CORS_IS_OFF, code="origin_not_allowed")
             context.key_name = self._authenticator.check(context.path, request.scope["headers"])
-            models = request.app.state.models
-            limit = max_body_bytes(models.max_prompt_bytes, models.max_image_bytes)
+            limit = await _body_limit(request, context)
             context.body = await self._read_body(request, context, limit)
             token = hold_memory.set(lambda size: self._hold(context, size, context.held_bytes + size, limit))
             try:
@@ -103,8 +103,6 @@ class RequestGuard:
                 context.on_exit()
 
     async def _read_body(self, request: Request, context: RequestContext, limit: int) -> bytes:
-        if context.path in PROBE_PATHS:
-            limit = 0
         declared_bytes = int(request.headers.get("content-length", 0))
         _check_size(declared_bytes, limit)
         body = bytearray()
@@ -170,6 +168,17 @@ class RequestGuard:
 
 def max_body_bytes(max_prompt_bytes: int, max_image_bytes: int) -> int:
     return max(max_prompt_bytes * _BODY_BYTES_PER_PROMPT_BYTE, _MIN_BODY_BYTES) + encoded_image_bytes(max_image_bytes)
+
+
+async def _body_limit(request: Request, context: RequestContext) -> int:
+    """If a large body is a new gateway's first request, the models are first asked for their limits."""
+    if context.path in PROBE_PATHS:
+        return 0
+    models = request.app.state.models
+    if int(request.headers.get("content-length", 0)) > max_body_bytes(models.max_prompt_bytes, models.max_image_bytes):
+        with contextlib.suppress(ApiError):
+            await models.loaded()
+    return max_body_bytes(models.max_prompt_bytes, models.max_image_bytes)
 
 
 def _check_size(size: int, limit: int) -> None:

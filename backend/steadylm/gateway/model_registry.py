@@ -52,8 +52,8 @@ class ModelRegistry:
 
     @property
     def max_image_bytes(self) -> int:
-        """The same for images. It is 0 if no model takes any."""
-        return max((info.max_image_bytes for _, info in self._known()), default=Settings.max_image_bytes)
+        """The same for images. It is 0 unless a model has said that it takes some."""
+        return max((info.max_image_bytes for _, info in self._known()), default=0)
 
     @property
     def has_several(self) -> bool:
