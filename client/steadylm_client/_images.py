@@ -36,10 +36,11 @@ def without_images(messages: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 def _image_file(image: object) -> bytes:
     """A string is never read as a path, so that messages which came from someone else cannot name a local file."""
     if isinstance(image, os.PathLike):
+        path = Path(image)
         try:
-            image = Path(image).read_bytes()
+            image = path.read_bytes()
         except OSError as error:
-            raise ClientError(Status.INVALID_ARG, f"the image {image} cannot be read: {error.strerror}") from None
+            raise ClientError(Status.INVALID_ARG, f"the image {path} cannot be read: {error.strerror}") from None
     if isinstance(image, str) and image[:5].lower() == "data:":
         return image.encode(errors="replace")
     if not isinstance(image, bytes | bytearray) or not image:

@@ -20,9 +20,9 @@ class ContentPart(RequestPart):
     )
     text: str = ""
     refusal: str = ""
-    image_url: str | _ImageUrl | None = Field(None, description="A `data:` URL, or one on an allowed host.")
+    image_url: str | _ImageUrl | None = Field(default=None, description="A `data:` URL, or one on an allowed host.")
     file_id: Annotated[str | None, unsupported("an uploaded file", advice="send a data: URL in image_url")] = None
-    detail: str | None = Field(None, description="No effect: the server's settings decide an image's size.")
+    detail: str | None = Field(default=None, description="No effect: the server's settings decide an image's size.")
 
     @model_validator(mode="after")
     def _has_its_content(self) -> Self:

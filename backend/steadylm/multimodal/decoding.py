@@ -4,7 +4,7 @@ import io
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from steadylm.multimodal.files import NOT_AN_IMAGE, ImageError
 
@@ -40,7 +40,7 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
         rgb = _to_rgb(image)
     except (ImageError, MemoryError):
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ImageError(f"{NOT_AN_IMAGE}, or its header is damaged") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise ImageError(f"is damaged or cut short ({str(error)[:100] or type(error).__name__})") from None

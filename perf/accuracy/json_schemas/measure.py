@@ -76,7 +76,7 @@ def measure(files: Iterable[Path], tokenizer_info: TokenizerInfo, num_walks: int
     return counts
 
 
-def _job(tokenizer_info: str) -> SandboxJob:
+def _job(tokenizer_info: str) -> SandboxJob[str]:
     tokenizer_json, num_tokens, eos_token_ids = json.loads(tokenizer_info)
     compiler = GrammarCompiler(TokenizerInfo(tokenizer_json, num_tokens, tuple(eos_token_ids)), max_compiled=0)
 
