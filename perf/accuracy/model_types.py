@@ -1,4 +1,4 @@
-"""`python -m perf.accuracy.model_types`: every causal model type of transformers through the transformers fallback.
+"""`python -m perf.accuracy.model_types`: transformers' causal and multimodal types, through the transformers fallback.
 
 Each gets a tiny random checkpoint, and must either equal transformers or be refused with the cause.
 """
@@ -14,7 +14,10 @@ import click
 import torch
 import transformers
 from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.checkpoint.config_defaults import NATIVE_MODEL_DEFAULTS
@@ -26,8 +29,6 @@ from steadylm.protocol.request import SamplingParams, SequenceRequest
 from steadylm.scheduler.capacity import Capacity
 from steadylm.system.errors import SetupError
 from tests.support.model_types import VOCAB_SIZE, WINDOW, write_model_type
-
-_MULTIMODAL = ("llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "smolvlm")
 
 
 def _answers(engine: Engine, prompts: list[list[int]]) -> list[list[tuple[int, float]]]:
@@ -46,7 +47,7 @@ def _verdict(folder: Path, model_type: str) -> tuple[str, str]:
     try:
         AutoConfig.for_model(model_type).save_pretrained(folder)
         theirs = write_model_type(folder, model_type)
-        theirs(torch.tensor([[5, 6, 7]]), use_cache=False)
+        theirs(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
     except Exception as error:
         theirs, trouble = None, " ".join(str(error).split())[:100]
     try:
@@ -63,7 +64,7 @@ def _verdict(folder: Path, model_type: str) -> tuple[str, str]:
     together = _answers(loaded.build(Capacity(3, 13, 128, 32, 8)), prompts)
     for prompt, answer in zip(prompts * 2, alone + together, strict=True):
         tokens, log_probs = map(list, zip(*answer, strict=True))
-        expected = theirs(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
+        expected = theirs(input_ids=torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
         best = expected.log_softmax(1).max(1)
         if tokens != best.indices.tolist() or not torch.allclose(torch.tensor(log_probs), best.values, 0, 1e-4):
             return "WRONG", "it differs from transformers"
@@ -82,7 +83,9 @@ def main(model_types: tuple[str, ...]) -> None:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     counts = Counter[str]()
     for name in model_types or sorted(
-        {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_MULTIMODAL} - NATIVE_MODEL_DEFAULTS.keys() - {"gpt-sw3"}
+        {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+        - NATIVE_MODEL_DEFAULTS.keys()
+        - {"gpt-sw3"}
     ):
         with tempfile.TemporaryDirectory() as folder:
             verdict, detail = _verdict(Path(folder), name)

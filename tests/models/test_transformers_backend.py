@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -155,10 +156,10 @@ def test_a_batch_invariant_op_equals_torch_and_gives_a_row_the_same_bits_anywher
     ("model_type", "changes", "cause"),
     [
         ("mamba", {}, "state-space|linear_attention"),
-        ("qwen3_next", {}, "layers of the type 'linear_attention'"),
+        ("kimi_linear", {}, "layers of the type 'linear_attention'"),
         ("t5", {}, "encoder-decoder"),
         ("electra", {"architectures": ["ElectraModel"]}, "'ElectraModel' is not a causal language model"),
-        ("gemma2", {}, "soft cap"),
+        ("vaultgemma", {}, "soft cap"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("llama4_text", {}, "chunked"),
         ("olmo2", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
@@ -174,7 +175,10 @@ def test_what_a_config_rules_out_is_refused_with_no_weights_there(tmp_path, mode
 @pytest.mark.parametrize(
     ("model_type", "overrides", "cause"),
     [
-        ("gpt_oss", {}, "has sinks"),
+        ("granite_swa", {}, "has sinks"),
+        ("rwkv", {}, "it is recurrent"),
+        ("git", {}, "makes or changes its attention mask"),
+        ("doge", {}, "makes or changes its attention mask"),
         ("bloom", {}, "does not use transformers' attention interface"),
         ("bert", {"is_decoder": False}, "not causal"),
     ],
@@ -183,6 +187,31 @@ def test_what_only_its_modules_show_is_refused_at_start(tmp_path, model_type, ov
     write_model_type(tmp_path, model_type, **overrides)
     with pytest.raises(SetupError, match=f"type is '{model_type}'.*{cause}"):
         EngineFactory(tmp_path)
+
+
+def test_a_model_whose_encoder_is_not_loaded_still_knows_its_device(tiny):
+    """Some models, such as Granite-Docling, move their inputs to the device of their first parameter."""
+    assert EngineFactory(tiny("mistral3")[0]).model._model.device.type == "cpu"
+
+
+def test_a_speech_model_is_refused_as_one(tmp_path):
+    AutoConfig.for_model("qwen2_audio").save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match="a model for speech"):
+        EngineBuilder.dry_run(Checkpoint.open(tmp_path), Settings(), None)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (ImportError("It requires timm. Run pip."), r"a package that is not installed \(It requires timm\)\.$"),
+        (ValueError("The sizes\nare odd. Try again."), r"cannot build it .* \(ValueError: The sizes are odd\)\.$"),
+    ],
+)
+def test_any_error_of_transformers_becomes_one_sentence(tiny, monkeypatch, error, cause):
+    folder, _ = tiny("olmo2")
+    monkeypatch.setattr(Olmo2MLP, "__init__", mock.Mock(side_effect=error))
+    with pytest.raises(SetupError, match=cause):
+        EngineFactory(folder)
 
 
 def test_lora_and_ranks_are_refused(tiny):

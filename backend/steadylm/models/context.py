@@ -35,7 +35,7 @@ class BuildContext:
     def config(self) -> dict[str, Any]:
         return self.checkpoint.config
 
-    def with_config(self, **values: Any) -> "BuildContext":
+    def with_config(self, /, **values: Any) -> "BuildContext":
         """Returns a context whose config also has these values, for a family that names a common key differently."""
         return replace(self, checkpoint=replace(self.checkpoint, config=self.config | values))
 
@@ -45,10 +45,11 @@ class BuildContext:
 
     def number(self, key: str) -> float:
         """Returns a config value that may also be 0 or a fraction."""
-        with contextlib.suppress(TypeError, ValueError):
-            if 0 <= (value := float(self.config[key])) < math.inf:
+        given: Any = self.config.get(key)
+        with contextlib.suppress(OverflowError, TypeError, ValueError):
+            if 0 <= (value := float(given)) < math.inf:
                 return value
-        raise SetupError(f"The model's {key} must be a number from 0 up, not {short_repr(self.config[key])}.")
+        raise SetupError(f"The model's {key} must be a number from 0 up, not {short_repr(given)}.")
 
     def optional_list(self, key: str) -> list[Any]:
         if not isinstance(values := self.config.get(key) or [], list):

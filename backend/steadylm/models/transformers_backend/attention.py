@@ -6,7 +6,7 @@ size].
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from steadylm.models.transformers_backend import UnsupportedModel
 from steadylm.scheduler.kv_cache.spec import KVCacheSpec, attention_spec
 
 ATTENTION_NAME = "steadylm"
+OWN_MASK = "it makes or changes its attention mask in a way that our kernels cannot follow"
 
 _UNSUPPORTED = {"softcap": "a soft cap", "s_aux": "sinks", "sinks": "sinks", "position_bias": "a bias by position"}
 _IGNORED = ("dropout", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict")
@@ -30,6 +31,11 @@ class LazyMask(NamedTuple):
     """A layer's attention mask, as a function of (sequence, head, query position, key position)."""
 
     is_visible: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        """Called if a model computes with its mask, instead of passing it to the attention interface."""
+        raise UnsupportedModel(OWN_MASK)
 
 
 def paged_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -67,7 +73,10 @@ class AttentionProbe:
         """Samples the mask at a few query positions, because some models have a window without declaring it."""
         keys = torch.arange(self._max_positions, device=device)
         queries = torch.cat([keys[:2], keys[:: max(len(keys) // 7, 1) | 1], keys[-2:]])[:, None]
-        visible = mask.is_visible(keys[0], keys[0], queries, keys).expand(len(queries), -1)
+        try:
+            visible = mask.is_visible(keys[0], keys[0], queries, keys).expand(len(queries), -1)
+        except IndexError:  # it has looked up a position in a tensor that describes the probe's few tokens
+            raise UnsupportedModel("its attention mask depends on the tokens, and not only on positions") from None
         window, distances = int(visible[-1].sum()), queries - keys
         if (visible & (distances < 0)).any():
             raise UnsupportedModel("its attention is not causal")

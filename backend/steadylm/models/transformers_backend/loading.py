@@ -33,6 +33,8 @@ from steadylm.system.errors import SetupError
 
 _LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
 """transformers changes these RoPEs for a whole batch once its longest sequence passes some length."""
+_RECURRENT_TYPES = ("rwkv", "xlstm")
+"""Other recurrent models say so in their configs."""
 _OBSOLETE_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 
 
@@ -79,16 +81,25 @@ def _model_class(config: PreTrainedConfig) -> Any:
     text_config = config.get_text_config()
     if config.is_encoder_decoder:
         raise UnsupportedModel("it is an encoder-decoder")
+    if config.model_type in _RECURRENT_TYPES:
+        raise UnsupportedModel("it is recurrent, with layers of a kind that steadylm lacks")
     if problem := layer_types_problem(getattr(text_config, "layer_types", None)):
         raise UnsupportedModel(problem)
-    multimodal = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] if text_config is not config else []
-    for mapping in (*multimodal, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
-        if type(config) in mapping:
-            model_class: Any = mapping[type(config)]
-            if not model_class._can_set_attn_implementation():
-                raise UnsupportedModel(f"{model_class.__name__} does not use transformers' attention interface")
-            return model_class
-    raise UnsupportedModel("transformers has no causal language model for it")
+    causal, multimodal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    model_class = _first_class(config, *((causal, multimodal) if text_config is config else (multimodal, causal)))
+    if model_class is None:
+        if "audio" in getattr(
+            _first_class(config, transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING), "input_modalities", ()
+        ):
+            raise UnsupportedModel("it is a model for speech, and steadylm takes no audio")
+        raise UnsupportedModel("transformers has no causal language model for it")
+    if not model_class._can_set_attn_implementation():
+        raise UnsupportedModel(f"{model_class.__name__} does not use transformers' attention interface")
+    return model_class
+
+
+def _first_class(config: PreTrainedConfig, *mappings: Any) -> Any:
+    return next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
 
 
 def _freeze_rope(module: nn.Module) -> None:

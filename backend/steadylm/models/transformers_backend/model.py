@@ -20,7 +20,13 @@ from steadylm.kernels.interface import AttentionMetadata, ForwardBatch, ForwardP
 from steadylm.models.context import BuildContext
 from steadylm.models.interface import LayerKVCache, MLPShape
 from steadylm.models.transformers_backend import UnsupportedModel
-from steadylm.models.transformers_backend.attention import ATTENTION_NAME, AttentionProbe, PagedAttention
+from steadylm.models.transformers_backend.attention import (
+    ATTENTION_NAME,
+    OWN_MASK,
+    AttentionProbe,
+    LazyMask,
+    PagedAttention,
+)
 from steadylm.models.transformers_backend.batch_invariant import BATCH_INVARIANT_OPS
 from steadylm.models.transformers_backend.loading import build_empty_model, load_weights, served_context_length
 from steadylm.models.transformers_backend.operations import KernelMode
@@ -40,7 +46,7 @@ class TransformersModel:
         self._kernels, self._model_type = ctx.kernels, ctx.config["model_type"]
         self._invariant_ops = {} if ctx.kernels.platform.is_gpu else BATCH_INVARIANT_OPS
         self._batch_variant_ops: set[str] = set()
-        with self._refusing_on_error("transformers cannot build it"):
+        with self._refusing_on_error("transformers cannot build it from its config.json"):
             self._model = build_empty_model(ctx)
             self.vocab_size, self.context_length = ctx.size("vocab_size"), served_context_length(self._model.config)
             load_weights(self._model, ctx)
@@ -88,8 +94,7 @@ class TransformersModel:
         except UnsupportedModel as error:
             raise unsupported_model_error(self._model_type, str(error)) from None
         except Exception as error:
-            cause = f"{failure} ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
-            raise unsupported_model_error(self._model_type, cause) from error
+            raise unsupported_model_error(self._model_type, _describe_error(error, failure)) from error
 
     def _switch_to_paged_attention(self, max_positions: int) -> None:
         if self.context_length < _TEST_TOKENS:
@@ -137,8 +142,19 @@ class TransformersModel:
         error = float((logits - expected).std(1).mean() / expected.std(1).mean())
         if not error <= (0.002 if kernels.kv_dtype is torch.float32 else 0.2):
             raise UnsupportedModel(
-                f"with paged attention, its logits differ from its own by {error:.1%} of their spread"
+                f"with paged attention, its logits differ from its own by {error:.1%} of their spread, as when a model"
+                " numbers its own positions or mixes tokens outside attention"
             )
+
+
+def _describe_error(error: Exception, failure: str) -> str:
+    """Returns a clause for the refusal. `failure` says what went wrong, for an error of no known kind."""
+    first_sentence = " ".join(str(error).split()).partition(". ")[0].rstrip(".")[:200]
+    if isinstance(error, ImportError):
+        return f"it needs a package that is not installed ({first_sentence})"
+    if isinstance(error, AttributeError) and isinstance(error.obj, LazyMask):
+        return OWN_MASK
+    return f"{failure} ({type(error).__name__}: {first_sentence})"
 
 
 def _model_arguments(token_ids: Tensor, positions: Tensor) -> dict[str, Any]:
