@@ -170,4 +170,5 @@ def _placeholders_as_padding(ctx: BuildContext) -> dict[int, int]:
         return {}
     if (pad_id := int(ctx.number("pad_token_id"))) >= ctx.size("vocab_size"):
         raise SetupError(f"The model's pad_token_id is {pad_id}, which is outside its vocabulary.")
-    return {ctx.size(key, usual): pad_id for key, usual in _PLACEHOLDER_IDS.items()}
+    ctx = ctx.with_config(**_PLACEHOLDER_IDS | ctx.config)
+    return {int(ctx.number(key)): pad_id for key in _PLACEHOLDER_IDS if ctx.config[key] is not None}

@@ -102,11 +102,12 @@ class EmbeddingProjection:
     """An RMSNorm without weights, and then the projection to the language model's embeddings."""
 
     def __init__(self, ctx: BuildContext, name: str, in_features: int, out_features: int) -> None:
-        self._norm = RMSNorm(ctx, in_features, {}, unweighted=1)
+        self._kernels, self._eps = ctx.kernels, ctx.number("rms_norm_eps")
+        self._ones = torch.ones(1, in_features).to(ctx.kernels.device)
         self._linear = VisionLinear.read(ctx, in_features, {f"{name}.embedding_projection": out_features}, bias=False)
 
     def __call__(self, x: Tensor) -> Tensor:
-        self._norm(x)
+        self._kernels.rms_norm(x, self._ones, self._eps)
         return self._linear(x)
 
 
