@@ -6,10 +6,13 @@ import shutil
 import threading
 
 import pytest
+import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 from steadylm.checkpoint.checkpoint import Checkpoint
-from steadylm.config.settings import Settings
+from steadylm.config.settings import Settings, format_lora_setting
 from steadylm.engine import vision
 from steadylm.engine.builder import load_engine
 from steadylm.engine.dry_run import check_checkpoint
@@ -18,11 +21,19 @@ from steadylm.engine.messages import CheckUpdate
 from steadylm.engine.sibling_queue import SiblingQueue
 from steadylm.engine.update_checker import UpdateChecker
 from steadylm.protocol.outputs import FinishReason
+from steadylm.scheduler.speculation import DraftModelPlanner, SpecDecodeConfig
 from steadylm.system.errors import SetupError
 from tests.support.beams import DrivenEngine, make_beams, run_beams
-from tests.support.engines import make_request, run_requests
+from tests.support.engines import make_request, run_requests, run_with_logits
+from tests.support.lora import write_lora_adapter
 from tests.support.tensor_parallel import run_in_tp_group, run_rounds
-from tests.support.vision import VISION_MODELS, VisionEngineFactory, noise_image, write_vision_checkpoint
+from tests.support.vision import (
+    VISION_MODELS,
+    VisionEngineFactory,
+    noise_image,
+    transformers_logits,
+    write_vision_checkpoint,
+)
 
 IMAGE, TWIN = noise_image(73, 31), noise_image(73, 31, seed=1)
 TEXT = range(10, 40)
@@ -136,6 +147,29 @@ def test_a_beam_search_is_the_same_when_its_image_must_be_encoded_again(engines)
         run_beams(engines.new(batch_slots=2, blocks=2, block_size=32, encoder_cache_bytes=0), beams_for(request))
         == expected
     )
+
+
+def test_a_draft_model_that_sees_no_image_changes_no_answer(engines):
+    expected, _ = run_requests(engines.new(), engines.request([5], IMAGE, TEXT))
+    speculation = SpecDecodeConfig(DraftModelPlanner(512), 3, 16, 0.01)
+    outputs, stats = run_requests(
+        engines.new(speculation=speculation, draft_model=engines.model), engines.request([5], IMAGE, TEXT)
+    )
+    assert outputs == expected
+    assert stats.total_draft_tokens
+
+
+def test_a_lora_adapter_of_the_language_model_applies_to_image_tokens(engines, folder, tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    adapter = write_lora_adapter(tmp_path / "adapter", model)
+    merged = shutil.copytree(folder, tmp_path / "merged")
+    base = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(merged)
+
+    request = dataclasses.replace(engines.request([5], IMAGE, TEXT, max_tokens=3), lora_name="tuned")
+    tokens, logits = run_with_logits(start(folder, lora=format_lora_setting({"tuned": str(adapter)}))[1], request)
+    expected = transformers_logits(merged, VISION_MODELS["qwen3-vl"]["processor"], request, tokens)
+    torch.testing.assert_close(logits, expected, atol=5e-4, rtol=0)
 
 
 def test_the_samples_of_a_prompt_compute_its_image_tokens_once(engines):

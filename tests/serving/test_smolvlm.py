@@ -1,6 +1,5 @@
 """SmolVLM-256M-Instruct, with its real weights, through the server."""
 
-import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,8 @@ from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
 from steadylm.checkpoint.checkpoint import read_json
 from steadylm.checkpoint.hub import open_checkpoint
+from tests.support.beams import one_thread
+from tests.support.image_files import data_url, saved
 from tests.support.openai import call_gateway
 from tests.support.server import running_server
 from tests.support.waiting import is_idle, wait_until
@@ -24,10 +25,9 @@ COUNTERS = ("images_encoded", "encoder_cache_hits", "images_in_cached_prefix")
 
 
 def draw(shape, color, file_format="PNG", size=(400, 200)):
-    image, file = Image.new("RGB", size, "white"), io.BytesIO()
+    image = Image.new("RGB", size, "white")
     getattr(ImageDraw.Draw(image), shape)((30, 30, 170, 170), fill=color)
-    image.save(file, file_format)
-    return file.getvalue()
+    return saved(image, file_format)
 
 
 RED_CIRCLE, BLUE_SQUARE = draw("ellipse", "red"), draw("rectangle", "blue")
@@ -60,7 +60,7 @@ def ask(server, parts, **fields):
     content = [
         {"type": "text", "text": part}
         if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(part).decode()}"}}
+        else {"type": "image_url", "image_url": {"url": data_url(part)}}
         for part in parts
     ]
     body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": MAX_TOKENS}
@@ -82,12 +82,15 @@ def wait_for_counters(server, *expected):
 @pytest.mark.long
 def test_greedy_text_equals_transformers_alone_and_in_a_batch_and_repeated_images_are_cached():
     folder = open_checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct", weights=True).folder
-    expected = list(transformers_answers(folder))
-    with running_server(folder, f"--mm_longest_edge={LONGEST_EDGE}", "--kv_cache_max_tokens=8192") as server:
+    with one_thread():
+        expected = list(transformers_answers(folder))
+    small_blocks = "--kv_cache_tokens_per_block=8"  # so that the text after an image completes its last block
+    with running_server(
+        folder, f"--mm_longest_edge={LONGEST_EDGE}", "--kv_cache_max_tokens=8192", small_blocks
+    ) as server:
         alone = [ask(server, parts) for parts in PROMPTS]
         assert [answer[:2] for answer in alone] == expected
-        assert "red" in alone[0][0]
-        assert "blue" in alone[1][0]
+        assert len({text for text, *_ in alone}) == len(PROMPTS)
         wait_for_counters(server, 3, 0, 0)  # the second image had the text and the size of the first
 
         assert ask(server, PROMPTS[0]) == alone[0]

@@ -55,7 +55,7 @@ def run_beams(engine, requests, token_bytes=()):
 
 
 @contextlib.contextmanager
-def _one_thread():
+def one_thread():
     """On busy cores, torch's threads spin while they wait for each other, which makes `generate` crawl."""
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -67,7 +67,7 @@ def _one_thread():
 
 def transformers_beams(model, prompt_ids, width, max_tokens, eos_token_ids, **options):
     """Each beam's tokens, with its end token if it has one, and its score. The best is first."""
-    with _one_thread():
+    with one_thread():
         result = model.generate(
             torch.tensor([prompt_ids]),
             attention_mask=torch.ones(1, len(prompt_ids), dtype=torch.long),

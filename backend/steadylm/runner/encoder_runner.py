@@ -44,7 +44,8 @@ class EncoderRunner:
         """Works on the tasks in order until the budget is spent, but for at least one stage. Returns those that end."""
         self._update(plan)
         self._last_stage.synchronize()  # or a new request would wait behind all the stages that idle steps have queued
-        budget, deadline_s, results = plan.num_tokens * self._token_cost, time.monotonic() + _MAX_STEP_S, []
+        budget, deadline_s = plan.num_tokens * self._token_cost, time.monotonic() + _MAX_STEP_S
+        results: list[EncoderResult] = []
         for job in [job for job in self._jobs.values() if job]:
             if not futures.wait([job.tiles], _IDLE_WAIT_S if is_idle and not results else 0).done:
                 break

@@ -115,6 +115,7 @@ class ImageBatch:
 
     def added_to(self, batch: ForwardBatch, token_batch_slots: Tensor, step: ImageStep | None) -> ForwardBatch:
         """Without a `step`, this may be captured in a graph."""
+        features: ImageFeatures | None
         if step:
             features, last_visible, rope_rows = step
         elif self._mrope and self._uses_shifts:

@@ -105,7 +105,9 @@ class QwenTower(VisionEncoder):
         return self.encode(np.zeros((side, side, self._patch_embedding.in_features), np.float32))
 
     def workspace_bytes(self, num_tokens: int) -> int:
-        return block_workspace_bytes(num_tokens * self._merge_size**2, self._width, self._inner_size)
+        num_patches = num_tokens * self._merge_size**2
+        pixel_bytes = num_patches * self._patch_embedding.in_features * torch.float32.itemsize
+        return pixel_bytes + block_workspace_bytes(num_patches, self._width, self._inner_size)
 
     def _coordinates(self, height: int, width: int) -> Tensor:
         """Returns [patches, 2] on the CPU: each patch's row and column."""
