@@ -305,11 +305,11 @@ UNSUPPORTED_OPTIONS = (
 
 VALUE_RULES = (
     ValueRule("speculative_decoding_type", "draft_model", "DraftTarget"),
-    ValueRule("speculative_decoding_type", "deepseek_mtp", "MTP"),
+    ValueRule("speculative_decoding_type", "deepseek_mtp qwen3_next_mtp qwen3_5_mtp glm4_moe_mtp", "MTP"),
     ValueRule("speculative_decoding_type", "ngram_gpu", "NGram"),
     ValueRule(
         "speculative_decoding_type",
-        "suffix mlp_speculator qwen3_next_mtp qwen3_5_mtp glm4_moe_mtp mimo_mtp ernie_mtp longcat_flash_mtp",
+        "suffix mlp_speculator mimo_mtp ernie_mtp longcat_flash_mtp",
         "NGram",
         "`NGram` is used, which needs no further weights",
     ),
@@ -328,6 +328,6 @@ VALUE_RULES = (
         "quantization",
         "marlin bitsandbytes gguf",
         None,
-        "steadylm does not read that scheme; serve an AWQ, GPTQ, W4A16, W8A8, FP8, NVFP4 or unquantized checkpoint",
+        "steadylm reads only AWQ, GPTQ, W4A16, W8A8, FP8, NVFP4, MXFP4 and unquantized checkpoints",
     ),
 )

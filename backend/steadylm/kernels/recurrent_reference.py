@@ -70,7 +70,7 @@ def _sequences(metadata: "AttentionMetadata") -> Iterator[tuple[int, range, int]
 
 
 def _l2_norm(x: Tensor, size: int) -> Tensor:
-    heads = x.unflatten(1, (-1, size))
+    heads = x.reshape(len(x), x.shape[1] // size, size)
     return (heads * torch.rsqrt(heads.square().sum(2, keepdim=True) + L2_NORM_EPS)).flatten(1)
 
 
