@@ -91,7 +91,7 @@ def _scan(
         return keys.view(key_heads, key_size, 1).repeat_interleave(heads // key_heads, dim=0)
 
     def advance(matrices: Tensor, record: Tensor) -> Tensor:
-        keys, values, decays, rates = record.split(sizes)
+        keys, values, decays, rates = torch.split(record, sizes)
         keys, values = by_value_head(keys), values.view(heads, 1, value_size)
         matrices = matrices * decays[:, None, None]
         if is_delta_rule:
