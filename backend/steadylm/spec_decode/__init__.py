@@ -10,6 +10,7 @@ from steadylm.models.interface import Model
 from steadylm.models.mtp import MTPModel
 from steadylm.runner.memory_plan import drafting_concurrency
 from steadylm.runner.proposer import Proposer
+from steadylm.scheduler.kv_cache.spec import RecurrentStateSpec
 from steadylm.scheduler.speculation import NGramPlanner, SpecDecodeConfig
 from steadylm.spec_decode.draft_model import DraftModelProposer
 from steadylm.spec_decode.mtp import MTPProposer
@@ -21,6 +22,9 @@ _NGRAM_TOKEN_COST = 0.2
 def create_proposer(settings: Settings, model: Model, draft_model: Model | None) -> Proposer | None:
     if settings.speculative_decoding_type is None:
         return None
+    for spec in (*model.kv_cache_specs, *(draft_model.kv_cache_specs if draft_model else ())):
+        if isinstance(spec, RecurrentStateSpec) and spec.max_rewind < max_rewind(settings):
+            raise ValueError(f"Drafts need a model that was loaded with max_rewind={max_rewind(settings)}.")
     if isinstance(model, MTPModel):
         return MTPProposer(model)
     if draft_model:
