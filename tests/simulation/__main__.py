@@ -5,13 +5,15 @@ from collections import Counter
 import click
 
 from tests.simulation.beam_world import BeamWorld
-from tests.simulation.hybrid_world import HybridBeamWorld, HybridPoolingWorld, HybridWorld
+from tests.simulation.hybrid_world import HybridBeamWorld, HybridImageWorld, HybridPoolingWorld, HybridWorld
+from tests.simulation.image_world import ImageWorld
 from tests.simulation.pooling_world import DecoderPoolingWorld, EncoderWorld
 from tests.simulation.world import World
 
+_HYBRID_WORLDS = HybridWorld, HybridBeamWorld, HybridPoolingWorld, HybridImageWorld
 WORLDS = {
     world.workload: world
-    for world in (World, BeamWorld, DecoderPoolingWorld, EncoderWorld, HybridWorld, HybridBeamWorld, HybridPoolingWorld)
+    for world in (World, BeamWorld, DecoderPoolingWorld, EncoderWorld, ImageWorld, *_HYBRID_WORLDS)
 }
 
 

@@ -8,6 +8,7 @@ from steadylm.protocol.outputs import WaitReason
 from steadylm.scheduler.speculation import DraftModelPlanner
 from tests.simulation import fake_runner, invariants
 from tests.simulation.beam_world import BeamEngineProcess, BeamWorld
+from tests.simulation.image_world import ImageEngineProcess, ImageRunner, ImageWorld
 from tests.simulation.pooling_world import DecoderPoolingWorld, PoolingEngineProcess, PoolingRunner
 from tests.simulation.world import EngineProcess, World
 
@@ -139,6 +140,17 @@ class HybridWorld(World):
             planner = dataclasses.replace(speculation.planner, is_recurrent=True)
             self._modes["speculation"] = dataclasses.replace(speculation, planner=planner)
 
+    def _new_request(self):
+        """Many requests are the next turn of a chat that has just ended, since only those start from an output."""
+        request = super()._new_request()
+        ended = [client for client in itertools.islice(reversed(self._clients.values()), 12) if client.ended]
+        if not ended or self._rng.random() < 0.7:
+            return request
+        client = self._rng.choice(ended)
+        prompt = (*client.conversation, *self._tokens(2))[: self._capacity.max_seq_len - 1]
+        last = client.requests[0]
+        return dataclasses.replace(request, prompt_ids=prompt, cache_salt=last.cache_salt, lora_name=last.lora_name)
+
 
 class HybridBeamEngineProcess(HybridEngineProcess, BeamEngineProcess):
     pass
@@ -158,3 +170,20 @@ class HybridPoolingEngineProcess(HybridEngineProcess, PoolingEngineProcess):
 
 class HybridPoolingWorld(HybridWorld, DecoderPoolingWorld):
     workload, engine_class = "pooled-hybrid", HybridPoolingEngineProcess
+
+
+class RecurrentImageRunner(RecurrentRunner, ImageRunner):
+    pass
+
+
+class HybridImageEngineProcess(HybridEngineProcess, ImageEngineProcess):
+    runner_class = RecurrentImageRunner
+
+
+class HybridImageWorld(HybridWorld, ImageWorld):
+    workload, engine_class = "hybrid-images", HybridImageEngineProcess
+
+    def _fit_to_model(self):
+        """Recurrent layers are causal, so no such model has bidirectional tiles."""
+        super()._fit_to_model()
+        self._capacity = dataclasses.replace(self._capacity, vision=self._capacity.vision._replace(bidirectional=False))

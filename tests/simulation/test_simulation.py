@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from tests.simulation.beam_world import BeamWorld
+from tests.simulation.hybrid_world import HybridBeamWorld, HybridImageWorld, HybridPoolingWorld, HybridWorld
 from tests.simulation.pooling_world import DecoderPoolingWorld, EncoderWorld
 from tests.simulation.world import FULL_HOUSE_EVERY, World
 
@@ -58,6 +59,31 @@ def test_an_encoder_runs_each_input_whole(seeds):
     check_workload(EncoderWorld, seeds, [*BAD_LUCK, "waits for a step with room", "inputs of max_seq_len"])
 
 
-@pytest.mark.parametrize("world", [World, BeamWorld, DecoderPoolingWorld, EncoderWorld])
+@pytest.mark.parametrize("seeds", [range(40, 60), pytest.param(range(60), marks=pytest.mark.long)])
+def test_recurrent_state_is_never_wrong_or_stale(seeds):
+    kinds = ["snapshots in a prefill", "snapshots in decoding", "snapshots beside a draft", "overlapped snapshots"]
+    kinds += ["hits on a prompt's snapshot", "hits on an output's snapshot", "hits that undo a draft"]
+    kinds += ["hits on a restored snapshot", "resumed from a snapshot", "waits for a snapshot", "state rewound"]
+    kinds += ["recurrent draft model's reads"]
+    check_workload(HybridWorld, seeds, BAD_LUCK + CACHE_EVENTS + kinds)
+
+
+@pytest.mark.parametrize("seeds", [range(25, 45), pytest.param(range(60), marks=pytest.mark.long)])
+def test_a_beam_starts_from_its_parents_state(seeds):
+    kinds = ["forks", "overlapped forks", "forks past a window", "hits on a beam's snapshot", "beams computed again"]
+    check_workload(HybridBeamWorld, seeds, BAD_LUCK + CACHE_EVENTS + kinds)
+
+
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(60), marks=pytest.mark.long)])
+def test_a_hybrid_decoder_pools_each_position_once(seeds):
+    check_workload(HybridPoolingWorld, seeds, [*BAD_LUCK, "hits on a prompt's snapshot", "waits for a snapshot"])
+
+
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(40), marks=pytest.mark.long)])
+def test_a_snapshot_belongs_to_its_prompts_images(seeds):
+    check_workload(HybridImageWorld, seeds, ["images in a prefix hit", "admitted to wait for an image"])
+
+
+@pytest.mark.parametrize("world", [HybridWorld, World, BeamWorld, DecoderPoolingWorld, EncoderWorld])
 def test_a_seed_replays(world):
     assert world.simulate(3) == world.simulate(3)

@@ -394,8 +394,7 @@ class World:
         """What the samples of a prompt have in common."""
         rng, max_seq_len = self._rng, self._capacity.max_seq_len
         prompt = rng.choice([[], [], *self._prefixes]) + self._tokens(rng.randint(0, 6)) or [1]
-        keeps_all_tokens = not (self._capacity.snapshot_blocks or any(each.window for each in self._capacity.groups))
-        if not keeps_all_tokens and self._clients and rng.random() < 0.2:
+        if any(group.window for group in self._capacity.groups) and self._clients and rng.random() < 0.2:
             prompt = self._clients[rng.choice(list(self._clients)[-12:])].conversation + prompt[-3:]
         prompt = prompt[: max_seq_len - 1]
         if rng.random() < 0.004:
