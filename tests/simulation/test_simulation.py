@@ -59,7 +59,7 @@ def test_an_encoder_runs_each_input_whole(seeds):
     check_workload(EncoderWorld, seeds, [*BAD_LUCK, "waits for a step with room", "inputs of max_seq_len"])
 
 
-@pytest.mark.parametrize("seeds", [range(40, 60), pytest.param(range(60), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(25, 60), pytest.param(range(80), marks=pytest.mark.long)])
 def test_recurrent_state_is_never_wrong_or_stale(seeds):
     kinds = ["snapshots in a prefill", "snapshots in decoding", "snapshots beside a draft", "overlapped snapshots"]
     kinds += ["hits on a prompt's snapshot", "hits on an output's snapshot", "hits that undo a draft"]

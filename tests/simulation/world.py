@@ -344,7 +344,7 @@ class World:
         assert all(client.ended for client in self._clients.values()), "a request never ended"
         assert self._engine.scheduler.block_pool.num_free == self._capacity.num_blocks
         admission = self._requests._admission
-        assert [(limit.used, limit.held, limit.ranking) for limit in admission.limits] == [(0, {}, [])] * 2
+        assert all((limit.used, limit.held, limit.ranking) == (0, {}, []) for limit in admission.limits)
         assert self._requests.router.load(0) == 0
         cpu_cache = self._engine.scheduler.cpu_cache
         assert cpu_cache.cpu_blocks.num_free == cpu_cache.cpu_blocks.num_blocks
