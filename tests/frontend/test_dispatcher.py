@@ -2,8 +2,11 @@
 
 import socket
 import threading
+import time
 from types import SimpleNamespace
 from unittest.mock import Mock
+
+import pytest
 
 from steadylm.config.settings import Settings
 from steadylm.engine.messages import EngineReady
@@ -36,6 +39,16 @@ def test_one_engines_steps_are_read_while_another_is_slow_to_restart():
         finally:
             may_restart.set()
             dispatcher.close()
+
+
+@pytest.mark.parametrize("encoding", [0, 1])
+def test_a_step_that_only_encodes_an_image_is_progress_of_its_own_engine(encoding):
+    pool = SimpleNamespace(engines=[Mock(folder="model"), Mock(folder="model")])
+    dispatcher = Dispatcher(Settings(dp_size=2, stall_timeout_s=10), pool, READY, Mock(), Mock(), Mock())
+    later_s = time.monotonic() + 100
+    dispatcher._handle_messages(0, [EngineOutputs((), SchedulerStats(running=1, encoding=encoding))], later_s)
+    dispatcher._handle_messages(1, [EngineOutputs((), SchedulerStats(running=1))], later_s)
+    assert [health.is_progressing(later_s) for health in dispatcher._health.values()] == [bool(encoding), False]
 
 
 def throw(error):

@@ -286,7 +286,7 @@ class Dispatcher:
                     step = replace(message, stats=stats)
                     self._requests.process_outputs(step, time.monotonic())
                     self._observer.on_step(step, self.live, index)
-                    if stats.scheduled:
+                    if message.stats.scheduled or message.stats.encoding:  # one image may take minutes on a CPU
                         self._health[index].on_step(now_s)
                 case UpdateChecked():
                     self.updater.on_checked(index, message)
