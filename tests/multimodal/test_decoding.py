@@ -1,6 +1,7 @@
 """Image files as people save and send them."""
 
 import base64
+import cProfile
 import random
 import struct
 import zlib
@@ -143,6 +144,20 @@ def test_a_file_is_read_from_each_form_in_which_it_is_sent(name):
     assert image_file(item if isinstance(item, bytes) else item.encode()) == FILE
 
 
+def test_only_the_escapes_of_a_url_are_decoded():
+    unescaped = bytes(range(256)).replace(b"%", b"") + rb"\x41\n\\"
+    assert image_file(b"data:image/png," + unescaped + b"%5c%2541") == unescaped + rb"\%41"
+
+
+@pytest.mark.parametrize(("header", "size"), [(b"data:image/png;base64,", 3000), (b"data:image/png,%00", 4001)])
+def test_an_escape_costs_no_python_call(header, size):
+    """The gateway decodes on its event loop. Calls are counted, because a test of the time would be flaky."""
+    with cProfile.Profile() as profile:
+        file = image_file(header + b"%2F" * 4000)
+    assert len(file) == size
+    assert sum(entry.callcount for entry in profile.getstats()) < 1000
+
+
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_file_is_never_taken_for_base64(kind):
     assert image_file(data := saved(PICTURE, kind)) == data
@@ -155,6 +170,8 @@ def test_a_file_is_never_taken_for_base64(kind):
         ("data:image/png;base64,AAAAA", "not valid base64, as it is cut short"),
         ("data:image/png;base64,", "is empty"),
         ("data:image/png;base64", "without a comma"),
+        ("data:image/png;base64,AAA%2", "has a % that does not begin an escape"),
+        ("data:image/png,%89PNG%zz", "has a % that does not begin an escape"),
         ("/etc/cat.png", "has the character '.'"),
     ],
     ids=lambda value: value[:30],

@@ -2,7 +2,6 @@
 
 import binascii
 import re
-from urllib.parse import unquote_to_bytes
 
 from steadylm.system.errors import short_repr
 
@@ -38,14 +37,12 @@ def from_data_url(url: bytes) -> bytes:
         raise ImageError("is a data: URL without a comma; the form is data:image/png;base64,DATA")
     if b"base64" in header.lower():
         return from_base64(payload)
-    return _file_or_base64(unquote_to_bytes(payload))  # people forget the `;base64`
+    return _file_or_base64(_unescape(payload))  # people forget the `;base64`
 
 
 def from_base64(text: bytes) -> bytes:
     """Takes line breaks, missing padding, the URL-safe alphabet, and the escapes of a URL."""
-    if b"%" in text:
-        text = re.sub(rb"(?i)%(2B|2F|3D|0A|0D|20)", lambda escape: bytes.fromhex(escape[1].decode()), text)
-    digits = text.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    digits = _unescape(text).translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
     if not digits:
         raise ImageError("is empty")
     try:
@@ -54,6 +51,19 @@ def from_base64(text: bytes) -> bytes:
         stray = _NOT_BASE64.search(digits)
         cause = f"it has the character {short_repr(stray[0].decode('latin-1'))}" if stray else "it is cut short"
         raise ImageError(f"is not valid base64, as {cause}") from None
+
+
+def _unescape(text: bytes) -> bytes:
+    """Decodes a URL's `%41` as the `\\x41` of a Python literal.
+
+    `urllib` loops in Python for each escape. A body can have ten million, which would stall the gateway for seconds.
+    """
+    if b"%" not in text:
+        return text
+    try:
+        return text.replace(b"\\", b"\\\\").replace(b"%", b"\\x").decode("unicode_escape").encode("latin-1")
+    except UnicodeDecodeError:
+        raise ImageError("has a % that does not begin an escape such as %2F") from None
 
 
 def _file_or_base64(data: bytes) -> bytes:
