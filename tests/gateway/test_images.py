@@ -290,6 +290,13 @@ def test_no_field_or_image_is_dropped_in_silence(server):
         assert (status, message.split()[0]) == (400, *fields)
 
 
+def test_a_text_part_may_have_an_empty_image_url(server):
+    """Some clients have one struct for all parts, and send each of its fields."""
+    with_empty_url = chat(server, text("the fox") | {"image_url": {"url": ""}})
+    assert logprobs(with_empty_url) == logprobs(chat(server, text("the fox")))
+    assert chat(server, image_url(FIRST) | text("the fox")).status == 400
+
+
 def test_a_text_model_refuses_images(tiny_server):
     assert refusal(chat(tiny_server, text("a"), image_url(FIRST))) == (
         400,
@@ -357,6 +364,18 @@ def test_a_fetch_has_limits(server, hosts, monkeypatch):
     monkeypatch.setattr("steadylm.gateway.images.FETCH_TIMEOUT_S", 0.2)
     with serving_app(create_app(lambda: TritonUpstream(server.grpc))) as gateway:
         assert "could not be fetched in time" in refusal(chat(gateway, image_url(f"{base}/stalled")))[1]
+
+
+def test_fetches_at_once_are_capped_and_each_frees_its_slot(server, hosts, monkeypatch):
+    base, free_fetches = f"http://{hosts[0].address}", threading.Semaphore(1)
+    monkeypatch.setattr("steadylm.gateway.image_fetch._free_fetches", free_fetches)
+    with serving_app(create_app(lambda: TritonUpstream(server.grpc))) as gateway:
+        with free_fetches:
+            assert chat(gateway, image_url(f"{base}/refused.png")).status == 429
+            assert chat(gateway, image_url(FIRST)).status == 200
+        statuses = [chat(gateway, image_url(base + path)).status for path in ("/missing", "/cat.png", "/cat.png")]
+    assert statuses == [400, 200, 200]
+    assert "/refused.png" not in hosts[0].paths
 
 
 def test_tritons_clients_send_images_in_a_tensor(server, tmp_path):

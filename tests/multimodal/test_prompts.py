@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 from transformers import ProcessorMixin
 
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.checkpoint.hub import find_folder
-from steadylm.config.settings import Settings
+from steadylm.config.settings import Settings, format_lora_setting
 from steadylm.frontend.image_inputs import ImageInputs
+from steadylm.frontend.input_processor import InputProcessor
 from steadylm.multimodal.prompt_encoder import MultimodalEncoder
 from steadylm.multimodal.registry import load_image_processor, why_no_images
 from steadylm.protocol.errors import ErrorCode, RequestError
@@ -310,6 +312,27 @@ def test_llm_checks_what_a_direct_caller_sends(qwen):
         inputs.read([{"images": [WIDE]}] * 3)
     with pytest.raises(RequestError, match="the engine has not loaded the model's vision encoder"):
         ImageInputs(qwen.settings, 0).read([{"images": [WIDE]}])
+
+
+def test_an_adapter_of_the_vision_encoder_takes_text_and_refuses_images(qwen, tmp_path):
+    text_module, vision_module = "language_model.layers.0.self_attn.q_proj", "visual.blocks.0.attn.qkv"
+    adapters, weight = {"text": [text_module], "both": [text_module, vision_module]}, np.ones((2, 2), np.float32)
+    for name, modules in adapters.items():
+        (folder := tmp_path / name).mkdir()
+        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+        tensors = {f"base_model.model.model.{each}.lora_{side}.weight": weight for each in modules for side in "AB"}
+        save_file(tensors, folder / "adapter_model.safetensors")
+    settings = replace(qwen.settings, lora=format_lora_setting({name: str(tmp_path / name) for name in adapters}))
+    processor = InputProcessor(ModelTokenizer.load(settings), None, settings, 64, images=ImageInputs(settings, 20))
+    row = {"input_ids": [5, *[qwen.processor.image_token_id] * 9], "images": [SQUARE]}
+
+    _, (sequence,) = processor.process([row | {"adapter": [b"text"]}])
+    assert [image.data for image in sequence.request.images] == [SQUARE]
+    _, (sequence,) = processor.process([{"input_ids": [5], "adapter": [b"both"]}])
+    assert sequence.request.lora_name == "both"
+    with pytest.raises(RequestError, match="adapter both adapts the vision encoder") as refusal:
+        processor.process([row | {"adapter": [b"both"]}])
+    assert refusal.value.code is ErrorCode.INVALID_INPUT
 
 
 def test_the_reason_for_taking_no_images_is_named(tmp_path, tiny_model):

@@ -29,7 +29,7 @@ class ContentPart(RequestPart):
         key = "image_url" if self.is_image else "refusal" if self.type == "refusal" else "text"
         if key not in self.model_fields_set:
             raise ValueError(f"has the type {self.type}, but no {key}")
-        if self.image_url and not self.is_image:
+        if self.url and not self.is_image:
             raise ValueError(f"has the type {self.type}, and an image_url; give the image a part of its own")
         if self.text and self.is_image:
             raise ValueError(f"has the type {self.type}, and a text; give the text a part of its own")
