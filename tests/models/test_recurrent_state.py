@@ -249,6 +249,7 @@ def test_state_and_blocks_share_one_budget(folder_of, monkeypatch, profiles_memo
         loaded.state_size.live_bytes,
     )
     monkeypatch.setattr(loaded.kernels, "platform", platform)
+    assert each == loaded.state_size.snapshot_blocks * loaded.block_bytes > state_bytes(loaded.model.kv_cache_specs)
     budget = 100 * each
     # As on a GPU, the first reading is before the profiling engine takes its state, and the second is after that.
     readings = iter([0, 50 * each] if profiles_memory else [0])

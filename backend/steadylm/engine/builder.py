@@ -147,9 +147,10 @@ class EngineBuilder:
 
     @property
     def state_size(self) -> StateSize:
-        specs = (*self.model.kv_cache_specs, *(self.draft_model.kv_cache_specs if self.draft_model else ()))
+        """A batch slot's state is padded to the blocks that its snapshot fills."""
         blocks = self._snapshot_blocks(self.settings.kv_cache_tokens_per_block, self.kv_cache_groups)
-        return StateSize(self.tp_group.size * state_bytes(specs), blocks)
+        draft_bytes = state_bytes(self.draft_model.kv_cache_specs) if self.draft_model else 0
+        return StateSize(blocks * self.block_bytes + self.tp_group.size * draft_bytes, blocks)
 
     def build(self, capacity: Capacity, device: Device | None = None) -> Engine:
         """Under attention data parallelism, `capacity` is each rank's. Its `snapshot_blocks` is filled in here."""

@@ -14,25 +14,19 @@ import torch
 from torch import Tensor
 
 from steadylm.kernels.interface import Kernels
+from steadylm.kernels.recurrent import aligned
 from steadylm.runner.device import Device
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.kv_cache.spec import KVCacheSpec, RecurrentStateSpec
 
-_ALIGNMENT = 16
-"""Each layer's state starts at a multiple of this many elements, which is a cache line."""
-
 
 def state_bytes(specs: Sequence[KVCacheSpec]) -> int:
     """The recurrent state of one sequence on one rank."""
-    return sum(map(_aligned, _state_sizes(specs))) * torch.float32.itemsize
+    return sum(map(aligned, _state_sizes(specs))) * torch.float32.itemsize
 
 
 def _state_sizes(specs: Sequence[KVCacheSpec]) -> list[int]:
     return [spec.state_elements for spec in specs if isinstance(spec, RecurrentStateSpec)]
-
-
-def _aligned(num_elements: int) -> int:
-    return -(-num_elements // _ALIGNMENT) * _ALIGNMENT
 
 
 class RecurrentState:
@@ -54,13 +48,13 @@ class RecurrentState:
         snapshot_bytes = sum(self._part_words) * storage[0].itemsize
         assert not 0 < snapshot_bytes < needed_bytes
         # A row is padded to whole blocks, so that a snapshot needs no staging buffer.
-        row_elements = _aligned(-(-max(needed_bytes, snapshot_bytes) // torch.float32.itemsize))
+        row_elements = aligned(-(-max(needed_bytes, snapshot_bytes) // torch.float32.itemsize))
         rows = kernels.allocate((capacity.max_batch_size // self._slots_per_row + 1, row_elements), torch.float32)
         self._row_words = rows.view(storage[0].dtype)[:, : sum(self._part_words)]
         start = 0
         for size in _state_sizes(specs):
             self.layers.append(rows[:, start : start + size])
-            start += _aligned(size)
+            start += aligned(size)
 
     def save(self, batch_slot: int, blocks: tuple[int, ...]) -> None:
         for storage, block_ids, part in self._parts(batch_slot, blocks):

@@ -137,10 +137,14 @@ class SnapshotPlanner:
             return save.end in save.sequence.snapshot_stops
         if save.sequence.request.beam_step:
             return not save.sequence.lookahead  # see `KVCacheManager.fork_partial_block`
-        return self._expects_turns and -save.end % self._short_interval <= draft_size
+        tokens_to_next_multiple = -save.end % self._short_interval
+        return self._expects_turns and tokens_to_next_multiple <= draft_size  # accepted drafts may reach it
 
     def _keep_window(self, save: _Save) -> None:
-        """A hit also needs the last sliding window before the snapshot. So its position becomes a fork point."""
+        """In a model that also has sliding windows, a hit needs the window that ends at the snapshot.
+
+        The KV cache manager protects the window before each of `fork_points` from early eviction, so this adds one.
+        """
         sequence, interval = save.sequence, self._short_interval
         position = save.end + -save.end % interval if save.sampled else save.end
         first_held = sequence.block_tables[-1].first  # that table has the longest window
