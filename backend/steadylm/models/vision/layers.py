@@ -25,6 +25,8 @@ from steadylm.system.errors import SetupError, short_repr
 
 _CPU_STAGE_ROWS, _GPU_STAGE_ROWS = 512, 16384
 """The patches that one stage takes through half a block. It also bounds the MLP's activations."""
+_ALIGNED_FEATURES = 16
+"""A GPU's matmul spills registers if its rows are not multiples of this. A patch of 14 by 14 pixels has 588 inputs."""
 _LIVE_COPIES = 6
 """A block holds each patch's residual stream, its input, its output, and its query, key and value."""
 
@@ -62,17 +64,30 @@ class VisionLinear:
         biases = [ctx.weights.read(f"{name}.bias", size) for name, size in projections.items()]
         return cls(ctx, weight, to_device(ctx, biases))
 
-    @classmethod
-    def read_patch_embedding(cls, ctx: BuildContext, name: str, size: int, patch: Sequence[int]) -> "VisionLinear":
-        """A convolution whose stride is its kernel's size is a linear layer over flattened patches."""
-        weight = ctx.weights.read(f"{name}.weight", size, *patch).view(size, math.prod(patch))
-        return cls(ctx, weight, to_device(ctx, [ctx.weights.read(f"{name}.bias", size)]))
-
     def __call__(self, x: Tensor) -> Tensor:
         out = self._matmul.linear(x)
         if self._bias is not None:
             self._kernels.add_bias(out, self._bias)
         return out
+
+
+class PatchEmbedding:
+    """A convolution whose stride is its kernel's size, which is a linear layer over flattened patches."""
+
+    def __init__(self, ctx: BuildContext, name: str, size: int, patch_shape: Sequence[int]) -> None:
+        self._kernels, self.in_features = ctx.kernels, math.prod(patch_shape)
+        self._padding = -self.in_features % _ALIGNED_FEATURES
+        weight = ctx.weights.read(f"{name}.weight", size, *patch_shape).view(size, self.in_features)
+        padded = torch.cat([weight, weight.new_zeros(size, self._padding)], 1)
+        self._linear = VisionLinear(ctx, padded, to_device(ctx, [ctx.weights.read(f"{name}.bias", size)]))
+
+    def __call__(self, patches: NDArray[Any]) -> Stages[Tensor]:
+        """`patches` is [patches, in_features]."""
+
+        def embed(rows: slice) -> Tensor:
+            return self._linear(upload(self._kernels, np.pad(patches[rows], ((0, 0), (0, self._padding)))))
+
+        return in_stages(self._kernels, embed, len(patches), self._linear.num_weights)
 
 
 class VisionLayerNorm:

@@ -15,12 +15,12 @@ from steadylm.models.layers.linear import to_device
 from steadylm.models.rope import mrope_axes, rope_parameters, rope_table, rotary_dim
 from steadylm.models.vision.interface import MRoPE, Pixels, Stages, VisionEncoder
 from steadylm.models.vision.layers import (
+    PatchEmbedding,
     VisionLayerNorm,
     VisionLinear,
     block_workspace_bytes,
     in_stages,
     run_block,
-    upload,
     vision_context,
 )
 from steadylm.models.vision.vit import ViTBlock, ViTNames
@@ -40,6 +40,8 @@ _DEFAULTS = {
     "deepstack_visual_indexes": [8, 16, 24],
     "rope_theta": 1e4,
 }
+_MODULES = ("model.visual", "visual", "model.language_model.visual")
+"""The names that releases of transformers have given the tower. The first is the published one."""
 _NAMES = ViTNames("norm1", ("attn.qkv",), "attn.proj", "norm2", "mlp.linear_fc1", "mlp.linear_fc2")
 _EPS = 1e-6
 
@@ -57,7 +59,7 @@ class QwenTower(VisionEncoder):
     def __init__(self, text: BuildContext, deepstack_blocks: list[int], mrope_section: list[int]) -> None:
         """`mrope_section` is transformers' default for the family."""
         ctx = vision_context(text, _DEFAULTS)
-        name = "visual" if "visual.pos_embed.weight" in ctx.weights else "model.visual"
+        name = next((each for each in _MODULES if f"{each}.pos_embed.weight" in ctx.weights), _MODULES[0])
         self._kernels, self._width, self._inner_size = ctx.kernels, ctx.hidden_size, ctx.size("intermediate_size")
         self._merge_size, depth = ctx.size("spatial_merge_size"), ctx.size("depth")
         if any(each not in range(depth) for each in deepstack_blocks) or len(deepstack_blocks) >= text.num_layers:
@@ -66,7 +68,7 @@ class QwenTower(VisionEncoder):
                 f" fewer than the language model's {text.num_layers} layers."
             )
         patch = ctx.size("in_channels"), ctx.size("temporal_patch_size"), *[ctx.size("patch_size")] * 2
-        self._patch_embedding = VisionLinear.read_patch_embedding(ctx, f"{name}.patch_embed.proj", self._width, patch)
+        self._patch_embedding = PatchEmbedding(ctx, f"{name}.patch_embed.proj", self._width, patch)
         table = ctx.weights.read(f"{name}.pos_embed.weight", ctx.size("num_position_embeddings"), self._width)
         self._position_table = to_device(ctx, [table])
         self._blocks = [ViTBlock(ctx, f"{name}.blocks.{i}", _NAMES, ctx.size("num_heads"), _EPS) for i in range(depth)]
@@ -84,12 +86,9 @@ class QwenTower(VisionEncoder):
         self.mrope = MRoPE(rope_table(rope, size, text.max_positions), mrope_axes(rope, size))
 
     def encode(self, tile: Pixels) -> Stages[Tensor]:
-        kernels, embedding = self._kernels, self._patch_embedding
-        grid, patches = tile.shape[:2], tile.reshape(-1, tile.shape[2])
+        kernels, grid, patches = self._kernels, tile.shape[:2], tile.reshape(-1, tile.shape[2])
         coordinates = self._coordinates(*grid)
-        x = yield from in_stages(
-            kernels, lambda rows: embedding(upload(kernels, patches[rows])), len(patches), embedding.num_weights
-        )
+        x = yield from self._patch_embedding(patches)
         residual = yield from in_stages(
             kernels, lambda rows: self._position_embeddings(coordinates[rows], grid), len(patches), self._width
         )

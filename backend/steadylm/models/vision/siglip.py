@@ -10,12 +10,10 @@ from steadylm.models.context import BuildContext
 from steadylm.models.layers.linear import to_device
 from steadylm.models.vision.interface import Stages
 from steadylm.models.vision.layers import (
+    PatchEmbedding,
     VisionLayerNorm,
-    VisionLinear,
     block_workspace_bytes,
-    in_stages,
     run_block,
-    upload,
 )
 from steadylm.models.vision.vit import ViTBlock, ViTNames
 
@@ -43,9 +41,7 @@ class Siglip:
         """The patches in one row of a tile."""
         self.workspace_bytes = block_workspace_bytes(self.side**2, self.hidden_size, ctx.size("intermediate_size"))
         patch = ctx.size("num_channels"), self._patch_size, self._patch_size
-        self._patch_embedding = VisionLinear.read_patch_embedding(
-            ctx, f"{name}.embeddings.patch_embedding", self.hidden_size, patch
-        )
+        self._patch_embedding = PatchEmbedding(ctx, f"{name}.embeddings.patch_embedding", self.hidden_size, patch)
         table = ctx.weights.read(f"{name}.embeddings.position_embedding.weight", self.side**2, self.hidden_size)
         self._positions = to_device(ctx, [table])
         self._blocks = [
@@ -71,10 +67,7 @@ class Siglip:
 
     def _run(self, patches: NDArray[Any], residual: Tensor) -> Stages[Tensor]:
         """The residual stream starts as the position embeddings."""
-        kernels, embedding = self._kernels, self._patch_embedding
-        x = yield from in_stages(
-            kernels, lambda rows: embedding(upload(kernels, patches[rows])), len(patches), embedding.num_weights
-        )
+        x = yield from self._patch_embedding(patches)
         for block in self._blocks:
-            x = yield from run_block(kernels, block, x, residual)
+            x = yield from run_block(self._kernels, block, x, residual)
         return self._final_norm(x, residual)

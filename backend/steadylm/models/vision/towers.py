@@ -18,7 +18,7 @@ class Tower(NamedTuple):
     """Globs for its tensors. `build` must read or skip every tensor that matches."""
 
 
-QWEN3_VL = Tower(qwen3_vl_tower, ("model.visual.*", "visual.*"))
+QWEN3_VL = Tower(qwen3_vl_tower, ("model.visual.*", "visual.*", "model.language_model.visual.*"))
 QWEN3_5 = Tower(qwen3_5_tower, QWEN3_VL.tensors)
 SMOLVLM = Tower(SmolVLMTower, ("model.vision_model.*", "model.connector.*"))
 
