@@ -13,9 +13,14 @@ from steadylm.checkpoint.checkpoint import Checkpoint, read_headers
 from steadylm.checkpoint.lora import adapts_vision
 from steadylm.config.settings import Settings, format_lora_setting
 from steadylm.engine.builder import EngineBuilder
+from steadylm.kernels.cpu.backend import CpuKernels
+from steadylm.kernels.cuda.backend import CudaKernels
+from steadylm.kernels.platform import KernelOptions
+from steadylm.kernels.reference import ReferenceKernels
 from steadylm.models.tensor_parallel import Shard, TPGroup
 from steadylm.scheduler.capacity import Capacity
 from steadylm.system.errors import SetupError
+from tests.models.test_architectures import DEVICE
 from tests.support.architectures import write_checkpoint
 from tests.support.engines import EngineFactory, make_request, run_with_logits
 from tests.support.hybrids import HYBRIDS, QUANTIZABLE, UNQUANTIZED_MODULES
@@ -32,6 +37,10 @@ def new_engine(builder, token_budget):
 
 def our_logits(folder):
     return run_with_logits(EngineFactory(folder).new(token_budget=32), make_request(PROMPT, max_tokens=3))
+
+
+def first_logits(engines, prompt=PROMPT, token_budget=64):
+    return run_with_logits(engines.new(token_budget=token_budget), make_request(prompt, max_tokens=1))[1][0]
 
 
 def assert_equals_transformers(folder, theirs):
@@ -89,6 +98,21 @@ def test_transformers_own_tensor_names_give_the_same_bits(checkpoint_of, tmp_pat
     assert torch.equal(our_logits(folder)[1], our_logits(checkpoint_of(name))[1])
 
 
+@pytest.mark.parametrize(
+    ("name", "published", "saved"),
+    [
+        ("qwen3.5", "model.", "model.language_model.language_model.language_model."),
+        ("nemotron-h", "backbone.embeddings.", "backbone.embedding."),
+    ],
+)
+def test_names_that_older_transformers_gave_to_fine_tunes_are_read(checkpoint_of, tmp_path, name, published, saved):
+    path = shutil.copytree(checkpoint_of(name), tmp_path / "renamed") / "model.safetensors"
+    tensors = {key.replace(published, saved, 1): tensor.clone() for key, tensor in load_file(path).items()}
+    assert any(key.startswith(saved) for key in tensors)
+    save_file(tensors, path)
+    assert torch.equal(our_logits(path.parent)[1], our_logits(checkpoint_of(name))[1])
+
+
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_a_model_without_its_lm_head_builds_as_an_embedding_model(checkpoint_of, tmp_path, name):
     AutoModel.from_pretrained(checkpoint_of(name)).save_pretrained(tmp_path)
@@ -143,6 +167,24 @@ def test_weights_quantized_on_load_stay_near_and_keep_their_bits_in_chunks(check
     exact = our_logits(checkpoint_of(name))[1][0]
     assert torch.equal(whole, chunked)
     assert 0 < (whole - exact).std() < 0.25 * exact.std()
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_int4_on_load_follows_the_reference_and_keeps_its_bits_in_chunks(checkpoint_of, name):
+    """The CPU also rounds activations and embeddings, which matters far less than rounding the weights."""
+    engines = EngineFactory(checkpoint_of(name), CpuKernels(2, "int4"))
+    whole, chunked = (first_logits(engines, PROMPT, budget) for budget in (64, 7))
+    expected = first_logits(EngineFactory(checkpoint_of(name), ReferenceKernels(torch.device("cpu"), int4=True)))
+    assert torch.equal(whole, chunked)
+    assert (whole - expected).std() < 0.5 * (first_logits(EngineFactory(checkpoint_of(name))) - expected).std()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_the_gpu_kernels_take_bfloat16_activations_beside_the_float32_state(checkpoint_of, name):
+    folder, kernels = checkpoint_of(name), CudaKernels(DEVICE, torch.bfloat16, KernelOptions(deterministic=True))
+    logits, exact = (first_logits(EngineFactory(folder, each), PROMPT[:5]) for each in (kernels, None))
+    assert (logits - exact).std() < 0.15 * exact.std()
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,7 @@ def test_a_head_that_is_stored_though_tied_counts_only_if_it_differs(tiny_model,
         ({"model_type": "llama", "torch_dtype": "float16"}, torch.float16),
         ({"model_type": "gemma3", "torch_dtype": "float16"}, torch.bfloat16),
         ({"model_type": "gemma3_text", "dtype": "float16"}, torch.bfloat16),
+        ({"model_type": "gemma4", "dtype": "float16"}, torch.bfloat16),
         ({"model_type": "gemma3_text", "dtype": "float32"}, torch.float32),
     ],
 )

@@ -21,7 +21,8 @@ _DISTILBERT_ALIASES = {
     "n_layers": "num_hidden_layers",
 }
 
-UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "gpt_oss")
+_GEMMA4_TYPES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
+UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", *_GEMMA4_TYPES, "glm4", "gpt_oss")
 """Fine-tunes of these types are often saved in float16 anyway. Gemma's activations overflow it."""
 
 _KEY_ALIASES = {

@@ -30,7 +30,9 @@ def nemotron_h(ctx: BuildContext) -> Decoder:
     renamed = {key: ctx.config[older] for older, key in _OLDER_KEYS.items() if older in ctx.config}
     ctx = ctx.with_config(rms_norm_eps=ctx.number("layer_norm_epsilon"), **renamed)
     prefix = next((each for each in _PREFIXES if f"{each}norm_f.weight" in ctx.weights), "backbone.")
-    embedding = Embedding(ctx, f"{prefix}embeddings", "lm_head")
+    # Published checkpoints have the plural. Some releases of transformers 5 save a fine-tune with the singular.
+    table = "embedding" if f"{prefix}embedding.weight" in ctx.weights else "embeddings"
+    embedding = Embedding(ctx, f"{prefix}{table}", "lm_head")
     layers = [[_sublayer(ctx, f"{prefix}layers.{index}", kind)] for index, kind in enumerate(_layer_kinds(ctx))]
     return Decoder(ctx, embedding, layers, AddRMSNorm(ctx, f"{prefix}norm_f"))
 

@@ -29,7 +29,8 @@ _MTP = MTPLayout(
     "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm", _NORM_OFFSET
 )
 _IS_LINEAR = {"linear_attention": True, "full_attention": False}
-_PREFIXES = ("model.", "model.language_model.", "language_model.", "")
+_PREFIXES = ("model.", "model.language_model.", "language_model.", "", "model." + "language_model." * 3)
+"""Some releases of transformers 5 save a fine-tune with the last one."""
 
 
 def qwen3_5(ctx: BuildContext) -> Model:
