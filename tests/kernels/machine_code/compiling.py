@@ -20,7 +20,6 @@ from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
-import torch
 import triton
 
 from perf.gpu import sass
@@ -33,7 +32,6 @@ from tests.kernels.machine_code.deployments import MATRICES
 
 _PROMPT_BATCHES = [(1, 1), (3, 2), (48, 48), (255, 255), (700, 33), (9000, 256), (20_001, 1)]
 """Prompt tokens in all, and the number of requests that share them."""
-_PATCHES = 4096
 _SAMPLINGS = [
     {},
     {"temperature": 0.7, "top_p": 0.9, "return_log_probs": True},
@@ -86,9 +84,6 @@ class Recorder:
         # Prompt logprobs would take most of the time on the meta device. Skipping them can only add late compiles.
         with mock.patch.object(ModelRunner, "_compute_prompt_logprobs", return_value=()):
             engine = loaded.start()
-        if heads := deployment.vision_heads:  # the tower's other kernels are the decoder's
-            qkv = torch.empty(_PATCHES, 3 * heads.query * heads.size, dtype=loaded.kernels.dtype, device=launcher.META)
-            loaded.kernels.attend_patches(qkv, range(_PATCHES), heads, 1.0)
         warmed = set(self.requested)
         _serve(engine)
         return self.launched, self.requested - warmed

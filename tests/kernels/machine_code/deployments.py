@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from perf.gpu.shapes import real_config
-from steadylm.kernels.interface import Heads
 
 _GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}
 """No other decoder has LayerNorm."""
@@ -40,8 +39,6 @@ _ONE_OF_EACH_LAYER = {
     "nemotron-3-nano-30b-a3b": {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
 }
 """Cuts a model down to one layer of each kind. Any other model has only one kind."""
-_VISION_HEADS = {"gemma-4-26b-a4b": Heads(16, 16, 72), "qwen3.5-0.8b": Heads(12, 12, 64)}
-"""Gemma 3 and the larger Qwen models have the first shape too, and SmolVLM and Gemma 4 E2B the second."""
 _NGRAM = {"speculative_decoding_type": "NGram"}
 _FP8_KV = {"kv_cache_dtype": "fp8"}
 _EIGHT_RANKS = {"tp_size": 8}
@@ -70,10 +67,6 @@ class Deployment:
     def attention_kinds(self):
         """How many kinds of attention layer it has: with a window or without, and with keys of its own or without."""
         return self.layers if "sliding_attention" in self.config().get("layer_types", ()) else 1
-
-    @property
-    def vision_heads(self):
-        return _VISION_HEADS.get(self.model)
 
     def config(self):
         if self.model == "gpt-oss-120b":
