@@ -25,17 +25,17 @@ from steadylm.scheduler.speculation import DraftModelPlanner, SpecDecodeConfig
 from steadylm.system.errors import SetupError
 from tests.support.beams import DrivenEngine, make_beams, run_beams
 from tests.support.engines import make_request, run_requests, run_with_logits
+from tests.support.image_files import png
 from tests.support.lora import write_lora_adapter
 from tests.support.tensor_parallel import run_in_tp_group, run_rounds
 from tests.support.vision import (
     VISION_MODELS,
     VisionEngineFactory,
-    noise_image,
     transformers_logits,
     write_vision_checkpoint,
 )
 
-IMAGE, TWIN = noise_image(73, 31), noise_image(73, 31, seed=1)
+IMAGE, TWIN = png(73, 31), png(73, 31, seed=1)
 TEXT = range(10, 40)
 TOWER_TENSOR = "model.visual.merger.norm.weight"
 
@@ -105,7 +105,7 @@ def test_an_image_inside_a_prefix_hit_is_not_encoded(engines):
 def test_a_stream_gets_a_token_in_every_step_while_an_image_is_decoded_and_encoded(engines, monkeypatch):
     may_decode, preprocess = threading.Event(), engines.vision.processor.preprocess
     monkeypatch.setattr(engines.vision.processor, "preprocess", lambda data: may_decode.wait(60) and preprocess(data))
-    stream, looker = make_request([5, 6], max_tokens=500), engines.request([7], noise_image(140, 140), max_tokens=1)
+    stream, looker = make_request([5, 6], max_tokens=500), engines.request([7], png(140, 140), max_tokens=1)
     driven = DrivenEngine(engines.new(token_budget=8), [stream, looker])
     for _ in range(20):
         driven.step()
@@ -129,7 +129,7 @@ def test_a_damaged_image_ends_only_the_requests_that_need_it(engines):
 
 
 def test_a_cancel_drops_a_half_encoded_image(engines):
-    request = engines.request([7], noise_image(140, 140))
+    request = engines.request([7], png(140, 140))
     driven = DrivenEngine(engines.new(token_budget=8), [request])
     driven.step()
     assert driven.stats.encoding == 1

@@ -314,6 +314,9 @@ def test_files_up_to_the_limit_pass_the_gateway_and_triton(server):
     assert logprobs(chat(server, image_url(url))) == logprobs(chat(server, image_url(FIRST)))
     with serving_app(create_app(lambda: TritonUpstream(server.grpc))) as new_gateway:
         assert chat(new_gateway, image_url(url)).status == 200
+    with serving_app(create_app(lambda: TritonUpstream(server.grpc))) as new_gateway:
+        chunks = iter([json.dumps({"max_tokens": 1, "messages": [user(image_url(url))]}).encode()])
+        assert call_gateway(new_gateway, CHAT, chunks).status == 200  # it has no Content-Length
     with Client(f"grpc://{server.grpc}") as client:
         assert client.generate(PLACEHOLDER, images=[large], max_tokens=1).usage.output_tokens == 1
         for size in (MAX_IMAGE_BYTES + 1, 2 * MAX_IMAGE_BYTES):

@@ -22,11 +22,12 @@ from tests.support.architectures import GEMMA3
 from tests.support.capturable_kernels import CapturableCpuKernels
 from tests.support.engines import run_requests, run_with_logits
 from tests.support.gemma import GEMMA4, GEMMA4_MOE, GEMMA4_UNIFIED
+from tests.support.image_files import png
 from tests.support.tensor_parallel import run_in_tp_group, run_with_logits_and_memory
-from tests.support.vision import IMAGE_TOKEN, VisionEngineFactory, noise_image, write_vision_checkpoint
+from tests.support.vision import IMAGE_TOKEN, VisionEngineFactory, write_vision_checkpoint
 
 AUDIO_TOKEN, VIDEO_TOKEN = 290, 291
-WIDE, TALL = noise_image(73, 31), noise_image(28, 52, seed=1)
+WIDE, TALL = png(73, 31), png(28, 52, seed=1)
 
 _TOWER = {"hidden_size": 36, "intermediate_size": 43, "num_hidden_layers": 2, "num_attention_heads": 3}
 _GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 3, "head_dim": 20, "position_embedding_size": 200}
@@ -133,7 +134,7 @@ def test_a_placeholder_without_its_media_is_embedded_as_in_transformers(folder_o
 def test_answers_keep_their_bits_under_any_load(folder_of, name):
     engines, rng = VisionEngineFactory(folder_of(name)), random.Random(0)
     first, second = (rng.choices(range(5, 280), k=length) for length in (9, 21))
-    twin = noise_image(73, 31, seed=3)  # it has the same tokens as WIDE
+    twin = png(73, 31, seed=3)  # it has the same tokens as WIDE
     prompts = [(first, WIDE), (first, twin), (second,), (first, WIDE, second, TALL), (TALL, first), (second, WIDE)]
 
     def requests():
@@ -205,7 +206,7 @@ def test_a_tower_may_have_the_names_of_transformers_modules(folder_of, tmp_path,
 @pytest.mark.parametrize("name", ["gemma3", "gemma4-moe", "gemma4-unified"])
 @pytest.mark.long
 def test_the_gpu_kernels_equal_transformers_and_keep_their_bits_in_a_batch(folder_of, name):
-    engines, parts = VisionEngineFactory(folder_of(name), KERNELS["triton"]()), ([5, 6], noise_image(30, 20))
+    engines, parts = VisionEngineFactory(folder_of(name), KERNELS["triton"]()), ([5, 6], png(30, 20))
     (alone,), _ = run_requests(engines.new(), engines.request(*parts, max_tokens=1))
     (_, beside), _ = run_requests(
         engines.new(), engines.request([7, 8, 9], max_tokens=1), engines.request(*parts, max_tokens=1)

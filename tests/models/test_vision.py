@@ -14,11 +14,11 @@ from steadylm.models.vision import layers
 from steadylm.scheduler.speculation import NGramPlanner, SpecDecodeConfig
 from tests.support.capturable_kernels import CapturableCpuKernels
 from tests.support.engines import run_requests, run_with_logits
+from tests.support.image_files import png
 from tests.support.vision import (
     VISION_MODELS,
     VISION_VARIANTS,
     VisionEngineFactory,
-    noise_image,
     transformers_logits,
     write_vision_checkpoint,
 )
@@ -30,7 +30,7 @@ KERNELS = {
     "reference": lambda: ReferenceKernels(DEVICE),
     "triton": lambda: CudaKernels(DEVICE, torch.float32, KernelOptions(deterministic=True)),
 }
-WIDE, TALL, SMALL = noise_image(73, 31), noise_image(28, 52, seed=1), noise_image(30, 20, seed=2)
+WIDE, TALL, SMALL = png(73, 31), png(28, 52, seed=1), png(30, 20, seed=2)
 CASES = [
     *((name, kernels) for name in VISION_MODELS for kernels in ("cpu", "reference")),
     *((name, "cpu") for name in VISION_VARIANTS),
@@ -47,7 +47,7 @@ def folder_of(tmp_path_factory):
 def test_logits_and_greedy_tokens_equal_transformers(folder_of, name, kernels):
     engines = VisionEngineFactory(folder_of(name), KERNELS[kernels]())
     if kernels == "triton":  # the interpreter takes about a second a step
-        request = engines.request([5, 6], noise_image(40, 20), [7], max_tokens=2)
+        request = engines.request([5, 6], png(40, 20), [7], max_tokens=2)
     else:
         request = engines.request([5, 6, 7], WIDE, range(8, 40), TALL, SMALL, [9, 10], max_tokens=8)
     tokens, logits = run_with_logits(engines.new(token_budget=40 if kernels == "triton" else 17, block_size=8), request)
@@ -61,7 +61,7 @@ def test_logits_and_greedy_tokens_equal_transformers(folder_of, name, kernels):
 def test_answers_keep_their_bits_under_any_load(folder_of, name):
     engines, rng = VisionEngineFactory(folder_of(name)), random.Random(0)
     first, second, text = (rng.choices(range(5, 300), k=length) for length in (9, 21, 30))
-    twin = noise_image(73, 31, seed=3)  # it has the same tokens as WIDE
+    twin = png(73, 31, seed=3)  # it has the same tokens as WIDE
     prompts = [(first, WIDE), (first, twin), (text,), (first, WIDE, second, TALL), (SMALL, TALL, text), (second, WIDE)]
 
     def requests():
@@ -101,7 +101,7 @@ def test_graphs_keep_the_bits_and_serve_the_steps_after_an_image(folder_of, name
 def test_the_towers_bits_depend_on_neither_threads_nor_stages(folder_of, name, monkeypatch):
     def logits_with(threads):
         engines = VisionEngineFactory(folder_of(name), CapturableCpuKernels(threads))
-        return run_with_logits(engines.new(), engines.request([5], noise_image(140, 110), max_tokens=1))[1]
+        return run_with_logits(engines.new(), engines.request([5], png(140, 110), max_tokens=1))[1]
 
     expected = logits_with(threads=2)
     monkeypatch.setattr(layers, "_CPU_STAGE_ROWS", 7)
@@ -111,7 +111,7 @@ def test_the_towers_bits_depend_on_neither_threads_nor_stages(folder_of, name, m
 @pytest.mark.parametrize("name", VISION_MODELS)
 @pytest.mark.long
 def test_the_gpu_kernels_keep_their_bits_in_a_batch_and_in_chunks(folder_of, name, monkeypatch):
-    engines, parts = VisionEngineFactory(folder_of(name), KERNELS["triton"]()), ([5, 6, 7, 8, 9], noise_image(40, 20))
+    engines, parts = VisionEngineFactory(folder_of(name), KERNELS["triton"]()), ([5, 6, 7, 8, 9], png(40, 20))
     (alone,), _ = run_requests(engines.new(), engines.request(*parts, max_tokens=1))
     monkeypatch.setattr(layers, "_CPU_STAGE_ROWS", 24)
     monkeypatch.setattr(layers, "_GPU_STAGE_ROWS", 24)

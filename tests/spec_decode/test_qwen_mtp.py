@@ -14,10 +14,11 @@ from tests.spec_decode.test_mtp import MTP, assert_proposals_match_reference, dr
 from tests.support.architectures import write_checkpoint
 from tests.support.engines import EngineFactory, make_request, run_requests
 from tests.support.hybrids import QWEN3_5, QWEN3_NEXT
+from tests.support.image_files import png
 from tests.support.lora import load_base_model
 from tests.support.server import running_server
 from tests.support.triton import WITH_LOGPROBS, Stream, tokens_and_logprobs
-from tests.support.vision import VISION_MODELS, VisionEngineFactory, noise_image, write_vision_checkpoint
+from tests.support.vision import VISION_MODELS, VisionEngineFactory, write_vision_checkpoint
 from tests.support.waiting import wait_until
 
 OWN_NORMS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
@@ -104,7 +105,7 @@ def test_drafts_change_no_answer_about_an_image(tmp_path):
     folder = write_vision_checkpoint(tmp_path / "model", **VISION_MODELS["qwen3.5"])
     add_mtp_layer(folder, write_checkpoint(tmp_path / "donor", **QWEN3_5 | ONE_LAYER))
     plain, with_mtp = VisionEngineFactory(folder), VisionEngineFactory(folder, load_mtp=True, max_rewind=3)
-    parts, sampling = ([5, 6], noise_image(40, 30), [7, 8]), {"max_tokens": 12, "temperature": 200.0}
+    parts, sampling = ([5, 6], png(40, 30), [7, 8]), {"max_tokens": 12, "temperature": 200.0}
     engine = with_mtp.new(token_budget=9, speculation=drafting())
     outputs, stats = run_requests(engine, with_mtp.request(*parts, **sampling))
     assert outputs == run_requests(plain.new(), plain.request(*parts, **sampling))[0]

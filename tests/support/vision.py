@@ -6,7 +6,6 @@ import pkgutil
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -102,13 +101,6 @@ def write_vision_checkpoint(folder, model_type, text_config, vision_config, proc
 
 def _processor_class(name):
     return pkgutil.resolve_name(f"transformers.models.{name}")
-
-
-def noise_image(width, height, seed=0):
-    """A PNG file."""
-    pixels, file = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8), io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG")
-    return file.getvalue()
 
 
 def make_image_request(processor, *parts, **sampling):

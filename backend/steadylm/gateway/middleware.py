@@ -171,11 +171,12 @@ def max_body_bytes(max_prompt_bytes: int, max_image_bytes: int) -> int:
 
 
 async def _body_limit(request: Request, context: RequestContext) -> int:
-    """If a large body is a new gateway's first request, the models are first asked for their limits."""
+    """If a body that may be large is a new gateway's first request, the models are first asked for their limits."""
     if context.path in PROBE_PATHS:
         return 0
     models = request.app.state.models
-    if int(request.headers.get("content-length", 0)) > max_body_bytes(models.max_prompt_bytes, models.max_image_bytes):
+    known_limit = max_body_bytes(models.max_prompt_bytes, models.max_image_bytes)
+    if "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > known_limit:
         with contextlib.suppress(ApiError):
             await models.loaded()
     return max_body_bytes(models.max_prompt_bytes, models.max_image_bytes)

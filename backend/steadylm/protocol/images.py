@@ -60,4 +60,5 @@ def check_image_bytes(size: int, limit: int) -> None:
 def check_image_tensor(rows: Sequence[InputRow], max_image_bytes: int) -> None:
     """Refuses, before a request is queued, a tensor that is too large in whichever form it has the files."""
     if (size := image_tensor_bytes(rows)) > encoded_image_bytes(max_image_bytes):
-        check_image_bytes(max(size * 2 // 3, max_image_bytes + 1), max_image_bytes)
+        least_file_bytes = size * 2 // 3  # the inverse of `encoded_image_bytes`
+        check_image_bytes(max(least_file_bytes, max_image_bytes + 1), max_image_bytes)

@@ -83,7 +83,8 @@ class _MLPAndMoE:
         kernels = self._kernels
         out = self._dense(x, residual, batch)
         self._dense_post_norm(out)
-        kernels.scale(x, 0)  # x is in the residual stream now, so the other two norms must add nothing
+        # Every norm kernel first adds `x` to the residual stream. The dense MLP's has done so, and zeros add nothing.
+        kernels.scale(x, 0)
         router_input = kernels.add_rms_norm(x, residual, self._router_norm_weight, self._eps)
         routed = self._moe(self._moe_norm(x, residual), batch, router_input)
         self._moe_post_norm(routed)
