@@ -40,6 +40,7 @@ from steadylm.kernels.interface import (
 from steadylm.kernels.platform import GpuInfo, KernelOptions
 from steadylm.kernels.weights import Weight
 from steadylm.models.interface import LayerKVCache
+from steadylm.scheduler.kv_cache.spec import RecurrentStateSpec, SharedKVSpec
 
 Tiles = Mapping[TileKey, Any]
 """A kernel's own NamedTuple for each key."""
@@ -248,17 +249,19 @@ class Recording:
     def _run_steps(self, loaded: EngineBuilder, steps: Sequence[StepShape]) -> None:
         model, kernels, block_size = loaded.model, self.kernels, loaded.settings.kv_cache_tokens_per_block
         blocks = max(step.sequences * -(-step.length // block_size) for step in steps)
-        storages = [
-            kernels.allocate(
-                (layer.token_shape.num_planes, blocks, block_size * layer.token_shape.num_features), loaded.kv_dtype
-            )
-            for layer in model.kv_cache_specs
-        ]
-        places = [
-            LayerKVCache(kernels.kv_cache(storage, block_size, Heads(*layer.heads)))
-            for storage, layer in zip(storages, model.kv_cache_specs, strict=True)
-        ]
-        forward = model.bind_kv_cache(places)
+        num_slots = max(step.sequences for step in steps) + 1  # with the padding slot
+        storages, layer_caches = [], list[LayerKVCache]()
+        for spec in model.kv_cache_specs:
+            if isinstance(spec, SharedKVSpec):
+                layer_caches.append(layer_caches[spec.source])
+            elif isinstance(spec, RecurrentStateSpec):  # its kernels have no tiles to choose
+                state = kernels.allocate((num_slots, spec.state_elements), torch.float32)
+                layer_caches.append(LayerKVCache(KVCache(state, state)))
+            else:
+                shape = spec.token_shape.num_planes, blocks, block_size * spec.token_shape.num_features
+                storages.append(kernels.allocate(shape, loaded.kv_dtype))
+                layer_caches.append(LayerKVCache(kernels.kv_cache(storages[-1], block_size, Heads(*spec.heads))))
+        forward = model.bind_kv_cache(layer_caches)
         _fill_randomly(storages)
         for step in steps:
             batch = _batch(step, blocks, block_size, model.context_length, kernels.device)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import steadylm
-from perf.gpu.shapes import real_config
+from perf.gpu.shapes import family_config, real_config
 from perf.gpu.sweep.recording import ModelCase, Recording, StepShape
 from steadylm.kernels.cuda import elementwise
 from steadylm.kernels.cuda.tile_table import KERNELS, TileTable, fields_of, load_table, write_tile_file
@@ -68,6 +68,14 @@ def launch_sites():
             names = {ast.unparse(callee.value) for callee in callees if isinstance(callee, ast.Subscript)}
             sites |= {f"{path.stem}.{name}" for name in names & functions}
     return sites
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "lfm2", "gemma4_text", "gpt_oss"])
+def test_a_users_config_of_another_family_can_be_recorded(launches, family):
+    start = len(launches)
+    recording = Recording(ModelCase(family, family_config(family)), STEPS, torch.device("meta"), H100)
+    del launches[start:]  # the other tests look at those of `MODELS`
+    assert any("prefill" in key.kernel for key in recording.choices())
 
 
 def test_the_files_list_of_kernels_is_what_the_models_ask_for(recordings):

@@ -123,5 +123,6 @@ def causal_conv(
         _COLUMNS,
         num_warps=4,
         enable_fp_fusion=False,
+        maxnreg=255,  # left to guess, ptxas may settle for 40 and spill the rest
     )
     return out

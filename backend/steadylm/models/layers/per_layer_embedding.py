@@ -60,6 +60,6 @@ class PerLayerInputSublayer:
         kernels, (embeddings,) = self._kernels, batch.side_inputs
         self._mlp_post_norm(x)
         kernels.add(residual, x)
-        gate = kernels.activate(self._gate(residual.to(kernels.dtype), batch), self._activation, gated=False)
+        gate = kernels.activate(self._gate(residual.to(kernels.dtype), batch), self._activation, False)
         kernels.multiply(gate, embeddings[:, self._columns])
         return self._down(gate, batch)
