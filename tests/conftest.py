@@ -3,8 +3,11 @@
 A server is slow to start, so the tests share two: `server` and `tiny_server`. Every test must leave them idle.
 """
 
+import math
 import os
+from concurrent import futures
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from hypothesis import settings
 
 from steadylm.checkpoint.hub import open_checkpoint
 from steadylm.config.settings import DEFAULT_MODEL
+from steadylm.runner import encoder_runner
 from tests.support.on_card import pytest_runtest_setup  # noqa: F401
 from tests.support.server import running_server
 from tests.support.waiting import is_idle, wait_until
@@ -71,3 +75,18 @@ def tiny_server(shared_tiny_server):
     yield shared_tiny_server
     print(shared_tiny_server.log())
     wait_until(lambda: is_idle(shared_tiny_server))
+
+
+@pytest.fixture
+def untimed_encoder(monkeypatch):
+    """Images are preprocessed at once, and only the budget ends a step's stages. So no schedule depends on timing."""
+
+    class WaitingExecutor(futures.ThreadPoolExecutor):
+        def submit(self, *arguments):
+            futures.wait([future := super().submit(*arguments)])
+            return future
+
+    monkeypatch.setattr(
+        encoder_runner, "futures", SimpleNamespace(ThreadPoolExecutor=WaitingExecutor, wait=futures.wait)
+    )
+    monkeypatch.setattr(encoder_runner, "_MAX_STEP_S", math.inf)

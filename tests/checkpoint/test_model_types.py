@@ -14,12 +14,17 @@ from tests.support.engines import EngineFactory, make_request, run_with_logits
 
 @pytest.mark.parametrize("model_type", NATIVE_MODEL_DEFAULTS)
 def test_defaults_are_those_of_transformers(model_type):
-    config = AutoConfig.for_model(model_type).get_text_config()
-    theirs = config.to_dict()
+    whole = AutoConfig.for_model(model_type)
+    if model_type in ("idefics3", "smolvlm"):  # checkpoints have a `text_config`, whose own defaults then apply
+        whole = AutoConfig.for_model(model_type, text_config={"model_type": "llama"})
+    config = whole.get_text_config()
+    theirs = config.to_dict() | {"tie_word_embeddings": whole.tie_word_embeddings}
     if rope := theirs.get("rope_parameters"):
         theirs["rope_theta"] = rope.get("full_attention", rope)["rope_theta"]
         theirs["rope_local_base_freq"] = rope.get("sliding_attention", {}).get("rope_theta")
-    if "full_attention" in theirs.get("layer_types", ()):
+        theirs["partial_rotary_factor"] = rope.get("partial_rotary_factor")
+        theirs["rope_parameters"] = without(rope, "rope_theta")
+    if "full_attention" in (theirs.get("layer_types") or ()):
         theirs["sliding_window_pattern"] = theirs["layer_types"].index("full_attention") + 1
     if "use_sliding_window" in theirs:
         theirs["sliding_window"] = AutoConfig.for_model(model_type, use_sliding_window=True).sliding_window

@@ -77,6 +77,7 @@ def copy_without(folder, target, name):
     return target
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_an_image_is_encoded_once_whatever_text_is_around_it(engines):
     engine = engines.new()
     run_requests(engine, engines.request([5], IMAGE, TEXT))
@@ -84,6 +85,7 @@ def test_an_image_is_encoded_once_whatever_text_is_around_it(engines):
     assert (stats.total_images, stats.total_encoder_cache_hits, stats.total_images_encoded) == (3, 2, 1)
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_neither_cache_confuses_two_images_or_two_salts(engines):
     engine = engines.new(block_size=4)
     (first,), _ = run_requests(engine, engines.request([5], IMAGE, TEXT))
@@ -93,6 +95,7 @@ def test_neither_cache_confuses_two_images_or_two_salts(engines):
     assert (stats.total_reused_blocks, stats.total_encoder_cache_hits, stats.total_images_encoded) == (0, 0, 3)
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_an_image_inside_a_prefix_hit_is_not_encoded(engines):
     engine = engines.new(encoder_cache_bytes=0)
     cold, stats = run_requests(engine, engines.request([5], IMAGE, TEXT))
@@ -116,6 +119,7 @@ def test_a_stream_gets_a_token_in_every_step_while_an_image_is_decoded_and_encod
     assert len(driven.outputs[stream.id]) == len(driven.plans) > 30
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_a_damaged_image_ends_only_the_requests_that_need_it(engines):
     (expected,), _ = run_requests(engines.new(), engines.request([5], IMAGE, TEXT))
     good, bad = engines.request([5], IMAGE, TEXT), damaged(engines.request([5], IMAGE, [6], TWIN))
@@ -128,6 +132,7 @@ def test_a_damaged_image_ends_only_the_requests_that_need_it(engines):
     assert driven.stats.total_encoder_failures == 1
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_a_cancel_drops_a_half_encoded_image(engines):
     request = engines.request([7], png(140, 140))
     driven = DrivenEngine(engines.new(token_budget=8), [request])
@@ -140,6 +145,7 @@ def test_a_cancel_drops_a_half_encoded_image(engines):
     assert (driven.stats.encoder_cache_bytes, encoder._jobs, encoder.outputs) == (0, {}, {})
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_a_beam_search_is_the_same_when_its_image_must_be_encoded_again(engines):
     request = engines.request([5], IMAGE)
     expected = run_beams(engines.new(block_size=4), beams_for(request))
@@ -149,6 +155,7 @@ def test_a_beam_search_is_the_same_when_its_image_must_be_encoded_again(engines)
     )
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_a_draft_model_that_sees_no_image_changes_no_answer(engines):
     expected, _ = run_requests(engines.new(), engines.request([5], IMAGE, TEXT))
     speculation = SpecDecodeConfig(DraftModelPlanner(512), 3, 16, 0.01)
@@ -159,6 +166,7 @@ def test_a_draft_model_that_sees_no_image_changes_no_answer(engines):
     assert stats.total_draft_tokens
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_a_lora_adapter_of_the_language_model_applies_to_image_tokens(engines, folder, tmp_path):
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     adapter = write_lora_adapter(tmp_path / "adapter", model)
@@ -172,6 +180,7 @@ def test_a_lora_adapter_of_the_language_model_applies_to_image_tokens(engines, f
     torch.testing.assert_close(logits, expected, atol=5e-4, rtol=0)
 
 
+@pytest.mark.usefixtures("untimed_encoder")
 def test_the_samples_of_a_prompt_compute_its_image_tokens_once(engines):
     engine, first = engines.new(block_size=4), engines.request([5], IMAGE, TEXT, max_tokens=2)
     queue, prefill_tokens, ended = SiblingQueue(engine.scheduler, GrammarQueue(engine.scheduler, None)), 0, []
@@ -190,6 +199,7 @@ def test_the_samples_of_a_prompt_compute_its_image_tokens_once(engines):
 
 @pytest.mark.long
 @pytest.mark.parametrize("settings", [{}, {"enable_attention_dp": True}])
+@pytest.mark.usefixtures("untimed_encoder")
 def test_ranks_get_an_images_features_from_the_first(engines, folder, settings):
     requests = [engines.request([5], IMAGE, TEXT), make_request(TEXT), engines.request(TEXT, TWIN, [6], IMAGE)]
     expected, _ = run_requests(engines.new(), *requests)

@@ -131,6 +131,7 @@ def test_a_placeholder_without_its_media_is_embedded_as_in_transformers(folder_o
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.usefixtures("untimed_encoder")
 def test_answers_keep_their_bits_under_any_load(folder_of, name):
     engines, rng = VisionEngineFactory(folder_of(name)), random.Random(0)
     first, second = (rng.choices(range(5, 280), k=length) for length in (9, 21))
@@ -205,6 +206,7 @@ def test_a_tower_may_have_the_names_of_transformers_modules(folder_of, tmp_path,
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4-moe", "gemma4-unified"])
 @pytest.mark.long
+@pytest.mark.usefixtures("untimed_encoder")
 def test_the_gpu_kernels_equal_transformers_and_keep_their_bits_in_a_batch(folder_of, name):
     engines, parts = VisionEngineFactory(folder_of(name), KERNELS["triton"]()), ([5, 6], png(30, 20))
     (alone,), _ = run_requests(engines.new(), engines.request(*parts, max_tokens=1))

@@ -58,6 +58,7 @@ def test_logits_and_greedy_tokens_equal_transformers(folder_of, name, kernels):
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.usefixtures("untimed_encoder")
 def test_answers_keep_their_bits_under_any_load(folder_of, name):
     engines, rng = VisionEngineFactory(folder_of(name)), random.Random(0)
     first, second, text = (rng.choices(range(5, 300), k=length) for length in (9, 21, 30))

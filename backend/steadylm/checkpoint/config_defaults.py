@@ -106,6 +106,8 @@ _GPT_OSS = {
     "rope_parameters": {
         "rope_type": "yarn",
         "factor": 32.0,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
         "original_max_position_embeddings": 4096,
         "truncate": False,
     },
