@@ -6,7 +6,11 @@ import pytest
 
 from steadylm.config.api_keys import NO_KEYS
 from steadylm.gateway import garbage_collection, process
+from steadylm.gateway.app import create_app
+from steadylm.gateway.middleware import RequestContext
+from steadylm.gateway.upstream import TritonUpstream
 from tests.support.connections import ThreadedGateway, app_without_triton
+from tests.support.openai import call_gateway, serving_app
 from tests.support.waiting import wait_until
 
 
@@ -63,3 +67,22 @@ def test_the_gateways_process_has_a_collector():
     with mock.patch.multiple(process, **replaced) as mocks, mock.patch("resource.setrlimit"):
         process.run_gateway(None, None, NO_KEYS, drain_timeout_s=1)
     assert mocks["GarbageCollector"].return_value in mocks["GatewayServer"].call_args.args
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_finished_request_is_in_no_reference_cycle(tiny_server, stream):
+    """A busy gateway puts off full collections for up to an hour, so a request must be freed without one."""
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "stream": stream}
+    with serving_app(create_app(lambda: TritonUpstream(tiny_server.grpc))) as gateway:
+        gc.collect()
+        gc.disable()
+        try:
+            before = count_contexts()
+            assert all(call_gateway(gateway, "/v1/chat/completions", body).status == 200 for _ in range(20))
+            assert count_contexts() - before <= 2  # the last requests may still be ending
+        finally:
+            gc.enable()
+
+
+def count_contexts():
+    return sum(type(each) is RequestContext for each in gc.get_objects())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ _MAX_HELD_BYTES = 256 * 2**20
 _SMALL_BODY_BYTES, _MEDIUM_BODY_BYTES, _MEDIUM_RESERVE_BYTES = 2**14, 2**20, 64 * 2**20
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class RequestContext:
     """What the guard and the route know about one request."""
 
@@ -77,7 +78,9 @@ class RequestGuard:
             context.key_name = self._authenticator.check(context.path, request.scope["headers"])
             limit = await _body_limit(request, context)
             context.body = await self._read_body(request, context, limit)
-            token = hold_memory.set(lambda size: self._hold(context, size, context.held_bytes + size, limit))
+            # The request's tasks copy this variable, so a strong reference would tie its objects into a cycle.
+            weak = weakref.proxy(context)
+            token = hold_memory.set(lambda size: self._hold(weak, size, weak.held_bytes + size, limit))
             try:
                 await self._handle(request, context, send)
             finally:
