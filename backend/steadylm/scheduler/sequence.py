@@ -108,9 +108,10 @@ class Sequence:
         """
         while len(self._keys) <= index + 1:
             start = (len(self._keys) - 1) * self.block_size
-            contents = self.tokens[start : start + self.block_size + self.lookahead].tobytes()
+            stop = start + self.block_size + self.lookahead
+            contents = self.tokens[start:stop].tobytes()
             for image in self.images:
-                if start <= image.start < start + self.block_size:
+                if start <= image.start < stop:
                     contents += image.prefix_key
             self._keys.append(hashlib.sha256(self._keys[-1] + contents).digest())
         return self._keys[index + 1] + bytes(group)
