@@ -24,7 +24,7 @@ class Tensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     values: list[Any]
-    """Flat, and of plain Python types. Only images are bytes."""
+    """The elements as a flat list of plain Python values. Image files are `bytes`, and text is `str`."""
 
     @property
     def datatype(self) -> str:

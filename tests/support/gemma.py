@@ -26,7 +26,7 @@ GEMMA4 = _GEMMA4 | {
     "hidden_size_per_layer_input": 10,
     "vocab_size_per_layer_input": 500,
 }
-"""Like E2B."""
+"""A small config with the layout of Gemma 4 E2B, which has per-layer embeddings."""
 _LARGE = {"layer_types": [_LOCAL, _GLOBAL], "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_MOE = (_GEMMA4 | _LARGE) | {
     "hidden_size_per_layer_input": 0,

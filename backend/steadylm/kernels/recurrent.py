@@ -145,7 +145,7 @@ class Mamba2Scan(NamedTuple):
     dt_limit: tuple[float, float] = (0.0, float("inf"))
 
     def split(self, xbc: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns views of the queries, keys and values, which are C, B and x."""
+        """Returns views of Mamba's C, B and x, which the scan uses as its queries, keys and values."""
         values, keys, queries = xbc.split_with_sizes([self.shape.value_features, *[self.shape.key_features] * 2], 1)
         return queries, keys, values
 
