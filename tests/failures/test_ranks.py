@@ -50,11 +50,16 @@ def assert_streams_outlive_a_rank(server, fault, cause):
     assert len(server.ranks()) == 4
 
 
-def test_no_rank_outlives_a_server_that_is_killed_even_if_it_is_stopped(server):
-    ranks = server.ranks()
-    ranks[3].suspend()
+def test_nothing_outlives_a_server_that_is_killed_even_if_a_rank_and_the_models_are_stopped(server):
+    processes = server.processes()[1:]
+    for process in (
+        server.ranks()[3],
+        server.find_process("/llm/1/model.py"),
+        server.find_process("/unary/1/model.py"),
+    ):
+        process.suspend()
     server.process.kill()
-    wait_until(lambda: all(map(has_ended, ranks)))
+    wait_until(lambda: all(map(has_ended, processes)))
 
 
 def has_ended(process):

@@ -5,8 +5,8 @@ import pytest
 
 CHILD = """
 import time
-from steadylm.system.process import exit_after_parent
-exit_after_parent(grace_s=0)
+from steadylm.system.process import kill_after_parent
+killer = kill_after_parent(grace_s=0)
 print("watching", flush=True)
 time.sleep(100)
 print("outlived")

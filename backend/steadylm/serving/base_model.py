@@ -29,21 +29,24 @@ from steadylm.protocol.request import (
     USER_PARAMETER,
 )
 from steadylm.protocol.session import encode
-from steadylm.serving.launcher_link import ADDRESS_VARIABLE, Configure, Failed, LauncherLink, Notice, Unloading
+from steadylm.serving.launcher_link import Configure, Failed, LauncherLink, Notice, Unloading
 from steadylm.serving.model_config import BATCH, ModelSignature
 from steadylm.serving.model_group import find_groups, group_of
 from steadylm.serving.model_settings import divide_machine, for_group, resolve_groups
 from steadylm.serving.sideband import SidebandSender, sideband_address
 from steadylm.serving.triton_workarounds import GuardedSender, check_numpy_compatible
 from steadylm.system.errors import SetupError, did_you_mean, short_repr
-from steadylm.system.process import exit_after_parent, kill_after_parent
+from steadylm.system.process import kill_after_parent
 from steadylm.system.worker import BackgroundJob, BackgroundWorker
 
 InferenceRequest = Any
 """Triton supplies this class at run time, without type hints."""
 
 _ORPHAN_GRACE_S = 3
-"""If Triton dies, its code in this process removes the shared memory and exits. But it sometimes hangs instead."""
+"""If Triton dies, its code in this process removes the shared memory and exits. But it sometimes hangs instead.
+
+For example, a metric update waits for Triton with the GIL held.
+"""
 _GC_THRESHOLD = 10_000
 """Allocations between collections. At the default of 700, a large step's outputs would survive into the oldest
 generation, and cause full collections."""
@@ -137,7 +140,7 @@ class Model(ABC):
         self.name, self.version = args["model_name"], args["model_version"]
         self.repository = Path(args["model_repository"]).parent
         self.link = LauncherLink(self.name)
-        exit_after_parent(_ORPHAN_GRACE_S)
+        self._orphan_killer = kill_after_parent(_ORPHAN_GRACE_S)
         _configure_transformers()
         if PINS_VARIABLE not in os.environ:
             hold_pins_with_siblings()
@@ -145,9 +148,6 @@ class Model(ABC):
             check_numpy_compatible()
             configuration = self.link.receive_configuration() or self._read_configuration()
             self.group = configuration.group
-            # A metric update waits for Triton with the GIL held. The launcher, if there is one, ends such a process.
-            if self.name == self.group.host and ADDRESS_VARIABLE not in os.environ:
-                self._orphan_killer = kill_after_parent(2 * _ORPHAN_GRACE_S)
             self.load(configuration.settings)
         except SetupError as error:
             self.link.send(Failed(str(error)))

@@ -6,8 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,21 +67,11 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def exit_after_parent(grace_s: float) -> None:
-    """End this process if it outlives its parent by `grace_s`, in which it may clean up and exit by itself."""
-    parent_pid = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == parent_pid:
-            time.sleep(1)
-        time.sleep(grace_s)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def kill_after_parent(grace_s: float) -> subprocess.Popen[bytes]:
-    """Like `exit_after_parent`, but from a small child process, so that it works while a hung thread holds the GIL."""
+    """Kill this process if it outlives its parent by `grace_s`, in which it may clean up and exit by itself.
+
+    A small child process keeps the watch, so that it works while this one is stopped or a hung thread holds the GIL.
+    """
     script = os.path.join(os.path.dirname(__file__), "orphan_killer.py")
     return spawn([sys.executable, "-I", "-S", script, str(os.getpid()), str(os.getppid()), str(grace_s)])
 
