@@ -89,7 +89,7 @@ def test_ctrl_c_ends_the_streams_and_leaves_nothing_behind(tiny_model, tmp_path)
         server.process.send_signal(signal.SIGINT)
         assert next(stream)["finish_reason"][-1] == b"cancelled"
         assert server.process.wait(30) == 0
-    assert len(processes) == 9
+    assert len(processes) == 13  # four of them are the models' orphan killers
     assert not any(map(is_running, processes))
     assert ours
     assert not any(map(Path.exists, ours))
