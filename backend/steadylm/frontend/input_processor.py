@@ -2,10 +2,9 @@
 
 import dataclasses
 import itertools
-import secrets
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from steadylm.checkpoint.lora import adapts_vision
@@ -26,6 +25,7 @@ from steadylm.protocol.request import (
     SamplingParams,
     SequenceRequest,
     TokenizedInputs,
+    random_seed,
     strip_padding,
 )
 from steadylm.protocol.unsupported import check_supported
@@ -58,7 +58,10 @@ class InputProcessor:
         max_seq_len: int,
         sampling_defaults: Mapping[str, float] | None = None,
         images: ImageInputs | None = None,
+        fingerprint_of: Callable[[str], str] | None = None,
     ) -> None:
+        """`fingerprint_of` is described in `SequenceState`."""
+        self._fingerprint_of = fingerprint_of
         self._images = images or ImageInputs(tokenizer.settings, max_tile_tokens=0)
         self._output_format, self._sampling_defaults = tokenizer.output_format, sampling_defaults or {}
         self._vocabulary, self._eos_token_ids = tokenizer.vocabulary, tokenizer.eos_token_ids
@@ -204,6 +207,7 @@ class InputProcessor:
                 returns_token_ids=generation.return_token_ids,
                 reasoning_counter=self._reasoning_counter(prompt_tail_ids, detokenizer),
                 check_output=check_output,
+                fingerprint_of=self._fingerprint_of,
             )
             shared_size = image_bytes = num_hidden_beams = 0
             if resumed_ids:
@@ -314,7 +318,7 @@ class InputProcessor:
         return dataclasses.replace(
             sampling,
             temperature=temperature,
-            seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
+            seed=random_seed() if sampling.seed is None else sampling.seed,
             detect_loops=sampling.detect_loops and not generation.ignores_eos,
             logit_bias_ids=tuple(bias),
             logit_bias_values=tuple(bias.values()),

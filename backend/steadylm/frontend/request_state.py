@@ -104,6 +104,9 @@ class SequenceState:
     returns_token_ids: bool = False
     reasoning_counter: ReasoningCounter | None = None
     check_output: OutputCheck | None = None
+    fingerprint_of: Callable[[str], str] | None = None
+    """Gives the `system_fingerprint` of the current weights with the adapter of this key. It is called for the first
+    response, because a request may be held back for new weights. They cannot change again while it runs."""
 
     output_ids: list[int] = field(default_factory=list)
     cum_log_prob: float = 0.0

@@ -4,6 +4,7 @@ Input validation, the config.pbtxt files and docs/reference.md all derive from t
 run `scripts/generate`.
 """
 
+import secrets
 from dataclasses import dataclass
 
 from steadylm.config.settings import MAX_LORA_NAME_LENGTH
@@ -23,6 +24,7 @@ MAX_BIAS = 1e9
 MAX_ALLOWED_TOKENS = 65536
 MAX_WORD_TOKENS = 8192
 MAX_TOP_LOGPROBS = 20
+MAX_SAMPLES = 128
 MAX_GUIDE_BYTES = 256 * 2**10
 TRACE_HEADERS = ("traceparent", "tracestate")
 MAX_TRACE_HEADER_BYTES = 512
@@ -67,6 +69,13 @@ class PromptInputs:
     chat_template_kwargs: str | None = tensor("STRING", None, "For `messages`: a JSON object of template variables.")
     chat_template: str | None = tensor(
         "STRING", None, "For `messages`: a Jinja template to use instead of the model's.", max_bytes=64 * 2**10
+    )
+    template_time: str | None = tensor(
+        "STRING",
+        None,
+        "For `messages`: the time that the template's `strftime_now` sees, such as `2026-01-31T09:30:00+01:00`."
+        " Default: the server's local time.",
+        max_bytes=64,
     )
     truncate_prompt_tokens: int | None = tensor("INT32", None, "Keep only the last N tokens of the prompt.", low=1)
     bad_words: tuple[str, ...] = tensor(
@@ -296,6 +305,18 @@ class GenerationOptions:
         shape=Shape.LIST,
         low=-1,
     )
+    replay_ids: tuple[int, ...] = tensor(
+        "INT32",
+        (),
+        "To [check an earlier answer](requests.md#replaying-an-answer) in one prefill: its tokens, and then its end"
+        " token if it had one. The output ends with the first token that differs. -1 may pad it.",
+        shape=Shape.LIST,
+        low=-1,
+        tokens=True,
+    )
+    replay_sample_index: int = tensor(
+        "INT32", 0, "Which of its request's samples `replay_ids` was.", low=0, high=MAX_SAMPLES - 1
+    )
 
     @property
     def ignores_eos(self) -> bool:
@@ -316,7 +337,7 @@ class ResponseOptions:
         "The number of samples. They share the prompt's KV blocks. With `beam_width`, how many of the best beams to"
         " return: by default all of them, or one in a stream.",
         low=1,
-        high=128,
+        high=MAX_SAMPLES,
     )
     beam_width: int = tensor(
         "INT32", 1, "Above 1, the width of a [beam search](beam-search.md).", low=1, high=MAX_BEAM_WIDTH
@@ -325,6 +346,8 @@ class ResponseOptions:
     return_num_input_tokens: bool = tensor("BOOL", False, "Return `num_input_tokens` and `num_cached_tokens`.")
     return_num_output_tokens: bool = tensor("BOOL", False, "Return `num_output_tokens`.")
     return_stop_reason: bool = tensor("BOOL", False, "Return `stop_reason`.")
+    return_seed: bool = tensor("BOOL", False, "Return `used_seed`.")
+    return_system_fingerprint: bool = tensor("BOOL", False, "Return `system_fingerprint`.")
     return_perf_metrics: bool = tensor("BOOL", False, "Return the outputs on KV blocks, timing and draft tokens.")
     return_kv_cache_reuse_stats: bool = tensor("BOOL", False, "An older name for `return_perf_metrics`.")
     priority: int = tensor(
@@ -408,11 +431,18 @@ class SequenceRequest:
     never sees it. No request has both `beam_search` and `beam_step`."""
     images: tuple[ImageInput, ...] = ()
     """In their order in the prompt."""
+    replay_ids: tuple[int, ...] = ()
+    """For a replay, the whole output that a client claims for this request. See `scheduler/replay.py`."""
 
     @property
     def priority_key(self) -> tuple[int, int]:
         """Among one user's sequences, the one with the lowest key is admitted first and preempted last."""
         return self.priority, self.id
+
+
+def random_seed() -> int:
+    """It is below 2**53, so that a client whose JSON numbers are doubles can send it back."""
+    return secrets.randbits(53)
 
 
 def strip_padding(input_ids: tuple[int, ...], input_lengths: int | None) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from steadylm.protocol.images import image_tensor_bytes
 from steadylm.protocol.outputs import NO_TOKEN
 
 BATCH_TENSOR = "batch"
-SESSION_VERSION = 3
+SESSION_VERSION = 4
 """Raise this with any change to these messages, and with any new input, which an older `llm` would pass over.
 
 A gateway of another version calls the ensemble instead.
@@ -95,6 +95,9 @@ class SequenceDelta(msgspec.Struct, array_like=True, gc=False):
     num_reasoning_tokens: int = 0
     prompt_token_ids: tuple[int, ...] = ()
     end_token_id: int = NO_TOKEN
+    used_seed: int | None = None
+    system_fingerprint: str = ""
+    """These two are only in a sample's first delta. A session always gets them."""
 
 
 class SessionOutputs(msgspec.Struct, array_like=True):

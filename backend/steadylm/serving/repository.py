@@ -174,6 +174,12 @@ def predates_images(repository: Path, group: ModelGroup = UNNAMED) -> bool:
     return any(IMAGES not in {each.name for each in load_config(path).input} for path in paths if path.is_file())
 
 
+def predates_replay(repository: Path, group: ModelGroup = UNNAMED) -> bool:
+    """Whether the ensemble lacks `replay_ids`, and so also `template_time` and the options for seed and fingerprint."""
+    path = repository / group.ensemble / "config.pbtxt"
+    return not path.is_file() or "replay_ids" not in {each.name for each in load_config(path).input}
+
+
 def _is_wired_like(stored: Any, stock: EnsembleStep) -> bool:
     """An older step lacks some tensors. Those that it has must come from, and go to, the same places."""
     maps = ((stored.input_map, stock.input_map), (stored.output_map, stock.output_map))
