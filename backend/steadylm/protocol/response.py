@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from steadylm.protocol.fingerprint import Fingerprint
 from steadylm.protocol.outputs import NO_TOKEN, FinishReason, TokenLogprobs
 from steadylm.protocol.request import ResponseOptions
 
@@ -70,6 +71,9 @@ class SequenceUpdate(NamedTuple):
     end_token_id: int = NO_TOKEN
     pooled: bytes = b""
     """A pooling sequence's result, as float32."""
+    used_seed: int | None = None
+    system_fingerprint: str = ""
+    """These two are only in a sequence's first update."""
 
 
 @dataclass(frozen=True)
@@ -135,11 +139,35 @@ class ServerInfo:
     max_image_bytes: int = 0
     """These two are for one request, and are 0 if the server takes no images."""
     allowed_media_domains: Sequence[str] = ()
+    ensemble_has_replay: bool = False
+    """Whether the ensemble takes `replay_ids`, `template_time`, `return_seed` and `return_system_fingerprint`. A
+    session always does."""
+    system_fingerprint: str = ""
+    """That of a new request without an adapter. Empty for a server of an earlier release."""
+    fingerprint_parts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    adapter_digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """By each adapter's name, the part that it adds to the fingerprint."""
+    replaced_fingerprints: Sequence[Mapping[str, str]] = ()
+    """The parts of the last few fingerprints that responses have carried, and that updates have since replaced."""
+    why_not_reproducible: str = ""
+    """Why the same request may get other bits even under the same fingerprint. Empty if it cannot."""
 
     @property
     def has_reasoning(self) -> bool:
         """Whether an answer may begin with reasoning in `<think>` tags."""
         return self.reasons
+
+    def fingerprint(self, adapter: str = "") -> Fingerprint | None:
+        """That of a new request. None if the adapter is not served, or if the server is of an earlier release."""
+        if not self.fingerprint_parts or (adapter and adapter not in self.adapter_digests):
+            return None
+        base = Fingerprint(self.fingerprint_parts)
+        return base.with_adapter(self.adapter_digests[adapter]) if adapter else base
+
+    def find_fingerprint(self, digest: str, adapter: str = "") -> Fingerprint | None:
+        """The parts of a response's `system_fingerprint`. After None, a newer `ServerInfo` may have them."""
+        known = (self.fingerprint(adapter), *map(Fingerprint, self.replaced_fingerprints))
+        return next((each for each in known if each and each.digest == digest), None)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -35,7 +35,7 @@ from steadylm.serving.engine_host import EngineHost, served_name
 from steadylm.serving.model_config import REPLY, SIGNATURES
 from steadylm.serving.model_updater import ModelUpdater, check_allowed
 from steadylm.serving.output_tensors import REPLY_CODEC, output_arrays
-from steadylm.serving.repository import predates_images, why_no_sessions
+from steadylm.serving.repository import predates_images, predates_replay, why_no_sessions
 from steadylm.serving.session import SessionManager
 from steadylm.serving.sideband import Report, SidebandReceiver, sideband_address
 from steadylm.serving.submitter import RequestMetadata
@@ -83,6 +83,7 @@ class TritonPythonModel(EngineHost):
             sampling_defaults=sampling_defaults,
             skip_special_tokens=settings.skip_special_tokens,
             loads_adapters=bool(settings.lora_update_dir),
+            ensemble_has_replay=not predates_replay(self.repository, self.group),
         )
         images = ImageInputs(settings, one_engine.capacity.max_tile_tokens if one_engine.capacity.vision else 0)
         server_info = self._with_image_limits(server_info, images)
