@@ -59,7 +59,10 @@ def start_tp_group(
     send: Callable[[EngineMessage], None],
     fail: Callable[[str], NoReturn],
     lifetime: contextlib.ExitStack,
+    *,
+    all_reduce: bool = False,
 ) -> tuple[EngineBuilder, Engine]:
+    """`all_reduce` makes any ranks sum as GPUs do by default. It is for tests and benchmarks, which may have no GPUs."""
     settings = load.settings
     check_tp_size(checkpoint, settings)
     for notice in tp_notices(checkpoint, settings):
@@ -67,12 +70,13 @@ def start_tp_group(
     if settings.kernels == "auto" and (settings.device == "cpu" or not torch.backends.cuda.is_built()):
         importlib.import_module("steadylm.kernels.cpu.backend")  # import before forking, so that it is done only once
     store_path = f"/proc/self/fd/{os.memfd_create('tp_group')}"  # needs no port, and disappears with the last rank
-    workers = WorkerProcesses(settings.tp_size, partial(_run_worker, checkpoint, load, store_path))
+    join = partial(join_tp_group, settings, store_path, all_reduce=all_reduce)
+    workers = WorkerProcesses(settings.tp_size, partial(_run_worker, checkpoint, load, join))
     send(WorkersForked(tuple(workers.pids)))
     workers.watch(fail)
     lifetime.enter_context(workers.explain_errors())
     with _naming_rank(0):
-        tp_group = join_tp_group(settings, store_path, 0)
+        tp_group = join(0)
     return _load_rank_0(checkpoint, load, tp_group, workers.connections, lambda text: send(LoadProgress(text)))
 
 
@@ -98,7 +102,7 @@ def _load_rank_0(
 
 
 @allocating(Stage.JOINING_RANKS)
-def join_tp_group(settings: Settings, store_path: str, rank: int) -> TPGroup:
+def join_tp_group(settings: Settings, store_path: str, rank: int, *, all_reduce: bool = False) -> TPGroup:
     """Initializes torch.distributed. Returns once every rank has opened the file store at `store_path`."""
     size, device = settings.tp_size, None
     if settings.device != "cpu" and torch.cuda.is_available():
@@ -115,9 +119,8 @@ def join_tp_group(settings: Settings, store_path: str, rank: int) -> TPGroup:
             store=distributed.FileStore(store_path, size),  # type: ignore[attr-defined]
             device_id=device,
         )
-    return TPGroup(
-        rank, size, settings.deterministic or not device, settings.expert_parallel_size, settings.enable_attention_dp
-    )
+    tp_invariant = (settings.deterministic or not device) and not all_reduce
+    return TPGroup(rank, size, tp_invariant, settings.expert_parallel_size, settings.enable_attention_dp)
 
 
 @contextlib.contextmanager
@@ -139,10 +142,10 @@ def _batch_scheduling() -> Iterator[None]:
 
 
 def _run_worker(
-    checkpoint: Checkpoint, load: LoadEngine, store_path: str, rank: int, connection: socket.socket
+    checkpoint: Checkpoint, load: LoadEngine, join: Callable[[int], TPGroup], rank: int, connection: socket.socket
 ) -> None:
     with _naming_rank(rank):
-        tp_group = join_tp_group(load.settings, store_path, rank)
+        tp_group = join(rank)
     while True:
         engine = _load(checkpoint, load, tp_group, lambda text: None)[1]
         gc.freeze()

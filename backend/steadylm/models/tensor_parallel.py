@@ -1,15 +1,21 @@
 """Tensor parallelism (TP), expert parallelism (EP) and DP attention: a rank's shards, and its collectives."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from steadylm.kernels import collectives
 from steadylm.kernels.interface import Heads, Kernels
+
+SHARD_UNIT = 16
+"""Features are sharded in multiples of this. Whole SIMD vectors keep the kernels on their fast paths."""
 
 
 class Shard(NamedTuple):
@@ -22,6 +28,12 @@ class Shard(NamedTuple):
     def of(cls, dimension: "int | Shard") -> "Shard":
         """A plain size stands for the whole dimension."""
         return dimension if isinstance(dimension, Shard) else cls(dimension, (range(dimension),))
+
+    @classmethod
+    def of_sizes(cls, sizes: Sequence[int], rank: int) -> "Shard":
+        """Returns one rank's shard of a dimension that is cut into runs of these sizes, in rank order."""
+        start = sum(sizes[:rank])
+        return cls(sum(sizes), (range(start, start + sizes[rank]),))
 
     @classmethod
     def concat(cls, parts: Sequence["Shard"], blocks: int = 1) -> "Shard":
@@ -55,6 +67,13 @@ class Shard(NamedTuple):
         """Returns this shard of a tensor. It is a copy, unless the shard is the whole."""
         return whole if self.is_whole else torch.cat([whole.narrow(dim, r.start, len(r)) for r in self.ranges], dim)
 
+    def or_stand_in(self) -> "Shard":
+        """Replaces an empty shard with a few features, whose results nobody uses.
+
+        So the kernels never see an empty matrix, and every rank reads and checks the same tensors.
+        """
+        return self if self.size else Shard(self.total, (range(min(SHARD_UNIT, self.total)),))
+
     def scaled(self, factor: int) -> "Shard":
         """For example, `heads.scaled(head_size)` is the shard of those heads' features."""
         return Shard(self.total * factor, tuple(range(r.start * factor, r.stop * factor) for r in self.ranges))
@@ -66,21 +85,30 @@ class TPGroup:
 
     rank: int = 0
     size: int = 1
-    batch_invariant: bool = True
-    """Whether all-reduces sum in rank order, so that their result does not depend on the batch."""
+    tp_invariant: bool = True
+    """Whether the ranks give the bits of a single rank. No sum may then cross ranks: see `OutputProjection`."""
     ep_size: int = 1
     """The experts are divided among this many groups of ranks, and each expert is sharded within its group."""
     attention_dp: bool = False
     """Under DP attention, a rank runs all heads of its own sequences. Under TP, it runs its own heads of all."""
 
-    def shard(self, total: int, unit: int = 1) -> Shard:
-        """Divides a dimension evenly, in multiples of `unit`.
+    @property
+    def attention_group(self) -> "TPGroup":
+        """The ranks that divide a mixer's heads. Under DP attention, each rank is a group of its own."""
+        return SINGLE_RANK if self.attention_dp else self
+
+    def shard_sizes(self, total: int, unit: int = 1) -> tuple[int, ...]:
+        """Divides a dimension evenly, in multiples of `unit`, and returns each rank's size.
 
         Rank 0's shard is the largest, and others may be empty.
         """
         units, extra = divmod(-(-total // unit), self.size)
-        start, stop = (min((rank * units + min(rank, extra)) * unit, total) for rank in (self.rank, self.rank + 1))
-        return Shard(total, (range(start, stop),))
+        edges = (min((rank * units + min(rank, extra)) * unit, total) for rank in range(self.size + 1))
+        return tuple(stop - start for start, stop in itertools.pairwise(edges))
+
+    def shard(self, total: int, unit: int = 1) -> Shard:
+        """Returns this rank's shard, of those that `shard_sizes` makes."""
+        return Shard.of_sizes(self.shard_sizes(total, unit), self.rank)
 
     def shard_heads(self, heads: Heads) -> tuple[Shard, Shard]:
         """Returns this rank's query heads and KV heads.
@@ -89,7 +117,7 @@ class TPGroup:
         equally many query heads, so it may also repeat within a rank. With 6 query heads, 3 KV heads and 2 ranks,
         rank 0 has query heads 0, 1, 2 and KV heads 0, 0, 1. All ranks end up with the same number of KV heads.
         """
-        queries, group_size = (SINGLE_RANK if self.attention_dp else self).shard(heads.query), heads.query // heads.kv
+        queries, group_size = self.attention_group.shard(heads.query), heads.query // heads.kv
         step = math.gcd(group_size, queries.size)
         kv_heads = (head // group_size for head in queries.ranges[0][::step])
         return queries, Shard(heads.kv, _join_neighbors(range(head, head + 1) for head in kv_heads))
@@ -97,18 +125,47 @@ class TPGroup:
     def shard_experts(self, num_experts: int) -> "tuple[Shard, TPGroup]":
         """Returns this rank's experts, and the TP group of the ranks that hold the same experts."""
         tp_rank, ep_rank = divmod(self.rank, self.ep_size)
-        return TPGroup(ep_rank, self.ep_size).shard(num_experts), TPGroup(tp_rank, self.size // self.ep_size)
+        expert_tp_group = TPGroup(tp_rank, self.size // self.ep_size, self.tp_invariant)
+        return TPGroup(ep_rank, self.ep_size).shard(num_experts), expert_tp_group
 
     def all_reduce(self, kernels: Kernels, x: Tensor) -> Tensor:
         """Sums `x` over the ranks. Every rank gets the same bits."""
         if self.size == 1 or not len(x):
             return x
-        reduce = collectives.all_reduce_in_rank_order if self.batch_invariant else collectives.all_reduce
+        reduce = (
+            collectives.all_reduce_in_rank_order
+            if self.tp_invariant and x.is_floating_point()
+            else collectives.all_reduce
+        )
         return kernels.call_torch(reduce, x)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Returns every rank's `x`, stacked in rank order."""
         return collectives.all_gather(x)
+
+    def all_gather_columns(self, kernels: Kernels, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Joins the ranks' columns side by side. Rank `i` gives the first `sizes[i]` columns of its `x`, maybe none."""
+        if self.size == 1:
+            return x
+        if not len(x):
+            return x.new_empty(0, sum(sizes))
+        return kernels.call_torch(partial(self._all_gather_columns, sizes), x)
+
+    def _all_gather_columns(self, sizes: Sequence[int], x: Tensor) -> Tensor:
+        """An all-gather needs equal shapes, so each shard is padded to the widest and cut back afterwards."""
+        padding = max(sizes) - x.shape[1]
+        shards = self.all_gather(functional.pad(x, (0, padding)) if padding else x)
+        return torch.cat([shard[:, :size] for shard, size in zip(shards, sizes, strict=True)], 1)
+
+    def merge(self, kernels: Kernels, x: Tensor) -> Tensor:
+        """Each element of `x` is given by one rank, and is +0 on all others. Returns the given elements, bit for bit.
+
+        They are summed as integers, because a sum of floats would turn -0 into +0. `x` may be overwritten.
+        """
+        if self.size == 1 or not len(x):
+            return x
+        words = torch.uint8 if x.shape[-1] * x.element_size() % 4 else torch.int32  # NCCL has no int16
+        return self.all_reduce(kernels, x.view(words)).view(x.dtype)
 
     def broadcast(self, values: Tensor) -> Tensor:
         return values if self.size == 1 else collectives.broadcast(values)

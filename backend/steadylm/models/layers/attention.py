@@ -12,12 +12,13 @@ from steadylm.models.interface import LayerKVCache
 from steadylm.models.layers import BatchInfo
 from steadylm.models.layers.linear import Linear, Projections, to_device
 from steadylm.models.layers.norms import RMSNorm
+from steadylm.models.layers.output_projection import OutputProjection
 from steadylm.models.tensor_parallel import Shard
 from steadylm.scheduler.kv_cache.spec import KVCacheSpec, SharedKVSpec, attention_spec
 
 
 class ParallelAttention(ABC):
-    """Runs this rank's heads (tensor parallel) or this rank's sequences (DP attention), and all-reduces the result."""
+    """Runs this rank's heads (tensor parallel) or this rank's sequences (DP attention)."""
 
     kv_cache_spec: KVCacheSpec
 
@@ -25,19 +26,23 @@ class ParallelAttention(ABC):
         self._kernels, self._tp_group, self._lora_manager = ctx.kernels, ctx.tp_group, ctx.lora_manager
 
     def __call__(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
-        if self._tp_group.size == 1:
+        if self._tp_group.size == 1 or not self._tp_group.attention_dp:
             return self._attend(x, batch, layer_cache)
-        if not self._tp_group.attention_dp:
-            return self._tp_group.all_reduce(self._kernels, self._attend(x, batch, layer_cache))
         local_x, local_batch = self._local_tokens(x, batch)
         indices = local_batch.attention_metadata[0].token_indices
         assert indices is not None
         out = self._kernels.call_torch(_scatter_rows, self._attend(local_x, local_batch, layer_cache), x, indices)
-        return self._tp_group.all_reduce(self._kernels, out)
+        return self._tp_group.merge(self._kernels, out)
 
     @abstractmethod
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
-        """Returns this rank's output, before the all-reduce."""
+        """Returns the layer's output for the tokens in `x`. It ends with the layer's `_output_projection`."""
+
+    def _output_projection(self, ctx: BuildContext, name: str, inputs: Shard, bias: bool = False) -> OutputProjection:
+        """`inputs` are the features of this rank's heads. Every rank has equally many."""
+        tp_group = ctx.tp_group.attention_group
+        assert inputs.size * tp_group.size == inputs.total
+        return OutputProjection(ctx, tp_group, name, [inputs.size] * tp_group.size, bias)
 
     def _local_tokens(self, x: Tensor, batch: BatchInfo) -> tuple[Tensor, BatchInfo]:
         """Selects the tokens whose KV cache is on this rank. Without DP attention, that is all of them."""
@@ -61,7 +66,7 @@ def _gather_rows(rows: Tensor, indices: Tensor) -> Tensor:
 
 
 def _scatter_rows(rows: Tensor, like: Tensor, indices: Tensor) -> Tensor:
-    """Other ranks' tokens get zeros, so the all-reduce gives the same bits whichever rank had a token."""
+    """Other ranks' tokens get zeros, as `TPGroup.merge` expects."""
     return like.new_zeros(len(like) + 1, like.shape[1]).index_copy_(0, indices, rows)[:-1]
 
 
@@ -106,9 +111,7 @@ class Attention(ParallelAttention):
         self._rope, self._window, self._scale = rope, window, scale or heads.size**-0.5
         self.kv_cache_spec = attention_spec(self._heads, window)
         self._qkv_proj = Linear(ctx, ctx.hidden_size, self._projections(name, query_heads, kv_heads), qkv_bias)
-        self._o_proj = Linear(
-            ctx, query_heads.scaled(heads.size), {f"{name}.{names.o_proj}": ctx.hidden_size}, out_bias
-        )
+        self._o_proj = self._output_projection(ctx, f"{name}.{names.o_proj}", query_heads.scaled(heads.size), out_bias)
         self._qk_norm = None
         if qk_norm_offset is not None:
             self._qk_norm = self._head_norm(ctx, f"{name}.{names.q_norm}", f"{name}.{names.k_norm}", qk_norm_offset)

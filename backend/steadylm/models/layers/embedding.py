@@ -1,11 +1,9 @@
 """The token embedding and the LM head. Under tensor parallelism, both are sharded by vocabulary."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from steadylm.kernels.interface import ForwardBatch
 from steadylm.kernels.weights import Weight
@@ -34,7 +32,7 @@ class EmbeddingTable:
             return x.masked_fill(((ids < start) | (ids >= start + size))[:, None], 0)
 
         x = kernels.embed(table, kernels.call_torch(lambda ids: (ids - start).clamp(0, size - 1), token_ids))
-        return self._tp_group.all_reduce(kernels, kernels.call_torch(zero_other_shards, x, token_ids))
+        return self._tp_group.merge(kernels, kernels.call_torch(zero_other_shards, x, token_ids))
 
 
 def read_table(ctx: BuildContext, name: str, vocab_size: int, width: int) -> tuple[Shard, Weight]:
@@ -65,8 +63,7 @@ class Embedding:
         self._kernels, self._tp_group, self._scale, self._logit_scale = kernels, tp_group, scale, logit_scale
         self._logit_soft_cap, self._token_aliases = logit_soft_cap, token_aliases or {}
         shard, table = read_table(ctx, name, ctx.size("vocab_size"), hidden_size)
-        self._shard = shard
-        self._shard_sizes = [replace(tp_group, rank=rank).shard(shard.total).size for rank in range(tp_group.size)]
+        self._shard_sizes = tp_group.shard_sizes(shard.total)
         # As in transformers, a stored LM head that differs from the embedding overrides `tie_word_embeddings`.
         needs_lm_head = not ctx.pooling and (
             not ctx.config.get("tie_word_embeddings")
@@ -104,17 +101,12 @@ class Embedding:
             self._kernels.scale(logits, self._logit_scale)
         if self._logit_soft_cap:
             self._kernels.soft_cap(logits, self._logit_soft_cap)
-        return logits if self._tp_group.size == 1 else self._kernels.call_torch(self._all_gather_logits, logits)
+        return self._tp_group.all_gather_columns(self._kernels, logits, self._shard_sizes)
 
     def _resolve_aliases(self, token_ids: Tensor) -> Tensor:
         for token_id, alias in self._token_aliases.items():
             token_ids = token_ids.masked_fill(token_ids == token_id, alias)
         return token_ids
-
-    def _all_gather_logits(self, logits: Tensor) -> Tensor:
-        """An all-gather needs equal shapes, so each shard is padded to rank 0's size and cut back afterwards."""
-        shards = self._tp_group.all_gather(functional.pad(logits, (0, self._shard_sizes[0] - self._shard.size)))
-        return torch.cat([shard[:, :size] for shard, size in zip(shards, self._shard_sizes, strict=True)], 1)
 
 
 def _is_copy(lm_head: Weight, table: Weight) -> bool:

@@ -21,8 +21,8 @@ Projections = Mapping[str, int | Shard]
 class Linear:
     """One or more projections of the same input, fused into one matmul.
 
-    Sharded outputs make it column-parallel. Sharded inputs make it row-parallel: the caller must then all-reduce the
-    result, and only the first shard adds the bias.
+    Sharded outputs make it column-parallel. Sharded inputs make it row-parallel: `OutputProjection` then all-reduces
+    the result, and only the first shard adds the bias.
     """
 
     def __init__(

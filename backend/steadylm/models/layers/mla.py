@@ -52,7 +52,7 @@ class MLAAttention(ParallelAttention):
         w_uk, w_uv = split_kv_b_proj(kv_b_proj, heads.size, nope_dim)
         self._w_uk, self._w_uv = GroupedMatmul(kernels, w_uk, heads.size), GroupedMatmul(kernels, w_uv, heads.size)
         self._decompressor = kernels.pack_mla_decompressor(kv_b_proj, heads.size, nope_dim)
-        self._o_proj = Linear(ctx, heads.scaled(v_dim), {f"{name}.o_proj": hidden_size}, bias)
+        self._o_proj = self._output_projection(ctx, f"{name}.o_proj", heads.scaled(v_dim), bias)
 
     def store_kv(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> None:
         """Writes the tokens' latent vectors to the KV cache, without attending."""

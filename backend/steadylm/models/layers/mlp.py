@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from steadylm.kernels.weights import Weight
 from steadylm.models.context import BuildContext
 from steadylm.models.layers import BatchInfo
 from steadylm.models.layers.linear import Linear
-from steadylm.models.tensor_parallel import Shard, TPGroup
+from steadylm.models.layers.output_projection import OutputProjection
+from steadylm.models.tensor_parallel import SHARD_UNIT, Shard, TPGroup
 from steadylm.system.errors import SetupError, short_repr
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -24,7 +26,6 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu",
     "gelu_pytorch_tanh": "gelu",
 }
-_SHARD_UNIT = 16  # shards of whole SIMD vectors keep the kernels on their fast paths
 
 
 class MLPNames(NamedTuple):
@@ -53,22 +54,29 @@ class MLP:
         self._kernels, self._tp_group = ctx.kernels, ctx.tp_group
         self._activation, self._gated = activation, names.gated
         read_down = partial(ctx.weights.read_matrix, f"{name}.{names.down}", ctx.hidden_size, intermediate_size)
-        shard = shard_intermediate(ctx.tp_group, intermediate_size, read_down)
-        self._is_empty = shard.size == 0
-        if self._is_empty:  # loads a few unused features, so that the tensors are checked as on every other rank
-            shard = Shard(intermediate_size, (range(min(_SHARD_UNIT, intermediate_size)),))
+        sizes = intermediate_shard_sizes(ctx.tp_group, intermediate_size, read_down)
+        shard = Shard.of_sizes(sizes, ctx.tp_group.rank).or_stand_in()
         up_shard = _in_both_halves(shard) if names.fused_gate else shard
         self._up_proj = Linear(ctx, ctx.hidden_size, {f"{name}.{each}": up_shard for each in names.up}, bias)
-        self._down_proj = Linear(ctx, shard, {f"{name}.{names.down}": ctx.hidden_size}, bias)
+        self.down_proj = OutputProjection(ctx, ctx.tp_group, f"{name}.{names.down}", sizes, bias)
 
     def __call__(self, x: Tensor, batch: BatchInfo) -> Tensor:
-        return self._tp_group.all_reduce(self._kernels, self.partial_sum(x, batch))
+        return self.down_proj(self.activations(x, batch), batch)
+
+    def activations(self, x: Tensor, batch: BatchInfo) -> Tensor:
+        """Returns this rank's input to `down_proj`."""
+        return self._kernels.activate(self._up_proj(x, batch), self._activation, self._gated)
+
+    def local_output(self, x: Tensor, batch: BatchInfo) -> Tensor:
+        """Returns this rank's part of the result, which `down_proj.combine` takes."""
+        return self.down_proj.local_output(self.activations(x, batch), batch)
 
     def partial_sum(self, x: Tensor, batch: BatchInfo) -> Tensor:
         """Returns this rank's output, before the all-reduce."""
-        if self._is_empty:
-            return self._kernels.call_torch(torch.zeros_like, x)
-        return self._down_proj(self._kernels.activate(self._up_proj(x, batch), self._activation, self._gated), batch)
+        if not self._tp_group.tp_invariant:
+            return self.local_output(x, batch)
+        out = MLP.__call__(self, x, batch)
+        return self._kernels.call_torch(torch.zeros_like, out) if self._tp_group.rank else out
 
 
 def read_activation(ctx: BuildContext, key: str = "hidden_act") -> Activation:
@@ -85,9 +93,19 @@ def _in_both_halves(shard: Shard) -> Shard:
 
 
 def shard_intermediate(tp_group: TPGroup, intermediate_size: int, read_down: Callable[[], Weight]) -> Shard:
-    """Returns this rank's intermediate features. The cuts fall between the down projection's quantization groups."""
-    if tp_group.size == 1:
-        return Shard.of(intermediate_size)
+    tp_group = replace(tp_group, tp_invariant=False)
+    return Shard.of_sizes(intermediate_shard_sizes(tp_group, intermediate_size, read_down), tp_group.rank)
+
+
+def intermediate_shard_sizes(
+    tp_group: TPGroup, intermediate_size: int, read_down: Callable[[], Weight]
+) -> tuple[int, ...]:
+    """Returns each rank's number of intermediate features.
+
+    A row-parallel down projection is cut at the same places, so they must fall between its quantization groups.
+    """
+    if tp_group.size == 1 or tp_group.tp_invariant:
+        return tp_group.shard_sizes(intermediate_size, SHARD_UNIT)
     weight = read_down()
     group_size = 1 if isinstance(weight, Tensor) or weight.group_size >= intermediate_size else weight.group_size
-    return tp_group.shard(intermediate_size, math.lcm(_SHARD_UNIT, group_size))
+    return tp_group.shard_sizes(intermediate_size, math.lcm(SHARD_UNIT, group_size))

@@ -42,7 +42,7 @@ class ShortConv(_RecurrentMixer):
         channels, _ = _shard_heads(ctx, ctx.hidden_size, ctx.hidden_size, "convolution channels")
         self._in_proj = Linear(ctx, ctx.hidden_size, {f"{name}.in_proj": Shard.concat([channels] * 3)}, bias)
         self._conv = _read_conv(ctx, f"{name}.conv", channels, width, bias, silu=False)
-        self._out_proj = Linear(ctx, channels, {f"{name}.out_proj": ctx.hidden_size}, bias)
+        self._out_proj = self._output_projection(ctx, f"{name}.out_proj", channels, bias)
         self.kv_cache_spec = RecurrentStateSpec(
             state_elements=self._conv.shape.state_elements,
             projected_features=4 * channels.size,
@@ -103,7 +103,7 @@ class GatedDeltaNet(_ConvAndScan):
         a_log, dt_bias = (_read_vector(ctx, f"{name}.{each}", heads) for each in ("A_log", "dt_bias"))
         self._rule = GatedDeltaRule(shape, a_log, dt_bias)
         self._norm_weights = to_device(ctx, [ctx.weights.read(f"{name}.norm.weight", value_size)[None]] * heads.size)
-        self._out_proj = Linear(ctx, values, {f"{name}.out_proj": ctx.hidden_size})
+        self._out_proj = self._output_projection(ctx, f"{name}.out_proj", values)
 
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
         qkv, z = self._qkvz_proj(x, batch).split(self._qkvz_sizes, dim=1)
@@ -144,7 +144,7 @@ class Mamba2Mixer(_ConvAndScan):
         self._has_whole_groups = inner.size % group_size == 0
         normalized = inner if self._has_whole_groups else Shard.of(inner.total)
         self._norm_weights = _read_vector(ctx, f"{name}.norm.weight", normalized).view(-1, group_size)
-        self._out_proj = Linear(ctx, inner, {f"{name}.out_proj": ctx.hidden_size}, bias)
+        self._out_proj = self._output_projection(ctx, f"{name}.out_proj", inner, bias)
 
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
         kernels, projected = self._kernels, self._in_proj(x, batch)
@@ -155,8 +155,7 @@ class Mamba2Mixer(_ConvAndScan):
             return self._out_proj(self._norm(y, z), batch)
         # A group spans several ranks, as Granite's only group does. So each rank normalizes all ranks' features.
         all_y, all_z = kernels.call_torch(self._all_gather, y, projected).split(self._inner.total, dim=1)
-        own = kernels.call_torch(lambda whole: self._inner.select(whole, dim=1), self._norm(all_y, all_z))
-        return self._out_proj(own, batch)
+        return self._out_proj.from_whole_input(self._norm(all_y, all_z), batch)
 
     def _norm(self, y: Tensor, z: Tensor) -> Tensor:
         return self._kernels.gated_rms_norm(y, z, self._norm_weights, self._eps, norm_before_gate=False)
