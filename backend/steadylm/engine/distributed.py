@@ -62,7 +62,7 @@ def start_tp_group(
     *,
     all_reduce: bool = False,
 ) -> tuple[EngineBuilder, Engine]:
-    """`all_reduce` makes any ranks sum as GPUs do by default. It is for tests and benchmarks, which may have no GPUs."""
+    """`all_reduce` makes any ranks sum as GPUs do by default. It is for tests and benchmarks without GPUs."""
     settings = load.settings
     check_tp_size(checkpoint, settings)
     for notice in tp_notices(checkpoint, settings):

@@ -15,6 +15,7 @@ from steadylm.models.layers.norms import RMSNorm
 from steadylm.models.layers.output_projection import OutputProjection
 from steadylm.models.tensor_parallel import Shard
 from steadylm.scheduler.kv_cache.spec import KVCacheSpec, SharedKVSpec, attention_spec
+from steadylm.system import portable_math
 
 
 class ParallelAttention(ABC):
@@ -108,7 +109,7 @@ class Attention(ParallelAttention):
         heads = heads or ctx.heads
         query_heads, kv_heads = ctx.tp_group.shard_heads(heads)
         self._heads = Heads(query_heads.size, kv_heads.size, heads.size)
-        self._rope, self._window, self._scale = rope, window, scale or heads.size**-0.5
+        self._rope, self._window, self._scale = rope, window, scale or portable_math.rsqrt(heads.size)
         self.kv_cache_spec = attention_spec(self._heads, window)
         self._qkv_proj = Linear(ctx, ctx.hidden_size, self._projections(name, query_heads, kv_heads), qkv_bias)
         self._o_proj = self._output_projection(ctx, f"{name}.{names.o_proj}", query_heads.scaled(heads.size), out_bias)

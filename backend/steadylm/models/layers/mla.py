@@ -20,6 +20,7 @@ from steadylm.models.layers.linear import Linear, read_fused
 from steadylm.models.layers.matmul import GroupedMatmul
 from steadylm.models.layers.norms import RMSNorm
 from steadylm.scheduler.kv_cache.spec import MLASpec
+from steadylm.system import portable_math
 
 _LATENT_NORM_EPS = 1e-6  # `rms_norm_eps` does not apply to the two inner norms
 
@@ -35,7 +36,7 @@ class MLAAttention(ParallelAttention):
         self.kv_cache_spec = MLASpec(heads.size, 1, kv_rank + rope_dim)
         self._rope, self._interleaved = rope, bool(ctx.config["rope_interleave"])
         self._num_heads, self._qk_dim, self._v_dim = heads.size, nope_dim + rope_dim, v_dim
-        self._scale = scale_factor * self._qk_dim**-0.5
+        self._scale = scale_factor * portable_math.rsqrt(self._qk_dim)
 
         self._q_a_proj = None
         if ctx.config["q_lora_rank"] is None:

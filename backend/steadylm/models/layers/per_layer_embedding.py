@@ -4,6 +4,8 @@
 parallelism, the table is sharded by vocabulary, and the small matrices are replicated.
 """
 
+import math
+
 from torch import Tensor
 
 from steadylm.kernels.interface import Activation, ForwardBatch
@@ -12,7 +14,10 @@ from steadylm.models.layers import BatchInfo
 from steadylm.models.layers.embedding import Embedding, EmbeddingTable, read_table
 from steadylm.models.layers.linear import Linear
 from steadylm.models.layers.norms import RMSNorm
+from steadylm.system import portable_math
 from steadylm.system.errors import SetupError
+
+_RSQRT_2 = portable_math.rsqrt(2)
 
 
 class PerLayerEmbedding:
@@ -27,7 +32,7 @@ class PerLayerEmbedding:
         self._table = EmbeddingTable(ctx, *read_table(ctx, f"{prefix}embed_tokens_per_layer", num_rows, width))
         self._projection = Linear(ctx, ctx.hidden_size, {f"{prefix}per_layer_model_projection": width})
         self._norm = RMSNorm(ctx, size, {f"{prefix}per_layer_projection_norm": ctx.num_layers})
-        self._table_scale, self._projection_scale = size**0.5, ctx.hidden_size**-0.5
+        self._table_scale, self._projection_scale = math.sqrt(size), portable_math.rsqrt(ctx.hidden_size)
 
     def __call__(self, inputs: ForwardBatch, x: Tensor, batch: BatchInfo) -> tuple[Tensor]:
         """Returns [tokens, layers * size]."""
@@ -38,7 +43,7 @@ class PerLayerEmbedding:
         rows = self._table(self._embedding.token_ids(inputs))
         kernels.scale(rows, self._table_scale)
         kernels.add(out, rows)
-        kernels.scale(out, 2**-0.5)
+        kernels.scale(out, _RSQRT_2)
         return (out,)
 
 
