@@ -23,12 +23,15 @@ _FORKS.set_forkserver_preload(["tests.support.warm_kernels"])
 _USUAL = {"device": "cpu", "threads": 1, "max_seq_len": 512, "max_batch_size": 8, "kv_cache_tokens_per_block": 4}
 
 
-def run_in_tp_group(folder, job, *arguments, **settings):
-    """Runs `job(engine, *arguments)` in the process of rank 0, and returns its result."""
+def run_in_tp_group(folder, job, *arguments, all_reduce=False, **settings):
+    """Runs `job(engine, *arguments)` in the process of rank 0, and returns its result.
+
+    With `all_reduce`, the ranks sum as GPUs do by default.
+    """
     os.environ.setdefault(WARMING_MODEL, str(folder))
     settings = Settings(**_USUAL | {"model": str(folder)} | settings)
     with ProcessPoolExecutor(1, _FORKS) as process:
-        return process.submit(_first_rank, folder, settings, job, arguments).result()
+        return process.submit(_first_rank, folder, settings, all_reduce, job, arguments).result()
 
 
 def run_with_logits_and_memory(engine, request):
@@ -74,7 +77,7 @@ def _ignore(message):
     pass
 
 
-def _first_rank(folder, settings, job, arguments):
+def _first_rank(folder, settings, all_reduce, job, arguments):
     checkpoint = Checkpoint.open(folder)
     if settings.tp_size == 1:
         return job(load_engine(checkpoint, settings, _ignore)[1], *arguments)
@@ -84,7 +87,6 @@ def _first_rank(folder, settings, job, arguments):
         os.kill(os.getpid(), signal.SIGKILL)
 
     with contextlib.ExitStack() as lifetime:
-        _, engine = start_tp_group(
-            checkpoint, LoadEngine(str(folder), settings, None, None), _ignore, give_up, lifetime
-        )
+        load = LoadEngine(str(folder), settings, None, None)
+        _, engine = start_tp_group(checkpoint, load, _ignore, give_up, lifetime, all_reduce=all_reduce)
         return job(engine, *arguments)
