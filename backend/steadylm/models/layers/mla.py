@@ -16,9 +16,10 @@ from steadylm.models.context import BuildContext
 from steadylm.models.interface import LayerKVCache
 from steadylm.models.layers import BatchInfo
 from steadylm.models.layers.attention import ParallelAttention
-from steadylm.models.layers.linear import Linear, read_fused
+from steadylm.models.layers.linear import Linear, read_projection, shard_weight
 from steadylm.models.layers.matmul import GroupedMatmul
 from steadylm.models.layers.norms import RMSNorm
+from steadylm.models.tensor_parallel import Shard
 from steadylm.scheduler.kv_cache.spec import MLASpec
 from steadylm.system import portable_math
 
@@ -49,9 +50,12 @@ class MLAAttention(ParallelAttention):
             ctx, f"{name}.kv_a_proj_with_mqa", f"{name}.kv_a_layernorm", kv_rank, rope_dim
         )
 
-        kv_b_proj = read_fused(ctx, kv_rank, {f"{name}.kv_b_proj": heads.scaled(nope_dim + v_dim)})
-        w_uk, w_uv = split_kv_b_proj(kv_b_proj, heads.size, nope_dim)
+        # All heads are split, because all of them decide whether W_UK stays quantized. Every rank must decide alike.
+        kv_b_rows, (own,) = heads.scaled(nope_dim + v_dim), heads.ranges
+        kv_b_proj = read_projection(ctx, f"{name}.kv_b_proj", kv_b_rows.total, kv_rank)
+        w_uk, w_uv = (each[own.start : own.stop] for each in split_kv_b_proj(kv_b_proj, total_heads, nope_dim))
         self._w_uk, self._w_uv = GroupedMatmul(kernels, w_uk, heads.size), GroupedMatmul(kernels, w_uv, heads.size)
+        kv_b_proj = shard_weight(kv_b_proj, kv_b_rows, Shard.of(kv_rank))
         self._decompressor = kernels.pack_mla_decompressor(kv_b_proj, heads.size, nope_dim)
         self._o_proj = self._output_projection(ctx, f"{name}.o_proj", heads.scaled(v_dim), bias)
 
