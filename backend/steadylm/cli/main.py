@@ -8,6 +8,7 @@ import sys
 import click
 
 from steadylm.cli.admin import cancel, trace
+from steadylm.cli.audit import audit
 from steadylm.cli.batch import batch
 from steadylm.cli.chat import chat, generate
 from steadylm.cli.repository import init, upgrade
@@ -52,7 +53,7 @@ class _ServeByDefault(click.Group):
 
 @click.group(
     cls=_ServeByDefault,
-    commands=[serve, gateway, deploy, check, init, upgrade, batch, chat, generate, top, cancel, trace],
+    commands=[serve, gateway, deploy, check, init, upgrade, batch, chat, generate, top, cancel, trace, audit],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="steadylm")
