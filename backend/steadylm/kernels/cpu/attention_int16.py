@@ -9,7 +9,6 @@ rounded to int16 with a scale of their own. A sink is added to the softmax's den
 the query tile, the prefill chunk or the block size.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +50,7 @@ from steadylm.kernels.cpu.simd import (
     sum_lanes,
 )
 from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
+from steadylm.system.portable_math import LN2
 
 _KV_TILE = 256
 _TILE_ROWS, _MIN_TILE_TOKENS = 24, 8  # a query tile has about this many rows, but at least this many tokens
@@ -149,7 +149,7 @@ def _update_softmax(work: _Workspace, row: int, start: int, end: int, soft_cap: 
 
     row_max = max_lanes(maxima)
     if soft_cap:
-        soft_cap_values(scores, count, soft_cap / math.log(2))
+        soft_cap_values(scores, count, soft_cap / LN2)
         row_max = max(state[_ROW_MAX], max_value(scores, count))
     correction = fast_exp2(splat(state[_ROW_MAX] - row_max))
     denominators, totals = load(state, 0, LANES, 0.0) * correction, splat(0.0)
@@ -254,7 +254,7 @@ def _attend_query_tile(
     for row in range(rows):
         query = at(qkv, (first + row // group, (head * group + row % group) * size))
         query_scale = quantize_by_norm(query, size, at(work.queries, (row, 0)))
-        work.state[row, _QUERY_SCALE] = query_scale * scale / math.log(2)
+        work.state[row, _QUERY_SCALE] = query_scale * scale / LN2
         visible[row, 0] = max(positions[first + row // group] + 1 - window, 0) if window else 0
         visible[row, 1] = visible_end(positions, last_visible, first + row // group, query_starts[sequence + 1] - 1)
 
@@ -264,7 +264,7 @@ def _attend_query_tile(
         target = at(out, (first + row // group, (head * group + row % group) * size))
         denominator = sum_lanes(load(at(work.state, (row, 0)), 0, LANES, 0.0))
         if len(sinks):
-            row_max = np.float32(work.state[row, _ROW_MAX] * math.log(2))
+            row_max = np.float32(work.state[row, _ROW_MAX] * LN2)
             denominator += sink_numerator(sinks[head * group + row % group], row_max)
         for i in range(0, size, LANES):
             store(target, i, size, load(at(work.acc, (row, 0)), i, i + LANES, 0.0) / splat(denominator))

@@ -100,6 +100,8 @@ def _write(group: PackedMatrix, index: int, weight: Weight) -> None:
 
 class CpuKernels(CpuRecurrentKernels):
     def __init__(self, threads: int, matmul_precision: MatmulPrecision = "float32") -> None:
+        # Loading a library that was built with -ffast-math turns flushing on. The pool's threads inherit this mode.
+        torch.set_flush_denormal(False)
         self.device, self.dtype = torch.device("cpu"), torch.float32
         weight_itemsize, embedding_itemsize = _ITEMSIZES[matmul_precision]
         self.platform: Platform = CpuPlatform(

@@ -3,6 +3,8 @@
 Layout: [tokens, features]. Nothing is reduced.
 """
 
+import math
+
 import numpy as np
 
 from steadylm.kernels.cpu.conversions import KVArray, to_cache_dtype
@@ -27,7 +29,7 @@ from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, wor
 ACTIVATIONS = ("silu", "gelu", "gelu_erf", "relu", "relu2", "sigmoid", "tanh")
 _SILU, _GELU, _GELU_ERF, _RELU, _RELU2, _SIGMOID, _TANH = range(len(ACTIVATIONS))
 
-_GELU_LINEAR = 2 * (2 / np.pi) ** 0.5
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 _TAIL_LIMIT = 6.0
 _LOG_TAIL_ODD = tuple(map(np.float32, (3.0940579e-07, 5.80826789e-05, -7.55576961e-05, -0.0524846313, -1.1511056)))

@@ -27,11 +27,12 @@ from steadylm.kernels.cpu.simd import (
     sum_lanes,
 )
 from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
+from steadylm.system.portable_math import LN2
 
 _ITEM_TOKENS = 256
 _PASS_TOKENS = 2 * TILE_ROWS
 """So few rows of scores stay in the L1 cache from the first matmul, through the softmax, to the second."""
-_LOG2_E = 1 / np.log(2)
+_LOG2_E = 1 / LN2
 _MIN_EXPONENT = -80.0
 """A weight of 2 ** -80 adds nothing to a sum of at least 1. Much smaller ones would make products denormal and slow."""
 

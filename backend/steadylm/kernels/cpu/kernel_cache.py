@@ -41,18 +41,22 @@ class KernelCache(caching.NullCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
-        path = self._path(sig, target_context.codegen())
-        try:
-            content = path.read_bytes()
-        except OSError:
-            return None
-        checksum, pickled = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-        if checksum != _checksum(path, pickled):
+        if (pickled := self.read(sig, target_context.codegen())) is None:
             return None
         saved_signature, reduced = pickle.loads(pickled)
         if saved_signature != sig:  # two types may print alike
             return None
         return compiler.CompileResult._rebuild(target_context, *reduced)
+
+    def read(self, signature: Any, codegen: Any) -> bytes | None:
+        """Returns numba's pickle of one compiled signature, unless its file is missing or damaged."""
+        path = self._path(signature, codegen)
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        checksum, pickled = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        return pickled if checksum == _checksum(path, pickled) else None
 
     def save_overload(self, sig: Any, cres: Any) -> None:
         if cres.library.has_dynamic_globals:  # the code holds addresses in this process
