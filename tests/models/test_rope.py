@@ -61,3 +61,17 @@ def test_a_factor_that_rotates_no_whole_pairs_of_the_head_is_refused(factor):
 def test_bad_mrope_sections_are_refused(sections):
     with pytest.raises(SetupError, match="mrope_section"):
         mrope_axes({"mrope_section": sections}, 48)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("factor", [1e-9, 1e-60])
+def test_angles_beyond_the_limit_are_refused_by_a_dry_run_too(device, factor):
+    with pytest.raises(SetupError, match="RoPE parameters do not suit"):
+        rope_table({"rope_type": "linear", "rope_theta": 1e4, "factor": factor}, 8, POSITIONS, torch.device(device))
+
+
+def test_llama3_scaling_with_equal_factors_blends_nothing():
+    plain = {"rope_type": "default", "rope_theta": 1e4, "factor": 8, "original_max_position_embeddings": 64}
+    table = rope_table(plain | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 1}, 8, POSITIONS)
+    fast, slow = rope_table(plain, 8, POSITIONS), rope_table(plain | {"rope_type": "linear"}, 8, POSITIONS)
+    assert torch.equal(table, torch.where(torch.tensor([True, True, False, False] * 2), fast, slow))

@@ -13,14 +13,7 @@ import tempfile
 from pathlib import Path
 
 from tests.released import interfaces
-from tests.released.stored_requests import (
-    OPENAI_REQUESTS,
-    TRITON_REQUESTS,
-    ask_all,
-    ask_gateway,
-    ask_triton,
-    rope_checksum,
-)
+from tests.released.stored_requests import record_answers
 from tests.support.server import running_server
 
 
@@ -29,11 +22,9 @@ def record(folder):
     with tempfile.TemporaryDirectory() as scratch:
         listed = interfaces.static_interfaces(Path(scratch), folder / "settings.yaml")
     with running_server("--model-repository", folder / "repository") as server:
-        answers = ask_all(server, ask_triton, TRITON_REQUESTS) | ask_all(server, ask_gateway, OPENAI_REQUESTS)
+        record_answers(server, folder / "answers.json")
         listed |= interfaces.server_interfaces(server)
     (folder / "interfaces.json").write_text(json.dumps(listed, indent=0) + "\n")
-    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (answers | {"rope": rope_checksum()}).items()]
-    (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import requests
-import torch
 
 from tests.support.openai import call_gateway
 
@@ -99,6 +98,13 @@ def ask_all(server, ask, names):
         return dict(zip(names, pool.map(lambda name: ask(server, name), names), strict=True))
 
 
+def record_answers(server, path):
+    """Writes the answers to all the requests as JSON, with a line for each."""
+    answers = ask_all(server, ask_triton, TRITON_REQUESTS) | ask_all(server, ask_gateway, OPENAI_REQUESTS)
+    lines = [f"{json.dumps(name)}: {json.dumps(answer)}" for name, answer in answers.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def _without_varying_keys(value):
     """Drops ids, times, cache hits and an error's wording. A chat's `message` is an object, and stays."""
     if isinstance(value, list):
@@ -110,10 +116,3 @@ def _without_varying_keys(value):
         for key, item in value.items()
         if key not in _VARYING_KEYS or (key == "message" and isinstance(item, dict))
     }
-
-
-def rope_checksum():
-    """Sums the bits of SmolLM2's RoPE table. torch's pow, cos and sin may round differently on another processor."""
-    frequencies = 1.0 / 100_000.0 ** (torch.arange(0, 64, 2, dtype=torch.float32) / 64)
-    angles = torch.outer(torch.arange(8192, dtype=torch.float32), frequencies)
-    return int(torch.cat([angles.cos(), angles.sin()]).view(torch.int32).sum())

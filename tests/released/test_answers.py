@@ -8,22 +8,15 @@ import requests
 
 from steadylm.gateway.app import create_app
 from steadylm.gateway.upstream import TritonUpstream
-from tests.released.stored_requests import (
-    OPENAI_REQUESTS,
-    TRITON_REQUESTS,
-    ask_all,
-    ask_gateway,
-    ask_triton,
-    rope_checksum,
-)
+from tests.released.stored_requests import OPENAI_REQUESTS, TRITON_REQUESTS, ask_all, ask_gateway, ask_triton
 from tests.support.openai import call_gateway, send_without_reading, serving_app
 from tests.support.server import running_server, running_tritonserver
 from tests.support.waiting import is_idle, wait_until
 
 RELEASE = Path(__file__).parent / "0a32116"
 STORED = json.loads((RELEASE / "answers.json").read_text())
-TOLERANCE = 0 if rope_checksum() == STORED["rope"] else 1e-3
-"""The bits must be equal, unless torch gives this processor another RoPE table than the recording one's."""
+TOLERANCE = 1e-4
+"""The released commit took its RoPE table from torch."""
 
 
 def assert_same(answer, stored, where):

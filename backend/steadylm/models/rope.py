@@ -1,12 +1,20 @@
-"""Rotary position embeddings (RoPE): the cos/sin table, its scalings, partial RoPE, and Qwen's multimodal M-RoPE."""
+"""Rotary position embeddings (RoPE): the cos/sin table, its scalings, partial RoPE, and Qwen's multimodal M-RoPE.
+
+The table has the same bits on every processor. It uses `portable_math`, and NumPy's `+ - * /`, each of which rounds
+once. Numbers from the config become float32 before they meet an array, because NumPy's versions promote differently.
+"""
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from steadylm.system import portable_math
 from steadylm.system.errors import SetupError, short_repr
+from steadylm.system.portable_math import Float32s
 
 RopeParameters = dict[str, Any]
 
@@ -48,11 +56,11 @@ def context_length(config: dict[str, Any], stated: int) -> int:
     return max(stated, int(_number(rope, "factor") * _number(rope, "original_max_position_embeddings")))
 
 
-def rope_table(rope: RopeParameters, width: int, positions: int) -> Tensor:
+def rope_table(rope: RopeParameters, width: int, positions: int, device: torch.device | None = None) -> Tensor:
     """Returns [positions, cosines + sines]. The angles are rounded to float32, as they were in training."""
-    inv_freq = 1.0 / _number(rope, "rope_theta") ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), _scale_frequencies(inv_freq, rope))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(_attention_factor(rope))
+    if device and device.type == "meta":  # a dry run checks the parameters on the largest angles, and needs no values
+        return torch.empty(positions, _rope_rows(rope, width, np.array([positions - 1])).shape[1], device=device)
+    return torch.from_numpy(_rope_rows(rope, width, np.arange(positions))).to(device)
 
 
 def identity_rope_table(width: int, positions: int) -> Tensor:
@@ -80,42 +88,64 @@ def mrope_rows(table: Tensor, axes: Tensor, positions: Tensor) -> Tensor:
 
 def yarn_mscale(factor: float, mscale: float = 1.0) -> float:
     """YaRN's magnitude correction, which sharpens attention that is spread over `factor` times the positions."""
-    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+    return 1 + 0.1 * mscale * portable_math.log(max(factor, 1))
 
 
-def _scale_frequencies(inv_freq: Tensor, rope: RopeParameters) -> Tensor:
+def _rope_rows(rope: RopeParameters, width: int, positions: NDArray[np.integer[Any]]) -> Float32s:
+    exponents = np.arange(0, width, 2).astype(np.float32) / np.float32(width)
+    with np.errstate(all="ignore"):  # llama3's two factors may be equal; `cos_sin` refuses angles that are not finite
+        inv_freq = np.float32(1) / portable_math.power_float32(float(_float32(rope, "rope_theta")), exponents)
+        angles = np.outer(positions.astype(np.float32), _scale_frequencies(inv_freq, rope))
+    try:
+        rows: Float32s = np.concatenate(portable_math.cos_sin(angles), axis=1)
+    except ValueError as error:
+        raise SetupError(f"The model's RoPE parameters do not suit its context length. {error}") from error
+    rows *= np.float32(_attention_factor(rope))
+    return rows
+
+
+def _scale_frequencies(inv_freq: Float32s, rope: RopeParameters) -> Float32s:
     """Divides low frequencies by `factor`, keeps high ones, and blends those in between."""
     match rope["rope_type"]:
         case "default" | "dynamic":  # dynamic scaling starts past the context length, which no sequence reaches
             return inv_freq
         case "proportional":
             rotated = int(_number(rope, "partial_rotary_factor") * len(inv_freq))
-            return inv_freq * (torch.arange(len(inv_freq)) < rotated) / _number({"factor": 1} | rope, "factor")
+            return inv_freq * (np.arange(len(inv_freq)) < rotated) / _float32({"factor": 1} | rope, "factor")
         case "linear":
-            kept = torch.zeros_like(inv_freq)
+            kept = np.zeros_like(inv_freq)
         case "llama3":
-            rotations = inv_freq * _number(rope, "original_max_position_embeddings") / (2 * math.pi)
+            rotations = inv_freq * _float32(rope, "original_max_position_embeddings") / np.float32(2 * math.pi)
             low, high = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
-            kept = (rotations - low) / (high - low)
+            kept = (rotations - np.float32(low)) / np.float32(high - low)
         case "yarn":
             first = _yarn_correction_dim(rope.get("beta_fast", 32), len(inv_freq), rope)
             last = _yarn_correction_dim(rope.get("beta_slow", 1), len(inv_freq), rope)
             if rope.get("truncate", True):
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, 2 * len(inv_freq) - 1)
-            kept = 1 - (torch.arange(len(inv_freq)) - first) / (last - first or 0.001)
+            steps = np.arange(len(inv_freq)).astype(np.float32) - np.float32(first)
+            kept = np.float32(1) - steps / np.float32(last - first or 0.001)
         case other:
             raise SetupError(
                 f"The model's RoPE scaling is {short_repr(other)};"
                 " steadylm supports proportional, linear, dynamic, llama3 and yarn."
             )
-    return torch.lerp(inv_freq / _number(rope, "factor"), inv_freq, kept.clamp(0, 1))
+    return _lerp(inv_freq / _float32(rope, "factor"), inv_freq, kept.clip(0, 1))
+
+
+def _lerp(start: Float32s, end: Float32s, weight: Float32s) -> Float32s:
+    """Measures from the nearer end, so weights of 0 and 1 are exact. The product and the sum are in float64."""
+    is_near_start = weight < 0.5
+    origin, signed_weight = np.where(is_near_start, start, end), np.where(is_near_start, weight, weight - np.float32(1))
+    blended: Float32s = (origin + signed_weight.astype(np.float64) * (end - start)).astype(np.float32)
+    return blended
 
 
 def _yarn_correction_dim(rotations: float, num_frequencies: int, rope: RopeParameters) -> float:
     """Returns the index of the frequency that makes this many rotations over the original context."""
     positions_per_radian = _number(rope, "original_max_position_embeddings") / (2 * math.pi * rotations)
-    return num_frequencies * math.log(positions_per_radian, _number(rope, "rope_theta"))
+    return num_frequencies * (portable_math.log(positions_per_radian) / portable_math.log(_number(rope, "rope_theta")))
 
 
 def _attention_factor(rope: RopeParameters) -> float:
@@ -134,3 +164,7 @@ def _number(rope: RopeParameters, key: str) -> float:
     if not isinstance(value, int | float) or value <= 0:
         raise SetupError(f"The model's RoPE needs a positive {key} in config.json, not {short_repr(value)}.")
     return value
+
+
+def _float32(rope: RopeParameters, key: str) -> np.float32:
+    return np.float32(_number(rope, key))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from steadylm.protocol.beam_search import BeamCandidate, BeamSearchParams, EarlyStopping
 from steadylm.protocol.outputs import FinishReason, TokenLogprobs, TopLogprob
+from steadylm.system import portable_math
 
 StopCheck = Callable[[tuple[int, ...]], FinishReason | None]
 """Says why an output ends with its last token, if it does."""
@@ -122,4 +123,4 @@ class BeamSearch:
         return self._normalize(best_running.cum_score, length) > self.score(self.finished[-1])
 
     def _normalize(self, cum_score: float, length: int) -> float:
-        return cum_score / math.pow(length, self._params.length_penalty)
+        return cum_score / portable_math.power(length, self._params.length_penalty)

@@ -7,6 +7,8 @@ Reduction order: probability masses sum lane by lane in id order, and then acros
 kept tokens in id order, in float64. Adjustments round each operation to float32, so they equal the reference's bits.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,6 +29,7 @@ from steadylm.kernels.cpu.simd import (
 )
 from steadylm.kernels.cpu.thread_pool import ThreadPool, work_item
 from steadylm.protocol.outputs import NO_TOKEN
+from steadylm.system.portable_math import LN2
 
 _Params = tuple[Floats, Ints, Floats, Floats, Floats]
 """The arrays of a `SamplingMetadata`."""
@@ -143,13 +146,33 @@ def sample(pool: ThreadPool, logits: Floats, params: _Params, out: Ints) -> None
     _sample(pool, len(logits), (logits, params, out))
 
 
+_SQRT_HALF = math.sqrt(0.5)
+_ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
+
+
+@compiled
+def log(x: float) -> float:
+    """The logarithm of a positive float64, to 3 ULP. libm's last bit would depend on its version and on the processor.
+
+    With `x = mantissa * 2 ** exponent`, it is `exponent * ln(2) + 2 * atanh((mantissa - 1) / (mantissa + 1))`.
+    """
+    mantissa, exponent = math.frexp(x)
+    if mantissa < _SQRT_HALF:
+        mantissa, exponent = 2 * mantissa, exponent - 1
+    ratio = (mantissa - 1) / (mantissa + 1)
+    square, series = ratio * ratio, 0.0
+    for coefficient in _ATANH_SERIES:
+        series = series * square + coefficient
+    return exponent * LN2 + series * ratio
+
+
 @work_item
 def _logprobs(row: int, logits: Floats, token_ids: Ints, out: Floats) -> None:
     values, size = at(logits, (row, 0)), logits.shape[1]
     row_max, total = max_value(values, size), splat(0.0)
     for i in range(0, size, LANES):
         total = total + exp(load(values, i, size, -np.inf) - splat(row_max))
-    log_total = np.log(np.float64(sum_lanes(total)))
+    log_total = log(np.float64(sum_lanes(total)))
     for column in range(token_ids.shape[1]):
         out[row, column] = values[token_ids[row, column]] - row_max - log_total
 

@@ -19,6 +19,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 from numpy.typing import NDArray
 
 from steadylm.kernels.cpu.kernel_cache import KernelCache
+from steadylm.system.portable_math import LN2
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -239,7 +240,7 @@ def emit_max_magnitude(b: ir.IRBuilder, vectors: Sequence[ir.Value]) -> ir.Value
 
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's low bits
 _LN2_HIGH = 355 / 512  # it has so few bits that its multiples are exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
+_LN2_LOW = LN2 - _LN2_HIGH
 _TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
 
 
@@ -254,7 +255,7 @@ def exp(x: Vector) -> Vector:
     """Accurate to 2 ULP. It returns 0 below -80, where later products would become denormal and slow."""
     ceiling = splat(88.0)
     x = if_greater(x, ceiling, ceiling, x)
-    rounded = fma(x, splat(1 / math.log(2)), splat(ROUNDER))
+    rounded = fma(x, splat(1 / LN2), splat(ROUNDER))
     n = rounded - splat(ROUNDER)
     remainder = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
     series = splat(0.0)

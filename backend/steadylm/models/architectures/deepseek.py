@@ -20,9 +20,9 @@ _REQUIRED_VALUES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_l
 
 def deepseek_v3(ctx: BuildContext) -> Model:
     parameters = rope_parameters(ctx.config)
-    rope = rope_table(parameters, ctx.size("qk_rope_head_dim"), ctx.max_positions).to(ctx.kernels.device)
-    scale_factor = yarn_mscale(parameters.get("factor", 1), parameters.get("mscale_all_dim", 0)) ** 2
-    return deepseek_decoder(ctx, partial(MLAAttention, rope=rope, scale_factor=scale_factor))
+    rope = rope_table(parameters, ctx.size("qk_rope_head_dim"), ctx.max_positions, ctx.kernels.device)
+    mscale = yarn_mscale(parameters.get("factor", 1), parameters.get("mscale_all_dim", 0))
+    return deepseek_decoder(ctx, partial(MLAAttention, rope=rope, scale_factor=mscale * mscale))
 
 
 def deepseek_decoder(ctx: BuildContext, attention: Callable[[BuildContext, str], MTPAttention]) -> Model:

@@ -4,6 +4,8 @@ Attention and the MLP each have a norm after them as well as before ("sandwich n
 every other layer, and puts soft caps on its attention scores and its logits.
 """
 
+import math
+
 from torch import Tensor
 
 from steadylm.models.architectures.llama import AttentionFactory, llama_rope
@@ -14,6 +16,7 @@ from steadylm.models.layers.attention import Attention
 from steadylm.models.layers.embedding import Embedding
 from steadylm.models.layers.mlp import MLP, read_activation
 from steadylm.models.layers.norms import AddRMSNorm, RMSNorm
+from steadylm.system import portable_math
 
 NORM_OFFSET = 1
 """Gemma 2 and 3 store each norm's weights minus 1."""
@@ -31,7 +34,7 @@ def gemma2(ctx: BuildContext) -> Decoder:
     ctx.refuse_options("use_bidirectional_attention")
     ctx.weights.skip("*.rotary_emb.inv_freq")
     rope, windows = llama_rope(ctx), ctx.sliding_windows([index % 2 == 0 for index in range(ctx.num_layers)])
-    bias, scale = bool(ctx.config.get("attention_bias")), ctx.size("query_pre_attn_scalar") ** -0.5
+    bias, scale = bool(ctx.config.get("attention_bias")), portable_math.rsqrt(ctx.size("query_pre_attn_scalar"))
     cap = soft_cap(ctx, "attn_logit_softcapping")
 
     def attention(name: str, index: int) -> Attention:
@@ -65,7 +68,7 @@ def gemma_embedding(ctx: BuildContext, prefix: str, token_aliases: dict[int, int
         ctx,
         f"{prefix}embed_tokens",
         LM_HEADS[prefix],
-        scale=ctx.hidden_size**0.5,
+        scale=math.sqrt(ctx.hidden_size),
         logit_soft_cap=soft_cap(ctx, "final_logit_softcapping"),
         token_aliases=token_aliases,
     )

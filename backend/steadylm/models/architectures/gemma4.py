@@ -27,6 +27,7 @@ from steadylm.models.layers.norms import AddRMSNorm, RMSNorm
 from steadylm.models.layers.per_layer_embedding import PerLayerEmbedding, PerLayerInputSublayer
 from steadylm.models.layers.router import Router
 from steadylm.models.rope import rope_parameters, rope_table, rotary_dim
+from steadylm.system import portable_math
 from steadylm.system.errors import SetupError, short_repr
 
 _MEDIA_MODULES = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
@@ -74,7 +75,7 @@ class _MLPAndMoE:
         shape = ExpertShape(num_experts, hidden_size, ctx.size("moe_intermediate_size"))
         self._moe = MoEBlock(ctx, router, RoutedExperts(ctx, find_experts(ctx, f"{layer}.experts", shape), activation))
         router_scale = to_device(ctx, [ctx.weights.read(f"{layer}.router.scale", hidden_size)])
-        self._router_norm_weight = router_scale * hidden_size**-0.5
+        self._router_norm_weight = router_scale * portable_math.rsqrt(hidden_size)
         self._moe_norm = AddRMSNorm(ctx, f"{layer}.pre_feedforward_layernorm_2")
         self._dense_post_norm = RMSNorm(ctx, hidden_size, {f"{layer}.post_feedforward_layernorm_1": 1})
         self._moe_post_norm = RMSNorm(ctx, hidden_size, {f"{layer}.post_feedforward_layernorm_2": 1})
@@ -103,7 +104,7 @@ def _attention(ctx: BuildContext) -> AttentionFactory:
     @cache
     def rope(local: bool, head_size: int) -> Tensor:
         parameters = rope_parameters(ropes, "sliding_attention" if local else "full_attention")
-        return rope_table(parameters, rotary_dim(parameters, head_size), ctx.max_positions).to(ctx.kernels.device)
+        return rope_table(parameters, rotary_dim(parameters, head_size), ctx.max_positions, ctx.kernels.device)
 
     def attention(name: str, index: int) -> TokenMixer:
         local, heads = is_local[index], ctx.with_config(**overrides[index]).heads

@@ -9,7 +9,7 @@ from steadylm.models.rope import rope_parameters, rope_table, rotary_dim
 
 def glm4_moe(ctx: BuildContext) -> Model:
     parameters = rope_parameters(ctx.config)
-    rope = rope_table(parameters, rotary_dim(parameters, ctx.heads.size), ctx.max_positions).to(ctx.kernels.device)
+    rope = rope_table(parameters, rotary_dim(parameters, ctx.heads.size), ctx.max_positions, ctx.kernels.device)
     bias, qk_norm_offset = bool(ctx.config["attention_bias"]), 0 if ctx.config["use_qk_norm"] else None
 
     def attention(ctx: BuildContext, name: str) -> Attention:

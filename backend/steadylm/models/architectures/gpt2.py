@@ -12,6 +12,7 @@ from steadylm.models.layers.mlp import MLP, MLPNames, read_activation
 from steadylm.models.layers.norms import AddLayerNorm
 from steadylm.models.loader import WeightLoader
 from steadylm.models.rope import identity_rope_table
+from steadylm.system import portable_math
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 
@@ -27,7 +28,7 @@ def gpt2(ctx: BuildContext) -> Decoder:
     activation = read_activation(ctx, "activation_function")
 
     def layer(name: str, index: int) -> DecoderLayer:
-        scale = ctx.heads.size**-0.5 if ctx.config["scale_attn_weights"] else 1.0
+        scale = portable_math.rsqrt(ctx.heads.size) if ctx.config["scale_attn_weights"] else 1.0
         if ctx.config.get("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
         return DecoderLayer(

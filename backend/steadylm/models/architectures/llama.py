@@ -47,7 +47,7 @@ def llama_decoder(
 
 
 def llama_rope(ctx: BuildContext) -> Tensor:
-    return rope_table(rope_parameters(ctx.config), ctx.heads.size, ctx.max_positions).to(ctx.kernels.device)
+    return rope_table(rope_parameters(ctx.config), ctx.heads.size, ctx.max_positions, ctx.kernels.device)
 
 
 def llama_mlp(ctx: BuildContext, name: str) -> MLP:

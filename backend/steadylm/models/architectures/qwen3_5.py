@@ -51,7 +51,7 @@ def qwen_hybrid(
     interval = ctx.size("full_attention_interval", 4)
     is_linear = ctx.layer_kinds(_IS_LINEAR, [(index + 1) % interval > 0 for index in range(ctx.num_layers)])
     parameters, bias = rope_parameters(ctx.config), bool(ctx.config.get("attention_bias"))
-    rope = rope_table(parameters, rotary_dim(parameters, ctx.heads.size), ctx.max_positions).to(ctx.kernels.device)
+    rope = rope_table(parameters, rotary_dim(parameters, ctx.heads.size), ctx.max_positions, ctx.kernels.device)
     attention = partial(GatedAttention, rope=rope, qkv_bias=bias, out_bias=bias, qk_norm_offset=_NORM_OFFSET)
 
     def mixer(name: str, index: int) -> TokenMixer:
