@@ -7,6 +7,7 @@ import numpy as np
 from steadylm.engine.engine import Engine
 from steadylm.protocol.pooling import PoolingParams
 from steadylm.protocol.request import MAX_TOP_LOGPROBS, SamplingParams, SequenceRequest
+from steadylm.runner.sampler import LOGPROBS_CHUNK_SIZE
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import Admission, SchedulerOutput, SchedulerOutputBuilder
 from steadylm.scheduler.speculation import SpecDecodeConfig
@@ -41,6 +42,7 @@ def warm_up(
             plans.append(_step(capacity, sampling, tokens, range(batch_size)))
         # Under data-parallel attention only a slot's own rank attends to it, so each rank gets a long prompt.
         plans += [_step(capacity, sampling, tokens, range(rank, rank + 1)) for rank in range(attention_dp_size)]
+    plans.append(_replay_step(capacity, sampling))
     if speculation := engine.scheduler.speculation:
         plans += [_drafting_step(capacity, speculation, sampling, tokens) for tokens in sorted(sizes, reverse=True)]
     for plan in [_with_lora(plan, lora_name) for plan in plans] if lora_name else plans:
@@ -80,6 +82,15 @@ def _step(capacity: Capacity, sampling: SamplingParams, tokens: int, batch_slots
         request = SequenceRequest(batch_slot, batch_slot, 0, (0,) * length, sampling)
         plan.admissions.append(Admission(batch_slot, request, np.zeros(length, np.int32), length - count, None))
         plan.entries.append((batch_slot, batch_slot, length - count, count, True))
+    return plan.build()
+
+
+def _replay_step(capacity: Capacity, sampling: SamplingParams) -> SchedulerOutput:
+    """A replay samples a whole chunk of positions at once, however few batch slots there are."""
+    plan, length = SchedulerOutputBuilder(), min(LOGPROBS_CHUNK_SIZE + 1, capacity.max_seq_len - 1)
+    request, count = SequenceRequest(0, 0, 0, (0,), sampling), min(length, capacity.max_num_tokens)
+    plan.admissions.append(Admission(0, request, np.zeros(length, np.int32), 0, None, num_claimed=length - 1))
+    plan.entries.append((0, 0, 0, count, count == length))
     return plan.build()
 
 

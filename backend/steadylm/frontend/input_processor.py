@@ -9,7 +9,7 @@ from functools import partial
 
 from steadylm.checkpoint.lora import adapts_vision
 from steadylm.config.settings import Settings, parse_lora_setting
-from steadylm.frontend import beam_inputs
+from steadylm.frontend import beam_inputs, replay_inputs
 from steadylm.frontend.image_inputs import ImageInputs
 from steadylm.frontend.request_state import OutputCheck, SequenceState
 from steadylm.multimodal.reader import CheckedImage
@@ -148,6 +148,8 @@ class InputProcessor:
         sampling = self._sampling_params(self._with_sampling_defaults(row, options), tokenized, generation)
         if sampling.return_token_scores:
             sampling = self._limit_output_logprobs(sampling, len(prompt_ids), num_rows * options.width)
+        room = self._max_seq_len - len(prompt_ids)
+        replay_ids = replay_inputs.claimed_ids(row, generation, options, sampling, room)
         grammar, check_output = self._structured_output(generation, prompt_ids, user)
         shared = SequenceRequest(
             id=0,
@@ -162,6 +164,7 @@ class InputProcessor:
             cache_salt=generation.cache_salt,
             user=user,
             images=self._images.locate(prompt_ids, images),
+            replay_ids=replay_ids,
         )
         if images and shared.lora_name and adapts_vision(shared.lora_name, self._settings):
             problem = "adapts the vision encoder, which steadylm cannot do, so it takes no images"
@@ -186,8 +189,7 @@ class InputProcessor:
         prompt_tail_ids = prompt_ids[max(len(prompt_ids) - generation.prompt_text_tokens, 0) :]
         client_stop_token_ids: dict[int, int | str] = {**self._spelled_stop_tokens(generation)}
         client_stop_token_ids.update((token, token) for token in row.get("stop_token_ids", ()))
-        max_output_len = min(sampling.max_tokens or self._max_seq_len, self._max_seq_len - len(prompt_ids))
-        outputs = _resumed_outputs(generation, options, max_output_len)
+        outputs = _resumed_outputs(generation, options, min(sampling.max_tokens or room, room))
         num_hidden_beams = options.beam_width - len(outputs) if shared.beam_search else 0
         for sample_index, resumed_ids in outputs.items():
             detokenizer = IncrementalDetokenizer(self._vocabulary, stops, generation.skip_special_tokens, kept_ids)
@@ -197,7 +199,7 @@ class InputProcessor:
                 batch_index,
                 detokenizer,
                 echoed_ids,
-                charged_tokens=len(prompt_ids) * (1 + num_hidden_beams) + len(resumed_ids) + shared_size,
+                charged_tokens=len(prompt_ids) * (1 + num_hidden_beams) + len(resumed_ids or replay_ids) + shared_size,
                 charged_samples=1 + num_hidden_beams,
                 charged_image_bytes=image_bytes,
                 prompt_tail_ids=prompt_tail_ids,
@@ -384,7 +386,8 @@ def _resumed_outputs(
     """The output so far of each unfinished sample, by sample index. For a new request, all are empty."""
     ids, lengths, count = generation.resumed_ids, generation.resumed_lengths, options.num_return_sequences
     if not ids and not lengths:
-        return dict.fromkeys(range(count), ())
+        first = generation.replay_sample_index
+        return dict.fromkeys(range(first, first + count), ())
     if not options.stream:
         raise RequestError.invalid("resumed_ids", "and resumed_lengths need stream to be true")
     if not lengths:

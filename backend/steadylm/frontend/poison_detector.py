@@ -43,7 +43,7 @@ class CrashHistory:
                 break
             self._entries.popitem(last=False)
         for sequence in sequences:
-            if self._entries and sequence.request.sample_index == 0:
+            if self._entries and sequence.request.is_first_sample:
                 _, sequence.num_crashes = self._entries.get(_content_hash(sequence.request), (0, 0))
         return all(sequence.num_crashes <= _CRASHES_TO_ISOLATE for sequence in sequences)
 
@@ -95,5 +95,6 @@ class PoisonRequestDetector:
 def _content_hash(request: SequenceRequest) -> bytes:
     sampling = replace(request.sampling, seed=0)  # a retry may get a new random seed
     digests = [image.digest for image in request.images]
-    content = (request.lora_name, request.prompt_ids, digests, request.bad_words, request.grammar, sampling)
+    tokens = request.prompt_ids, request.replay_ids
+    content = (request.lora_name, tokens, digests, request.bad_words, request.grammar, sampling)
     return hashlib.sha256(repr(content).encode()).digest()

@@ -123,6 +123,7 @@ class SequenceState:
     history: SequenceHistory = field(default_factory=SequenceHistory)
     last_token_at_s: float | None = None
 
+    has_responded: bool = False
     num_sent_tokens: int = 0
     unsent_logprobs: list[TokenLogprobs] = field(default_factory=list)
     sent_at_s: float = 0.0
@@ -190,6 +191,10 @@ class SequenceState:
         if is_first and sampling.return_prompt_scores:
             prompt_logprobs = (TokenLogprobs(self.request.prompt_ids[0], math.nan), *self.prompt_logprobs)
         self.num_sent_tokens, self.unsent_logprobs, self.prompt_logprobs = len(self.output_ids), [], []
+        used_seed, fingerprint = None, ""
+        if not self.has_responded:
+            self.has_responded, used_seed = True, sampling.seed
+            fingerprint = self.fingerprint_of(self.request.lora_name) if self.fingerprint_of else ""
         return SequenceUpdate(
             batch_index=self.batch_index,
             sequence_index=self.request.sample_index,
@@ -210,6 +215,8 @@ class SequenceState:
             prompt_token_ids=self.request.prompt_ids if is_first and self.returns_token_ids else (),
             end_token_id=self.end_token if self.returns_token_ids else NO_TOKEN,
             pooled=self.pooled,
+            used_seed=used_seed,
+            system_fingerprint=fingerprint,
         )
 
     def _count_reasoning(self, new_ids: Sequence[int]) -> int:

@@ -116,7 +116,7 @@ class MetricsCollector:
         self._metrics.on_sequence_started(request.arrived_at_s, began_at_s)
         self._num_started += 1
         self._queue_time_s += max(began_at_s - request.arrived_at_s, 0)
-        if sequence.request.sample_index == 0:
+        if sequence.request.is_first_sample:
             self.window.totals.prompt_tokens += len(sequence.request.prompt_ids)
             self.window.totals.cached_tokens += sequence.cached_tokens or 0
 

@@ -80,7 +80,7 @@ class RequestRecord(NamedTuple):
     @classmethod
     def of(cls, request: RequestState, state: str, now_s: float) -> "RequestRecord":
         histories = [sequence.history for sequence in request.sequences]
-        prompts = [sequence for sequence in request.sequences if sequence.request.sample_index == 0]
+        prompts = [sequence for sequence in request.sequences if sequence.request.is_first_sample]
         started_at_s = min(filter(None, (history.started_at_s for history in histories)), default=None)
         return cls(
             id=request.id,

@@ -439,6 +439,11 @@ class SequenceRequest:
         """Among one user's sequences, the one with the lowest key is admitted first and preempted last."""
         return self.priority, self.id
 
+    @property
+    def is_first_sample(self) -> bool:
+        """Whether it stands for its prompt where prompts are counted. A replay is its prompt's only sample."""
+        return self.sample_index == 0 or bool(self.replay_ids)
+
 
 def random_seed() -> int:
     """It is below 2**53, so that a client whose JSON numbers are doubles can send it back."""

@@ -37,7 +37,7 @@ class TokenMask:
             self._banned_after[word[:-1]].append(word[-1])
         self._prefix_lengths = {len(prefix) for prefix in self._banned_after}
         self.is_stateful = self._matcher is not None or any(len(word) > 1 for word in request.bad_words)
-        self.history: list[int] = admission.tokens.tolist() if self.is_stateful else []
+        self.history: list[int] = admission.settled_tokens.tolist() if self.is_stateful else []
         """The sequence's tokens, kept only by a stateful mask. The sampler appends each new token."""
 
     def valid_until(self, length: int) -> int:
@@ -115,6 +115,19 @@ class LogitsProcessor:
         if len(later):
             self._adjust_after_drafts(logits, later, batch_slots[later], lengths[later], depths[later])
 
+    def adjust_claimed(self, logits: Tensor, batch_slot: int, position: int, claimed_ids: list[int]) -> None:
+        """Adjusts the rows of a replay's consecutive positions. After each, it takes the claimed token as sampled."""
+        if not self._adjusts[batch_slot]:
+            return
+        batch_slots, mask = np.array([batch_slot]), self._masks[batch_slot]
+        for row, token in enumerate(claimed_ids):
+            self._update_masks(batch_slots, np.array([position + row]))
+            logit_rows, row_slots, row_starts, increments = self._upload_rows(np.array([row]), batch_slots)
+            self._kernels.adjust_logits(logits, logit_rows, row_slots, self._tables)
+            self._tables.counts.view(-1).index_add_(0, row_starts + token, increments)
+            if mask.is_stateful:
+                mask.history.append(token)
+
     def count_sampled(self, batch_slots: IntArray, token_ids: Tensor) -> None:
         """Adds the first `len(batch_slots)` sampled tokens to the penalty counts."""
         if len(adjusted := np.flatnonzero(self._adjusts[batch_slots])):
@@ -139,7 +152,7 @@ class LogitsProcessor:
         for admission in admissions:
             sampling, row_start = admission.request.sampling, admission.batch_slot * self._vocab_size
             prompt, output = np.split(
-                admission.tokens.astype(np.int64) + row_start, [len(admission.request.prompt_ids)]
+                admission.settled_tokens.astype(np.int64) + row_start, [len(admission.request.prompt_ids)]
             )
             prompt_indices.append(prompt)
             output_indices.append(output)

@@ -30,6 +30,7 @@ from steadylm.runner.input_batch import (
 from steadylm.runner.kv_cache import PagedKVCache
 from steadylm.runner.kv_prefault import KVPrefaulter
 from steadylm.runner.proposer import Proposer, RunnerResources
+from steadylm.runner.replay import PendingReplay, ReplayChunk, Replayer
 from steadylm.runner.sampler import LOGPROBS_CHUNK_SIZE, PendingLogprobs, Sampler
 from steadylm.runner.verification import draft_positions, parallel_samples, verify_in_parallel, verify_sequentially
 from steadylm.scheduler.capacity import Capacity
@@ -69,6 +70,7 @@ class ForwardOutput(NamedTuple):
     drafts: PendingDrafts | None = None
     elapsed_s: float = 0.0
     encoded: tuple[EncoderResult, ...] = ()
+    replays: tuple[PendingReplay, ...] = ()
 
 
 class ModelRunner:
@@ -100,6 +102,7 @@ class ModelRunner:
         else:
             self.input_batch = InputBatch(kernels, device, capacity)
         self._sampler = Sampler(kernels, device, self.input_batch, model.vocab_size, tp_group)
+        self._replayer = Replayer(self._sampler, model.compute_logits)
         if proposer:
             shared = self.kv_cache, self._prefaulter, self.input_batch, self._sampler
             proposer.initialize(RunnerResources(kernels, device, capacity, kv_dtype, *shared, graphs.for_drafting()))
@@ -141,7 +144,7 @@ class ModelRunner:
 
         The caller must first have waited for the previous step's result, because token masks depend on its tokens.
         """
-        logits, prompt_logprobs, drafts, elapsed_s, encoded = forward
+        logits, prompt_logprobs, drafts, elapsed_s, encoded, replays = forward
         if logits is None:
             wait_for_tokens: Callable[[], ModelRunnerOutput] = partial(ModelRunnerOutput, [], [])
         elif drafts:
@@ -151,7 +154,9 @@ class ModelRunner:
 
         def wait() -> ModelRunnerOutput:
             ready = tuple(pending.wait() for pending in prompt_logprobs)
-            return wait_for_tokens()._replace(prompt_logprobs=ready, forward_s=elapsed_s, encoded=encoded)
+            replayed = {pending.sequence_id: pending.wait() for pending in replays}
+            result = wait_for_tokens()
+            return result._replace(prompt_logprobs=ready, forward_s=elapsed_s, encoded=encoded, replayed=replayed)
 
         return wait
 
@@ -168,9 +173,14 @@ class ModelRunner:
             return ForwardOutput()
         if plan.drafts and self._proposer:
             self._proposer.propose(plan)
-        layout, num_logits = self._build_layout(plan)
+        replay_chunks = self._replayer.chunks(plan)
+        layout, num_logits = self._build_layout(plan, replay_chunks)
         hidden_states = self._run_pass(plan, layout)
         self.kv_cache.after_forward(plan)
+        replays: tuple[PendingReplay, ...] = ()
+        if num_claimed := sum(len(chunk.claimed_ids) for chunk in replay_chunks):
+            replays = tuple(self._replayer.sample(replay_chunks, hidden_states[-num_claimed:]))
+            hidden_states = hidden_states[:-num_claimed]
         prompt_logprobs: tuple[PendingPromptLogprobs, ...] = ()
         if len(hidden_states) > num_logits:
             prompt_logprobs = tuple(self._compute_prompt_logprobs(plan, hidden_states[num_logits:]))
@@ -180,7 +190,7 @@ class ModelRunner:
             batch_slots, positions = upload_together(self._device, *draft_positions(plan)[:2])
             draft_ids = self._device.download(self.input_batch.tokens[batch_slots, positions].long())
             drafts = PendingDrafts(draft_ids, hidden_states)
-        return ForwardOutput(logits, prompt_logprobs, drafts, time.perf_counter() - began_at_s)
+        return ForwardOutput(logits, prompt_logprobs, drafts, time.perf_counter() - began_at_s, replays=replays)
 
     def _run_pass(self, plan: SchedulerOutput, layout: HostLayout) -> Tensor:
         lora = self._lora if self._lora and self._lora.any_in(plan.batch_slots) else None
@@ -200,17 +210,18 @@ class ModelRunner:
             return self._proposer.run_target(self._model_forward, batch, layout)
         return self._model_forward(batch)
 
-    def _build_layout(self, plan: SchedulerOutput) -> tuple[HostLayout, int]:
+    def _build_layout(self, plan: SchedulerOutput, replay_chunks: list[ReplayChunk]) -> tuple[HostLayout, int]:
         """Returns the layout, and how many of its `logits_indices` are for sampling.
 
-        The rest are for prompt logprobs.
+        The rest are for prompt logprobs, and then for replays.
         """
         layout = HostLayout.of(plan.batch_slots, plan.counts)
         positions = plan.starts.repeat(plan.counts) + layout.offsets
         last_tokens = (layout.logits_indices - plan.draft_counts)[plan.sampled]
         (draft_tokens,) = (positions >= plan.ends.repeat(plan.counts)).nonzero()
         (prompt_tokens,) = (positions < self._num_prompt_logprobs[layout.token_batch_slots]).nonzero()
-        logits_indices = np.concatenate([last_tokens, draft_tokens, prompt_tokens])
+        replay_tokens = (np.array(chunk.logits_indices) for chunk in replay_chunks)
+        logits_indices = np.concatenate([last_tokens, draft_tokens, prompt_tokens, *replay_tokens])
         return layout._replace(logits_indices=logits_indices), len(last_tokens) + len(draft_tokens)
 
     def _verify(self, plan: SchedulerOutput, logits: Tensor, drafts: PendingDrafts) -> Callable[[], ModelRunnerOutput]:
@@ -252,6 +263,7 @@ class ModelRunner:
 
     def _admit(self, plan: SchedulerOutput) -> None:
         self._sampler.admit(plan.admissions)
+        self._replayer.admit(plan.admissions)
         if self._proposer:
             self._proposer.admit(plan.admissions)
         if self._lora:
@@ -261,7 +273,7 @@ class ModelRunner:
         for admission in plan.admissions:
             sampling, prompt_length = admission.request.sampling, len(admission.request.prompt_ids)
             # A sequence that resumes with output tokens has already reported its prompt's logprobs.
-            needed = sampling.return_prompt_scores and len(admission.tokens) == prompt_length
+            needed = sampling.return_prompt_scores and len(admission.settled_tokens) == prompt_length
             self._num_prompt_logprobs[admission.batch_slot] = prompt_length - 1 if needed else 0
             self._num_top_prompt_logprobs[admission.batch_slot] = sampling.num_top_tokens
 

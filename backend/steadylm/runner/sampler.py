@@ -130,6 +130,29 @@ class Sampler:
 
         return wait
 
+    def sample_claimed(
+        self, logits: Tensor, batch_slot: int, position: int, claimed_ids: list[int]
+    ) -> Callable[[], list[TokenLogprobs]]:
+        """Samples at the positions of a replay's claimed tokens, of which the first is at `position`.
+
+        Each row is sampled as if the claimed tokens before it had been. The input batch keeps the claimed ones.
+        """
+        num_top, count = int(self._num_top[batch_slot]), len(claimed_ids)
+        raw_logits = None if num_top == _NO_LOGPROBS else logits.clone()
+        self.logits_processor.adjust_claimed(logits, batch_slot, position, claimed_ids)
+        tokens, _, _ = self._draw(logits, np.full(count, batch_slot), np.arange(position, position + count))
+        download, pending = self._device.download(tokens), None
+        if raw_logits is not None:
+            pending = PendingLogprobs(self._kernels, self._device, [(raw_logits, tokens.clamp(min=0))], num_top)
+
+        def wait() -> list[TokenLogprobs]:
+            if pending is None:
+                return [TokenLogprobs(token, 0.0) for token in download.wait()]
+            pairs = zip(download.wait(), pending.wait(), strict=True)
+            return [TokenLogprobs(token, logprob, top_logprobs) for token, (_, logprob, top_logprobs) in pairs]
+
+        return wait
+
     def sample_drafts(self, logits: Tensor, batch_slots: IntArray, positions: IntArray) -> None:
         """Samples draft tokens at `positions`. They use the target's random numbers, so similar logits give the same
         token.
@@ -144,6 +167,14 @@ class Sampler:
 
         Returns the tokens twice: as sampled, with NO_TOKEN for a failure, and as written, with 0 in its place.
         """
+        tokens, batch_slots, positions = self._draw(logits, host_slots, host_positions)
+        tokens = self._tp_group.broadcast(tokens)
+        return tokens, self._input_batch.store_sampled(batch_slots, positions, tokens)
+
+    def _draw(
+        self, logits: Tensor, host_slots: IntArray, host_positions: IntArray | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the tokens that this rank samples, and the rows' batch slots and positions on the device."""
         floats, ints = self._floats[:, host_slots], self._ints[:, host_slots].view(np.int64)
         # Without `host_positions`, an empty array takes their place, so the cached upload is the same in every step.
         given = host_slots[:0] if host_positions is None else host_positions
@@ -154,7 +185,5 @@ class Sampler:
             positions = self._input_batch.lengths_of(batch_slots)
         # If every row is greedy, the random numbers are not read, and any tensor of the right shape will do.
         uniform = self._kernels.uniforms(seeds, samples, positions) if floats[0].any() else temperature
-        tokens = self._tp_group.broadcast(
-            self._kernels.sample(logits, SamplingMetadata(temperature, top_k, top_p, min_p, uniform))
-        )
-        return tokens, self._input_batch.store_sampled(batch_slots, positions, tokens)
+        tokens = self._kernels.sample(logits, SamplingMetadata(temperature, top_k, top_p, min_p, uniform))
+        return tokens, batch_slots, positions

@@ -131,7 +131,9 @@ class EncoderCache:
 
     def _count_lookups(self, admissions: Iterable[Admission]) -> None:
         for admission in admissions:
-            if len(admission.tokens) > len(admission.request.prompt_ids):  # it resumes, or is a beam's later step
+            if len(admission.settled_tokens) > len(
+                admission.request.prompt_ids
+            ):  # it resumes, or is a beam's later step
                 continue
             for image in prompt_images(admission.request):
                 self._num_images += 1

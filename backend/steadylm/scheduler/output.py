@@ -48,6 +48,13 @@ class Admission(NamedTuple):
     """The slot of the request's LoRA adapter. The runner loads the adapter there if the slot holds another."""
     forks: tuple[BlockFork, ...] = ()
     """For a beam, how it gets the last of its `cached_tokens`, which do not fill a block."""
+    num_claimed: int = 0
+    """For a replay, how many of the last `tokens` are only claimed. The runner samples at each of their positions."""
+
+    @property
+    def settled_tokens(self) -> NDArray[np.int32]:
+        """The prompt and the output so far."""
+        return self.tokens[: len(self.tokens) - self.num_claimed]
 
 
 class BlockCopy(NamedTuple):
@@ -186,6 +193,8 @@ class ModelRunnerOutput(NamedTuple):
     """Keyed by index into `tokens`, for the sequences that are beams."""
     encoded: tuple[EncoderResult, ...] = ()
     """The vision tower's tasks that have ended in this step."""
+    replayed: Mapping[int, list[TokenLogprobs]] = MappingProxyType({})
+    """Keyed by sequence id: what was sampled at the claimed positions of a replay. These precede any in `tokens`."""
 
 
 @dataclass

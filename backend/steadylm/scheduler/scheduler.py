@@ -13,6 +13,7 @@ from steadylm.protocol.outputs import (
     EngineOutputs,
     PrefillProgress,
     SchedulerStats,
+    TokenLogprobs,
     TokenOutput,
     WaitReason,
 )
@@ -26,6 +27,7 @@ from steadylm.scheduler.mask_budget import MaskBudget
 from steadylm.scheduler.output import Admission, Matcher, ModelRunnerOutput, SchedulerOutput, SchedulerOutputBuilder
 from steadylm.scheduler.preemption import Patience, PreemptionPlanner, victim_for_blocks
 from steadylm.scheduler.prefill_limit import PrefillLimit
+from steadylm.scheduler.replay import ReplaySequence
 from steadylm.scheduler.sequence import PoolingSequence, Sequence, SequenceStatus
 from steadylm.scheduler.snapshot_planner import SnapshotPlanner
 from steadylm.scheduler.speculation import SpecDecodeConfig
@@ -108,9 +110,8 @@ class Scheduler:
             positions = self._pooled_positions(request)
             sequence = PoolingSequence(request, account, capacity.block_size, root_key, positions.start)
         else:
-            sequence = Sequence(
-                request, matcher, account, capacity.max_seq_len, capacity.block_size, root_key, lookahead
-            )
+            kind = ReplaySequence if request.replay_ids else Sequence
+            sequence = kind(request, matcher, account, capacity.max_seq_len, capacity.block_size, root_key, lookahead)
         assert request.id not in self.sequences
         assert sequence.tokens_due > 0
         assert sequence.max_length <= capacity.max_seq_len
@@ -170,6 +171,7 @@ class Scheduler:
             if is_prefill:
                 prefilled.append(PrefillProgress(sequence_id, end))
                 prefill_tokens += end - start
+                outputs += self._append_replayed(sequence, result.replayed.get(sequence_id, ()))
             if sampled:
                 index, (token, logprob) = next(samples)
                 if pooled and sequence.status is not finished:
@@ -203,6 +205,14 @@ class Scheduler:
         return EngineOutputs(
             tuple(outputs), stats, prompt_logprobs=result.prompt_logprobs, prefilled=tuple(prefilled), verified=verified
         )
+
+    def _append_replayed(self, sequence: Sequence, samples: Iterable[TokenLogprobs]) -> Iterator[TokenOutput]:
+        for sample in samples:
+            if sequence.status is SequenceStatus.FINISHED:
+                return
+            yield (output := sequence.append_token(*sample))
+            if output.finish_reason:
+                self._set_status(sequence, SequenceStatus.FINISHED)
 
     def _complete_images(self, result: ModelRunnerOutput) -> list[TokenOutput]:
         """Ends the sequences that need an image which could not be encoded, and returns their last outputs."""
@@ -264,7 +274,8 @@ class Scheduler:
                     budget.spend_on_prefill(count - 1)
 
     def _limit_chunk(self, sequence: Sequence, count: int) -> int:
-        """Shortens a chunk that must end at a snapshot or in front of an image. The result may be 0."""
+        """Shortens a chunk for its masks, a snapshot or an image that is not ready. The result may be 0."""
+        count = self._mask_budget.limit_replay(sequence, count)
         if self._snapshots:
             count = self._snapshots.limit_chunk(sequence, count)
         if self.encoder_cache and sequence.images:
@@ -429,7 +440,9 @@ class Scheduler:
         self._num_recomputed += max(sequence.num_lost - sequence.num_computed, 0)
         request, tokens, num_cached = sequence.request, np.array(sequence.tokens), sequence.num_computed
         lora_slot = self.lora_slots.acquire(request.lora_name)
-        plan.admissions.append(Admission(batch_slot, request, tokens, num_cached, sequence.matcher, lora_slot, forks))
+        plan.admissions.append(
+            Admission(batch_slot, request, tokens, num_cached, sequence.matcher, lora_slot, forks, sequence.num_claimed)
+        )
         return None
 
     def _add_entry(self, sequence: Sequence, count: int, plan: SchedulerOutputBuilder) -> None:

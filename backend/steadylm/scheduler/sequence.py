@@ -53,6 +53,7 @@ class Sequence:
         self.prompt_length = len(request.prompt_ids)
         self.images = prompt_images(request) if request.images else ()
         self.tokens = array("i", request.prompt_ids + request.output_ids)
+        self.settled = self.tokens  # the prompt and the output; only in a replay does `tokens` have more
         self.length = len(self.tokens)  # also counts the tokens that steps in flight will sample
         self.max_length = min(max_seq_len, self.prompt_length + (request.sampling.max_tokens or max_seq_len))
         self.status = SequenceStatus.WAITING
@@ -92,8 +93,14 @@ class Sequence:
     @property
     def max_reusable_blocks(self) -> int:
         """The most blocks that may come from the prefix cache. A position whose logits are needed must be computed."""
-        needs_prompt_logprobs = self.request.sampling.return_prompt_scores and self.length == self.prompt_length
-        return 0 if needs_prompt_logprobs else (self.length - 1) // self.block_size
+        length = self.length - self.num_claimed
+        needs_prompt_logprobs = self.request.sampling.return_prompt_scores and length == self.prompt_length
+        return 0 if needs_prompt_logprobs else (length - 1) // self.block_size
+
+    @property
+    def num_claimed(self) -> int:
+        """How many of the last `tokens` a replay has yet to check."""
+        return len(self.tokens) - len(self.settled)
 
     def expected_blocks(self, more_tokens: int) -> int:
         """The sequence's length in blocks after up to `more_tokens` more tokens."""
@@ -141,19 +148,20 @@ class Sequence:
             return TokenOutput(self.id, NO_TOKEN, 0.0, FinishReason.ERROR)
         if token in self._end_tokens:
             return TokenOutput(self.id, NO_TOKEN, logprob, FinishReason.STOP, top_logprobs, end_token=token)
-        self.tokens.append(token)
+        self.settled.append(token)
         return TokenOutput(self.id, token, logprob, self._finish_reason(), top_logprobs)
 
     def _finish_reason(self) -> FinishReason | None:
-        num_output = len(self.tokens) - self.prompt_length
+        tokens = self.settled
+        num_output = len(tokens) - self.prompt_length
         may_stop = self._has_stop_words or num_output % _LOOP_CHECK_INTERVAL == 0
         if may_stop and num_output >= (sampling := self.request.sampling).min_tokens:
             for word in sampling.stop_words_list:
-                if word[-1] == self.tokens[-1] and len(word) <= num_output and tuple(self.tokens[-len(word) :]) == word:
+                if word[-1] == tokens[-1] and len(word) <= num_output and tuple(tokens[-len(word) :]) == word:
                     return FinishReason.STOP
-            if sampling.detect_loops and is_looping(self.tokens, num_output):
+            if sampling.detect_loops and is_looping(tokens, num_output):
                 return FinishReason.REPETITION
-        return FinishReason.LENGTH if len(self.tokens) >= self.max_length else None
+        return FinishReason.LENGTH if len(tokens) >= self.max_length else None
 
 
 class PoolingSequence(Sequence):

@@ -40,7 +40,7 @@ class OutputTensor:
         values = [self.value(update) for update in reply.updates]
         if self.dtype == "STRING":
             return string_array([self.to_string(vocabulary, value) for value in values])
-        dtype = {"FP32": np.float32, "INT32": np.int32, "INT64": np.int64}[self.dtype]
+        dtype = {"FP32": np.float32, "INT32": np.int32, "INT64": np.int64, "UINT64": np.uint64}[self.dtype]
         # A reply that is streamed or split has the updates of only one row.
         num_rows = 1 if reply.updates[0].batch_index == reply.updates[-1].batch_index else reply.num_rows
         if len(self.dims) == 1:
@@ -175,6 +175,23 @@ OUTPUT_TENSORS = (
         lambda vocabulary, arguments: vocabulary.decode(*arguments),
     ),
     OutputTensor(
+        "used_seed",
+        "UINT64",
+        (-1,),
+        "The request's `seed`, or the one that the server drew, in a sample's first response. With `return_seed`.",
+        lambda update: update.used_seed,
+        lambda reply: reply.options.return_seed and reply.updates[0].used_seed is not None,
+    ),
+    OutputTensor(
+        "system_fingerprint",
+        "STRING",
+        (-1,),
+        "A digest of the weights, adapter and settings that served the sample, in its first response. With"
+        " `return_system_fingerprint`.",
+        lambda update: update.system_fingerprint,
+        lambda reply: reply.options.return_system_fingerprint and bool(reply.updates[0].system_fingerprint),
+    ),
+    OutputTensor(
         "batch_index",
         "INT32",
         (-1,),
@@ -278,4 +295,6 @@ def sequence_delta(ticket: str, update: SequenceUpdate, vocabulary: Vocabulary) 
         num_reasoning_tokens=update.num_reasoning_tokens,
         prompt_token_ids=update.prompt_token_ids,
         end_token_id=update.end_token_id,
+        used_seed=update.used_seed,
+        system_fingerprint=update.system_fingerprint,
     )
