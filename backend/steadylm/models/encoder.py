@@ -15,6 +15,7 @@ from steadylm.models.layers.linear import Linear
 from steadylm.models.layers.mlp import MLP, MLPNames
 from steadylm.models.layers.norms import AddLayerNorm
 from steadylm.scheduler.kv_cache.spec import EncoderOnlySpec, KVCacheSpec
+from steadylm.system import portable_math
 
 
 class EncoderLayerNames(NamedTuple):
@@ -74,7 +75,7 @@ class EncoderEmbedding:
 class EncoderLayer:
     def __init__(self, ctx: BuildContext, name: str, names: EncoderLayerNames, activation: Activation, eps: float):
         self._kernels, self._heads, size = ctx.kernels, ctx.heads, ctx.hidden_size
-        width = self._heads.query * self._heads.size
+        width, self._scale = self._heads.query * self._heads.size, portable_math.rsqrt(self._heads.size)
         self._qkv_proj = Linear(ctx, size, {f"{name}.{each}": width for each in names.qkv}, bias=True)
         self._out_proj = Linear(ctx, width, {f"{name}.{names.attention_out}": size}, bias=True)
         self._attention_norm = AddLayerNorm(ctx, f"{name}.{names.attention_norm}", eps)
@@ -85,7 +86,7 @@ class EncoderLayer:
         """Overwrites `x`. With `kept`, only the tokens at those indices go on after attention."""
         kernels, heads = self._kernels, self._heads
         qkv = self._qkv_proj(x, batch)
-        attended = kernels.attend_bidirectional(qkv, batch.attention_metadata[0], heads, heads.size**-0.5)
+        attended = kernels.attend_bidirectional(qkv, batch.attention_metadata[0], heads, self._scale)
         del qkv  # so that the MLP can reuse its memory
         if kept is not None:
             attended, x = kernels.take(attended, kept), kernels.take(x, kept)

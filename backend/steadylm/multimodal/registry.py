@@ -46,9 +46,26 @@ def load_image_processor(checkpoint: Checkpoint, settings: Settings) -> "ImagePr
     """None if `why_no_images` has a reason. The vision encoder is then not loaded either."""
     if why_no_images(checkpoint, settings):
         return None
-    processor_class = pkgutil.resolve_name(f"{__package__}.{_PROCESSORS[checkpoint.config['model_type']]}")
-    processor: ImageProcessor = processor_class(checkpoint, _processor_config(checkpoint), settings)
+    processor: ImageProcessor = _processor_class(checkpoint)(checkpoint, _processor_config(checkpoint), settings)
     return processor
+
+
+def image_processor_options(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any] | None:
+    """What the model's image processor is built from, even if images are turned off. None if it has no processor."""
+    config = checkpoint.config
+    if not isinstance(config.get("vision_config"), dict) or config["model_type"] not in _PROCESSORS:
+        return None
+    try:
+        stored = _processor_config(checkpoint)
+    except SetupError:  # the model can still serve text
+        return None
+    taken = _processor_class(checkpoint).options
+    given = {name: value for name, value in settings.mm_processor_kwargs.items() if name in taken}
+    return None if stored is None else stored | given
+
+
+def _processor_class(checkpoint: Checkpoint) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{_PROCESSORS[checkpoint.config['model_type']]}")
 
 
 def _processor_config(checkpoint: Checkpoint) -> dict[str, Any] | None:

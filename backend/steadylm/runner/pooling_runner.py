@@ -4,6 +4,7 @@ Every pooling type reduces a range of positions: `PoolingConfig.pooled_positions
 to which a step adds its part of that range. The step that ends the prompt runs the head on the total.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from steadylm.runner.kv_cache import PagedKVCache
 from steadylm.runner.kv_prefault import KVPrefaulter
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.output import IntArray, ModelRunnerOutput, SchedulerOutput
+from steadylm.system import portable_math
 
 _MIN_NORM = 1e-12  # as in torch's `normalize`
 
@@ -157,12 +159,12 @@ class PoolingRunner:
 
 
 def _postprocess(row: NDArray[np.float32], params: PoolingParams) -> bytes:
-    """Takes one sequence at a time, so that NumPy's order of work cannot depend on the batch. Empty if not finite."""
+    """Returns nothing if a value is not finite. The squares are exact in float64, and `fsum` has no order."""
     values = row[: params.dimensions].astype(np.float64)
     if not np.isfinite(values).all():
         return b""
     if params.normalize:
-        values /= max(np.sqrt(np.square(values).sum()), _MIN_NORM)
+        values /= max(math.sqrt(math.fsum((values * values).tolist())), _MIN_NORM)
     if params.sigmoid:
-        values = np.exp(-np.logaddexp(0, -values))
+        values = np.array([1 / (1 + portable_math.exp(-value)) for value in values.tolist()])
     return values.astype(np.float32).tobytes()

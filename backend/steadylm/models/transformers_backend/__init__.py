@@ -19,6 +19,9 @@ class UnsupportedModel(Exception):
 class FallbackModel(Protocol):
     """Identifies a `TransformersModel` without importing it. It runs torch between kernels, so it cannot use graphs."""
 
+    def is_batch_invariant(self) -> bool:
+        """Whether its own modules are, as far as the steps so far have shown. The kernels must be too."""
+
     def notice(self, batch_invariant_kernels: bool) -> str:
         """Returns a line for the log, which says whether the model's answers are batch-invariant."""
 

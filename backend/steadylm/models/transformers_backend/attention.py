@@ -19,6 +19,7 @@ from steadylm.models.interface import LayerKVCache
 from steadylm.models.rope import identity_rope_table
 from steadylm.models.transformers_backend import UnsupportedModel
 from steadylm.scheduler.kv_cache.spec import KVCacheSpec, attention_spec
+from steadylm.system import portable_math
 
 ATTENTION_NAME = "steadylm"
 OWN_MASK = "it makes or changes its attention mask in a way that our kernels cannot follow"
@@ -104,7 +105,7 @@ class PagedAttention:
         self, query: Tensor, key: Tensor, value: Tensor, mask: LazyMask, scaling: float | None = None, **_: Any
     ) -> Tensor:
         kernels, (spec, (cache, table)) = self._kernels, next(self._layers)
-        heads, scale = Heads(*spec.heads), scaling or query.shape[3] ** -0.5
+        heads, scale = Heads(*spec.heads), scaling or portable_math.rsqrt(query.shape[3])
         parts = [_pad_heads(each[0].transpose(0, 1), heads.size) for each in (query, key, value)]
         qkv = torch.cat(parts, dim=1).flatten(1).to(kernels.dtype).contiguous()
         if heads.size not in self._identity_ropes:

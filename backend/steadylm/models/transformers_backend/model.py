@@ -64,6 +64,9 @@ class TransformersModel:
         self._batch_variant_ops |= mode.batch_variant_ops
         return logits[0].float().contiguous()
 
+    def is_batch_invariant(self) -> bool:
+        return bool(self._invariant_ops) and torch.get_num_threads() == 1 and not self._batch_variant_ops
+
     def notice(self, batch_invariant_kernels: bool) -> str:
         if not self._invariant_ops or not batch_invariant_kernels or torch.get_num_threads() > 1:
             answers = "may differ with the load: only the CPU's own kernels keep them the same for such a model"

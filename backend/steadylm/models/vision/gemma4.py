@@ -4,6 +4,8 @@ Its blocks are like the language model's, with sandwich norms, a gated MLP, and 
 turns the first half of each head by the patch's column, and the second half by its row.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -72,7 +74,8 @@ class Gemma4Tower(VisionEncoder):
         )
         for block in self._blocks:
             x = yield from run_block(kernels, block, x, residual, rope)
-        pooled = average_pool(residual.add_(x).view(rows, columns, -1), self._pool_size).mul_(self._width**0.5)
+        pooled = average_pool(residual.add_(x).view(rows, columns, -1), self._pool_size)
+        pooled *= math.sqrt(self._width)
         if self._standardization:
             bias, scale = self._standardization
             pooled = (pooled - bias) * scale

@@ -1,7 +1,8 @@
 """The layers that vision towers are built from.
 
 A tower is never captured in a graph, so it may use torch beside the kernels, but only to copy, add and multiply
-elementwise. Those have one correct result, whereas the bits of torch's sums depend on its threads.
+elementwise. Those have one correct result, whereas the bits of torch's sums and of its functions depend on its threads
+and on the processor.
 """
 
 import math

@@ -1,5 +1,6 @@
 """The tower of SmolVLM and Idefics3: SigLIP on each tile, a pixel shuffle, and a projection."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,8 +43,10 @@ class SmolVLMTower(VisionEncoder):
 def _position_ids(side: int) -> Tensor:
     """transformers puts each patch's float32 coordinates into buckets, and rounding moves some into the one before.
 
-    That happens only if `side` is not a power of two, as with SmolVLM 2.2B's 27.
+    That never happens if `side` is a power of two. transformers takes the boundaries from a `torch.arange` of floats,
+    whose rounding depends on the processor's vector width. Here each boundary is rounded once.
     """
-    coordinates = torch.arange(side, dtype=torch.float32) * (1 / torch.tensor(side))
-    buckets = torch.bucketize(coordinates, torch.arange(1 / side, 1.0, 1 / side), right=True)
+    indices = np.arange(side)
+    coordinates, boundaries = indices.astype(np.float32) * np.float32(1 / side), (indices[1:] / side).astype(np.float32)
+    buckets = torch.from_numpy(np.searchsorted(boundaries, coordinates, side="right"))
     return (buckets[:, None] * side + buckets).flatten()

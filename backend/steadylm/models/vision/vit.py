@@ -8,6 +8,7 @@ from steadylm.kernels.interface import Heads
 from steadylm.models.context import BuildContext
 from steadylm.models.layers.mlp import read_activation
 from steadylm.models.vision.layers import VisionLayerNorm, VisionLinear, rotate
+from steadylm.system import portable_math
 from steadylm.system.errors import SetupError
 
 
@@ -31,7 +32,7 @@ class ViTBlock:
             raise SetupError(f"The vision tower's {size} features cannot be divided among {num_heads} heads.")
         self._kernels, self._activation = ctx.kernels, read_activation(ctx)
         self.heads = Heads(num_heads, num_heads, size // num_heads)
-        self.scale: float = self.heads.size**-0.5
+        self.scale = portable_math.rsqrt(self.heads.size)
         self.num_weights = 4 * size * size + 2 * size * inner_size
         self._attention_norm = VisionLayerNorm(ctx, f"{name}.{names.attention_norm}", size, eps)
         self._qkv = VisionLinear.read(ctx, size, {f"{name}.{each}": 3 * size // len(names.qkv) for each in names.qkv})
