@@ -7,6 +7,7 @@ run on a GPU, and the Triton kernels also run on a CPU, in Triton's interpreter.
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -38,6 +39,8 @@ class Platform(ABC):
     """The same for a matrix that is packed as `exact`."""
     tile_table: TileTable | None = None
     """The tuned tiles for this GPU. None if the kernels have no tiles to tune."""
+    fingerprint_parts: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    """The hardware and software that the kernels' bits depend on, by name. The CPU's own kernels depend on none."""
 
     is_gpu: ClassVar[bool]
     """A GPU has its own memory. On a CPU, all ranks and engines share the host's memory and cores."""

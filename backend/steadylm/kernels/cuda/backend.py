@@ -4,11 +4,14 @@ Triton compiles a kernel at its first launch. No variant depends on the alignmen
 matters only through its power-of-two bucket. Packing compiles the matmuls, and warm-up's steps compile the others.
 """
 
+import hashlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 
 import torch
+import triton
 from torch import Tensor
 
 from steadylm.kernels.cuda import attention, elementwise, encoder_attention, mla, moe, norms, pooling, rng, sampling
@@ -54,6 +57,7 @@ class CudaKernels(CudaMatmuls, CudaRecurrentKernels, TorchOps):
             embedding_itemsize=dtype.itemsize,
             exact_itemsize=dtype.itemsize,
             tile_table=self.gpu.tiles,
+            fingerprint_parts=_fingerprint_parts(self.gpu),
         )
         self._planner = Planner(self.gpu, options)
         self.add_rms_norm = partial(norms.add_rms_norm, gpu=self.gpu)
@@ -108,3 +112,18 @@ class CudaKernels(CudaMatmuls, CudaRecurrentKernels, TorchOps):
             return None
         weights = dequantize(kv_b_proj).to(self.device, self.dtype, copy=True).contiguous()
         return Decompressor(weights, heads, key_size, self._planner)
+
+
+def _fingerprint_parts(gpu: GpuInfo) -> dict[str, str]:
+    """No stored answers hold these kernels to the arithmetic's version, so their source counts.
+
+    The driver does not count. It loads machine code that Triton's own `ptxas` has made.
+    """
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return {
+        "gpu": gpu.name,
+        "gpu_kernels": hashlib.sha256(source).hexdigest()[:16],
+        "gpu_tiles": gpu.tiles.digest(),
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+    }

@@ -4,6 +4,7 @@
 module imports neither torch nor Triton, so that the launcher can check a file before it starts an engine.
 """
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -80,6 +81,16 @@ class TileTable:
         line = f"{self._origin} has {total} tuned tiles for this GPU, of which {used} fit this model and its settings"
         return line if used else f"{line}, so every kernel uses its default tile"
 
+    def digest(self) -> str:
+        """Of the entries that can change a bit in deterministic mode. It is `default` if there are none."""
+        entries = sorted(
+            (kernel, shape, bucket, sorted((entry if isinstance(entry, Mapping) else fields_of(entry)).items()))
+            for (kernel, shape), by_bucket in self._entries.items()
+            for bucket, entry in by_bucket.items()
+            if kernel in ORDER_SETTING_KERNELS
+        )
+        return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16] if entries else "default"
+
     def _check(self, kernel: str, shape: str, bucketed: bool, known: list[Tile]) -> dict[int, Tile]:
         """The kernel's own tile for each bucket that has an entry."""
         tiles = {}
@@ -101,7 +112,7 @@ class TileTable:
 
 
 VERSION = 1
-"""Raise it when a kernel's shape text or the meaning of a tile's field changes, so that older files are refused."""
+"""Raise it when a shape text or a tile's field gets another meaning, so that older files are refused."""
 BUILTIN = Path(__file__).with_name("tiles.json")
 KERNELS = frozenset(
     {
@@ -136,6 +147,10 @@ KERNELS = frozenset(
     }
 )
 """The names under which kernels ask for tiles. A test keeps this list equal to what the kernels ask."""
+ORDER_SETTING_KERNELS = frozenset(
+    {"add_norm", "attention_deterministic", "logprobs", "mla_deterministic", "moe_router", "sample"}
+)
+"""The kernels whose tile sets a reduction order in deterministic mode. Sharding changes none of their shapes."""
 _MAX_BYTES = 16 * 2**20
 
 Entries = dict[TileKey, dict[str, int]]
