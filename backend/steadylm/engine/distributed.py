@@ -200,6 +200,7 @@ class _Admission(NamedTuple):
     cached_tokens: int
     lora_slot: int | None
     forks: tuple[BlockFork, ...]
+    num_claimed: int
 
     @classmethod
     def of(cls, admission: Admission) -> "_Admission":
@@ -208,13 +209,36 @@ class _Admission(NamedTuple):
         output_ids = tuple(admission.tokens[len(request.prompt_ids) :].tolist())
         images = tuple(replace(image, data=b"") for image in request.images)  # rank 0 broadcasts their features
         reduced = replace(
-            request, sampling=sampling, output_ids=output_ids, bad_words=(), grammar=None, beam_step=None, images=images
+            request,
+            sampling=sampling,
+            output_ids=output_ids,
+            bad_words=(),
+            grammar=None,
+            beam_step=None,
+            images=images,
+            replay_ids=(),
         )
-        return cls(admission.batch_slot, reduced, admission.cached_tokens, admission.lora_slot, admission.forks)
+        return cls(
+            admission.batch_slot,
+            reduced,
+            admission.cached_tokens,
+            admission.lora_slot,
+            admission.forks,
+            admission.num_claimed,
+        )
 
     def unpack(self) -> Admission:
         tokens = np.array(self.request.prompt_ids + self.request.output_ids, np.int32)
-        return Admission(self.batch_slot, self.request, tokens, self.cached_tokens, None, self.lora_slot, self.forks)
+        return Admission(
+            self.batch_slot,
+            self.request,
+            tokens,
+            self.cached_tokens,
+            None,
+            self.lora_slot,
+            self.forks,
+            self.num_claimed,
+        )
 
 
 class _Draft(NamedTuple):
