@@ -319,6 +319,13 @@ class Kernels(RecurrentKernels, Protocol):
         `exact` exempts a small, sensitive matrix and its inputs from that rounding.
         """
 
+    def quantize_shard(self, shard: Weight, whole: Iterable[Weight]) -> Weight:
+        """Prepares some outputs of a matrix for `pack` or `pack_group`, so that they round as in the whole matrix.
+
+        `whole` yields the parts that the matrix fuses. Only int4 reads them, because its input scales depend on all
+        outputs. In any other precision, an output's rounding depends on nothing else, and `shard` is returned.
+        """
+
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
         """Like `pack`, for an embedding table or an LM head. These lose too much in int4, so they keep more bits."""
 

@@ -8,14 +8,24 @@ int4 takes two steps:
 2. Each group of 64 inputs gets the scale and zero point with the least squared error, among 16 candidates.
 
 This file does both in torch, on any device. `cpu/quantize.py` does them many times faster on a CPU.
+
+The results do not depend on the processor or its threads, because each step is one IEEE operation and each sum has a
+fixed order. They do not depend on a rank's shard of the outputs either. Only int4's input scales look beyond one
+output, and they are measured on the whole matrix.
+
+Reduction order: a block's squares by ascending output, a candidate's sums by ascending input, and the means in
+`choose_input_scales` by ascending index.
 """
 
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from steadylm.kernels.integer_formats import INT4, INT8
-from steadylm.kernels.weights import QuantizedWeight, Weight
+from steadylm.kernels.weights import QuantizedWeight, Weight, dequantize, select_outputs
 
 GROUP_SIZE = 64
 STEP_COUNTS = tuple(14 + index / 4 for index in range(16))
@@ -27,6 +37,8 @@ INT4_ITEMSIZE = 0.5 + 3 / GROUP_SIZE
 
 _INT4_CHUNK_ELEMENTS, _INT8_CHUNK_ELEMENTS = 2**23, 2**19
 """These bound the float32 copies. int4 is sized for a GPU, and int8 for a CPU's cache."""
+_MEASURED_ELEMENTS = 2**25
+_FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 def quantize_int8(weight: Tensor) -> QuantizedWeight:
@@ -35,8 +47,9 @@ def quantize_int8(weight: Tensor) -> QuantizedWeight:
     codes, scales = weight.new_empty(rows, columns, dtype=torch.int8), weight.new_empty(rows, dtype=torch.float32)
     chunks = (each.split(max(_INT8_CHUNK_ELEMENTS // columns, 1)) for each in (weight, codes, scales))
     for values, chunk_codes, chunk_scales in zip(*chunks, strict=True):
-        chunk_scales.copy_(values.abs().amax(1)).div_(127)
-        chunk_codes.copy_((values / chunk_scales[:, None]).nan_to_num_(0, 0, 0).round_())
+        # A divisor that is a plain number may become a multiplication by its reciprocal.
+        chunk_scales.copy_(values.abs().amax(1)).div_(torch.full_like(chunk_scales, 127))
+        chunk_codes.copy_((values / chunk_scales[:, None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127))
     return QuantizedWeight(INT8, codes.view(torch.uint8), scales.new_ones(rows, 1), columns, scales)
 
 
@@ -45,17 +58,41 @@ def fits_int4(weight: Tensor) -> bool:
     return weight.numel() > 0 and weight.shape[1] % 2 == 0
 
 
-def to_int4(weight: Weight, device: torch.device) -> Weight:
-    """A weight that is quantized already, or that does not fit int4, stays as it is."""
+def to_int4(weight: Weight, device: torch.device, whole: Iterable[Weight] | None = None) -> Weight:
+    """A weight that is quantized already, or that does not fit int4, stays as it is.
+
+    If `weight` has only some outputs of a matrix, `whole` yields the parts that the whole matrix fuses.
+    """
     if not isinstance(weight, Tensor) or not fits_int4(weight):
         return weight
     weight = weight.to(device)
-    squares = torch.stack([block.float().square().sum(0) for block in weight.split(BLOCK_ROWS)])
+    squares = torch.cat([_sum_block_squares(rows.to(device)) for rows in in_whole_blocks(whole or [weight])])
     input_scales = choose_input_scales(squares)
     chunks = weight.split(max(_INT4_CHUNK_ELEMENTS // weight.shape[1], 1))
     parts = zip(*(_quantize_groups(chunk / input_scales) for chunk in chunks), strict=True)
     codes, scales, zero_points = (torch.cat(tensors) for tensors in parts)
     return int4_weight(codes, scales, zero_points, input_scales)
+
+
+def in_whole_blocks(parts: Iterable[Weight]) -> Iterator[Tensor]:
+    """Yields the rows of the matrix that fuses `parts`, a few blocks at a time, so that it is never built.
+
+    A block may span several parts. Only the matrix's last block may be short.
+    """
+    left_over: list[Tensor] = []
+    for part in parts:
+        step = max(_MEASURED_ELEMENTS // (part.shape[1] * BLOCK_ROWS), 1) * BLOCK_ROWS
+        for start in range(0, part.shape[0], step):
+            piece = select_outputs(part, slice(start, start + step))
+            rows = piece if isinstance(piece, Tensor) else dequantize(piece)
+            if left_over:
+                rows = torch.cat([left_over.pop(), rows])
+            end = len(rows) - len(rows) % BLOCK_ROWS
+            if end:
+                yield rows[:end]
+            if end < len(rows):
+                left_over.append(rows[end:])
+    yield from left_over
 
 
 def choose_input_scales(squares: Tensor) -> Tensor:
@@ -65,11 +102,16 @@ def choose_input_scales(squares: Tensor) -> Tensor:
     squares are taken relative to the average input's. The scale is the root of their harmonic mean, so it is small if
     the weights are small in any block. No scale exceeds 1, or float16 activations could overflow.
 
-    The order of torch's sums depends on the processor. Rounding to bfloat16's precision almost always hides that.
+    This is in NumPy, whose `cumsum` has a defined order, and whose `sqrt` is the processor's correctly rounded one.
     """
-    relative = (squares.double() / squares.double().mean(1, keepdim=True)).nan_to_num(1, 1, 1)
-    scales = (relative + 0.01).reciprocal().mean(0).rsqrt()
-    return (scales.clamp(max=2) / 2).bfloat16().float()
+    blocks, inputs = squares.shape
+    totals = np.zeros(inputs, np.float64)
+    with np.errstate(all="ignore"):  # a block of zeros gives NaN
+        for block in squares.cpu().numpy():
+            relative = block.astype(np.float64) / (block.cumsum(dtype=np.float64)[-1] / inputs)
+            totals += 1 / (np.where(np.isfinite(relative), relative, 1) + 0.01)
+    scales = np.minimum(1 / np.sqrt(totals / blocks), 2) / 2
+    return torch.from_numpy(scales.astype(np.float32)).bfloat16().float().to(squares.device)
 
 
 def int4_weight(codes: Tensor, scales: Tensor, zero_points: Tensor, input_scales: Tensor) -> QuantizedWeight:
@@ -78,20 +120,41 @@ def int4_weight(codes: Tensor, scales: Tensor, zero_points: Tensor, input_scales
     return QuantizedWeight(INT4, codes, scales, GROUP_SIZE, ones, zero_points, input_scales=input_scales)
 
 
+def _multiply_add(totals: Tensor, first: Tensor, second: Tensor) -> None:
+    """Adds `first * second` to float32 totals. The product is exact in float64, whether or not torch fuses it."""
+    totals.addcmul_(first, second.double())
+
+
+def _sum_block_squares(rows: Tensor) -> Tensor:
+    totals = rows.new_zeros(-(-len(rows) // BLOCK_ROWS), rows.shape[1], dtype=torch.float32)
+    for offset in range(min(BLOCK_ROWS, len(rows))):
+        values = rows[offset::BLOCK_ROWS].float()
+        _multiply_add(totals[: len(values)], values, values)
+    return totals
+
+
 def _quantize_groups(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the codes, scales and zero points. A group that is not finite gets a NaN scale."""
     values = functional.pad(rows, (0, -rows.shape[1] % GROUP_SIZE)).reshape(len(rows), -1, GROUP_SIZE)
+    scales, zero_points = _best_candidates(values)
+    scales = scales.clamp(max=_FLOAT16_MAX).where(values.isfinite().all(2, keepdim=True), torch.nan).half()
+    codes = ((values / scales).round() + zero_points).nan_to_num(0).clamp(0, 15).to(torch.uint8).flatten(1)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales[:, :, 0], zero_points[:, :, 0].to(torch.uint8)
+
+
+def _best_candidates(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each group's scale and zero point. `values` is [rows, groups, inputs of a group]."""
     low, high = values.amin(2, keepdim=True).clamp(max=0), values.amax(2, keepdim=True).clamp(min=0)
-    best_fit, best_scale, best_zero = (torch.zeros_like(low) for _ in range(3))
-    for count in STEP_COUNTS:
-        inverse = count / (high - low).clamp(min=1e-30)
-        zero = (7.5 - (low + high) * 0.5 * inverse).round().clamp(0, 15)
-        levels = (values * inverse).round().clamp(-zero, 15 - zero)
-        correlation = (levels * values).sum(2, keepdim=True)
-        scale = correlation / (levels * levels).sum(2, keepdim=True).clamp(min=1)  # the least-squares fit
-        is_better = scale * correlation > best_fit  # the squared error is the sum of squares less this
-        best_fit = torch.where(is_better, scale * correlation, best_fit)
-        best_scale, best_zero = torch.where(is_better, scale, best_scale), torch.where(is_better, zero, best_zero)
-    scales = (best_scale + (values * 0).sum(2, keepdim=True)).half()
-    codes = ((values / scales).nan_to_num(0, 0, 0).round() + best_zero).clamp(0, 15).to(torch.uint8).flatten(1)
-    return codes[:, ::2] | codes[:, 1::2] << 4, scales[:, :, 0], best_zero[:, :, 0].to(torch.uint8)
+    inverses = values.new_tensor(STEP_COUNTS) / (high - low).clamp(min=1e-30)
+    zero_points = (7.5 - (low + high) * 0.5 * inverses).round().nan_to_num(0).clamp(0, 15)
+    lowest, highest = -zero_points, 15 - zero_points
+    correlations, squares = torch.zeros_like(inverses), torch.zeros_like(inverses)
+    for value in values.split(1, dim=2):
+        levels = (value * inverses).round_().clamp_(lowest, highest)
+        _multiply_add(correlations, levels, value)
+        squares.addcmul_(levels, levels)  # small integers, so this is exact
+    scales = correlations / squares.clamp(min=1)  # the least-squares fit
+    fits = scales * correlations  # the squared error is the sum of squares less this
+    is_best = fits == fits.amax(2, keepdim=True)
+    scale = scales.where(is_best, 0).amax(2, keepdim=True)  # a tie goes to the larger scale, and then zero point
+    return scale, zero_points.where(is_best & (scales == scale), 0).amax(2, keepdim=True)

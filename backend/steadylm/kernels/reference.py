@@ -102,6 +102,9 @@ class ReferenceKernels(ReferenceRecurrentKernels, TorchOps):
         plain = weight if isinstance(weight, Tensor) else dequantize(weight)
         return PackedMatrix(plain.to(self.device, copy=True), *plain.shape)._replace(exact=exact)
 
+    def quantize_shard(self, shard: Weight, whole: Iterable[Weight]) -> Weight:
+        return to_int4(shard, self.device, whole) if self._int4 else shard
+
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
         return self.pack(weight, exact=True)
 

@@ -34,7 +34,7 @@ class QuantizedWeight(NamedTuple):
     input_scales: Tensor | None = None
     """float32, [in]: a further factor of each column. The kernels multiply the activations by it instead.
 
-    Only `quantize_on_load.py` makes these, as a matrix is packed. So such a weight is never sliced or fused.
+    Only `quantize_on_load.py` makes these, just before a matrix is packed. So such a weight is never sliced or fused.
     """
 
     @property

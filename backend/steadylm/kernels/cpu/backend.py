@@ -120,6 +120,11 @@ class CpuKernels(CpuRecurrentKernels):
     def pack(self, weight: Weight, exact: bool = False) -> PackedMatrix:
         return self.pack_group([weight], 1, exact)
 
+    def quantize_shard(self, shard: Weight, whole: Iterable[Weight]) -> Weight:
+        if self.matmul_precision == "int4" and isinstance(shard, Tensor) and fits_int4(shard):
+            return quantize_int4(self._pool, shard, whole)
+        return shard
+
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
         precision = "int8" if self.matmul_precision == "int4" else self.matmul_precision
         return self._pack([weight], 1, precision)

@@ -4,6 +4,7 @@ Layout: a `QuantizedWeight`'s. The lanes of a vector try the 16 candidates of on
 Reduction order: a block's squares are summed by ascending output, and a candidate's sums by ascending input.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,15 @@ from steadylm.kernels.cpu.simd import (
     sum_lanes,
 )
 from steadylm.kernels.cpu.thread_pool import ThreadPool, num_items, rows_of, work_item
-from steadylm.kernels.quantize_on_load import BLOCK_ROWS, GROUP_SIZE, STEP_COUNTS, choose_input_scales, int4_weight
-from steadylm.kernels.weights import QuantizedWeight
+from steadylm.kernels.quantize_on_load import (
+    BLOCK_ROWS,
+    GROUP_SIZE,
+    STEP_COUNTS,
+    choose_input_scales,
+    in_whole_blocks,
+    int4_weight,
+)
+from steadylm.kernels.weights import QuantizedWeight, Weight
 
 _Results = tuple[NDArray[np.uint8], NDArray[np.int16], NDArray[np.uint8]]
 """The codes, the float16 scales and the zero points."""
@@ -67,7 +75,7 @@ def _round_within(x: Vector, low: Vector, high: Vector) -> Vector:
 
 @compiled
 def _best_candidate(values: Pointer) -> tuple[np.float32, np.float32]:
-    """Returns a group's scale and zero point, as `quantize_on_load._quantize_groups` finds them."""
+    """Returns a group's scale and zero point, as `quantize_on_load._best_candidates` finds them."""
     zero, top = splat(0.0), splat(15.0)
     negated_lows = highs = nan_check = zero
     for i in range(0, GROUP_SIZE, LANES):
@@ -116,14 +124,26 @@ def _quantize(pool: ThreadPool, weight: NDArray[Any], input_scales: Floats, resu
     _quantize_rows(pool, num_items(len(weight)), (weight, input_scales, results))
 
 
-def quantize_int4(pool: ThreadPool, weight: Tensor) -> QuantizedWeight:
-    (rows, columns), padding = weight.shape, (0, -weight.shape[1] % GROUP_SIZE)
-    padded = functional.pad(weight, padding) if any(padding) else weight
-    values, width = padded.contiguous().view(_NUMBA_DTYPES[weight.dtype]).numpy(), padded.shape[1]
+def _in_whole_groups(weight: Tensor) -> NDArray[Any]:
+    """Pads each row with zeros."""
+    padding = -weight.shape[1] % GROUP_SIZE
+    padded = functional.pad(weight, (0, padding)) if padding else weight
+    return padded.contiguous().view(_NUMBA_DTYPES[weight.dtype]).numpy()
 
-    squares = torch.zeros(-(-rows // BLOCK_ROWS), width)
+
+def _block_squares(pool: ThreadPool, rows: Tensor) -> Tensor:
+    values = _in_whole_groups(rows)
+    squares = torch.zeros(-(-len(rows) // BLOCK_ROWS), values.shape[1])
     _sum_squares(pool, values, squares.numpy())
-    input_scales = choose_input_scales(squares[:, :columns])
+    return squares[:, : rows.shape[1]]
+
+
+def quantize_int4(pool: ThreadPool, weight: Tensor, whole: Iterable[Weight] | None = None) -> QuantizedWeight:
+    """`whole` is as in `quantize_on_load.to_int4`."""
+    squares = torch.cat([_block_squares(pool, each) for each in in_whole_blocks(whole or [weight])])
+    input_scales, values = choose_input_scales(squares), _in_whole_groups(weight)
+    rows, width = values.shape
+    padding = 0, width - weight.shape[1]
 
     codes = torch.empty(rows, width // 2, dtype=torch.uint8)
     scales, zero_points = (torch.empty(rows, width // GROUP_SIZE, dtype=each) for each in (torch.int16, torch.uint8))

@@ -44,6 +44,9 @@ class CudaMatmuls:
                 self._compile(x, self.plan(matrix), matrix, torch.float32)  # for `logits`
         return matrix
 
+    def quantize_shard(self, shard: Weight, whole: Iterable[Weight]) -> Weight:
+        return to_int4(shard, self.device, whole) if self.options.quantization == "int4" else shard
+
     def pack_embedding(self, weight: Weight) -> PackedMatrix:
         """`--quantization int4` leaves these as they are, because `embed` reads only plain weights."""
         return self.pack(weight, exact=True)
