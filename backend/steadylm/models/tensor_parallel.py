@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -23,6 +23,8 @@ class Shard(NamedTuple):
 
     total: int
     ranges: tuple[range, ...]
+    single_rank_ranges: tuple[range, ...] | None = None
+    """What a single rank would hold instead, if that is not the whole dimension in its stored order."""
 
     @classmethod
     def of(cls, dimension: "int | Shard") -> "Shard":
@@ -36,20 +38,23 @@ class Shard(NamedTuple):
         return cls(sum(sizes), (range(start, start + sizes[rank]),))
 
     @classmethod
+    def derive(cls, function: Callable[..., "Shard"], *sources: "Shard") -> "Shard":
+        """Returns `function(*sources)`, and records what it would give on a single rank."""
+        unsharded = function(*(source.unsharded for source in sources))
+        return function(*sources)._replace(single_rank_ranges=None if unsharded.is_whole else unsharded.ranges)
+
+    @classmethod
     def concat(cls, parts: Sequence["Shard"], blocks: int = 1) -> "Shard":
         """Returns the shard of a dimension that fuses several, as `in_proj` does. It lists `parts` one after another.
 
         The stored dimension may be interleaved: it is `blocks` blocks, and each has an equal slice of every part.
         """
-        total, offset, ranges = sum(part.total for part in parts), 0, []
-        for part in parts:
-            width = part.total // blocks
-            for piece in _cut_at_multiples(part.ranges, width):
-                block, start = divmod(piece.start, width)
-                start += block * (total // blocks) + offset
-                ranges.append(range(start, start + len(piece)))
-            offset += width
-        return cls(total, _join_neighbors(ranges))
+        return cls.derive(partial(_concat, blocks), *parts)
+
+    @property
+    def unsharded(self) -> "Shard":
+        """What a single rank holds of this dimension."""
+        return Shard(self.total, self.single_rank_ranges or (range(self.total),))
 
     @property
     def size(self) -> int:
@@ -76,7 +81,7 @@ class Shard(NamedTuple):
 
     def scaled(self, factor: int) -> "Shard":
         """For example, `heads.scaled(head_size)` is the shard of those heads' features."""
-        return Shard(self.total * factor, tuple(range(r.start * factor, r.stop * factor) for r in self.ranges))
+        return Shard.derive(partial(_scaled, factor), self)
 
 
 @dataclass(frozen=True)
@@ -128,16 +133,23 @@ class TPGroup:
         expert_tp_group = TPGroup(tp_rank, self.size // self.ep_size, self.tp_invariant)
         return TPGroup(ep_rank, self.ep_size).shard(num_experts), expert_tp_group
 
+    def local_outputs(self, total: int) -> Shard:
+        """Returns the outputs that this rank computes of a layer's last projection. See `OutputProjection`."""
+        return self.shard(total, SHARD_UNIT).or_stand_in() if self.tp_invariant else Shard.of(total)
+
+    def combine_outputs(self, kernels: Kernels, local_output: Tensor, total: int) -> Tensor:
+        """Returns the whole result, from each rank's columns if TP-invariant, and otherwise from its partial sum."""
+        if self.size == 1:
+            return local_output
+        if self.tp_invariant:
+            return self.all_gather_columns(kernels, local_output, self.shard_sizes(total, SHARD_UNIT))
+        return self.all_reduce(kernels, local_output)
+
     def all_reduce(self, kernels: Kernels, x: Tensor) -> Tensor:
         """Sums `x` over the ranks. Every rank gets the same bits."""
         if self.size == 1 or not len(x):
             return x
-        reduce = (
-            collectives.all_reduce_in_rank_order
-            if self.tp_invariant and x.is_floating_point()
-            else collectives.all_reduce
-        )
-        return kernels.call_torch(reduce, x)
+        return kernels.call_torch(collectives.all_reduce, x)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Returns every rank's `x`, stacked in rank order."""
@@ -179,6 +191,22 @@ class TPGroup:
 
 
 SINGLE_RANK = TPGroup()
+
+
+def _scaled(factor: int, shard: Shard) -> Shard:
+    return Shard(shard.total * factor, tuple(range(r.start * factor, r.stop * factor) for r in shard.ranges))
+
+
+def _concat(blocks: int, *parts: Shard) -> Shard:
+    total, offset, ranges = sum(part.total for part in parts), 0, []
+    for part in parts:
+        width = part.total // blocks
+        for piece in _cut_at_multiples(part.ranges, width):
+            block, start = divmod(piece.start, width)
+            start += block * (total // blocks) + offset
+            ranges.append(range(start, start + len(piece)))
+        offset += width
+    return Shard(total, _join_neighbors(ranges))
 
 
 def _join_neighbors(pieces: Iterable[range]) -> tuple[range, ...]:

@@ -166,10 +166,11 @@ class GatedAttention(Attention):
         self._gate_proj = Linear(ctx, ctx.hidden_size, gates, options.get("qkv_bias", False))
 
     def _q_proj_rows(self, query_heads: Shard, half: int) -> Shard:
-        indices = (2 * head + half for heads in query_heads.ranges for head in heads)
-        return Shard(2 * query_heads.total, tuple(range(index, index + 1) for index in indices)).scaled(
-            self._heads.size
-        )
+        def every_other(heads: Shard) -> Shard:
+            indices = (2 * head + half for run in heads.ranges for head in run)
+            return Shard(2 * heads.total, tuple(range(index, index + 1) for index in indices))
+
+        return Shard.derive(every_other, query_heads).scaled(self._heads.size)
 
     def _projections(self, name: str, query_heads: Shard, kv_heads: Shard) -> Projections:
         queries = self._q_proj_rows(query_heads, half=0)
@@ -204,7 +205,7 @@ class ValueNormAttention(Attention):
     def _projections(self, name: str, query_heads: Shard, kv_heads: Shard) -> Projections:
         if not self._k_eq_v:
             return super()._projections(name, query_heads, kv_heads)
-        twice = Shard(kv_heads.total, 2 * kv_heads.ranges)
+        twice = Shard.derive(lambda heads: Shard(heads.total, 2 * heads.ranges), kv_heads)
         return {
             f"{name}.q_proj": query_heads.scaled(self._heads.size),
             f"{name}.k_proj": twice.scaled(self._heads.size),

@@ -1,6 +1,6 @@
 """Linear layers: fused, column-parallel or row-parallel, quantized or not, with optional LoRA adapters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -36,8 +36,12 @@ class Linear:
     ) -> None:
         """`exact` exempts a small, sensitive matrix from `--quantization`, as `Kernels.pack` describes."""
         self._kernels, pack = ctx.kernels, partial(ctx.kernels.pack, exact=exact)
-        self._matmul = Matmul(ctx.kernels, read_fused(ctx, in_features, projections, bias), pack)
         inputs, outputs = Shard.of(in_features), {name: Shard.of(each) for name, each in projections.items()}
+        weight = read_fused(ctx, inputs, outputs, bias)
+        if not exact:
+            whole = (read_fused(ctx, inputs, {name: rows.unsharded}, bias) for name, rows in outputs.items())
+            weight = quantize_as_whole(ctx, weight, whole)
+        self._matmul = Matmul(ctx.kernels, weight, pack)
         self._lora = ctx.lora_manager and ctx.lora_manager.create_layer(inputs, outputs)
         self._bias = None
         if bias:
@@ -89,6 +93,16 @@ def shard_weight(weight: Weight, outputs: Shard, inputs: Shard) -> Weight:
         if not weight.format.can_slice(weight, columns.start, columns.stop):
             weight = dequantize(weight)  # only for heads that are narrower than any real model's
     return slice_weight(weight, columns=slice(columns.start, columns.stop))
+
+
+def quantize_as_whole(ctx: BuildContext, shard: Weight, whole: Iterable[Weight]) -> Weight:
+    """Gives a TP-invariant rank the codes of a single rank, as `Kernels.quantize_shard` describes.
+
+    Other ranks quantize their shards as matrices of their own, and so read nothing else.
+    """
+    if ctx.tp_group.size == 1 or not ctx.tp_group.tp_invariant:
+        return shard
+    return ctx.kernels.quantize_shard(shard, whole)
 
 
 def to_device(ctx: BuildContext, tensors: Sequence[Tensor]) -> Tensor:

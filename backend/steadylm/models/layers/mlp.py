@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from steadylm.kernels.interface import Activation
@@ -51,8 +49,7 @@ class MLP:
         bias: bool = False,
         names: MLPNames = MLPNames(),
     ) -> None:
-        self._kernels, self._tp_group = ctx.kernels, ctx.tp_group
-        self._activation, self._gated = activation, names.gated
+        self._kernels, self._activation, self._gated = ctx.kernels, activation, names.gated
         read_down = partial(ctx.weights.read_matrix, f"{name}.{names.down}", ctx.hidden_size, intermediate_size)
         sizes = intermediate_shard_sizes(ctx.tp_group, intermediate_size, read_down)
         shard = Shard.of_sizes(sizes, ctx.tp_group.rank).or_stand_in()
@@ -71,13 +68,6 @@ class MLP:
         """Returns this rank's part of the result, which `down_proj.combine` takes."""
         return self.down_proj.local_output(self.activations(x, batch), batch)
 
-    def partial_sum(self, x: Tensor, batch: BatchInfo) -> Tensor:
-        """Returns this rank's output, before the all-reduce."""
-        if not self._tp_group.tp_invariant:
-            return self.local_output(x, batch)
-        out = MLP.__call__(self, x, batch)
-        return self._kernels.call_torch(torch.zeros_like, out) if self._tp_group.rank else out
-
 
 def read_activation(ctx: BuildContext, key: str = "hidden_act") -> Activation:
     if (name := str(ctx.config[key])) not in _ACTIVATIONS:
@@ -90,11 +80,6 @@ def _in_both_halves(shard: Shard) -> Shard:
         return Shard.of(2 * shard.total)
     (own,) = shard.ranges
     return Shard(2 * shard.total, (own, range(shard.total + own.start, shard.total + own.stop)))
-
-
-def shard_intermediate(tp_group: TPGroup, intermediate_size: int, read_down: Callable[[], Weight]) -> Shard:
-    tp_group = replace(tp_group, tp_invariant=False)
-    return Shard.of_sizes(intermediate_shard_sizes(tp_group, intermediate_size, read_down), tp_group.rank)
 
 
 def intermediate_shard_sizes(

@@ -19,7 +19,7 @@ from torch import Tensor
 from steadylm.models.context import BuildContext
 from steadylm.models.layers import BatchInfo
 from steadylm.models.layers.linear import Linear
-from steadylm.models.tensor_parallel import SHARD_UNIT, Shard, TPGroup
+from steadylm.models.tensor_parallel import Shard, TPGroup
 
 
 class OutputProjection:
@@ -30,13 +30,9 @@ class OutputProjection:
     ) -> None:
         """`input_sizes` has each rank's number of input features. Rank 0 has the first ones."""
         self._kernels, self._tp_group, self._input_sizes = ctx.kernels, tp_group, input_sizes
-        self._output_sizes = tp_group.shard_sizes(ctx.hidden_size, SHARD_UNIT)
-        self._inputs = Shard.of_sizes(input_sizes, tp_group.rank)
-        if tp_group.tp_invariant:
-            outputs = Shard.of_sizes(self._output_sizes, tp_group.rank)
-            self._linear = Linear(ctx, self._inputs.total, {name: outputs.or_stand_in()}, bias)
-        else:
-            self._linear = Linear(ctx, self._inputs.or_stand_in(), {name: ctx.hidden_size}, bias)
+        self._inputs, self._hidden_size = Shard.of_sizes(input_sizes, tp_group.rank), ctx.hidden_size
+        inputs = self._inputs.total if tp_group.tp_invariant else self._inputs.or_stand_in()
+        self._linear = Linear(ctx, inputs, {name: tp_group.local_outputs(ctx.hidden_size)}, bias)
 
     def __call__(self, x: Tensor, batch: BatchInfo) -> Tensor:
         if self._tp_group.size == 1:
@@ -58,6 +54,4 @@ class OutputProjection:
         return out if self._inputs.size else kernels.call_torch(torch.zeros_like, out)
 
     def combine(self, local_output: Tensor) -> Tensor:
-        if self._tp_group.tp_invariant:
-            return self._tp_group.all_gather_columns(self._kernels, local_output, self._output_sizes)
-        return self._tp_group.all_reduce(self._kernels, local_output)
+        return self._tp_group.combine_outputs(self._kernels, local_output, self._hidden_size)
