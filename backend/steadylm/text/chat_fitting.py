@@ -19,7 +19,7 @@ from steadylm.system.errors import short_repr
 from steadylm.text.chat_markers import MarkerGuard, RenderedChat
 from steadylm.text.chat_messages import Chat, Message, count_images
 from steadylm.text.chat_outline import Outline, Place
-from steadylm.text.chat_rendering import Template
+from steadylm.text.chat_rendering import TEMPLATE_TIME, Template
 from steadylm.text.chat_reshaping import Reshaped, Reshaping, reshape, reshapings, with_preambles, with_reasoning_apart
 from steadylm.text.chat_traits import TemplateTraits
 from steadylm.text.sandbox import SandboxLimitError
@@ -42,6 +42,8 @@ class RenderInputs(NamedTuple):
     """To leave the last message open: a text that occurs nowhere in the request, and marks where the prompt ends."""
     image_placeholder: str = ""
     """What the template should write for each image, if the chat has any."""
+    template_time: str | None = None
+    """Only the chat itself is rendered at this time. What is cached about a template must not depend on a request."""
 
 
 class _Verdict(NamedTuple):
@@ -111,7 +113,7 @@ class _Fitting:
         self._guard, self._verdicts = guard, verdicts
         messages = with_reasoning_apart(request.chat.messages, traits, output_format.reasoning_markers)
         self._chat, self._variables = request.chat._replace(messages=messages), request.variables
-        self._end_tag = request.end_tag
+        self._end_tag, self._template_time = request.end_tag, request.template_time
         self._outline_end_tag = _OUTLINE_END_TAG if request.end_tag else ""  # a constant, so that outlines are equal
         self._num_images, self._image_placeholder = count_images(messages), request.image_placeholder
         self._sample = None if self._num_images else _sample_of_dialogue(messages)
@@ -137,7 +139,8 @@ class _Fitting:
     def _render_chat(self, reshaping: Reshaping) -> RenderedChat | RequestError:
         """The template may still refuse what the outline lacks, such as a tool's schema."""
         inputs = self._reshape(self._chat, reshaping, self._end_tag)
-        rendered = self._guard.render(partial(self._run_template, end_tag=self._end_tag), inputs)
+        run_template = partial(self._run_template, end_tag=self._end_tag, template_time=self._template_time)
+        rendered = self._guard.render(run_template, inputs)
         if isinstance(rendered, RequestError) or not self._sample:
             return rendered
         if _has_every_turn(rendered.text, self._chat.messages):
@@ -177,9 +180,9 @@ class _Fitting:
         variables, preambles = reshape(_with_end_tag(chat, end_tag), reshaping, self._traits, self._output_format)
         return Reshaped(self._variables | variables, preambles)
 
-    def _run_template(self, inputs: Reshaped, end_tag: str) -> str | RequestError:
+    def _run_template(self, inputs: Reshaped, end_tag: str, template_time: str | None = None) -> str | RequestError:
         variables, preambles = inputs
-        prompt = self._template.render(variables)
+        prompt = self._template.render(variables | {TEMPLATE_TIME: template_time})
         if isinstance(prompt, RequestError):
             return prompt
         return _cut_at_end_tag(with_preambles(prompt, preambles, self._output_format), end_tag)

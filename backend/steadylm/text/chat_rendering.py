@@ -1,5 +1,6 @@
 """Runs a Jinja chat template. The model's own runs in this process, and one from a request runs in a sandbox."""
 
+import contextlib
 import hashlib
 import json
 import time
@@ -12,6 +13,7 @@ import jinja2
 from steadylm.protocol.errors import RequestError
 from steadylm.system.errors import SetupError, short_repr
 from steadylm.text.sandbox import CPU_LIMIT_S, Sandbox, SandboxJob, SandboxLimitError
+from steadylm.text.template_time import parse_template_time, stopped_clock
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -21,6 +23,8 @@ Render = Callable[[dict[str, Any]], str | RequestError]
 
 WRITABLE_MESSAGES = "steadylm_writable_messages"
 """If this variable is true, each message becomes a Jinja namespace, so that the template can assign to its fields."""
+TEMPLATE_TIME = "steadylm_template_time"
+"""If this variable is set, `strftime_now` gives that time. It is text, because a sandbox gets its variables as JSON."""
 
 _MAKE_MESSAGES_WRITABLE = (  # one line, so that an error's line number stays right
     "{% set writable = namespace(messages=[]) %}"
@@ -142,7 +146,9 @@ def _render(source: str, /, messages: list[Any], **variables: Any) -> str:
 
     if variables.get(WRITABLE_MESSAGES):
         source = _MAKE_MESSAGES_WRITABLE + source
-    rendered = render_jinja_template(
-        conversations=[messages], chat_template=source, return_assistant_tokens_mask=False, **variables
-    )
+    time_text = variables.pop(TEMPLATE_TIME, None)
+    with stopped_clock(source, parse_template_time(time_text)) if time_text else contextlib.nullcontext():
+        rendered = render_jinja_template(
+            conversations=[messages], chat_template=source, return_assistant_tokens_mask=False, **variables
+        )
     return rendered[0][0]

@@ -22,6 +22,7 @@ from steadylm.text.chat_messages import (
     parse_tools,
 )
 from steadylm.text.chat_rendering import client_template, create_template_sandbox, model_template, model_template_source
+from steadylm.text.template_time import parse_template_time
 from steadylm.text.tool_parsers.output_format import OutputFormat
 from steadylm.text.vocabulary import Vocabulary
 
@@ -56,7 +57,9 @@ class ChatTemplate:
         chat = Chat(messages, tools, documents)
         variables["add_generation_prompt"] = _adds_generation_prompt(inputs, chat)
         end_tag = uuid.uuid4().hex if inputs.continue_final_message else ""
-        return self._fitter.render(template, RenderInputs(chat, variables, end_tag, image_placeholder), guard)
+        template_time = None if inputs.template_time is None else parse_template_time(inputs.template_time).isoformat()
+        request = RenderInputs(chat, variables, end_tag, image_placeholder, template_time)
+        return self._fitter.render(template, request, guard)
 
     def _model_source(self, has_tools: bool) -> str:
         source = model_template_source(self._tokenizer, has_tools)

@@ -32,7 +32,11 @@ if TYPE_CHECKING:
 _TEKKEN_FILE = "tekken.json"
 _PROMPT_FIELDS = ("text_input", "messages", "input_ids")
 _REQUIRED_PROMPT_FIELD = {"input_lengths": "input_ids"} | dict.fromkeys(
-    ("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs", "chat_template"), "messages"
+    (
+        *("add_generation_prompt", "continue_final_message", "tools"),
+        *("chat_template_kwargs", "chat_template", "template_time"),
+    ),
+    "messages",
 )
 
 
