@@ -3,11 +3,13 @@
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from steadylm.checkpoint import pins as pins_module
+from steadylm.checkpoint.file_digests import tensor_digests
 from steadylm.checkpoint.pins import ModelChangedError, Pins, Reader
 from steadylm.config.settings import Settings
 from steadylm.system.errors import SetupError
@@ -133,3 +135,21 @@ def test_the_start_waits_for_no_hash_and_a_file_that_changes_before_it_is_hashed
     may_hash.set()
     with pytest.raises(ModelChangedError, match=f"^{shard} was modified before"):
         pins.check(settings, Reader.ENGINE)
+
+
+def test_those_who_ask_for_a_hash_at_once_share_one_reading(tiny_model, tmp_path, monkeypatch):
+    files = [Path(shutil.copy(tiny_model / "model.safetensors", tmp_path))]
+    pins, readings, askers = Pins.of_server(), [], threading.Barrier(8)
+
+    def read(paths):
+        readings.append(paths)
+        return tensor_digests(paths)
+
+    def ask(_):
+        askers.wait()
+        return pins.tensor_digests(files)
+
+    monkeypatch.setattr(pins_module, "tensor_digests", read)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, range(8))) == [tensor_digests(files)] * 8
+    assert readings.count(files) == 1

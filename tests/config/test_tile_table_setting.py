@@ -11,7 +11,6 @@ from steadylm.config.settings import Settings
 from steadylm.engine.builder import load_engine
 from steadylm.kernels.cuda.tile_table import TileKey, resolve_tile_table, write_tile_file
 from steadylm.launcher.model_files import prepare_model_files
-from steadylm.replicas.config_hash import config_hash
 from steadylm.system.errors import SetupError
 from tests.kernels.cuda.cases import kernels
 from tests.kernels.cuda.test_tile_table import TEXT
@@ -33,16 +32,6 @@ def test_a_relative_path_is_made_absolute_and_a_keyword_is_not(path, tiny_model,
     assert f'"{path}"' in (path.parent / "repository/llm/config.pbtxt").read_text()
     with pytest.raises(SetupError, match=r"missing\.json cannot be read"):
         prepare_model_files(Settings(model=str(tiny_model), tile_table="missing.json"))
-
-
-def test_replicas_compare_the_entries_and_not_the_path(path, tiny_model):
-    def made_of(file, text):
-        file.write_text(text)
-        return config_hash(Settings(model=str(tiny_model), tile_table=str(file)))
-
-    reformatted = json.dumps(json.loads(TEXT), sort_keys=True).replace('"rows": 1, "warps": 8', '"warps": 8, "rows": 1')
-    assert made_of(path, TEXT) == made_of(path.with_name("copy.json"), reformatted)
-    assert made_of(path, TEXT) != made_of(path, TEXT.replace('"warps": 8', '"warps": 2'))
 
 
 def start(model, path, **settings):

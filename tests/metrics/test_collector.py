@@ -20,6 +20,7 @@ from steadylm.metrics.stats import RING_SIZE
 from steadylm.metrics.status import StatusReporter
 from steadylm.metrics.traces import MAX_FILES
 from steadylm.protocol.errors import RefusalReason
+from steadylm.protocol.fingerprint import Fingerprint
 from steadylm.protocol.outputs import (
     AdmittedSequence,
     DraftAcceptance,
@@ -47,7 +48,9 @@ class Bench:
         vocabulary = Mock(decode=lambda ids, skip: "".join(chr(97 + each) for each in ids))
         self.collector = MetricsCollector(settings, "model", READY, Mock(), vocabulary, lambda: self.engine_bytes)
         self.request_manager = RequestManager(settings, READY.capacity, self.collector, [lambda message: None])
-        self._reports = StatusReporter(settings, READY, self.collector, self.request_manager.live, lambda: "")
+        self._reports = StatusReporter(
+            settings, READY, self.collector, self.request_manager.live, lambda: "", lambda: Fingerprint({})
+        )
         self.now_s, self._iteration = self.collector.began_at_s, 0
         self.request_manager.engine_ready()
         self.collector.on_engine_ready(self.now_s)

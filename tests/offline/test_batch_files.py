@@ -8,10 +8,10 @@ import os
 import pytest
 
 from steadylm.offline.batch_input import BadLine, BatchInput, BatchRequest
-from steadylm.offline.batch_output import BatchOutput, Fingerprint, Outcome
+from steadylm.offline.batch_output import BatchOutput, JobDigests, Outcome
 from steadylm.system.errors import SetupError
 
-JOB = Fingerprint("a" * 12, "b" * 12, "c" * 12)
+JOB = JobDigests("a" * 12, "b" * 12, "c" * 12)
 MAX_BODY_BYTES = 1000
 
 
@@ -116,6 +116,7 @@ OUTCOMES = [
 
 def finish(path, job=JOB):
     with contextlib.closing(BatchOutput(path)) as output:
+        output.check_input(job.input)
         output.resume(job)
         for outcome in OUTCOMES[output.num_lines :]:
             output.append(outcome)
@@ -143,6 +144,16 @@ def test_another_jobs_output_is_refused_and_kept(tmp_path, field, problem):
     with pytest.raises(SetupError, match=problem):
         finish(path, JOB._replace(**{field: "d" * 12}))
     assert path.read_bytes() == unfinished
+
+
+def test_the_output_of_a_version_without_fingerprints_is_refused_and_kept_with_a_way_to_go_on(tmp_path):
+    earlier = finish(path := tmp_path / "out").replace("_".join(JOB).encode(), "".join(JOB).encode())[:-5]
+    path.write_bytes(earlier)
+    with pytest.raises(SetupError, match=r"an earlier version of steadylm.* first 2 requests"):
+        finish(path)
+    with pytest.raises(SetupError, match="another input"):
+        finish(path, JOB._replace(input="d" * 12))
+    assert path.read_bytes() == earlier
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_a_refusal_is_the_same_as_from_one_server(fake_replicas, tiny_server):
 
 
 def test_replicas_that_differ_never_share_an_answer(fake_replicas):
-    fake_replicas.workers[1].fingerprint = "other"
+    fake_replicas.workers[1].failover_key = "other"
     fake_replicas.cuts += [2]
     answer(fake_replicas.gateway, TEXT, SAMPLED | {"stream": True})
     assert [name for name, _ in fake_replicas.accepted] == ["a", "c"]
@@ -187,7 +187,7 @@ def test_a_request_that_no_replica_can_go_on_with_ends_with_the_reason(fake_repl
 
     def run_after_an_update(request):
         for worker in fake_replicas.workers:
-            worker.fingerprint = "new" if request.tried_replicas else "old"
+            worker.failover_key = "new" if request.tried_replicas else "old"
         return run(request)
 
     monkeypatch.setattr(fake_replicas, "run", run_after_an_update)

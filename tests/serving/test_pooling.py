@@ -368,3 +368,14 @@ def test_a_lone_decoder_embeds_behind_an_api_key_and_as_the_triton_model_pooling
         np.testing.assert_allclose([item.embedding for item in response.data], expected, atol=1e-4)
         result = infer(server, "pooling", text_input=strings([text] for text in texts))
         assert result.as_numpy("embedding").tolist() == [item.embedding for item in response.data]
+
+
+def test_every_response_has_its_models_fingerprint(server):
+    pair = {"query": QUERY, "documents": TEXTS[:2]}
+    embedder = post(server, "/v1/embeddings", model="embedder", input=QUERY)["system_fingerprint"]
+    assert post(server, "/v1/rerank", model="embedder", **pair)["system_fingerprint"] == embedder
+    tensor = infer(server, "embedder", text_input=strings([["a"], ["b"]])).as_numpy("system_fingerprint")
+    assert tensor.tolist() == [[embedder.encode()]] * 2
+    reranker = post(server, "/v1/rerank", model="reranker", **pair)["system_fingerprint"]
+    scored = post(server, "/v1/score", model="reranker", queries=QUERY, documents=TEXTS[:2])
+    assert scored["system_fingerprint"] == reranker != embedder

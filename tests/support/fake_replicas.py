@@ -27,7 +27,7 @@ class FakeReplicas:
         self.pause_s = 0
         self.accepted = []
         for worker in self.workers:
-            worker.fingerprint, worker.trouble = "same", ""
+            worker.failover_key, worker.trouble = "same", ""
 
     async def run(self, request):
         worker = min(self.workers, key=lambda worker: worker.name in request.tried_replicas)

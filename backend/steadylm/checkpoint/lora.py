@@ -24,8 +24,8 @@ from steadylm.checkpoint.checkpoint import (
     read_json,
     read_raw_header,
 )
+from steadylm.checkpoint.file_digests import file_digest
 from steadylm.checkpoint.hub import find_folder, short_name
-from steadylm.checkpoint.pins import file_digest
 from steadylm.config.settings import Settings, format_lora_setting, parse_lora_setting
 from steadylm.system.errors import SetupError, short_repr
 

@@ -2,6 +2,7 @@
 
 Pinning a file records its size, inode and timestamps, which takes no time. A background thread then hashes it. A file
 whose stamp has moved is still accepted if its hash has not, so `touch` and an identical copy are harmless.
+The fingerprint uses the same hashes.
 
 The records are in an in-memory file that the server's first process holds, so they last exactly as long as the server.
 Its other processes reach that file through `PINS_VARIABLE`. LoRA adapters are small, and `lora.py` copies them instead.
@@ -11,12 +12,13 @@ A model that is within `weights_update_dir` is expected to be overwritten, so it
 import contextlib
 import fcntl
 import glob
-import hashlib
 import json
 import os
+import struct
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
@@ -25,6 +27,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from steadylm.checkpoint.allowed_folders import AllowedFolders
 from steadylm.checkpoint.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint
+from steadylm.checkpoint.file_digests import file_digest, tensor_digests
 from steadylm.checkpoint.hub import find_folder, is_folder, open_checkpoint, open_draft, short_name
 from steadylm.checkpoint.module_list import MODULES_FILE, module_configs, module_weights
 from steadylm.checkpoint.snapshot import CONFIG_FILES, TOKENIZER_FILES, copy_checkpoint
@@ -70,7 +73,7 @@ class _Stamp(NamedTuple):
 
 
 class Pins:
-    """A table that only grows, a line for each record. The first record of a key wins, so no process needs a lock."""
+    """A table that only grows, a line for each record. The first record of a key wins, so writing needs no lock."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -129,14 +132,19 @@ class Pins:
                 raise SetupError(f"{path} was written to while it was being loaded; start again once it is complete.")
 
     def digest(self, path: Path | str) -> str:
-        """Returns the file's SHA-256, without reading it if a process of this server has hashed it as it is now."""
+        """Stands for the file's contents. A server hashes a file once: whoever asks meanwhile waits for the result."""
         stamp = _Stamp.of(str(path))
         key = _digest_key(str(path), stamp)
-        if not (digest := self._read().get(key)):
-            digest = file_digest(path)
-            if _Stamp.of(str(path)) == stamp:
-                self._append(key, digest)
+        with self._locking(key):
+            if (digest := self._read().get(key)) is None:
+                digest = _content_digest(Path(path))
+                if _Stamp.of(str(path)) == stamp:
+                    self._append(key, digest)
         return str(digest)
+
+    def tensor_digests(self, files: Iterable[Path]) -> list[str]:
+        """Returns what the function of this name does, without hashing a file again."""
+        return sorted(each for file in files for each in self.digest(file).split())
 
     def has_temporary_folder(self) -> bool:
         return _TEMPORARY_FOLDER_KEY in self._read()
@@ -229,6 +237,16 @@ class Pins:
         if not is_same:
             raise ModelChangedError(path, "has changed since the server started")
 
+    @contextlib.contextmanager
+    def _locking(self, key: str) -> Iterator[None]:
+        """Locks one byte of the table's file against other threads and processes, until this one ends at the latest."""
+        request = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, zlib.crc32(key.encode(errors="replace")), 1, 0)
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # in a sandbox without such locks, a file is only hashed twice
+                file = stack.enter_context(open(f"/proc/self/fd/{self._file.fileno()}", "ab", buffering=0))
+                fcntl.fcntl(file, fcntl.F_OFD_SETLKW, request)
+            yield
+
     def _set_default(self, key: str, make_value: Callable[[], Any]) -> Any:
         if key not in self._read():
             self._append(key, make_value())
@@ -243,9 +261,12 @@ class Pins:
         return dict(map(json.loads, reversed(lines)))
 
 
-def file_digest(path: Path | str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _content_digest(path: Path) -> str:
+    """For weights, these are the digests of the tensors, with spaces between them."""
+    if path.suffix == ".safetensors":
+        with contextlib.suppress(SetupError):  # whoever loads a damaged file will report it
+            return " ".join(tensor_digests([path]))
+    return file_digest(path)
 
 
 def _digest_key(path: str, stamp: _Stamp) -> str:

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -184,6 +184,22 @@ class Topic(StrEnum):
     GATEWAY = "The gateway"
 
 
+class Effect(Enum):
+    """What a setting can do to an answer's tokens, logprob bits and text. It decides how a fingerprint covers it."""
+
+    NONE = auto()
+    LIMIT = auto()
+    """It only refuses a request or cuts it short. No fingerprint has it, but replicas and a resumed batch keep it."""
+    ALWAYS = auto()
+    RESOLVED = auto()
+    """What counts is not its value, but the files that it names or the choice that it leads to. One of the
+    `fingerprint_parts.py` modules must cover that."""
+    GPU = auto()
+    """It changes answers only with the GPU kernels."""
+    FAST_GPU = auto()
+    """The same, and only without `deterministic`."""
+
+
 @dataclass(frozen=True)
 class Setting:
     name: str
@@ -193,8 +209,7 @@ class Setting:
     doc: str
     key: str
     """The setting's dotted path in a YAML file."""
-    affects_answers: bool
-    """Whether two replicas must agree on the value for one to continue the other's answer. If in doubt, True."""
+    effect: Effect
     decoding_types: tuple[str, ...] = ()
     """If not empty, the setting has an effect only with these kinds of speculative decoding."""
 
@@ -211,250 +226,251 @@ def _setting(topic: Topic, value_type: SettingType, default: Any, **fields: Any)
 @dataclass(frozen=True)
 class Settings:
     # fmt: off
-    model: str = _setting(Topic.MODEL, TEXT, DEFAULT_MODEL, affects_answers=True,
+    model: str = _setting(Topic.MODEL, TEXT, DEFAULT_MODEL, effect=Effect.RESOLVED,
         doc="The model to serve: a Hugging Face hub name, or a folder.")
-    revision: str = _setting(Topic.MODEL, TEXT, DEFAULT_REVISION, affects_answers=True,
+    revision: str = _setting(Topic.MODEL, TEXT, DEFAULT_REVISION, effect=Effect.RESOLVED,
         doc="The branch, tag or commit of a hub `model`, and of its own tokenizer. It is refused with a folder.")
-    served_model_name: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
+    served_model_name: str | None = _setting(Topic.MODEL, TEXT, None, effect=Effect.NONE,
         doc="The model's name in the OpenAI API. Default: its hub name, or its folder's name.")
-    task: str = _setting(Topic.MODEL, _choice("auto", "generate", "embed", "score"), "auto", affects_answers=True,
+    task: str = _setting(Topic.MODEL, _choice("auto", "generate", "embed", "score"), "auto", effect=Effect.RESOLVED,
         doc="Whether the model generates text, embeds texts, or scores pairs of texts. `auto` decides from its files.")
     pooling_type: str = _setting(
-        Topic.MODEL, _choice("auto", "cls", "mean", "last", "max"), "auto", affects_answers=True,
+        Topic.MODEL, _choice("auto", "cls", "mean", "last", "max"), "auto", effect=Effect.RESOLVED,
         doc="How an embedding model pools its tokens' states. `auto` reads sentence-transformers' files.")
-    tokenizer: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
+    tokenizer: str | None = _setting(Topic.MODEL, TEXT, None, effect=Effect.RESOLVED,
         doc="A hub name or a folder to load the tokenizer from. Default: the model's own tokenizer.")
-    chat_template: str | None = _setting(Topic.MODEL, TEXT, None, affects_answers=True,
+    chat_template: str | None = _setting(Topic.MODEL, TEXT, None, effect=Effect.RESOLVED,
         doc="A Jinja chat template to use instead of the model's: a file, or the template's text.")
     tool_parser: str = _setting(
-        Topic.MODEL, _choice("auto", *TOOL_FORMAT_NAMES), "auto", affects_answers=True,
+        Topic.MODEL, _choice("auto", *TOOL_FORMAT_NAMES), "auto", effect=Effect.RESOLVED,
         doc="The format in which the model writes tool calls. `auto` detects it from the chat template.")
     reasoning_parser: str = _setting(
-        Topic.MODEL, _choice("auto", *REASONING_FORMAT_NAMES), "auto", affects_answers=True,
+        Topic.MODEL, _choice("auto", *REASONING_FORMAT_NAMES), "auto", effect=Effect.RESOLVED,
         doc="`think` returns the text in `<think>` tags as `reasoning_content`. `auto` decides from the chat template.")
-    generation_config: str = _setting(Topic.MODEL, _choice("auto", "trtllm", "vllm"), "trtllm", affects_answers=True,
+    generation_config: str = _setting(Topic.MODEL, _choice("auto", "trtllm", "vllm"), "trtllm", effect=Effect.RESOLVED,
         doc="`auto` takes the sampling defaults from the checkpoint's generation_config.json. The other two do not.")
-    add_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,
+    add_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, effect=Effect.ALWAYS,
         doc="Add special tokens such as BOS when tokenizing `text_input`. A request can override this.")
-    skip_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,
+    skip_special_tokens: bool = _setting(Topic.MODEL, BOOLEAN, True, effect=Effect.ALWAYS,
         doc="Leave special tokens out of the output text. A request can override this.")
-    exclude_input_in_output: bool = _setting(Topic.MODEL, BOOLEAN, True, affects_answers=True,
+    exclude_input_in_output: bool = _setting(Topic.MODEL, BOOLEAN, True, effect=Effect.ALWAYS,
         doc="Leave the prompt out of an unstreamed output. A request can override this.")
 
-    max_batch_size: int = _setting(Topic.BATCHING, _integer(1, 65536), 256, affects_answers=False,
+    max_batch_size: int = _setting(Topic.BATCHING, _integer(1, 65536), 256, effect=Effect.NONE,
         doc="Maximum number of sequences that run at once.")
-    max_num_tokens: int | None = _setting(Topic.BATCHING, _integer(1), None, affects_answers=False,
+    max_num_tokens: int | None = _setting(Topic.BATCHING, _integer(1), None, effect=Effect.NONE,
         doc="Maximum tokens in one step. Longer prompts are prefilled in chunks. Default: 8,192 on a GPU, 512 on a CPU."
         " On a CPU with 512 or less, long prompts get only about half a second of each step while any request is"
         " decoding, which is from 32 to 320 tokens. An encoder raises it to `max_seq_len`.")
-    max_seq_len: int | None = _setting(Topic.BATCHING, _integer(2), None, affects_answers=True,
+    max_seq_len: int | None = _setting(Topic.BATCHING, _integer(2), None, effect=Effect.LIMIT,
         doc="Maximum tokens of prompt plus output. Default: the model's context length, or the KV cache if smaller.")
     capacity_scheduler_policy: str = _setting(
-        Topic.BATCHING, _choice("MAX_UTILIZATION", "GUARANTEED_NO_EVICT"), "MAX_UTILIZATION", affects_answers=False,
+        Topic.BATCHING, _choice("MAX_UTILIZATION", "GUARANTEED_NO_EVICT"), "MAX_UTILIZATION", effect=Effect.NONE,
         key="scheduler_config.capacity_scheduler_policy",
         doc="`MAX_UTILIZATION` preempts sequences when the KV cache is full, and for priority and fairness."
         " `GUARANTEED_NO_EVICT` never preempts, and reserves room for each request's longest possible output.")
-    disable_overlap_scheduler: bool | None = _setting(Topic.BATCHING, BOOLEAN, None, affects_answers=True,
+    disable_overlap_scheduler: bool | None = _setting(Topic.BATCHING, BOOLEAN, None, effect=Effect.NONE,
         doc="Schedule a step only after the previous one has finished. Default: true on a CPU, false on a GPU.")
     stream_interval: int | str = _setting(
-        Topic.BATCHING, _keyword_or("auto", _integer(1)), "auto", affects_answers=False,
+        Topic.BATCHING, _keyword_or("auto", _integer(1)), "auto", effect=Effect.NONE,
         doc="Tokens in each streamed response after the first. `auto` raises this as the number of streams grows.")
 
-    kv_cache_max_tokens: int | None = _setting(Topic.KV_CACHE, _integer(2), None, affects_answers=False,
+    kv_cache_max_tokens: int | None = _setting(Topic.KV_CACHE, _integer(2), None, effect=Effect.NONE,
         key="kv_cache_config.max_tokens", doc="An upper limit on the size of the KV cache, in tokens.")
-    kv_cache_free_gpu_memory_fraction: float | None = _setting(Topic.KV_CACHE, _FRACTION, None, affects_answers=False,
+    kv_cache_free_gpu_memory_fraction: float | None = _setting(Topic.KV_CACHE, _FRACTION, None, effect=Effect.NONE,
         key="kv_cache_config.free_gpu_memory_fraction",
         doc="The KV cache's fraction of the memory that is free after loading. Default: 0.5 on a CPU, 0.9 on a GPU.")
-    memory_share: float | None = _setting(Topic.KV_CACHE, _FRACTION, None, affects_answers=False,
+    memory_share: float | None = _setting(Topic.KV_CACHE, _FRACTION, None, effect=Effect.NONE,
         doc="This model's share of the memory for KV caches, which `free_gpu_memory_fraction` is multiplied by."
         " Default: 1, or with several models a part of what the others' shares leave.")
-    reserved_memory_bytes: int = _setting(Topic.KV_CACHE, _integer(0, 2**53), 0, affects_answers=False,
+    reserved_memory_bytes: int = _setting(Topic.KV_CACHE, _integer(0, 2**53), 0, effect=Effect.NONE,
         doc="Memory that does not count as free when the KV cache is sized. `steadylm serve` adds the weights of the"
         " models that it has yet to load.")
-    kv_cache_tokens_per_block: int = _setting(Topic.KV_CACHE, _integer(1, 1024), 32, affects_answers=True,
+    kv_cache_tokens_per_block: int = _setting(Topic.KV_CACHE, _integer(1, 1024), 32, effect=Effect.NONE,
         key="kv_cache_config.tokens_per_block", doc="The size of a KV cache block, in tokens.")
-    kv_cache_enable_block_reuse: bool = _setting(Topic.KV_CACHE, BOOLEAN, True, affects_answers=False,
+    kv_cache_enable_block_reuse: bool = _setting(Topic.KV_CACHE, BOOLEAN, True, effect=Effect.NONE,
         key="kv_cache_config.enable_block_reuse", doc="Enable the prefix cache, which reuses blocks across requests.")
-    kv_cache_dtype: str = _setting(Topic.KV_CACHE, _choice("auto", "fp8"), "auto", affects_answers=True,
+    kv_cache_dtype: str = _setting(Topic.KV_CACHE, _choice("auto", "fp8"), "auto", effect=Effect.RESOLVED,
         key="kv_cache_config.dtype",
         doc="The KV cache's data type. `auto` is the activations' type. On a CPU with bfloat16, int8 or int4 matmuls it"
         " is int16 with scales, and attention multiplies integers."
         " `fp8` is E4M3 with a scale of 1, and changes answers slightly.")
-    kv_cache_host_cache_size: int = _setting(Topic.KV_CACHE, _integer(0, 2**53), 0, affects_answers=False,
+    kv_cache_host_cache_size: int = _setting(Topic.KV_CACHE, _integer(0, 2**53), 0, effect=Effect.NONE,
         key="kv_cache_config.host_cache_size", doc="Bytes of CPU memory that evicted prefixes are offloaded to.")
 
-    max_queued_requests: int = _setting(Topic.LIMITS, _integer(1), 4096, affects_answers=False,
+    max_queued_requests: int = _setting(Topic.LIMITS, _integer(1), 4096, effect=Effect.NONE,
         doc="Maximum sequences accepted beyond `max_batch_size`. Further requests get UNAVAILABLE.")
-    max_queued_tokens: int = _setting(Topic.LIMITS, _integer(1), 4_000_000, affects_answers=False,
+    max_queued_tokens: int = _setting(Topic.LIMITS, _integer(1), 4_000_000, effect=Effect.NONE,
         doc="Maximum tokens accepted beyond the KV cache's size, counting prompts, logit biases and word lists."
         " Further requests get UNAVAILABLE.")
-    max_prompt_bytes: int = _setting(Topic.LIMITS, _integer(1), 2 * 2**20, affects_answers=True,
+    max_prompt_bytes: int = _setting(Topic.LIMITS, _integer(1), 2 * 2**20, effect=Effect.LIMIT,
         doc="Maximum bytes of text in one request. A larger request is refused before it is tokenized.")
-    max_beam_width: int = _setting(Topic.LIMITS, _integer(1, 128), 32, affects_answers=False,
+    max_beam_width: int = _setting(Topic.LIMITS, _integer(1, 128), 32, effect=Effect.LIMIT,
         doc="The widest [beam search](beam-search.md) that a request may ask for. 1 turns beam search off.")
-    request_timeout_s: int = _setting(Topic.LIMITS, _integer(0), 3600, affects_answers=False,
+    request_timeout_s: int = _setting(Topic.LIMITS, _integer(0), 3600, effect=Effect.NONE,
         doc="Seconds after which a request ends with the finish reason `timeout`. 0 means no limit.")
-    stall_timeout_s: int = _setting(Topic.LIMITS, _integer(1), 120, affects_answers=False,
+    stall_timeout_s: int = _setting(Topic.LIMITS, _integer(1), 120, effect=Effect.NONE,
         doc="Restart an engine that has work but completes no step for this many seconds.")
-    max_engine_restarts: int = _setting(Topic.LIMITS, _integer(0), 5, affects_answers=False,
+    max_engine_restarts: int = _setting(Topic.LIMITS, _integer(0), 5, effect=Effect.NONE,
         doc="Maximum consecutive restarts of an engine that fails within a minute each time.")
-    drain_timeout_s: int = _setting(Topic.LIMITS, _integer(0), 30, affects_answers=False,
+    drain_timeout_s: int = _setting(Topic.LIMITS, _integer(0), 30, effect=Effect.NONE,
         doc="Seconds that running requests get to finish after SIGTERM.")
 
     speculative_decoding_type: str | None = _setting(
-        Topic.SPECULATION, _choice(*_DECODING_TYPES), None, affects_answers=False,
+        Topic.SPECULATION, _choice(*_DECODING_TYPES), None, effect=Effect.NONE,
         key="speculative_config.decoding_type",
         doc="What proposes draft tokens: the sequence's own text (`NGram`), a smaller model (`DraftTarget`) or"
         " DeepSeek's multi-token prediction layer (`MTP`). Answers stay the same. Default: no speculative decoding.")
-    speculative_max_draft_len: int = _setting(Topic.SPECULATION, _integer(0, 1024), 7, affects_answers=False,
+    speculative_max_draft_len: int = _setting(Topic.SPECULATION, _integer(0, 1024), 7, effect=Effect.NONE,
         key="speculative_config.max_draft_len", decoding_types=_DECODING_TYPES,
         doc="Maximum draft tokens for a sequence in one step.")
-    speculative_max_concurrency: int | None = _setting(Topic.SPECULATION, _integer(0), None, affects_answers=False,
+    speculative_max_concurrency: int | None = _setting(Topic.SPECULATION, _integer(0), None, effect=Effect.NONE,
         key="speculative_config.max_concurrency", decoding_types=_DECODING_TYPES,
         doc="Propose no drafts while more sequences than this run. Default (also for 0): 4 on a CPU, 32 on a GPU.")
-    speculative_model: str | None = _setting(Topic.SPECULATION, TEXT, None, affects_answers=False,
+    speculative_model: str | None = _setting(Topic.SPECULATION, TEXT, None, effect=Effect.NONE,
         key="speculative_config.speculative_model", decoding_types=("DraftTarget",),
         doc="The draft model for `DraftTarget`: a hub name or a folder. It must have the served model's vocabulary.")
-    speculative_max_matching_ngram_size: int = _setting(Topic.SPECULATION, _integer(1, 64), 8, affects_answers=False,
+    speculative_max_matching_ngram_size: int = _setting(Topic.SPECULATION, _integer(1, 64), 8, effect=Effect.NONE,
         key="speculative_config.max_matching_ngram_size", decoding_types=("NGram",),
         doc="The longest suffix of a sequence that `NGram` looks up. The longest match wins.")
-    speculative_is_use_oldest: bool = _setting(Topic.SPECULATION, BOOLEAN, True, affects_answers=False,
+    speculative_is_use_oldest: bool = _setting(Topic.SPECULATION, BOOLEAN, True, effect=Effect.NONE,
         key="speculative_config.is_use_oldest", decoding_types=("NGram",),
         doc="Among equally long `NGram` matches, take the earliest instead of the latest.")
-    enable_parallel_verification: bool | None = _setting(Topic.SPECULATION, BOOLEAN, None, affects_answers=True,
+    enable_parallel_verification: bool | None = _setting(Topic.SPECULATION, BOOLEAN, None, effect=Effect.NONE,
         doc="Sample all of a draft's positions at once instead of one by one. Default: true on a GPU, false on a CPU.")
 
-    enable_images: bool = _setting(Topic.IMAGES, BOOLEAN, True, affects_answers=True,
+    enable_images: bool = _setting(Topic.IMAGES, BOOLEAN, True, effect=Effect.LIMIT,
         doc="Take images in prompts, if the model reads them. With false, its vision encoder is never loaded.")
-    max_images_per_request: int = _setting(Topic.IMAGES, _integer(0), 16, affects_answers=True,
+    max_images_per_request: int = _setting(Topic.IMAGES, _integer(0), 16, effect=Effect.LIMIT,
         doc="Maximum images in one request. 0 turns images off.")
-    max_image_bytes: int = _setting(Topic.IMAGES, _integer(1, 2**30), 20 * 2**20, affects_answers=True,
+    max_image_bytes: int = _setting(Topic.IMAGES, _integer(1, 2**30), 20 * 2**20, effect=Effect.LIMIT,
         doc="Maximum bytes of the image files in one request, together.")
-    max_queued_image_bytes: int = _setting(Topic.IMAGES, _integer(1, 2**53), 512 * 2**20, affects_answers=False,
+    max_queued_image_bytes: int = _setting(Topic.IMAGES, _integer(1, 2**53), 512 * 2**20, effect=Effect.NONE,
         doc="Maximum bytes of image files in all running and waiting requests. Further images get UNAVAILABLE.")
-    max_image_pixels: int = _setting(Topic.IMAGES, _integer(1), 64_000_000, affects_answers=True,
+    max_image_pixels: int = _setting(Topic.IMAGES, _integer(1), 64_000_000, effect=Effect.LIMIT,
         doc="Maximum width times height of one image. A larger image is refused before it is decoded.")
-    allowed_media_domains: tuple[str, ...] = _setting(Topic.IMAGES, _HOSTS, (), affects_answers=True,
+    allowed_media_domains: tuple[str, ...] = _setting(Topic.IMAGES, _HOSTS, (), effect=Effect.LIMIT,
         doc="The hosts from which the gateway may fetch an image's URL. Default: none, so images must be `data:` URLs.")
-    encoder_cache_bytes: int = _setting(Topic.IMAGES, _integer(0, 2**53), 512 * 2**20, affects_answers=False,
+    encoder_cache_bytes: int = _setting(Topic.IMAGES, _integer(0, 2**53), 512 * 2**20, effect=Effect.NONE,
         doc="Bytes of the vision encoder's outputs that are kept, so that a repeated image is not encoded again.")
-    mm_min_pixels: int | None = _setting(Topic.IMAGES, _integer(1), None, affects_answers=True,
+    mm_min_pixels: int | None = _setting(Topic.IMAGES, _integer(1), None, effect=Effect.RESOLVED,
         key="mm_processor_kwargs.min_pixels",
         doc="For Qwen: a smaller image is scaled up to this many pixels. Default: the model's own.")
-    mm_max_pixels: int | None = _setting(Topic.IMAGES, _integer(1), None, affects_answers=True,
+    mm_max_pixels: int | None = _setting(Topic.IMAGES, _integer(1), None, effect=Effect.RESOLVED,
         key="mm_processor_kwargs.max_pixels",
         doc="For Qwen: a larger image is scaled down to this many pixels. Default: the model's own.")
-    mm_longest_edge: int | None = _setting(Topic.IMAGES, _integer(1), None, affects_answers=True,
+    mm_longest_edge: int | None = _setting(Topic.IMAGES, _integer(1), None, effect=Effect.RESOLVED,
         key="mm_processor_kwargs.size.longest_edge",
         doc="For SmolVLM: the length that an image's longer side is scaled to. Default: the model's own.")
-    mm_do_image_splitting: bool | None = _setting(Topic.IMAGES, BOOLEAN, None, affects_answers=True,
+    mm_do_image_splitting: bool | None = _setting(Topic.IMAGES, BOOLEAN, None, effect=Effect.RESOLVED,
         key="mm_processor_kwargs.do_image_splitting",
         doc="For SmolVLM: whether an image is also encoded as tiles. Default: the model's own.")
-    mm_max_soft_tokens: int | None = _setting(Topic.IMAGES, _integer(1), None, affects_answers=True,
+    mm_max_soft_tokens: int | None = _setting(Topic.IMAGES, _integer(1), None, effect=Effect.RESOLVED,
         key="mm_processor_kwargs.max_soft_tokens",
         doc="For Gemma 4: the most tokens that an image becomes. Default: the model's own.")
 
-    lora: str | None = _setting(Topic.LORA, NAMED_PATHS, None, affects_answers=True,
+    lora: str | None = _setting(Topic.LORA, NAMED_PATHS, None, effect=Effect.RESOLVED,
         doc="A PEFT LoRA adapter that requests can select by NAME. PATH is a folder or a hub name."
         " For several adapters, repeat the flag or use a mapping in YAML.")
-    max_loras: int = _setting(Topic.LORA, _integer(1), 16, affects_answers=False,
+    max_loras: int = _setting(Topic.LORA, _integer(1), 16, effect=Effect.NONE,
         key="lora_config.max_loras", doc="Maximum adapters on the device at once. Requests for other adapters wait.")
 
-    lora_update_dir: str | None = _setting(Topic.UPDATES, TEXT, None, affects_answers=True,
+    lora_update_dir: str | None = _setting(Topic.UPDATES, TEXT, None, effect=Effect.NONE,
         doc="Lets `/v1/load_lora_adapter` load adapters from within this folder while the server runs. Separate several"
         " folders with `:`. Default: no adapter can be loaded or unloaded.")
-    max_lora_rank: int = _setting(Topic.UPDATES, _integer(1, 1024), 16, affects_answers=True,
+    max_lora_rank: int = _setting(Topic.UPDATES, _integer(1, 1024), 16, effect=Effect.NONE,
         key="lora_config.max_lora_rank",
         doc="The highest rank of an adapter that is loaded while the server runs. Only `lora_update_dir` needs it.")
-    weights_update_dir: str | None = _setting(Topic.UPDATES, TEXT, None, affects_answers=False,
+    weights_update_dir: str | None = _setting(Topic.UPDATES, TEXT, None, effect=Effect.NONE,
         doc="Lets `/v1/update_weights` take new weights from within this folder. Separate several folders with `:`."
         " Default: the weights cannot be replaced.")
 
-    device: str = _setting(Topic.DEVICE, _choice("auto", "cpu", "cuda"), "auto", affects_answers=True,
+    device: str = _setting(Topic.DEVICE, _choice("auto", "cpu", "cuda"), "auto", effect=Effect.RESOLVED,
         doc="Where the model runs. `auto` uses a GPU if torch finds one.")
-    kernels: str = _setting(Topic.DEVICE, _choice("auto", "reference", "triton"), "auto", affects_answers=True,
+    kernels: str = _setting(Topic.DEVICE, _choice("auto", "reference", "triton"), "auto", effect=Effect.RESOLVED,
         doc="The kernels to use, for debugging. `reference` is plain torch. `triton` is the GPU kernels, which are"
         " interpreted on a CPU.")
-    dtype: str = _setting(Topic.DEVICE, _choice("auto", "bfloat16"), "auto", affects_answers=True,
+    dtype: str = _setting(Topic.DEVICE, _choice("auto", "bfloat16"), "auto", effect=Effect.RESOLVED,
         doc="The data type of matmuls. `auto` is float32 on a CPU and the checkpoint's type on a GPU. `bfloat16`"
         " changes answers slightly. It gives the same bits on every CPU, and is faster only with AVX-512 BF16.")
-    quantization: str = _setting(Topic.DEVICE, _choice("none", "int8", "int4"), "none", affects_answers=True,
+    quantization: str = _setting(Topic.DEVICE, _choice("none", "int8", "int4"), "none", effect=Effect.RESOLVED,
         doc="Quantizes the weights as they load, which changes answers. `int8` is for CPUs only. `int4` has a scale"
         " and a zero point for each 64 weights, and keeps more bits for embeddings and the LM head. With either, a CPU"
         " rounds activations to 8 bits. A checkpoint's quantized weights keep their own format.")
-    deterministic: bool = _setting(Topic.DEVICE, BOOLEAN, False, affects_answers=True,
+    deterministic: bool = _setting(Topic.DEVICE, BOOLEAN, False, effect=Effect.GPU,
         doc="Make a GPU batch-invariant, so that answers have the same bits under any load. A CPU always is.")
-    threads: int | None = _setting(Topic.DEVICE, _integer(1, 1024), None, affects_answers=False,
+    threads: int | None = _setting(Topic.DEVICE, _integer(1, 1024), None, effect=Effect.NONE,
         doc="Threads for the CPU kernels, over all ranks. Default: the number of cores that the process may use.")
 
-    tp_size: int = _setting(Topic.PARALLELISM, _GROUP_SIZE, 1, affects_answers=True,
+    tp_size: int = _setting(Topic.PARALLELISM, _GROUP_SIZE, 1, effect=Effect.NONE,
         doc="Tensor-parallel size: the ranks that the model is sharded over. Each has a GPU or a share of the cores.")
-    ep_size: int = _setting(Topic.PARALLELISM, _keyword_or(-1, _GROUP_SIZE), -1, affects_answers=True,
+    ep_size: int = _setting(Topic.PARALLELISM, _keyword_or(-1, _GROUP_SIZE), -1, effect=Effect.NONE,
         doc="Expert-parallel size. -1 means `tp_size` divided by `moe_tensor_parallel_size` if that is set, or else 1.")
-    moe_tensor_parallel_size: int = _setting(Topic.PARALLELISM, _keyword_or(-1, _GROUP_SIZE), -1, affects_answers=True,
+    moe_tensor_parallel_size: int = _setting(Topic.PARALLELISM, _keyword_or(-1, _GROUP_SIZE), -1, effect=Effect.NONE,
         doc="The ranks that each MoE expert is sharded over. -1 means `tp_size` divided by `ep_size`.")
-    enable_attention_dp: bool = _setting(Topic.PARALLELISM, BOOLEAN, False, affects_answers=True,
+    enable_attention_dp: bool = _setting(Topic.PARALLELISM, BOOLEAN, False, effect=Effect.NONE,
         doc="DP attention: divide requests among the ranks instead of attention heads."
         " The batch size and the KV cache size then apply to each rank.")
-    dp_size: int = _setting(Topic.PARALLELISM, _GROUP_SIZE, 1, affects_answers=False,
+    dp_size: int = _setting(Topic.PARALLELISM, _GROUP_SIZE, 1, effect=Effect.NONE,
         doc="Data-parallel size: the number of engines, each with a whole model on its own GPUs or cores."
         " The batch size and the KV cache size apply to each engine.")
-    gpus_per_node: int | None = _setting(Topic.PARALLELISM, _integer(1), None, affects_answers=False,
+    gpus_per_node: int | None = _setting(Topic.PARALLELISM, _integer(1), None, effect=Effect.NONE,
         doc="The GPUs in one machine. A larger `tp_size` is refused, because ranks cannot span machines.")
 
-    use_cuda_graph: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, affects_answers=True,
+    use_cuda_graph: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, effect=Effect.NONE,
         doc="Replay steps from CUDA graphs on a GPU. `cuda_graph_config: null` also turns this off.")
     cuda_graph_batch_sizes: tuple[int, ...] | None = _setting(
-        Topic.CUDA_GRAPHS, INTEGER_LIST, None, affects_answers=True, key="cuda_graph_config.batch_sizes",
+        Topic.CUDA_GRAPHS, INTEGER_LIST, None, effect=Effect.NONE, key="cuda_graph_config.batch_sizes",
         doc="The decode batch sizes to capture. Default: a series of sizes up to `cuda_graph_max_batch_size`.")
-    cuda_graph_max_batch_size: int = _setting(Topic.CUDA_GRAPHS, _integer(0), 0, affects_answers=True,
+    cuda_graph_max_batch_size: int = _setting(Topic.CUDA_GRAPHS, _integer(0), 0, effect=Effect.NONE,
         key="cuda_graph_config.max_batch_size",
         doc="The largest decode batch to capture. 0 means 512, or `max_batch_size` if that is smaller.")
-    cuda_graph_enable_padding: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, affects_answers=True,
+    cuda_graph_enable_padding: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, effect=Effect.NONE,
         key="cuda_graph_config.enable_padding", doc="Pad a batch to the next size that has a graph.")
-    cuda_graph_max_num_tokens: int | None = _setting(Topic.CUDA_GRAPHS, _integer(0), None, affects_answers=True,
+    cuda_graph_max_num_tokens: int | None = _setting(Topic.CUDA_GRAPHS, _integer(0), None, effect=Effect.NONE,
         doc="The largest prefill, mixed or verification step to capture, in tokens. 0 captures none."
         " Default: `max_num_tokens`, or 512 with `enable_attention_dp`.")
-    enable_draft_graphs: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, affects_answers=True,
+    enable_draft_graphs: bool = _setting(Topic.CUDA_GRAPHS, BOOLEAN, True, effect=Effect.NONE,
         doc="Also replay the forward passes that propose draft tokens from CUDA graphs.")
 
-    enable_fp8_matmul: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+    enable_fp8_matmul: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, effect=Effect.FAST_GPU,
         doc="Multiply FP8 weights on FP8 tensor cores if the GPU has them. This quantizes the activations to FP8 too."
         " `deterministic` turns it off.")
-    enable_split_k: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
-        doc="Use split-K for matmuls with few outputs. The split is the same for every batch size.")
-    enable_split_kv_spans: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+    enable_split_k: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, effect=Effect.GPU,
+        doc="Use split-K for matmuls with few outputs, or with `deterministic` for all with 1,024 inputs or more."
+        " The split is the same for every batch size.")
+    enable_split_kv_spans: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, effect=Effect.FAST_GPU,
         doc="Use split-KV attention over a long context for a few query tokens too, and not only for a single one.")
-    enable_mla_decompression: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+    enable_mla_decompression: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, effect=Effect.FAST_GPU,
         doc="Decompress MLA's keys and values for prefill. `deterministic` turns this off.")
-    enable_attention_plan_reuse: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, affects_answers=True,
+    enable_attention_plan_reuse: bool = _setting(Topic.GPU_KERNELS, BOOLEAN, True, effect=Effect.NONE,
         doc="Plan the attention kernel's work once a step instead of once a layer.")
-    tile_table: str = _setting(Topic.GPU_KERNELS, TEXT, "builtin", affects_answers=True,
+    tile_table: str = _setting(Topic.GPU_KERNELS, TEXT, "builtin", effect=Effect.RESOLVED,
         doc="Tuned tile sizes for the GPU kernels: `builtin`, `none`, or a file written by `scripts/gpu-check`.")
 
-    log_level: str = _setting(Topic.MONITORING, _choice("info", "debug"), "info", affects_answers=False,
+    log_level: str = _setting(Topic.MONITORING, _choice("info", "debug"), "info", effect=Effect.NONE,
         doc="`debug` shows all of Triton's log.")
-    log_requests: bool = _setting(Topic.MONITORING, BOOLEAN, True, affects_answers=False,
+    log_requests: bool = _setting(Topic.MONITORING, BOOLEAN, True, effect=Effect.NONE,
         doc="Log a line for each finished request.")
-    log_format: str = _setting(Topic.MONITORING, _choice("text", "json"), "text", affects_answers=False,
+    log_format: str = _setting(Topic.MONITORING, _choice("text", "json"), "text", effect=Effect.NONE,
         doc="The format of the log lines about requests, findings and steps.")
-    show_text: bool = _setting(Topic.MONITORING, BOOLEAN, False, affects_answers=False,
+    show_text: bool = _setting(Topic.MONITORING, BOOLEAN, False, effect=Effect.NONE,
         doc="Include the last tokens of prompts and outputs in the status and the log.")
-    print_iter_log: bool = _setting(Topic.MONITORING, BOOLEAN, False, affects_answers=False,
+    print_iter_log: bool = _setting(Topic.MONITORING, BOOLEAN, False, effect=Effect.NONE,
         doc="Log a line for each engine step.")
-    enable_iter_perf_stats: bool = _setting(Topic.MONITORING, BOOLEAN, True, affects_answers=False,
+    enable_iter_perf_stats: bool = _setting(Topic.MONITORING, BOOLEAN, True, effect=Effect.NONE,
         doc="List recent engine steps on the gateway's `/metrics`.")
-    enable_iter_req_stats: bool = _setting(Topic.MONITORING, BOOLEAN, False, affects_answers=False,
+    enable_iter_req_stats: bool = _setting(Topic.MONITORING, BOOLEAN, False, effect=Effect.NONE,
         doc="Add per-request `requestStats` to each step on `/metrics`.")
-    iter_stats_max_iterations: int = _setting(Topic.MONITORING, _integer(-1), 1000, affects_answers=False,
+    iter_stats_max_iterations: int = _setting(Topic.MONITORING, _integer(-1), 1000, effect=Effect.NONE,
         doc="Maximum steps listed on `/metrics`. -1 lists all 4,096 that are kept.")
-    return_perf_metrics: bool = _setting(Topic.MONITORING, BOOLEAN, True, affects_answers=False,
+    return_perf_metrics: bool = _setting(Topic.MONITORING, BOOLEAN, True, effect=Effect.NONE,
         doc="List finished requests on the gateway's `/perf_metrics`.")
-    perf_metrics_max_requests: int = _setting(Topic.MONITORING, _integer(-1), 1000, affects_answers=False,
+    perf_metrics_max_requests: int = _setting(Topic.MONITORING, _integer(-1), 1000, effect=Effect.NONE,
         doc="Maximum requests listed on `/perf_metrics`. -1 lists all 4,096 that are kept.")
-    otlp_traces_endpoint: str | None = _setting(Topic.MONITORING, _ENDPOINT, None, affects_answers=False,
+    otlp_traces_endpoint: str | None = _setting(Topic.MONITORING, _ENDPOINT, None, effect=Effect.NONE,
         doc="Where to send OpenTelemetry spans: `grpc://HOST:4317` or `http://HOST:4318/v1/traces`.")
-    trace_dir: str | None = _setting(Topic.MONITORING, TEXT, None, affects_answers=False,
+    trace_dir: str | None = _setting(Topic.MONITORING, TEXT, None, effect=Effect.NONE,
         doc="The folder for the timeline that is saved when an engine fails. Default: `~/.cache/steadylm/traces`.")
     # fmt: on
 
@@ -491,6 +507,11 @@ class Settings:
         """The batch slots of all engines and ranks, and the queue."""
         return self.max_batch_size * self.attention_dp_size * self.dp_size + self.max_queued_requests
 
+    def changed_values(self, effect: Effect) -> dict[str, str]:
+        """The settings of this effect as JSON. Defaults are left out, so that a new setting changes no fingerprint."""
+        values = ((each, getattr(self, each.name)) for each in SETTINGS.values() if each.effect is effect)
+        return {each.name: json.dumps(value) for each, value in values if value != each.default}
+
     def __post_init__(self) -> None:
         if self.tp_size % self.expert_parallel_size:
             raise SetupError(f"ep_size {self.ep_size} must divide tp_size, which is {self.tp_size}.")
@@ -515,17 +536,17 @@ class GatewaySettings:
     """These have the same sources as `Settings`, but never reach Triton, a model repository or a replica."""
 
     # fmt: off
-    allowed_origins: tuple[str, ...] = _setting(Topic.GATEWAY, _ORIGINS, (), affects_answers=False,
+    allowed_origins: tuple[str, ...] = _setting(Topic.GATEWAY, _ORIGINS, (), effect=Effect.NONE,
         doc="The web origins whose pages may call the gateway from a browser (CORS). Default: none.")
-    allowed_methods: tuple[str, ...] = _setting(Topic.GATEWAY, _METHODS, ("*",), affects_answers=False,
+    allowed_methods: tuple[str, ...] = _setting(Topic.GATEWAY, _METHODS, ("*",), effect=Effect.NONE,
         doc="The methods that pages of `allowed_origins` may use.")
-    allowed_headers: tuple[str, ...] = _setting(Topic.GATEWAY, _HEADER_NAMES, ("*",), affects_answers=False,
+    allowed_headers: tuple[str, ...] = _setting(Topic.GATEWAY, _HEADER_NAMES, ("*",), effect=Effect.NONE,
         doc="The request headers that pages of `allowed_origins` may send.")
-    allow_credentials: bool = _setting(Topic.GATEWAY, BOOLEAN, False, affects_answers=False,
+    allow_credentials: bool = _setting(Topic.GATEWAY, BOOLEAN, False, effect=Effect.NONE,
         doc="Let pages of `allowed_origins` send cookies, for a proxy that reads them. An API key does not need this.")
-    keep_alive_timeout_s: int = _setting(Topic.GATEWAY, _integer(1), 620, affects_answers=False,
+    keep_alive_timeout_s: int = _setting(Topic.GATEWAY, _integer(1), 620, effect=Effect.NONE,
         doc="Seconds after which an unused connection is closed. Keep it above the idle time of any proxy in front.")
-    response_store_bytes: int = _setting(Topic.GATEWAY, _integer(0, 2**53), 256 * 2**20, affects_answers=False,
+    response_store_bytes: int = _setting(Topic.GATEWAY, _integer(0, 2**53), 256 * 2**20, effect=Effect.NONE,
         doc="Bytes that each gateway keeps of earlier responses, for `previous_response_id`. 0 turns the store off.")
     # fmt: on
 

@@ -1,6 +1,6 @@
 """The messages between the engine process and its parent."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, get_args
 
 from steadylm.config.settings import Settings
@@ -105,6 +105,8 @@ class EngineReady:
     kv_cache_bytes: int
     gpu_bytes: int
     pinned_bytes: int
+    fingerprint_parts: dict[str, str] = field(default_factory=dict)
+    why_not_reproducible: str = ""
 
 
 EngineMessage = (

@@ -151,6 +151,7 @@ class EngineLoader:
         self._reload_ranks: Callable[[Checkpoint, LoadEngine], tuple[EngineBuilder, Engine]] | None = None
 
     def load(self, load: LoadEngine) -> LoadedEngine:
+        from steadylm.engine.fingerprint_parts import engine_parts, why_not_reproducible
         from steadylm.engine.update_checker import UpdateChecker
 
         # Rank 0 checks for all ranks: it starts them after the first check, and waits for them before the second.
@@ -165,7 +166,8 @@ class EngineLoader:
         pinned_bytes = per_rank.num_cpu_blocks * builder.block_bytes if platform.is_gpu else 0
         gc.freeze()  # otherwise each full collection walks every imported object, and holds up a step
         kv_cache_bytes = per_rank.num_blocks * (builder.block_bytes + builder.draft_block_bytes)
-        self._channel.send(EngineReady(capacity, kv_cache_bytes, gpu_bytes, pinned_bytes))
+        parts, caveat = engine_parts(builder), why_not_reproducible(builder)
+        self._channel.send(EngineReady(capacity, kv_cache_bytes, gpu_bytes, pinned_bytes, parts, caveat))
         grammar_queue = GrammarQueue(engine.scheduler, self._compiler)
         token_bytes = load.tokenizer_info.token_bytes if load.tokenizer_info else ()
         sibling_queue = SiblingQueue(engine.scheduler, grammar_queue)

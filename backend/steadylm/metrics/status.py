@@ -26,6 +26,7 @@ from steadylm.metrics.stats import (
     waiting_for,
 )
 from steadylm.metrics.traces import json_list, timeline_json
+from steadylm.protocol.fingerprint import Fingerprint
 
 MAX_LISTED_REQUESTS = 512
 
@@ -92,6 +93,9 @@ class ServerStatus:
     """The requests refused since the start, by reason."""
     weights_version: str = ""
     """Empty unless the weights can be replaced."""
+    system_fingerprint: str = ""
+    """That of a new request without an adapter."""
+    fingerprint_parts: dict[str, str] = field(default_factory=dict)
 
 
 _Entry = TypeVar("_Entry")
@@ -120,7 +124,9 @@ class StatusReporter:
         collector: MetricsCollector,
         live: Callable[[], list[RequestState]],
         trouble: Callable[[], str],
+        fingerprint: Callable[[], Fingerprint],
     ) -> None:
+        self._fingerprint = fingerprint
         self._ready, self._collector, self._live, self._trouble = ready, collector, live, trouble
         self._steps = _ReadCursor(settings.iter_stats_max_iterations if settings.enable_iter_perf_stats else 0)
         self._requests = _ReadCursor(settings.perf_metrics_max_requests if settings.return_perf_metrics else 0)
@@ -153,6 +159,7 @@ class StatusReporter:
         collector, live, now_s = self._collector, self._live(), time.monotonic()
         short, long = collector.window.last(SHORT_WINDOW_S), collector.window.last(LONG_WINDOW_S)
         seconds, stats, capacity = short.seconds or 1, collector.stats, self._ready.capacity
+        fingerprint = self._fingerprint()
         return ServerStatus(
             model=collector.model_name,
             uptime_s=now_s - collector.began_at_s,
@@ -179,6 +186,8 @@ class StatusReporter:
             refused_per_s=short.refused / seconds,
             refused={reason.value: count for reason, count in collector.refusals.copy().items()},
             weights_version=collector.weights_version,
+            system_fingerprint=fingerprint.digest,
+            fingerprint_parts=dict(fingerprint.parts),
         )
 
     def _request(self, request: RequestState, now_s: float) -> RequestStatus:

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
-import hashlib
 import io
 import itertools
 import resource
@@ -16,20 +14,20 @@ from typing import Any
 
 from tqdm import tqdm
 
-from steadylm.checkpoint.pins import hold_pins
-from steadylm.config.settings import SETTINGS, Settings
+from steadylm.config.settings import SETTINGS, Effect, Settings
 from steadylm.gateway.middleware import max_body_bytes
-from steadylm.launcher.model_files import prepare_model_files
+from steadylm.gateway.upstream import TritonUpstream
 from steadylm.launcher.tritonserver import raise_limits
 from steadylm.offline.batch_input import BatchInput
-from steadylm.offline.batch_output import DIGEST_LENGTH, BatchOutput, Fingerprint
+from steadylm.offline.batch_output import DIGEST_LENGTH, BatchOutput, JobDigests
 from steadylm.offline.batch_runner import BatchRunner
 from steadylm.offline.private_server import PrivateServer
 from steadylm.offline.retry import Retrier, max_in_flight
-from steadylm.replicas.config_hash import config_hash
+from steadylm.protocol.errors import RequestError
+from steadylm.protocol.fingerprint import digest_json
+from steadylm.protocol.response import ServerInfo
 from steadylm.system.errors import SetupError
 
-_HASHED_WITH_THE_MODEL = ("model", "revision", "served_model_name", "tokenizer", "chat_template", "lora", "tile_table")
 _LOG_PERIOD_S = 10
 _SPARE_FILES = 64
 _show = partial(tqdm.write, file=sys.stderr)
@@ -53,35 +51,43 @@ def run_batch(settings: Settings, input_path: Path, output_path: Path) -> BatchS
         source = BatchInput(input_path, max_body_bytes(settings.max_prompt_bytes, max_image_bytes))
         stack.callback(source.close)
         output = stack.enter_context(contextlib.closing(BatchOutput(output_path)))
-        hold_pins()
-        settings = prepare_model_files(settings)  # so that the server reads the files that are hashed
-        output.resume(_fingerprint(source, settings))
+        output.check_input(source.digest[:DIGEST_LENGTH])
+        raise_limits()  # each request in flight has a connection
+        # A stored response could be continued only until the next kill, and the store would grow with the job.
+        server = stack.enter_context(contextlib.closing(PrivateServer(settings, _show, "--response_store_bytes=0")))
+        output.resume(_job_digests(source, settings, asyncio.run(_describe(server))))
         num_resumed, seconds = output.num_lines, 0.0
         if num_resumed < source.num_lines:
             if num_resumed:
                 _show(f"Resuming: {output_path} has {num_resumed:,} of {source.num_lines:,} lines.")
-            seconds = _answer_the_rest(settings, source, output)
+            seconds = _answer_the_rest(server, settings, source, output)
         return BatchSummary(output.num_lines, num_resumed, output.num_errors, output.first_error, seconds)
 
 
-def _fingerprint(source: BatchInput, settings: Settings) -> Fingerprint:
-    """`config_hash` covers the settings too. Their own hash lets an error tell the two apart."""
-    values = {
-        name: value
-        for name, value in dataclasses.asdict(settings).items()
-        if SETTINGS[name].affects_answers and name not in _HASHED_WITH_THE_MODEL and value != SETTINGS[name].default
-    }
-    digests = source.digest, hashlib.sha256(repr(values).encode()).hexdigest(), config_hash(settings)
-    return Fingerprint(*(digest[:DIGEST_LENGTH] for digest in digests))
+async def _describe(server: PrivateServer) -> ServerInfo:
+    triton = TritonUpstream(server.grpc_address, host="llm" if server.task == "generate" else "pooling")
+    try:
+        return ServerInfo.from_json((await triton.ask("llm", {"describe": True}))["description"][0])
+    except RequestError as error:
+        raise SetupError(f"The server has not given its fingerprint: {error}. The same command tries again.") from None
+    finally:
+        await triton.close()
 
 
-def _answer_the_rest(settings: Settings, source: BatchInput, output: BatchOutput) -> float:
+def _job_digests(source: BatchInput, settings: Settings, server_info: ServerInfo) -> JobDigests:
+    """The fingerprint, with the limits and the names that the outputs show. Two digests let an error say which part."""
+    parts = server_info.fingerprint_parts
+    chosen = {name: value for name, value in parts.items() if name in SETTINGS and name != "tokenizer"}
+    others = {name: value for name, value in parts.items() if name not in chosen}
+    settings_digest = digest_json(chosen | settings.changed_values(Effect.LIMIT))
+    model_digest = digest_json([others, dict(server_info.adapter_digests), server_info.model_name])
+    return JobDigests(*(digest[:DIGEST_LENGTH] for digest in (source.digest, settings_digest, model_digest)))
+
+
+def _answer_the_rest(server: PrivateServer, settings: Settings, source: BatchInput, output: BatchOutput) -> float:
     """Returns the seconds that the requests took."""
-    raise_limits()  # each request in flight has a connection
     max_connections = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES, 1)
-    # A stored response could be continued only until the next kill, and the store would grow with the job.
-    server = PrivateServer(settings, _show, "--response_store_bytes=0")
-    with contextlib.closing(server), _progress_bar(output.num_lines, source.num_lines) as bar:
+    with _progress_bar(output.num_lines, source.num_lines) as bar:
         started_at_s = time.monotonic()
         concurrency = min(max_in_flight(settings), max_connections)
         runner = BatchRunner(server.gateway_address, Retrier(server, _show), concurrency, output.append, bar.update)

@@ -1,6 +1,6 @@
 """Writes OpenAI's batch output format, in the input's order. The file is also the job's only record of its progress.
 
-Each line's `id` holds the job's fingerprint and the line's place, so there is no second file to keep in step with it.
+Each line's `id` holds the job's digests and the line's place, so there is no second file to keep in step with it.
 To resume, the lines are checked against the job, and an unfinished last line is cut off.
 """
 
@@ -19,25 +19,28 @@ from steadylm.system.errors import SetupError
 DIGEST_LENGTH = 12
 _DIGEST = f"([0-9a-f]{{{DIGEST_LENGTH}}})"
 _FIRST_BYTES = b'{"id":"batch_req_'
-_LINE_START = re.compile(rf'\{{"id":"batch_req_{_DIGEST * 3}_\d+"'.encode())
+_LINE_START = re.compile(rf'\{{"id":"batch_req_{_DIGEST}_{_DIGEST}_{_DIGEST}_\d+"'.encode())
+_EARLIER_LINE_START = re.compile(rf'\{{"id":"batch_req_{_DIGEST * 3}_1"'.encode())
+"""Before servers had fingerprints, a job's digests covered steadylm's source text, and had nothing between them."""
+_MAX_ID_BYTES = 100
 _LINE_SEPARATORS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 """JSON allows these in a string, but readers such as Python's `splitlines` end a line at them."""
 _SYNC_PERIOD_S = 5
 _START_OVER = "give another --output, or delete this one to start over"
 
 
-class Fingerprint(NamedTuple):
-    """Hashes of all that a job's outputs depend on."""
+class JobDigests(NamedTuple):
+    """All that a job's outputs depend on."""
 
     input: str
     settings: str
     model: str
 
 
-_DIFFERENCES = Fingerprint(
+_DIFFERENCES = JobDigests(
     input="for another input, or the input has changed since",
-    settings="with other values for the settings that affect answers",
-    model="with another model, adapter or tokenizer, or by another version of steadylm or its libraries",
+    settings="with other values for the settings that affect answers, or on another kind of device",
+    model="with another model, adapter or tokenizer, or with another version of the arithmetic or of a library",
 )
 
 
@@ -70,13 +73,28 @@ class BatchOutput:
             self.close()
             raise
 
-    def resume(self, job: Fingerprint) -> None:
+    def check_input(self, input_digest: str) -> None:
+        """Refuses what shows before a server has started: the output of another input, or of an earlier version."""
+        head = os.pread(self._descriptor, _MAX_ID_BYTES, 0)
+        match = _LINE_START.match(head) or _EARLIER_LINE_START.match(head)
+        if match and match[1].decode() != input_digest:
+            raise self._other_job(_DIFFERENCES.input)
+        if match and match.re is _EARLIER_LINE_START:
+            with open(self._descriptor, "rb", closefd=False) as file:
+                count = sum(line.endswith(b"\n") for line in file)
+            raise SetupError(
+                f"{self.path} was written by an earlier version of steadylm, whose answers may differ, so it cannot be"
+                f" resumed. It keeps its {count:,} complete lines, which answer the input's first {count:,} requests;"
+                " give any others to a new job with another --output, or delete this one to start over."
+            )
+
+    def resume(self, job: JobDigests) -> None:
         """Counts the lines that the job has already written. If the file has anything else, it is left untouched."""
-        self._job_id, size = "".join(job), 0
+        self._job_id, size = "_".join(job), 0
         with open(self._descriptor, "rb", closefd=False) as file:
             while head := file.readline(len(start := self._line_start())):
                 if not start.startswith(head.rstrip(b"\0")):  # a power failure can leave zeros
-                    raise self._foreign_line(head + file.readline(100), job)
+                    raise self._foreign_line(head + file.readline(_MAX_ID_BYTES), job)
                 line = head + file.readline()
                 if not line.endswith(b"\n"):
                     break
@@ -139,7 +157,7 @@ class BatchOutput:
         self.num_lines += 1
 
     def _check_is_batch_output(self) -> None:
-        """This needs no fingerprint, so a wrong path is refused before any model is downloaded."""
+        """This needs no digests, so a wrong path is refused before any model is downloaded."""
         head = os.pread(self._descriptor, len(_FIRST_BYTES), 0)
         if head and not (head.strip(b"\0") and _FIRST_BYTES.startswith(head.rstrip(b"\0"))):
             raise self._unrelated()
@@ -147,17 +165,20 @@ class BatchOutput:
     def _unrelated(self) -> SetupError:
         return SetupError(f"{self.path} exists, and is not the output of a steadylm batch; give another --output.")
 
-    def _foreign_line(self, line: bytes, job: Fingerprint) -> SetupError:
+    def _foreign_line(self, line: bytes, job: JobDigests) -> SetupError:
         if not self.num_lines:
             if not (match := _LINE_START.match(line)):
                 return self._unrelated()
             for theirs, ours, difference in zip(match.groups(), job, _DIFFERENCES, strict=True):
                 if theirs.decode() != ours:
-                    return SetupError(f"{self.path} was written {difference}; {_START_OVER}.")
+                    return self._other_job(difference)
         return SetupError(
             f"Line {self.num_lines + 1} of {self.path} is not what the batch wrote there;"
             " delete it and the lines after it to resume from there, or give another --output."
         )
+
+    def _other_job(self, difference: str) -> SetupError:
+        return SetupError(f"{self.path} was written {difference}; {_START_OVER}.")
 
     def _unwritable(self, error: OSError) -> SetupError:
         return SetupError(f"{self.path} cannot be written: {error.strerror}.")

@@ -117,6 +117,7 @@ class PoolResult(msgspec.Struct, array_like=True):
     finish_reason: str = ""
     """`cancelled` or `timeout` if the request was ended early. It has no values then."""
     stop_reason: str = ""
+    system_fingerprint: str = ""
 
 
 def health_probe(task: str) -> PoolRequest:

@@ -4,17 +4,18 @@ import asyncio
 import contextlib
 import hashlib
 import math
-import secrets
 import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from steadylm.gateway.triton_client import InputValues
 from steadylm.protocol.errors import ErrorCode, RequestError, Status
+from steadylm.protocol.request import random_seed
 from steadylm.protocol.session import SequenceDelta
 from steadylm.replicas.worker import (
     ReplicaLost,
@@ -42,7 +43,7 @@ class GenerationProgress:
     def __init__(self, prompts: Sequence[InputValues]) -> None:
         streaming = {"stream": True, "return_output_ids": True}
         gap = {} if prompts[0].get("stream") else {"stream_gap_s": _UNSTREAMED_GAP_S}
-        self._prompts = [{**prompt, **streaming, **gap, "seed": _seed(prompt)} for prompt in prompts]
+        self._prompts = [{**prompt, **streaming, **gap, **_fixed_inputs(prompt)} for prompt in prompts]
         self._samples_per_prompt: int = prompts[0].get("num_return_sequences") or 1
         self._outputs: dict[tuple[int, int], array[int] | None] = {}  # by prompt and sample; None once finished
         self._cached_tokens: dict[int, int] = {}  # by prompt
@@ -79,9 +80,14 @@ class GenerationProgress:
         }
 
 
-def _seed(prompt: InputValues) -> int:
-    seed: int | None = prompt.get("seed")
-    return secrets.randbits(64) if seed is None else seed
+def _fixed_inputs(prompt: InputValues) -> dict[str, int | str]:
+    """Chooses what the request leaves open, which each replica would otherwise choose for itself."""
+    fixed: dict[str, int | str] = {}
+    if prompt.get("seed") is None:
+        fixed["seed"] = random_seed()
+    if prompt.get("messages") is not None and prompt.get("template_time") is None:
+        fixed["template_time"] = datetime.now().astimezone().isoformat()
+    return fixed
 
 
 def prompt_keys(prompt: InputValues) -> list[bytes]:
@@ -154,8 +160,8 @@ class Failover:
                 if isinstance(message, RequestFailed):
                     raise self._translate_error(message.error)
                 assert isinstance(message, list)
-                if not self._request.fingerprint:
-                    self._request = replace(self._request, fingerprint=first.fingerprint)
+                if not self._request.failover_key:
+                    self._request = replace(self._request, failover_key=first.failover_key)
                 for response in message:
                     on_response(response)
 

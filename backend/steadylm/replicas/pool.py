@@ -123,6 +123,8 @@ def merge_status(reports: ReportsByReplica) -> str:
     growths = [part.memory_growth_bytes_per_hour for part in each if part.memory_growth_bytes_per_hour is not None]
     requests = [vars(request) | {"replica": name} for name, part in parts.items() for request in part.requests]
     merged = vars(each[0]) | {name: sum(getattr(part, name) for part in each) for name in _SUMMED}
+    if len({part.system_fingerprint for part in each}) > 1:  # as in a rolling update
+        merged |= {"system_fingerprint": "", "fingerprint_parts": {}}
     merged |= {
         "uptime_s": max(part.uptime_s for part in each),
         "trouble": min(part.trouble for part in each),  # empty if any replica is healthy

@@ -11,7 +11,6 @@ import socket
 import subprocess
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import click
@@ -23,7 +22,6 @@ from steadylm.launcher.ports import TritonPorts
 from steadylm.launcher.served_models import ServedModels
 from steadylm.launcher.triton_process import TritonFailure, TritonProcess
 from steadylm.launcher.tritonserver import find_tritonserver
-from steadylm.replicas.config_hash import config_hash
 from steadylm.replicas.launch import check_generates
 from steadylm.serving import launcher_link
 from steadylm.system.errors import SetupError
@@ -39,7 +37,6 @@ _EXIT_TIMEOUT_S = 10
 class TritonStarted:
     grpc_address: str
     metrics_address: str
-    config_hash: str
 
 
 @dataclass(frozen=True)
@@ -101,13 +98,13 @@ def run_triton(channel: Channel[_Message], settings: Settings) -> None:
     server, settings = find_tritonserver(), _with_share_of_memory(settings)
     check_generates(settings)
     with _reserved_ports() as ports, ServedModels.without_repository({"": settings}) as models:
-        hashing = ThreadPoolExecutor(1).submit(config_hash, models.configure("llm").settings)
+        models.prepare_all()
         verbose = settings.log_level == "debug"
         with contextlib.closing(start_triton(server, models, ports, verbose, models.configure)) as triton:
-            while not (hashing.done() and is_triton_ready(ports)):
+            while not is_triton_ready(ports):
                 _handle_message(triton)
                 triton.check_startup_hang()
-            channel.send(TritonStarted(ports.address(ports.grpc), ports.address(ports.metrics), hashing.result()))
+            channel.send(TritonStarted(ports.address(ports.grpc), ports.address(ports.metrics)))
             while True:
                 _handle_message(triton)
 
@@ -166,7 +163,7 @@ def main() -> None:
     except (SetupError, TritonFailure) as error:
         with contextlib.suppress(OSError):
             channel.send(TritonExited(str(error)))
-        os._exit(1)  # do not wait for the hashing thread
+        os._exit(1)  # do not wait for any thread
 
 
 if __name__ == "__main__":

@@ -32,15 +32,15 @@ class ReplicaRequest:
     """Hashes of the prompt's prefixes, for routing to the replica that has them cached."""
     began_at_s: float = 0.0
     """When the request reached the gateway, on the wall clock, which is the only clock that machines share."""
-    fingerprint: str = ""
-    """The fingerprint of the replica that began the answer, or "" if none has."""
+    failover_key: str = ""
+    """That of the replica that began the answer, or "" if none has."""
     tried_replicas: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class RequestAccepted:
     replica: str
-    fingerprint: str
+    failover_key: str
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,9 @@ _MIN_TIME_LIMIT_S = 1e-3
 
 class ReplicaWorker:
     def __init__(
-        self, name: str, fingerprint: str, triton: Upstream, request_timeout_s: float, stream_interval: int | str = 1
+        self, name: str, failover_key: str, triton: Upstream, request_timeout_s: float, stream_interval: int | str = 1
     ) -> None:
-        self.name, self.fingerprint = name, fingerprint
+        self.name, self.failover_key = name, failover_key
         self._triton, self._request_timeout_s = triton, request_timeout_s
         # A message through Ray costs as much as a Triton response, so the streams share the same budget.
         self._pacer = Pacer(stream_interval, TRITON_BUDGET, lambda now_s: False)
@@ -94,7 +94,7 @@ class ReplicaWorker:
 
     async def run(self, request: ReplicaRequest) -> AsyncGenerator[ReplicaMessage, None]:
         """Responses that arrive while a stream waits for its next turn go together in one message."""
-        if self.trouble or request.fingerprint not in ("", self.fingerprint):
+        if self.trouble or request.failover_key not in ("", self.failover_key):
             yield RequestDeclined(
                 self.name, self.trouble or "its model or settings differ from those that began the answer"
             )
@@ -106,7 +106,7 @@ class ReplicaWorker:
             unsent.append(response)
             changed.set()
 
-        yield RequestAccepted(self.name, self.fingerprint)
+        yield RequestAccepted(self.name, self.failover_key)
         work = asyncio.create_task(self._work(request, on_response))
         work.add_done_callback(lambda _: changed.set())
         try:

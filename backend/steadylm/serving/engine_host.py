@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, wait
 from typing import Annotated
 
 import msgspec
@@ -16,6 +17,8 @@ from steadylm.engine.messages import EngineReady
 from steadylm.frontend.adapter_registry import AdapterRegistry
 from steadylm.frontend.dispatcher import Dispatcher
 from steadylm.frontend.engine_client import EnginePool, total_capacity
+from steadylm.frontend.fingerprint_parts import Parts
+from steadylm.frontend.served_fingerprints import ServedFingerprints
 from steadylm.metrics.collector import MetricsCollector, TokenDecoder
 from steadylm.metrics.prometheus import PrometheusMetrics
 from steadylm.metrics.status import StatusReporter, merge_status
@@ -35,6 +38,7 @@ from steadylm.system.worker import BackgroundWorker
 
 _MAX_QUEUED_REPORTS = 32
 _MAX_REPORT_WAIT_S = 5
+_QUIET_HASHING_S = 2
 _GIL_SWITCH_INTERVAL_S = 0.001
 """Triton's thread gives up the GIL many times for each request. By default, it would wait 5 ms to get it back."""
 
@@ -42,12 +46,22 @@ _GIL_SWITCH_INTERVAL_S = 0.001
 class EngineHost(Model):
     """Holds the dispatcher and the metrics, and answers the control inputs.
 
-    A subclass's `load` starts an `EnginePool`, and then calls `attach_engines` and `start`. Its `handle` begins with
-    `handle_control`. Heartbeats come from the dispatcher's loop, so that the launcher notices if that loop hangs.
+    A subclass's `load` starts an `EnginePool`, and then calls `take_fingerprint`, `attach_engines` and `start`. Its
+    `handle` begins with `handle_control`. Heartbeats come from the dispatcher's loop, so that the launcher notices if
+    that loop hangs.
     """
 
     is_decoupled = True
     """A model that is not decoupled must send exactly one response to each request."""
+
+    def take_fingerprint(
+        self, one_engine: EngineReady, hashing: Future[Parts], adapter_digests: Mapping[str, str] | None = None
+    ) -> None:
+        """Makes `fingerprints`. `hashing` has run while the engines loaded, and gives the parts that are not theirs."""
+        if not wait([hashing], _QUIET_HASHING_S).done:
+            self.announce("Hashing the rest of the weights, for the fingerprint")
+        self.fingerprints = ServedFingerprints(hashing.result() | one_engine.fingerprint_parts, adapter_digests or {})
+        self._why_not_reproducible = one_engine.why_not_reproducible
 
     def attach_engines(
         self,
@@ -70,7 +84,12 @@ class EngineHost(Model):
         self.adapters = AdapterRegistry(parse_lora_setting(settings.lora))
         self.submitter = Submitter(processor, self.dispatcher, settings, self.adapters)
         self._reporter = StatusReporter(
-            settings, all_engines, self.collector, self.dispatcher.live, self.dispatcher.why_not_ready
+            settings,
+            all_engines,
+            self.collector,
+            self.dispatcher.live,
+            self.dispatcher.why_not_ready,
+            lambda: self.fingerprints.base,
         )
         self._report_worker = BackgroundWorker(_MAX_QUEUED_REPORTS, _MAX_REPORT_WAIT_S)
         self._peers = ReloadPeers(sideband_address(self.repository, self.group.host), self._answer_peer)
@@ -82,15 +101,19 @@ class EngineHost(Model):
             server_info,
             triton_models={role: name for role, name in callable_models.items() if name},
             has_siblings=self.group.has_siblings,
+            why_not_reproducible=self._why_not_reproducible,
         )
+        caveat = self._why_not_reproducible and f"; answers may still differ, as {self._why_not_reproducible}"
+        self.announce(f"The system_fingerprint is {self.fingerprints.base.digest}{caveat}")
         self.link.on_drain(self.dispatcher.drain)
         sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         self.dispatcher.start()
 
     def describe(self) -> ServerInfo:
+        adapter_keys = self.adapters.keys
         return dataclasses.replace(
-            self._server_info,
-            adapters=list(self.adapters.keys),
+            self.fingerprints.describe(self._server_info, adapter_keys),
+            adapters=list(adapter_keys),
             trouble=self.dispatcher.why_not_ready(),
             weights_version=self.collector.weights_version,
         )

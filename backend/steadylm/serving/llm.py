@@ -11,6 +11,7 @@ from steadylm.checkpoint.pins import Pins, Reader
 from steadylm.config.settings import Settings
 from steadylm.engine.messages import EngineReady
 from steadylm.frontend.engine_client import EnginePool, total_capacity
+from steadylm.frontend.fingerprint_parts import adapter_digest, generation_parts, pinned_checkpoint_parts
 from steadylm.frontend.image_inputs import ImageInputs
 from steadylm.frontend.input_processor import InputProcessor
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
@@ -41,7 +42,7 @@ from steadylm.serving.sideband import Report, SidebandReceiver, sideband_address
 from steadylm.serving.submitter import RequestMetadata
 from steadylm.serving.triton_workarounds import Backlog
 from steadylm.serving.update_store import UpdateStore
-from steadylm.system.worker import BackgroundWorker
+from steadylm.system.worker import BackgroundWorker, run_in_thread
 from steadylm.text.structured_output.validator import GrammarValidator
 from steadylm.text.tokenizer import ModelTokenizer
 from steadylm.text.vocabulary import Vocabulary
@@ -52,7 +53,7 @@ _MAX_QUEUED_UPDATES = 16
 class TritonPythonModel(EngineHost):
     def load(self, settings: Settings) -> None:
         settings = snapshot_lora_adapters(settings)
-        for adapter in open_lora_adapters(settings):
+        for adapter in (adapters := open_lora_adapters(settings)):
             self.announce(adapter.summary())
 
         self._settings = settings = Pins.of_server().pin(settings, Reader.ENGINE)
@@ -63,9 +64,17 @@ class TritonPythonModel(EngineHost):
         for notice in tokenizer.output_format.notices:
             self.announce(notice)
         tokenizer_info = tokenizer.tokenizer_info()
+        updated_parts = store.state.checkpoint_parts if store else {}
+        hashing = run_in_thread(
+            lambda: (
+                generation_parts(tokenizer, sampling_defaults) | (updated_parts or pinned_checkpoint_parts(settings))
+            )
+        )
+        hashing_adapters = run_in_thread(lambda: {adapter.name: adapter_digest(adapter) for adapter in adapters})
         one_engine = pool.wait_until_ready(self.announce, tokenizer_info)
         all_engines = total_capacity(one_engine, settings.dp_size)
         self.announce(_describe_capacity(all_engines))
+        self.take_fingerprint(one_engine, hashing, hashing_adapters.result())
 
         name, max_seq_len = served_name(settings), all_engines.capacity.max_seq_len
         if cause := why_no_sessions(self.repository, self.group):
@@ -93,7 +102,9 @@ class TritonPythonModel(EngineHost):
         validator = None
         if tokenizer_info:
             validator = GrammarValidator(tokenizer_info, tokenizer.vocabulary, tokenizer.output_format)
-        self._input_processor = InputProcessor(tokenizer, validator, settings, max_seq_len, sampling_defaults, images)
+        self._input_processor = InputProcessor(
+            tokenizer, validator, settings, max_seq_len, sampling_defaults, images, self.fingerprints.digest
+        )
         self.attach_engines(settings, pool, one_engine, self, self._vocabulary)
         if store:
             self._updater = ModelUpdater(self, settings, store, tokenizer, sampling_defaults)

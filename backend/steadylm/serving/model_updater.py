@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,12 +21,14 @@ from steadylm.config.settings import (
     parse_lora_setting,
 )
 from steadylm.engine.messages import CheckUpdate
+from steadylm.frontend.fingerprint_parts import Parts, adapter_digest, checkpoint_parts, image_parts
 from steadylm.frontend.sampling_defaults import SamplingDefaults
 from steadylm.protocol.errors import ErrorCode, RequestError
 from steadylm.protocol.updates import LoadAdapter, UnloadAdapter, Update, UpdateWeights
 from steadylm.serving.engine_host import EngineHost, served_name
 from steadylm.serving.update_store import UpdateStore
 from steadylm.system.errors import SetupError, short_repr
+from steadylm.system.worker import run_in_thread
 from steadylm.text.tokenizer import ModelTokenizer
 from steadylm.text.tokenizer_check import TokenizerCheck
 
@@ -61,7 +64,7 @@ class ModelUpdater:
         self._tokenizer_check = TokenizerCheck(tokenizer)
         for name, snapshot in store.state.adapters.items():
             if snapshot:
-                host.adapters.serve(host.adapters.open(name, snapshot))
+                self._serve_adapter(host.adapters.open(name, snapshot))
                 host.announce(f"Adapter {name} is served as it was last loaded")
             elif name in host.adapters.keys:
                 host.adapters.retire(name)
@@ -99,9 +102,13 @@ class ModelUpdater:
         self._engines.check(CheckUpdate(lora_key=key))
         self._store.save(replace(state, adapters=state.adapters | {name: snapshot}))
         self._host.metrics.add_adapter(name)
-        self._adapters.serve(key)
+        self._serve_adapter(key)
         self._report("load_lora_adapter", LoRAAdapter.from_engine_key(key).summary())
         return {"loaded": True}
+
+    def _serve_adapter(self, key: str) -> None:
+        self._host.fingerprints.add_adapter(key, adapter_digest(LoRAAdapter.from_engine_key(key)))
+        self._adapters.serve(key)
 
     def _check_room_for(self, name: str, may_replace: bool) -> None:
         try:
@@ -156,6 +163,7 @@ class ModelUpdater:
                 self._engines.check(CheckUpdate())
             except RequestError:  # the next update closes them
                 return
+            self._host.fingerprints.remove_adapters(unused)
             self._adapters.close(unused)
 
     def _update_weights(self, update: UpdateWeights) -> dict[str, object]:
@@ -167,21 +175,25 @@ class ModelUpdater:
         source, copy = self._weights_folders.find_folder(update.model_path), self._store.new_path()
         state = replace(self._store.state, weights_folder=str(copy), weights_version=version, num_weights_updates=count)
 
-        def commit() -> None:
-            self._store.save(state)
+        def commit(parts: Parts) -> None:
+            self._store.save(replace(state, checkpoint_parts=parts))
+            self._host.fingerprints.replace_parts(parts)
             self._host.collector.weights_version = version
 
         copy.mkdir()
         try:
             copy_checkpoint(source, copy, self._weights_folders.open)
-            self._check_weights(Checkpoint.open(copy))
-            self._engines.replace_weights(str(copy), update.timeout_s, commit)
+            checkpoint = Checkpoint.open(copy)
+            hashing = run_in_thread(lambda: checkpoint_parts(checkpoint) | image_parts(checkpoint, self._settings))
+            self._check_weights(checkpoint)
+            self._engines.replace_weights(str(copy), update.timeout_s, partial(commit, hashing.result()))
         except SetupError as error:
             cause = str(error).replace(str(copy), str(source))
             raise SetupError(f"The weights in {source} are refused, and the old ones go on serving. {cause}") from None
         self._host.metrics.set_weights_version(count)
         elapsed_s = time.monotonic() - began_at_s
         self._report("update_weights", f"The weights are now version {version}, from {source}, after {elapsed_s:.1f} s")
+        self._host.announce(f"The system_fingerprint is now {self._host.fingerprints.base.digest}")
         return {"weights_version": version}
 
     def _check_weights(self, checkpoint: Checkpoint) -> None:

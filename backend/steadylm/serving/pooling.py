@@ -15,11 +15,12 @@ from steadylm.checkpoint.pins import Pins, Reader
 from steadylm.checkpoint.pooling import PoolingConfig, read_pooling_config
 from steadylm.config.settings import Settings
 from steadylm.frontend.engine_client import EnginePool, total_capacity
+from steadylm.frontend.fingerprint_parts import pinned_checkpoint_parts, pooling_parts
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.frontend.pooling_processor import PoolingProcessor
 from steadylm.frontend.request_state import Caller
 from steadylm.protocol.errors import ErrorCode, RequestError
-from steadylm.protocol.fields import InputRow, check_request_size, input_fields
+from steadylm.protocol.fields import InputRow, check_request_size, input_fields, string_array
 from steadylm.protocol.outputs import FinishReason
 from steadylm.protocol.pooling_request import EmbedInputs, PoolMessage, PoolRequest, PoolResult, PoolStop, PoolTokenize
 from steadylm.protocol.response import Reply, SequenceUpdate, ServerInfo
@@ -36,11 +37,11 @@ from steadylm.serving.base_model import (
 )
 from steadylm.serving.engine_host import EngineHost, served_name
 from steadylm.serving.model_config import BATCH
-from steadylm.serving.pooling_config import EMBEDDING, NUM_INPUT_TOKENS, POOLING_CONFIGS, SCORE
+from steadylm.serving.pooling_config import EMBEDDING, NUM_INPUT_TOKENS, POOLING_CONFIGS, SCORE, SYSTEM_FINGERPRINT
 from steadylm.serving.submitter import RequestMetadata
 from steadylm.serving.triton_workarounds import only_requested
 from steadylm.system.errors import SetupError
-from steadylm.system.worker import BackgroundWorker
+from steadylm.system.worker import BackgroundWorker, run_in_thread
 from steadylm.text.pooling_tokenizer import PoolingTokenizer
 from steadylm.text.tokenizer import load_tokenizer
 from steadylm.text.tool_parsers.output_format import OutputFormat
@@ -63,9 +64,16 @@ class TritonPythonModel(EngineHost):
         with pins.reading(settings, Reader.TOKENIZER):  # while the engine processes start
             hf_tokenizer = load_tokenizer(Path(settings.tokenizer or settings.model))
         self._tokenizer = PoolingTokenizer(hf_tokenizer, config.do_lower_case, is_for_pairs=config.task == "score")
+        hashing = run_in_thread(
+            lambda: (
+                pooling_parts(hf_tokenizer, self._tokenizer, config, settings)
+                | pinned_checkpoint_parts(settings, config)
+            )
+        )
         one_engine = pool.wait_until_ready(self.announce, None)
         capacity = total_capacity(one_engine, settings.dp_size).capacity
         self.announce(f"An input may have {capacity.max_seq_len:,} tokens")
+        self.take_fingerprint(one_engine, hashing)
 
         processor = PoolingProcessor(self._tokenizer, config, self._vocab_size, settings, capacity)
         self.attach_engines(settings, pool, one_engine, processor, self._tokenizer)
@@ -92,7 +100,8 @@ class TritonPythonModel(EngineHost):
             self._handle_message(batch, responder)
         elif not self.handle_control(request, responder, rows[0]):
             result_name = EMBEDDING.name if self._task == "embed" else SCORE.name
-            caller = _TensorCaller(responder, self._pacer, result_name, set(request.requested_output_names()))
+            requested = set(request.requested_output_names())
+            caller = _TensorCaller(responder, self._pacer, self.fingerprints.base.digest, result_name, requested)
             timeout_s = request.timeout() / 1e6
             metadata = RequestMetadata(request.request_id(), trace_context(request), user_of(request), timeout_s)
             self._submit(rows, metadata, caller, responder)
@@ -105,7 +114,8 @@ class TritonPythonModel(EngineHost):
         match message:
             case PoolRequest():
                 metadata = RequestMetadata(message.client_id, message.trace_context, message.user)
-                self._submit(message.rows or [{}], metadata, _GatewayCaller(responder, self._pacer), responder)
+                caller = _GatewayCaller(responder, self._pacer, self.fingerprints.base.digest)
+                self._submit(message.rows or [{}], metadata, caller, responder)
             case PoolStop():
                 self.submitter.abandon([message.ticket])
                 responder.send(batch_output(None))
@@ -142,8 +152,8 @@ class _PoolingCaller:
 
     needs_probes, probed_by_replies = True, False
 
-    def __init__(self, responder: Responder, pacer: Pacer) -> None:
-        self._responder, self.pacer = responder, pacer
+    def __init__(self, responder: Responder, pacer: Pacer, fingerprint: str) -> None:
+        self._responder, self.pacer, self._fingerprint = responder, pacer, fingerprint
         self.counts_own_refusals = responder.is_gateway
 
     def close(self) -> None:
@@ -163,14 +173,16 @@ class _GatewayCaller(_PoolingCaller):
         else:
             values = b"".join(update.pooled for update in reply.updates)
             num_tokens = sum(update.num_input_tokens for update in reply.updates)
-            self._responder.send(batch_output(PoolResult(values, num_tokens)))
+            self._responder.send(batch_output(PoolResult(values, num_tokens, system_fingerprint=self._fingerprint)))
 
 
 class _TensorCaller(_PoolingCaller):
     """One of Triton's own clients, or an ensemble."""
 
-    def __init__(self, responder: Responder, pacer: Pacer, result_name: str, requested: Collection[str]) -> None:
-        super().__init__(responder, pacer)
+    def __init__(
+        self, responder: Responder, pacer: Pacer, fingerprint: str, result_name: str, requested: Collection[str]
+    ) -> None:
+        super().__init__(responder, pacer, fingerprint)
         self._result_name, self._requested = result_name, requested
 
     def send(self, reply: Reply) -> None:
@@ -184,6 +196,7 @@ class _TensorCaller(_PoolingCaller):
             arrays = {
                 self._result_name: values.reshape(reply.num_rows, -1),
                 NUM_INPUT_TOKENS.name: num_tokens.reshape(reply.num_rows, -1),
+                SYSTEM_FINGERPRINT.name: string_array([self._fingerprint] * reply.num_rows)[:, None],
             }
             self._responder.send(only_requested(arrays, self._requested))
 

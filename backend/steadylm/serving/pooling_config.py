@@ -10,6 +10,7 @@ SCORE = TensorSpec("score", "FP32", (-1,))
 """One for each of the row's documents."""
 NUM_INPUT_TOKENS = TensorSpec("num_input_tokens", "INT32", (-1,))
 """For the row's text, or for each of its pairs. It counts the prompt and the special tokens, after truncation."""
+SYSTEM_FINGERPRINT = TensorSpec("system_fingerprint", "STRING", (1,))
 
 
 def _config(task_inputs: type, result: TensorSpec) -> ModelConfigSpec:
@@ -17,7 +18,8 @@ def _config(task_inputs: type, result: TensorSpec) -> ModelConfigSpec:
     fields = (each for section in sections for each in input_fields(section).values())
     inputs = [TensorSpec(each.name, each.dtype, each.shape.value) for each in fields]
     # Not decoupled, so that it answers /infer, and leaves an ensemble that it is a step of free to answer /infer too.
-    signature = ModelSignature([*inputs, BATCH], [result, NUM_INPUT_TOKENS, DESCRIPTION, BATCH], decoupled=False)
+    outputs = [result, NUM_INPUT_TOKENS, SYSTEM_FINGERPRINT, DESCRIPTION, BATCH]
+    signature = ModelSignature([*inputs, BATCH], outputs, decoupled=False)
     return ModelConfigSpec(signature, module="steadylm.serving.pooling", max_batch_size=MAX_INPUTS)
 
 

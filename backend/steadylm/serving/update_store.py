@@ -33,6 +33,8 @@ class UpdateState(msgspec.Struct, frozen=True):
     adapters: dict[str, str | None] = {}
     """The snapshot of each adapter that has been loaded. None for one of the `lora` setting that has been unloaded."""
     weights_folder: str | None = None
+    checkpoint_parts: dict[str, str] = {}
+    """The fingerprint's parts for `weights_folder`, so that a restart need not hash it again."""
     weights_version: str = "0"
     num_weights_updates: int = 0
 

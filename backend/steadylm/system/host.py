@@ -53,6 +53,12 @@ def allowed_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def cpu_model_name(root: Path = Path("/")) -> str:
+    """An Arm processor has no name, only the numbers of its maker and of its design."""
+    names = re.findall(r"^(?:model name|CPU implementer|CPU part)\s*: (.+)", _read(root / "proc/cpuinfo"), re.MULTILINE)
+    return " ".join(dict.fromkeys(names)) or os.uname().machine
+
+
 def resident_bytes(pid: int) -> int:
     """The process's resident memory, or 0 if it has exited."""
     return (_read_number(Path(f"/proc/{pid}/statm"), 1) or 0) * mmap.PAGESIZE

@@ -7,21 +7,23 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
 
 BackgroundJob = Callable[[], None]
+_Result = TypeVar("_Result")
 
 
-def run_in_thread(job: BackgroundJob) -> Future[None]:
+def run_in_thread(job: Callable[[], _Result]) -> Future[_Result]:
     """Like `ThreadPoolExecutor.submit`, but on a daemon thread."""
-    future: Future[None] = Future()
+    future: Future[_Result] = Future()
 
     def run() -> None:
         try:
-            job()
+            result = job()
         except Exception as error:
             future.set_exception(error)
         else:
-            future.set_result(None)
+            future.set_result(result)
 
     threading.Thread(target=run, daemon=True).start()
     return future

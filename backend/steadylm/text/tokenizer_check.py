@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from steadylm.checkpoint.checkpoint import Checkpoint
-from steadylm.checkpoint.pins import file_digest
+from steadylm.checkpoint.file_digests import file_digest
 from steadylm.checkpoint.snapshot import TOKENIZER_FILES
 from steadylm.system.errors import SetupError
 from steadylm.text.tokenizer import ModelTokenizer, load_tokenizer

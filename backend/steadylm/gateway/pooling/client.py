@@ -26,6 +26,8 @@ class Pooled(NamedTuple):
     values: NDArray[np.float32]
     """The embeddings or the scores of all rows, flattened."""
     num_tokens: int
+    system_fingerprint: str | None
+    """None from a server of an earlier release."""
 
 
 async def pool(
@@ -48,7 +50,7 @@ async def pool(
         raise ApiError(410, "the server's operator has cancelled this request", code="cancelled")
     if result.finish_reason:
         raise ApiError(503, "the server is shutting down", after_acceptance=True)
-    return Pooled(np.frombuffer(result.values, "<f4"), result.num_tokens)
+    return Pooled(np.frombuffer(result.values, "<f4"), result.num_tokens, result.system_fingerprint or None)
 
 
 async def ask(backend: Backend, message: object, fields: Mapping[str, str]) -> bytes:

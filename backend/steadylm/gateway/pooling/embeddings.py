@@ -66,6 +66,7 @@ async def embed(backend: Backend, body: EmbeddingRequest, response_id: str, orig
         "object": "list",
         "created": int(time.time()),
         "model": model_name,
+        "system_fingerprint": pooled.system_fingerprint,
         "data": LazyList(item, range(len(rows))),
         "usage": token_usage(pooled.num_tokens),
     }

@@ -1,10 +1,12 @@
 """The rerank API, which Cohere, Jina and vLLM share, and vLLM's score API."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import ConfigDict, Field
 
 from steadylm.gateway.backend import Backend
@@ -91,6 +93,7 @@ async def rerank(backend: Backend, body: RerankRequest, response_id: str, origin
         "id": response_id,
         "object": "list",
         "model": model_name,
+        "system_fingerprint": pooled.system_fingerprint,
         "results": LazyList(result, ranking),
         "usage": token_usage(pooled.num_tokens),
     }
@@ -106,6 +109,7 @@ async def score(backend: Backend, body: ScoreRequest, response_id: str, origin: 
         "object": "list",
         "created": int(time.time()),
         "model": model_name,
+        "system_fingerprint": pooled.system_fingerprint,
         "data": [{"object": "score", "index": index, "score": value} for index, value in scores],
         "usage": token_usage(pooled.num_tokens),
     }
@@ -146,8 +150,15 @@ async def _cosine_similarities(
 
     async def embed(side: _Side, **inputs: Any) -> Pooled:
         rows = [{**body.shared_inputs(), "text_input": text, "normalize": True, **inputs} for text in side.texts]
-        values, num_tokens = await pool(backend, rows, body.field_names({"text_input": side.field}), origin)
-        return Pooled(values.reshape(len(rows), -1), num_tokens)
+        pooled = await pool(backend, rows, body.field_names({"text_input": side.field}), origin)
+        return pooled._replace(values=pooled.values.reshape(len(rows), -1))
 
     first, second = await embed(queries), await embed(documents, prompt_name=None)
-    return Pooled(np.sum(first.values * second.values, axis=1), first.num_tokens + second.num_tokens)
+    cosines = await asyncio.to_thread(_dot_products, first.values, second.values)
+    return Pooled(cosines, first.num_tokens + second.num_tokens, second.system_fingerprint)
+
+
+def _dot_products(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The products are exact in float64, and are added from left to right. `np.sum` does not specify its order."""
+    pairs = zip(np.broadcast_to(first, second.shape), second, strict=True)
+    return np.array([np.cumsum(left.astype(np.float64) * right)[-1] for left, right in pairs], np.float32)

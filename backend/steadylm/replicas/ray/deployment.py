@@ -24,7 +24,7 @@ from steadylm.gateway.app import create_app
 from steadylm.gateway.triton_client import InputValues
 from steadylm.gateway.upstream import TritonUpstream
 from steadylm.protocol.response import ServerInfo
-from steadylm.replicas.config_hash import compute_fingerprint
+from steadylm.replicas.failover_key import failover_key
 from steadylm.replicas.placement import ScalingConfig, max_ongoing_requests, replica_resources
 from steadylm.replicas.pool import ReplicaPool
 from steadylm.replicas.ray import private_api, read_api_keys
@@ -79,7 +79,7 @@ def _penalties(replica: RunningReplica, request: ReplicaRequest) -> tuple[bool, 
     Serve's queue.
     """
     stats = replica.routing_stats or {}
-    differs = bool(request.fingerprint) and stats.get("fingerprint", request.fingerprint) != request.fingerprint
+    differs = bool(request.failover_key) and stats.get("failover_key", request.failover_key) != request.failover_key
     return differs, bool(stats.get("trouble")), replica.replica_id.unique_id in request.tried_replicas
 
 
@@ -145,16 +145,13 @@ class Replica:
         started = await asyncio.to_thread(self._supervisor.wait_for_start)
         triton = TritonUpstream(started.grpc_address, started.metrics_address)
         name = serve.get_replica_context().replica_id.unique_id
-        self._worker = ReplicaWorker(
-            name,
-            await compute_fingerprint(started.config_hash, triton),
-            triton,
-            settings.request_timeout_s,
-            settings.stream_interval,
-        )
+        server_info = ServerInfo.from_json((await triton.ask("llm", {"describe": True}))["description"][0])
+        key = failover_key(server_info, settings)
+        self._worker = ReplicaWorker(name, key, triton, settings.request_timeout_s, settings.stream_interval)
         threading.Thread(target=self._watch, daemon=True).start()
         print(
-            f"Replica {name} is ready, as process {os.getpid()}, with the fingerprint {self._worker.fingerprint}",
+            f"Replica {name} is ready, as process {os.getpid()}, with the fingerprint {server_info.system_fingerprint}"
+            f" and the failover key {key}",
             file=sys.stderr,
         )
 
@@ -176,7 +173,7 @@ class Replica:
     async def record_routing_stats(self) -> dict[str, str]:
         answer = await self._worker.report({"describe": True})
         trouble = ServerInfo.from_json(answer[1]).trouble if answer else "Triton does not answer"
-        return {"fingerprint": self._worker.fingerprint, "trouble": trouble}
+        return {"failover_key": self._worker.failover_key, "trouble": trouble}
 
     async def __del__(self) -> None:
         """Serve calls this once the replica's requests have ended."""
