@@ -74,6 +74,7 @@ OPENAI_REQUESTS = {
 }
 
 _VARYING_KEYS = {"id", "created", "created_at", "model", "prompt_tokens_details", "input_tokens_details", "message"}
+_VARYING_KEYS |= {"seed", "system_fingerprint"}
 
 
 def ask_triton(server, name):
@@ -106,7 +107,7 @@ def record_answers(server, path):
 
 
 def _without_varying_keys(value):
-    """Drops ids, times, cache hits and an error's wording. A chat's `message` is an object, and stays."""
+    """Drops ids, times, seeds, fingerprints, cache hits and an error's wording. A chat's `message` object stays."""
     if isinstance(value, list):
         return list(map(_without_varying_keys, value))
     if not isinstance(value, dict):

@@ -1,4 +1,7 @@
-"""Requests keep the texts and logprob bits that the released commit gave them. See `record.py`."""
+"""Requests keep the released commit's texts, and on any processor the logprob bits of the arithmetic's version.
+
+`record.py` stored the former, and `record_arithmetic.py` the latter.
+"""
 
 import json
 from pathlib import Path
@@ -8,27 +11,26 @@ import requests
 
 from steadylm.gateway.app import create_app
 from steadylm.gateway.upstream import TritonUpstream
+from tests.released.record_arithmetic import FOLDER
 from tests.released.stored_requests import OPENAI_REQUESTS, TRITON_REQUESTS, ask_all, ask_gateway, ask_triton
 from tests.support.openai import call_gateway, send_without_reading, serving_app
 from tests.support.server import running_server, running_tritonserver
 from tests.support.waiting import is_idle, wait_until
 
 RELEASE = Path(__file__).parent / "0a32116"
-STORED = json.loads((RELEASE / "answers.json").read_text())
-TOLERANCE = 1e-4
-"""The released commit took its RoPE table from torch."""
+STORED = json.loads((FOLDER / "answers.json").read_text())
 
 
-def assert_same(answer, stored, where):
+def assert_same(answer, stored, where, tolerance=0.0):
     """Later releases may add keys."""
     if isinstance(stored, dict):
         for key, value in stored.items():
-            assert_same(answer[key], value, f"{where}: {key}")
+            assert_same(answer[key], value, f"{where}: {key}", tolerance)
     elif isinstance(stored, list):
         for index, (item, stored_item) in enumerate(zip(answer, stored, strict=True)):
-            assert_same(item, stored_item, f"{where}[{index}]")
+            assert_same(item, stored_item, f"{where}[{index}]", tolerance)
     elif isinstance(stored, float):
-        assert abs(answer - stored) <= TOLERANCE, where
+        assert abs(answer - stored) <= tolerance, where
     else:
         assert answer == stored, where
 
@@ -36,6 +38,11 @@ def assert_same(answer, stored, where):
 def assert_stored_answers(server, ask, names):
     for name, answer in ask_all(server, ask, names).items():
         assert_same(answer, STORED[name], name)
+
+
+def test_the_stored_answers_have_the_released_texts_and_nearly_their_logprobs():
+    """That commit took RoPE's cosines and sines from torch."""
+    assert_same(STORED, json.loads((RELEASE / "answers.json").read_text()), "answers", tolerance=1e-4)
 
 
 def test_the_committed_repository_gives_the_stored_answers(server):
