@@ -9,7 +9,7 @@ from steadylm.checkpoint.hub import open_checkpoint
 from steadylm.cli.repository import init
 from steadylm.config.settings import Settings
 from steadylm.engine.builder import load_engine
-from steadylm.kernels.cuda.tile_table import TileKey, resolve_tile_table, write_tile_file
+from steadylm.kernels.cuda.tile_table import TileKey, load_table, resolve_tile_table, write_tile_file
 from steadylm.launcher.model_files import prepare_model_files
 from steadylm.system.errors import SetupError
 from tests.kernels.cuda.cases import kernels
@@ -32,6 +32,16 @@ def test_a_relative_path_is_made_absolute_and_a_keyword_is_not(path, tiny_model,
     assert f'"{path}"' in (path.parent / "repository/llm/config.pbtxt").read_text()
     with pytest.raises(SetupError, match=r"missing\.json cannot be read"):
         prepare_model_files(Settings(model=str(tiny_model), tile_table="missing.json"))
+
+
+def test_a_fingerprint_has_the_entries_and_not_the_path(path):
+    def made_of(file, text):
+        file.write_text(text.replace('"rope"', '"add_norm"'))
+        return load_table(str(file), "B").digest()
+
+    reformatted = json.dumps(json.loads(TEXT), sort_keys=True).replace('"rows": 1, "warps": 8', '"warps": 8, "rows": 1')
+    assert made_of(path, TEXT) == made_of(path.with_name("copy.json"), reformatted)
+    assert made_of(path.with_name("other.json"), TEXT.replace('"warps": 8', '"warps": 2')) != made_of(path, TEXT)
 
 
 def start(model, path, **settings):
