@@ -244,7 +244,8 @@ def test_a_pooling_model_adds_its_modules(tmp_path):
     dense = Path(tmp_path, "2_Dense/model.safetensors")
     save_file({"linear.weight": torch.ones(3, size), "linear.bias": torch.ones(3)}, dense)
     first = pooling_fingerprint()
-    assert pooling_fingerprint(task="embed", pooling_type="mean", max_seq_len=9) == first
+    assert pooling_fingerprint(task="embed", pooling_type="mean", max_seq_len=10**6) == first
+    assert list(pooling_fingerprint(max_seq_len=9).differences(first)) == ["max_seq_len"]
     assert list(pooling_fingerprint(pooling_type="cls").differences(first)) == ["pooling_type"]
     flip_last_bit(dense)
     write_modules(tmp_path, *modules, ("Normalize", None))

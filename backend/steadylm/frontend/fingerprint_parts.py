@@ -78,15 +78,14 @@ def image_parts(checkpoint: Checkpoint, settings: Settings) -> Parts:
 def pooling_parts(
     hf_tokenizer: "PreTrainedTokenizerFast", tokenizer: PoolingTokenizer, config: PoolingConfig, settings: Settings
 ) -> Parts:
-    """`max_seq_len` is left out, as for generation: an input that is too long is refused, or cut if it asks to be."""
+    """`max_seq_len` counts here, unlike for generation, because an input that is cut to it gets other values."""
     pooling = dataclasses.asdict(config)
-    del pooling["max_seq_len"], pooling["task"], pooling["pooling_type"]
+    named = {name: str(pooling.pop(name)) for name in ("task", "pooling_type", "max_seq_len")}
     pooling["dense_layers"] = [layer._replace(path="") for layer in config.dense_layers]
     special_tokens = dataclasses.astuple(tokenizer.special_tokens)
     return settings.changed_values(Effect.ALWAYS) | {
         "tokenizer": _tokenizer_digest(hf_tokenizer, special_tokens, tokenizer.truncation_side),
-        "task": config.task,
-        "pooling_type": config.pooling_type,
+        **named,
         "pooling": digest_json(pooling),
     }
 
