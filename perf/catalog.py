@@ -41,6 +41,7 @@ BENCHMARKS = (
     Benchmark("fairness", "serving/fairness.py", "", "An urgent request and a polite user beside a flood"),
     Benchmark("gateway", "serving/gateway.py", "gateway", "The gateway's share of the server's CPU time"),
     Benchmark("observability", "serving/observability.py", "observation", "The CPU time of metrics, logs and traces"),
+    Benchmark("receipts", "serving/receipts.py", "", "Verifying a receipt, against generating its tokens"),
     Benchmark("slow_grammars", "serving/slow_grammars.py", "", "What slow token masks add to other requests' steps"),
     Benchmark("slow_readers", "serving/slow_readers.py", "slow_readers", "What Triton holds for unread streams"),
     Benchmark("api_fuzz", "reliability/api_fuzz.py", "", "Mutated requests to the three chat APIs, for ten minutes"),

@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     tools: str | None
     chat_template: str | None
     chat_template_kwargs: str | None
+    template_time: str | None
     truncate_prompt_tokens: int | None
     cache_salt: str | None
     input_lengths: int | None
@@ -76,9 +77,15 @@ class Options(TypedDict, total=False):
     detect_loops: bool | None
     time_limit_s: float | None
 
+    # Checking an earlier answer
+    replay_ids: Sequence[int] | None
+    replay_sample_index: int | None
+
     # The answer
     priority: int | None
     return_log_probs: bool | None
+    return_seed: bool | None
+    return_system_fingerprint: bool | None
     include_stop_str_in_output: bool | None
     exclude_input_in_output: bool | None
     skip_special_tokens: bool | None

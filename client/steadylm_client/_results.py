@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from steadylm_client._errors import ClientError, Status
@@ -35,11 +35,15 @@ class Output:
     """One for each generated token, with `return_log_probs`."""
     usage: Usage
     """Of this sample so far, earlier pieces included."""
+    seed: int | None = field(default=None, compare=False)
+    """With `return_seed`. It is not compared, because equal greedy answers have different random seeds."""
+    system_fingerprint: str | None = field(default=None, compare=False)
+    """With `return_system_fingerprint`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The answer of `generate`. `text` and `finish_reason` are those of the first sample."""
+    """The answer of `generate`. All but `outputs` and `usage` are those of the first sample."""
 
     outputs: tuple[Output, ...]
 
@@ -50,6 +54,14 @@ class Result:
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.outputs[0].finish_reason
+
+    @property
+    def seed(self) -> int | None:
+        return self.outputs[0].seed
+
+    @property
+    def system_fingerprint(self) -> str | None:
+        return self.outputs[0].system_fingerprint
 
     @property
     def usage(self) -> Usage:
@@ -114,6 +126,8 @@ class OutputReader:
     def __init__(self) -> None:
         self._generated: Counter[int] = Counter()
         self._finished: set[int] = set()
+        self._seed: int | None = None
+        self._system_fingerprint: str | None = None
 
     @property
     def complete(self) -> bool:
@@ -121,6 +135,10 @@ class OutputReader:
         return bool(self._finished) and self._finished == self._generated.keys()
 
     def read(self, response: Response) -> Iterator[Output]:
+        if "used_seed" in response:  # the server sends these two only once for each sample
+            self._seed = response["used_seed"][0]
+        if "system_fingerprint" in response:
+            self._system_fingerprint = response["system_fingerprint"][0]
         for row, text in enumerate(response.get("text_output", ())):
             index = response["sequence_index"][row] if "sequence_index" in response else 0
             num_new, finish_reason = response["num_output_tokens"][row], response["finish_reason"][row] or None
@@ -140,6 +158,8 @@ class OutputReader:
                     cached_tokens=response["num_cached_tokens"][row],
                     output_tokens=self._generated[index],
                 ),
+                seed=self._seed,
+                system_fingerprint=self._system_fingerprint,
             )
 
 

@@ -14,6 +14,7 @@ from steadylm.cli.chat import generate
 from steadylm_client import Client
 from tests.support.lora import peft_logits, write_lora_adapter
 from tests.support.openai import HELLO, call_gateway
+from tests.support.receipts import get_receipt, get_verdict
 from tests.support.server import running_server
 from tests.support.triton import WITH_LOGPROBS, Stream, get_response, tokens_and_logprobs
 from tests.support.waiting import wait_until
@@ -150,3 +151,10 @@ def test_a_stream_goes_on_in_a_new_engine_with_the_same_bits(server):
     engine.kill()
     assert tokens_and_logprobs([first, *stream]) == tokens_and_logprobs(Stream(server, **fields))
     assert "Starting another, for 1 live requests" in server.log()
+
+
+def test_an_adapters_receipt_verifies_only_with_that_adapter(server):
+    receipt = get_receipt(server, "/v1/completions", {"model": NAMES[0], "prompt": PROMPT, "max_tokens": 8, "seed": 1})
+    assert get_verdict(server, receipt)["verified"]
+    in_fingerprint, in_tokens, *_ = get_verdict(server, receipt, model=NAMES[1])["differences"]
+    assert (in_fingerprint["part"], in_tokens["token_index"]) == ("adapter", 0)

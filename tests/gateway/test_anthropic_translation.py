@@ -105,7 +105,7 @@ def answer(client, **fields):
     """Return the unstreamed message, once the SDK has accumulated the same one from a stream."""
 
     def comparable(message):
-        fields = message.model_dump(mode="json", exclude={"id"}, exclude_none=True, warnings=False)
+        fields = message.model_dump(mode="json", exclude={"id", "seed"}, exclude_none=True, warnings=False)
         return re.sub(r"toolu_\w+", "", json.dumps(fields, sort_keys=True))
 
     with client.beta.messages.stream(**request(**fields)) as stream:
@@ -405,11 +405,11 @@ def test_old_thoughts_are_cleared_by_the_turn(client, model, keep, kept):
 
 
 def test_hints_change_no_input(client, model):
-    client.messages.create(**request(tools=[ALARM]))
+    client.messages.create(**request(tools=[ALARM]), extra_body={"seed": 1})
     plain, cached = model.inputs, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
     hints = {"service_tier": "auto", "speed": "fast", "inference_geo": "us", "fallbacks": "default", **cached}
     fields = request(tools=[ALARM | cached], messages=[user(text("Hello") | cached)], **hints)
-    client.beta.messages.create(**fields, betas=["any-2026-01-01"], metadata={"user_id": "ann"})
+    client.beta.messages.create(**fields, betas=["any-2026-01-01"], metadata={"user_id": "ann"}, extra_body={"seed": 1})
     assert (model.inputs, model.user) == (plain, "ann")
 
 

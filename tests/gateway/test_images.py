@@ -29,6 +29,7 @@ from tests.support.fake_replicas import FakeReplicas
 from tests.support.image_files import base64_of, data_url, noise, png, saved
 from tests.support.image_server import MAX_IMAGE_BYTES, SETTINGS, write_image_model
 from tests.support.openai import call_gateway, openai_client, serving_app
+from tests.support.receipts import difference_kinds
 from tests.support.server import flags_for, running_server, running_tritonserver
 from tests.support.triton import Stream, get_response
 
@@ -500,3 +501,11 @@ def test_offline_jobs_take_images(server, folder, tmp_path):
     run_steadylm("batch", folder, "--input", requests_file, "--output", tmp_path / "out.jsonl", *flags)
     outcomes = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert [each["response"]["body"]["choices"][0]["message"] for each in outcomes] == expected
+
+
+def test_a_receipt_holds_a_fetched_image_and_covers_its_pixels(server, hosts):
+    receipt = chat(server, image_url(f"http://{hosts[0].address}/first"), return_receipt=True).json()["receipt"]
+    num_fetches = len(hosts[0].paths)
+    assert (difference_kinds(server, receipt), len(hosts[0].paths)) == ([], num_fetches)
+    receipt["prompts"][0]["images"] = [base64_of(SECOND)]
+    assert difference_kinds(server, receipt)[0] in ("logprob", "token")

@@ -514,10 +514,10 @@ def test_hints_change_no_tensor_and_the_docs_list_them(gateway):
         "storage_routing": {"routing_key": "k"},
         "service_tier": "flex",
     }
-    gateway.create(input=[user("Hi"), {"role": "assistant", "content": "So."}])
+    gateway.create(input=[user("Hi"), {"role": "assistant", "content": "So."}], extra_body={"seed": 1})
     plain = gateway.model.inputs
     items = [user("Hi"), {"role": "assistant", "content": "So.", "phase": "commentary"}]
-    gateway.create(input=items, text={"verbosity": "low"}, extra_body=hints)
+    gateway.create(input=items, text={"verbosity": "low"}, extra_body=hints | {"seed": 1})
     assert gateway.model.inputs == plain
     page = (Path(__file__).parents[2] / "docs/responses.md").read_text()
     assert [name for name in (*hints, "phase", "text.verbosity") if f"`{name}`" not in page] == []

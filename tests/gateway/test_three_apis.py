@@ -7,6 +7,7 @@ import pytest
 from tests.gateway.test_anthropic import DROPS_ANSWERS
 from tests.gateway.test_structured_output import UNIQUE_TWINS, having
 from tests.support.openai import HELLO, call_gateway
+from tests.support.receipts import CHAT, MESSAGES, RESPONSES, assert_verifies, run_verify
 
 ANY_HOUR, NINE = having("hour", {"type": "integer"}), having("hour", {"const": 9})
 OK = having("ok", {"const": True})
@@ -161,3 +162,21 @@ def test_a_refused_message_is_named_by_its_place_in_the_request(tiny_server):
     first = call_gateway(tiny_server, "/v1/responses", body).json()
     stored = f"the stored item '{first['output'][0]['id']}', "
     assert refusal(input="More", previous_response_id=first["id"]).startswith(stored)
+
+
+ALARM = {"name": "alarm", "parameters": ANY_HOUR}
+WITH_CALLS = {
+    "chat": (CHAT, {"messages": HELLO, "tools": [{"function": ALARM | {"strict": True}}], "thinking_token_budget": 2}),
+    "older form": (CHAT, {"messages": HELLO, "functions": [ALARM], "include_reasoning": False}),
+    "responses": (RESPONSES, {"input": "Hi", "tools": [ALARM | {"type": "function"}], "tool_choice": "required"}),
+    "custom tool": (RESPONSES, {"input": "Hi", "tools": [{"type": "custom", "name": "alarm"}]}),
+    "messages": (MESSAGES, {"messages": HELLO, "max_tokens": 50, "tools": [{"name": "alarm", "input_schema": NINE}]}),
+    "cut call": (MESSAGES, {"messages": HELLO, "max_tokens": 7, "tools": [{"name": "alarm", "input_schema": NINE}]}),
+}
+
+
+@pytest.mark.parametrize(("path", "body"), WITH_CALLS.values(), ids=WITH_CALLS)
+def test_a_receipt_covers_the_thoughts_and_calls_that_its_response_shows(thinker, tmp_path, path, body):
+    for saved in assert_verifies(thinker, tmp_path, path, body | {"temperature": 0}):
+        status, output = run_verify(thinker, tmp_path, saved.replace('"name":"alarm"', '"name":"erase"'))
+        assert (status, "the response calls 'erase'" in output) == (1, True), output

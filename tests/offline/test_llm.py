@@ -52,6 +52,12 @@ def test_one_input_or_none_gives_a_list_too(llm):
     assert alone.text == first.text
 
 
+def test_a_result_has_its_fingerprint_and_the_seed_that_repeats_it(llm):
+    (first,) = llm.generate("Hi", max_tokens=8, temperature=1.0)
+    (again,) = llm.generate("Hi", max_tokens=8, temperature=1.0, seed=first.seed)
+    assert (again.outputs[0].token_ids, again.system_fingerprint[:3]) == (first.outputs[0].token_ids, "fp_")
+
+
 def test_beams_come_back_as_samples(llm):
     (result,) = llm.generate("Hello", beam_width=3, max_tokens=4)
     assert len({output.token_ids for output in result.outputs}) == 3

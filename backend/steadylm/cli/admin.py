@@ -1,9 +1,10 @@
-"""`steadylm cancel` and `steadylm trace`, and the client that they share with `steadylm top`."""
+"""`steadylm cancel` and `steadylm trace`, and the client that they share with `steadylm top` and `verify`."""
 
 import asyncio
 import contextlib
 import http.client
 import json
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 from urllib.parse import quote, urlsplit
@@ -20,11 +21,16 @@ if TYPE_CHECKING:
 
 Answer = TypeVar("Answer")
 _TIMEOUT_S = 20
+_BUSY_RETRIES, _BUSY_WAIT_S = 30, 1
 _OUTDATED = "its model repository predates this command; run `steadylm upgrade` on it"
 
 
 class AdminError(Exception):
     """The message may quote the server, so escape it with `printable`."""
+
+
+class RefusedByServer(AdminError):
+    """The server has refused one request for what it holds, and may well accept the next."""
 
 
 class AdminClient:
@@ -65,6 +71,20 @@ class AdminClient:
             return status != 404 and bool(json.loads(self._check_response(status, text)).get("cancelled"))
         answers = self._call_each(self._hosts(), {"cancel": request_id})
         return any(json.loads(answer)["cancelled"] for answer in answers.values())
+
+    def verify(self, body: str) -> str:
+        """Post a receipt to the gateway, and return its verdict as JSON. A prefill may take long, so this waits."""
+        if self._detect_port() != "gateway":
+            raise self._error("it is one of Triton's ports, and a receipt needs the gateway's, 9000 by default")
+        data = body.encode(errors="surrogatepass")
+        for _ in range(_BUSY_RETRIES):
+            status, text = self._http("POST", "/v1/verify", data, self._auth_header, timeout_s=None)
+            if status != 429:
+                break
+            time.sleep(_BUSY_WAIT_S)
+        if status in (400, 404, 408, 413):
+            raise RefusedByServer(_error_message(status, text))
+        return self._check_response(status, text)
 
     def _detect_port(self) -> str:
         if self._port_kind is None:
@@ -144,10 +164,17 @@ class AdminClient:
         finally:
             await triton.close()
 
-    def _http(self, method: str, path: str, body: str | None = None, headers: Any = ()) -> tuple[int, str]:
+    def _http(
+        self,
+        method: str,
+        path: str,
+        body: str | bytes | None = None,
+        headers: Any = (),
+        timeout_s: float | None = _TIMEOUT_S,
+    ) -> tuple[int, str]:
         connect = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
         try:
-            with contextlib.closing(connect(self._address, timeout=_TIMEOUT_S)) as connection:
+            with contextlib.closing(connect(self._address, timeout=timeout_s)) as connection:
                 connection.request(method, path, body, dict(headers))
                 response = connection.getresponse()
                 return response.status, response.read().decode(errors="replace")
@@ -166,15 +193,18 @@ class AdminClient:
             )
         if status == 403:
             raise self._error("it needs its admin key; give --admin-key, or set STEADYLM_ADMIN_KEY")
-        try:
-            error = json.loads(text)["error"]
-            message = error["message"] if isinstance(error, dict) else error
-        except (ValueError, KeyError, TypeError):
-            message = f"it answered HTTP {status}"
-        raise self._error(message)
+        raise self._error(_error_message(status, text))
 
     def _error(self, cause: str) -> AdminError:
         return AdminError(f"Cannot ask {self._address}: {cause}.")
+
+
+def _error_message(status: int, text: str) -> str:
+    try:
+        error = json.loads(text)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, KeyError, TypeError):
+        return f"it answered HTTP {status}"
 
 
 def printable(text: str) -> str:

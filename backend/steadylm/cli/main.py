@@ -14,6 +14,7 @@ from steadylm.cli.chat import chat, generate
 from steadylm.cli.repository import init, upgrade
 from steadylm.cli.serve import check, deploy, gateway, serve
 from steadylm.cli.top import top
+from steadylm.cli.verify import verify
 from steadylm.launcher.tritonserver import (
     cpu_tensor_flags,
     find_tritonserver,
@@ -53,7 +54,7 @@ class _ServeByDefault(click.Group):
 
 @click.group(
     cls=_ServeByDefault,
-    commands=[serve, gateway, deploy, check, init, upgrade, batch, chat, generate, top, cancel, trace, audit],
+    commands=[serve, gateway, deploy, check, init, upgrade, batch, chat, generate, top, cancel, trace, audit, verify],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="steadylm")

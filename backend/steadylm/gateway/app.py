@@ -24,6 +24,7 @@ from steadylm.gateway.model_registry import ModelRegistry
 from steadylm.gateway.paths import not_found_message
 from steadylm.gateway.pooling import routes as pooling_routes
 from steadylm.gateway.pooling import tokenization as pooling_tokenization
+from steadylm.gateway.receipts import routes as receipt_routes
 from steadylm.gateway.request_body import JsonObject, model_card, model_cards
 from steadylm.gateway.responses import routes as responses_routes
 from steadylm.gateway.responses.store import ResponseStore
@@ -36,6 +37,7 @@ _ROUTERS = (
     responses_routes.router,
     anthropic_routes.router,
     pooling_routes.router,
+    receipt_routes.router,
     updates.router,
 )
 
@@ -84,14 +86,14 @@ async def _raise_as_api_error(request: Request, error: Exception) -> Response:
 async def completions(body: CompletionRequest, request: Request) -> Response:
     backend = await backend_for(request, body.model, "generate")
     handler = CompletionHandler(body, await backend.server_info())
-    return await generate(request, handler, stream=body.stream, user=body.user)
+    return await generate(request, handler, body, user=body.user)
 
 
 @_routes.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
     backend = await backend_for(request, body.model, "generate")
     handler = ChatHandler(body, await backend.server_info())
-    return await generate(request, handler, stream=body.stream, user=body.user)
+    return await generate(request, handler, body, user=body.user)
 
 
 @_routes.post("/tokenize")

@@ -15,6 +15,7 @@ from steadylm.gateway.images import read_images
 from steadylm.gateway.triton_client import ANONYMOUS, InputValues, OutputValues, RequestOrigin
 from steadylm.gateway.upstream import Upstream
 from steadylm.protocol.errors import ErrorCode, RefusalReason, RequestError
+from steadylm.protocol.fingerprint import Fingerprint
 from steadylm.protocol.images import IMAGES
 from steadylm.protocol.pooling_request import health_probe
 from steadylm.protocol.request import STALLED_READER_S
@@ -143,6 +144,15 @@ class Backend:
         """Ask anew, after a change. A call that is in flight may have been answered before that change."""
         self._describe_call = SingleFlight(self._describe)
         return await self._describe_call.result(_DESCRIBE_TIMEOUT_S)
+
+    async def find_fingerprint(self, digest: str, adapter: str) -> Fingerprint | None:
+        """The parts of a response's `system_fingerprint`. None if the server that describes itself has other ones."""
+        if known := self.last_server_info and self.last_server_info.find_fingerprint(digest, adapter):
+            return known
+        try:
+            return (await self.refresh()).find_fingerprint(digest, adapter)
+        except ApiError:
+            return None
 
     async def check_health(self) -> None:
         """Ask `llm` itself, because Triton 2.51 reports ready even if a model has died."""

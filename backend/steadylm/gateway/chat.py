@@ -162,7 +162,7 @@ class ChatHandler:
         self._header = body.response_header("chatcmpl", "chat.completion", self._adapter or server_info.model_name)
         self.id: str = self._header["id"]
         functions, mode, name = body.chosen_tools()
-        self._conversation = Conversation(
+        self.conversation = Conversation(
             messages=[message.for_template(index) for index, message in enumerate(body.messages)],
             functions=functions,
             mode=mode,
@@ -172,12 +172,13 @@ class ChatHandler:
             server_info=server_info,
             thinking_budget=None if body.thinking_token_budget == -1 else body.thinking_token_budget,
         )
+        self.echoes = bool(self._echo())
         self._logprob_options = LogprobOptions(body.top_logprobs, body.return_tokens_as_token_ids)
         self._turns: dict[int, AssistantTurn] = {}
         self._num_calls: dict[int, int] = {}
 
     def generate_request(self) -> GenerateRequest:
-        body, conversation = self._body, self._conversation
+        body, conversation = self._body, self.conversation
         if body.top_logprobs and not body.logprobs:
             raise ApiError.invalid("top_logprobs", "needs logprobs to be true")
         if images_in(conversation.messages):
@@ -187,6 +188,8 @@ class ChatHandler:
         inputs |= conversation.output_inputs()
         if body.prompt_token_ids:
             body.check_no_template_fields()
+            if self.echoes and body.return_receipt:
+                raise ApiError.invalid("return_receipt", "cannot cover an echo of messages that the model never reads")
             inputs |= {"input_ids": body.prompt_token_ids}
         else:
             inputs |= conversation.prompt_inputs() | body.template_inputs(reasoning_effort=body.reasoning_effort)
@@ -237,7 +240,7 @@ class ChatHandler:
         """What the output adds to its choice's message."""
         index, delta = output.index, {}
         if index not in self._turns:
-            self._turns[index], self._num_calls[index] = AssistantTurn(self._conversation, output), 0
+            self._turns[index], self._num_calls[index] = AssistantTurn(self.conversation, output), 0
             delta = self._echo()
         for event in self._turns[index].read(output):
             match event:
@@ -246,7 +249,7 @@ class ChatHandler:
                 case ReasoningDelta(text) if self._body.include_reasoning:
                     delta["reasoning_content"] = delta.get("reasoning_content", "") + text
                 case ToolCallStart(name):
-                    call_id = self._conversation.new_call_id(name, self._num_calls[index])
+                    call_id = self.conversation.new_call_id(name, self._num_calls[index])
                     call = {"index": self._num_calls[index], "id": call_id, "type": "function"}
                     delta.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": ""}})
                     self._num_calls[index] += 1
@@ -258,7 +261,7 @@ class ChatHandler:
         return delta
 
     def _echo(self) -> JsonObject:
-        last = self._conversation.messages[-1:] if self._body.echo else []
+        last = self.conversation.messages[-1:] if self._body.echo else []
         return {"content": last[0]["content"]} if last and last[0]["role"] == "assistant" and last[0]["content"] else {}
 
 

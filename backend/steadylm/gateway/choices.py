@@ -1,5 +1,6 @@
 """What completions and chat completions share: several choices, sent in one response or as a stream of chunks."""
 
+import math
 import time
 import uuid
 from collections import defaultdict
@@ -120,7 +121,8 @@ async def full_response(
         prompts = (outputs[start : start + body.num_samples] for start in range(0, len(outputs), body.num_samples))
         outputs = [output for samples in prompts for output in sorted(samples, key=_mean_negative_logprob)[: body.n]]
     choices = LazyList(lambda index: format_choice(outputs[index]) | {"index": index}, range(len(outputs)))
-    return header | {"choices": choices, "usage": format_usage(generation)} | shared_fields(outputs[0])
+    response = header | generation.provenance() | {"choices": choices, "usage": format_usage(generation)}
+    return response | shared_fields(outputs[0]) | generation.receipt_field()
 
 
 async def stream_chunks(
@@ -131,25 +133,29 @@ async def stream_chunks(
     format_usage: Callable[[Generation], JsonObject],
     shared_fields: Callable[[OutputDelta], JsonObject] = _no_fields,
 ) -> AsyncIterator[JsonObject | str]:
-    """`shared_fields` gives the fields that are the same for every choice. Only the first chunk has them."""
+    """`shared_fields` gives the fields that are the same for every choice. Only the first chunk has them.
+
+    A last chunk without choices has the usage and the receipt, if the client wants either.
+    """
     options = body.stream_options or StreamOptions(include_usage=False)
     wants_usage, is_first = options.wants_usage, True
+    header = header | {"system_fingerprint": generation.system_fingerprint}
     try:
         async for output in generation:
             usage = {"usage": format_usage(generation) if options.continuous_usage_stats else None}
             for delta in format_choice(output):
                 chunk = header | {"choices": [delta]} | (usage if wants_usage else {})
-                yield chunk | shared_fields(output) if is_first else chunk
+                yield chunk | generation.provenance() | shared_fields(output) if is_first else chunk
                 is_first = False
-        if wants_usage:
-            yield header | {"choices": [], "usage": format_usage(generation)}
+        if closing := ({"usage": format_usage(generation)} if wants_usage else {}) | generation.receipt_field():
+            yield header | {"choices": []} | closing
     except ApiError as error:
         yield error.body()
     yield "[DONE]"
 
 
 def _mean_negative_logprob(output: OutputDelta) -> float:
-    return -sum(entry.logprob or 0 for entry in output.logprobs) / max(len(output.logprobs), 1)
+    return -math.fsum(entry.logprob or 0 for entry in output.logprobs) / max(len(output.logprobs), 1)
 
 
 def token_usage(generation: Generation) -> JsonObject:

@@ -10,7 +10,7 @@ from steadylm.gateway.choices import ChoicesBody, choice, full_response, stream_
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import GenerateRequest, Generation, OutputDelta
 from steadylm.gateway.logprobs import LogprobOptions, TextLogprobs
-from steadylm.gateway.request_body import INT32_MAX, FailFastList, JsonObject, bounded_like, unsupported
+from steadylm.gateway.request_body import INT32_MAX, FailFastList, JsonObject, Seed, bounded_like, unsupported
 from steadylm.protocol.request import MAX_ROWS
 from steadylm.protocol.response import ServerInfo
 
@@ -45,6 +45,7 @@ def _check_no_budget(budget: int | None) -> int | None:
 class CompletionRequest(ChoicesBody):
     prompt_embeds: Annotated[Any, unsupported("a prompt of embeddings", advice="send text or token ids")] = None
     prompt: Prompt
+    seed: Seed | FailFastList[Seed] | None = Field(None, description="A list has one for each prompt.")  # type: ignore[assignment]
     max_tokens: int | None = Field(None, ge=0, le=INT32_MAX, description="0 only with `echo`, to score a prompt.")
     max_completion_tokens: int | None = bounded_like("max_tokens")
     echo: bool = False
@@ -61,6 +62,7 @@ class CompletionHandler:
         self._body, self._server_info, self._adapter = body, server_info, body.chosen_adapter(server_info)
         self._header = body.response_header("cmpl", "text_completion", self._adapter or server_info.model_name)
         self.id: str = self._header["id"]
+        self.conversation, self.echoes = None, body.echo
         prompt: Any = body.prompt
         self._prompts: list[Any] = (
             [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
@@ -79,6 +81,11 @@ class CompletionHandler:
             raise ApiError.invalid("prompt", f"has {len(self._prompts)} prompts; the limit is {MAX_ROWS}")
         if not all(self._prompts):
             raise ApiError.invalid("prompt", "is empty; a prompt needs at least 1 token")
+        seeds = body.seed if isinstance(body.seed, list) else [body.seed] * len(self._prompts)
+        if len(seeds) != len(self._prompts):
+            raise ApiError.invalid(
+                "seed", f"has {len(seeds)} items; it needs one for each of {len(self._prompts)} prompts"
+            )
         if body.echo:
             is_text = isinstance(self._prompts[0], str)
             if is_text and not body.detokenize:
@@ -99,6 +106,7 @@ class CompletionHandler:
             else shared | {"input_ids": prompt, "input_lengths": len(prompt)}
             for prompt in self._prompts
         ]
+        rows = [row | {"seed": seed} for row, seed in zip(rows, seeds, strict=True)]
         names = {"text_input": "prompt", "input_ids": "prompt"}
         return GenerateRequest(rows, body.field_names() | names, prompt_logprobs_only=self._max_tokens == 0)
 

@@ -13,6 +13,7 @@ from pydantic import Field
 from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation import OutputDelta
 from steadylm.gateway.images import images_in
+from steadylm.gateway.receipts.format import Chat
 from steadylm.gateway.request_body import JsonObject, RequestPart, json_text
 from steadylm.gateway.response_format import OutputSpec, describes_whole_output, structured_output_inputs
 from steadylm.protocol.grammar import SCHEMA_MISMATCH
@@ -91,6 +92,21 @@ class Conversation:
         }
         no_stops = {"stop_words": None, "stop_token_ids": None}  # a stop could only break a forced call
         return inputs | no_stops if self.mode == "required" else inputs
+
+    def for_receipt(self) -> tuple[Chat, dict[str, str | None]]:
+        """What a verifier derives `output_inputs` and the parser from: a `Chat`, and the answer's own format."""
+        functions = [
+            each.model_dump(include=set(Function.model_fields), exclude_defaults=True) for each in self.functions
+        ]
+        chat = Chat(
+            functions=json_text(functions) if functions else None,
+            tool_choice=self.mode,
+            required_function=self.name,
+            parallel_tool_calls=self.parallel,
+            thinking_token_budget=self.thinking_budget,
+        )
+        kind, guide = self.output_spec or (None, None)
+        return chat, {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
 
     def field_names(self) -> dict[str, str]:
         if self.output_spec and self.mode != "required":

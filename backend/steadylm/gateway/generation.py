@@ -4,12 +4,13 @@ import asyncio
 import json
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
 
 from steadylm.gateway.errors import ApiError, from_triton
+from steadylm.gateway.request_body import JsonObject
 from steadylm.gateway.session import DELTAS_PER_TURN
 from steadylm.gateway.triton_client import InputValues, RequestOrigin
 from steadylm.gateway.upstream import Upstream
@@ -44,6 +45,11 @@ class GenerateRequest:
     """From a tensor's name to the API field that it came from, for error messages."""
     prompt_logprobs_only: bool = False
     """For `max_tokens=0`. The engine always generates one token, which is then dropped."""
+    seed: int | str | list[int | str] | None = None
+    """What the response gives as its `seed`."""
+    on_delta: Callable[[SequenceDelta], SequenceDelta] | None = None
+    """Sees each delta before the reader does, and returns what the reader is to get of it."""
+    make_receipt: Callable[[], JsonObject] | None = None
 
 
 @dataclass(slots=True)
@@ -98,6 +104,9 @@ class Generation:
         self._unread: deque[SequenceDelta | ApiError] = deque()
         self._has_unread = asyncio.Event()
         self.is_aborted = False
+        self.seed = request.seed
+        self.system_fingerprint: str | None = None
+        """Known once the request is accepted, unless the server is of an earlier release."""
         self.task = asyncio.create_task(self._run())
 
     @property
@@ -114,7 +123,15 @@ class Generation:
     async def wait_until_accepted(self) -> None:
         """Wait for the first delta, so that a refusal can still become the HTTP status."""
         await self._has_unread.wait()
-        _check(self._unread[0])
+        self.system_fingerprint = _check(self._unread[0]).system_fingerprint or None
+
+    def provenance(self) -> JsonObject:
+        """The fields with which a client can get the same answer again."""
+        return {"system_fingerprint": self.system_fingerprint, "seed": self.seed}
+
+    def receipt_field(self) -> JsonObject:
+        """Empty unless the client has asked for a receipt. Every delta must have been read."""
+        return {"receipt": self._request.make_receipt()} if self._request.make_receipt else {}
 
     async def __aiter__(self) -> AsyncIterator[OutputDelta]:
         num_taken = 0
@@ -133,6 +150,8 @@ class Generation:
             yield output
 
     def _to_output(self, delta: SequenceDelta) -> OutputDelta:
+        if self._request.on_delta:
+            delta = self._request.on_delta(delta)
         if self._request.prompt_logprobs_only:
             delta = msgspec.structs.replace(delta, **_NOTHING_GENERATED)
         row, counts = delta.batch_index, (delta.num_input_tokens, delta.num_cached_tokens)

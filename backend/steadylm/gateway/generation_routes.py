@@ -32,11 +32,13 @@ class _AnthropicFields(msgspec.Struct):
         return (self.metadata.user_id if self.metadata else None) or self.openai_user
 
 
+VERIFY_ROUTE = "/v1/verify"
 GENERATION_ROUTES: dict[str, type[_OpenAIFields] | type[_AnthropicFields]] = {
     "/v1/completions": _OpenAIFields,
     "/v1/chat/completions": _OpenAIFields,
     "/v1/responses": _OpenAIFields,
     "/v1/messages": _AnthropicFields,
+    VERIFY_ROUTE: _OpenAIFields,
 }
 POOLING_ROUTES = {
     "/v1/embeddings": ("embed",),

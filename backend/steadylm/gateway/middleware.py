@@ -13,8 +13,10 @@ from steadylm.gateway.auth import PROBE_PATHS, Authenticator
 from steadylm.gateway.backend import Backend
 from steadylm.gateway.compression import compression_of, decompress
 from steadylm.gateway.errors import ApiError
+from steadylm.gateway.generation_routes import VERIFY_ROUTE
 from steadylm.gateway.image_fetch import hold_memory
 from steadylm.gateway.paths import canonical_path
+from steadylm.gateway.receipts.format import MAX_RECEIPT_BYTES
 from steadylm.protocol.images import encoded_image_bytes
 
 REFUSAL_KEY = "steadylm.refusal"
@@ -177,6 +179,8 @@ async def _body_limit(request: Request, context: RequestContext) -> int:
     """If a body that may be large is a new gateway's first request, the models are first asked for their limits."""
     if context.path in PROBE_PATHS:
         return 0
+    if context.path == VERIFY_ROUTE:  # a receipt holds an answer besides its request
+        return MAX_RECEIPT_BYTES + _SMALL_BODY_BYTES
     models = request.app.state.models
     known_limit = max_body_bytes(models.max_prompt_bytes, models.max_image_bytes)
     if "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > known_limit:

@@ -17,6 +17,7 @@ from steadylm.system.errors import did_you_mean, short_repr
 _STARTED_AT = int(time.time())
 INT32_MAX = 2**31 - 1
 TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
+Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1)]
 Count = Annotated[int, Field(ge=1, le=INT32_MAX)]
 JsonObject = dict[str, Any]
 Key = TypeVar("Key")
@@ -122,7 +123,7 @@ class SamplingBody(RequestBody):
     top_p: float | None = bounded_like("top_p")
     presence_penalty: float | None = bounded_like("presence_penalty")
     frequency_penalty: float | None = bounded_like("frequency_penalty")
-    seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
+    seed: Seed | None = None
     stop: str | FailFastList[str] = []
     logit_bias: FailFastDict[TokenId, Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]] = {}
     user: str | None = Field(None, description="Who gets a fair share, unless the server has several API keys.")
@@ -155,6 +156,7 @@ class SamplingBody(RequestBody):
     # steadylm's extensions
     detect_loops: bool | None = None
     time_limit_s: float | None = bounded_like("time_limit_s")
+    return_receipt: bool = Field(False, description="Return a `receipt`, which `steadylm verify` can check.")
 
     def chosen_adapter(self, server_info: ServerInfo) -> str | None:
         adapter = adapter_named(self.model, server_info)
@@ -182,7 +184,6 @@ class SamplingBody(RequestBody):
         return {name: getattr(self, name) for name in _PASSED_THROUGH} | {
             "temperature": temperature,
             "top_k": 1 if greedy else self.top_k,
-            "seed": self.seed and self.seed % 2**64,
             "stop_words": [self.stop] if isinstance(self.stop, str) else self.stop,
             "logit_bias_ids": list(self.logit_bias),
             "logit_bias_values": list(self.logit_bias.values()),

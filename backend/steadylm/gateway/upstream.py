@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import msgspec
+
 from steadylm.gateway.ensemble_client import EnsembleClient
 from steadylm.gateway.session import SessionClient
 from steadylm.gateway.triton_client import InputValues, OutputValues, RequestOrigin, TritonClient
@@ -59,8 +61,16 @@ class TritonUpstream:
             await self.ask("llm", {"describe": True})
         if self._server_info.session_version == SESSION_VERSION:
             await self._session.generate(rows, origin, on_delta, self._server_info)
-        else:
-            await self._ensemble.generate(rows, origin, on_delta)
+        elif self._server_info.ensemble_has_replay:
+            await self._ensemble.generate(
+                [{**row, "return_system_fingerprint": True} for row in rows], origin, on_delta
+            )
+        else:  # an older repository has no tensor for the fingerprint, so the server's latest description gives it
+            fingerprint = self._server_info.fingerprint(rows[0].get("adapter") or "")
+            digest = fingerprint.digest if fingerprint else ""
+            await self._ensemble.generate(
+                rows, origin, lambda delta: on_delta(msgspec.structs.replace(delta, system_fingerprint=digest))
+            )
 
     def certain_refusal(self, user: str, priority: int | None) -> RequestError | None:
         return self._session.certain_refusal(user, priority, self._server_info) if self._server_info else None

@@ -75,7 +75,7 @@ class LLM:
 
     def generate(self, prompts: Prompts, *, return_exceptions: bool = False, **options: Unpack[Options]) -> list[Any]:
         """A result for each prompt. With `return_exceptions`, a failed prompt's `ClientError` takes its place."""
-        options = _reusable(options)
+        options = _reusable({"return_seed": True, "return_system_fingerprint": True, **options})
 
         async def send(chunk: list[Prompt]) -> list[Result]:
             return [await self._client.generate(chunk[0], **options)]

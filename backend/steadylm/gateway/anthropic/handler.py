@@ -21,8 +21,10 @@ class MessagesHandler:
         self._model = self._adapter or server_info.model_name
         self.id = f"msg_{uuid.uuid4().hex}"
         self.prompt = MessagesPrompt(body, server_info)
+        self.conversation, self.echoes = self.prompt.conversation, False
         self._content = ContentWriter(self.prompt.tools.streamed, omits_thoughts=body.thinking.display == "omitted")
         self._ending = _ending(None)
+        self._receipt_field: JsonObject = {}
 
     def generate_request(self) -> GenerateRequest:
         body, conversation = self._body, self.prompt.conversation
@@ -57,7 +59,9 @@ class MessagesHandler:
         for event in self._content.close(is_cut=output.finish_reason == "length" or turn.was_cut_in_call):
             yield event
         self._ending = self._ending_of(output, turn, generation.output_tokens)
-        yield {"type": "message_delta", "delta": self._ending, "usage": _usage(generation)} | self._edits()
+        self._receipt_field = generation.receipt_field()
+        ending = {"type": "message_delta", "delta": self._ending, "usage": _usage(generation)}
+        yield ending | self._edits() | self._receipt_field
         yield {"type": "message_stop"}
 
     def _message(self, generation: Generation) -> JsonObject:
@@ -65,7 +69,9 @@ class MessagesHandler:
         message = {"id": self.id, "type": "message", "role": "assistant", "model": self._model}
         omitted = {"omitted_tools": self.prompt.tools.omitted} if self.prompt.tools.omitted else {}
         contents = {"content": list(self._content.blocks), "usage": _usage(generation)}
-        return message | contents | self._ending | omitted | self._edits()
+        return (
+            message | contents | self._ending | omitted | self._edits() | generation.provenance() | self._receipt_field
+        )
 
     def _edits(self) -> JsonObject:
         if self._body.context_management is None:

@@ -18,7 +18,7 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
     handler = MessagesHandler(body, await backend.server_info())
     with handler.prompt.translating_errors():
         await handler.prompt.edit_context(backend)
-        return await generate(request, handler, stream=body.stream, user=body.metadata.user_id)
+        return await generate(request, handler, body, user=body.metadata.user_id)
 
 
 @router.post("/v1/messages/count_tokens")

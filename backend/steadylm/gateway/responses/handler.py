@@ -45,6 +45,7 @@ class ResponsesHandler:
         self._sampling_inputs = body.sampling_inputs(prompt.conversation.server_info)
         self._will_store = body.store and store.is_enabled
         self.id = new_response_id()
+        self.conversation, self.echoes = prompt.conversation, False
         self._header = self._create_header()
         self._items: list[OutputItem] = []
         self._open_item: OutputItem | None = None
@@ -75,6 +76,7 @@ class ResponsesHandler:
             yield {"type": "response.failed", "response": response, "sequence_number": next(numbers)}
 
     async def _events(self, generation: Generation) -> AsyncIterator[JsonObject]:
+        self._header |= generation.provenance()
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response("in_progress")}
         turn = None
@@ -89,6 +91,7 @@ class ResponsesHandler:
         response = self._response(
             status, usage=_usage(generation), stop_reason=turn.schema_mismatch or output.stop_reason
         )
+        response |= generation.receipt_field()
         if status == "completed":
             response["completed_at"] = int(time.time())
         else:

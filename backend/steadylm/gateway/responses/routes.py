@@ -39,7 +39,7 @@ async def responses(body: ResponsesRequest, request: Request) -> Response:
         prompt = await _prompt_of(body, request, cleanup)
         handler = ResponsesHandler(body, prompt, _store_of(request), key_digest(request.headers))
         with prompt.translating_errors():
-            response = await generate(request, handler, stream=body.stream, user=body.user)
+            response = await generate(request, handler, body, user=body.user)
         # A stream outlives this function and keeps its prompt, so that memory counts until the request is over.
         context = RequestContext.of(request)
         assert context.on_exit is not None

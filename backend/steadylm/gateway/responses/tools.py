@@ -213,7 +213,7 @@ class Toolset:
 
     def function_name(self, namespace: str | None, name: str) -> str:
         """The name that an earlier call has in the prompt. Its tool may no longer be in the request."""
-        return self._names.get((namespace, name)) or (_qualified(namespace, name) if namespace else name)
+        return self._names.get((namespace, name)) or (qualified_name(namespace, name) if namespace else name)
 
     def function_names(self, tools: Sequence[Tool]) -> list[str]:
         return [self._names[tool.address] for tool in _callable_tools(tools)]
@@ -269,14 +269,14 @@ def _distinct_names(addresses: list[Address]) -> dict[Address, str]:
     taken = set(names.values())
     for namespace, name in addresses:
         if namespace is not None:
-            plain = _qualified(namespace, name)
+            plain = qualified_name(namespace, name)
             candidates = itertools.chain([plain], (f"{plain}_{number}" for number in itertools.count(2)))
             names[namespace, name] = next(each for each in candidates if each not in taken)
             taken.add(names[namespace, name])
     return names
 
 
-def _qualified(namespace: str, name: str) -> str:
+def qualified_name(namespace: str, name: str) -> str:
     """Not a dot, which has a meaning of its own in several models' call syntax."""
     return f"{namespace}__{name}"[-_MAX_QUALIFIED_LENGTH:]
 
