@@ -41,6 +41,12 @@ def answer(server, model="base", **fields):
     return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
 
+def fingerprint(server, model="base", **fields):
+    response = call_gateway(server, "/v1/completions", {"model": model, "prompt": PROMPT, "max_tokens": 1} | fields)
+    assert response.status == 200, response.text
+    return response.json()["system_fingerprint"]
+
+
 def post_update(server, route, status=200, **body):
     fields = {name: value if isinstance(value, bool | int) else str(value) for name, value in body.items()}
     response = call_gateway(server, f"/v1/{route}", fields)

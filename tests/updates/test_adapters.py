@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from steadylm.protocol.response import ServerInfo
 from tests.support.lora import peft_logits, write_lora_adapter
 from tests.support.models import write_tiny_model
 from tests.support.openai import call_gateway
@@ -14,6 +15,7 @@ from tests.support.triton import get_response, post
 from tests.support.updates import (
     PROMPT,
     answer,
+    fingerprint,
     full_batch,
     live_requests,
     load_adapter,
@@ -68,6 +70,22 @@ def test_requests_keep_their_adapter_when_it_is_replaced_and_unloaded_and_the_en
             server.find_process("steadylm.engine.process").kill()
         assert [each.result() for each in answers] == expected
     assert expected[0] != expected[1]
+
+
+def test_a_response_has_the_fingerprint_of_the_adapter_that_served_it(server, files):
+    base = fingerprint(server)
+    load_adapter(server, "policy", files.adapters[0])
+    load_adapter(server, "other", files.adapters[1])
+    first, second = fingerprint(server, "policy"), fingerprint(server, "other")
+    assert (fingerprint(server), len({base, first, second})) == (base, 3)
+    with ThreadPoolExecutor() as pool:
+        with full_batch(server):
+            waiting = pool.submit(fingerprint, server, "policy")
+            wait_until(lambda: len(live_requests(server)) == 2)
+            load_adapter(server, "policy", files.adapters[1], load_inplace=True)
+        assert (waiting.result(), fingerprint(server, "policy")) == (first, second)
+    info = ServerInfo.from_json(json.loads(post(server, "llm/generate", {"describe": True})[1])["description"])
+    assert [info.find_fingerprint(digest, "policy").digest for digest in (first, second)] == [first, second]
 
 
 def test_replaced_adapters_leave_nothing_open(server, files):

@@ -15,7 +15,7 @@ from steadylm.serving.repository import write_repository
 from tests.support.openai import call_gateway, send_without_reading
 from tests.support.server import free_ports, running_tritonserver
 from tests.support.triton import Stream
-from tests.support.updates import answer, live_requests, load_adapter, model_names, update_weights
+from tests.support.updates import answer, fingerprint, live_requests, load_adapter, model_names, update_weights
 from tests.support.waiting import wait_until
 
 SETTINGS = {"served_model_name": "base", "kv_cache_max_tokens": "8192", "max_batch_size": "4"}
@@ -93,10 +93,12 @@ def test_a_reload_keeps_the_updates_and_reads_the_configured_adapters_again(serv
     update_weights(server, files.weights[1], weights_version="v2")
     load_adapter(server, "loaded", files.adapters[1])
     base, loaded = answer(server), answer(server, "loaded")
+    fingerprints = [fingerprint(server, name) for name in ("base", "loaded", "loaded")]
     shutil.copytree(files.adapters[1], files.allowed / "configured", dirs_exist_ok=True)
     reload_llm(server, repository)
     assert model_names(server) == ["base", "configured", "loaded"]
     assert [answer(server, name) for name in model_names(server)] == [base, loaded, loaded]
+    assert [fingerprint(server, name) for name in model_names(server)] == fingerprints
     assert call_gateway(server, "/status").json()["weights_version"] == "v2"
 
 

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from tests.support.lora import load_base_model
 from tests.support.models import write_tiny_model
 from tests.support.openai import call_gateway
-from tests.support.updates import PROMPT, answer, full_batch, live_requests, update_weights, write_trained
+from tests.support.updates import PROMPT, answer, fingerprint, full_batch, live_requests, update_weights, write_trained
 from tests.support.waiting import wait_until
 
 
@@ -29,11 +29,11 @@ def beam_search(server):
     return call_gateway(server, "/v1/completions", body).json()["choices"][0]["token_ids"]
 
 
-def submit_until_held(server, pool):
+def submit_until_held(server, pool, ask=answer):
     """Submits requests until the update holds one back. Returns the answers to come, of which that is the last."""
     answers, count = [], len(live_requests(server))
     while not answers or live_requests(server)[-1]["waiting_for"] != "engine":
-        answers.append(pool.submit(answer, server))
+        answers.append(pool.submit(ask, server))
         wait_until(lambda: len(live_requests(server)) == count + len(answers))
     return answers
 
@@ -78,6 +78,25 @@ def test_requests_finish_on_their_weights_although_the_folder_is_overwritten_and
         assert [each.result() == old for each in earlier + in_between] == [True] * (1 + len(in_between))
         assert held.result() == new != old
         assert beams.result() == old_beams != beam_search(server)
+
+
+def test_a_response_has_the_fingerprint_of_the_weights_that_served_it(server, files):
+    def status_after(folder):
+        update_weights(server, folder)
+        return call_gateway(server, "/status").json()
+
+    new, old = status_after(files.weights[1]), status_after(files.weights[0])
+    assert [name for name, _ in new["fingerprint_parts"].items() - old["fingerprint_parts"].items()] == ["weights"]
+    assert f"The system_fingerprint is {old['system_fingerprint']}\n" in server.log()  # it started on these weights
+    with ThreadPoolExecutor(400) as pool:
+        with full_batch(server):
+            earlier = [pool.submit(fingerprint, server)]
+            wait_until(lambda: len(live_requests(server)) == 2)
+            update = pool.submit(update_weights, server, files.weights[1])
+            *in_between, held = submit_until_held(server, pool, fingerprint)
+        update.result()
+        assert {each.result() for each in earlier + in_between} == {old["system_fingerprint"]}
+        assert held.result() == new["system_fingerprint"] != old["system_fingerprint"]
 
 
 def test_an_update_that_times_out_changes_nothing(server, files):
