@@ -21,7 +21,7 @@ from steadylm.system.host import allowed_cores
     "stages",
     type=click.IntRange(min(STAGES), max(STAGES)),
     multiple=True,
-    help="1: kernels and logits. 2: families and features. 3: the tile sweep. 4: speed."
+    help="1: kernels and logits. 2: families and features. 3: the tile sweep. 4: speed. 5: several GPUs."
     " Repeatable.  [default: all, in turn]",
 )
 @click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, help="Run only this part. Repeatable.")

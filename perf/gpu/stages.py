@@ -1,4 +1,4 @@
-"""The four stages of gpu-check, as lists of tasks. A part is the tasks that share a name.
+"""The five stages of gpu-check, as lists of tasks. A part is the tasks that share a name.
 
 Most of a check's time goes to Triton's compiler, which uses one core. So tasks run side by side, each in a process of
 its own, as far as the card's memory goes. They start in the order given here, which puts the most valuable first.
@@ -25,6 +25,7 @@ FAST_PATHS = (
     "enable_draft_graphs",
     "enable_attention_plan_reuse",
 )
+SHARDED_KERNELS = ("matmuls", "experts", "attention", "mla", "norms", "scans")
 _QUANTIZED_FAMILIES = (
     ("deepseek_v3", "fp8-block"),
     ("gpt_oss", "mxfp4"),
@@ -92,6 +93,8 @@ def _stage_2() -> Iterator[Task]:
     yield from invariance.given(kv_cache_dtype="auto").in_both_modes()
     yield from Task("restart", "perf.gpu.checks.restart:check_restart", 80, 200, 6).in_both_modes()
     yield from Task("sanitizer", "perf.gpu.checks.sanitizer:run_sanitizer", 130, 220, 4).in_both_modes()
+    for kernels in SHARDED_KERNELS:
+        yield Task("shards", "perf.gpu.checks.shards:check_shards", 60, 200, 4).given(kernels=kernels)
     family = Task("families", "perf.gpu.checks.families:check_family", 70, 200, 7)
     for name in FAMILIES:
         yield family._replace(gpu_gb=_LARGE_FAMILIES_GB.get(name, 7)).given(family=name)
@@ -130,7 +133,15 @@ def _stage_4() -> Iterator[Task]:
     yield from (quantized.given(weight_format=weight_format) for weight_format in ("int4", "int8"))
 
 
-STAGES = {1: list(_stage_1()), 2: list(_stage_2()), 3: list(_stage_3()), 4: list(_stage_4())}
+def _stage_5() -> Iterator[Task]:
+    """Do several GPUs give the bits of one?"""
+    ranks = Task("ranks", "perf.gpu.checks.ranks:check_ranks", 240, 450, 20)
+    yield ranks.given(family="qwen3_moe")
+    yield ranks._replace(in_toy_run=False).given(family="deepseek_v3")
+    yield ranks._replace(in_toy_run=False).given(family="granitemoehybrid")
+
+
+STAGES = dict(enumerate((list(stage()) for stage in (_stage_1, _stage_2, _stage_3, _stage_4, _stage_5)), 1))
 PARTS = list(dict.fromkeys(task.part for tasks in STAGES.values() for task in tasks))
 
 

@@ -62,7 +62,7 @@ def check_restart(job: Job, deterministic: bool) -> None:
         with contextlib.closing(EngineClient(Path(name), settings)) as supervisor:
             ready = supervisor.wait_until_ready(lambda line: None)
             job.say(f"- The engine process loaded the files and started in {time.monotonic() - began_at_s:.0f} s")
-            for report in _serve(supervisor, requests):
+            for report in serve(supervisor, requests):
                 collect(report, answers)
                 if max(map(len, answers.values())) >= output_tokens // 2:
                     break
@@ -76,7 +76,7 @@ def check_restart(job: Job, deterministic: bool) -> None:
                 dataclasses.replace(request, output_ids=tuple(score.token for score in answers[request.id]))
                 for request in requests
             ]
-            for report in _serve(supervisor, resumed):
+            for report in serve(supervisor, resumed):
                 collect(report, answers)
 
     is_complete = all(len(answer) == output_tokens for answer in answers.values())
@@ -99,7 +99,7 @@ def write_checkpoint(folder: Path, config: Config, device: str, weight_format: W
     (folder / "config.json").write_text(json.dumps(config | quantization))
 
 
-def _serve(supervisor: EngineClient, requests: Sequence[SequenceRequest]) -> Iterator[EngineOutputs]:
+def serve(supervisor: EngineClient, requests: Sequence[SequenceRequest]) -> Iterator[EngineOutputs]:
     """Sends the requests, and yields each step's report until all have ended."""
     for request in requests:
         supervisor.send(AddSequences.of([request]))

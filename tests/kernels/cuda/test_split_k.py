@@ -9,7 +9,7 @@ from steadylm.kernels.cuda.matmul_plan import plan_matmul
 from steadylm.kernels.cuda.tile_table import TileTable
 from steadylm.kernels.integer_formats import INT8
 from steadylm.kernels.interface import PackedMatrix
-from steadylm.kernels.platform import GpuInfo
+from steadylm.kernels.platform import GpuInfo, KernelOptions
 from steadylm.kernels.weights import dequantize
 from tests.kernels.cuda.cases import DEVICE, assert_close, assert_same_bits, integers, kernels, normal, on_card
 from tests.kernels.test_grouped_and_quantized_matmul import random_weight
@@ -19,10 +19,10 @@ NARROW = [(4096, 4096), (4096, 14336), (1536, 7168), (576, 7168), (256, 7168), (
 """Llama 3.1 8B's output and down projections, DeepSeek-V3's first projections and router, and Qwen3's output."""
 
 
-def _plan(*shape, card=H100, split_k=True, group_size=0):
+def _plan(*shape, card=H100, deterministic=False, group_size=0):
     data = torch.empty(shape, device="meta")
     matrix = PackedMatrix(data, *shape[-2:], group_size=group_size, format=INT8 if group_size else None)
-    return plan_matmul(matrix, torch.bfloat16, card, split_k)
+    return plan_matmul(matrix, torch.bfloat16, card, KernelOptions(deterministic))
 
 
 @pytest.mark.parametrize("shape", NARROW, ids=str)
@@ -37,11 +37,12 @@ def test_wide_and_shallow_matrices_are_not_split():
     assert [_plan(*shape).splits for shape in [(28672, 4096), (128256, 4096), (64, 1023)]] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("card", [H100, L4], ids=["H100", "L4"])
 @pytest.mark.parametrize("group_size", [0, 4096])
 @pytest.mark.parametrize("shape", [(28672, 4096), (4096, 4096), (16, 4096), (4, 16, 4096), (128, 1536, 4096)], ids=str)
-def test_the_rules_choose_only_tiles_that_packing_compiles_and_that_fit(shape, group_size, card):
-    plan = _plan(*shape, card=card, group_size=group_size)
+def test_the_rules_choose_only_tiles_that_packing_compiles_and_that_fit(shape, group_size, card, deterministic):
+    plan = _plan(*shape, card=card, deterministic=deterministic, group_size=group_size)
     chosen = {plan.tile(rows, card) for rows in [*range(300), *range(300, 70_000, 97)]}
     assert chosen <= plan.possible_tiles(card) <= set(plan.candidates)
     assert len(plan.candidates) <= 12

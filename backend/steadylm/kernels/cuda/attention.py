@@ -1,7 +1,8 @@
 """Causal attention over the paged cache, for prefill and decode alike.
 
 Layout: keys and values are [blocks, block_size, kv_heads, head_size]. A program takes one KV head of the items that
-`attention_plan` lists. A tile's rows are an item's tokens times the query heads that share that KV head.
+`attention_plan` lists. A tile's rows are an item's tokens times the query heads that share that KV head. If those heads
+outnumber the rows, several programs divide them.
 
 Reduction order: a score sums over the head's features, rising. The softmax runs online, over steps of positions that
 start at multiples of their width. When `deterministic`, it starts afresh at each split, and splits are folded together
@@ -9,7 +10,8 @@ one by one, rising: in registers, or by `merge` if the sequence was cut. A step 
 multiplies its sums by exactly 1 and adds 0. One compiled kernel then serves prefill and decode, as a tile of another
 height would sum a row's weights in another order, on other instructions; and no multiply is fused with an add, which
 the compiler might do in one fold and not in the other. That tile has 64 rows, few enough that a decode step still has
-less to compute than to load. Otherwise a span gets 128 rows and a single 16, and an uncut context is one softmax.
+less to compute than to load. It does not depend on the numbers of heads, so a head has the same bits in any rank's
+shard. Otherwise a span gets 128 rows and a single 16, and an uncut context is one softmax.
 """
 
 import math
@@ -145,15 +147,19 @@ def _attend(
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     SPAN: tl.constexpr,
     FOLDS: tl.constexpr,
 ) -> None:
-    """A row of `qkv` has `ROW_HEADS` heads. `scale` and `SOFT_CAP` are for base-2 scores."""
-    GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
-    keys += tl.program_id(0) * SIZE
-    values += tl.program_id(0) * SIZE
+    """A row of `qkv` has `ROW_HEADS` heads. `scale` and `SOFT_CAP` are for base-2 scores.
+
+    A program takes `GROUP` query heads, which share a KV head.
+    """
+    kv_head = tl.program_id(0) // (QUERY_HEADS // KV_HEADS // GROUP)
+    keys += kv_head * SIZE
+    values += kv_head * SIZE
     nth, head = tl.arange(0, ROWS) // GROUP, tl.program_id(0) * GROUP + tl.arange(0, ROWS) % GROUP
     feature = tl.arange(0, WIDTH)[None, :]
 
@@ -253,13 +259,13 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _rule(rows: int, group: int, width: int, itemsize: int, fp8: bool, gpu: GpuInfo) -> _Tile:
+def _rule(rows: int, min_rows: int, width: int, itemsize: int, fp8: bool, gpu: GpuInfo) -> _Tile:
     """With `rows` rows where heads are 128 features of 16 bits, and fewer where they take more room."""
     excess = max(width * itemsize // 256, 1)
     if itemsize == 4:  # without tensor cores, a `tl.dot` holds its operands in registers
-        rows = max(min(rows, 64 // max(excess, 2)), padded(group), 16)
+        rows = max(min(rows, 64 // max(excess, 2)), padded(min_rows), 16)
         return _Tile(rows, 16, 8 if rows * width > 16 * 128 else 4, 3)
-    rows = max(rows // excess, padded(group), 16)
+    rows = max(rows // excess, padded(min_rows), 16)
     step = 32 if fp8 and not gpu.converts_fp8 else 64  # converting bit by bit takes registers
     warps = 8 if rows * width > 64 * 128 else 4
     # The block table's loads take half of the stages, so five keep two steps of keys and values in flight.
@@ -267,10 +273,10 @@ def _rule(rows: int, group: int, width: int, itemsize: int, fp8: bool, gpu: GpuI
     return _Tile(rows, max(step // excess, 16), warps, stages)
 
 
-def _candidates(rule: _Tile, group: int, row_bytes: int, fewer_rows: bool, gpu: GpuInfo) -> Iterator[_Tile]:
+def _candidates(rule: _Tile, min_rows: int, row_bytes: int, fewer_rows: bool, gpu: GpuInfo) -> Iterator[_Tile]:
     """The rule's neighbors that fit in shared memory."""
     shapes = [(rule.rows, 4), (rule.rows, 8)]
-    if fewer_rows and rule.rows // 2 >= max(group, 16):
+    if fewer_rows and rule.rows // 2 >= max(min_rows, 16):
         shapes = [(rule.rows, rule.warps), (rule.rows // 2, 4)]
     for (rows, warps), step, stages in product(shapes, (rule.step // 2, rule.step, rule.step * 2), (3, 5)):
         buffers = stages // 2 + 1
@@ -292,14 +298,17 @@ def attend(
     if not len(qkv):
         return out
     gpu, deterministic = planner.gpu, planner.options.deterministic
-    group, width = heads.query // heads.kv, max(padded(heads.size), 16)
-    shape = f"{heads.query}/{heads.kv}x{heads.size} {type_name(qkv.dtype)} kv {type_name(cache.keys.dtype)}"
+    heads_per_kv, width = heads.query // heads.kv, max(padded(heads.size), 16)
+    shape = f"{heads.size} {type_name(qkv.dtype)} kv {type_name(cache.keys.dtype)}"
+    min_rows = 1
+    if not deterministic:  # only then may the tile follow the numbers of heads
+        shape, min_rows = f"{heads.query}/{heads.kv}x{shape}", heads_per_kv
 
     def choose(kernel: str, rows: int, tokens: int | None) -> _Tile:
-        rule = _rule(rows, group, width, qkv.itemsize, cache.keys.dtype == FP8, gpu)
+        rule = _rule(rows, min_rows, width, qkv.itemsize, cache.keys.dtype == FP8, gpu)
         fewer_rows = kernel == "attention_prefill"
         return gpu.tiles.choose(
-            kernel, shape, tokens, rule, lambda: _candidates(rule, group, width * qkv.itemsize, fewer_rows, gpu)
+            kernel, shape, tokens, rule, lambda: _candidates(rule, min_rows, width * qkv.itemsize, fewer_rows, gpu)
         )
 
     if deterministic:  # 64 rows are the fewest that Hopper's matrix instruction takes
@@ -307,21 +316,23 @@ def attend(
     else:
         span_tile = choose("attention_prefill", 128, len(qkv))
         single_tile = choose("attention_decode", 16, len(metadata.batch_slots))
+    group = max(count for count in range(1, min(heads_per_kv, span_tile.rows) + 1) if heads_per_kv % count == 0)
+    head_tiles = heads.query // group
     # A span is no longer than the window, so that all of its tokens see the first.
     span = min(span_tile.rows // group, window or span_tile.rows)
     work = planner.plan(metadata, span, window, partial_bytes(heads.query, width))
-    span_programs, single_programs = grid_sizes(work, metadata, span, filling(gpu, heads.kv))
+    span_programs, single_programs = grid_sizes(work, metadata, span, filling(gpu, head_tiles))
     workspace = new_workspace(qkv, work.partials, heads.query, width)
 
     # A layer with bidirectional spans has one variant, whether or not the step has a span.
     last_visible = options.last_visible(metadata) if options.bidirectional_spans else None
 
     def launch(items: Tensor, programs: int, tile: _Tile, most_tokens: int) -> None:
-        _attend[heads.kv, programs](
+        _attend[head_tiles, programs](
             *(items, qkv, *cache, metadata.block_tables, last_visible, options.sinks, out, workspace),
             *(metadata.block_tables.stride(0), scale * math.log2(math.e), qkv.shape[1] // heads.size, *heads),
             *(cache.keys.shape[1], window, options.soft_cap * math.log2(math.e)),
-            *(width, tile.rows, tile.step, padded(most_tokens), deterministic),
+            *(width, group, tile.rows, tile.step, padded(most_tokens), deterministic),
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=not deterministic,

@@ -14,12 +14,23 @@ import torch
 import triton
 from torch import Tensor
 
-from steadylm.kernels.cuda import attention, elementwise, encoder_attention, mla, moe, norms, pooling, rng, sampling
+from steadylm.kernels.cuda import (
+    attention,
+    causal_conv,
+    elementwise,
+    encoder_attention,
+    mla,
+    moe,
+    norms,
+    pooling,
+    rng,
+    sampling,
+    scan,
+)
 from steadylm.kernels.cuda.attention_plan import Planner
 from steadylm.kernels.cuda.language import INTERPRETED
 from steadylm.kernels.cuda.matmul_backend import CudaMatmuls
 from steadylm.kernels.cuda.mla_prefill import Decompressor
-from steadylm.kernels.cuda.recurrent_backend import CudaRecurrentKernels
 from steadylm.kernels.interface import (
     PLAIN_ATTENTION,
     AttentionMetadata,
@@ -36,7 +47,7 @@ from steadylm.kernels.weights import Weight, dequantize
 from steadylm.system.errors import SetupError
 
 
-class CudaKernels(CudaMatmuls, CudaRecurrentKernels, TorchOps):
+class CudaKernels(CudaMatmuls, TorchOps):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, options: KernelOptions, gpu: GpuInfo | None = None
     ) -> None:
@@ -62,7 +73,11 @@ class CudaKernels(CudaMatmuls, CudaRecurrentKernels, TorchOps):
         self._planner = Planner(self.gpu, options)
         self.add_rms_norm = partial(norms.add_rms_norm, gpu=self.gpu)
         self.add_layer_norm = partial(norms.add_layer_norm, gpu=self.gpu)
-        self.rms_norm = partial(norms.rms_norm, gpu=self.gpu)
+        self.rms_norm = partial(norms.rms_norm, gpu=self.gpu, deterministic=options.deterministic)
+        self.gated_rms_norm = partial(norms.gated_rms_norm, deterministic=options.deterministic)
+        self.gated_delta_rule = partial(scan.gated_delta_rule, deterministic=options.deterministic)
+        self.mamba2_scan = partial(scan.mamba2_scan, deterministic=options.deterministic)
+        self.causal_conv = causal_conv.causal_conv
         self.activate = partial(elementwise.activate, gpu=self.gpu)
         self.rope_and_store = partial(elementwise.rope_and_store, gpu=self.gpu)
         self.rope_queries = partial(elementwise.rope_queries, gpu=self.gpu)

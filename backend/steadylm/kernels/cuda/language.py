@@ -1,4 +1,4 @@
-"""Helpers that the kernels share: the tile matmul, tanh, and FP8 conversions.
+"""Helpers that the kernels share: the tile matmul, a sum, tanh, and FP8 conversions.
 
 Reduction order: `dot` adds to its accumulator in steps of 16 products, in rising order, as tensor cores do. In float32
 it adds one product at a time. An element therefore depends neither on its place in a tile nor on how the inner
@@ -10,6 +10,8 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_MAX_TREE_DEPTH = tl.constexpr(20)
+"""Triton's largest tensor has 2**20 elements."""
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -51,6 +53,22 @@ def async_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     else:
         sums = tl.dot(a, b, sums, input_precision="ieee")
     return sums
+
+
+@triton.jit
+def row_sums(x: tl.tensor, PAIRWISE: tl.constexpr) -> tl.tensor:
+    """Returns [rows, 1]. With PAIRWISE, neighbors are added in pairs, then neighboring pairs, and so on.
+
+    `tl.sum` orders its terms by the threads that hold them. Triton deals the elements out by the tile and by the
+    alignment of strides and pointers, all of which change when heads are sharded. A sum of two terms has no order.
+    """
+    if PAIRWISE:
+        for _ in tl.static_range(_MAX_TREE_DEPTH):
+            if x.shape[1] > 1:
+                x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    else:
+        x = tl.sum(x, 1, keep_dims=True)
+    return x
 
 
 @triton.jit

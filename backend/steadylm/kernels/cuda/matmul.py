@@ -8,7 +8,8 @@ With parallel splits, the programs write a float32 workspace, [rows, splits, out
 Reduction order: `matmul_plan` cuts `in_features` into splits, by the matrix and the GPU alone. Within a split, one
 float32 accumulator for each element runs over the inputs, rising. It is multiplied by the output feature's scale, if
 there is one. The splits are then added to zero, rising. A small batch does that in a second kernel and a large one in
-registers, with the same bits. So the result is batch-invariant.
+registers, with the same bits. So the result is batch-invariant. In deterministic mode, it is also the same in any shard
+of the output features, and in a group of any size.
 
 FP8 tensor cores are the exception, and deterministic mode does not use them. They sum in fewer bits, so each step's
 product starts from zero, takes its block's scale, and is added to a float32 accumulator. That leaves no registers for a

@@ -95,7 +95,7 @@ class CudaMatmuls:
         return matmul.grouped_matmul(operand, group, grouping, self.dtype, plan, tile, self.gpu)
 
     def plan(self, matrix: PackedMatrix, fp8: bool = False) -> MatmulPlan:
-        return plan_matmul(matrix, self.dtype, self.gpu, self.options.enable_split_k, fp8)
+        return plan_matmul(matrix, self.dtype, self.gpu, self.options, fp8)
 
     def _uses_cublas(self, matrix: PackedMatrix) -> bool:
         return not self.options.deterministic and not matrix.group_size

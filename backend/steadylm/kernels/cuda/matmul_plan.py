@@ -4,6 +4,9 @@ A narrow matrix has too few tiles to fill the GPU in a decode step, so its input
 the reduction order, so they depend on the matrix and the GPU alone. The tile does not change any bit. It also says who
 adds the splits up: one program in its registers, or a second kernel after a program for each split.
 
+In deterministic mode, the splits depend on the number of inputs alone. A rank's shard of the output features then has
+the bits that the whole matrix has. So a wide matrix is split too, although only its shards would need it.
+
 The rules here are estimates that no GPU has timed. The tile table overrides the choice of tile.
 """
 
@@ -16,7 +19,7 @@ from steadylm.kernels.cuda.elementwise import type_name
 from steadylm.kernels.cuda.language import ceil_div, padded
 from steadylm.kernels.float_formats import MXFP4, NVFP4
 from steadylm.kernels.interface import PackedMatrix
-from steadylm.kernels.platform import GpuInfo
+from steadylm.kernels.platform import GpuInfo, KernelOptions
 
 
 class MatmulTile(NamedTuple):
@@ -149,14 +152,17 @@ class MatmulPlan(NamedTuple):
         return token_tiles * ceil_div(self.out_features, tile.features)
 
 
-def plan_matmul(matrix: PackedMatrix, dtype: torch.dtype, gpu: GpuInfo, split_k: bool, fp8: bool = False) -> MatmulPlan:
+def plan_matmul(
+    matrix: PackedMatrix, dtype: torch.dtype, gpu: GpuInfo, options: KernelOptions, fp8: bool = False
+) -> MatmulPlan:
     """`dtype` is the activations'. `fp8` says that they are quantized, for FP8 tensor cores."""
     quantization = matrix.format.name if matrix.format else ""
     if matrix.group_scales is not None and matrix.format not in (NVFP4, MXFP4):  # these have only one group size
         quantization += f"/{matrix.group_size}"
     count = matrix.data.shape[0] if matrix.data.ndim == 3 else 0
     sizes = count, matrix.out_features, matrix.in_features
-    return _plan(*sizes, quantization, dtype, split_k, fp8, gpu.processors, gpu.shared_bytes, gpu.capability)
+    flags = options.enable_split_k, options.deterministic, fp8
+    return _plan(*sizes, quantization, dtype, *flags, gpu.processors, gpu.shared_bytes, gpu.capability)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -167,6 +173,7 @@ def _plan(
     quantization: str,
     dtype: torch.dtype,
     split_k: bool,
+    deterministic: bool,
     fp8: bool,
     processors: int,
     shared_bytes: int,
@@ -174,11 +181,10 @@ def _plan(
 ) -> MatmulPlan:
     # A program with quantized weights waits for each `dot`, so a processor needs two to stay busy.
     programs_to_fill_gpu = processors * (2 if quantization else 1)
-    splits = 1
-    if split_k:
-        wanted = programs_to_fill_gpu // ceil_div(out_features, _NARROWEST)
-        splits = max(min(wanted, in_features // _MIN_SPLIT_SIZE, _MAX_SPLITS), 1)
-    split_size = ceil_div(in_features, splits * _SPLIT_UNIT) * _SPLIT_UNIT
+    splits = min(in_features // _MIN_SPLIT_SIZE, _MAX_SPLITS) if split_k else 1
+    if split_k and not deterministic:
+        splits = min(splits, programs_to_fill_gpu // ceil_div(out_features, _NARROWEST))
+    split_size = ceil_div(in_features, max(splits, 1) * _SPLIT_UNIT) * _SPLIT_UNIT
     splits = ceil_div(in_features, split_size)
 
     if fp8:

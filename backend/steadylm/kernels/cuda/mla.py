@@ -6,7 +6,8 @@ an item's tokens times those heads. The two parts of a vector are tiles of their
 
 Reduction order: a score sums over the plain features and then the rotated ones, rising. Steps and splits are as in
 `attention`, and when `deterministic` one compiled kernel again serves prefill and decode. Its tile has only 32 rows, as
-it holds two sets of sums that are each 512 wide.
+it holds two sets of sums that are each 512 wide. It does not depend on the number of heads, so a head has the same bits
+in any rank's shard.
 """
 
 import math
@@ -271,7 +272,9 @@ def attend_mla(
     heads, sizes = len(out) // tokens, [part.shape[1] for part in queries]
     widths = [max(padded(size), 16) for size in sizes]
     row_bytes = sum(widths) * out.itemsize
-    shape = f"{heads}x{sizes[0]}+{sizes[1]} {type_name(out.dtype)} kv {type_name(cache.values.dtype)}"
+    shape = f"{sizes[0]}+{sizes[1]} {type_name(out.dtype)} kv {type_name(cache.values.dtype)}"
+    if not deterministic:  # only then may the tile follow the number of heads
+        shape = f"{heads}x{shape}"
 
     def choose(kernel: str, rows: int, tokens: int | None) -> _Tile:
         rule = _rule(rows, row_bytes, out.itemsize, gpu)

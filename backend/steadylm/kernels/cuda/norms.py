@@ -2,7 +2,8 @@
 
 Layout: [tokens, features]. A program takes as many whole rows, or runs of a row, as fill a tile. Arithmetic is float32.
 
-Reduction order: a tree over the features, which their number and the tile fix.
+Reduction order: a tree over the features, which their number and the tile fix. In deterministic mode, the norms of
+heads and of groups sum pairwise instead, so that a head has the same bits in any rank's shard.
 """
 
 import torch
@@ -11,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from steadylm.kernels.cuda.elementwise import TILE, RowTile, program_rows, row_tile, type_name
-from steadylm.kernels.cuda.language import ceil_div, padded
+from steadylm.kernels.cuda.language import ceil_div, padded, row_sums
 from steadylm.kernels.platform import GpuInfo
 
 
@@ -91,18 +92,19 @@ def _rms_norm(
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PAIRWISE: tl.constexpr,
 ) -> None:
     """A row is one run of one token."""
     row, feature = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
     token, within = row // RUNS, row % RUNS * SIZE + feature
     at, live = x + token * FEATURES + within, (token < tokens) & (feature < SIZE)
     values, gain = tl.load(at, live, 0.0).to(tl.float32), tl.load(weights + within, live, 0.0)
-    scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)
+    scale = tl.rsqrt(row_sums(values * values, PAIRWISE) / SIZE + eps)
     tl.debug_barrier()  # as above
-    tl.store(at, values * scale[:, None] * gain, live)
+    tl.store(at, values * scale * gain, live)
 
 
-def rms_norm(x: Tensor, weights: Tensor, eps: float, gpu: GpuInfo) -> None:
+def rms_norm(x: Tensor, weights: Tensor, eps: float, gpu: GpuInfo, deterministic: bool) -> None:
     (tokens, features), (runs, size) = x.shape, weights.shape
     rows, warps = _tile("rms_norm", f"{runs}x{size} {type_name(x.dtype)}", size, gpu)
     _rms_norm[(ceil_div(tokens * runs, rows),)](
@@ -115,6 +117,7 @@ def rms_norm(x: Tensor, weights: Tensor, eps: float, gpu: GpuInfo) -> None:
         size,
         rows,
         padded(size),
+        deterministic,
         num_warps=warps,
         enable_fp_fusion=False,
     )
@@ -135,6 +138,7 @@ def _gated_rms_norm(
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PAIRWISE: tl.constexpr,
 ) -> None:
     """A row is one group of one token."""
     row, feature = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
@@ -145,14 +149,16 @@ def _gated_rms_norm(
     gate = gate / (1 + tl.exp(-gate))
     if not NORM_BEFORE_GATE:
         values *= gate
-    scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)
-    values = values * scale[:, None] * tl.load(weights + within, live, 0.0)
+    scale = tl.rsqrt(row_sums(values * values, PAIRWISE) / SIZE + eps)
+    values = values * scale * tl.load(weights + within, live, 0.0)
     if NORM_BEFORE_GATE:
         values *= gate
     tl.store(out + row * SIZE + feature, values, live)
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, weights: Tensor, eps: float, norm_before_gate: bool) -> Tensor:
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weights: Tensor, eps: float, norm_before_gate: bool, deterministic: bool
+) -> Tensor:
     tokens, (groups, size), out = len(x), weights.shape, x.new_empty(x.shape)
     rows = ceil_div(TILE, padded(size))
     _gated_rms_norm[(ceil_div(tokens * groups, rows),)](
@@ -169,6 +175,7 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weights: Tensor, eps: float, norm_be
         size,
         rows,
         padded(size),
+        deterministic,
         num_warps=_warps(size),
         enable_fp_fusion=False,
     )

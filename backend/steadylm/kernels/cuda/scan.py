@@ -7,7 +7,8 @@ Layout: the matrices are stored transposed, as [value features, key size]. A val
 so a program of one warp keeps a few of them in registers while it passes over a sequence's tokens. A prompt's tokens
 are not computed in parallel, because that form of the scan rounds differently from decoding.
 
-Reduction order: a tree over the key size, which that size and the tile fix. Every step has the same tile.
+Reduction order: a tree over the key size, which that size and the tile fix. Every step has the same tile. In
+deterministic mode the tree is pairwise, so that a head has the same bits in any rank's shard.
 """
 
 import math
@@ -19,9 +20,10 @@ import triton.language as tl
 from torch import Tensor
 
 from steadylm.kernels.cuda.elementwise import TILE, program_rows
-from steadylm.kernels.cuda.language import ceil_div, padded
+from steadylm.kernels.cuda.language import ceil_div, padded, row_sums
 from steadylm.kernels.interface import AttentionMetadata
 from steadylm.kernels.recurrent import L2_NORM_EPS, GatedDeltaRule, Mamba2Scan, ScanShape
+from steadylm.system import portable_math
 
 _SCAN_TILE = 1024
 """Elements: 32 registers for each thread of a warp."""
@@ -41,8 +43,8 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _l2_normalized(heads: tl.tensor) -> tl.tensor:
-    return heads * tl.rsqrt(tl.sum(heads * heads, 1) + _L2_NORM_EPS)[:, None]
+def _l2_normalized(heads: tl.tensor, PAIRWISE: tl.constexpr) -> tl.tensor:
+    return heads * tl.rsqrt(row_sums(heads * heads, PAIRWISE) + _L2_NORM_EPS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -73,6 +75,7 @@ def _prepare_scan(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     HEAD_COLUMNS: tl.constexpr,
+    PAIRWISE: tl.constexpr,
 ) -> None:
     """A program takes some tokens of one key head, and of its `GROUP_HEADS` value heads. Mamba 2 has no `b`."""
     token, key_head, column = program_rows(ROWS), tl.program_id(1), tl.arange(0, COLUMNS)[None, :]
@@ -82,7 +85,7 @@ def _prepare_scan(
     query = tl.load(queries + token * STRIDE + feature, live, 0.0).to(tl.float32)
     key = tl.load(keys + token * STRIDE + feature, live, 0.0).to(tl.float32)
     if b is not None:
-        query, key = _l2_normalized(query) * query_scale, _l2_normalized(key)
+        query, key = _l2_normalized(query, PAIRWISE) * query_scale, _l2_normalized(key, PAIRWISE)
     tl.store(record + feature, key, live)
     tl.store(record + QUERIES + feature, query, live)
 
@@ -137,6 +140,7 @@ def _scan(
     MARKER: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PAIRWISE: tl.constexpr,
 ) -> None:
     """A row of the tile is a value feature. `skip` is Mamba 2's D. Without it, the update is the delta rule's."""
     GROUP_FEATURES: tl.constexpr = VALUE_HEADS // KEY_HEADS * VALUE_SIZE
@@ -166,9 +170,9 @@ def _scan(
         matrix *= tl.load(record + DECAYS + head, is_feature, 0.0)
         update = value
         if skip is None:
-            update -= tl.sum(matrix * key, 1, keep_dims=True)
+            update -= row_sums(matrix * key, PAIRWISE)
         matrix += key * (update * rate)
-        result = tl.sum(matrix * query, 1, keep_dims=True)
+        result = row_sums(matrix * query, PAIRWISE)
         if skip is not None:
             result += tl.load(skip + head, is_feature, 0.0) * value
         tl.store(out + token * (VALUE_HEADS * VALUE_SIZE) + feature, result, is_feature & (position >= start))
@@ -209,15 +213,23 @@ def _store_pending(
 
 
 def gated_delta_rule(
-    qkv: Tensor, a: Tensor, b: Tensor, rule: GatedDeltaRule, metadata: AttentionMetadata, state: Tensor
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    rule: GatedDeltaRule,
+    metadata: AttentionMetadata,
+    state: Tensor,
+    deterministic: bool,
 ) -> Tensor:
-    records = _records(rule.split(qkv), a, b, rule, (0.0, math.inf))
-    return _run_scan(records, None, rule.shape, metadata, state, qkv.dtype)
+    records = _records(rule.split(qkv), a, b, rule, (0.0, math.inf), deterministic)
+    return _run_scan(records, None, rule.shape, metadata, state, qkv.dtype, deterministic)
 
 
-def mamba2_scan(xbc: Tensor, dt: Tensor, scan: Mamba2Scan, metadata: AttentionMetadata, state: Tensor) -> Tensor:
-    records = _records(scan.split(xbc), dt, None, scan, scan.dt_limit)
-    return _run_scan(records, scan.d, scan.shape, metadata, state, xbc.dtype)
+def mamba2_scan(
+    xbc: Tensor, dt: Tensor, scan: Mamba2Scan, metadata: AttentionMetadata, state: Tensor, deterministic: bool
+) -> Tensor:
+    records = _records(scan.split(xbc), dt, None, scan, scan.dt_limit, deterministic)
+    return _run_scan(records, scan.d, scan.shape, metadata, state, xbc.dtype, deterministic)
 
 
 def _records(
@@ -226,6 +238,7 @@ def _records(
     b: Tensor | None,
     parameters: GatedDeltaRule | Mamba2Scan,
     dt_limit: tuple[float, float],
+    deterministic: bool,
 ) -> Tensor:
     """`inputs` are the queries, keys and values, which are views of one tensor."""
     shape, tokens = parameters.shape, len(dt)
@@ -240,7 +253,7 @@ def _records(
         parameters.dt_bias,
         records,
         tokens,
-        shape.key_size**-0.5,
+        portable_math.rsqrt(shape.key_size),
         *map(float, dt_limit),
         inputs[0].stride(0),
         dt.stride(0),
@@ -252,6 +265,7 @@ def _records(
         rows,
         columns,
         padded(group_heads),
+        deterministic,
         num_warps=4,
         enable_fp_fusion=False,
     )
@@ -265,6 +279,7 @@ def _run_scan(
     metadata: AttentionMetadata,
     state: Tensor,
     dtype: torch.dtype,
+    deterministic: bool,
 ) -> Tensor:
     assert state.shape[1] >= shape.state_elements
     out, record = records.new_empty(len(records), shape.value_features, dtype=dtype), shape.record
@@ -284,6 +299,7 @@ def _run_scan(
         shape.marker,
         rows,
         columns,
+        deterministic,
         num_warps=1,
         enable_fp_fusion=False,
     )
