@@ -4,6 +4,8 @@ Most layers use sliding-window attention, with a RoPE of their own. In every lay
 another.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from steadylm.models.architectures.gemma2 import NORM_OFFSET, gemma_decoder
@@ -24,7 +26,7 @@ def gemma3(ctx: BuildContext) -> Decoder:
     if not (scalar := ctx.number("query_pre_attn_scalar")):
         raise SetupError("The model's query_pre_attn_scalar must be above 0.")
     bias, scale = bool(ctx.config.get("attention_bias")), portable_math.rsqrt(scalar)
-    options = {"qkv_bias": bias, "out_bias": bias, "scale": scale, "qk_norm_offset": NORM_OFFSET}
+    options: dict[str, Any] = {"qkv_bias": bias, "out_bias": bias, "scale": scale, "qk_norm_offset": NORM_OFFSET}
 
     def attention(name: str, index: int) -> Attention:
         rope = local_rope if is_local[index] else global_rope
