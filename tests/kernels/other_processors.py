@@ -8,63 +8,8 @@ import json
 import sys
 
 import torch
-from llvmlite import ir
 
-from steadylm.kernels.cpu import simd
-
-I16, I32 = ir.IntType(16), ir.IntType(32)
-
-
-def fields(b, vector, bits, per_lane, extend):
-    """Splits each lane of `per_lane` fields into that many vectors of int32, the lowest field first."""
-    count = vector.type.count * vector.type.element.width // bits
-    wide = extend(b.bitcast(vector, ir.VectorType(ir.IntType(bits), count)), ir.VectorType(I32, count))
-    indices = ir.VectorType(I32, count // per_lane)
-    return [b.shuffle_vector(wide, wide, indices(list(range(first, count, per_lane)))) for first in range(per_lane)]
-
-
-def sum_of_products(b, total, xs, ys):
-    for x, y in zip(xs, ys, strict=True):
-        total = b.add(total, b.mul(x, y))
-    return total
-
-
-def vpdpbusd(b, result, addend, unsigned, signed):
-    return sum_of_products(b, addend, fields(b, unsigned, 8, 4, b.zext), fields(b, signed, 8, 4, b.sext))
-
-
-def vpmaddwd(b, result, x, y):
-    return sum_of_products(b, result(None), fields(b, x, 16, 2, b.sext), fields(b, y, 16, 2, b.sext))
-
-
-def vpmaddubsw(b, result, unsigned, signed):
-    wide = ir.VectorType(I32, result.count)
-    total = sum_of_products(b, wide(None), fields(b, unsigned, 8, 2, b.zext), fields(b, signed, 8, 2, b.sext))
-    for comparison, limit in ((">", wide([32767] * wide.count)), ("<", wide([-32768] * wide.count))):
-        total = b.select(b.icmp_signed(comparison, total, limit), limit, total)
-    return b.trunc(total, result)
-
-
-def vdpbf16ps(b, result, addend, x, y):
-    """The high halves come first. The instruction also flushes subnormal numbers, which the kernels never give it."""
-    xs, ys = (fields(b, each, 16, 2, b.zext) for each in (x, y))
-    for half in (1, 0):
-        factors = (b.bitcast(b.shl(each[half], simd.INTS([16] * simd.LANES)), result) for each in (xs, ys))
-        addend = simd.fma(b, *factors, addend)
-    return addend
-
-
-def emulate(features):
-    """Makes the kernels choose what a processor with these features would, and spells its x86 instructions out."""
-    instructions = {"vpdpbusd": vpdpbusd, "dpbf16ps": vdpbf16ps, "pmaddubs": vpmaddubsw, "pmadd.ub": vpmaddubsw}
-    call_llvm = simd.call_llvm
-
-    def spelled_out(b, name, result, *args):
-        if not name.startswith("llvm.x86."):
-            return call_llvm(b, name, result, *args)
-        return next((each for key, each in instructions.items() if key in name), vpmaddwd)(b, result, *args)
-
-    simd.has_feature, simd.call_llvm, simd.opaque = features.__contains__, spelled_out, lambda b, value: value
+from perf.same_bits.x86_emulation import emulate
 
 
 def digests(with_attention):

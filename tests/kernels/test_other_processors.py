@@ -12,17 +12,14 @@ import sys
 
 import pytest
 
+from perf.same_bits.instruction_sets import AVX, AVX2, AVX512, ZEN_4, numba_target
 from tests.kernels.other_processors import digests
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(os.uname().machine != "x86_64", reason="these are x86 extensions")]
 
-AVX = "avx fma f16c"
-AVX2, AVX512 = f"{AVX} avx2", f"{AVX} avx2 avx512f avx512bw avx512vl avx512dq"
-ZEN_4 = f"{AVX512} avx512vnni avx512bf16"
-
 
 def run(cache, *arguments, cpu, features):
-    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in features.split())}
+    target = numba_target(cpu, features)
     command = [sys.executable, "-m", "tests.kernels.other_processors", *arguments]
     result = subprocess.run(
         command, env=os.environ | target | {"XDG_CACHE_HOME": str(cache)}, capture_output=True, text=True
