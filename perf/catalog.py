@@ -36,6 +36,7 @@ BENCHMARKS = (
     Benchmark("perplexity", "accuracy/perplexity.py", "perplexity", "Perplexity at each precision, and llama.cpp's"),
     Benchmark("quantized_checkpoints", "accuracy/quantized/__main__.py", "", "What quantization libraries write"),
     Benchmark("real_models", "accuracy/real_models.py", "real_models", "Real weights, served, against transformers"),
+    Benchmark("same_bits", "same_bits/__main__.py", "", "Digests of answers, by instruction set, threads and ranks"),
     Benchmark("delivery", "serving/delivery/__main__.py", "delivery", "Tokens a second to 1,024 streams"),
     Benchmark("call_path", "serving/call_path.py", "", "The source files that one streamed chat runs"),
     Benchmark("fairness", "serving/fairness.py", "", "An urgent request and a polite user beside a flood"),
