@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from perf.same_bits.rows import PRECISIONS, Row
+from steadylm.checkpoint.pooling import is_bare_model
 from steadylm.config.settings import Settings
 from steadylm.engine.builder import EngineBuilder
 from steadylm.engine.engine import Engine
@@ -45,6 +46,8 @@ def settings_for(row: Row, folder: Path, **column_settings: Any) -> Settings:
     sizes = {"max_seq_len": 256, "max_batch_size": 4, "kv_cache_max_tokens": 512, "kv_cache_tokens_per_block": 16}
     sizes["max_num_tokens"] = 256 if row.is_pooling or row.reads_images else 32
     fields: dict[str, Any] = {"model": str(folder), "device": "cpu"} | sizes | PRECISIONS[row.precision]
+    if is_bare_model(row.config):
+        fields["task"] = "embed"
     return Settings(**fields | column_settings)
 
 
