@@ -8,12 +8,14 @@ from tests.simulation.beam_world import BeamWorld
 from tests.simulation.hybrid_world import HybridBeamWorld, HybridImageWorld, HybridPoolingWorld, HybridWorld
 from tests.simulation.image_world import ImageWorld
 from tests.simulation.pooling_world import DecoderPoolingWorld, EncoderWorld
+from tests.simulation.replay_world import HybridReplayWorld, ImageReplayWorld, ReplayWorld
 from tests.simulation.world import World
 
 _HYBRID_WORLDS = HybridWorld, HybridBeamWorld, HybridPoolingWorld, HybridImageWorld
+_REPLAY_WORLDS = ReplayWorld, HybridReplayWorld, ImageReplayWorld
 WORLDS = {
     world.workload: world
-    for world in (World, BeamWorld, DecoderPoolingWorld, EncoderWorld, ImageWorld, *_HYBRID_WORLDS)
+    for world in (World, BeamWorld, DecoderPoolingWorld, EncoderWorld, ImageWorld, *_HYBRID_WORLDS, *_REPLAY_WORLDS)
 }
 
 

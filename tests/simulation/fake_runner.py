@@ -93,6 +93,8 @@ def run_alone(request, max_seq_len, has_stop_string):
         output.append(token)
         if (token,) in sampling.stop_words_list or (has_stop_string and token == STOP_TOKEN):
             return output, "stop"
+        if request.replay_ids and (token != request.replay_ids[len(output) - 1] or output == [*request.replay_ids]):
+            break
         kv.append(stored(kv[-1], token))
     return output, "length"
 

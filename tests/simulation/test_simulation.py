@@ -5,6 +5,7 @@ import pytest
 from tests.simulation.beam_world import BeamWorld
 from tests.simulation.hybrid_world import HybridBeamWorld, HybridImageWorld, HybridPoolingWorld, HybridWorld
 from tests.simulation.pooling_world import DecoderPoolingWorld, EncoderWorld
+from tests.simulation.replay_world import HybridReplayWorld, ImageReplayWorld, ReplayWorld
 from tests.simulation.world import FULL_HOUSE_EVERY, World
 
 
@@ -82,6 +83,20 @@ def test_a_hybrid_decoder_pools_each_position_once(seeds):
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(40), marks=pytest.mark.long)])
 def test_a_snapshot_belongs_to_its_prompts_images(seeds):
     check_workload(HybridImageWorld, seeds, ["images in a prefix hit", "admitted to wait for an image"])
+
+
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(100), marks=pytest.mark.long)])
+def test_a_replay_ends_where_its_claim_differs_from_generation(seeds):
+    kinds = ["true claims", "altered claims", "short claims", "long claims", "replays from a prefix hit"]
+    kinds += ["replays resumed after a crash", "replays resumed after a preemption", "replays beside drafts"]
+    kinds += ["claims in several chunks", "claims in several chunks, with a grammar", "overlapped claims"]
+    check_workload(ReplayWorld, seeds, BAD_LUCK + CACHE_EVENTS + kinds)
+
+
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(40), marks=pytest.mark.long)])
+def test_a_replay_goes_with_recurrent_state_and_with_images(seeds):
+    check_workload(HybridReplayWorld, seeds, ["replays from a prefix hit", "claims in several chunks"])
+    check_workload(ImageReplayWorld, seeds, ["images in a prefix hit", "altered claims"])
 
 
 @pytest.mark.parametrize("world", [HybridWorld, World, BeamWorld, DecoderPoolingWorld, EncoderWorld])

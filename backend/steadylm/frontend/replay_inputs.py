@@ -28,7 +28,7 @@ def claimed_ids(
     if generation.resumed_ids or generation.resumed_lengths:
         raise RequestError.invalid("replay_ids", "cannot go with resumed_ids or resumed_lengths; send it again whole")
     if sampling.temperature and not input_fields(SamplingParams)["seed"].spelling_in(row):
-        raise RequestError.invalid("seed", "is needed to replay a sampled answer; return_seed gives an answer's seed")
+        raise RequestError.invalid("seed", "is needed with replay_ids, unless the request is greedy; see return_seed")
     claim = claim[: sampling.max_tokens]  # the output ends there, whatever is claimed
     if len(claim) > room:
         problem = f"has {len(claim)} tokens; the limit is {room}, as prompt and output together must fit in max_seq_len"

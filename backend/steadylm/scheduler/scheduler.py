@@ -158,7 +158,8 @@ class Scheduler:
 
     def complete(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> EngineOutputs:
         samples = enumerate(zip(result.tokens, result.logprobs, strict=True))
-        outputs, prefilled, prefill_tokens = [], [], 0
+        outputs: list[TokenOutput] = []
+        prefilled, prefill_tokens = [], 0
         verified = self._accept_drafts(plan, result)
         # These are locals because the loop is hot.
         top_logprobs, extra_tokens, pooled = result.top_logprobs, result.extra_tokens, result.pooled
