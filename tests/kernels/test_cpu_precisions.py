@@ -148,7 +148,7 @@ def test_the_int4_quantizer_agrees_with_torchs(dtype, depth):
     weight[0], weight[1], weight[:, 5], weight[128:192] = 0, weight[1].abs(), 0, 0
     ours, theirs = quantize.quantize_int4(NARROW._pool, weight), to_int4(weight, torch.device("cpu"))
     assert torch.equal(ours.input_scales, theirs.input_scales)
-    assert (dequantize(ours) == dequantize(theirs)).float().mean() > 0.995  # torch's sums break near ties otherwise
+    assert torch.equal(dequantize(ours), dequantize(theirs))
     assert not dequantize(ours)[weight == 0].any()
     assert_each_row_count_gives(KERNELS["int4"], x, KERNELS["int4"].pack(weight), integer_matmul(x, ours))
 

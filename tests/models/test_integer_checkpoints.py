@@ -145,7 +145,9 @@ def test_the_dry_run_counts_packed_weights_without_torchs_compiler_and_needs_onl
     folder, files = quantized(scheme).folder, set()
     sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
     try:
-        whole, _ = dry_run(folder), dry_run(folder, TPGroup(1, 2))
+        whole = dry_run(folder)
+        for tp_invariant in (True, False):
+            dry_run(folder, TPGroup(1, 2, tp_invariant))
     finally:
         sys.setprofile(None)
     assert not [file for file in files if re.search("torch/_(refs|prims|decomp|meta_reg|dynamo)", file)]
