@@ -160,7 +160,7 @@ def test_forks_with_sliding_windows(tmp_path, kv_dtype):
 @pytest.mark.parametrize("attention_dp", [False, True])
 def test_under_tensor_parallelism(tiny_model, alone, attention_dp):
     outputs = run_in_tp_group(tiny_model, run_beams, long_search(), tp_size=2, enable_attention_dp=attention_dp)
-    assert sampled_ids(outputs) == sampled_ids(alone)
+    assert outputs == alone
 
 
 def test_with_an_adapter(tiny_model, tmp_path, alone):

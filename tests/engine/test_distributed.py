@@ -1,4 +1,4 @@
-"""A tensor-parallel engine in real processes gives what one rank gives, and the same bits under any load."""
+"""A tensor-parallel engine in real processes gives the bits of one rank, under any load."""
 
 import random
 from dataclasses import replace
@@ -21,6 +21,7 @@ from tests.support.lora import make_lora_request, peft_logits, write_lora_adapte
 from tests.support.quantized import NVFP4_SIZES, write_quantized
 from tests.support.quantized_integers import INT4_SIZES
 from tests.support.tensor_parallel import (
+    assert_same_bits,
     logits_at_every_position,
     run_in_tp_group,
     run_rounds,
@@ -29,6 +30,8 @@ from tests.support.tensor_parallel import (
 )
 
 DP = {"enable_attention_dp": True}
+ALL_REDUCE = {"all_reduce": True}
+"""The GPU's default mode, on CPU ranks."""
 PROMPT = range(5, 400, 11)
 
 
@@ -56,9 +59,14 @@ LAYOUTS = [
     ("narrow-mixtral", {"tp_size": 2}),  # the second rank has none of any expert
     ("llama-biases", {"tp_size": 2}),
     ("llama-float16-tied", {"tp_size": 3}),  # two KV heads for six, so that a rank's queries need both
-    ("mistral-nvfp4", {"tp_size": 2}),  # the heads' features part a group
-    ("moe-gptq", {"tp_size": 2}),  # with activation order, a rank has some inputs of every group
+    ("mistral-nvfp4", {"tp_size": 2}),
+    ("moe-gptq", {"tp_size": 2}),
     ("gpt2", {"tp_size": 2, **DP}),
+    ("deepseek-fp8", {"tp_size": 4, "ep_size": 2, **ALL_REDUCE}),
+    ("narrow-mixtral", {"tp_size": 2, **ALL_REDUCE}),
+    ("llama-biases", {"tp_size": 2, **ALL_REDUCE}),  # only one rank adds a bias
+    ("mistral-nvfp4", {"tp_size": 2, **ALL_REDUCE}),  # the heads' features part a group
+    ("moe-gptq", {"tp_size": 2, **ALL_REDUCE}),  # with activation order, a rank has some inputs of every group
 ]
 
 
@@ -71,15 +79,18 @@ def checkpoint_of(tmp_path_factory):
     return cache(lambda name: WRITERS[name](tmp_path_factory.mktemp(name)))
 
 
-def assert_like_one_rank(folder, prompt, tolerance=1e-4, max_tokens=6, **settings):
-    """Returns each rank's own memory."""
+def assert_like_one_rank(folder, prompt, max_tokens=6, **settings):
+    """Returns each rank's own memory. Only an all-reduce may change the logits' bits."""
     asked = make_request(prompt, max_tokens=max_tokens)
     expected_tokens, expected = run_with_logits(EngineFactory(folder).new(), asked)
     tokens, logits, memory = run_in_tp_group(
         folder, run_with_logits_and_memory, asked, **{"max_num_tokens": 24} | settings
     )
     assert tokens == expected_tokens
-    np.testing.assert_allclose(logits, expected, atol=tolerance, rtol=0)
+    if settings.get("all_reduce"):
+        np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
+    else:
+        assert_same_bits(logits, expected)
     return memory
 
 
@@ -89,9 +100,7 @@ def test_logits_and_greedy_tokens_equal_those_of_one_rank(checkpoint_of, name, l
 
 
 def test_smollm2_on_three_ranks_equals_one_and_each_holds_about_a_third(real_model):
-    memory = assert_like_one_rank(
-        real_model, [504, 3575, 282, 4649, 314], 5e-4, max_tokens=4, tp_size=3, max_seq_len=32
-    )
+    memory = assert_like_one_rank(real_model, [504, 3575, 282, 4649, 314], max_tokens=4, tp_size=3, max_seq_len=32)
     weights = (real_model / "model.safetensors").stat().st_size
     assert [0.33 < each / weights < 0.5 for each in memory] == [True] * 3, memory
 
@@ -105,24 +114,28 @@ def test_the_gpu_kernels_and_graphs_attend_to_a_ranks_own_sequences(checkpoint_o
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_quantized_shards_stay_as_near_to_the_exact_logits_as_the_whole(checkpoint_of, quantization):
+def test_row_parallel_quantized_shards_stay_as_near_to_the_exact_logits_as_the_whole(checkpoint_of, quantization):
     """The rounding error of one position varies fourfold by chance, so this takes the error over all positions."""
+    rounded = {"quantization": quantization}
     exact, whole, sharded = (
         run_in_tp_group(checkpoint_of("llama"), logits_at_every_position, PROMPT, **settings)
-        for settings in ({}, {"quantization": quantization}, {"quantization": quantization, "tp_size": 2})
+        for settings in ({}, rounded, {"tp_size": 2, **rounded, **ALL_REDUCE})
     )
     assert 0 < np.std(sharded - exact) < 1.25 * np.std(whole - exact)
 
 
-@pytest.mark.parametrize("layout", [{"tp_size": 3}, {"tp_size": 2, **DP}], ids=named)
+@pytest.mark.parametrize("layout", [{"tp_size": 3}, {"tp_size": 2, **DP}, {"tp_size": 2, **ALL_REDUCE}], ids=named)
 def test_an_adapter_equals_pefts(checkpoint_of, tmp_path, layout):
     folder = checkpoint_of("llama")
-    adapter = write_lora_adapter(tmp_path, folder)
-    lora = format_lora_setting({"a": str(adapter)})
-    tokens, logits, _ = run_in_tp_group(
-        folder, run_with_logits_and_memory, make_lora_request("a", PROMPT, max_tokens=3), lora=lora, **layout
-    )
+    assert_adapter_like_one_rank(folder, write_lora_adapter(tmp_path, folder), **layout)
+
+
+def assert_adapter_like_one_rank(folder, adapter, **layout):
+    request, lora = make_lora_request("a", PROMPT, max_tokens=3), format_lora_setting({"a": str(adapter)})
+    tokens, logits, _ = run_in_tp_group(folder, run_with_logits_and_memory, request, lora=lora, **layout)
     np.testing.assert_allclose(logits, peft_logits(folder, adapter, PROMPT, tokens), atol=1e-4, rtol=0)
+    if not layout.get("all_reduce"):
+        assert_same_bits(logits, run_in_tp_group(folder, run_with_logits_and_memory, request, lora=lora)[1])
 
 
 def test_a_collective_gives_up_on_a_stopped_rank_and_names_it(checkpoint_of):
@@ -133,6 +146,7 @@ def test_a_collective_gives_up_on_a_stopped_rank_and_names_it(checkpoint_of):
 
 
 def assert_close(reported, expected):
+    """For the GPU's kernels against the CPU's."""
     for own, theirs in zip(reported, expected, strict=True):
         assert [each[:2] for each in own] == [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob, _ in theirs]
 
@@ -159,13 +173,12 @@ def mixed_requests(tokenizer_info):
     ],
     ids=named,
 )
-def test_every_feature_keeps_the_bits_of_a_request_alone(checkpoint_of, name, layout, drafts):
+def test_every_feature_keeps_the_bits_of_a_request_alone_on_one_rank(checkpoint_of, name, layout, drafts):
     """Under attention data parallelism, the requests come in the opposite order, and so land on other ranks."""
     folder = checkpoint_of(name)
     tokenizer_info = ModelTokenizer.load(Settings(model=str(folder))).tokenizer_info()
     requests = mixed_requests(tokenizer_info)
-    alone, _ = run_in_tp_group(folder, run_rounds, tokenizer_info, *([each] for each in requests), **layout)
-    assert_close(alone, run_in_tp_group(folder, run_rounds, tokenizer_info, requests)[0])
+    alone, _ = run_in_tp_group(folder, run_rounds, tokenizer_info, *([each] for each in requests))
 
     crowded = {"max_batch_size": 3, "max_num_tokens": 19, "disable_overlap_scheduler": False}
     crowded |= {"kv_cache_max_tokens": 64, "kv_cache_host_cache_size": 10**7, "speculative_decoding_type": drafts}

@@ -204,9 +204,7 @@ def test_ranks_get_an_images_features_from_the_first(engines, folder, settings):
     requests = [engines.request([5], IMAGE, TEXT), make_request(TEXT), engines.request(TEXT, TWIN, [6], IMAGE)]
     expected, _ = run_requests(engines.new(), *requests)
     outputs, _ = run_in_tp_group(folder, run_rounds, None, requests, tp_size=2, max_num_tokens=16, **settings)
-    for ours, theirs in zip(outputs, expected, strict=True):
-        assert [token for token, *_ in ours] == [token for token, _ in theirs]
-        assert [logprob for _, logprob, _ in ours] == pytest.approx([logprob for _, logprob in theirs], abs=1e-4)
+    assert [[(token, logprob) for token, logprob, _ in each] for each in outputs] == expected
 
 
 def test_text_is_served_alike_with_the_tower_without_it_and_with_a_broken_one(folder, tmp_path, monkeypatch):

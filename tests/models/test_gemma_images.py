@@ -6,7 +6,6 @@ import shutil
 from functools import cache
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -23,7 +22,7 @@ from tests.support.capturable_kernels import CapturableCpuKernels
 from tests.support.engines import run_requests, run_with_logits
 from tests.support.gemma import GEMMA4, GEMMA4_MOE, GEMMA4_UNIFIED
 from tests.support.image_files import png
-from tests.support.tensor_parallel import run_in_tp_group, run_with_logits_and_memory
+from tests.support.tensor_parallel import assert_same_bits, run_in_tp_group, run_with_logits_and_memory
 from tests.support.vision import IMAGE_TOKEN, VisionEngineFactory, write_vision_checkpoint
 
 AUDIO_TOKEN, VIDEO_TOKEN = 290, 291
@@ -165,7 +164,7 @@ def test_ranks_see_a_whole_image_as_one_rank_does(folder_of, enable_attention_dp
     request = engines.request(range(5, 25), WIDE, [7], TALL, max_tokens=3)
     layout = {"tp_size": 2, "enable_attention_dp": enable_attention_dp, "max_num_tokens": 24}
     _, logits, _ = run_in_tp_group(folder_of("gemma3"), run_with_logits_and_memory, request, **layout)
-    np.testing.assert_allclose(logits, run_with_logits(engines.new(), request)[1], atol=1e-4, rtol=0)
+    assert_same_bits(logits, run_with_logits(engines.new(), request)[1])
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -12,7 +12,7 @@ from tests.support.engines import EngineFactory, make_request, run_requests, run
 from tests.support.lora import ATTENTION, load_with_lora, make_lora_request, peft_logits, write_lora_adapter
 from tests.support.moe_families import GLM4_MOE
 from tests.support.quantized import write_quantized
-from tests.support.tensor_parallel import run_in_tp_group, run_with_logits_and_memory
+from tests.support.tensor_parallel import assert_same_bits, run_in_tp_group, run_with_logits_and_memory
 
 SIZES = {"num_key_value_heads": 2, "moe_intermediate_size": 64, "n_group": 1, "topk_group": 1, "rope_parameters": None}
 
@@ -43,6 +43,7 @@ def test_fp8_on_two_ranks_equals_its_dequantized_weights_in_transformers(fp8):
     request = make_request(PROMPT, max_tokens=4)
     tokens, logits, _ = run_in_tp_group(fp8.folder, run_with_logits_and_memory, request, tp_size=2, ep_size=2)
     np.testing.assert_allclose(logits, expected_logits(fp8.dequantized, PROMPT, tokens), atol=1e-4, rtol=0)
+    assert_same_bits(logits, run_with_logits(EngineFactory(fp8.folder).new(), request)[1])
 
 
 def test_an_adapter_on_fp8_equals_peft(fp8, tmp_path):

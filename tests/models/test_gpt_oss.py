@@ -26,7 +26,7 @@ from tests.support.lora import (
     write_lora_adapter,
 )
 from tests.support.moe_families import GPT_OSS, MXFP4_SIZES, write_mxfp4
-from tests.support.tensor_parallel import run_in_tp_group, run_with_logits_and_memory
+from tests.support.tensor_parallel import assert_same_bits, run_in_tp_group, run_with_logits_and_memory
 
 PROMPT = list(range(5, 400, 11))
 EXPERT_WEIGHTS = 2 * 5 * 3 * 96 * 160
@@ -94,17 +94,21 @@ def test_a_config_that_does_not_fit_the_mxfp4_tensors_is_refused(mxfp4, tmp_path
 @pytest.mark.parametrize(
     ("stored", "layout"),
     [
-        ("folder", {"tp_size": 3}),  # shards of 64, 64 and 32 features
+        ("folder", {"tp_size": 3}),
+        ("folder", {"tp_size": 3, "all_reduce": True}),  # shards of 64, 64 and 32 features
         ("dequantized", {"tp_size": 2, "ep_size": 2}),
         pytest.param("folder", {"tp_size": 4, "ep_size": 2, "enable_attention_dp": True}, marks=pytest.mark.long),
-        pytest.param("folder", {"tp_size": 6}, marks=pytest.mark.long),  # the last rank has none of any expert
+        pytest.param("dequantized", {"tp_size": 2, "ep_size": 2, "all_reduce": True}, marks=pytest.mark.long),
+        pytest.param("folder", {"tp_size": 6, "all_reduce": True}, marks=pytest.mark.long),  # the last has no expert
     ],
     ids=str,
 )
 def test_ranks_add_each_bias_and_sink_once(mxfp4, stored, layout):
     request = make_request(PROMPT, max_tokens=4)
-    tokens, logits, _ = run_in_tp_group(getattr(mxfp4, stored), run_with_logits_and_memory, request, **layout)
+    tokens, logits, _ = run_in_tp_group(folder := getattr(mxfp4, stored), run_with_logits_and_memory, request, **layout)
     np.testing.assert_allclose(logits, expected_logits(mxfp4.dequantized, PROMPT, tokens), atol=1e-4, rtol=0)
+    if not layout.get("all_reduce"):
+        assert_same_bits(logits, run_with_logits(EngineFactory(folder).new(), request)[1])
 
 
 def test_an_adapter_on_mxfp4_equals_peft(mxfp4, tmp_path):

@@ -211,7 +211,7 @@ def test_embeddings_share_an_instruction_and_keep_their_bits(folder_of):
 def test_each_rank_saves_restores_and_rewinds_its_own_state(folder_of, layout):
     folder, layout = folder_of("hybrid"), layout | {"kv_cache_tokens_per_block": 16}
     requests = [make_request(tokens(75, n), max_tokens=8, temperature=n % 2, seed=n) for n in range(8)]
-    without_reuse = layout | {"kv_cache_enable_block_reuse": False}
+    without_reuse = {"kv_cache_enable_block_reuse": False}
     expected, _ = run_in_tp_group(folder, run_rounds, None, *([each] for each in requests), **without_reuse)
 
     crowded = {"max_batch_size": 2, "max_num_tokens": 40, "disable_overlap_scheduler": False}

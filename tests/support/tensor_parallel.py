@@ -5,14 +5,16 @@ import multiprocessing
 import os
 import signal
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
 from steadylm.checkpoint.checkpoint import Checkpoint
 from steadylm.config.settings import Settings
 from steadylm.engine.builder import load_engine
-from steadylm.engine.distributed import start_tp_group
+from steadylm.engine.distributed import reload_tp_group, start_tp_group
 from steadylm.engine.messages import LoadEngine
 from steadylm.text.structured_output.matcher import GrammarCompiler
 from tests.support.engines import make_request, run_with_logits
@@ -23,15 +25,26 @@ _FORKS.set_forkserver_preload(["tests.support.warm_kernels"])
 _USUAL = {"device": "cpu", "threads": 1, "max_seq_len": 512, "max_batch_size": 8, "kv_cache_tokens_per_block": 4}
 
 
-def run_in_tp_group(folder, job, *arguments, all_reduce=False, **settings):
-    """Runs `job(engine, *arguments)` in the process of rank 0, and returns its result.
+def run_in_tp_group(folder, job, *arguments, **settings):
+    """Runs `job(engine, *arguments)` in the process of rank 0, and returns its result."""
+    (result,) = run_models_in_tp_group([{"model": str(folder)}], job, *arguments, **settings)
+    return result
+
+
+def run_models_in_tp_group(models, job, *arguments, all_reduce=False, **settings):
+    """Runs the job on one model after another, in the same ranks. Each of `models` is a dict of further settings.
 
     With `all_reduce`, the ranks sum as GPUs do by default.
     """
-    os.environ.setdefault(WARMING_MODEL, str(folder))
-    settings = Settings(**_USUAL | {"model": str(folder)} | settings)
+    os.environ.setdefault(WARMING_MODEL, models[0]["model"])
+    loads = [LoadEngine(each["model"], Settings(**_USUAL | settings | each), None, None) for each in models]
     with ProcessPoolExecutor(1, _FORKS) as process:
-        return process.submit(_first_rank, folder, settings, all_reduce, job, arguments).result()
+        return process.submit(_first_rank, loads, all_reduce, job, arguments).result()
+
+
+def assert_same_bits(logits, expected, message=""):
+    """Unlike `==`, this tells -0 from +0."""
+    np.testing.assert_array_equal(np.asarray(logits).view(np.int32), np.asarray(expected).view(np.int32), message)
 
 
 def run_with_logits_and_memory(engine, request):
@@ -39,6 +52,11 @@ def run_with_logits_and_memory(engine, request):
     tokens, logits = run_with_logits(engine, request)
     ranks = [psutil.Process(), *psutil.Process().children()]
     return tokens, logits.numpy(), [rank.memory_full_info().uss for rank in ranks]
+
+
+def run_with_logits_and_rounds(engine, request, *rounds):
+    """Returns the logits of one request, and then the outputs of `run_rounds`."""
+    return run_with_logits(engine, request)[1].numpy(), run_rounds(engine, None, *rounds)[0]
 
 
 def logits_at_every_position(engine, prompt):
@@ -77,16 +95,24 @@ def _ignore(message):
     pass
 
 
-def _first_rank(folder, settings, all_reduce, job, arguments):
-    checkpoint = Checkpoint.open(folder)
-    if settings.tp_size == 1:
-        return job(load_engine(checkpoint, settings, _ignore)[1], *arguments)
+def _give_up(cause):
+    print(cause, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
 
-    def give_up(cause):
-        print(cause, flush=True)
-        os.kill(os.getpid(), signal.SIGKILL)
 
+def _first_rank(loads, all_reduce, job, arguments):
     with contextlib.ExitStack() as lifetime:
-        load = LoadEngine(str(folder), settings, None, None)
-        _, engine = start_tp_group(checkpoint, load, _ignore, give_up, lifetime, all_reduce=all_reduce)
-        return job(engine, *arguments)
+        return [job(engine, *arguments) for engine in _engines(loads, all_reduce, lifetime)]
+
+
+def _engines(loads, all_reduce, lifetime):
+    engine = None
+    for load in loads:
+        checkpoint = Checkpoint.open(Path(load.folder))
+        if load.settings.tp_size == 1:
+            builder, engine = load_engine(checkpoint, load.settings, _ignore)
+        elif engine is None:
+            builder, engine = start_tp_group(checkpoint, load, _ignore, _give_up, lifetime, all_reduce=all_reduce)
+        else:
+            builder, engine = reload_tp_group(checkpoint, load, builder.tp_group, engine.runner.connections)
+        yield engine

@@ -104,8 +104,7 @@ def test_every_rank_takes_an_update(files, fresh_answers):
         for weights in (1, 0):
             update_weights(server, files.weights[weights])
             for model, adapter in (("base", None), ("policy", 1)):
-                token_ids, logprobs = fresh_answers[weights, adapter]
-                assert answer(server, model) == (token_ids, pytest.approx(logprobs, abs=1e-4))
+                assert answer(server, model) == fresh_answers[weights, adapter]
         assert server.ranks() == ranks
 
 
