@@ -12,20 +12,8 @@ def all_gather(shard: Tensor) -> Tensor:
     return shards
 
 
-def all_reduce_in_rank_order(shard: Tensor) -> Tensor:
-    """A batch-invariant sum. NCCL's and gloo's own order depends on an element's place in the batch.
-
-    Reduction order: by rank, in float32.
-    """
-    first, *others = all_gather(shard)
-    total: Tensor = first.float()
-    for other in others:
-        total += other
-    return total.to(shard.dtype)
-
-
 def all_reduce(shard: Tensor) -> Tensor:
-    """Sums in place, in the backend's own order."""
+    """Sums in place. The backend's order depends on the ranks and on the shape, so only a sum of integers is exact."""
     distributed.all_reduce(shard)
     return shard
 
