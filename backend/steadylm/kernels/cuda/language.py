@@ -65,7 +65,12 @@ def row_sums(x: tl.tensor, PAIRWISE: tl.constexpr) -> tl.tensor:
     if PAIRWISE:
         for _ in tl.static_range(_MAX_TREE_DEPTH):
             if x.shape[1] > 1:
-                x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+                pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2))
+                if INTERPRETED:  # the same sums, without the cost of interpreting `tl.sum`
+                    even, odd = tl.split(pairs)
+                    x = even + odd
+                else:
+                    x = tl.sum(pairs, 2)
     else:
         x = tl.sum(x, 1, keep_dims=True)
     return x
