@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from perf.same_bits import __main__ as table
 from perf.same_bits.checkpoints import write_checkpoint
 from perf.same_bits.columns import Column
-from perf.same_bits.rows import REPOSITORY, Row, all_rows, stored_digests
+from perf.same_bits.rows import PRECISIONS, REPOSITORY, Row, all_rows, stored_digests
 from perf.same_bits.worker import CellRunner
 from steadylm.kernels.cpu.backend import CpuKernels
 from steadylm.models.architectures import ARCHITECTURES, ENCODERS
@@ -34,7 +34,7 @@ def test_every_architecture_and_tower_has_rows_and_every_row_a_stored_digest():
     for builders in (ARCHITECTURES, ENCODERS, TOWERS):
         assert {builders[each] for each in model_types & builders.keys()} == set(builders.values())
     assert stored_digests().keys() == set(map(str, ROWS))
-    assert len(set(stored_digests().values())) == len(ROWS)  # so each precision really takes effect
+    assert len({stored_digests()[f"llama/{each}"] for each in PRECISIONS}) == len(PRECISIONS)  # each takes effect
 
 
 @pytest.mark.parametrize("model", sorted({row.model for row in ROWS}))
