@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from perf.serving.fairness import call
 from steadylm.config.settings import DEFAULT_MODEL
-from tests.support.openai import call_gateway
 from tests.support.server import Server, running_server
 
 _TARGET = 0.25
@@ -19,10 +19,8 @@ _MESSAGES = [{"role": "user", "content": "Write a long story about a lighthouse 
 def timed(server: Server, path: str, body: dict[str, Any]) -> tuple[float, Any]:
     """Each request has a salt of its own, so that it finds nothing in the prefix cache."""
     started_at_s = time.monotonic()
-    response = call_gateway(server, path, body | {"cache_salt": uuid.uuid4().hex})
-    if response.status != 200:
-        raise click.ClickException(f"{path} answered {response.status}: {response.text}")
-    return time.monotonic() - started_at_s, response.json()
+    response = call(server, path, body | {"cache_salt": uuid.uuid4().hex})
+    return time.monotonic() - started_at_s, response
 
 
 @click.command(

@@ -171,7 +171,7 @@ WITH_CALLS = {
     "responses": (RESPONSES, {"input": "Hi", "tools": [ALARM | {"type": "function"}], "tool_choice": "required"}),
     "custom tool": (RESPONSES, {"input": "Hi", "tools": [{"type": "custom", "name": "alarm"}]}),
     "messages": (MESSAGES, {"messages": HELLO, "max_tokens": 50, "tools": [{"name": "alarm", "input_schema": NINE}]}),
-    "cut call": (MESSAGES, {"messages": HELLO, "max_tokens": 7, "tools": [{"name": "alarm", "input_schema": NINE}]}),
+    "cut call": (MESSAGES, {"messages": HELLO, "max_tokens": 8, "tools": [{"name": "alarm", "input_schema": NINE}]}),
 }
 
 

@@ -13,6 +13,8 @@ from steadylm.gateway.receipts import recorder
 from steadylm.gateway.upstream import TritonUpstream
 from steadylm.protocol.fingerprint import GRAMMAR_LIBRARY_PART, Fingerprint
 from steadylm.protocol.response import ServerInfo
+from steadylm.replicas.pool import ReplicaPool
+from tests.support.fake_replicas import FakeReplicas
 from tests.support.openai import HELLO, call_gateway, serving_app
 from tests.support.receipts import (
     CHAT,
@@ -224,3 +226,14 @@ def test_receipts_work_through_the_ensemble_too(tiny_server, receipt, monkeypatc
     with serving_app(create_app(lambda: TritonUpstream(tiny_server.grpc))) as gateway:
         assert get_receipt(gateway, CHAT, STORY)["prompts"] == receipt["prompts"]
         assert difference_kinds(gateway, get_receipt(gateway, CHAT, STORY | {"n": 2})) == []
+
+
+def test_a_receipt_is_whole_after_a_replica_is_lost(tiny_server):
+    replicas = FakeReplicas(tiny_server)
+    with serving_app(create_app(lambda: ReplicaPool(replicas.connect()))) as gateway:
+        replicas.reset()
+        replicas.cuts = [3]
+        receipt = get_receipt(gateway, CHAT, STORY | {"n": 2, "chat_template": CLOCK})
+        assert "resumed_ids" in replicas.accepted[1][1].prompts[0]
+        replicas.cuts = [1, 0]  # a replay starts again
+        assert difference_kinds(gateway, receipt) == difference_kinds(tiny_server, receipt) == []

@@ -56,7 +56,9 @@ class ReceiptVerifier:
         """`overrides` are the inputs that the caller chooses, such as `priority`."""
         self._receipt, self._backend, self._server_info = receipt, backend, server_info
         self._conversation = _conversation(receipt, server_info)
-        self._inputs = receipt.inputs.model_dump() | dict(overrides) | dict.fromkeys(RECORDED_OUTPUTS, True)
+        self._inputs: dict[str, Any] = (
+            receipt.inputs.model_dump() | dict(overrides) | dict.fromkeys(RECORDED_OUTPUTS, True)
+        )
         if self._conversation:
             self._inputs |= self._conversation.output_inputs()
         elif receipt.echo:
@@ -66,7 +68,7 @@ class ReceiptVerifier:
         """A receipt with another fingerprint is replayed too, which shows whether the difference has mattered."""
         replays = await self._replay_all(origin)
         digests = dict.fromkeys(replay.recorded.system_fingerprint for replay in replays)  # an update may change it
-        differences = []
+        differences: list[Difference] = []
         for digest in digests:
             served = await self._backend.find_fingerprint(digest, self._inputs["adapter"] or "")
             differences += self._fingerprint_differences(digest, served)
