@@ -91,8 +91,10 @@ def _both_modes(*arguments, **named):
 _INTEGER_WEIGHTS = [
     Deployment("qwen3-30b-a3b", "int4-act-order", deterministic=True),
     Deployment("llama-3.1-8b", "int8", deterministic=True),
+    Deployment("qwen3-30b-a3b", "int4-act-order", kernels="matmul"),
+    Deployment("llama-3.1-8b", "int8", kernels="matmul"),
 ]
-"""Their matmuls are the same in both modes."""
+"""Their matmuls differ between the modes only in split-K."""
 
 _FAMILIES = [
     Deployment("gpt-oss-20b", "mxfp4", deterministic=True),
