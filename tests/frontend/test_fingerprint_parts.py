@@ -116,6 +116,7 @@ def rename_tensors(folder):
         (lambda folder: edit_json(folder / "config.json", rms_norm_eps=1e-3), "config"),
         (lambda folder: edit_json(folder / "generation_config.json", eos_token_id=[2, 7]), "tokenizer"),
         (lambda folder: edit_json(folder / "tokenizer_config.json", bos_token="<unk>"), "tokenizer"),
+        (lambda folder: edit_json(folder / "tokenizer_config.json", split_special_tokens=True), "tokenizer"),
         (edit_tokenizer, "tokenizer"),
         (lambda folder: (folder / "chat_template.jinja").write_text(f" {CHAT_TEMPLATE}"), "template"),
     ],

@@ -132,6 +132,8 @@ def _tokenizer_digest(tokenizer: "PreTrainedTokenizerFast", *others: Any) -> str
     # Releases of the library add options to the model that are off by default.
     options = definition["model"].items()
     definition["model"] = {key: value for key, value in options if value is not None and value is not False}
+    if backend.encode_special_tokens:  # transformers' `split_special_tokens`, which the library does not write out
+        definition["encode_special_tokens"] = True
     return digest_json([definition, backend.encode(_SAMPLE_TEXT).ids, *others])
 
 
