@@ -1,12 +1,17 @@
 import asyncio
+import json
 import re
+import signal
+import subprocess
+import sys
+import threading
 
 import pytest
 from click.testing import CliRunner
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse
 
-from steadylm.audit.answers import Answer, Token, compare
+from steadylm.audit.answers import Answer, Token, compare, read_answer
 from steadylm.audit.client import parse_base_url
 from steadylm.cli.main import commands
 from tests.audit.drifting_server import DriftingServer
@@ -115,6 +120,23 @@ def test_a_server_that_cannot_be_audited_does_not_pass(respond, cause):
     assert (result.exit_code, bool(re.search(cause, result.stderr)), "\x1b" in result.output) == (2, True, False)
 
 
+def test_an_interrupted_audit_is_incomplete_and_not_changed():
+    app, asked, is_over = FastAPI(), threading.Event(), threading.Event()
+    app.post("/v1/chat/completions")(lambda: asked.set() or is_over.wait(120))
+    # A shell's background job inherits an ignored SIGINT.
+    program = "import signal; signal.signal(2, signal.default_int_handler); from steadylm.cli.main import main; main()"
+    with serving_app(app) as server:
+        arguments = [sys.executable, "-c", program, "audit", "--url", server.gateway, "--model=m"]
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                assert asked.wait(120)
+                process.send_signal(signal.SIGINT)
+                assert ("It was interrupted." in process.communicate(timeout=60)[1], process.returncode) == (True, 2)
+            finally:
+                is_over.set()
+                process.kill()
+
+
 def test_several_models_and_a_closed_port_are_explained():
     app = FastAPI()
     app.get("/v1/models")(lambda: {"data": [{"id": "a"}, {"id": "b"}]})
@@ -125,7 +147,7 @@ def test_several_models_and_a_closed_port_are_explained():
 @pytest.mark.parametrize(
     "flag",
     ["--url=ftp://localhost", "--url=http://me:secret@localhost", "--url=http://[", "--extra-body=[]",
-     "--extra-body={", '--extra-body={"n": 2}', "--concurrency=1000"],
+     "--extra-body={", '--extra-body={"n": 2}', '--extra-body={"temperature": 0.7}', "--concurrency=1000"],
 )  # fmt: skip
 def test_a_bad_flag_is_refused_by_name(flag):
     result = audit(f"127.0.0.1:{free_ports(1)[0]}", flag)
@@ -149,3 +171,12 @@ def test_an_answer_that_ends_earlier_or_for_another_reason_differs():
     assert compare(answer, answer._replace(cached_tokens=5)) is None
     assert compare(answer, answer._replace(text="a", tokens=answer.tokens[:1])) == (None, 0, 1, 1, ("b", ""))
     assert compare(answer, answer._replace(finish_reason="stop")) == (None, 0, None, 2, ("<length>", "<stop>"))
+
+
+def test_a_tool_call_counts_but_its_id_does_not():
+    def answer(call_id, arguments):
+        call = {"id": call_id, "function": {"name": "f", "arguments": arguments}}
+        return read_answer(json.dumps({"choices": [{"message": {"content": "On it.", "tool_calls": [call]}}]}).encode())
+
+    assert compare(answer("a", "1"), answer("b", "1")) is None
+    assert compare(answer("a", "1"), answer("a", "2")).continuations == ("1)", "2)")

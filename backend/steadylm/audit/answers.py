@@ -1,7 +1,7 @@
 """A server's answer, read from an OpenAI response, and how two answers differ."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,7 +13,7 @@ class Token(msgspec.Struct, frozen=True):
 
 class Answer(NamedTuple):
     text: str
-    """The reasoning, if the server separates it, and then the content."""
+    """The reasoning if the server separates it, then the content, and then any tool calls without their random ids."""
     finish_reason: str | None
     tokens: tuple[Token, ...]
     """Empty if the server returned no logprobs."""
@@ -78,10 +78,20 @@ class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None] | None = None
 
 
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: Any = ""
+
+
+class _ToolCall(msgspec.Struct):
+    function: _Function = msgspec.field(default_factory=_Function)
+
+
 class _Message(msgspec.Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -114,6 +124,7 @@ def read_answer(body: bytes) -> Answer:
     (choice,), details = response.choices, response.usage and response.usage.prompt_tokens_details
     message, logprobs = choice.message, choice.logprobs or _Logprobs()
     text = (message.reasoning_content or message.reasoning or "") + (message.content or choice.text or "")
+    text += "".join(f"{call.function.name}({call.function.arguments})" for call in message.tool_calls or ())
     tokens = logprobs.content or map(Token, logprobs.tokens or (), logprobs.token_logprobs or ())
     cached_tokens = (details.cached_tokens if details else None) or 0
     return Answer(text, choice.finish_reason, tuple(tokens), cached_tokens, response.system_fingerprint)

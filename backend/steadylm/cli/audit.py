@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from steadylm.audit.conditions import Workload
 
 _STEADY, _CHANGED, _INCOMPLETE = 0, 1, 2  # exit statuses, as in `diff`
-_RESERVED_FIELDS = ("messages", "prompt", "n", "stream")
+_RESERVED_FIELDS = ("messages", "prompt", "n", "stream", "temperature")
 
 
 def _parse_extra_body(_context: click.Context, _option: click.Parameter, text: str) -> dict[str, Any]:
@@ -99,6 +99,8 @@ async def _run(target: "Target", workload: "Workload", time_limit_s: int) -> int
         problem = printable(str(error))
     except TimeoutError:
         problem = f"It has taken {time_limit_s} s; raise --time-limit, or lower --prompts or --max-tokens."
+    except asyncio.CancelledError:  # Ctrl-C, for which click would exit with the status that means "changed"
+        problem = "It was interrupted."
     if conditions:
         click.echo("\n" + "\n".join(report.summary(conditions)))
     if problem:
