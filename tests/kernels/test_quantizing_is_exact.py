@@ -57,6 +57,15 @@ def test_a_group_that_is_not_finite_gives_nan_and_spoils_no_other(quantizer):
     assert is_nan.nonzero().tolist() == [[20, 0], [21, 1]]
 
 
+@pytest.mark.parametrize("columns", [128, 330])
+def test_int4_on_the_meta_device_has_the_shapes_and_types_of_the_real_one(columns):
+    def layout(device):
+        quantized = to_int4(awkward_weight(torch.bfloat16, columns).to(device), device)
+        return [(each.shape, each.dtype) for each in (*quantized.tensors, quantized.input_scales)]
+
+    assert layout(torch.device("meta")) == layout(DEVICE)
+
+
 def test_int8_rounds_each_row_on_its_own_with_true_divisions():
     """float64 has enough bits for its quotient to round to float32's. The last row's scale is subnormal."""
     weight = awkward_weight(torch.float32)

@@ -18,6 +18,7 @@ Reduction order: a block's squares by ascending output, a candidate's sums by as
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ INT4_ITEMSIZE = 0.5 + 3 / GROUP_SIZE
 _INT4_CHUNK_ELEMENTS, _INT8_CHUNK_ELEMENTS = 2**23, 2**19
 """These bound the float32 copies. int4 is sized for a GPU, and int8 for a CPU's cache."""
 _MEASURED_ELEMENTS = 2**25
+"""About how much of a matrix `in_whole_blocks` yields at a time."""
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -65,6 +67,8 @@ def to_int4(weight: Weight, device: torch.device, whole: Iterable[Weight] | None
     """
     if not isinstance(weight, Tensor) or not fits_int4(weight):
         return weight
+    if device.type == "meta":
+        return _int4_without_values(*weight.shape)
     weight = weight.to(device)
     squares = torch.cat([_sum_block_squares(rows.to(device)) for rows in in_whole_blocks(whole or [weight])])
     input_scales = choose_input_scales(squares)
@@ -118,6 +122,14 @@ def int4_weight(codes: Tensor, scales: Tensor, zero_points: Tensor, input_scales
     """`codes` are padded to whole groups."""
     codes, ones = codes[:, : len(input_scales) // 2], input_scales.new_ones(len(codes))
     return QuantizedWeight(INT4, codes, scales, GROUP_SIZE, ones, zero_points, input_scales=input_scales)
+
+
+def _int4_without_values(rows: int, columns: int) -> QuantizedWeight:
+    """The tile sweep lists a model's kernels on the meta device, where there are no weights to measure."""
+    groups, empty = -(-columns // GROUP_SIZE), partial(torch.empty, device="meta")
+    codes, input_scales = empty(rows, groups * GROUP_SIZE // 2, dtype=torch.uint8), empty(columns, dtype=torch.float32)
+    scales, zero_points = (empty(rows, groups, dtype=each) for each in (torch.float16, torch.uint8))
+    return int4_weight(codes, scales, zero_points, input_scales)
 
 
 def _multiply_add(totals: Tensor, first: Tensor, second: Tensor) -> None:
