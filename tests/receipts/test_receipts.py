@@ -235,4 +235,5 @@ def test_a_receipt_is_whole_after_a_replica_is_lost(tiny_server):
         replicas.cuts = [3]
         receipt = get_receipt(gateway, CHAT, STORY | {"n": 2, "chat_template": CLOCK})
         assert "resumed_ids" in replicas.accepted[1][1].prompts[0]
+        replicas.cuts = [1, 0]  # a replay starts again
         assert difference_kinds(gateway, receipt) == difference_kinds(tiny_server, receipt) == []

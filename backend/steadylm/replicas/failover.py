@@ -41,7 +41,8 @@ class GenerationProgress:
     """Tracks the tokens that a request has generated, and builds the request that would continue from them."""
 
     def __init__(self, prompts: Sequence[InputValues]) -> None:
-        streaming = {"stream": True, "return_output_ids": True}
+        # A replay cannot be resumed. It is answered in one delta, so that after a loss it simply starts again.
+        streaming = {"stream": not prompts[0].get("replay_ids"), "return_output_ids": True}
         gap = {} if prompts[0].get("stream") else {"stream_gap_s": _UNSTREAMED_GAP_S}
         self._prompts = [{**prompt, **streaming, **gap, **_fixed_inputs(prompt)} for prompt in prompts]
         self._samples_per_prompt: int = prompts[0].get("num_return_sequences") or 1
