@@ -103,6 +103,23 @@ def test_the_responses_other_fields_are_compared_too(tiny_server, tmp_path, resp
     assert (status, f"the response's {cause}" in output) == (1, True), output
 
 
+def test_a_false_answer_cannot_hide_beside_the_true_one(tiny_server, tmp_path, response):
+    other = json.loads(saved_response(tiny_server, RESPONSES, {"input": "Hi", "max_output_tokens": 5} | LETTERS))
+    false_output = [{"type": "message", "content": [{"text": "No."}]}]
+    choice = response["choices"][0]
+    text = choice["message"]["content"]
+    head, tail = (choice | {"message": {"content": part}, "logprobs": None} for part in (text[:3], text[3:]))
+    edited = [
+        other | {"output": false_output, "choices": []},
+        other | {"output": false_output, "response": other},
+        other | {"output": [{"type": "reasoning", "summary": [{"text": "No."}]}, *other["output"]]},
+        response | {"choices": [tail | {"text": text[:3]}]},
+        response | {"choices": [head, tail]},
+    ]
+    status, output = run_verify(tiny_server, tmp_path, json.dumps([other, *edited]))
+    assert (status, output.splitlines()[-1]) == (1, "Of 6: 1 verified, 5 differs."), output
+
+
 def test_a_line_that_cannot_be_checked_fails_the_file_but_not_its_other_lines(tiny_server, tmp_path, response):
     plain = call_gateway(tiny_server, CHAT, BODY).json()
     of_an_adapter = response["receipt"] | {"inputs": {"adapter": "\x1b[2J"}}
@@ -127,6 +144,7 @@ def test_a_line_that_cannot_be_checked_fails_the_file_but_not_its_other_lines(ti
         ('{}\n{"receipt": ', "not valid JSON at line 2"),
         ('{"text": "a", "text": "b"}', "the key 'text' twice"),
         ('{"object": "steadylm.receipt", "version": 9}', "has the version 9"),
+        ('{"error": {"message": "n is too large"}}', "the error 'n is too large'"),
         (b'{"text": "caf\xe9"}', "neither UTF-8 nor UTF-16"),
         (b"\x1f\x8b\x08", "is compressed"),
     ],

@@ -24,6 +24,9 @@ from steadylm.gateway.responses.custom_input import CustomInputReader
 from steadylm.gateway.responses.tools import qualified_name
 from steadylm.system.errors import short_repr
 
+_ANSWER_KEYS = ("choices", "content", "output")
+"""Where the answer is: in a chat or a completion, in the Messages API, and in the Responses API."""
+
 
 @dataclass
 class _ShownCall:
@@ -47,7 +50,10 @@ def response_differences(documents: Sequence[JsonObject], receipt: Receipt, answ
     """`documents` are a whole response or the events of a stream. `answers` are those of the receipt's verdict."""
     try:
         headers = [each.get("response") or each.get("message") or each for each in documents]
-        return [*_header_differences(headers, receipt), *_answer_differences(documents, receipt, answers)]
+        if [each.keys() for each in documents] == [{"receipt"}]:  # the body of a request to /v1/verify
+            return []
+        choices = _shown_answers(documents, headers)
+        return [*_header_differences(headers, receipt), *_answer_differences(choices, receipt, answers)]
     except (LookupError, TypeError, AttributeError, ValueError):
         return ["the JSON around the receipt is not a response of one of steadylm's APIs"]
 
@@ -63,18 +69,26 @@ def _header_differences(headers: Sequence[JsonObject], receipt: Receipt) -> Iter
             return
 
 
+def _shown_answers(documents: Sequence[JsonObject], headers: Sequence[JsonObject]) -> dict[int, _ShownAnswer]:
+    """By choice. Answers in two places are refused, because a reader might take the one that is not checked."""
+    places = {
+        (key, each is header)
+        for document, header in zip(documents, headers, strict=True)
+        for each in (document, header)
+        for key in _ANSWER_KEYS
+        if each.get(key) is not None
+    }
+    if len(places) != 1:
+        raise ValueError("it has no answer, or answers in two places")
+    key, _ = places.pop()
+    if key == "choices":
+        return _choices(documents)
+    return {0: _anthropic_answer(documents) if key == "content" else _responses_answer(headers[-1], documents[:-1])}
+
+
 def _answer_differences(
-    documents: Sequence[JsonObject], receipt: Receipt, answers: list[list[Answer]]
+    choices: dict[int, _ShownAnswer], receipt: Receipt, answers: list[list[Answer]]
 ) -> Iterator[str]:
-    last = documents[-1]
-    if "choices" in last:
-        choices = _choices(documents)
-    elif last.get("type") in ("message", "message_delta"):
-        choices = {0: _anthropic_answer(documents)}
-    elif last.keys() == {"receipt"}:  # the body of a request to /v1/verify
-        return
-    else:
-        choices = {0: _responses_answer(last.get("response", last), documents[:-1])}
     per_prompt, remainder = divmod(len(choices), len(receipt.prompts))
     if remainder or sorted(choices) != list(range(len(choices))) or per_prompt > len(answers[0]):
         yield "the response's choices do not correspond to its receipt's samples"
@@ -132,7 +146,11 @@ def _is_same_call(shown: _ShownCall, written: ToolCall) -> bool:
 def _choices(documents: Sequence[JsonObject]) -> dict[int, _ShownAnswer]:
     """For chats and completions. A whole response reads like a stream of one chunk."""
     answers: dict[int, _ShownAnswer] = defaultdict(_ShownAnswer)
+    if any(len({choice["index"] for choice in each["choices"]}) < len(each["choices"]) for each in documents):
+        raise ValueError("two choices have one index")
     for choice in (choice for document in documents for choice in document["choices"]):
+        if sum(choice.get(key) is not None for key in ("text", "message", "delta")) > 1:
+            raise ValueError("a choice has two texts")
         answer, message = answers[choice["index"]], choice.get("message") or choice.get("delta") or {}
         answer.content += (choice.get("text") or "") + (message.get("content") or "")
         answer.reasoning += message.get("reasoning_content") or ""
@@ -154,6 +172,8 @@ def _responses_answer(response: JsonObject, earlier_events: Sequence[JsonObject]
         if item["type"] == "message":
             answer.content += text
         elif item["type"] == "reasoning":
+            if "".join(part["text"] for part in item.get("summary") or ()) not in ("", text):
+                raise ValueError("a summary does not repeat its reasoning")
             answer.reasoning += text
         elif item["type"] == "tool_search_call":
             answer.calls.append(_ShownCall("tool_search", item["arguments"]))

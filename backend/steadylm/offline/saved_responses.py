@@ -66,6 +66,8 @@ class ReceiptFile:
                 yield SavedResponse(label, value, [])
             elif "custom_id" in value:
                 yield _batch_line(f"{label}, {short_repr(value['custom_id'])}", value)
+            elif isinstance(error := value.get("error"), dict) and "receipt" not in value:
+                yield SavedResponse(label, None, [], f"it is the error {short_repr(error.get('message'), 300)}")
             elif value.get("type") != "message_stop":  # Anthropic's last event follows the one with the receipt
                 pending_label = pending_label if pending else label
                 pending.append(value)
