@@ -71,6 +71,7 @@ def start_tp_group(
         importlib.import_module("steadylm.kernels.cpu.backend")  # import before forking, so that it is done only once
     store_path = f"/proc/self/fd/{os.memfd_create('tp_group')}"  # needs no port, and disappears with the last rank
     join = partial(join_tp_group, settings, store_path, all_reduce=all_reduce)
+    gc.freeze()  # or a full collection would write to every imported object, and each rank would copy those pages
     workers = WorkerProcesses(settings.tp_size, partial(_run_worker, checkpoint, load, join))
     send(WorkersForked(tuple(workers.pids)))
     workers.watch(fail)
