@@ -23,7 +23,7 @@ class ReplayRunner(fake_runner.Runner):
     def forward(self, plan):
         forward, replayed = super().forward(plan), {}
         self._replayer.admit(plan.admissions)
-        for chunk in self._replayer.chunks(plan):
+        for chunk in self._replayer.take_chunks(plan):
             mask, allowed = self._masks[chunk.batch_slot], []
             assert not mask or len(chunk.claimed_ids) <= MAX_REPLAY_MASKS, "a step has too many masks"
             for length, token in enumerate(chunk.claimed_ids, chunk.position):

@@ -173,7 +173,7 @@ class ModelRunner:
             return ForwardOutput()
         if plan.drafts and self._proposer:
             self._proposer.propose(plan)
-        replay_chunks = self._replayer.chunks(plan)
+        replay_chunks = self._replayer.take_chunks(plan)
         layout, num_logits = self._build_layout(plan, replay_chunks)
         hidden_states = self._run_pass(plan, layout)
         self.kv_cache.after_forward(plan)

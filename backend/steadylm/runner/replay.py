@@ -45,7 +45,8 @@ class _Claim(NamedTuple):
 class Replayer:
     def __init__(self, sampler: Sampler, compute_logits: Callable[[Tensor], Tensor]) -> None:
         self._sampler, self._compute_logits = sampler, compute_logits
-        self._claims: dict[int, _Claim] = {}  # by batch slot; the slot's next admission removes one
+        self._claims: dict[int, _Claim] = {}
+        """By batch slot. If a replay ends early, its claim stays until the next admission to that slot."""
 
     def admit(self, admissions: Iterable[Admission]) -> None:
         for admission in admissions:
@@ -54,19 +55,20 @@ class Replayer:
             else:
                 self._claims.pop(admission.batch_slot, None)
 
-    def chunks(self, plan: SchedulerOutput) -> list[ReplayChunk]:
-        if not self._claims:
-            return []
-        chunks, first_index = [], 0
-        columns = plan.sequence_ids, plan.batch_slots, plan.starts, plan.counts
-        for sequence_id, batch_slot, start, count in zip(*(column.tolist() for column in columns), strict=True):
-            if claim := self._claims.get(batch_slot):
+    def take_chunks(self, plan: SchedulerOutput) -> list[ReplayChunk]:
+        """Call it once for each step."""
+        chunks = []
+        for batch_slot, claim in list(self._claims.items()):
+            for entry in np.flatnonzero(plan.batch_slots == batch_slot):  # one at most
+                start, end = int(plan.starts[entry]), int(plan.ends[entry])
                 position = max(start + 1, claim.first_claimed)
-                if claimed_ids := claim.tokens[position : start + count + 1].tolist():
-                    index = first_index + position - 1 - start
+                if claimed_ids := claim.tokens[position : end + 1].tolist():
+                    index = int(plan.counts[:entry].sum()) + position - 1 - start
                     indices = range(index, index + len(claimed_ids))
+                    sequence_id = int(plan.sequence_ids[entry])
                     chunks.append(ReplayChunk(sequence_id, batch_slot, position, claimed_ids, indices))
-            first_index += count
+                if end == len(claim.tokens):
+                    del self._claims[batch_slot]
         return chunks
 
     def sample(self, chunks: list[ReplayChunk], hidden_states: Tensor) -> Iterator[PendingReplay]:

@@ -131,9 +131,8 @@ class EncoderCache:
 
     def _count_lookups(self, admissions: Iterable[Admission]) -> None:
         for admission in admissions:
-            if len(admission.settled_tokens) > len(
-                admission.request.prompt_ids
-            ):  # it resumes, or is a beam's later step
+            has_output = len(admission.settled_tokens) > len(admission.request.prompt_ids)
+            if has_output:  # it resumes, or is a beam's later step
                 continue
             for image in prompt_images(admission.request):
                 self._num_images += 1
