@@ -24,7 +24,10 @@ class Shard(NamedTuple):
     total: int
     ranges: tuple[range, ...]
     single_rank_ranges: tuple[range, ...] | None = None
-    """What a single rank would hold instead, if that is not the whole dimension in its stored order."""
+    """What a single rank would hold instead, if that is not the whole dimension in its stored order.
+
+    int4's input scales depend on a matrix's rows and their order, so `Linear` measures them on a single rank's matrix.
+    """
 
     @classmethod
     def of(cls, dimension: "int | Shard") -> "Shard":
@@ -169,7 +172,7 @@ class TPGroup:
         shards = self.all_gather(functional.pad(x, (0, padding)) if padding else x)
         return torch.cat([shard[:, :size] for shard, size in zip(shards, sizes, strict=True)], 1)
 
-    def merge(self, kernels: Kernels, x: Tensor) -> Tensor:
+    def all_reduce_disjoint(self, kernels: Kernels, x: Tensor) -> Tensor:
         """Each element of `x` is given by one rank, and is +0 on all others. Returns the given elements, bit for bit.
 
         They are summed as integers, because a sum of floats would turn -0 into +0. `x` may be overwritten.

@@ -33,7 +33,7 @@ class ParallelAttention(ABC):
         indices = local_batch.attention_metadata[0].token_indices
         assert indices is not None
         out = self._kernels.call_torch(_scatter_rows, self._attend(local_x, local_batch, layer_cache), x, indices)
-        return self._tp_group.merge(self._kernels, out)
+        return self._tp_group.all_reduce_disjoint(self._kernels, out)
 
     @abstractmethod
     def _attend(self, x: Tensor, batch: BatchInfo, layer_cache: LayerKVCache) -> Tensor:
@@ -67,7 +67,7 @@ def _gather_rows(rows: Tensor, indices: Tensor) -> Tensor:
 
 
 def _scatter_rows(rows: Tensor, like: Tensor, indices: Tensor) -> Tensor:
-    """Other ranks' tokens get zeros, as `TPGroup.merge` expects."""
+    """Other ranks' tokens get zeros, as `TPGroup.all_reduce_disjoint` expects."""
     return like.new_zeros(len(like) + 1, like.shape[1]).index_copy_(0, indices, rows)[:-1]
 
 

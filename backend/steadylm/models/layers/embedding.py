@@ -32,7 +32,7 @@ class EmbeddingTable:
             return x.masked_fill(((ids < start) | (ids >= start + size))[:, None], 0)
 
         x = kernels.embed(table, kernels.call_torch(lambda ids: (ids - start).clamp(0, size - 1), token_ids))
-        return self._tp_group.merge(kernels, kernels.call_torch(zero_other_shards, x, token_ids))
+        return self._tp_group.all_reduce_disjoint(kernels, kernels.call_torch(zero_other_shards, x, token_ids))
 
 
 def read_table(ctx: BuildContext, name: str, vocab_size: int, width: int) -> tuple[Shard, Weight]:

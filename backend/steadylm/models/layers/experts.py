@@ -98,7 +98,7 @@ class RoutedExperts:
         kernels, tp_group = self._kernels, self._tp_group
         if tp_group.ep_size == 1:
             return tp_group.all_gather_columns(kernels, activations, self._feature_counts)
-        return tp_group.merge(kernels, kernels.call_torch(self._among_zeros, activations, top_k.ids))
+        return tp_group.all_reduce_disjoint(kernels, kernels.call_torch(self._among_zeros, activations, top_k.ids))
 
     def _among_zeros(self, activations: Tensor, ids: Tensor) -> Tensor:
         """Puts this rank's activations in their places. With a bias, other experts' rows are not zeros yet."""
