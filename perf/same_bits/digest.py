@@ -45,6 +45,8 @@ _ORDINARY_TOKENS = range(5, 261)
 def settings_for(row: Row, folder: Path, **column_settings: Any) -> Settings:
     sizes = {"max_seq_len": 256, "max_batch_size": 4, "kv_cache_max_tokens": 512, "kv_cache_tokens_per_block": 16}
     sizes["max_num_tokens"] = 256 if row.is_pooling or row.reads_images else 32
+    if row.is_long:
+        sizes |= {"max_seq_len": 1024, "kv_cache_max_tokens": 1024, "max_num_tokens": 512}
     fields: dict[str, Any] = {"model": str(folder), "device": "cpu"} | sizes | PRECISIONS[row.precision]
     if is_bare_model(row.config):
         fields["task"] = "embed"
@@ -84,7 +86,8 @@ def _requests(row: Row, builder: EngineBuilder) -> Iterator[SequenceRequest]:
         yield SequenceRequest(0, 0, 0, _prompt(37), SamplingParams(), pooling=PoolingParams(normalize=True))
         yield SequenceRequest(1, 1, 0, _prompt(7), SamplingParams(), pooling=PoolingParams(sigmoid=True))
         return
-    yield SequenceRequest(0, 0, 0, _prompt(37), dataclasses.replace(_GREEDY, return_prompt_scores=True))
+    prompt = _prompt(200) + _prompt(201) + _prompt(202) if row.is_long else _prompt(37)
+    yield SequenceRequest(0, 0, 0, prompt, dataclasses.replace(_GREEDY, return_prompt_scores=True))
     yield SequenceRequest(1, 1, 0, _prompt(7), _SEEDED)
     if row.reads_images:
         yield _image_request(2, builder)

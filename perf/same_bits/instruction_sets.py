@@ -5,6 +5,7 @@
   `x86_emulation.py` spells out each instruction. qemu has no AVX-512.
 """
 
+import hashlib
 import os
 import platform
 import sys
@@ -56,7 +57,8 @@ def python_for(instruction_set: InstructionSet) -> tuple[list[str], dict[str, st
     if _is_native(instruction_set):
         return [sys.executable], numba_target("haswell", AVX2) | {"ATEN_CPU_CAPABILITY": "avx2"}
     if instruction_set != "neon":  # numba's target is still this processor, so these kernels need a cache of their own
-        return [sys.executable], {"XDG_CACHE_HOME": str(cache_folder("same-bits", instruction_set))}
+        emulation = hashlib.sha256(Path(__file__).with_name("x86_emulation.py").read_bytes()).hexdigest()[:16]
+        return [sys.executable], {"XDG_CACHE_HOME": str(cache_folder("same-bits", f"{instruction_set}-{emulation}"))}
     folder = cache_folder("arm")
     if not (folder / "installed").exists():
         raise FileNotFoundError("NEON needs qemu and an aarch64 Python on this machine. Run scripts/setup-arm.")

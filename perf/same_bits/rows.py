@@ -49,6 +49,11 @@ class Row:
         return config
 
     @property
+    def is_long(self) -> bool:
+        """Whether the prompt is long enough to cross the kernels' KV tiles and row blocks. qemu is slow at that."""
+        return self.model.endswith("-long")
+
+    @property
     def is_pooling(self) -> bool:
         """Whether the model embeds or scores texts. Such a model runs on one rank only."""
         return is_encoder(self.config) or is_bare_model(self.config)
