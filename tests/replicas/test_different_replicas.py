@@ -30,6 +30,13 @@ CHAT = {
 }
 
 
+def test_a_stream_does_not_move_to_a_release_that_might_tokenize_its_prompt_differently(monkeypatch):
+    info = ServerInfo("model", 1024, 1, "hermes", False, system_fingerprint="fp_a", adapter_digests={"sql": "1"})
+    key = failover_key(info, Settings())
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "99.0")
+    assert failover_key(info, Settings()) != key
+
+
 def test_the_failover_key_has_all_that_keeps_an_answer_whole():
     info = ServerInfo("model", 1024, 1, "hermes", False, system_fingerprint="fp_a", adapter_digests={"sql": "1"})
     key = failover_key(info, Settings())

@@ -105,19 +105,20 @@ class ReceiptRecorder:
             added["template_time"] = datetime.now().astimezone().isoformat()
         self.rows = [{**row, **added} for row in rows]
         self.fingerprint_parts: Mapping[str, str] = {}
-        self._unasked = {
+        self._cleared_fields = {
             name: absent
             for option, fields in RECORDED_OUTPUTS.items()
             if not rows[0].get(option)
             for name, absent in fields.items()
         }
+        """The delta's fields that only the receipt needs, each with the value that stands for its absence."""
         self._model, self._chat, self._echo, self._overrides = server_info.model_name, chat, echo, overrides
         self._samples: list[dict[int, RecordedSample]] = [defaultdict(RecordedSample) for _ in rows]
 
     def record(self, delta: SequenceDelta) -> SequenceDelta:
         """Returns the delta without what only the receipt has asked for."""
         self._samples[delta.batch_index][delta.sequence_index].add(delta)
-        return msgspec.structs.replace(delta, **self._unasked)
+        return msgspec.structs.replace(delta, **self._cleared_fields)
 
     def finish(self) -> JsonObject:
         """The receipt, once every sample has ended."""

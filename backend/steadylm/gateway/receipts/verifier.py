@@ -132,12 +132,11 @@ class ReceiptVerifier:
             inputs["tools"] = self._conversation.prompt_inputs()["tools"]
         if not (token_ids := prompt.samples[sample_index].token_ids):  # only the prompt is left to check
             return inputs | {"max_tokens": 1, "min_tokens": None}
-        return inputs | {
-            "replay_ids": token_ids,
-            "replay_sample_index": sample_index,
-            # A full context may have ended the sample before `min_tokens`, but no request may ask for that.
-            "max_tokens": prompt.max_tokens and max(prompt.max_tokens, inputs["min_tokens"] or 0),
-        }
+        max_tokens = prompt.max_tokens
+        if max_tokens is not None and inputs["min_tokens"]:
+            # A full context can lower the recorded limit below `min_tokens`, and such a request would be refused.
+            max_tokens = max(max_tokens, inputs["min_tokens"])
+        return inputs | {"replay_ids": token_ids, "replay_sample_index": sample_index, "max_tokens": max_tokens}
 
     def _fingerprint_differences(self, digest: str, served: Fingerprint | None) -> Iterator[Difference]:
         receipt = self._receipt
