@@ -30,6 +30,7 @@ from steadylm.engine.distributed import WORKER_CODEC, WorkerStep, start_tp_group
 from steadylm.engine.engine import Engine
 from steadylm.engine.messages import LoadEngine
 from steadylm.kernels import collectives
+from steadylm.protocol.outputs import TokenOutput
 from steadylm.protocol.request import SamplingParams, SequenceRequest
 from steadylm.scheduler.output import SchedulerOutputBuilder
 from steadylm.system.ipc import Channel
@@ -97,7 +98,7 @@ class _Workload:
         for each in itertools.islice(self._ids, sequences):
             prompt = tuple((100 + each + position) % self._vocab_size for position in range(prompt_tokens))
             engine.scheduler.add(SequenceRequest(each, 0, 0, prompt, sampling))
-        outputs = []
+        outputs: list[TokenOutput] = []
         while engine.has_work:
             before, began_s = replace(traffic), time.perf_counter()
             outputs += engine.step().outputs

@@ -4,7 +4,7 @@ from importlib import metadata
 from pathlib import Path
 
 import steadylm.text
-from steadylm.checkpoint.pins import file_digest
+from steadylm.checkpoint.file_digests import file_digest
 from steadylm.config.settings import Effect, Settings
 from steadylm.protocol.fingerprint import digest_json
 from steadylm.protocol.response import ServerInfo
