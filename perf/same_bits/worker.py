@@ -56,12 +56,14 @@ def _fail(cause: str) -> NoReturn:
 
 def main() -> NoReturn:
     name, folder, *rows = sys.argv[1:]
+    results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # some releases of gloo print to stdout
     prepare_kernels(COLUMNS[name].instruction_set)
     try:
         with contextlib.ExitStack() as lifetime:
             runner = CellRunner(COLUMNS[name], lifetime)
             for row in map(Row.parse, rows):
-                print(row, runner.digest(row, Path(folder, row.model)), flush=True)
+                print(row, runner.digest(row, Path(folder, row.model)), file=results, flush=True)
     except Exception:
         _fail(traceback.format_exc())
     os._exit(0)  # the other ranks end with this one
