@@ -147,6 +147,11 @@ def test_the_server_takes_every_keyword(tiny_client):
         length_penalty=1,
         early_stopping=False,
         never_stop_early=False,
+        template_time=None,
+        replay_ids=None,
+        replay_sample_index=None,
+        return_seed=True,
+        return_system_fingerprint=True,
     )
     assert options.keys() == Options.__annotations__.keys()
     usage = tiny_client.generate([9, 10, 0], **options).usage

@@ -78,6 +78,7 @@ def test_each_token_of_sixteen_streams_is_a_chunk_and_none_passes_through_the_en
 def test_both_routes_give_the_same_deltas(tiny_server, stream):
     shared = {"max_tokens": 9, "temperature": 0.7, "top_p": 0.9, "seed": 3, "num_return_sequences": 2, "stream": stream}
     shared |= dict.fromkeys(("return_token_scores", "return_prompt_scores", "return_output_ids"), True)
+    shared |= {"return_seed": True, "return_system_fingerprint": True}  # which a session always gets
     rows = [shared | {"text_input": text, "prompt_text_tokens": 2, "stop_words": ["e"]} for text in ("Hé", "a b c d")]
 
     def by_sequence(deltas):

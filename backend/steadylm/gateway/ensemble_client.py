@@ -90,5 +90,6 @@ def _to_deltas(response: OutputValues, ticket: str) -> Iterator[SequenceDelta]:
             num_reasoning_tokens=values.get("num_reasoning_tokens", 0),
             prompt_token_ids=token_ids("prompt_token_ids", sample),
             end_token_id=values.get("end_token_id", NO_TOKEN),
+            used_seed=values.get("used_seed"),
             system_fingerprint=values.get("system_fingerprint", ""),
         )
