@@ -20,7 +20,7 @@ from steadylm.text.tokenizer import ModelTokenizer
 from tests.runner.test_cuda_runner import Blind, NoStrayCopies, ShapesOnly
 from tests.support.architectures import write_checkpoint
 from tests.support.deepseek import write_deepseek
-from tests.support.engines import EngineFactory, make_request
+from tests.support.engines import EngineFactory, make_request, run_to_end
 from tests.support.hybrids import QWEN3_5
 from tests.support.image_files import png
 from tests.support.lora import load_with_lora, write_lora_adapter
@@ -31,18 +31,6 @@ FEW = {"logit_bias_ids": (4, 5, 6), "logit_bias_values": (14.0, 12.0, 11.0)}
 """A random model repeats itself only when it is made to."""
 SAMPLED = {"temperature": 0.9, "seed": 7, "repetition_penalty": 1.2}
 _ids = itertools.count(10**6)
-
-
-def run(engine, requests, compiler=None):
-    """Returns every output of each request, without its id, and the last step's statistics."""
-    outputs = {each.id: [] for each in requests}
-    for each in requests:
-        engine.scheduler.add(each, compiler.create_matcher(each.grammar, each.output_ids) if each.grammar else None)
-    while engine.has_work:
-        report = engine.step()
-        for output in report.outputs:
-            outputs[output.sequence_id].append(output._replace(sequence_id=0))
-    return list(outputs.values()), report.stats
 
 
 def claim_of(outputs):
@@ -63,11 +51,11 @@ def ending_at(outputs, index):
 
 def check_replays(engine, requests, compiler=None):
     """True and false claims run beside ordinary traffic, and after it. The false ones go first, to poison the cache."""
-    expected, _ = run(engine, requests, compiler)
+    expected, _ = run_to_end(engine, requests, compiler)
     pairs = list(zip(requests, expected, strict=True))
     false = [replay_of(each, outputs, len(outputs) // 2) for each, outputs in pairs]
     again = [replace(each, id=next(_ids)) for each in requests]
-    reported, stats = run(engine, [*false, *itertools.starmap(replay_of, pairs), *again], compiler)
+    reported, stats = run_to_end(engine, [*false, *itertools.starmap(replay_of, pairs), *again], compiler)
     assert reported == [*(ending_at(outputs, len(outputs) // 2) for outputs in expected), *expected, *expected]
     return stats
 
@@ -104,7 +92,7 @@ def requests(compiler):
 
 @pytest.fixture(scope="module")
 def generated(engines, requests, compiler):
-    return dict(zip(requests, run(engines.new(), requests.values(), compiler)[0], strict=True))
+    return dict(zip(requests, run_to_end(engines.new(), requests.values(), compiler)[0], strict=True))
 
 
 def test_the_requests_end_in_every_way(generated):
@@ -128,7 +116,7 @@ def test_every_sampling_parameter_replays_beside_ordinary_traffic(engines, reque
 
 def test_a_claim_takes_one_step_and_few_rows_of_logits_at_a_time(engines, requests, generated):
     with mock.patch.object(engines.model, "compute_logits", wraps=engines.model.compute_logits) as compute_logits:
-        _, stats = run(engines.new(), [replay_of(requests["greedy"], generated["greedy"])])
+        _, stats = run_to_end(engines.new(), [replay_of(requests["greedy"], generated["greedy"])])
     assert stats.iteration == 1
     assert [len(call.args[0]) for call in compute_logits.call_args_list] == [LOGPROBS_CHUNK_SIZE, 25, 1]
 
@@ -138,45 +126,45 @@ def test_a_changed_token_ends_the_replay_exactly_there(engines, requests, compil
     outputs = generated[kind]
     indices = [index for index in (0, 1, 63, 64) if index < len(outputs)] + [len(outputs) - 2, len(outputs) - 1]
     claims = [replay_of(requests[kind], outputs, index) for index in indices]
-    assert run(engines.new(), claims, compiler)[0] == [ending_at(outputs, index) for index in indices]
+    assert run_to_end(engines.new(), claims, compiler)[0] == [ending_at(outputs, index) for index in indices]
 
 
 def test_a_claim_may_break_its_grammar_with_any_token(engines, requests, compiler, generated):
     request, outputs = requests["grammar"], generated["grammar"]
     claims = [replay_of(request, outputs, 3, token) for token in (0, 1, 2, 200, engines.model.vocab_size - 1)]
-    assert run(engines.new(), claims, compiler)[0] == [ending_at(outputs, 3)] * len(claims)
+    assert run_to_end(engines.new(), claims, compiler)[0] == [ending_at(outputs, 3)] * len(claims)
 
 
 def test_a_short_claim_is_not_continued_and_a_long_one_ends_where_generation_does(engines, requests, generated):
     for kind in ("greedy", "min_tokens", "stop words"):
         replay, outputs = replay_of(requests[kind], generated[kind]), generated[kind]
         claims = [replay.replay_ids[:1], replay.replay_ids[:20], replay.replay_ids + (9,) * 30]
-        reported, _ = run(engines.new(), [replace(replay, id=next(_ids), replay_ids=each) for each in claims])
+        reported, _ = run_to_end(engines.new(), [replace(replay, id=next(_ids), replay_ids=each) for each in claims])
         assert reported == [ending_at(outputs, 0), ending_at(outputs, 19), outputs]
 
 
 def test_a_loop_is_detected_at_the_same_token(engines, monkeypatch):
     monkeypatch.setattr(sequence, "_LOOP_LIMITS", ((40, 8),))
     request = make_request([5], max_tokens=100, logit_bias_ids=(7,), logit_bias_values=(50.0,))
-    (outputs,), _ = run(engines.new(), [request])
+    (outputs,), _ = run_to_end(engines.new(), [request])
     assert outputs[-1].finish_reason == FinishReason.REPETITION
-    assert run(engines.new(), [replace(request, replay_ids=(7,) * 100)])[0] == [outputs]
+    assert run_to_end(engines.new(), [replace(request, replay_ids=(7,) * 100)])[0] == [outputs]
 
 
 def test_the_prompt_comes_from_the_prefix_cache_and_the_claim_never_does(engines):
     engine, request = engines.new(), make_request(range(10, 58), max_tokens=70, **SAMPLED)
-    expected, _ = run(engine, [request])
-    reported, stats = run(engine, [replay_of(request, expected[0])])
+    expected, _ = run_to_end(engine, [request])
+    reported, stats = run_to_end(engine, [replay_of(request, expected[0])])
     assert (reported, stats.total_reused_blocks) == (expected, 2)
 
 
 def test_the_blocks_of_a_false_claim_serve_only_a_prompt_that_has_its_tokens(engines, requests, generated):
     engine, request = engines.new(), requests["greedy"]
-    run(engine, [false := replay_of(request, generated["greedy"], 0)])
+    run_to_end(engine, [false := replay_of(request, generated["greedy"], 0)])
     prompts = [make_request(request.prompt_ids + each) for each in (claim_of(generated["greedy"]), false.replay_ids)]
-    reported, stats = run(engine, prompts)
+    reported, stats = run_to_end(engine, prompts)
     assert stats.total_reused_blocks >= 5
-    assert reported == run(engines.new(), prompts)[0]
+    assert reported == run_to_end(engines.new(), prompts)[0]
 
 
 def test_prompt_logprobs_come_with_a_replay(engines):
@@ -188,9 +176,9 @@ def test_prompt_logprobs_come_with_a_replay(engines):
         return found
 
     request = make_request(range(10, 35), return_prompt_scores=True, num_top_tokens=2)
-    replay = replay_of(request, (outputs := run(engines.new(), [request])[0])[0])
+    replay = replay_of(request, (outputs := run_to_end(engines.new(), [request])[0])[0])
     assert prompt_logprobs(replay) == prompt_logprobs(request) != []
-    assert run(engines.new(token_budget=16), [replay])[0] == outputs
+    assert run_to_end(engines.new(token_budget=16), [replay])[0] == outputs
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -213,7 +201,7 @@ def test_a_replay_resumes_in_another_engine(engines, requests, compiler, generat
     replays = [replay_of(requests[kind], outputs) for kind, outputs in generated.items()]
     for done in (1, 25, -1):
         resumed = [replace(each, output_ids=each.replay_ids[:done]) for each in replays]
-        assert run(engines.new(), resumed, compiler)[0] == [outputs[done:] for outputs in generated.values()]
+        assert run_to_end(engines.new(), resumed, compiler)[0] == [outputs[done:] for outputs in generated.values()]
 
 
 def test_a_cancelled_replay_leaves_nothing_to_its_batch_slot(engines, requests, generated):
@@ -221,7 +209,7 @@ def test_a_cancelled_replay_leaves_nothing_to_its_batch_slot(engines, requests, 
     engine.scheduler.add(replay := replay_of(requests["penalized"], generated["penalized"]))
     engine.step()
     engine.scheduler.cancel(replay.id)
-    assert run(engine, [requests["greedy"]])[0] == [generated["greedy"]]
+    assert run_to_end(engine, [requests["greedy"]])[0] == [generated["greedy"]]
 
 
 def test_a_replay_never_makes_the_host_wait_for_a_gpu(tiny_model, requests, compiler):
@@ -229,7 +217,7 @@ def test_a_replay_never_makes_the_host_wait_for_a_gpu(tiny_model, requests, comp
     engines = EngineFactory(tiny_model, ShapesOnly(torch.device("meta")))
     replays = [replace(requests[kind], replay_ids=(7,) * 5) for kind in ("greedy", "penalized", "grammar")]
     with NoStrayCopies():
-        reported, _ = run(engines.new(overlap=True, device=Blind()), replays, compiler)
+        reported, _ = run_to_end(engines.new(overlap=True, device=Blind()), replays, compiler)
     assert list(map(claim_of, reported)) == [(7,) * 5] * 3
 
 
@@ -270,10 +258,10 @@ def test_with_an_adapter(tiny_model, tmp_path):
 def test_with_images(tmp_path):
     engines = VisionEngineFactory(write_vision_checkpoint(tmp_path, **VISION_MODELS["qwen3-vl"]))
     request = engines.request([5], png(73, 31), range(10, 14), max_tokens=30, **SAMPLED)
-    (outputs,), _ = run(engines.new(), [request])
+    (outputs,), _ = run_to_end(engines.new(), [request])
     placeholder = request.prompt_ids[request.images[0].spans[0].start]
     claims = [replay_of(request, outputs), replay_of(request, outputs, 9, placeholder)]
-    assert run(engines.new(token_budget=23), claims)[0] == [outputs, ending_at(outputs, 9)]
+    assert run_to_end(engines.new(token_budget=23), claims)[0] == [outputs, ending_at(outputs, 9)]
 
 
 @pytest.mark.parametrize("dp_attention", [False, True], ids=["tensor parallel", "DP attention"])

@@ -95,16 +95,22 @@ class EngineFactory:
         return Engine(Scheduler(capacity, speculation=speculation), runner, overlap)
 
 
-def run_requests(engine, *requests, compiler=None):
-    """Runs requests to their end. Returns the (token, logprob) pairs of each, and the last step's statistics."""
+def run_to_end(engine, requests, compiler=None):
+    """Returns every output of each request, without its id, and the last step's statistics."""
     outputs = {request.id: [] for request in requests}
     for each in requests:
         engine.scheduler.add(each, compiler.create_matcher(each.grammar, each.output_ids) if each.grammar else None)
     while engine.has_work:
         report = engine.step()
         for output in report.outputs:
-            outputs[output.sequence_id].append((output.token, output.logprob))
+            outputs[output.sequence_id].append(output._replace(sequence_id=0))
     return list(outputs.values()), report.stats
+
+
+def run_requests(engine, *requests, compiler=None):
+    """Runs requests to their end. Returns the (token, logprob) pairs of each, and the last step's statistics."""
+    outputs, stats = run_to_end(engine, requests, compiler)
+    return [[(output.token, output.logprob) for output in each] for each in outputs], stats
 
 
 def run_with_logits(engine, request):
