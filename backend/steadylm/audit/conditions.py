@@ -16,7 +16,7 @@ from steadylm.audit.prompts import AuditRequest, make_request
 Job = Callable[[], Awaitable[object]]
 
 _REQUESTS_PER_PROBE = 11
-"""Three alone, two under load, three for a cold probe under load, and three beside aborted streams."""
+"""What `Auditor.run` sends for each probe, counting the requests that only make load or are aborted."""
 _MAX_EVENTS_BEFORE_ABORT = 6
 
 

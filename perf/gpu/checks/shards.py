@@ -41,7 +41,7 @@ def check_shards(job: Job, kernels: str) -> None:
 
 
 class _Inputs:
-    """The kernels, and random tensors for them."""
+    """Holds the kernels under test, and makes random inputs for them."""
 
     def __init__(self, job: Job) -> None:
         self.size, self.device = job.size, torch.device(job.device)
@@ -103,7 +103,7 @@ def _experts(inputs: _Inputs) -> Iterator[Case]:
 
 
 def _attention(inputs: _Inputs) -> Iterator[Case]:
-    """Llama 3.1 8B's, Qwen2.5 7B's and gpt-oss's heads, and more query heads on one KV head than a tile has rows."""
+    """Uses the head shapes of Llama 3.1 8B, Qwen2.5 7B and gpt-oss, and one whose GQA group overflows a tile."""
     real = [(Heads(32, 8, 128), 0), (Heads(28, 4, 128), 0), (Heads(64, 8, 64), 128), (Heads(24, 1, 512), 0)]
     step = inputs.attention_step()
     for heads, window in inputs.size(real, [(Heads(6, 2, 16), 0), (Heads(36, 1, 16), 4)]):

@@ -1,7 +1,7 @@
 """The receipt, which users store. Every later release must read version 1, so a field here never changes its meaning.
 
 A receipt has to survive tools that parse and rewrite JSON. Those round large integers, reformat floats and sort keys.
-So seeds are decimal strings, logprobs are base64, and JSON that reaches the prompt stays JSON text.
+So seeds are decimal strings, and logprobs are base64. Messages and tools are strings of JSON, to keep their key order.
 """
 
 import base64
