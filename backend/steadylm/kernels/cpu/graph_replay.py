@@ -25,6 +25,40 @@ _MAX_RECORDINGS = 128  # each takes about 3 KB per layer
 _Batch = TypeVar("_Batch", ForwardBatch, AttentionMetadata)
 
 
+class _TensorAddress(NamedTuple):
+    """Where a tensor is. It owns nothing, as a reference would keep other recordings from reusing a scratch buffer."""
+
+    address: int
+    num_bytes: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_TensorAddress":
+        assert tensor.is_contiguous()
+        return cls(tensor.data_ptr(), tensor.nbytes, tuple(tensor.shape), tensor.numpy().dtype)
+
+    def alias(self) -> Tensor:
+        memory = memoryview((ctypes.c_char * self.num_bytes).from_address(self.address))
+        return torch.from_numpy(np.ndarray(self.shape, self.dtype, memory))
+
+
+class _TorchCall(NamedTuple):
+    """A `call_torch` of the pass that is being recorded.
+
+    It holds no tensor. torch would put a tensor's small header into the heap between the calls' large temporaries, and
+    glibc could then reuse none of those. So the heap would grow by the temporaries of all layers.
+    """
+
+    function: Callable[..., Tensor]
+    inputs: list[_TensorAddress]
+    out: _TensorAddress
+
+    def bind(self) -> Callable[[], object]:
+        function, inputs, out = self.function, [each.alias() for each in self.inputs], self.out.alias()
+        return lambda: out.copy_(function(*inputs))
+
+
 class _Recording(NamedTuple):
     inputs: list[NDArray[Any]]
     """The static input buffers, which the jobs read."""
@@ -39,7 +73,7 @@ class _Recording(NamedTuple):
 class GraphReplayer:
     def __init__(self, pool: ThreadPool, scratch: ScratchPool) -> None:
         self._pool, self._scratch = pool, scratch
-        self._add_break: Callable[[Callable[[], object]], None] | None = None
+        self._add_break: Callable[[_TorchCall], None] | None = None
 
     def with_graph_replay(self, forward: ForwardPass) -> ForwardPass:
         # Compile `replay` now. The warm-up runs each shape once, so it only records.
@@ -52,8 +86,7 @@ class GraphReplayer:
         if self._add_break is None:
             return result
         out = torch.from_numpy(self._scratch.empty(result.shape, result.numpy().dtype)).copy_(result)
-        target, *sources = map(_by_address, (out, *inputs))
-        self._add_break(lambda: target.copy_(function(*sources)))
+        self._add_break(_TorchCall(function, list(map(_TensorAddress.of, inputs)), _TensorAddress.of(out)))
         return out
 
     def _run(
@@ -76,7 +109,7 @@ class GraphReplayer:
 
     def _record(self, forward: ForwardPass, inputs: ForwardBatch, tables: list[Tensor]) -> _Recording:
         static_inputs = replace(_cloned(inputs), attention_metadata=tuple(map(_cloned, inputs.attention_metadata)))
-        breaks: list[tuple[int, Callable[[], object]]] = []
+        breaks: list[tuple[int, _TorchCall]] = []
         with self._scratch.persistent(), record_jobs(self._pool) as jobs:
             self._add_break = lambda call: breaks.append((len(jobs()), call))
             try:
@@ -84,17 +117,10 @@ class GraphReplayer:
             finally:
                 self._add_break = None
             *earlier, last_jobs = np.split(jobs(), [offset for offset, _ in breaks])
-        segments = [(each, call) for each, (_, call) in zip(earlier, breaks, strict=True)]
+        segments = [(each, call.bind()) for each, (_, call) in zip(earlier, breaks, strict=True)]
         return _Recording(
             [tensor.numpy() for _, tensor in _all_step_tensors(static_inputs)], tables, segments, last_jobs, result
         )
-
-
-def _by_address(tensor: Tensor) -> Tensor:
-    """Returns an alias that owns nothing. A reference would keep other recordings from reusing the scratch buffer."""
-    assert tensor.is_contiguous()
-    memory = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
-    return torch.from_numpy(np.ndarray(tensor.shape, tensor.numpy().dtype, memory))
 
 
 def _step_tensors(batch: ForwardBatch | AttentionMetadata) -> dict[str, Tensor]:
