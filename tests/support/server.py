@@ -1,7 +1,9 @@
 """A real `steadylm serve` on free loopback ports, for benchmarks and tests."""
 
 import contextlib
+import itertools
 import os
+import random
 import re
 import signal
 import socket
@@ -17,6 +19,9 @@ from pathlib import Path
 import psutil
 
 _START_TIMEOUT_S = 280
+_PORTS = range(20000, 32768)
+"""Above the ports of Ray's workers, and below the ephemeral ports that Linux gives out by default."""
+_candidate_ports = itertools.cycle(random.Random().sample(_PORTS, len(_PORTS)))
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,16 @@ def flags_for(settings: Mapping[str, str]) -> list[str]:
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Returns ports that stay free while a server starts. One that `bind` chose could go to any new connection."""
+    return list(itertools.islice(filter(_can_listen, _candidate_ports), count))
+
+
+def _can_listen(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
