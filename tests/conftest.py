@@ -14,7 +14,7 @@ import torch
 from hypothesis import settings
 
 from steadylm.checkpoint.hub import open_checkpoint
-from steadylm.config.settings import DEFAULT_MODEL
+from steadylm.config.settings import DEFAULT_MODEL, Settings
 from steadylm.runner import encoder_runner
 from tests.support.on_card import pytest_runtest_setup  # noqa: F401
 from tests.support.server import running_server
@@ -40,6 +40,23 @@ def tiny_model(tmp_path_factory):
     from tests.support.models import write_tiny_model  # it imports triton, which must come after the variable above
 
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def engines(tiny_model):
+    """Makes engines of the tiny model in the test's own process."""
+    from tests.support.engines import EngineFactory
+
+    return EngineFactory(tiny_model)
+
+
+@pytest.fixture(scope="module")
+def compiler(tiny_model):
+    """Compiles grammars for the tiny model's vocabulary."""
+    from steadylm.text.structured_output.matcher import GrammarCompiler
+    from steadylm.text.tokenizer import ModelTokenizer
+
+    return GrammarCompiler(ModelTokenizer.load(Settings(model=str(tiny_model))).tokenizer_info())
 
 
 @pytest.fixture(scope="session")

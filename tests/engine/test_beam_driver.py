@@ -20,11 +20,6 @@ END_TOKENS = tuple(range(100, 120))  # so many that beams end at different lengt
 
 
 @pytest.fixture(scope="module")
-def engines(tiny_model):
-    return EngineFactory(tiny_model)
-
-
-@pytest.fixture(scope="module")
 def reference(tiny_model):
     return load_base_model(tiny_model)
 

@@ -8,15 +8,12 @@ from unittest import mock
 import pytest
 import torch
 
-from steadylm.config.settings import Settings
 from steadylm.protocol.outputs import NO_TOKEN, FinishReason
 from steadylm.runner.sampler import LOGPROBS_CHUNK_SIZE
 from steadylm.scheduler import sequence
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.speculation import DraftModelPlanner, MTPPlanner, NGramPlanner, SpecDecodeConfig
 from steadylm.text.structured_output.grammar import build_grammar
-from steadylm.text.structured_output.matcher import GrammarCompiler
-from steadylm.text.tokenizer import ModelTokenizer
 from tests.runner.test_cuda_runner import Blind, NoStrayCopies, ShapesOnly
 from tests.support.architectures import write_checkpoint
 from tests.support.deepseek import write_deepseek
@@ -58,16 +55,6 @@ def check_replays(engine, requests, compiler=None):
     reported, stats = run_to_end(engine, [*false, *itertools.starmap(replay_of, pairs), *again], compiler)
     assert reported == [*(ending_at(outputs, len(outputs) // 2) for outputs in expected), *expected, *expected]
     return stats
-
-
-@pytest.fixture(scope="module")
-def engines(tiny_model):
-    return EngineFactory(tiny_model)
-
-
-@pytest.fixture(scope="module")
-def compiler(tiny_model):
-    return GrammarCompiler(ModelTokenizer.load(Settings(model=str(tiny_model))).tokenizer_info())
 
 
 @pytest.fixture(scope="module")

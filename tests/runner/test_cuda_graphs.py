@@ -13,14 +13,9 @@ from steadylm.runner.cuda_graphs import NO_GRAPHS, GraphConfig, token_buckets
 from steadylm.runner.input_batch import InputBatch, NumPyInputBatch
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.speculation import DraftModelPlanner, NGramPlanner, SpecDecodeConfig
-from tests.support.engines import EngineFactory, make_request, run_requests
+from tests.support.engines import make_request, run_requests
 
 REPEATING = {"logit_bias_ids": (4, 5), "logit_bias_values": (14.0, 13.0)}
-
-
-@pytest.fixture(scope="module")
-def engines(tiny_model):
-    return EngineFactory(tiny_model)
 
 
 def staggered(**fields):

@@ -18,19 +18,7 @@ from steadylm.runner.device import Device
 from steadylm.scheduler.capacity import Capacity
 from steadylm.scheduler.speculation import DraftModelPlanner, NGramPlanner, SpecDecodeConfig
 from steadylm.text.structured_output.grammar import build_grammar
-from steadylm.text.structured_output.matcher import GrammarCompiler
-from steadylm.text.tokenizer import ModelTokenizer
 from tests.support.engines import EngineFactory, make_request, run_requests
-
-
-@pytest.fixture(scope="module")
-def compiler(tiny_model):
-    return GrammarCompiler(ModelTokenizer.load(Settings(model=str(tiny_model))).tokenizer_info())
-
-
-@pytest.fixture(scope="module")
-def engines(tiny_model):
-    return EngineFactory(tiny_model)
 
 
 def every_feature(compiler, max_tokens):

@@ -22,23 +22,11 @@ from steadylm.models.architectures import load_model
 from steadylm.scheduler.speculation import DraftModelPlanner, NGramPlanner, SpecDecodeConfig
 from steadylm.system.errors import SetupError
 from steadylm.text.structured_output.grammar import build_grammar
-from steadylm.text.structured_output.matcher import GrammarCompiler
-from steadylm.text.tokenizer import ModelTokenizer
 from tests.support.engines import EngineFactory, make_request, run_requests
 from tests.support.models import write_tiny_model
 
 FEW = {"logit_bias_ids": (4, 5, 6), "logit_bias_values": (14.0, 12.0, 11.0)}
 """A random model repeats itself only when it is made to."""
-
-
-@pytest.fixture(scope="module")
-def engines(tiny_model):
-    return EngineFactory(tiny_model)
-
-
-@pytest.fixture(scope="module")
-def compiler(tiny_model):
-    return GrammarCompiler(ModelTokenizer.load(Settings(model=str(tiny_model))).tokenizer_info())
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ The ranks are those of the real engine process, with NCCL. A toy run has two of 
 """
 
 import contextlib
-import dataclasses
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,22 +12,19 @@ from typing import Any
 import torch
 
 from perf.gpu.checks import compare
+from perf.gpu.checks.engine_process import mixed_requests, process_settings, serve, write_checkpoint
 from perf.gpu.checks.engines import (
     Answers,
-    check_settings,
     collect,
     free_memory,
     load,
     new_engine,
-    random_requests,
     run,
     shape_of,
 )
-from perf.gpu.checks.restart import serve, write_checkpoint
 from perf.gpu.job import Job, Skipped
 from perf.gpu.shapes import Config
 from perf.gpu.stand_ins import stand_in_for_children
-from steadylm.config.settings import Settings
 from steadylm.frontend.engine_client import EngineClient
 from steadylm.protocol.outputs import TokenLogprobs
 from steadylm.protocol.request import SequenceRequest
@@ -43,9 +39,7 @@ def check_ranks(job: Job, family: str) -> None:
         raise Skipped("It needs two GPUs or more. The part `shards` checks the kernels on one.")
     config = shape_of(job, family)
     tp_size = next(size for size in _TP_SIZES if size <= num_gpus and config["num_attention_heads"] % size == 0)
-    lengths = job.size((2500, 1, 33, *range(100, 116, 2)), (3, 2))
-    requests = random_requests(config["vocab_size"], lengths, job.steps(64, 2))
-    requests = [dataclasses.replace(request, id=number, parent_id=number) for number, request in enumerate(requests)]
+    requests = mixed_requests(job, config, job.steps(64, 2))
     if job.dry_run:  # the stub is one GPU, so this runs the first rank's launches alone
         run(new_engine(job, load(job, config, deterministic=True, tp_size=tp_size)), *requests)
         job.say(f"- The first of {tp_size} ranks ran")
@@ -68,14 +62,7 @@ def _layouts(config: Config, tp_size: int) -> list[dict[str, Any]]:
 
 
 def _answers(job: Job, folder: Path, requests: Sequence[SequenceRequest], layout: dict[str, Any]) -> Answers:
-    small: dict[str, Any] = job.size({}, {"max_num_tokens": 2})  # the interpreter is slow to warm up
-    settings = Settings(
-        device=job.device,
-        kernels="triton",
-        deterministic=True,
-        kv_cache_max_tokens=job.size(32768, 64),
-        **check_settings(job) | small | layout,
-    )
+    settings = process_settings(job, 32768, deterministic=True, **layout)
     answers: dict[int, list[TokenLogprobs]] = {request.id: [] for request in requests}
     with contextlib.closing(EngineClient(folder, settings)) as client:
         client.wait_until_ready(lambda line: None)

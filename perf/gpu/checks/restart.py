@@ -6,53 +6,29 @@ an engine that has the same weights without the files, and that was never interr
 
 import contextlib
 import dataclasses
-import json
 import os
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
-from safetensors.torch import save_file
 
 from perf.gpu.checks import compare
-from perf.gpu.checks.engines import check_settings, collect, free_memory, load, new_engine, random_requests, shape_of
+from perf.gpu.checks.engine_process import mixed_requests, process_settings, serve, write_checkpoint
+from perf.gpu.checks.engines import collect, free_memory, load, new_engine, shape_of
 from perf.gpu.job import Job
-from perf.gpu.random_weights import QUANTIZATION_CONFIGS, RandomWeights, WeightFormat
-from perf.gpu.shapes import Config
+from perf.gpu.random_weights import WeightFormat
 from perf.gpu.stand_ins import stand_in_for_children
-from steadylm.checkpoint.checkpoint import INDEX_FILE, Checkpoint
-from steadylm.config.settings import Settings
-from steadylm.engine.messages import AddSequences
 from steadylm.frontend.engine_client import EngineClient
-from steadylm.kernels.reference import ReferenceKernels
-from steadylm.models.architectures import load_model
-from steadylm.protocol.outputs import EngineOutputs, TokenLogprobs
-from steadylm.protocol.request import SequenceRequest
+from steadylm.protocol.outputs import TokenLogprobs
 from steadylm.system.errors import EngineFault
-
-_SHARDS = 2
 
 
 def check_restart(job: Job, deterministic: bool) -> None:
     """The deterministic run has a quantized checkpoint, where one misread scale changes the bits."""
     config, output_tokens = shape_of(job, "llama"), job.steps(96, 4)
     weight_format: WeightFormat | None = "fp8-block" if deterministic else None
-    requests = random_requests(
-        config["vocab_size"], job.size((2500, 1, 33, *range(100, 116, 2)), (3, 2)), output_tokens
-    )
-    requests = [dataclasses.replace(request, id=number, parent_id=number) for number, request in enumerate(requests)]
-    small: dict[str, Any] = job.size({}, {"max_num_tokens": 2})  # the interpreter is slow to warm up
-    settings = Settings(
-        device=job.device,
-        kernels="triton",
-        deterministic=deterministic,
-        kv_cache_max_tokens=job.size(16384, 64),
-        **check_settings(job) | small,
-    )
+    requests = mixed_requests(job, config, output_tokens)
+    settings = process_settings(job, 16384, deterministic=deterministic)
     answers: dict[int, list[TokenLogprobs]] = {request.id: [] for request in requests}
 
     with tempfile.TemporaryDirectory(dir=job.scratch) as name, stand_in_for_children(job):
@@ -83,32 +59,6 @@ def check_restart(job: Job, deterministic: bool) -> None:
     job.expect(is_complete, f"{len(requests)} requests went on to {output_tokens} tokens each", needs_values=False)
     reference = new_engine(job, load(job, config, weight_format=weight_format, deterministic=deterministic))
     compare.expect_same_answers(job, "Against no restart", requests, list(answers.values()), reference, deterministic)
-
-
-def write_checkpoint(folder: Path, config: Config, device: str, weight_format: WeightFormat | None) -> None:
-    """Writes the weights that `load_random` would make on that device, as safetensors shards with an index."""
-    weights = RandomWeights(torch.device(device), weight_format, keep=True)
-    load_model(Checkpoint(folder, config), ReferenceKernels(torch.device(device)), weights, max_seq_len=2)  # reads each
-    names, shard_of = list(weights.kept), dict[str, str]()
-    for index in range(_SHARDS):
-        shard = f"model-{index + 1:05}-of-{_SHARDS:05}.safetensors"
-        save_file({name: weights.kept.pop(name).cpu() for name in names[index::_SHARDS]}, folder / shard)
-        shard_of |= dict.fromkeys(names[index::_SHARDS], shard)
-    (folder / INDEX_FILE).write_text(json.dumps({"weight_map": shard_of}))
-    quantization = {"quantization_config": QUANTIZATION_CONFIGS[weight_format]} if weight_format else {}
-    (folder / "config.json").write_text(json.dumps(config | quantization))
-
-
-def serve(supervisor: EngineClient, requests: Sequence[SequenceRequest]) -> Iterator[EngineOutputs]:
-    """Sends the requests, and yields each step's report until all have ended."""
-    for request in requests:
-        supervisor.send(AddSequences.of([request]))
-    unfinished = len(requests)
-    while unfinished:
-        for message in supervisor.receive(None):
-            if isinstance(message, EngineOutputs):
-                unfinished -= sum(output.finish_reason is not None for output in message.outputs)
-                yield message
 
 
 def _kill(supervisor: EngineClient) -> str:
