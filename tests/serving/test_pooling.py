@@ -363,6 +363,8 @@ def test_a_lone_decoder_embeds_behind_an_api_key_and_as_the_triton_model_pooling
     with torch.no_grad():
         expected = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0, -1].numpy() for text in texts]
     with running_server(tiny_model, "--convert=embed", "--api-key=secret", "--kv_cache_max_tokens=1024") as server:
+        status = call_gateway(server, "/status", None, Authorization="Bearer secret").json()
+        assert status["fingerprint_parts"]["max_seq_len"] == "1024"  # the KV cache's limit, and not the model's 2,048
         assert call_gateway(server, "/v1/embeddings", {"input": "a"}).status == 401
         response = openai_client(server, api_key="secret").embeddings.create(model="any", input=texts)
         np.testing.assert_allclose([item.embedding for item in response.data], expected, atol=1e-4)

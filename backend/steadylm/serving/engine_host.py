@@ -57,7 +57,7 @@ class EngineHost(Model):
     def take_fingerprint(
         self, one_engine: EngineReady, hashing: Future[Parts], adapter_digests: Mapping[str, str] | None = None
     ) -> None:
-        """Makes `fingerprints`. `hashing` has run while the engines loaded, and gives the parts that are not theirs."""
+        """Makes `fingerprints`. `hashing` gives the parts that do not come from the engine."""
         if not wait([hashing], _QUIET_HASHING_S).done:
             self.announce("Hashing the rest of the weights, for the fingerprint")
         self.fingerprints = ServedFingerprints(hashing.result() | one_engine.fingerprint_parts, adapter_digests or {})

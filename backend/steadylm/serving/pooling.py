@@ -3,6 +3,7 @@
 Triton's thread only queues a request. It is tokenized on another thread, so that stops and health checks do not wait.
 """
 
+import dataclasses
 import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -64,15 +65,16 @@ class TritonPythonModel(EngineHost):
         with pins.reading(settings, Reader.TOKENIZER):  # while the engine processes start
             hf_tokenizer = load_tokenizer(Path(settings.tokenizer or settings.model))
         self._tokenizer = PoolingTokenizer(hf_tokenizer, config.do_lower_case, is_for_pairs=config.task == "score")
-        hashing = run_in_thread(
-            lambda: (
-                pooling_parts(hf_tokenizer, self._tokenizer, config, settings)
-                | pinned_checkpoint_parts(settings, config)
-            )
-        )
         one_engine = pool.wait_until_ready(self.announce, None)
         capacity = total_capacity(one_engine, settings.dp_size).capacity
         self.announce(f"An input may have {capacity.max_seq_len:,} tokens")
+        served = dataclasses.replace(config, max_seq_len=capacity.max_seq_len)  # a small KV cache may lower it
+        hashing = run_in_thread(
+            lambda: (
+                pooling_parts(hf_tokenizer, self._tokenizer, served, settings)
+                | pinned_checkpoint_parts(settings, config)
+            )
+        )
         self.take_fingerprint(one_engine, hashing)
 
         processor = PoolingProcessor(self._tokenizer, config, self._vocab_size, settings, capacity)
