@@ -124,7 +124,7 @@ def rename_tensors(folder):
 def test_a_change_to_a_file_is_named(base, copy, edit, part):
     edit(copy)
     changed = fingerprint(copy)
-    assert (list(changed.differences(base)), changed.digest != base.digest) == ([part], True)
+    assert (changed.differences(base), changed.digest != base.digest) == ([part], True)
 
 
 CHANGES = {
@@ -155,7 +155,7 @@ def test_a_setting_that_changes_answers_is_named_and_can_be_repeated_from_the_pa
     value, parts = CHANGES[name]
     edit_json(copy / "generation_config.json", temperature=0.3)
     changed = fingerprint(copy, **{name: value})
-    assert list(changed.differences(base)) == parts
+    assert changed.differences(base) == parts
     repeated = {name: SETTINGS[name].value_type.parse(text) for name, text in settings_of(changed.parts).items()}
     assert fingerprint(copy, **repeated) == (base if name == "chat_template" else changed)
 

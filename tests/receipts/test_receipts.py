@@ -33,6 +33,7 @@ SEEDED = {"max_tokens": 12, "seed": 7}
 STORY = {"messages": HELLO, "ignore_eos": True, **SEEDED}
 ONLY_A = {"logit_bias": {str(3 + ord("a")): 100}}  # a token of the byte fallback
 TOOL = {"name": "alarm", "parameters": {"type": "object", "properties": {"on": {"type": "boolean"}}}, "strict": True}
+ECHOED_IDS = {"prompt": [300, 301, 302], "echo": True, "detokenize": False}
 CLOCK = "{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}{{ messages[0].content }}"
 
 REQUESTS = {
@@ -48,13 +49,19 @@ REQUESTS = {
     "end token": (CHAT, SEEDED | {"messages": HELLO, "min_tokens": 3, "logit_bias": {"2": 100}, "logprobs": True}),
     "only an end token": (CHAT, SEEDED | {"messages": HELLO, "stop_token_ids": [9], "logit_bias": {"9": 100}}),
     "stop string": (CHAT, STORY | ONLY_A | {"stop": "aaa"}),
+    "stop string with ids": (CHAT, STORY | ONLY_A | {"stop": "aaa", "logprobs": True, "return_token_ids": True}),
+    "stop string with logprobs": (COMPLETIONS, SEEDED | ONLY_A | {"prompt": "Hi", "stop": "aaa", "logprobs": 0}),
+    "echo up to an end token": (
+        COMPLETIONS,
+        SEEDED | {"prompt": "Hi", "echo": True, "logprobs": 0, "min_tokens": 3, "logit_bias": {"2": 100}},
+    ),
     "loop": (COMPLETIONS, ONLY_A | {"prompt": "Hi", "max_tokens": 600, "temperature": 0}),
     "grammar": (CHAT, SEEDED | {"messages": HELLO, "response_format": {"type": "regex", "regex": "[a-z]{5}"}}),
     "forced call": (CHAT, SEEDED | {"messages": HELLO, "tools": [{"function": TOOL}], "tool_choice": "required"}),
     "clock": (CHAT, STORY | {"chat_template": CLOCK}),
     "chat's echo": (
         CHAT,
-        STORY | {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}], "echo": True},
+        STORY | {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}], "echo": True, "logprobs": True},
     ),
     "chat of token ids": (CHAT, STORY | {"messages": [], "prompt_token_ids": [5, 6, 7]}),
     "several prompts": (COMPLETIONS, {"prompt": ["Hi", "The dog", "Hi"], "n": 4, "max_tokens": 6}),
@@ -64,6 +71,15 @@ REQUESTS = {
         SEEDED | {"prompt": "The quick brown fox", "truncate_prompt_tokens": 2, "echo": True},
     ),
     "no text": (COMPLETIONS, SEEDED | {"prompt": [300], "detokenize": False}),
+    "no text up to an end token": (COMPLETIONS, SEEDED | ECHOED_IDS | {"min_tokens": 3, "logit_bias": {"2": 100}}),
+    "echo of ids with text and ids": (
+        COMPLETIONS,
+        SEEDED | ECHOED_IDS | {"detokenize": True, "return_token_ids": True},
+    ),
+    "truncated echo without text": (
+        COMPLETIONS,
+        SEEDED | ECHOED_IDS | {"truncate_prompt_tokens": 2, "logprobs": 0, "return_token_ids": True, "n": 2},
+    ),
     "full context": (COMPLETIONS, {"prompt": [300] * 1015, "min_tokens": 50, "max_tokens": 60, "seed": 1}),
     "responses": (RESPONSES, {"input": "Hi", "instructions": "Be brief.", "max_output_tokens": 12}),
     "messages": (MESSAGES, STORY | ONLY_A | {"system": "Be brief.", "stop_sequences": ["aaaa"]}),
@@ -75,10 +91,22 @@ def test_a_response_verifies_whole_and_streamed(tiny_server, tmp_path, path, bod
     assert_verifies(tiny_server, tmp_path, path, body)
 
 
-def test_the_choices_of_best_of_verify_among_all_their_samples(tiny_server, tmp_path):
+def test_the_choices_of_best_of_must_be_the_best_samples_in_order(tiny_server, tmp_path):
     saved = saved_response(tiny_server, COMPLETIONS, SEEDED | {"prompt": ["Hi", "Ho"], "n": 2, "best_of": 3})
-    assert [len(prompt["samples"]) for prompt in json.loads(saved)["receipt"]["prompts"]] == [3, 3]
+    response = json.loads(saved)
+    assert [len(prompt["samples"]) for prompt in response["receipt"]["prompts"]] == [3, 3]
     assert run_verify(tiny_server, tmp_path, saved)[0] == 0
+    for kept, status in (((0, 2), 0), ((0, 3), 1)):  # the first is a true response to `n: 1`
+        choices = [response["choices"][old] | {"index": new} for new, old in enumerate(kept)]
+        assert run_verify(tiny_server, tmp_path, json.dumps(response | {"choices": choices}))[0] == status
+    assert run_verify(tiny_server, tmp_path, json.dumps(response | {"choices": response["choices"][::-1]}))[0] == 1
+
+
+def test_the_ids_of_an_echoed_prompt_are_compared(tiny_server, tmp_path):
+    response = json.loads(saved_response(tiny_server, COMPLETIONS, SEEDED | ECHOED_IDS))
+    response["choices"][0]["token_ids"][1] = 7
+    status, output = run_verify(tiny_server, tmp_path, json.dumps(response))
+    assert (status, "the response's token_ids" in output) == (1, True), output
 
 
 @pytest.mark.parametrize(("path", "body"), [(CHAT, STORY), (COMPLETIONS, SEEDED | {"prompt": "Hi"})])
@@ -172,6 +200,8 @@ def test_another_release_of_the_grammar_library_fails_only_receipts_with_a_gramm
 
 MALFORMED = {
     "newer": (lambda receipt: receipt.update(version=2, more=1), "has the version 2"),
+    "not a number": (lambda receipt: receipt.update(version=True), "has the version True"),
+    "tool choice": (lambda receipt: receipt["chat"].update(tool_choice="required"), "receipt.chat is not"),
     "command": (lambda receipt: receipt["inputs"].update(update="{}"), "receipt.inputs.update is not a known field"),
     "logprobs": (lambda receipt: edit_logprobs(sample_of(receipt), lambda data: data[4:]), "but 11 logprobs"),
     "not base64": (lambda receipt: sample_of(receipt).update(logprobs="é"), "not the base64"),
@@ -189,6 +219,12 @@ def test_a_malformed_receipt_is_refused_by_name(tiny_server, receipt, edit, caus
     refusal = call_gateway(tiny_server, "/v1/verify", {"receipt": receipt})
     assert refusal.status in (400, 404), refusal.text
     assert cause in refusal.json()["error"]["message"], refusal.text
+
+
+def test_the_route_says_how_to_wrap_a_receipt(tiny_server, receipt):
+    for body in (receipt, json.loads(saved_response(tiny_server, CHAT, STORY))):
+        refusal = call_gateway(tiny_server, "/v1/verify", body)
+        assert (refusal.status, '{"receipt": ...}' in refusal.json()["error"]["message"]) == (400, True)
 
 
 def assert_no_receipt(server, fields, status, cause):

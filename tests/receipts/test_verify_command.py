@@ -16,6 +16,7 @@ from tests.support.receipts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, run_v
 
 LETTERS = {"seed": 2**60 + 1, "allowed_token_ids": [3 + ord(letter) for letter in "xyz"]}
 BODY = {"messages": [{"role": "user", "content": "naïve\u2028你好"}], "max_tokens": 8, "logprobs": True, **LETTERS}
+BODY |= {"return_token_ids": True}
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,12 @@ def test_an_edit_to_the_response_around_a_true_receipt_fails(tiny_server, tmp_pa
         (lambda response: response.update(system_fingerprint="fp_other"), "system_fingerprint"),
         (lambda response: response["choices"][0]["logprobs"]["content"][0].update(logprob=-0.5), "logprobs"),
         (lambda response: response["choices"][0]["message"].update(reasoning_content="Hm"), "reasoning"),
+        (lambda response: response["choices"][0]["logprobs"]["content"].pop(), "logprobs"),
+        (lambda response: response["choices"][0]["token_ids"].pop(), "token_ids"),
+        (lambda response: response["prompt_token_ids"].pop(), "prompt_token_ids"),
+        (lambda response: response["choices"][0].update(finish_reason="stop"), "finish_reason"),
+        (lambda response: response["choices"][0]["message"].update(content=None), "text"),
+        (lambda response: response["choices"].clear(), "choices"),
         (lambda response: response["choices"].append(response["choices"][0] | {"index": 1}), "choices"),
     ],
 )
@@ -118,6 +125,60 @@ def test_a_false_answer_cannot_hide_beside_the_true_one(tiny_server, tmp_path, r
     ]
     status, output = run_verify(tiny_server, tmp_path, json.dumps([other, *edited]))
     assert (status, output.splitlines()[-1]) == (1, "Of 6: 1 verified, 5 differs."), output
+
+
+def edited_message(response, **fields):
+    (choice,) = response["choices"]
+    return response | {"choices": [choice | {"message": choice["message"] | fields}]}
+
+
+def edited_choice(response, **fields):
+    return response | {"choices": [response["choices"][0] | fields]}
+
+
+def masked_logprobs(response):
+    entries = response["choices"][0]["logprobs"]["content"]
+    logprobs = {"content": [{"logprob": -0.5}], "token_logprobs": [each["logprob"] for each in entries]}
+    return edited_choice(response, logprobs=logprobs)
+
+
+FORGERIES = {
+    "as an event that is skipped": lambda true: edited_message(true, content="No.") | {"type": "message_stop"},
+    "as a batch's line": lambda true: edited_message(true, content="No.") | json.loads(batch_line(true)),
+    "seed beside a message": lambda true: true | {"seed": 5, "message": {"a": 1}},
+    "logprobs of two formats": masked_logprobs,
+    "custom call": lambda true: edited_message(true, tool_calls=[{"type": "custom", "function": None}]),
+    "nameless call": lambda true: edited_message(true, tool_calls=[{"function": {"arguments": "{}"}}]),
+    "role": lambda true: edited_message(true, role="user"),
+    "no finish reason": lambda true: edited_choice(true, finish_reason=None),
+}
+
+
+@pytest.mark.parametrize("forge", FORGERIES.values(), ids=FORGERIES)
+def test_no_added_key_hides_an_edit(tiny_server, tmp_path, response, forge):
+    status, output = run_verify(tiny_server, tmp_path, f"{json.dumps(response)}\n{json.dumps(forge(response))}")
+    assert (status, output.splitlines()[-1].startswith("Of 2: 1 verified, 1 ")) == (1, True), output
+
+
+CALLED = {"type": "function", "name": "alarm", "parameters": {"type": "object", "properties": {}}, "strict": True}
+
+
+@pytest.mark.parametrize(
+    ("body", "true_text", "count"),
+    [
+        ({"allowed_token_ids": [3 + ord("x")], "max_output_tokens": 1}, '"x"', 4),
+        ({"tools": [CALLED], "tool_choice": CALLED, "max_output_tokens": 60, "seed": 1}, '"alarm"', 3),
+    ],
+)
+def test_each_event_of_a_responses_stream_is_compared(tiny_server, tmp_path, body, true_text, count):
+    saved = saved_response(tiny_server, RESPONSES, body | {"input": "Hi", "stream": True})
+    events = [line for line in saved.splitlines() if line.startswith("data:")][2:-1]  # the others have the response
+    places = [index for index, event in enumerate(events) if true_text in event]
+    assert len(places) == count
+    for place in places:
+        edited = saved.replace(events[place], events[place].replace(true_text, '"no"'))
+        status, output = run_verify(tiny_server, tmp_path, edited)
+        assert (status, "differs\n  the response" in output) == (1, True), output
 
 
 def test_a_line_that_cannot_be_checked_fails_the_file_but_not_its_other_lines(tiny_server, tmp_path, response):

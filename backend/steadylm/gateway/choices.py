@@ -4,7 +4,7 @@ import math
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
@@ -119,7 +119,7 @@ async def full_response(
     outputs = [OutputDelta.joined(by_index[index]) for index in sorted(by_index)]
     if body.num_samples > body.n:
         prompts = (outputs[start : start + body.num_samples] for start in range(0, len(outputs), body.num_samples))
-        outputs = [output for samples in prompts for output in sorted(samples, key=_mean_negative_logprob)[: body.n]]
+        outputs = [output for samples in prompts for output in _best_first(samples)[: body.n]]
     choices = LazyList(lambda index: format_choice(outputs[index]) | {"index": index}, range(len(outputs)))
     response = header | generation.provenance() | {"choices": choices, "usage": format_usage(generation)}
     return response | shared_fields(outputs[0]) | generation.receipt_field()
@@ -154,8 +154,13 @@ async def stream_chunks(
     yield "[DONE]"
 
 
-def _mean_negative_logprob(output: OutputDelta) -> float:
-    return -math.fsum(entry.logprob or 0 for entry in output.logprobs) / max(len(output.logprobs), 1)
+def _best_first(samples: list[OutputDelta]) -> list[OutputDelta]:
+    return sorted(samples, key=lambda sample: mean_negative_logprob([entry.logprob for entry in sample.logprobs]))
+
+
+def mean_negative_logprob(logprobs: Sequence[float | None]) -> float:
+    """`best_of` keeps the samples for which this is lowest."""
+    return -math.fsum(logprob or 0 for logprob in logprobs) / max(len(logprobs), 1)
 
 
 def token_usage(generation: Generation) -> JsonObject:

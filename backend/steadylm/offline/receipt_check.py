@@ -74,7 +74,8 @@ def _check(saved: SavedResponse, ask_server: AskServer) -> CheckResult:
     if details or not verdict.verified:
         return CheckResult(saved.label, "differs", details + verdict.notes)
     num_tokens = sum(len(sample.token_ids) for sample in samples)
-    checked = f"{num_tokens:,} tokens with their logprobs, text and prompt, under {verdict.system_fingerprint}"
+    tokens = "1 token with its logprob" if num_tokens == 1 else f"{num_tokens:,} tokens with their logprobs"
+    checked = f"{tokens}, text and prompt, under {verdict.system_fingerprint}"
     return CheckResult(saved.label, "verified", [checked, *verdict.notes])
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from steadylm.gateway.receipts.format import RECEIPT_OBJECT
 from steadylm.gateway.request_body import JsonObject
+from steadylm.offline.shown_answers import ANSWER_KEYS
 from steadylm.system.errors import SetupError, short_repr
 from steadylm.system.text import decode_text
 
@@ -27,10 +28,10 @@ class SavedResponse:
     label: str
     """Where it is in the file, such as `line 3`."""
     receipt: Any
-    """As JSON, and not yet validated. None if the response has none."""
+    """The parsed JSON, which is not yet validated. None if the response has none."""
     documents: list[JsonObject]
     """The whole response, or the events of a stream. A bare receipt has none."""
-    why_no_receipt: str = "it has no receipt; a request asks for one with return_receipt"
+    why_no_receipt: str = "it has no receipt; ask for one with return_receipt, and not through a stream() helper"
 
 
 class ReceiptFile:
@@ -64,11 +65,11 @@ class ReceiptFile:
                 yield SavedResponse(label, None, [], "it is not a JSON object")
             elif value.get("object") == RECEIPT_OBJECT:
                 yield SavedResponse(label, value, [])
-            elif "custom_id" in value:
+            elif _is_batch_line(value):
                 yield _batch_line(f"{label}, {short_repr(value['custom_id'])}", value)
             elif isinstance(error := value.get("error"), dict) and "receipt" not in value:
                 yield SavedResponse(label, None, [], f"it is the error {short_repr(error.get('message'), 300)}")
-            elif value.get("type") != "message_stop":  # Anthropic's last event follows the one with the receipt
+            elif value != {"type": "message_stop"}:  # Anthropic's last event follows the one with the receipt
                 pending_label = pending_label if pending else label
                 pending.append(value)
                 if (receipt := _receipt_in(value)) is not None:
@@ -103,7 +104,7 @@ def _skip(text: str, start: int) -> int:
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> JsonObject:
-    """Of two values under one key, a person reads the first, and only the last would be checked."""
+    """Refuses a repeated key, because a person would read its first value, and only its last would be checked."""
     if len(value := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"an object has the key {short_repr(key)} twice")
@@ -122,6 +123,11 @@ def _continues(first: JsonObject, value: Any) -> bool:
 def _receipt_in(document: JsonObject) -> Any:
     response = document.get("response")  # an event of the Responses API holds the response
     return (response if isinstance(response, dict) else document).get("receipt")
+
+
+def _is_batch_line(value: JsonObject) -> bool:
+    """A batch's line has its answer in `response` alone."""
+    return "custom_id" in value and not any(key in value for key in ANSWER_KEYS if key != "response")
 
 
 def _batch_line(label: str, line: JsonObject) -> SavedResponse:

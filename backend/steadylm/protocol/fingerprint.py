@@ -13,13 +13,12 @@ from functools import cached_property
 from typing import Any
 
 from steadylm.config.settings import NAMED_PATHS, SETTINGS, TEXT, Effect
-from steadylm.system.errors import short_repr
 
 ADAPTER_PART = "adapter"
 GRAMMAR_LIBRARY_PART = "llguidance"
-"""It cannot change the answer to a request that has no grammar."""
+"""This part cannot change the answer to a request that has no grammar."""
 IMAGE_LIBRARY_PART = "image_libraries"
-"""It cannot change the answer to a request that has no image."""
+"""This part cannot change the answer to a request that has no image."""
 
 _DIGEST_LENGTH = 32
 
@@ -37,24 +36,17 @@ class Fingerprint:
     def with_adapter(self, adapter_digest: str) -> "Fingerprint":
         return Fingerprint({**self.parts, ADAPTER_PART: adapter_digest})
 
-    def differences(self, other: "Fingerprint", ignored: Collection[str] = ()) -> dict[str, str]:
-        """Maps each part that differs to this one's value and the other's, as in "'fp8' against 'float32'"."""
-
-        def show(value: str | None) -> str:
-            return "none" if value is None else short_repr(value, 160)
-
-        return {
-            name: f"{show(self.parts.get(name))} against {show(other.parts.get(name))}"
-            for name in dict.fromkeys([*self.parts, *other.parts])
-            if name not in ignored and self.parts.get(name) != other.parts.get(name)
-        }
+    def differences(self, other: "Fingerprint", ignored: Collection[str] = ()) -> list[str]:
+        """Returns the names of the parts that differ, or that only one of the two has."""
+        names = dict.fromkeys([*self.parts, *other.parts])
+        return [name for name in names if name not in ignored and self.parts.get(name) != other.parts.get(name)]
 
 
 def settings_of(parts: Mapping[str, str]) -> dict[str, str]:
-    """The flags' values with which a server of the same files gets these parts. None of them names a file.
+    """Returns the settings that give a server of the same files these parts. No setting that names a file is included.
 
-    `parts` may come from anyone, so a part or a value that is not known is passed over. So is a GPU, which a machine
-    may lack.
+    `parts` may come from anyone, so an unknown part or value is ignored. A `device` other than the CPU is ignored too,
+    because this machine may lack it.
     """
     values = {"generation_config": "auto"} if "generation_config" in parts else {}
     for name, value in parts.items():

@@ -19,14 +19,14 @@ from steadylm.system.errors import short_repr
 
 RECEIPT_OBJECT, RECEIPT_VERSION = "steadylm.receipt", 1
 MAX_RECEIPT_BYTES = 48 * 2**20
-"""As compact JSON. That holds the longest prompt, images and output that the default settings allow."""
+"""The limit on a receipt as compact JSON. It fits the longest prompt, images and output of the default settings."""
 MAX_RECEIPT_SAMPLES = 1024
 
 _ShortText = Annotated[str, Field(max_length=1024)]
 
 
 class _Record(RequestPart):
-    """An unknown key is refused. A reader would take it for something that has been verified."""
+    """A part of a receipt. An unknown key is refused, because a reader would assume that it has been verified."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -59,7 +59,7 @@ class Inputs(_Record):
         Literal["json", "json_schema", "regex", "ebnf_grammar", "choice", "structural_tag"] | None
     ) = None
     guided_decoding_guide: str | None = None
-    """In a chat, these two are the format of the answer alone. The grammar of the whole turn derives from `Chat`."""
+    """In a chat, the two `guided_decoding` fields hold only the `response_format`. Tool calls' grammar is in `Chat`."""
 
     min_tokens: int | None = bounded_like("min_tokens")
     ignore_eos: bool | None = None
@@ -71,7 +71,7 @@ class Inputs(_Record):
 
 
 class Chat(_Record):
-    """The rest of a `Conversation`. The prompt's tools, the grammar and the output's parser all derive from it."""
+    """A chat's tools and their options. The prompt's tools, the grammar and the output's parser derive from them."""
 
     functions: str | None = None
     """A JSON list of objects with a `name`, and optionally `description`, `parameters` and `strict`."""
@@ -95,7 +95,7 @@ class Sample(_Record):
     logprobs: str
     """The base64 of a little-endian float32 for each token. NaN stands for a logprob that is not finite."""
     text: str
-    """Before it is parsed into content, reasoning and tool calls."""
+    """The output's text, before it is parsed into content, reasoning and tool calls."""
     finish_reason: Literal["stop", "length", "repetition", "timeout"]
     stop_reason: str | TokenId | None = None
 
@@ -132,7 +132,7 @@ class Prompt(_Record):
     """The files as base64, even if the request gave URLs. Verifying a receipt fetches nothing."""
     num_tokens: Count
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-    """Of the tokens that the model read, each as a little-endian int32."""
+    """The digest of the tokens that the model read, each as a little-endian int32."""
     seed: Annotated[str, Field(pattern="^[0-9]{1,20}$"), AfterValidator(_check_seed)]
     max_tokens: Count | None = None
     """The limit that applied. It is below the request's if the server's context was full before that."""
@@ -164,10 +164,11 @@ class Receipt(_Record):
     @classmethod
     def _has_a_known_version(cls, given: Any) -> Any:
         """This comes first, because another version's fields would each be refused as unknown."""
-        if isinstance(given, dict) and given.get("version", RECEIPT_VERSION) != RECEIPT_VERSION:
-            version = short_repr(given["version"])
+        version = given.get("version", RECEIPT_VERSION) if isinstance(given, dict) else RECEIPT_VERSION
+        if isinstance(version, bool) or version != RECEIPT_VERSION:  # in Python, True equals 1
+            advice = "; upgrade it" if isinstance(version, int) and version > RECEIPT_VERSION else ""
             raise ValueError(
-                f"has the version {version}, and this steadylm reads version {RECEIPT_VERSION}; upgrade it"
+                f"has the version {short_repr(version)}, and this steadylm reads version {RECEIPT_VERSION}{advice}"
             )
         return given
 

@@ -42,7 +42,7 @@ RECORDED_OUTPUTS: dict[str, dict[str, Any]] = {
     "return_token_ids": {"prompt_token_ids": (), "end_token_id": NO_TOKEN},
     "return_token_scores": {"token_scores": ""},
 }
-"""The options that a recording needs, each with the fields of a delta as they are without it."""
+"""Maps each option that a receipt needs to the fields of a delta that it fills, with their empty values."""
 _KNOWN_INPUTS = {
     *Inputs.model_fields,
     *("text_input", "messages", "input_ids", "images", "seed", "max_tokens"),  # in each `Prompt`
@@ -96,7 +96,7 @@ class ReceiptRecorder:
     def __init__(
         self, rows: Sequence[InputValues], server_info: ServerInfo, chat: Chat | None, echo: bool, **overrides: Any
     ) -> None:
-        """Each row must have its seed. The receipt has the `overrides` in place of the inputs of those names."""
+        """Each row must have its seed. `overrides` replace the inputs of the same names in the receipt."""
         _check_possible(rows[0], server_info)
         unknown = {name for name, value in rows[0].items() if value is not None} - _KNOWN_INPUTS
         assert not unknown, f"a receipt would leave out {unknown}"

@@ -1,10 +1,12 @@
 """The route that checks a receipt. Its docstring is its description in /openapi.json."""
 
 import uuid
+from typing import Any
 
 from fastapi import Request, Response
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from steadylm.gateway.errors import ApiError
 from steadylm.gateway.generation_routes import VERIFY_ROUTE
 from steadylm.gateway.handler import backend_for, create_router, request_origin
 from steadylm.gateway.json_io import json_response
@@ -20,6 +22,14 @@ class VerifyRequest(RequestBody):
     user: str | None = Field(None, description="Who gets a fair share, unless the server has several API keys.")
     priority: float | None = Field(None, ge=0, le=1, description="1 is served first. The default is 0.5.")
     cache_salt: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unwrapped(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (given.get("object") or given.get("type")):
+            advice = 'must be sent as {"receipt": ...}, neither bare nor in its response; `steadylm verify` takes those'
+            raise ApiError.invalid("receipt", advice)
+        return given
 
 
 @router.post(VERIFY_ROUTE)

@@ -28,11 +28,11 @@ class Difference(BaseModel):
     kind: Literal["fingerprint", "prompt", "token", "logprob", "text", "ending"]
     message: str
     part: str | None = None
-    """Of the fingerprint."""
+    """The part of the fingerprint that differs."""
     prompt: int | None = None
     sample: int | None = None
     token_index: int | None = None
-    """These three count from 0."""
+    """`prompt`, `sample` and `token_index` count from 0."""
     in_receipt: ScoredToken | None = None
     computed: ScoredToken | None = None
 
@@ -41,7 +41,7 @@ class Verdict(BaseModel):
     object: Literal["steadylm.verdict"] = "steadylm.verdict"
     verified: bool
     system_fingerprint: str
-    """That of the server which has checked the receipt."""
+    """The fingerprint of the server that has checked the receipt."""
     differences: list[Difference]
     notes: list[str]
     """What a reader should know before drawing conclusions from a receipt that verifies."""

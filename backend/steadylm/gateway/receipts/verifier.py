@@ -145,8 +145,9 @@ class ReceiptVerifier:
             message = "the receipt's system_fingerprint is not the digest of its fingerprint_parts"
             yield Difference(kind="fingerprint", message=message)
         if claimed.parts and served:
-            for part, values in claimed.differences(served, self._unused_parts()).items():
-                message = f"the fingerprint differs in {short_repr(part)}, the receipt's against the server's: {values}"
+            for part in claimed.differences(served, self._unused_parts()):
+                theirs, ours = (short_repr(each.parts.get(part), 160) for each in (claimed, served))
+                message = f"the fingerprint differs in {short_repr(part)}: the receipt has {theirs}, the server {ours}"
                 yield Difference(kind="fingerprint", part=part, message=message)
         elif receipt.system_fingerprint != digest:
             values = f"{short_repr(receipt.system_fingerprint)} in the receipt, and {digest!r} here"
@@ -238,7 +239,7 @@ class ReceiptVerifier:
 
 
 def _conversation(receipt: Receipt, server_info: ServerInfo) -> Conversation | None:
-    """It has no messages, because the receipt has them as the tokenizer takes them."""
+    """Rebuilds a chat's tools and options. Its messages stay empty: each `Prompt` has them, ready for the tokenizer."""
     if (chat := receipt.chat) is None:
         return None
     try:
@@ -248,20 +249,23 @@ def _conversation(receipt: Receipt, server_info: ServerInfo) -> Conversation | N
             "receipt.chat.functions", f"must be a JSON list of up to {MAX_TOOLS} functions"
         ) from None
     kind, guide = receipt.inputs.guided_decoding_guide_type, receipt.inputs.guided_decoding_guide
-    return Conversation(
-        messages=[],
-        functions=functions,
-        mode=chat.tool_choice,
-        name=chat.required_function,
-        parallel=chat.parallel_tool_calls,
-        output_spec=(kind, guide or "") if kind else None,
-        server_info=server_info,
-        thinking_budget=chat.thinking_token_budget,
-    )
+    try:
+        return Conversation(
+            messages=[],
+            functions=functions,
+            mode=chat.tool_choice,
+            name=chat.required_function,
+            parallel=chat.parallel_tool_calls,
+            output_spec=(kind, guide or "") if kind else None,
+            server_info=server_info,
+            thinking_budget=chat.thinking_token_budget,
+        )
+    except ApiError as error:  # it names a field of a chat request, which the receipt's sender has not written
+        raise ApiError.invalid("receipt.chat", f"is not that of a valid request, because {error}") from None
 
 
 def _first_differing_indices(claimed: Sample, computed: Sample) -> list[int]:
-    """Where a logprob or a token first differs, and then where a token first does, if that is later."""
+    """Returns the first index at which a token or a logprob differs. If a token first differs later, that one too."""
     count = min(len(claimed.token_ids), len(computed.token_ids))
     in_tokens = np.not_equal(claimed.token_ids[:count], computed.token_ids[:count])
     in_bits = claimed.logprob_values[:count].view(np.uint32) != computed.logprob_values[:count].view(np.uint32)
@@ -269,7 +273,7 @@ def _first_differing_indices(claimed: Sample, computed: Sample) -> list[int]:
 
 
 def _ending_differences(claimed: Sample, computed: Sample, max_tokens: int | None) -> list[Difference]:
-    """For samples whose tokens and logprobs are equal as far as both go."""
+    """Compares the lengths, finish reasons and texts of two samples whose common tokens and logprobs are equal."""
     count, reason = len(claimed.token_ids), claimed.finish_reason
     if len(computed.token_ids) < count:
         problem = f"has {count} tokens, but here the output ends after {len(computed.token_ids)}, {_ending(computed)}"
