@@ -36,9 +36,9 @@ class Output:
     usage: Usage
     """Of this sample so far, earlier pieces included."""
     seed: int | None = field(default=None, compare=False)
-    """With `return_seed`. It is not compared, because equal greedy answers have different random seeds."""
+    """Set if the request had `return_seed`. `==` ignores it, because equal greedy answers have different seeds."""
     system_fingerprint: str | None = field(default=None, compare=False)
-    """With `return_system_fingerprint`."""
+    """Set if the request had `return_system_fingerprint`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ _MAX_EVENTS_BEFORE_ABORT = 6
 
 class Workload(NamedTuple):
     num_probes: int
-    """In each condition. Half are greedy and half are seeded."""
+    """The number of probes in each condition. Half are greedy and half are seeded."""
     max_tokens: int
     concurrency: int
     seed: int

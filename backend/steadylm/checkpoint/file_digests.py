@@ -23,7 +23,10 @@ def file_digest(path: Path | str) -> str:
 
 
 def tensor_digests(files: Iterable[Path]) -> list[str]:
-    """One for each tensor's name, dtype, shape and bytes, sorted. Raises OSError, or SetupError for a damaged file."""
+    """Returns a digest of each tensor's name, dtype, shape and bytes, in sorted order.
+
+    Raises OSError, or SetupError for a damaged file.
+    """
     largest_first = sorted(read_headers(files).items(), key=lambda item: -item[1].size_bytes)
     remaining, digests = collections.deque(largest_first), []
 

@@ -132,7 +132,7 @@ class Pins:
                 raise SetupError(f"{path} was written to while it was being loaded; start again once it is complete.")
 
     def digest(self, path: Path | str) -> str:
-        """Stands for the file's contents. A server hashes a file once: whoever asks meanwhile waits for the result."""
+        """Returns a digest of the file's contents. A server hashes a file once, and concurrent callers wait for it."""
         stamp = _Stamp.of(str(path))
         key = _digest_key(str(path), stamp)
         with self._locking(key):
@@ -143,7 +143,7 @@ class Pins:
         return str(digest)
 
     def tensor_digests(self, files: Iterable[Path]) -> list[str]:
-        """Returns what the function of this name does, without hashing a file again."""
+        """Like `file_digests.tensor_digests`, but it reuses the hashes that this server has already computed."""
         return sorted(each for file in files for each in self.digest(file).split())
 
     def has_temporary_folder(self) -> bool:
@@ -239,7 +239,7 @@ class Pins:
 
     @contextlib.contextmanager
     def _locking(self, key: str) -> Iterator[None]:
-        """Locks one byte of the table's file against other threads and processes, until this one ends at the latest."""
+        """Locks `key` against other threads and processes, by one byte of the table's file. A crash releases it."""
         request = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, zlib.crc32(key.encode(errors="replace")), 1, 0)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # in a sandbox without such locks, a file is only hashed twice
@@ -262,7 +262,7 @@ class Pins:
 
 
 def _content_digest(path: Path) -> str:
-    """For weights, these are the digests of the tensors, with spaces between them."""
+    """Returns the file's SHA-256, or for a safetensors file its tensors' digests, with spaces between them."""
     if path.suffix == ".safetensors":
         with contextlib.suppress(SetupError):  # whoever loads a damaged file will report it
             return " ".join(tensor_digests([path]))

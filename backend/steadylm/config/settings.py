@@ -189,7 +189,7 @@ class Effect(Enum):
 
     NONE = auto()
     LIMIT = auto()
-    """It only refuses a request or cuts it short. No fingerprint has it, but replicas and a resumed batch keep it."""
+    """It only refuses a request or cuts it short. No fingerprint has it, but failover and resumed batches check it."""
     ALWAYS = auto()
     RESOLVED = auto()
     """What counts is not its value, but the files that it names or the choice that it leads to. One of the
@@ -197,7 +197,7 @@ class Effect(Enum):
     GPU = auto()
     """It changes answers only with the GPU kernels."""
     FAST_GPU = auto()
-    """The same, and only without `deterministic`."""
+    """It changes answers only with the GPU kernels, and only without `deterministic`."""
 
 
 @dataclass(frozen=True)

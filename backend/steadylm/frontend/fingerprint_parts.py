@@ -42,7 +42,7 @@ _SAMPLE_TEXT = " It's 12345.6 km,\r\n\n\tsaid Zoe\u0308:  \u4f60\u597d \U0001f64
 
 
 def generation_parts(tokenizer: ModelTokenizer, sampling_defaults: Mapping[str, float]) -> Parts:
-    """All that a model which generates text has, apart from `checkpoint_parts` and the engine's parts."""
+    """Returns a generative model's parts, except for `checkpoint_parts` and the engine's."""
     settings, hf_tokenizer, output_format = tokenizer.settings, tokenizer.hf_tokenizer, tokenizer.output_format
     special_tokens = hf_tokenizer.special_tokens_map  # they are a template's variables
     parts = {
@@ -91,7 +91,7 @@ def pooling_parts(
 
 
 def pinned_checkpoint_parts(settings: Settings, pooling: PoolingConfig | None = None) -> Parts:
-    """For the model that the server started with. This waits for the hashing that pinning it has begun."""
+    """Returns the parts of the checkpoint that the server started with. It waits until `Pins` has hashed the files."""
     pins, folder = Pins.of_server(), Path(settings.model)
     with pins.reading(settings, Reader.ENGINE):
         parts = checkpoint_parts(Checkpoint.open(folder), pins.tensor_digests)
@@ -110,7 +110,7 @@ def checkpoint_parts(
 
 
 def adapter_digest(adapter: LoRAAdapter) -> str:
-    """Of an adapter's config, only the scales count. Its name does not."""
+    """Hashes a LoRA adapter's tensors and scales. Its name and the rest of its config cannot change an answer."""
     scales = {name: target.scale for name, target in adapter.targets.items()}
     return digest_json([tensor_digests([adapter.file]), _canonical(scales)])
 

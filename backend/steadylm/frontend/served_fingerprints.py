@@ -17,7 +17,7 @@ class ServedFingerprints:
     def __init__(self, parts: Mapping[str, str], adapter_digests: Mapping[str, str]) -> None:
         """`adapter_digests` are by engine key."""
         self.base = Fingerprint(parts)
-        """That of the current weights, without an adapter."""
+        """The fingerprint of the current weights, without an adapter."""
         self._adapter_digests = dict(adapter_digests)
         self._in_use: dict[str, Fingerprint] = {}  # by engine key, those that responses have carried
         self._replaced: deque[Fingerprint] = deque(maxlen=_MAX_REPLACED)

@@ -94,7 +94,7 @@ class ServerStatus:
     weights_version: str = ""
     """Empty unless the weights can be replaced."""
     system_fingerprint: str = ""
-    """That of a new request without an adapter."""
+    """The fingerprint that a new request gets without an adapter."""
     fingerprint_parts: dict[str, str] = field(default_factory=dict)
 
 

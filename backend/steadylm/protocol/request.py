@@ -446,7 +446,7 @@ class SequenceRequest:
 
 
 def random_seed() -> int:
-    """It is below 2**53, so that a client whose JSON numbers are doubles can send it back."""
+    """Returns a seed below 2**53, so that a client whose JSON numbers are doubles can send it back."""
     return secrets.randbits(53)
 
 

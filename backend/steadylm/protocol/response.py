@@ -73,7 +73,7 @@ class SequenceUpdate(NamedTuple):
     """A pooling sequence's result, as float32."""
     used_seed: int | None = None
     system_fingerprint: str = ""
-    """These two are only in a sequence's first update."""
+    """`used_seed` and `system_fingerprint` are only in a sequence's first update."""
 
 
 @dataclass(frozen=True)
@@ -143,10 +143,10 @@ class ServerInfo:
     """Whether the ensemble takes `replay_ids`, `template_time`, `return_seed` and `return_system_fingerprint`. A
     session always does."""
     system_fingerprint: str = ""
-    """That of a new request without an adapter. Empty for a server of an earlier release."""
+    """The fingerprint that a new request gets without an adapter. Empty for a server of an earlier release."""
     fingerprint_parts: Mapping[str, str] = dataclasses.field(default_factory=dict)
     adapter_digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """By each adapter's name, the part that it adds to the fingerprint."""
+    """Maps each adapter's name to the part that it adds to the fingerprint."""
     replaced_fingerprints: Sequence[Mapping[str, str]] = ()
     """The parts of the last few fingerprints that responses have carried, and that updates have since replaced."""
     why_not_reproducible: str = ""
@@ -158,7 +158,7 @@ class ServerInfo:
         return self.reasons
 
     def fingerprint(self, adapter: str = "") -> Fingerprint | None:
-        """That of a new request. None if the adapter is not served, or if the server is of an earlier release."""
+        """Returns a new request's fingerprint, or None for an unknown adapter or a server of an earlier release."""
         if not self.fingerprint_parts or (adapter and adapter not in self.adapter_digests):
             return None
         base = Fingerprint(self.fingerprint_parts)

@@ -97,7 +97,7 @@ class SequenceDelta(msgspec.Struct, array_like=True, gc=False):
     end_token_id: int = NO_TOKEN
     used_seed: int | None = None
     system_fingerprint: str = ""
-    """These two are only in a sample's first delta. A session always gets them."""
+    """`used_seed` and `system_fingerprint` are only in a sample's first delta. A session always gets them."""
 
 
 class SessionOutputs(msgspec.Struct, array_like=True):

@@ -33,7 +33,7 @@ class ReplicaRequest:
     began_at_s: float = 0.0
     """When the request reached the gateway, on the wall clock, which is the only clock that machines share."""
     failover_key: str = ""
-    """That of the replica that began the answer, or "" if none has."""
+    """The failover key of the replica that began the answer, or "" if none has."""
     tried_replicas: frozenset[str] = frozenset()
 
 

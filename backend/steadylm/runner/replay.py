@@ -22,10 +22,10 @@ class ReplayChunk(NamedTuple):
     sequence_id: int
     batch_slot: int
     position: int
-    """Of the first of them."""
+    """The position of the first claimed token in its sequence."""
     claimed_ids: list[int]
     logits_indices: range
-    """In the step's batch, the tokens just before them."""
+    """The rows of the step's batch whose logits predict the claimed tokens."""
 
 
 class PendingReplay(NamedTuple):
@@ -38,7 +38,7 @@ class PendingReplay(NamedTuple):
 
 class _Claim(NamedTuple):
     tokens: NDArray[np.int32]
-    """The prompt too."""
+    """The prompt, and then the claimed output."""
     first_claimed: int
 
 
@@ -56,7 +56,7 @@ class Replayer:
                 self._claims.pop(admission.batch_slot, None)
 
     def take_chunks(self, plan: SchedulerOutput) -> list[ReplayChunk]:
-        """Call it once for each step."""
+        """Returns the claimed tokens that this step checks, and forgets the claims that end. Call it once a step."""
         chunks = []
         for batch_slot, claim in list(self._claims.items()):
             for entry in np.flatnonzero(plan.batch_slots == batch_slot):  # one at most

@@ -6,7 +6,7 @@ SLOW_MASK_S = 0.00025
 """A sequence whose masks take less than this never waits."""
 SLOW_MASKS_PER_STEP_S = 0.02
 MAX_REPLAY_MASKS = 64
-"""For one replay in one step. A grammar's masks may turn slow at any position, and only the next step can react."""
+"""The most masks that one replay gets in a step. Masks may turn slow at any position, and only the next step reacts."""
 
 
 class MaskBudget:

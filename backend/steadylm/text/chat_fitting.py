@@ -43,7 +43,7 @@ class RenderInputs(NamedTuple):
     image_placeholder: str = ""
     """What the template should write for each image, if the chat has any."""
     template_time: str | None = None
-    """Only the chat itself is rendered at this time. What is cached about a template must not depend on a request."""
+    """The time that `strftime_now` gives for this chat. The cached probes of a template never see it."""
 
 
 class _Verdict(NamedTuple):

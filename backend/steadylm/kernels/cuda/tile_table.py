@@ -82,7 +82,7 @@ class TileTable:
         return line if used else f"{line}, so every kernel uses its default tile"
 
     def digest(self) -> str:
-        """Of the entries that can change a bit in deterministic mode. It is `default` if there are none."""
+        """Hashes the entries that can change a bit in deterministic mode. Returns `default` if there are none."""
         entries = sorted(
             (kernel, shape, bucket, sorted((entry if isinstance(entry, Mapping) else fields_of(entry)).items()))
             for (kernel, shape), by_bucket in self._entries.items()

@@ -8,8 +8,8 @@ A rank has the up projections of its own experts (expert parallel), and only its
 | TP-invariant | every expert's, with some outputs and all inputs | collect the activations | all-gather |
 | Otherwise | its own experts', with all outputs and its own inputs | | all-reduce |
 
-In the first, the rank that has an output column has it for all of a token's experts. So it adds them in the order of
-the choices, as a single rank does, and the experts' unsummed outputs never travel.
+A TP-invariant rank that has an output column has it for all of a token's experts. So it adds them in the order of the
+choices, as a single rank does, and the experts' unsummed outputs never travel.
 """
 
 from functools import partial

@@ -20,7 +20,7 @@ from steadylm.models.layers.router import Router, TopK
 
 class SharedExpert(Protocol):
     def local_output(self, x: Tensor, batch: BatchInfo) -> Tensor:
-        """As `MLP.local_output`."""
+        """Returns this rank's part of the result, as `MLP.local_output` does."""
 
 
 class GatedSharedExpert:

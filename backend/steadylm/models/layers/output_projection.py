@@ -7,8 +7,8 @@ There are two ways to shard it, and `TPGroup.tp_invariant` chooses:
 | TP-invariant | some outputs, and all inputs (column-parallel) | all-gather | all-gather |
 | Otherwise | all outputs, and its own inputs (row-parallel) | | all-reduce |
 
-In the first, one rank computes each output element over the whole k axis, so the result has the bits of a single rank.
-The second needs half as many collectives, but its sums depend on the number of ranks.
+Column-parallel, one rank computes each output element over the whole k axis, so the result has a single rank's bits.
+Row-parallel needs half as many collectives, but its sums depend on the number of ranks.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class OutputProjection:
         return self.combine(self.local_output(x, batch))
 
     def from_whole_input(self, x: Tensor, batch: BatchInfo) -> Tensor:
-        """For a layer that has already gathered all ranks' input features, which saves a collective."""
+        """Projects input features that the caller has already gathered from all ranks, which saves a collective."""
         if self._tp_group.tp_invariant:
             return self.combine(self._linear(x, batch))
         return self(self._kernels.call_torch(lambda whole: self._inputs.or_stand_in().select(whole, dim=1), x), batch)
