@@ -120,11 +120,12 @@ def test_a_false_answer_cannot_hide_beside_the_true_one(tiny_server, tmp_path, r
         other | {"output": false_output, "choices": []},
         other | {"output": false_output, "response": other},
         other | {"output": [{"type": "reasoning", "summary": [{"text": "No."}]}, *other["output"]]},
+        other | {"output_text": "No."},
         response | {"choices": [tail | {"text": text[:3]}]},
         response | {"choices": [head, tail]},
     ]
     status, output = run_verify(tiny_server, tmp_path, json.dumps([other, *edited]))
-    assert (status, output.splitlines()[-1]) == (1, "Of 6: 1 verified, 5 differs."), output
+    assert (status, output.splitlines()[-1]) == (1, "Of 7: 1 verified, 6 differs."), output
 
 
 def edited_message(response, **fields):

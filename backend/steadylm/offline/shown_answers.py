@@ -151,6 +151,8 @@ def _responses_answer(response: JsonObject) -> ShownAnswer:
             answer.reasoning += _item_text(item)
         else:
             answer.calls.append(_responses_call(item))
+    if response.get("output_text") not in (None, answer.content):  # some clients add this field, and people read it
+        raise MalformedResponse("has an output_text that does not repeat its output")
     return answer
 
 
