@@ -182,6 +182,13 @@ def test_each_event_of_a_responses_stream_is_compared(tiny_server, tmp_path, bod
         assert (status, "differs\n  the response" in output) == (1, True), output
 
 
+def test_a_responses_stream_without_its_text_deltas_fails(tiny_server, tmp_path):
+    saved = saved_response(tiny_server, RESPONSES, LETTERS | {"input": "Hi", "max_output_tokens": 3, "stream": True})
+    kept = [line for line in saved.splitlines() if "response.output_text.delta" not in line]
+    status, output = run_verify(tiny_server, tmp_path, "\n".join(kept))
+    assert (status, "do not add up to its text" in output) == (1, True), output
+
+
 def test_a_line_that_cannot_be_checked_fails_the_file_but_not_its_other_lines(tiny_server, tmp_path, response):
     plain = call_gateway(tiny_server, CHAT, BODY).json()
     of_an_adapter = response["receipt"] | {"inputs": {"adapter": "\x1b[2J"}}

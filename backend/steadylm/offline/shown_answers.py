@@ -74,6 +74,9 @@ def read_response(documents: Sequence[JsonObject]) -> ShownResponse:
         _allow_only(last, "response")
         answer = _responses_answer(last["response"])
         _check_responses_events(earlier, last["response"]["output"])
+        streamed = "".join(each["delta"] for each in earlier if each["type"] == "response.output_text.delta")
+        if earlier and streamed != answer.content:
+            raise MalformedResponse("has 'response.output_text.delta' events that do not add up to its text")
         return ShownResponse([each["response"] for each in documents if each.get("response")], {0: answer})
     raise MalformedResponse("is not the start of an answer of one of steadylm's APIs")
 
