@@ -21,6 +21,7 @@ from steadylm.frontend.fingerprint_parts import (
     image_parts,
     pinned_checkpoint_parts,
     pooling_parts,
+    pooling_tokenizer_parts,
 )
 from steadylm.frontend.sampling_defaults import SamplingDefaults
 from steadylm.kernels.cpu.backend import CpuKernels
@@ -235,8 +236,8 @@ def test_a_pooling_model_adds_its_modules(tmp_path):
     def pooling_fingerprint(**changes):
         settings = Settings(model=str(tmp_path), **changes)
         config, hf_tokenizer = read_pooling_config(tmp_path, settings), load_tokenizer(tmp_path)
-        parts = pooling_parts(hf_tokenizer, PoolingTokenizer(hf_tokenizer, False, False), config, settings)
-        return Fingerprint(parts | pinned_checkpoint_parts(settings, config))
+        parts = pooling_tokenizer_parts(hf_tokenizer, PoolingTokenizer(hf_tokenizer, False, False))
+        return Fingerprint(parts | pooling_parts(config, settings) | pinned_checkpoint_parts(settings, config))
 
     size = write_pooling_checkpoint(tmp_path, "bert").config.hidden_size
     sentencepiece_tokenizer().save_pretrained(tmp_path)

@@ -75,19 +75,17 @@ def image_parts(checkpoint: Checkpoint, settings: Settings) -> Parts:
     return parts
 
 
-def pooling_parts(
-    hf_tokenizer: "PreTrainedTokenizerFast", tokenizer: PoolingTokenizer, config: PoolingConfig, settings: Settings
-) -> Parts:
+def pooling_tokenizer_parts(hf_tokenizer: "PreTrainedTokenizerFast", tokenizer: PoolingTokenizer) -> Parts:
+    special_tokens = dataclasses.astuple(tokenizer.special_tokens)
+    return {"tokenizer": _tokenizer_digest(hf_tokenizer, special_tokens, tokenizer.truncation_side)}
+
+
+def pooling_parts(config: PoolingConfig, settings: Settings) -> Parts:
     """`max_seq_len` counts here, unlike for generation, because an input that is cut to it gets other values."""
     pooling = dataclasses.asdict(config)
     named = {name: str(pooling.pop(name)) for name in ("task", "pooling_type", "max_seq_len")}
     pooling["dense_layers"] = [layer._replace(path="") for layer in config.dense_layers]
-    special_tokens = dataclasses.astuple(tokenizer.special_tokens)
-    return settings.changed_values(Effect.ALWAYS) | {
-        "tokenizer": _tokenizer_digest(hf_tokenizer, special_tokens, tokenizer.truncation_side),
-        **named,
-        "pooling": digest_json(pooling),
-    }
+    return settings.changed_values(Effect.ALWAYS) | named | {"pooling": digest_json(pooling)}
 
 
 def pinned_checkpoint_parts(settings: Settings, pooling: PoolingConfig | None = None) -> Parts:

@@ -55,12 +55,17 @@ class EngineHost(Model):
     """A model that is not decoupled must send exactly one response to each request."""
 
     def take_fingerprint(
-        self, one_engine: EngineReady, hashing: Future[Parts], adapter_digests: Mapping[str, str] | None = None
+        self,
+        one_engine: EngineReady,
+        hashing: Future[Parts],
+        adapter_digests: Mapping[str, str] | None = None,
+        other_parts: Parts | None = None,
     ) -> None:
-        """Makes `fingerprints`. `hashing` gives the parts that do not come from the engine."""
+        """Makes `fingerprints`. `hashing` gives the parts that are slow to compute, and runs while the engines load."""
         if not wait([hashing], _QUIET_HASHING_S).done:
             self.announce("Hashing the rest of the weights, for the fingerprint")
-        self.fingerprints = ServedFingerprints(hashing.result() | one_engine.fingerprint_parts, adapter_digests or {})
+        parts = hashing.result() | (other_parts or {}) | one_engine.fingerprint_parts
+        self.fingerprints = ServedFingerprints(parts, adapter_digests or {})
         self._why_not_reproducible = one_engine.why_not_reproducible
 
     def attach_engines(

@@ -16,7 +16,7 @@ from steadylm.checkpoint.pins import Pins, Reader
 from steadylm.checkpoint.pooling import PoolingConfig, read_pooling_config
 from steadylm.config.settings import Settings
 from steadylm.frontend.engine_client import EnginePool, total_capacity
-from steadylm.frontend.fingerprint_parts import pinned_checkpoint_parts, pooling_parts
+from steadylm.frontend.fingerprint_parts import pinned_checkpoint_parts, pooling_parts, pooling_tokenizer_parts
 from steadylm.frontend.pacer import TRITON_BUDGET, Pacer
 from steadylm.frontend.pooling_processor import PoolingProcessor
 from steadylm.frontend.request_state import Caller
@@ -65,17 +65,14 @@ class TritonPythonModel(EngineHost):
         with pins.reading(settings, Reader.TOKENIZER):  # while the engine processes start
             hf_tokenizer = load_tokenizer(Path(settings.tokenizer or settings.model))
         self._tokenizer = PoolingTokenizer(hf_tokenizer, config.do_lower_case, is_for_pairs=config.task == "score")
+        hashing = run_in_thread(
+            lambda: pooling_tokenizer_parts(hf_tokenizer, self._tokenizer) | pinned_checkpoint_parts(settings, config)
+        )
         one_engine = pool.wait_until_ready(self.announce, None)
         capacity = total_capacity(one_engine, settings.dp_size).capacity
         self.announce(f"An input may have {capacity.max_seq_len:,} tokens")
         served = dataclasses.replace(config, max_seq_len=capacity.max_seq_len)  # a small KV cache may lower it
-        hashing = run_in_thread(
-            lambda: (
-                pooling_parts(hf_tokenizer, self._tokenizer, served, settings)
-                | pinned_checkpoint_parts(settings, config)
-            )
-        )
-        self.take_fingerprint(one_engine, hashing)
+        self.take_fingerprint(one_engine, hashing, other_parts=pooling_parts(served, settings))
 
         processor = PoolingProcessor(self._tokenizer, config, self._vocab_size, settings, capacity)
         self.attach_engines(settings, pool, one_engine, processor, self._tokenizer)
