@@ -129,8 +129,7 @@ def test_a_false_answer_cannot_hide_beside_the_true_one(tiny_server, tmp_path, r
 
 
 def edited_message(response, **fields):
-    (choice,) = response["choices"]
-    return response | {"choices": [choice | {"message": choice["message"] | fields}]}
+    return edited_choice(response, message=response["choices"][0]["message"] | fields)
 
 
 def edited_choice(response, **fields):

@@ -1,9 +1,10 @@
 """A server's answer, read from an OpenAI response, and how two answers differ."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+
+from steadylm.system.sequences import common_prefix_length
 
 
 class Token(msgspec.Struct, frozen=True):
@@ -45,7 +46,7 @@ _SHOWN_CHARACTERS = 40
 def compare(first: Answer, second: Answer) -> Difference | None:
     """Returns None if the answers are equal. Logprobs after the tokens part are not comparable, and are left out."""
     names = [[each.token for each in answer.tokens] for answer in (first, second)]
-    shared = _common_length(*names)
+    shared = common_prefix_length(*names)
     gaps = {
         position: abs((ours.logprob or 0.0) - (theirs.logprob or 0.0))
         for position, (ours, theirs) in enumerate(zip(first.tokens[:shared], second.tokens[:shared], strict=True))
@@ -53,7 +54,7 @@ def compare(first: Answer, second: Answer) -> Difference | None:
     }
     first_character, continuations = None, ("", "")
     if first.text != second.text:
-        first_character = _common_length(first.text, second.text)
+        first_character = common_prefix_length(first.text, second.text)
         shown = slice(first_character, first_character + _SHOWN_CHARACTERS)
         continuations = first.text[shown], second.text[shown]
     elif first.finish_reason != second.finish_reason:
@@ -63,11 +64,6 @@ def compare(first: Answer, second: Answer) -> Difference | None:
         min(gaps, default=None), max(gaps.values(), default=0.0), first_token, first_character, continuations
     )
     return difference if gaps or difference.changes_output else None
-
-
-def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
-    shortest = min(len(first), len(second))
-    return next((index for index in range(shortest) if first[index] != second[index]), shortest)
 
 
 class _Logprobs(msgspec.Struct):

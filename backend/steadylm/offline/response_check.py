@@ -22,6 +22,7 @@ from steadylm.gateway.request_body import JsonObject
 from steadylm.gateway.responses.custom_input import CustomInputReader
 from steadylm.offline.shown_answers import MalformedResponse, ShownAnswer, ShownCall, read_response
 from steadylm.system.errors import short_repr
+from steadylm.system.sequences import common_prefix_length
 
 
 def response_differences(documents: Sequence[JsonObject], receipt: Receipt, answers: list[list[Answer]]) -> list[str]:
@@ -112,10 +113,11 @@ def _token_problem(shown: ShownAnswer, receipt: Receipt, prompt: Prompt, sample:
 
 
 def _list_difference(name: str, shown: Sequence[object], recorded: Sequence[object]) -> str:
-    for index, (theirs, ours) in enumerate(zip(shown, recorded, strict=False)):
-        if theirs != ours:
-            return f"the response's {name} have {short_repr(theirs)} at index {index}, and its receipt has {ours}"
-    return f"the response's {name} number {len(shown)}, and its receipt has {len(recorded)}"
+    index = common_prefix_length(shown, recorded)
+    if index == min(len(shown), len(recorded)):
+        return f"the response's {name} have {len(shown)} entries, and its receipt has {len(recorded)}"
+    theirs, ours = short_repr(shown[index]), recorded[index]
+    return f"the response's {name} have {theirs} at index {index}, and its receipt has {ours}"
 
 
 def _ending_problem(shown: ShownAnswer, sample: Sample) -> str:

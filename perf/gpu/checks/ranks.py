@@ -13,15 +13,7 @@ import torch
 
 from perf.gpu.checks import compare
 from perf.gpu.checks.engine_process import mixed_requests, process_settings, serve, write_checkpoint
-from perf.gpu.checks.engines import (
-    Answers,
-    collect,
-    free_memory,
-    load,
-    new_engine,
-    run,
-    shape_of,
-)
+from perf.gpu.checks.engines import Answers, collect, free_memory, load, new_engine, run, shape_of
 from perf.gpu.job import Job, Skipped
 from perf.gpu.shapes import Config
 from perf.gpu.stand_ins import stand_in_for_children

@@ -27,6 +27,7 @@ from steadylm.protocol.fingerprint import GRAMMAR_LIBRARY_PART, IMAGE_LIBRARY_PA
 from steadylm.protocol.response import ServerInfo
 from steadylm.protocol.session import SequenceDelta
 from steadylm.system.errors import short_repr
+from steadylm.system.sequences import common_prefix_length
 from steadylm.text.tool_parsers.base import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart, merge_events
 
 _MAX_CONCURRENT_REPLAYS = 8
@@ -293,8 +294,7 @@ def _ending_differences(claimed: Sample, computed: Sample, max_tokens: int | Non
 
 
 def text_difference(subject: str, shown: str, computed: str) -> str:
-    differing = (index for index, pair in enumerate(zip(shown, computed, strict=False)) if pair[0] != pair[1])
-    index = next(differing, min(len(shown), len(computed)))
+    index = common_prefix_length(shown, computed)
     theirs, ours = (repr(text[index : index + 40]) for text in (shown, computed))
     return f"{subject} is not that of the tokens: from character {index}, it has {theirs} where they have {ours}"
 
