@@ -21,7 +21,7 @@ def test_replay_is_compiled_before_the_first_pass(monkeypatch):
 
 
 def test_recording_collectives_does_not_grow_the_heap_by_each_ones_temporaries():
-    """In a new process, because holes that other tests have left in the heap would hide the growth."""
+    """This runs in a new process, because reusing the memory that other tests have freed would hide the growth."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         assert process.submit(megabytes_added_by_recording, 200).result() < 40
 

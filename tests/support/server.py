@@ -86,7 +86,7 @@ def flags_for(settings: Mapping[str, str]) -> list[str]:
 
 
 def free_ports(count: int) -> list[int]:
-    """Returns ports that stay free while a server starts. One that `bind` chose could go to any new connection."""
+    """Returns unused ports. They are not ephemeral, so no new connection takes one before the server binds it."""
     return list(itertools.islice(filter(_can_listen, _candidate_ports), count))
 
 

@@ -189,7 +189,8 @@ class Effect(Enum):
 
     NONE = auto()
     LIMIT = auto()
-    """It only refuses a request or cuts it short. No fingerprint has it, but failover and resumed batches check it."""
+    """The setting can only refuse a request or end its output early, so fingerprints leave it out. Failing over to a
+    replica, or resuming a batch job, still needs an equal value."""
     ALWAYS = auto()
     RESOLVED = auto()
     """What counts is not its value, but the files that it names or the choice that it leads to. One of the

@@ -14,7 +14,7 @@ from steadylm.system.host import cpu_model_name
 
 
 def engine_parts(builder: EngineBuilder) -> dict[str, str]:
-    """Returns the engine's parts. For a native model on the CPU kernels, none names the machine or a library."""
+    """For a native model on the CPU kernels, the result depends on neither the machine nor a library's version."""
     settings, kernels = builder.settings, builder.kernels
     name = _kernels_name(builder)
     rounds_to_bfloat16 = name == "cpu" and settings.dtype == "bfloat16" and settings.quantization == "none"

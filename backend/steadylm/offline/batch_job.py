@@ -75,7 +75,7 @@ async def _describe(server: PrivateServer) -> ServerInfo:
 
 
 def _job_digests(source: BatchInput, settings: Settings, server_info: ServerInfo) -> JobDigests:
-    """Covers the fingerprint, the limits and the model's name. Settings are apart, so that an error can blame them."""
+    """Hashes the input, the settings and the model separately, so that an error can say which has changed."""
     parts = server_info.fingerprint_parts
     chosen = {name: value for name, value in parts.items() if name in SETTINGS and name != "tokenizer"}
     others = {name: value for name, value in parts.items() if name not in chosen}

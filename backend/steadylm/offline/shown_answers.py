@@ -1,8 +1,7 @@
 """Reads the answers that a saved response shows, whole or streamed, in the format of any of the gateway's APIs.
 
-The first document's `object` or `type` decides the format. A response may say one thing only: a second copy of the
-answer must agree with the first, and another format's answer fields are refused. Otherwise a person could read a field
-that the verifier has not.
+The first document's `object` or `type` decides the format. If a response has its answer twice, the two copies must
+agree. Answer fields of another API's format are refused. Otherwise a person could trust a field that was never checked.
 """
 
 import json
@@ -29,7 +28,7 @@ class MalformedResponse(Exception):
 class ShownCall:
     name: str
     arguments: Any = ""
-    """The text that the model wrote, or what an API makes of it: a JSON value, or a custom tool's input."""
+    """A string of JSON for a function call, parsed JSON for `tool_use` or a tool search, or a custom tool's input."""
     is_custom: bool = False
     is_in_namespace: bool = False
 
@@ -51,7 +50,7 @@ class ShownResponse(NamedTuple):
     headers: Sequence[JsonObject]
     """The objects that may have a `seed` and a `system_fingerprint`."""
     answers: dict[int, ShownAnswer]
-    """By the choice's index."""
+    """Maps each choice's index to its answer."""
 
 
 def read_response(documents: Sequence[JsonObject]) -> ShownResponse:
@@ -180,7 +179,7 @@ def _item_text(item: JsonObject) -> Any:
 
 
 def _check_responses_events(events: Sequence[JsonObject], items: Sequence[JsonObject]) -> None:
-    """Clients act on a stream's events before the last one, so each must agree with the `items` in that one."""
+    """Checks a stream's earlier events against `items`, the output in its last event. Clients act on both."""
     streamed: dict[tuple[int, str], str] = defaultdict(str)  # by the item's index and the event's type
     for event in events:
         _allow_only(event, "response")
@@ -199,7 +198,7 @@ def _check_responses_events(events: Sequence[JsonObject], items: Sequence[JsonOb
 
 
 def _agrees_with_item(event: JsonObject, item: JsonObject) -> bool:
-    """For an event that opens or ends an item or a part of it. One that opens it has no text yet."""
+    """Compares an `.added` or `.done` event with the final item. An `.added` event must have no text yet."""
     texts = [event[key] for key in ("text", "arguments", "input") if event.get(key) is not None]
     if part := event.get("part"):
         texts.append(part["text"])

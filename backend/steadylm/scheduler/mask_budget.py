@@ -6,7 +6,10 @@ SLOW_MASK_S = 0.00025
 """A sequence whose masks take less than this never waits."""
 SLOW_MASKS_PER_STEP_S = 0.02
 MAX_REPLAY_MASKS = 64
-"""The most masks that one replay gets in a step. Masks may turn slow at any position, and only the next step reacts."""
+"""The most grammar masks that one replay may compute in a step.
+
+A grammar can become slow at any token, and the scheduler learns that only after the step. This bounds that step's time.
+"""
 
 
 class MaskBudget:

@@ -59,7 +59,7 @@ class Inputs(_Record):
         Literal["json", "json_schema", "regex", "ebnf_grammar", "choice", "structural_tag"] | None
     ) = None
     guided_decoding_guide: str | None = None
-    """In a chat, the two `guided_decoding` fields hold only the `response_format`. Tool calls' grammar is in `Chat`."""
+    """In a chat, the two `guided_decoding` fields hold only the `response_format`. `Chat` describes the tools."""
 
     min_tokens: int | None = bounded_like("min_tokens")
     ignore_eos: bool | None = None

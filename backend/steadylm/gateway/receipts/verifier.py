@@ -266,7 +266,7 @@ def _conversation(receipt: Receipt, server_info: ServerInfo) -> Conversation | N
 
 
 def _first_differing_indices(claimed: Sample, computed: Sample) -> list[int]:
-    """Returns the first index at which a token or a logprob differs. If a token first differs later, that one too."""
+    """Returns up to two indices: the first where a token or a logprob differs, and the first where a token does."""
     count = min(len(claimed.token_ids), len(computed.token_ids))
     in_tokens = np.not_equal(claimed.token_ids[:count], computed.token_ids[:count])
     in_bits = claimed.logprob_values[:count].view(np.uint32) != computed.logprob_values[:count].view(np.uint32)

@@ -7,8 +7,8 @@ There are two ways to shard it, and `TPGroup.tp_invariant` chooses:
 | TP-invariant | some outputs, and all inputs (column-parallel) | all-gather | all-gather |
 | Otherwise | all outputs, and its own inputs (row-parallel) | | all-reduce |
 
-Column-parallel, one rank computes each output element over the whole k axis, so the result has a single rank's bits.
-Row-parallel needs half as many collectives, but its sums depend on the number of ranks.
+With column-parallel sharding, one rank computes each output element over the whole k axis, so the result has a single
+rank's bits. Row-parallel sharding needs half as many collectives, but its sums depend on the number of ranks.
 """
 
 from collections.abc import Sequence
